@@ -1,0 +1,159 @@
+"""Why a child failed. Causes are plain data, so they cross processes whatever the exception held."""
+
+import traceback
+from typing import ClassVar
+
+import msgspec
+
+TEXT_LIMIT = 64 * 1024
+
+
+def clip(text: str, limit: int = TEXT_LIMIT) -> str:
+    """`text` as valid Unicode, without its middle if it is longer than `limit`."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class _Cause(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
+    needs_new_hosts: ClassVar[bool] = False
+
+    @property
+    def detail(self) -> str:
+        """The traceback, stack or last output, where there is one."""
+        return ""
+
+
+class Raised(_Cause, frozen=True, tag="exception"):
+    type: str
+    message: str
+    traceback: str
+    # The nearest built-in base class, which tells a mistake in the code from trouble around it.
+    base: str = "Exception"
+
+    @property
+    def detail(self) -> str:
+        return self.traceback
+
+    def __str__(self) -> str:
+        headline = clip(self.message.strip().partition("\n")[0], 400)
+        return f"raised {self.type}: {headline}" if headline else f"raised {self.type}"
+
+
+class Signalled(_Cause, frozen=True, tag="signal"):
+    signal: str
+    stack: str = ""
+
+    @property
+    def detail(self) -> str:
+        return self.stack
+
+    def __str__(self) -> str:
+        return f"was killed by {self.signal}"
+
+
+class Exited(_Cause, frozen=True, tag="exit_code"):
+    code: int
+    stderr: str = ""
+
+    @property
+    def detail(self) -> str:
+        return self.stderr
+
+    def __str__(self) -> str:
+        return f"exited with code {self.code}"
+
+
+class Hung(_Cause, frozen=True, tag="hang"):
+    seconds: float
+    stack: str = ""
+    frozen: bool = False
+
+    @property
+    def detail(self) -> str:
+        return self.stack
+
+    def __str__(self) -> str:
+        return f"{'was frozen' if self.frozen else 'hung'} for {self.seconds:.1f} s"
+
+
+class OutOfMemory(_Cause, frozen=True, tag="out_of_memory"):
+    traceback: str = ""
+
+    @property
+    def detail(self) -> str:
+        return self.traceback
+
+    def __str__(self) -> str:
+        return "ran out of memory"
+
+
+class NoProgress(_Cause, frozen=True, tag="no_progress"):
+    message: str
+
+    def __str__(self) -> str:
+        return f"made no progress: {self.message}"
+
+
+class LostHost(_Cause, frozen=True, tag="lost_host"):
+    needs_new_hosts: ClassVar[bool] = True
+    message: str
+
+    def __str__(self) -> str:
+        return f"lost its host: {self.message}"
+
+
+class Unkillable(_Cause, frozen=True, tag="unkillable"):
+    needs_new_hosts: ClassVar[bool] = True
+    pid: int
+    host: str
+
+    def __str__(self) -> str:
+        return f"left pid {self.pid} on {self.host}, which outlives SIGKILL"
+
+
+class Preempted(_Cause, frozen=True, tag="preempted"):
+    needs_new_hosts: ClassVar[bool] = True
+
+    def __str__(self) -> str:
+        return "was preempted"
+
+
+Cause = Raised | Signalled | Exited | Hung | OutOfMemory | NoProgress | LostHost | Unkillable | Preempted
+
+
+def raised(error: BaseException) -> Raised:
+    """What is worth keeping of an exception, as text."""
+    summary = traceback.TracebackException.from_exception(error)
+    base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    return Raised(type(error).__name__, clip(str(summary)), clip("".join(summary.format())), base.__name__)
+
+
+def cause_of(error: BaseException) -> Raised | OutOfMemory:
+    cause = raised(error)
+    # torch's CPU allocator raises a bare RuntimeError.
+    if (
+        cause.base == "MemoryError"
+        or cause.type == "OutOfMemoryError"
+        or "DefaultCPUAllocator" in cause.message
+    ):
+        return OutOfMemory(cause.traceback)
+    return cause
+
+
+class Party(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Who was involved in a failure."""
+
+    path: str
+    replica: int | None = None
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+
+    def __str__(self) -> str:
+        name = self.path
+        if self.rank is not None:
+            group = self.path.rpartition("/")[0] if self.replica is None else f"replica-{self.replica}"
+            name = f"{group} rank {self.rank}"
+        pid = "" if self.pid is None else f" (pid {self.pid})"
+        return f"{name} on {self.host}{pid}" if self.host else name

@@ -1,0 +1,45 @@
+"""The one stream of events and process output, handed to whoever subscribes."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from otptorch.journal.events import FORMAT_VERSION, Event, level_of
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """Bytes that a process wrote. Empty `data` means that the stream has ended."""
+
+    path: str
+    attempt: int
+    fd: int
+    data: bytes
+    echo: bool
+
+
+class Journal:
+    """Numbers events and passes them on. Subscribers run in the tree's thread and must not block."""
+
+    def __init__(self) -> None:
+        self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+        self.subscribers: list[Callable[[Event], None]] = []
+        self.output_subscribers: list[Callable[[Output], None]] = []
+        self._seq = 0
+
+    def emit(self, event: Event) -> None:
+        self._seq += 1
+        event.v, event.run_id, event.seq, event.level = (
+            FORMAT_VERSION,
+            self.run_id,
+            self._seq,
+            level_of(event),
+        )
+        event.timestamp = datetime.now(UTC).isoformat(timespec="microseconds")
+        for subscriber in self.subscribers:
+            subscriber(event)
+
+    def output(self, output: Output) -> None:
+        for subscriber in self.output_subscribers:
+            subscriber(output)

@@ -1,0 +1,1 @@
+"""Supervision trees on Trio: specs, exit reasons, the restart policy and the supervisor."""

@@ -1,0 +1,37 @@
+"""Waiting before a restart."""
+
+import math
+from dataclasses import dataclass
+
+from otptorch.tree.checks import check_seconds
+from otptorch.tree.exits import SpecError
+
+
+@dataclass(frozen=True)
+class Backoff:
+    """Wait `initial` seconds, times `factor` for each restart still in the window, up to `maximum`.
+
+    Each wait is cut by a random part of itself, at most `jitter`, so that many children spread out.
+    """
+
+    initial: float = 0.1
+    maximum: float = 30.0
+    factor: float = 2.0
+    jitter: float = 0.2
+
+    def __post_init__(self) -> None:
+        check_seconds("Backoff", "initial", self.initial)
+        check_seconds("Backoff", "maximum", self.maximum)
+        if not self.initial <= self.maximum < math.inf:
+            raise SpecError(
+                f"Backoff: maximum is {self.maximum}. Use a finite time of at least {self.initial}."
+            )
+        if not self.factor >= 1:
+            raise SpecError(f"Backoff: factor is {self.factor!r}. Use 1 for a fixed wait, or more.")
+        if not 0 <= self.jitter <= 1:
+            raise SpecError(f"Backoff: jitter is {self.jitter!r}. Use a fraction from 0 to 1.")
+
+    def delay(self, earlier: int, chance: float) -> float:
+        """The wait after `earlier` recent restarts. `chance` is a random number from 0 to 1."""
+        growth = min(earlier * math.log(self.factor), math.log(self.maximum / self.initial))
+        return self.initial * math.exp(growth) * (1 - self.jitter * chance)

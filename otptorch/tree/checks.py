@@ -1,0 +1,30 @@
+"""Checks that specs share, so that a wrong one is refused when it is made, with the cure."""
+
+import difflib
+from collections.abc import Collection
+
+from otptorch.tree.exits import SpecError
+
+
+def check_choice(owner: str, field: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        close = difflib.get_close_matches(str(value), choices, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise SpecError(
+            f"{owner}: unknown {field} {value!r}. Use one of {', '.join(map(repr, choices))}.{hint}"
+        )
+
+
+def check_count(owner: str, field: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SpecError(f"{owner}: {field} is {value!r}. Use a whole number, {least} or more.")
+
+
+def check_seconds(owner: str, field: str, value: object, *, zero: bool = False) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not (value >= 0 if zero else value > 0)
+    ):
+        bound = "0 or more" if zero else "more than 0"
+        raise SpecError(f"{owner}: {field} is {value!r}. Use a number of seconds, {bound}.")

@@ -1,0 +1,78 @@
+"""What every child of a supervisor has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Literal, TypedDict, get_args
+
+from otptorch.tree.checks import check_choice, check_seconds
+from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.node import Context, Handle, Node
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+Restart = Literal["permanent", "transient", "temporary"]
+_NAME_LIMIT = 200
+
+
+class ChildOptions(TypedDict, total=False):
+    restart: Restart
+    significant: bool
+    shutdown: float
+    start_timeout: float
+
+
+@dataclass(frozen=True, eq=False)
+class Child(ABC):
+    """The spec of a child. A new kind of child is a subclass with a `run`."""
+
+    name: str
+    _: KW_ONLY
+    restart: Restart = "permanent"
+    significant: bool = False
+    shutdown: float = 5.0
+    start_timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        name = self.name
+        usable = isinstance(name, str) and name.isprintable() and len(name.encode()) <= _NAME_LIMIT
+        if not usable or "/" in name or not name.strip(". "):
+            raise SpecError(
+                f"{type(self).__name__}: {name!r} cannot be a name. Names are joined into paths and name "
+                f"files: use up to {_NAME_LIMIT} bytes of printable text without '/', such as 'feeder'."
+            )
+        check_choice(self.label, "restart", self.restart, get_args(Restart))
+        check_seconds(self.label, "shutdown", self.shutdown, zero=True)
+        check_seconds(self.label, "start_timeout", self.start_timeout)
+        if self.significant and self.restart == "permanent":
+            raise SpecError(
+                f"{self.label}: a permanent child always restarts, so it cannot be significant. "
+                "Add restart='transient' or restart='temporary'."
+            )
+
+    @property
+    def label(self) -> str:
+        return f"{type(self).__name__} {self.name!r}"
+
+    @property
+    def labels(self) -> "Mapping[str, int]":
+        """Fields to put on every event of this child and of those below it."""
+        return {}
+
+    @property
+    def stop_bound(self) -> float:
+        """How long a supervisor waits for this child to stop before it goes on to the next."""
+        return self.shutdown
+
+    def _set(self, **fields: object) -> None:
+        """For subclasses whose constructor takes *args, which a dataclass cannot express."""
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def make_handle(self, node: Node) -> Handle:
+        """The handle that `tree[path]` gives. It is made once and outlives restarts."""
+        return Handle(node)
+
+    @abstractmethod
+    async def run(self, context: Context) -> Exit:
+        """Run one attempt, calling `context.started()` once it is up. Cancellation tells it to stop."""

@@ -1,0 +1,112 @@
+"""How a child ended, and the errors that a tree raises."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from otptorch.journal.causes import Cause, Party, cause_of
+from otptorch.journal.events import Reason
+
+
+@dataclass(frozen=True, eq=False)
+class Exit:
+    """The end of one attempt of a child. `decide=` and monitors receive these."""
+
+    path: str
+    attempt: int
+    reason: Reason
+    # A Worker's exception is described only when someone asks, which keeps a restart cheap.
+    error: Cause | BaseException | None = None
+    culprit: Party | None = None
+    # Set by a supervisor that gave up: why, and the failures that began and ended it.
+    why: str = ""
+    first: "Exit | None" = None
+    last: "Exit | None" = None
+    # True until the exit has passed the supervisor whose allocation it spoils.
+    spoils_allocation: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def failed(self) -> bool:
+        return self.reason in ("crash", "gave_up")
+
+    @cached_property
+    def cause(self) -> Cause | None:
+        """What went wrong; for a supervisor, in the failure that ended it."""
+        if isinstance(self.error, BaseException):
+            return cause_of(self.error)
+        return self.error or (self.last.cause if self.last else None)
+
+    @property
+    def chain(self) -> list["Exit"]:
+        """This exit, and those below it down to the first failure."""
+        return [self, *self.first.chain] if self.first else [self]
+
+    @property
+    def origin(self) -> "Exit":
+        """The failure at the bottom of the latest escalation."""
+        return self.last.origin if self.last else self
+
+    def __str__(self) -> str:
+        if self.why:
+            return f"{self.path} gave up: {self.why}"
+        return f"{self.culprit or self.path} {self.cause or f'ended ({self.reason})'}"
+
+    def explain(self) -> str:
+        """The chain, a line each, then the traceback or stack. What ended the run comes last."""
+        chain = self.chain
+        stories = ["\n".join(f"{'  ' * depth}{link}" for depth, link in enumerate(chain))]
+        shown = [chain[-1]]
+        if str(self.origin.cause) != str(chain[-1].cause):
+            shown.append(self.origin)
+        for label, failure in zip(("The first failure", "The last failure"), shown, strict=False):
+            detail = failure.cause.detail.rstrip() if failure.cause else ""
+            if detail or failure is not chain[-1]:
+                stories.append(f"{label}: {failure}\n{detail}".rstrip())
+        return "\n\n".join(stories)
+
+
+class SpecError(ValueError, TypeError):
+    """A spec that cannot work. The message says what to change."""
+
+
+class Shutdown(Exception):
+    """Raise this in a child to end it with the reason `shutdown`."""
+
+
+class _ExitError(Exception):
+    def __init__(self, exit: Exit) -> None:
+        super().__init__(exit)
+        self.exit = exit
+        self.chain = exit.chain
+        self.cause = self.chain[-1].cause
+        if isinstance(error := self.chain[-1].error, BaseException):
+            self.__cause__ = error
+
+    def __str__(self) -> str:
+        return self.exit.explain()
+
+
+class StartFailed(_ExitError):
+    """A child did not start. `.chain` leads down to it, and `.cause` says why."""
+
+
+class GaveUp(_ExitError):
+    """A supervisor gave up. `.chain` leads down to the first failure, and `.cause` is that failure's."""
+
+
+ChildErrorCode = Literal["not_found", "running", "already_started", "already_present"]
+
+
+class ChildError(Exception):
+    """A supervisor refused a request about one of its children."""
+
+    def __init__(self, code: ChildErrorCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])

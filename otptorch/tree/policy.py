@@ -1,0 +1,100 @@
+"""The restart rules, as a pure function: no I/O, no clock, no state."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from otptorch.journal.causes import Preempted
+from otptorch.tree.child import Child
+from otptorch.tree.exits import Exit
+
+Strategy = Literal["one_for_one", "one_for_all", "rest_for_one", "escalate"]
+AutoShutdown = Literal["never", "any_significant", "all_significant"]
+Decision = Literal["restart", "restart_free", "escalate", "stop"]
+
+
+class Rules(Protocol):
+    @property
+    def strategy(self) -> Strategy: ...
+    @property
+    def auto_shutdown(self) -> AutoShutdown: ...
+    @property
+    def max_restarts(self) -> int: ...
+    @property
+    def within(self) -> float: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """The child stays down."""
+
+
+@dataclass(frozen=True, slots=True)
+class ShutDown:
+    """The supervisor's work is done."""
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """Stop `group` in reverse, then start it in order."""
+
+    group: Sequence[str]
+    counts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    why: str
+
+
+Action = Leave | ShutDown | Restart | GiveUp
+
+
+def default_decision(child: Child, exit: Exit) -> Decision:
+    if child.restart == "temporary" or (child.restart == "transient" and exit.reason != "crash"):
+        return "stop"
+    return "restart_free" if isinstance(exit.origin.error, Preempted) else "restart"
+
+
+def recent(history: Sequence[float], within: float, now: float) -> int:
+    """How many of the restarts in `history`, which is sorted, still count."""
+    return len(history) - bisect_left(history, now - within)
+
+
+def react(
+    rules: Rules,
+    listed: Collection[str],
+    child: Child,
+    exit: Exit,
+    decision: Decision,
+    *,
+    other_significant: int,
+    history: Sequence[float],
+    now: float,
+) -> Action:
+    """What a supervisor does about a child's own exit. `listed` names its children in order."""
+    if decision == "stop":
+        ends_it = rules.auto_shutdown == "any_significant" or (
+            rules.auto_shutdown == "all_significant" and not other_significant
+        )
+        return ShutDown() if child.significant and ends_it else Leave()
+    if exit.spoils_allocation:
+        return GiveUp(f"{child.name} needs new hosts")
+    if decision == "escalate" or rules.strategy == "escalate":
+        return GiveUp(
+            f"the {'failure' if exit.failed else 'exit'} of {child.name} is not one to restart here"
+        )
+    counts = decision == "restart"
+    if counts and (spent := recent(history, rules.within, now)) >= rules.max_restarts:
+        span = f" in {now - history[-spent]:.1f} s" if spent else ""
+        times = f"{spent + 1} failures" if spent else "a failure"
+        return GiveUp(f"{times}{span}, with {rules.max_restarts} restarts allowed")
+    return Restart(_group(rules.strategy, listed, child.name), counts)
+
+
+def _group(strategy: Strategy, listed: Collection[str], name: str) -> Sequence[str]:
+    if strategy == "one_for_one":
+        return (name,)
+    names = tuple(listed)
+    return names if strategy == "one_for_all" else names[names.index(name) :]

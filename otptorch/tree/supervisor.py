@@ -1,0 +1,132 @@
+"""The spec of a supervisor, and the handle of a live one."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Protocol, get_args, runtime_checkable
+
+import trio
+
+from otptorch.tree.backoff import Backoff
+from otptorch.tree.checks import check_choice, check_count, check_seconds
+from otptorch.tree.child import Child
+from otptorch.tree.exits import ChildError, Exit, SpecError
+from otptorch.tree.node import Context, Handle, Node
+from otptorch.tree.policy import AutoShutdown, Decision, Strategy
+from otptorch.tree.server import Server
+from otptorch.tree.worker import is_async
+
+
+class Held(Protocol):
+    async def release(self) -> None: ...
+
+
+@runtime_checkable
+class Placement(Protocol):
+    """What `on=` takes: see otptorch.cluster.Allocator."""
+
+    def request(self, context: Context) -> Held:
+        """Ask for hosts and return at once. Children find the result in `context.allocation`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Supervisor(Child):
+    """Starts its children in order, restarts them by `strategy`, and stops them in reverse.
+
+    It gives up when a failure would need more than `max_restarts` restarts in `within` seconds.
+    """
+
+    children: Sequence[Child] = ()
+    _: KW_ONLY
+    strategy: Strategy = "one_for_one"
+    max_restarts: int = 3
+    within: float = 60.0
+    auto_shutdown: AutoShutdown = "never"
+    backoff: Backoff | float | None = None
+    decide: Callable[[Exit], Decision | None] | None = None
+    on: Placement | None = None
+    # Its children's limits bound both, and a shorter one here would cut theirs short.
+    shutdown: float = math.inf
+    start_timeout: float = math.inf
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self.label, "strategy", self.strategy, get_args(Strategy))
+        check_choice(self.label, "auto_shutdown", self.auto_shutdown, get_args(AutoShutdown))
+        check_count(self.label, "max_restarts", self.max_restarts, least=0)
+        check_seconds(self.label, "within", self.within)
+        if isinstance(self.children, Child | str):
+            raise SpecError(f"{self.label}: children go in a list, as in Supervisor(name, [child]).")
+        self._set(children=tuple(self.children))
+        for child in self.children:
+            self.check_child(child)
+        for name, count in Counter(child.name for child in self.children).items():
+            if count > 1:
+                raise SpecError(f"{self.label}: {count} children are named {name!r}. Give each its own name.")
+        if self.backoff is not None and not isinstance(self.backoff, Backoff):
+            check_seconds(self.label, "backoff", self.backoff, zero=True)
+            self._set(backoff=Backoff(self.backoff, max(self.backoff, 30.0)) if self.backoff else None)
+        if self.decide is not None and (not callable(self.decide) or is_async(self.decide)):
+            raise SpecError(f"{self.label}: decide must be a plain function from an Exit to a decision.")
+        if self.on is not None and (isinstance(self.on, type) or not isinstance(self.on, Placement)):
+            raise SpecError(f"{self.label}: on is {self.on!r}. Use an allocator, such as cluster.Local().")
+
+    def check_child(self, child: Child) -> None:
+        if not isinstance(child, Child):
+            raise SpecError(
+                f"{self.label}: {child!r} is not a child spec. Wrap a function in otp.Worker or otp.Process."
+            )
+        if child.significant and self.auto_shutdown == "never":
+            raise SpecError(
+                f"{self.label}: {child.name!r} is significant, which means nothing here. "
+                "Add auto_shutdown='any_significant' or 'all_significant'."
+            )
+
+    def make_handle(self, node: Node) -> Handle:
+        return SupervisorHandle(node)
+
+    async def run(self, context: Context, drain: Callable[[], Awaitable[None]] | None = None) -> Exit:
+        """`drain` runs when the supervisor is told to stop, before it stops any child."""
+        held = self.on.request(context) if self.on else None
+        try:
+            return await Server(self, context, held or context.allocation).run(drain)
+        finally:
+            if held:
+                with trio.CancelScope(shield=True):
+                    await held.release()
+
+
+class SupervisorHandle(Handle):
+    """A live supervisor. Its requests take turns with its restarts, and spend no restart budget."""
+
+    def children(self) -> list[Handle]:
+        """The listed children, running or not, in start order."""
+        return [node.handle for node in self._node.children.values()]
+
+    async def start_child(self, spec: Child) -> Handle:
+        """Add a child at the end and start it. It is forgotten when this supervisor restarts."""
+        server = self._server()
+        server.spec.check_child(spec)
+        return (await server.ask(server.start_child, spec)).handle
+
+    async def terminate_child(self, name: str) -> None:
+        """Stop a child. It stays listed unless it is temporary."""
+        server = self._server()
+        await server.ask(server.terminate_child, name)
+
+    async def restart_child(self, name: str) -> None:
+        """Start a stopped child again."""
+        server = self._server()
+        await server.ask(server.restart_child, name)
+
+    async def delete_child(self, name: str) -> None:
+        """Take a stopped child off the list."""
+        server = self._server()
+        await server.ask(server.delete_child, name)
+
+    def _server(self) -> Server:
+        context = self._node.context
+        if context is None or not isinstance(context.server, Server):
+            raise ChildError("not_found", f"{self.path} is not running. Its own supervisor can restart it.")
+        return context.server

@@ -1,0 +1,85 @@
+"""A child that is a Trio task."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from otptorch.journal.causes import Party
+from otptorch.journal.events import Incident
+from otptorch.tree.child import Child, ChildOptions
+from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.node import Context
+
+
+def is_async(fn: Callable[..., object]) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
+
+
+def check_call(owner: str, fn: Callable[..., object], args: tuple[object, ...], **keywords: object) -> None:
+    """Refuse a function that cannot be called with these arguments."""
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have none.
+        return
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise SpecError(
+            f"{owner}: {getattr(fn, '__name__', fn)}{signature} cannot be called with {len(args)} "
+            f"arguments ({error}). Its arguments go after it; use functools.partial for keywords."
+        ) from None
+
+
+class _TaskStatus:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def started(self, value: object = None) -> None:
+        self._context.started()
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Worker(Child):
+    """Runs `await fn(*args)` as a Trio task, and stops it by cancellation.
+
+    If `fn` takes `task_status`, it has started once it calls `task_status.started()`.
+    """
+
+    fn: Callable[..., Awaitable[object]]
+    args: tuple[Any, ...]
+    _reports_start: bool
+
+    def __init__(
+        self, name: str, fn: Callable[..., Awaitable[object]], *args: Any, **options: Unpack[ChildOptions]
+    ) -> None:
+        super().__init__(name, **options)
+        if not callable(fn):
+            raise SpecError(f"{self.label}: pass the function and its arguments, as in Worker(name, fn, x).")
+        if not is_async(fn):
+            raise SpecError(
+                f"{self.label}: {getattr(fn, '__name__', fn)} is not an async function, and would block the "
+                "whole tree. Define it with `async def`, or run it in its own process with otp.Process."
+            )
+        reports_start = "task_status" in inspect.signature(fn).parameters
+        check_call(self.label, fn, args, **({"task_status": None} if reports_start else {}))
+        self._set(fn=fn, args=args, _reports_start=reports_start)
+
+    async def run(self, context: Context) -> Exit:
+        try:
+            if self._reports_start:
+                await self.fn(*self.args, task_status=_TaskStatus(context))
+                if not context.has_started:
+                    raise RuntimeError(f"{self.label} returned without calling task_status.started().")
+            else:
+                context.started()
+                await self.fn(*self.args)
+        except (Exception, SystemExit) as error:
+            outcome = context.exit_by(error)
+            if context.shared.journal.subscribers and outcome.cause:
+                context.emit(Incident(Party(context.path), [], outcome.cause, 0))
+            return outcome
+        return context.exit("shutdown" if context.scope.cancel_called else "normal")
