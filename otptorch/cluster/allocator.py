@@ -1,0 +1,88 @@
+"""What every source of hosts has in common. A new scheduler is a subclass with an `allocate`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+import trio
+
+from otptorch.journal.causes import LostHost
+from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting
+from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.placement import Allocation, Machine
+from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.node import Context, Shared
+
+
+class AllocationError(Exception):
+    """The hosts cannot be had. Say why in the scheduler's own words."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One wish for hosts. How many, and of what size, is in the allocator's own fields."""
+
+    path: str
+    attempt: int
+    # The host that was blamed for the last attempt. Take it again only if there is no other.
+    suspects: frozenset[str]
+    # Hosts that must not be granted.
+    banned: frozenset[str]
+    # Call it with the scheduler's reason whenever the request has to wait in a queue.
+    waiting: Callable[[str], None]
+    # For what all requests of a tree share, such as one poll for all jobs.
+    shared: Shared
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocator(ABC):
+    """`hosts` hosts with `gpus` GPUs each. A host whose agent is silent for `lease` seconds is lost."""
+
+    hosts: int = 1
+    gpus: int | None = None
+    lease: float = 30.0
+
+    def __post_init__(self) -> None:
+        check_count(type(self).__name__, "hosts", self.hosts, least=1)
+        check_count(type(self).__name__, "gpus", self.gpus or 0, least=0)
+        check_seconds(type(self).__name__, "lease", self.lease)
+
+    @abstractmethod
+    def allocate(self, request: Request) -> AbstractAsyncContextManager[Sequence[Host]]:
+        """Wait for hosts with a connected agent each, and give them back on exit.
+
+        Cancellation withdraws a request that is still waiting. Raise AllocationError to refuse it.
+        """
+
+    def request(self, context: Context) -> Allocation:
+        allocation = Allocation()
+        context.shared.spawn(self._hold, context, allocation)
+        return allocation
+
+    async def _hold(self, context: Context, allocation: Allocation) -> None:
+        def waiting(reason: str) -> None:
+            allocation.queue()
+            context.emit(AllocationWaiting(reason))
+
+        previous = context.node.last_exit.origin if context.node.last_exit else None
+        blamed = previous.culprit.host if previous and previous.culprit else None
+        suspects = frozenset([blamed] if blamed else [])
+        banned = frozenset(context.shared.service(Machine).banned)
+        request = Request(context.path, context.attempt, suspects, banned, waiting, context.shared)
+        names: list[str] = []
+        try:
+            with allocation.scope:
+                async with self.allocate(request) as hosts:
+                    names, agents = [host.name for host in hosts], [host.agent_pid for host in hosts]
+                    context.emit(AllocationGranted(names, agents))
+                    allocation.settle(hosts)
+                    await trio.sleep_forever()
+        except Unavailable as error:
+            allocation.settle(refusal=error.cause)
+        except (AllocationError, OSError) as error:
+            allocation.settle(refusal=LostHost(f"{type(self).__name__} gave no hosts: {error}"))
+        finally:
+            if names:
+                context.emit(AllocationReleased(names))
+            allocation.released.set()

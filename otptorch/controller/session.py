@@ -1,0 +1,138 @@
+"""`open_tree` and `run`."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from otptorch.controller.control import serve_control
+from otptorch.journal.events import RunFinished, RunStarted, Status
+from otptorch.journal.folder import record
+from otptorch.journal.journal import Journal
+from otptorch.tree.child import Child
+from otptorch.tree.exits import GaveUp, StartFailed
+from otptorch.tree.root import Tree, check_root, open_root, run_out, unwrapped
+from otptorch.views.console import Console
+from otptorch.views.echo import Echo
+from otptorch.views.terminal import Terminal
+
+RunDir = str | os.PathLike[str]
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Display:
+    """Where the console's own lines go, if anywhere, and whether a process's lines carry its path."""
+
+    fd: int | None
+    prefix: bool = True
+
+
+@dataclass
+class _Run:
+    journal: Journal
+    status: Status = "finished"
+
+
+@contextmanager
+def _recorded(spec: Child, run_dir: RunDir | None, display: Display) -> Iterator[_Run]:
+    check_root(spec)
+    run = _Run(journal := Journal())
+    with ExitStack() as stack:
+        stack.callback((terminal := Terminal()).close)
+        if run_dir is not None:
+            stack.enter_context(record(journal, Path(run_dir)))
+        journal.output_subscribers.append(Echo(journal, terminal, prefix=display.prefix))
+        if display.fd:
+            journal.subscribers.append(
+                Console(terminal, display.fd, None if run_dir is None else str(run_dir))
+            )
+        journal.emit(RunStarted(sys.argv, path=spec.name, host=socket.gethostname(), pid=os.getpid()))
+        try:
+            yield run
+        except BaseException as error:
+            run.status = "gave_up" if isinstance(error, GaveUp | StartFailed) else "stopped"
+            raise
+        finally:
+            journal.emit(RunFinished(run.status, path=spec.name))
+
+
+@asynccontextmanager
+async def open_tree(
+    spec: Child, *, run_dir: RunDir | None = None, console: bool = False
+) -> AsyncIterator[Tree]:
+    """Start a tree, enter the block once every child has started, and stop the tree on leaving it.
+
+    Raises StartFailed if it does not start. If its root gives up, the block is cancelled and GaveUp raised.
+    Nothing is written to disk without `run_dir`.
+    """
+    with _recorded(spec, run_dir, Display(1 if console else None)) as run:
+        async with open_root(spec, run.journal) as tree:
+            yield tree
+
+
+def default_run_dir(name: str) -> Path:
+    return Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def run(spec: Child, *, run_dir: RunDir | None = None, console: bool = True) -> None:
+    """Run a tree until its root ends or nothing in it is left running.
+
+    Raises GaveUp if a supervisor gave up and was never restarted. Ctrl-C, SIGTERM and SIGUSR1 stop the
+    tree in order and then raise SystemExit(128 + the signal); a second Ctrl-C does not wait.
+    """
+    run_shown(spec, run_dir, Display(1 if console else None))
+
+
+def run_shown(spec: Child, run_dir: RunDir | None, display: Display) -> None:
+    check_root(spec)
+    if trio.lowlevel.in_trio_run():
+        raise RuntimeError("otp.run() blocks. Inside Trio, use `async with otp.open_tree(spec) as tree:`.")
+    folder = default_run_dir(spec.name) if run_dir is None else Path(run_dir)
+    with _recorded(spec, folder, display) as run:
+        if signum := trio.run(_supervise, spec, run, folder):
+            raise SystemExit(128 + signum)
+
+
+async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
+    """Returns the signal that stopped the tree, if one did."""
+    stopped_by = None
+    scope = trio.CancelScope()
+    trees: list[Tree] = []
+
+    def stop() -> None:
+        run.status = "stopped"
+        scope.cancel()
+
+    async def watch(signals: AsyncIterator[int]) -> None:
+        nonlocal stopped_by
+        async for signum in signals:
+            if stopped_by == signum == signal.SIGINT:
+                os._exit(128 + signum)  # The agents see their connections close, and kill everything.
+            stopped_by = stopped_by or signum
+            stop()
+
+    with ExitStack() as stack, unwrapped():
+        async with trio.open_nursery() as nursery:
+            if threading.current_thread() is threading.main_thread():
+                # Under nohup, a hang-up is to be ignored.
+                wanted = [
+                    s for s in _STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
+                ]
+                nursery.start_soon(watch, stack.enter_context(trio.open_signal_receiver(*wanted)))
+            await nursery.start(serve_control, folder, trees, stop)
+            with scope:
+                async with open_root(spec, run.journal) as tree:
+                    trees.append(tree)
+                    await run_out(tree)
+            nursery.cancel_scope.cancel()
+    return stopped_by

@@ -1,0 +1,1 @@
+"""Processes: the agent, the fork server, the wire between them and the controller, and their specs."""

@@ -1,0 +1,145 @@
+"""The agent: one for each host, mechanism only. It starts, signals and watches what the controller says."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+import trio
+
+from otptorch.journal.causes import Exited
+from otptorch.native import prctl
+from otptorch.runtime import wire
+from otptorch.runtime.child import python_argv
+from otptorch.runtime.forkserver import PACKET_LIMIT
+from otptorch.runtime.reaper import KILL_SECONDS, sweep
+from otptorch.runtime.watched import OomKills, Watched
+
+
+@dataclass
+class _ForkServer:
+    process: "subprocess.Popen[bytes]"
+    ready: trio.Event = field(default_factory=trio.Event)
+    answer: wire.Warmed = field(default_factory=lambda: wire.Warmed(0))
+
+
+class Agent:
+    def __init__(self, stream: trio.abc.Stream, nursery: trio.Nursery) -> None:
+        self._connection = wire.Connection[wire.ToAgent, wire.ToController](
+            stream, msgspec.msgpack.Decoder(wire.ToAgent).decode
+        )
+        self._nursery = nursery
+        self._servers: dict[bytes, _ForkServer] = {}
+        self._processes: dict[int, Watched] = {}
+        self._oom_kills = OomKills()
+
+    async def serve(self) -> None:
+        self._connection.send(wire.Hello(wire.PROTOCOL, socket.gethostname(), os.getpid()))
+        self._nursery.start_soon(self._relay_preemption)
+        self._nursery.start_soon(self._oom_kills.follow)
+        await self._connection.serve(self._handle)
+
+    async def end_processes(self) -> None:
+        for process in self._processes.values():
+            process.signal(signal.SIGKILL, whole_group=False)
+        with trio.move_on_after(KILL_SECONDS):
+            for process in list(self._processes.values()):
+                await process.gone.wait()
+
+    def _handle(self, message: wire.ToAgent) -> None:
+        match message:
+            case wire.Welcome(lease):
+                self._connection.lease = lease
+            case wire.Warm():
+                self._nursery.start_soon(self._warm, message)
+            case wire.Spawn(id):
+                self._processes[id] = Watched(message, self._connection, self._oom_kills)
+                self._nursery.start_soon(self._watch, id)
+            case wire.Signal(id, signum, whole_group) if id in self._processes:
+                self._processes[id].signal(signum, whole_group=whole_group)
+            case wire.Data(id, payload) if id in self._processes:
+                self._processes[id].outbox.put(payload)
+            case wire.Inspect():
+                self._nursery.start_soon(self._inspect, message)
+
+    async def _relay_preemption(self) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGUSR1) as signals:
+            async for _ in signals:
+                self._connection.send(wire.Preempt())
+
+    async def _watch(self, id: int) -> None:
+        cause = await self._processes[id].run()
+        del self._processes[id]
+        self._connection.send(wire.Ended(id, cause))
+
+    async def _inspect(self, order: wire.Inspect) -> None:
+        process = self._processes.get(order.process)
+        frozen = process is not None and process.frozen
+        stack = await process.stack() if process and order.stack else ""
+        self._connection.send(wire.Inspected(order.id, frozen, stack))
+
+    async def _warm(self, order: wire.Warm) -> None:
+        key = msgspec.msgpack.encode([order.preload, order.env], order="sorted")
+        if key not in self._servers:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                process = subprocess.Popen(
+                    python_argv("otptorch.runtime.forkserver:main", theirs.fileno()),
+                    env=os.environ | order.env,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                )
+            self._servers[key] = _ForkServer(process)
+            self._nursery.start_soon(self._keep_server, key, trio.socket.from_stdlib_socket(ours), order)
+        server = self._servers[key]
+        await server.ready.wait()
+        self._connection.send(msgspec.structs.replace(server.answer, id=order.id))
+
+    async def _keep_server(self, key: bytes, owner: trio.socket.SocketType, order: wire.Warm) -> None:
+        server = self._servers[key]
+        with owner, suppress(OSError):
+            await owner.send(msgspec.msgpack.encode(order))
+            if answer := await owner.recv(PACKET_LIMIT):
+                server.answer = msgspec.msgpack.decode(answer, type=wire.Warmed)
+                server.ready.set()
+                await owner.recv(1)
+        server.process.kill()
+        while server.process.poll() is None:
+            await trio.sleep(0.005)
+        del self._servers[key]
+        if not server.ready.is_set():
+            died = Exited(server.process.returncode, f"The warm parent died importing {list(order.preload)}.")
+            server.answer = wire.Warmed(order.id, error=died)
+            server.ready.set()
+        await self.sweep()  # Its processes died with it, and theirs are now ours.
+
+    async def sweep(self, *, servers_too: bool = False) -> None:
+        with trio.move_on_after(KILL_SECONDS):
+            while sweep([] if servers_too else [server.process.pid for server in self._servers.values()]):
+                await trio.sleep(0.002)
+
+
+async def _main(fd: int) -> None:
+    stream = trio.SocketStream(trio.socket.from_stdlib_socket(socket.socket(fileno=fd)))
+    async with trio.open_nursery() as nursery:
+        agent = Agent(stream, nursery)
+        try:
+            await agent.serve()
+        finally:
+            with trio.CancelScope(shield=True):
+                await agent.end_processes()
+        nursery.cancel_scope.cancel()
+    await agent.sweep(servers_too=True)
+
+
+def main(fd: int) -> None:
+    prctl.set_name(b"otp-agent")
+    prctl.become_subreaper()
+    os.set_inheritable(fd, False)
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(signum, signal.SIG_IGN)
+    trio.run(_main, fd)
+    os._exit(0)

@@ -1,0 +1,127 @@
+"""The first and last moments of a supervised process."""
+
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from types import TracebackType
+from typing import NamedTuple, NoReturn
+
+from otptorch.journal.causes import cause_of
+from otptorch.native import prctl
+from otptorch.runtime import link, wire
+from otptorch.tree.exits import Shutdown
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# faulthandler answers it in C, so a stack arrives even when the GIL is held.
+STACK_SIGNAL = signal.SIGRTMIN + 7
+
+
+class Descriptors(NamedTuple):
+    stdout: int
+    stderr: int
+    link: int
+    stacks: int
+
+
+class Terminated(BaseException):
+    """SIGTERM, as an exception, so that `finally` blocks run."""
+
+
+def python_argv(function: str, *args: object) -> list[str]:
+    """A command that calls `module:name` in a new interpreter, without the working folder on its path."""
+    module, name = function.split(":")
+    return [sys.executable, "-P", "-c", f"from {module} import {name}; {name}{args!r}"]
+
+
+def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
+    """Turn a fork of the warm parent into the process that `launch` describes."""
+    prctl.set_parent_death_signal(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    prctl.become_subreaper()
+    os.setsid()
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    for source, target in ((fds.stdout, 1), (fds.stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    os.environ.update(launch.env)
+    try:
+        os.chdir(launch.cwd)
+        if launch.argv is not None:
+            for fd in (fds.link, fds.stacks):  # The link's closing is the news that exec worked.
+                os.set_inheritable(fd, False)
+            for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+                signal.signal(signum, signal.SIG_DFL)
+            _exec(launch.argv)
+        if launch.cold:
+            _exec(python_argv(f"{__name__}:main", launch.name, fds.link, fds.stacks))
+    except (OSError, ValueError) as error:
+        link.Link(socket.socket(fileno=fds.link)).send(link.Failed(cause_of(error)))
+        os._exit(127)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _reseed()
+    main(launch.name, fds.link, fds.stacks)
+
+
+def _exec(argv: list[str]) -> NoReturn:
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        raise type(error)(f"cannot run {argv[0]!r}: {error.strerror}. Check its path, or PATH.") from None
+
+
+def _reseed() -> None:
+    """A new interpreter would not share its parent's random numbers. Python's own are reseeded by fork."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
+    """Run the function that the controller sends, then end as Python does: threads joined, atexit run."""
+    prctl.set_name(name.encode())
+    for fd in (link_fd, stacks_fd):
+        os.set_inheritable(fd, False)
+    faulthandler.enable(stacks_fd)
+    faulthandler.register(STACK_SIGNAL, stacks_fd)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A killed process would lose a fuller buffer.
+    channel = link.open_link(link_fd)
+    pid = os.getpid()
+    try:
+        order = channel.expect(link.Run, timeout=link.ORDER_SECONDS)
+        sys.path[:] = order.sys_path
+        channel.identity = order.identity
+        pickle.loads(order.function)()
+    except Shutdown:
+        channel.send(link.ShuttingDown())
+    except Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.stdout.flush()
+        signal.raise_signal(signal.SIGTERM)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        error = error.with_traceback(_without_our_frames(error))
+        if os.getpid() == pid:  # Not a fork of the user's own.
+            channel.send(link.Failed(cause_of(error)))
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+    sys.exit(0)
+
+
+def _without_our_frames(error: BaseException) -> TracebackType | None:
+    package = __name__.partition(".")[0]
+    entry = error.__traceback__
+    for frame, _ in traceback.walk_tb(entry):
+        if entry is None or frame.f_globals.get("__name__", "").partition(".")[0] not in (package, "runpy"):
+            return entry
+        entry = entry.tb_next
+    return error.__traceback__

@@ -1,0 +1,281 @@
+"""One attempt of processes that start together and stop together.
+
+A Process, a Command, a mesh of actors and a replica's ranks are all this, with different hooks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+import trio
+
+from otptorch.journal.causes import Cause, Hung, Preempted, Unkillable
+from otptorch.journal.events import ChildExited, ChildStarted, Incident
+from otptorch.runtime import link, wire
+from otptorch.runtime.blame import is_secondhand
+from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.member import Member
+from otptorch.runtime.placement import hosts_for
+from otptorch.runtime.program import Program, pack
+from otptorch.runtime.store import serve_store
+from otptorch.tree.exits import Exit
+from otptorch.tree.node import Context
+from otptorch.tree.root import unwrapped
+
+# How long the real culprit may take to show itself after a victim has failed.
+_BLAME_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Store:
+    """Give the group a new torch.distributed store for each attempt, and torchrun's variables."""
+
+    address: str | None = None
+    port: int = 0
+
+
+class Group:
+    """Subclasses override the methods above `run`.
+
+    With `size`, members are ranks, spread evenly over the hosts. `only` runs a single one of them.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        program: Program,
+        *,
+        size: int | None = None,
+        only: int | None = None,
+        store: Store | None = None,
+    ) -> None:
+        self.context = context
+        self.program = program
+        self.members: list[Member] = []
+        self.grace = context.node.spec.shutdown
+        self.stacks: dict[str, str] = {}
+        self._size = size
+        self._only = only
+        self._store = store
+        self._store_member: Member | None = None
+        self._store_env: dict[str, str] = {}
+        self._hosts: Sequence[Host] = ()
+        self._failed: list[Member] = []
+        self._refusal: Cause | None = None
+        self._over = trio.CancelScope()
+        self._preempted = trio.Event()
+        self._news = trio.Event()
+        self._unwinding: dict[Member, Cause | None] = {}
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """Variables for one rank, set after the fork."""
+        if not self._store_env:
+            return {}
+        size, per_host = self._size or 1, self._per_host()
+        host, local_rank = divmod(rank, per_host)
+        numbers = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": min(per_host, size - host * per_host),
+            "GROUP_RANK": host,
+            "GROUP_WORLD_SIZE": math.ceil(size / per_host),
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": size,
+            "TORCHELASTIC_RESTART_COUNT": self.context.attempt - 1,
+        }
+        return {name: str(number) for name, number in numbers.items()} | self._store_env
+
+    def heard(self, member: Member, message: object) -> None:
+        """A member said something, or ended (`wire.Ended`)."""
+
+    async def running(self) -> None:
+        """Runs once every member is ready, until the attempt is over."""
+
+    async def drain(self) -> None:
+        """The group has to go, but has not failed. This and SIGTERM share the grace."""
+
+    def ending(self) -> None:
+        """The attempt is over, and its processes are about to be stopped."""
+
+    def report(self, incident: Incident) -> None:
+        self.context.emit(incident)
+
+    def fail(self, member: Member, cause: Cause) -> None:
+        """End the attempt, for a failure that the member did not report itself."""
+        member.cause = member.cause or cause
+        if member not in self._failed:
+            self._failed.append(member)
+        self._over.cancel()
+
+    def finish(self) -> None:
+        """End the attempt as if its members had returned."""
+        self._over.cancel()
+
+    def preempt(self) -> None:
+        self._preempted.set()
+
+    async def run(self) -> Exit:
+        deadline = math.inf
+        try:
+            with self._over, unwrapped():
+                async with trio.open_nursery() as nursery:
+                    await self._start()
+                    for host in self._hosts:
+                        nursery.start_soon(self._relay_preemption, host)
+                    nursery.start_soon(self.running)
+                    await self._preempted.wait()
+                    self._refusal = Preempted()
+                    nursery.cancel_scope.cancel()
+        except Unavailable as error:
+            self._refusal = error.cause
+        finally:
+            with trio.CancelScope(shield=True):
+                if not self._over.cancel_called:
+                    with trio.move_on_at(deadline := trio.current_time() + self.grace):
+                        await self.drain()
+                self.ending()
+                culprit = await self._find_culprit()
+                await self._stop_all(max(0.0, min(self.grace, deadline - trio.current_time())))
+                # Kept in the context, so that a failure is not forgotten if a stop overtakes it.
+                self.context.outcome = outcome = self._conclude(culprit)
+        return outcome
+
+    def _per_host(self) -> int:
+        return math.ceil((self._size or 1) / len(self._hosts))
+
+    async def _start(self) -> None:
+        self._hosts = await hosts_for(self.context)
+        limit = self.context.node.spec.start_timeout
+        with trio.move_on_after(limit) as timer:
+            if self._store:
+                await self._start_store(self._store)
+            lone = self._size is None or self._only is not None
+            for rank in [self._only or 0] if lone else range(self._size or 1):
+                path = self.context.path if lone else f"{self.context.path}/{rank}"
+                host = self._hosts[rank // self._per_host()]
+                self.members.append(
+                    Member(self.context, host, path, rank if self._size else None, self._hear)
+                )
+            async with trio.open_nursery() as nursery:
+                for member in self.members:
+                    nursery.start_soon(self._spawn, member)
+            await self._until(lambda: all(member.ready for member in self.members))
+        if timer.cancelled_caught:
+            raise Unavailable(Hung(limit, "It did not start within its start_timeout."))
+
+    async def _spawn(self, member: Member) -> None:
+        try:
+            await member.spawn(self.program, self.environment(member.rank or 0), self._size or 1)
+        except Unavailable as error:
+            self.fail(member, error.cause)
+
+    async def _start_store(self, store: Store) -> None:
+        host = self._hosts[0]
+        address = store.address or host.address
+        function = pack("store", partial(serve_store, address, store.port))
+        # Sharing the ranks' warm parent saves a second import of torch.
+        shares = "torch" in self.program.preload and not self.program.cold
+        program = replace(self.program, cwd=None) if shares else Program(preload=["torch"])
+        self._store_member = member = Member(
+            self.context, host, f"{self.context.path}/store", None, self._hear
+        )
+        await member.spawn(replace(program, function=function, argv=None, echo=False), {}, 1)
+        await self._until(lambda: member.ready is not None)
+        self._store_env = {
+            "MASTER_ADDR": address,
+            "MASTER_PORT": str(member.ready and member.ready.value),
+            "ROLE_NAME": "default",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RUN_ID": self.context.shared.journal.run_id,
+        }
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self._news.is_set():
+                self._news = trio.Event()
+            await self._news.wait()
+
+    async def _relay_preemption(self, host: Host) -> None:
+        await host.preempted.wait()
+        if self.context.allocation is not None:  # The controller's own machine has no successor.
+            self.preempt()
+
+    def _hear(self, member: Member, message: object) -> None:
+        self._news.set()
+        if member.cause:
+            self.fail(member, member.cause)
+        if member is self._store_member:
+            return
+        match message:
+            case link.Ready():
+                self._announce(member)
+            case link.Unwinding(cause):
+                self._unwinding[member] = cause
+            case wire.Ended() if all(other.ended.is_set() for other in self.members):
+                self._over.cancel()
+        self.heard(member, message)
+
+    def _announce(self, member: Member) -> None:
+        if member.path != self.context.path:
+            member.emit(ChildStarted())
+            if all(other.ready for other in self.members):
+                self.context.started()
+        elif self.context.has_started:  # It counted as started while it waited for a host.
+            member.emit(ChildStarted())
+        else:
+            self.context.started(host=member.host.name, pid=member.pid)
+
+    async def _find_culprit(self) -> Member | None:
+        """The first to fail, unless that was only a collective telling it that someone else had."""
+
+        def firsthand() -> Member | None:
+            return next((member for member in self._failed if not is_secondhand(member.cause)), None)
+
+        def unwinding() -> Member | None:
+            return next(
+                (m for m, cause in self._unwinding.items() if cause and not is_secondhand(cause)), None
+            )
+
+        if not self._failed or firsthand():
+            return firsthand()
+        for member in self.members:
+            member.tell(link.AskUnwinding())
+        with trio.move_on_after(_BLAME_SECONDS):
+            await self._until(
+                lambda: bool(firsthand() or unwinding()) or all(m.cause or not m.alive for m in self.members)
+            )
+        if not firsthand() and (slow := unwinding()):
+            self.fail(slow, cast(Cause, self._unwinding[slow]))
+        return firsthand() or self._failed[0]
+
+    async def _stop_all(self, grace: float) -> None:
+        async with trio.open_nursery() as nursery:
+            for member in self.members:
+                nursery.start_soon(member.stop, 0 if isinstance(member.cause, Hung) else grace)
+        if self._store_member:
+            await self._store_member.stop(0)
+
+    def _conclude(self, culprit: Member | None) -> Exit:
+        culprit = next((member for member in self._failed if isinstance(member.cause, Unkillable)), culprit)
+        for member in self.members:
+            if member.path != self.context.path and member.pid:
+                stopped = member.told_to_stop or member.shut_down
+                member.emit(
+                    ChildExited(
+                        "crash" if member.cause else "shutdown" if stopped else "normal", member.cause
+                    )
+                )
+        # Whatever befalls a process on a host that is being taken away is part of the preemption.
+        taken = isinstance(self._refusal, Preempted) or any(host.preempted.is_set() for host in self._hosts)
+        if culprit and culprit.cause and not taken:
+            victims = [member.party for member in self.members if member is not culprit and member.pid]
+            self.report(Incident(culprit.party, victims, culprit.cause, 0, self.stacks))
+            return self.context.exit("crash", culprit.cause, culprit.party)
+        if self.context.scope.cancel_called:
+            return self.context.exit("shutdown")
+        if cause := (Preempted() if culprit else self._refusal):
+            return self.context.exit("crash", cause)
+        return self.context.exit("shutdown" if any(member.shut_down for member in self.members) else "normal")

@@ -1,0 +1,149 @@
+"""A supervised process's line to the controller, and the messages that every process knows.
+
+Messages are pickled objects. They pass through the agent as opaque bytes, in order.
+"""
+
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from otptorch.journal.causes import Cause, cause_of
+from otptorch.runtime.frames import HEADER, Unframer
+
+M = TypeVar("M")
+
+ORDER_SECONDS = 600.0
+_UNCLAIMED_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Identity:
+    path: str
+    attempt: int
+    rank: int
+    size: int
+    # The address of this host at which the job's other processes can reach it.
+    address: str
+
+
+@dataclass(frozen=True)
+class Run:
+    function: bytes
+    sys_path: list[str]
+    identity: Identity
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The process has started. `value` is for its group, such as a port."""
+
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Sent before the process unwinds, which can take long."""
+
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class ShuttingDown:
+    pass
+
+
+@dataclass(frozen=True)
+class AskUnwinding:
+    """Is the main thread handling an exception that has not reached the top yet?"""
+
+
+@dataclass(frozen=True)
+class Unwinding:
+    cause: Cause | None
+
+
+class Link:
+    identity: Identity
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        # Re-entrant for a signal handler's sake; each message is one call of sendall.
+        self._sending = threading.RLock()
+        self._arrived = threading.Condition()
+        self._handlers: dict[type, Callable[[Any], None]] = {}
+        self._unclaimed: dict[type, deque[Any]] = defaultdict(lambda: deque(maxlen=_UNCLAIMED_LIMIT))
+
+    def send(self, message: object) -> None:
+        """Safe from any thread. If the agent is gone, this process is about to be killed anyway."""
+        payload = pickle.dumps(message)
+        with self._sending, suppress(OSError):
+            self._socket.sendall(HEADER.pack(len(payload)) + payload)
+
+    def on(self, kind: type[M], handler: Callable[[M], None]) -> None:
+        """Call `handler` on the link's thread for each such message, earlier ones too. It must not block."""
+        with self._arrived:
+            self._handlers[kind] = handler
+            for message in self._unclaimed.pop(kind, ()):
+                handler(message)
+
+    def expect(self, kind: type[M], *, timeout: float) -> M:
+        """Wait for the next message of a kind that has no handler."""
+        with self._arrived:
+            if not self._arrived.wait_for(lambda: self._unclaimed[kind], timeout):
+                raise TimeoutError(f"The controller sent no {kind.__name__} within {timeout:g} s.")
+            message: M = self._unclaimed[kind].popleft()
+            return message
+
+    def _listen(self) -> None:
+        unframer = Unframer()
+        with suppress(OSError):
+            while data := self._socket.recv(1 << 16):
+                for payload in unframer.feed(data):
+                    try:
+                        self._deliver(pickle.loads(payload))
+                    except Exception:  # Going deaf would be worse.
+                        traceback.print_exc()
+
+    def _deliver(self, message: object) -> None:
+        with self._arrived:
+            if handler := self._handlers.get(type(message)):
+                handler(message)
+            else:
+                self._unclaimed[type(message)].append(message)
+                self._arrived.notify_all()
+
+    def _tell_unwinding(self, _: AskUnwinding) -> None:
+        handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        error = handled[1] if sys.version_info < (3, 12) and handled else handled
+        self.send(Unwinding(cause_of(error) if isinstance(error, Exception) else None))
+
+    def _disown(self) -> None:
+        self._sending = threading.RLock()
+        self._socket.close()
+
+
+_link: Link | None = None
+
+
+def open_link(fd: int) -> Link:
+    global _link
+    _link = Link(socket.socket(fileno=fd))
+    _link.on(AskUnwinding, _link._tell_unwinding)
+    # A DataLoader worker must not speak for its parent.
+    os.register_at_fork(after_in_child=_link._disown)
+    threading.Thread(target=_link._listen, name="otptorch-link", daemon=True).start()
+    return _link
+
+
+def current_link() -> Link:
+    if _link is None:
+        raise RuntimeError("This only works inside a process that otptorch supervises.")
+    return _link

@@ -1,0 +1,144 @@
+"""One process, as the controller holds it."""
+
+import pickle
+import signal
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import trio
+
+from otptorch.journal.causes import Cause, Party, Unkillable
+from otptorch.journal.events import ColdStart, Event, OutputDropped
+from otptorch.journal.journal import Output
+from otptorch.runtime import link, wire
+from otptorch.runtime.host import Host, ProcessNews, sys_path
+from otptorch.runtime.placement import Machine
+from otptorch.runtime.program import Program
+from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.tree.node import Context
+
+
+class Member:
+    """`heard` gets each message from the process, then `wire.Ended`, in the tree's thread."""
+
+    def __init__(
+        self,
+        context: Context,
+        host: Host,
+        path: str,
+        rank: int | None,
+        heard: Callable[["Member", object], None],
+    ) -> None:
+        self.host = host
+        self.path = path
+        self.rank = rank
+        self.pid: int | None = None
+        self.ready: link.Ready | None = None
+        self.ended = trio.Event()
+        self.cause: Cause | None = None
+        self.shut_down = False  # It raised Shutdown.
+        self.told_to_stop = False
+        self._context = context
+        self._heard = heard
+        self._id = 0
+        self._program = Program()
+        self._lines_dropped = 0
+
+    @property
+    def party(self) -> Party:
+        return Party(self.path, self._context.node.labels.get("replica"), self.rank, self.host.name, self.pid)
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._id) and not self.ended.is_set()
+
+    def emit(self, event: Event) -> None:
+        event.path, event.host, event.pid, event.rank = self.path, self.host.name, self.pid, self.rank
+        self._context.emit(event)
+
+    async def spawn(self, program: Program, env: Mapping[str, str], size: int) -> None:
+        """Ask for the process. Its start is announced by `Ready`."""
+        self._program, cold = program, program.cold
+        is_fork = program.argv is None and not cold
+        parent = await (self.host.warm(program.preload, program.env) if is_fork else self.host.warm((), {}))
+        if cold := cold or (parent.spoiled if is_fork else ""):
+            self.emit(ColdStart(cold))
+        launch = wire.Launch(
+            self._context.node.spec.name,
+            program.cwd or str(Path.cwd()),
+            {**self.host.env, **program.env, **env},
+            None if program.argv is None else list(program.argv),
+            bool(cold),
+        )
+        self._id = self.host.spawn(parent.address, launch, self._hear)
+        if program.function is not None:
+            identity = link.Identity(
+                self.path, self._context.attempt, self.rank or 0, size, self.host.address
+            )
+            self.tell(link.Run(program.function, sys_path(), identity))
+
+    def tell(self, message: object) -> None:
+        if self.alive:
+            self.host.send(wire.Data(self._id, pickle.dumps(message)))
+
+    def signal(self, signum: int) -> None:
+        """A program's process group gets it, as from a shell; Python gets it alone, to stop its helpers."""
+        if self.alive:
+            self.host.send(wire.Signal(self._id, signum, whole_group=self._program.argv is not None))
+
+    async def inspect(self, *, stack: bool) -> wire.Inspected:
+        return await self.host.inspect(self._id, stack=stack)
+
+    async def stop(self, grace: float) -> None:
+        """SIGTERM, then SIGKILL once `grace` is over. A process that has failed gets the grace to unwind."""
+        if self.alive and grace > 0:
+            if self.cause is None:
+                self.told_to_stop = True
+                self.signal(signal.SIGTERM)
+                self.signal(signal.SIGCONT)
+            with trio.move_on_after(grace):
+                await self.ended.wait()
+        if self.alive:
+            self.told_to_stop |= self.cause is None
+            self.signal(signal.SIGKILL)
+            with trio.move_on_after(KILL_SECONDS + 1):
+                await self.ended.wait()
+            self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
+
+    def _hear(self, news: ProcessNews) -> None:
+        match news:
+            case _ if self.ended.is_set():
+                pass
+            case wire.Spawned():
+                self.pid = news.pid
+            case wire.Wrote():
+                self._lines_dropped += news.lines_dropped
+                output = Output(self.path, self._context.attempt, news.fd, news.data, self._program.echo)
+                self._context.shared.journal.output(output)
+            case wire.Data(payload=b""):
+                if self._program.argv is not None and self.cause is None:
+                    self._receive(link.Ready())
+            case wire.Data():
+                self._receive(pickle.loads(news.payload))
+            case wire.Ended():
+                self._end(news)
+
+    def _receive(self, message: object) -> None:
+        match message:
+            case link.Ready():
+                self.ready = message
+            case link.ShuttingDown():
+                self.shut_down = True
+            case link.Failed(cause) if not self.told_to_stop:
+                self.cause = self.cause or cause
+        self._heard(self, message)
+
+    def _end(self, news: wire.Ended) -> None:
+        if isinstance(news.cause, Unkillable):
+            self._context.shared.service(Machine).banned[self.host.name] = self.cause = news.cause
+        elif not self.told_to_stop:
+            self.cause = self.cause or news.cause
+        if self._lines_dropped:
+            self.emit(OutputDropped(self._lines_dropped, "agent"))
+        self.ended.set()
+        self._heard(self, news)

@@ -1,0 +1,90 @@
+"""Where a child's processes go: its supervisor's allocation, or else the controller's own machine."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import trio
+
+from otptorch.journal.causes import Cause, Unkillable
+from otptorch.runtime import wire
+from otptorch.runtime.host import Host, Unavailable, open_local_host
+from otptorch.tree.node import Context, Shared
+
+
+class Allocation:
+    """The hosts that one attempt of a supervisor holds, or is waiting for."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope(shield=True)
+        self.released = trio.Event()
+        self.granted: Sequence[Host] = ()
+        self._refusal: Cause | None = None
+        self._settled = trio.Event()
+        self._known = trio.Event()  # Settled, or in a queue.
+
+    def queue(self) -> None:
+        self._known.set()
+
+    def settle(self, hosts: Sequence[Host] = (), refusal: Cause | None = None) -> None:
+        self.granted, self._refusal = hosts, refusal
+        self._known.set()
+        self._settled.set()
+
+    async def hosts(self, queued: Callable[[], None]) -> Sequence[Host]:
+        """Wait for the hosts. `queued` is called if that may take long."""
+        await self._known.wait()
+        if not self._settled.is_set():
+            queued()
+        await self._settled.wait()
+        if self._refusal:
+            raise Unavailable(self._refusal)
+        return self.granted
+
+    async def release(self) -> None:
+        self.scope.cancel()
+        await self.released.wait()
+
+
+class Machine:
+    """The controller's own machine: its agent starts when first needed, and again if it dies."""
+
+    def __init__(self, shared: Shared) -> None:
+        # Hosts on which a process outlived SIGKILL. It may hold a GPU, so nothing new starts there.
+        self.banned: dict[str, Unkillable] = {}
+        self._shared = shared
+        self._current: Allocation | None = None
+
+    async def host(self) -> Host:
+        current = self._current
+        if current is None or current.released.is_set() or any(host.lost for host in current.granted):
+            self._current = current = Allocation()
+            self._shared.spawn(self._hold, current)
+        return (await current.hosts(lambda: None))[0]
+
+    async def warm(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
+        return await (await self.host()).warm(preload, env)
+
+    async def _hold(self, allocation: Allocation) -> None:
+        try:
+            # No lease: the kernel reports either side's death, and a debugger may stop the controller.
+            async with open_local_host(lease=None) as host:
+                allocation.settle([host])
+                await host.gone.wait()
+        except Unavailable as error:
+            allocation.settle(refusal=error.cause)
+        finally:
+            allocation.released.set()
+
+
+async def hosts_for(context: Context) -> Sequence[Host]:
+    """A child that has to wait in a queue counts as started, so that it holds up no sibling."""
+    machine = context.shared.service(Machine)
+    allocation = context.allocation
+    hosts = (
+        await allocation.hosts(context.started)
+        if isinstance(allocation, Allocation)
+        else [await machine.host()]
+    )
+    for host in hosts:
+        if host.name in machine.banned:
+            raise Unavailable(machine.banned[host.name])
+    return hosts

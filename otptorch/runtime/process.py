@@ -1,0 +1,135 @@
+"""Children that are one process: a Python function, or any program."""
+
+import math
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+import trio
+
+from otptorch.runtime.child import Terminated
+from otptorch.runtime.group import Group
+from otptorch.runtime.link import Ready, current_link
+from otptorch.runtime.program import Program, check_env, check_preload, check_words, pack
+from otptorch.tree.child import Child, ChildOptions
+from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.node import Context, Handle, Node
+from otptorch.tree.root import unwrapped
+from otptorch.tree.worker import check_call, is_async
+
+
+class ProcessHandle(Handle):
+    @property
+    def pid(self) -> int | None:
+        """The process's id on its host, while it runs."""
+        group = self._node.context and self._node.context.server
+        return group.members[0].pid if isinstance(group, Group) and group.members else None
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessChild(Child):
+    """A child made of processes. They can be killed, so its Group bounds the stop, not its supervisor."""
+
+    @property
+    def stop_bound(self) -> float:
+        return math.inf
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class _Single(ProcessChild):
+    program: Program
+
+    def make_handle(self, node: Node) -> Handle:
+        return ProcessHandle(node)
+
+    async def run(self, context: Context) -> Exit:
+        context.server = group = Group(context, self.program)
+        return await group.run()
+
+
+def _terminate(signum: int, frame: object) -> None:
+    raise Terminated
+
+
+def _call(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
+    pid = os.getpid()
+    signal.signal(signal.SIGTERM, _terminate)
+
+    def restore() -> None:
+        if os.getppid() == pid and signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore)
+    current_link().send(Ready())
+    try:
+        if is_async(fn):
+            trio.run(_call_async, fn, args)
+        else:
+            fn(*args)
+    finally:
+        if signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+async def _call_async(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
+    async def watch(signals: Any) -> None:
+        await anext(signals)
+        raise Terminated
+
+    with trio.open_signal_receiver(signal.SIGTERM) as signals, unwrapped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch, signals)
+            await fn(*args)
+            nursery.cancel_scope.cancel()
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Process(_Single):
+    """Runs `fn(*args)` on the main thread of its own process; an async function runs under Trio.
+
+    It is forked from a parent that has imported `preload`. It is stopped by SIGTERM, which unwinds the
+    function, and after `shutdown` seconds by SIGKILL.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fn: Callable[..., object],
+        *args: Any,
+        preload: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        **options: Unpack[ChildOptions],
+    ) -> None:
+        ProcessChild.__init__(self, name, **options)
+        if not callable(fn):
+            raise SpecError(f"{self.label}: {fn!r} is not a function. To run a program, use otp.Command.")
+        check_call(self.label, fn, args)
+        function = pack(self.label, partial(_call, fn, args))
+        preload, env = check_preload(self.label, preload), check_env(self.label, env)
+        self._set(program=Program(function, preload=preload, env=env))
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Command(_Single):
+    """Runs a program, without a shell. It is stopped by SIGTERM, and after `shutdown` seconds by SIGKILL."""
+
+    def __init__(
+        self,
+        name: str,
+        argv: Sequence[str | os.PathLike[str]],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        **options: Unpack[ChildOptions],
+    ) -> None:
+        ProcessChild.__init__(self, name, **options)
+        if isinstance(argv, str) or not isinstance(argv, Sequence) or not argv:
+            raise SpecError(
+                f"{self.label}: the command is {argv!r}. Use a list of words, such as ['ls', '-l']."
+            )
+        words, env = check_words(self.label, argv), check_env(self.label, env)
+        self._set(program=Program(argv=words, env=env, cwd=str(Path(cwd).absolute()) if cwd else None))

@@ -1,0 +1,66 @@
+"""What a process runs, in a form that can be sent to a host."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import cloudpickle
+
+from otptorch.runtime.frames import FRAME_LIMIT
+from otptorch.tree.exits import SpecError
+
+_FUNCTION_LIMIT = FRAME_LIMIT // 2
+
+
+@dataclass(frozen=True)
+class Program:
+    """Either `function`, pickled, or `argv`."""
+
+    function: bytes | None = None
+    argv: Sequence[str] | None = None
+    preload: Sequence[str] = ()
+    # Seen by the preloaded modules too, since many read their settings at import.
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    # A reason to start in a new interpreter, and not from a warm parent.
+    cold: str = ""
+    # Whether its output goes to the console as well as to its file.
+    echo: bool = True
+
+
+def pack(owner: str, function: Callable[[], object]) -> bytes:
+    try:
+        packed: bytes = cloudpickle.dumps(function)
+    except Exception as error:
+        raise SpecError(
+            f"{owner}: its function or an argument cannot be sent to another process ({error}). "
+            "Pass plain data, and make locks, files and connections inside the function."
+        ) from None
+    if len(packed) > _FUNCTION_LIMIT:
+        raise SpecError(
+            f"{owner}: its function and arguments take {len(packed) >> 20} MiB, and the limit is "
+            f"{_FUNCTION_LIMIT >> 20}. Load large data inside the function."
+        )
+    return packed
+
+
+def check_preload(owner: str, preload: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(preload, str) or not all(isinstance(name, str) and name for name in preload):
+        raise SpecError(f"{owner}: preload is {preload!r}. Use a list of module names, such as ['torch'].")
+    return tuple(preload)
+
+
+def check_env(owner: str, env: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (env or {}).items():
+        if not (isinstance(name, str) and isinstance(value, str)) or "=" in name or "\0" in name + value:
+            raise SpecError(
+                f"{owner}: env has {name!r}: {value!r}. Use text for both, as in {{'SEED': '1'}}."
+            )
+    return dict(env or {})
+
+
+def check_words(owner: str, words: Sequence[object]) -> tuple[str, ...]:
+    for word in words:
+        if not isinstance(word, str | int | float | os.PathLike) or "\0" in str(word):
+            raise SpecError(f"{owner}: {word!r} cannot be a word of a command. Use text, a number or a path.")
+    return tuple(map(str, words))

@@ -1,0 +1,34 @@
+"""The rendezvous store of one attempt, in a process of its own, as torchrun keeps it in its agent."""
+
+import signal
+import socket
+import threading
+
+from otptorch.runtime.child import STOP_SIGNALS
+from otptorch.runtime.link import Ready, current_link
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    try:
+        family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise OSError(
+            f"Cannot listen on {address}, port {port} ({error.strerror}). "
+            "Use an address of this host and a free port."
+        ) from None
+
+
+def serve_store(address: str, port: int) -> None:
+    for signum in STOP_SIGNALS:  # Ranks that drain still need it.
+        signal.signal(signum, signal.SIG_IGN)
+    # Left to itself, TCPStore listens on every interface.
+    listener = listen(address, port)
+    port = listener.getsockname()[1]
+    from torch.distributed import TCPStore
+
+    store = TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    current_link().send(Ready(store.port))
+    threading.Event().wait()

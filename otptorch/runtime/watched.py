@@ -1,0 +1,206 @@
+"""One process, as its agent holds it: its pidfd, its output, its link and its stacks."""
+
+import os
+import re
+import signal
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+import trio
+
+from otptorch.journal.causes import Cause, Exited, OutOfMemory, Signalled, Unkillable, cause_of, clip
+from otptorch.runtime import wire
+from otptorch.runtime.child import STACK_SIGNAL, Descriptors
+from otptorch.runtime.forkserver import PACKET_LIMIT, Status
+from otptorch.runtime.frames import FrameError, Unframer
+
+# Output is dropped beyond this, so that it can delay supervision's messages by no more.
+OUTPUT_BACKLOG = 4 << 20
+_STDERR_TAIL = 4096
+_STACK_LIMIT = 1 << 20
+
+AgentConnection = wire.Connection[wire.ToAgent, wire.ToController]
+
+
+class OomKills:
+    """Tells the kernel's SIGKILL from any other, by the host's count of them in the last two seconds."""
+
+    def __init__(self) -> None:
+        self._explained = self._count()
+
+    @staticmethod
+    def _count() -> int:
+        with suppress(OSError):
+            if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+                return int(match[1])
+        return 0
+
+    async def follow(self) -> None:
+        while True:
+            earlier = self._count()
+            await trio.sleep(2)
+            self._explained = max(self._explained, earlier)
+
+    def claim(self) -> bool:
+        fresh = self._count() > self._explained
+        self._explained += fresh
+        return fresh
+
+
+class Watched:
+    def __init__(self, order: wire.Spawn, connection: AgentConnection, oom_kills: OomKills) -> None:
+        self.outbox = wire.Outbox()
+        self.gone = trio.Event()
+        self._order = order
+        self._connection = connection
+        self._oom_kills = oom_kills
+        self._pid = 0
+        self._pidfd: int | None = None
+        self._stacks = -1
+        self._signals: list[tuple[int, bool]] = []  # Those that came before the process did.
+        self._killed = False
+        self._stderr = b""
+
+    def signal(self, signum: int, *, whole_group: bool) -> None:
+        self._killed |= signum == signal.SIGKILL
+        if not self._pid:
+            self._signals.append((signum, whole_group))
+        elif self._pidfd is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                if whole_group and os.getpgid(self._pid) == self._pid:
+                    os.killpg(self._pid, signum)
+                else:
+                    signal.pidfd_send_signal(self._pidfd, signum)
+
+    @property
+    def frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return self._pidfd is not None and psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    async def stack(self) -> str:
+        """Every Python thread's stack, or nothing if the process cannot write it within 0.3 s."""
+        if self._order.launch.argv is not None or self._pidfd is None:
+            return ""
+        self._take_stacks()
+        self.signal(STACK_SIGNAL, whole_group=False)
+        self.signal(signal.SIGCONT, whole_group=False)
+        size = 0
+        with trio.move_on_after(0.3):
+            while self._pidfd is not None:
+                before, size = size, os.fstat(self._stacks).st_size
+                if size and size == before:
+                    return self._take_stacks()
+                await trio.sleep(0.01)
+        return ""
+
+    def _take_stacks(self) -> str:
+        text = os.pread(self._stacks, _STACK_LIMIT, 0).decode(errors="replace")
+        os.ftruncate(self._stacks, 0)
+        os.lseek(self._stacks, 0, os.SEEK_SET)
+        return clip(text.partition("\nExtension modules:")[0])
+
+    async def run(self) -> Cause | None:
+        """Start the process and see it to its end."""
+        try:
+            with ExitStack() as owned:
+                return await self._run(owned)
+        except ConnectionError:
+            return Exited(1, "Its warm parent died before it could fork.")
+        except OSError as error:
+            return cause_of(error)
+        finally:
+            self._pidfd = None
+            self.gone.set()
+
+    async def _run(self, owned: ExitStack) -> Cause | None:
+        lifeline = owned.enter_context(trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self._stacks = os.memfd_create("otptorch-stacks")
+        owned.callback(os.close, self._stacks)
+        with ExitStack() as lent:
+            link, their_link = socket.socketpair()
+            owned.enter_context(link)
+            lent.enter_context(their_link)
+            pipes = []
+            for _ in range(2):
+                pipes.append(os.pipe())
+                owned.callback(os.close, pipes[-1][0])
+                lent.callback(os.close, pipes[-1][1])
+            await self._fork(
+                lifeline, Descriptors(pipes[0][1], pipes[1][1], their_link.fileno(), self._stacks)
+            )
+        owned.callback(os.close, pidfd := self._pidfd or -1)
+        self._connection.send(wire.Spawned(self._order.id, self._pid))
+        for signum, whole_group in self._signals:
+            self.signal(signum, whole_group=whole_group)
+
+        stream = trio.SocketStream(owned.enter_context(trio.socket.from_stdlib_socket(link)))
+        async with trio.open_nursery() as sender:
+            sender.start_soon(self.outbox.pump, stream)
+            async with trio.open_nursery() as readers:
+                readers.start_soon(self._carry_link, stream)
+                for fd, (reader, _) in enumerate(pipes, 1):
+                    readers.start_soon(self._carry_output, reader, fd)
+                packet = b""
+                with suppress(ConnectionError):
+                    packet = await lifeline.recv(PACKET_LIMIT)
+                if not packet:  # The warm parent died, and the kernel is killing its children.
+                    await trio.lowlevel.wait_readable(pidfd)
+                # All writers are gone, so the pipes end by themselves, unless one was handed to a stranger.
+                readers.cancel_scope.deadline = trio.current_time() + 1
+            sender.cancel_scope.cancel()
+        return self._explain(
+            msgspec.msgpack.decode(packet, type=Status) if packet else Status(-signal.SIGKILL)
+        )
+
+    async def _fork(self, lifeline: trio.socket.SocketType, fds: Descriptors) -> None:
+        await lifeline.connect(self._order.parent)
+        with socket.socket(fileno=os.dup(lifeline.fileno())) as raw:  # Trio has no send_fds.
+            socket.send_fds(raw, [msgspec.msgpack.encode(self._order.launch)], fds)
+            await trio.lowlevel.wait_readable(raw)
+            packet, received, _, _ = socket.recv_fds(raw, PACKET_LIMIT, 1)
+        if not packet:
+            raise OSError(
+                "The warm parent could not fork. Check this host's memory and its limit on processes."
+            )
+        self._pid, self._pidfd = msgspec.msgpack.decode(packet, type=int), received[0]
+
+    def _explain(self, status: Status) -> Cause | None:
+        if status.stuck is not None:
+            return Unkillable(status.stuck, socket.gethostname())
+        if status.returncode == 0:
+            return None
+        if status.returncode > 0:
+            return Exited(status.returncode, self._stderr.decode(errors="replace"))
+        if status.returncode == -signal.SIGKILL and not self._killed and self._oom_kills.claim():
+            return OutOfMemory()
+        names = {member.value: member.name for member in signal.Signals}
+        return Signalled(names.get(-status.returncode, f"signal {-status.returncode}"), self._take_stacks())
+
+    async def _carry_link(self, stream: trio.SocketStream) -> None:
+        unframer = Unframer()
+        with suppress(trio.BrokenResourceError, FrameError):
+            async for data in stream:
+                for payload in unframer.feed(data):
+                    self._connection.send(wire.Data(self._order.id, payload))
+                while self._connection.outbox.backlog > 4 * OUTPUT_BACKLOG:
+                    await trio.sleep(0.01)
+        self._connection.send(wire.Data(self._order.id, b""))
+
+    async def _carry_output(self, reader: int, fd: int) -> None:
+        dropped = 0
+        while True:
+            await trio.lowlevel.wait_readable(reader)
+            data = os.read(reader, 1 << 16)
+            if fd == 2:
+                self._stderr = (self._stderr + data)[-_STDERR_TAIL:]
+            if data and self._connection.outbox.backlog > OUTPUT_BACKLOG:
+                dropped += data.count(b"\n")
+                continue
+            self._connection.send(wire.Wrote(self._order.id, fd, data, dropped))
+            dropped = 0
+            if not data:
+                return

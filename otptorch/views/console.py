@@ -1,0 +1,138 @@
+"""The live console: progress, a line for each failure and recovery, and a closing summary."""
+
+import os
+import sys
+
+from otptorch.journal import events
+from otptorch.journal.causes import Party, Preempted
+from otptorch.journal.state import RunState
+from otptorch.views.terminal import Terminal, plain
+
+_PROGRESS_SECONDS = 1.0
+_COLOURS = {"error": "31", "warning": "33", "recovery": "32"}
+
+
+def count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else ending}"
+
+
+def _replicas(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers)) if len(numbers) <= 12 else count(len(numbers), "replica")
+
+
+def _who(event: events.Event) -> str:
+    return event.path if event.replica is None else f"replica-{event.replica}"
+
+
+def describe(event: events.Event) -> str | None:
+    """One line for an event that a person following the run should see."""
+    who = _who(event)
+    match event:
+        case events.Incident():
+            ranks = [str(victim.rank) for victim in event.victims if victim.replica == event.culprit.replica]
+            victims = f" (victims: rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:16])})" if ranks else ""
+            return f"{event.culprit} {event.cause}{victims}"
+        case events.ChildExited(cause=Preempted()) if event.rank is None and event.path.endswith("/trainers"):
+            return f"{who} was preempted, and has drained"
+        case events.RestartDecided():
+            wait = f" in {event.delay:.1f} s" if event.delay else ""
+            child = f"{event.path}/{event.child}" if event.replica is None else f"{who} in place"
+            return f"restarting {child}{wait} ({event.restarts} of {event.max_restarts} restarts used)"
+        case events.SupervisorGaveUp():
+            return f"{who} gave up: {event.reason}"
+        case events.FaultInjected():
+            target = Party(event.path, event.replica, event.rank) if event.rank is not None else who
+            return f"injecting a fault into {target}: {event.kind}"
+        case events.AllocationWaiting():
+            return f"{who} is waiting for hosts: {event.reason}"
+        case events.AllocationGranted(attempt=attempt) if attempt != 1:
+            return f"{who} has a new allocation: {', '.join(event.hosts)}"
+        case events.QuorumWaiting():
+            return (
+                f"waiting for {count(event.min_replicas, 'replica')}; ready: {_replicas(event.participants)}"
+            )
+        case events.HealFinished():
+            size = f"{event.bytes / 2**20:.1f} MiB in {event.seconds:.2f} s"
+            return f"{who} healed from replica-{event.donor} at step {event.step} ({size}) and rejoined"
+        case events.StepSkipped():
+            return f"{who} skipped step {event.step}: {event.reason}"
+        case events.DataEnded(unread=unread) if unread:
+            return f"{who} leaves {count(unread, 'batch', 'es')} unread"
+        case events.ColdStart() if not event.rank:
+            return f"{who} starts cold: {event.reason}"
+        case events.StopOverdue():
+            return f"{who} has not stopped after {event.seconds:g} s; it must let cancellation through"
+        case events.DrainStarted():
+            return f"{who} is draining, for at most {event.seconds:g} s"
+        case events.CheckpointSaved():
+            return f"saved step {event.step} to {event.folder}"
+        case events.CheckpointFailed():
+            return f"could not save step {event.step}, and trains on: the writer {event.cause}"
+        case events.CheckpointRestored():
+            lost = f", discarding {count(event.steps_discarded, 'step')}" if event.steps_discarded else ""
+            return f"resumed from the checkpoint of step {event.step}{lost}"
+        case events.EventsDropped():
+            return f"the journal lost {count(event.count, 'event')}: its disk is full or slow"
+        case events.OutputDropped():
+            return (
+                f"{event.path} printed too fast for the {event.where}: {count(event.lines, 'line')} dropped"
+            )
+    return None
+
+
+class Console:
+    def __init__(self, terminal: Terminal, fd: int, run_dir: str | None) -> None:
+        self._terminal = terminal
+        self._fd = fd
+        self._run_dir = run_dir
+        self._colour = (sys.stdout if fd == 1 else sys.stderr).isatty() and not os.environ.get("NO_COLOR")
+        self._state = RunState()
+        self._next_progress = 0.0
+        self._shown: dict[str, tuple[int, list[int]]] = {}
+
+    def __call__(self, event: events.Event) -> None:
+        self._state.apply(event)
+        match event:
+            case events.RunStarted() if self._run_dir:
+                self._say(
+                    f"running {event.path}; the journal and each process's output are in {self._run_dir}"
+                )
+            case events.StepCommitted():
+                self._progress(event)
+            case events.RunFinished():
+                self._say(self._summary(event))
+            case _ if line := describe(event):
+                self._say(line, "recovery" if isinstance(event, events.HealFinished) else event.level)
+
+    def _progress(self, event: events.StepCommitted) -> None:
+        job = self._state.job_of(event)
+        key = event.path.rpartition("/replica-")[0]
+        step, participants = self._shown.get(key, (-1, []))
+        is_due = self._state.seconds >= self._next_progress or participants != job.participants
+        if job.commits >= len(job.participants) and job.step != step and is_due:
+            self._shown[key] = job.step, job.participants
+            self._next_progress = self._state.seconds + _PROGRESS_SECONDS
+            loss = "" if job.loss is None else f"  loss {job.loss:.3f}"
+            name = f"{key}  " if len(self._state.jobs) > 1 else ""
+            self._say(f"{name}step {job.step:>5}{loss}  participants {_replicas(job.participants)}")
+
+    def _summary(self, event: events.RunFinished) -> str:
+        state = self._state
+        parts = [count(state.incidents, "failure"), count(state.restarts, "restart")]
+        for job in state.jobs.values():
+            known = job.first_loss is not None and job.last_loss is not None
+            parts.insert(
+                0,
+                f"step {job.step}" + (f", loss {job.first_loss:.3f} -> {job.last_loss:.3f}" if known else ""),
+            )
+        if state.jobs:
+            parts += [count(state.heals, "heal"), f"{count(state.steps_discarded, 'step')} discarded"]
+        return (
+            f"{event.path} {event.status.replace('_', ' ')} after {state.seconds:.1f} s: {', '.join(parts)}"
+        )
+
+    def _say(self, line: str, tone: str = "info") -> None:
+        line = plain(line).replace("\n", " ")
+        if self._colour and tone in _COLOURS:
+            line = f"\x1b[{_COLOURS[tone]}m{line}\x1b[0m"
+        self._terminal.write(f"[{self._state.seconds:7.1f}s] {line}\n", self._fd, urgent=True)

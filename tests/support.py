@@ -1,0 +1,109 @@
+"""What tests of real processes share: waiting for events, and finding what a test has left behind."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import trio
+
+from otptorch.journal import JournalError, read_events
+
+ROOT = Path(__file__).parent.parent
+OTPTORCH = str(Path(sys.executable).with_name("otptorch"))
+# Every process that a test starts inherits this variable, whoever ends up as its parent.
+MARK = "OTPTORCH_TEST_MARK"
+PATIENCE = 120
+
+
+def marked_processes():
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(MARK) == os.environ[MARK]:
+                found.append(process)
+    return found
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_for(condition, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        time.sleep(0.02)
+    return result
+
+
+async def until(condition, timeout=PATIENCE):
+    with trio.fail_after(timeout):
+        while not (result := condition()):
+            await trio.sleep(0.01)
+    return result
+
+
+def events(run_dir, name=None, /, **fields):
+    """The journal's events with this name and these field values, so far."""
+    try:
+        return [
+            event
+            for event in read_events(run_dir)
+            if name in (None, event.event)
+            and all(getattr(event, key) == value for key, value in fields.items())
+        ]
+    except JournalError:
+        return []
+
+
+class Controller:
+    """A real controller in a process of its own, seen from outside as a user sees it."""
+
+    def __init__(self, argv, folder, env=None):
+        self.run_dir = folder / "run"
+        self._console = folder / "console.txt"
+        with self._console.open("w") as console:
+            self.process = subprocess.Popen(
+                [str(word) for word in argv],
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+                stdout=console,
+                stderr=console,
+                start_new_session=True,
+            )
+
+    @property
+    def console(self):
+        return self._console.read_text()
+
+    def events(self, name=None, /, **fields):
+        return events(self.run_dir, name, **fields)
+
+    def wait_for(self, name, /, where=lambda event: True, after=None, **fields):
+        """The first such event, later than the event `after` if that is given."""
+
+        def look():
+            ended = self.process.poll() is not None
+            for event in self.events(name, **fields):
+                if (after is None or event.timestamp > after.timestamp) and where(event):
+                    return event
+            assert not ended, f"the controller ended without {name} {fields}:\n{self.console}"
+            return None
+
+        return wait_for(look)
+
+    def pid(self, replica=None, rank=0):
+        """The newest process of that rank."""
+        self.wait_for("child_started", replica=replica, rank=rank)
+        return self.events("child_started", replica=replica, rank=rank)[-1].pid
+
+    def wait(self, expected=0):
+        assert self.process.wait(PATIENCE) == expected, self.console
+        return self.console
