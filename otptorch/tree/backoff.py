@@ -22,13 +22,15 @@ class Backoff:
     def __post_init__(self) -> None:
         check_seconds("Backoff", "initial", self.initial)
         check_seconds("Backoff", "maximum", self.maximum)
+        if self.initial == math.inf:
+            raise SpecError("Backoff: initial is inf. Use a finite time, or restart='temporary' for never.")
         if not self.initial <= self.maximum < math.inf:
             raise SpecError(
                 f"Backoff: maximum is {self.maximum}. Use a finite time of at least {self.initial}."
             )
-        if not self.factor >= 1:
+        if not (isinstance(self.factor, int | float) and 1 <= self.factor < math.inf):
             raise SpecError(f"Backoff: factor is {self.factor!r}. Use 1 for a fixed wait, or more.")
-        if not 0 <= self.jitter <= 1:
+        if not (isinstance(self.jitter, int | float) and 0 <= self.jitter <= 1):
             raise SpecError(f"Backoff: jitter is {self.jitter!r}. Use a fraction from 0 to 1.")
 
     def delay(self, earlier: int, chance: float) -> float:

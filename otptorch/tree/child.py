@@ -1,15 +1,13 @@
 """What every child of a supervisor has in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal, TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from otptorch.tree.checks import check_choice, check_seconds
 from otptorch.tree.exits import Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 Restart = Literal["permanent", "transient", "temporary"]
 _NAME_LIMIT = 200
@@ -20,6 +18,15 @@ class ChildOptions(TypedDict, total=False):
     significant: bool
     shutdown: float
     start_timeout: float
+
+
+def check_options(owner: str, options: Iterable[str]) -> None:
+    """For a spec that takes `**options`: refuse a misspelt one, or a keyword meant for the function."""
+    for option in options:
+        try:
+            check_choice(owner, "option", option, list(ChildOptions.__annotations__))
+        except SpecError as error:
+            raise SpecError(f"{error} To pass a keyword to a function, use functools.partial.") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +51,8 @@ class Child(ABC):
         check_choice(self.label, "restart", self.restart, get_args(Restart))
         check_seconds(self.label, "shutdown", self.shutdown, zero=True)
         check_seconds(self.label, "start_timeout", self.start_timeout)
+        if self.significant not in (True, False):
+            raise SpecError(f"{self.label}: significant is {self.significant!r}. Use True or False.")
         if self.significant and self.restart == "permanent":
             raise SpecError(
                 f"{self.label}: a permanent child always restarts, so it cannot be significant. "
@@ -55,7 +64,7 @@ class Child(ABC):
         return f"{type(self).__name__} {self.name!r}"
 
     @property
-    def labels(self) -> "Mapping[str, int]":
+    def labels(self) -> Mapping[str, int]:
         """Fields to put on every event of this child and of those below it."""
         return {}
 

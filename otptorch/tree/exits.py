@@ -1,6 +1,6 @@
 """How a child ended, and the errors that a tree raises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -20,8 +20,8 @@ class Exit:
     culprit: Party | None = None
     # Set by a supervisor that gave up: why, and the failures that began and ended it.
     why: str = ""
-    first: "Exit | None" = None
-    last: "Exit | None" = None
+    first: "Exit | None" = field(default=None, repr=False)
+    last: "Exit | None" = field(default=None, repr=False)
     # True until the exit has passed the supervisor whose allocation it spoils.
     spoils_allocation: bool = False
 

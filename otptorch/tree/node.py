@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import trio
 
-from otptorch.journal.causes import Cause, Party
-from otptorch.journal.events import ChildExited, ChildStarted, Event, Reason
+from otptorch.journal.causes import Cause, Hung, Party
+from otptorch.journal.events import ChildExited, ChildStarted, Event, Incident, Reason, StopOverdue
 from otptorch.journal.journal import Journal
+from otptorch.tree.exceptions import is_own_exit, leaves, release_locals
 from otptorch.tree.exits import Exit, Shutdown
 
 if TYPE_CHECKING:
     from otptorch.tree.child import Child
 
 T = TypeVar("T")
+
+# Even with no grace, a task needs a few turns of the loop to unwind.
+_LEAST_GRACE = 0.1
 
 
 class Shared:
@@ -26,8 +30,9 @@ class Shared:
         self.journal = journal
         # Supervisors that gave up and have not started since.
         self.abandoned: dict[str, Exit] = {}
-        # Called whenever a supervisor has nothing left to do.
-        self.on_wait: Callable[[], None] = lambda: None
+        # Every live attempt, but for supervisors that have nothing to do until a child ends or someone asks.
+        self.busy: set[Context] = set()
+        self.on_quiet: Callable[[], None] = lambda: None
         self._nursery = nursery
         self._services: dict[object, object] = {}
 
@@ -40,6 +45,11 @@ class Shared:
     def spawn(self, task: Callable[..., Awaitable[object]], *args: object) -> None:
         """Run a task that is cancelled only after the last child has stopped."""
         self._nursery.start_soon(task, *args)
+
+    def rest(self, supervisor: "Context") -> None:
+        self.busy.discard(supervisor)
+        if not self.busy:
+            self.on_quiet()
 
 
 class Node:
@@ -67,16 +77,10 @@ class Node:
     def running(self) -> bool:
         return self.context is not None and self.context.has_started
 
-    @property
-    def quiet(self) -> bool:
-        """Whether nothing runs here or below, and nothing is about to."""
-        if self.context is None:
-            return True
-        return self.context.waiting() and all(child.quiet for child in self.children.values())
-
     def begin(self, allocation: object) -> "Context":
         self.attempts += 1
         self.context = Context(self, allocation)
+        self.shared.busy.add(self.context)
         return self.context
 
 
@@ -96,20 +100,24 @@ class Context:
         self.settled = trio.Event()  # It has started, or never will.
         self.ended = trio.Event()
         self.outcome: Exit | None = None
-        # A supervisor replaces these two, to take requests and to say when it has nothing to do.
+        # Whatever serves this attempt, for its handle to find.
         self.server: Any = None
-        self.waiting: Callable[[], bool] = bool
+        self.grace = max(node.spec.stop_bound, _LEAST_GRACE)
+        self._deadline = math.inf
+        self._patience: trio.CancelScope | None = None
+        self._overdue = False
+        self._timed_out: Exit | None = None
         self._where: dict[str, Any] = {}
 
     def started(self, *, host: str | None = None, pid: int | None = None) -> None:
-        if self.has_started:
+        if self.settled.is_set() or self._timed_out:  # Too late: its supervisor has had another answer.
             return
         self.has_started = True
         self._where = {"host": host, "pid": pid}
         self.shared.abandoned.pop(self.path, None)
+        self.settled.set()
         if self.shared.journal.subscribers:
             self.emit(ChildStarted(**self._where))
-        self.settled.set()
 
     def emit(self, event: Event) -> None:
         event.path = event.path or self.path
@@ -124,48 +132,92 @@ class Context:
         spoils = self.allocation is not None and getattr(error, "needs_new_hosts", False)
         return Exit(self.path, self.attempt, reason, error, culprit, spoils_allocation=spoils)
 
+    async def start(self, nursery: trio.Nursery, ended: Callable[["Context"], None]) -> Exit | None:
+        """Run this attempt in `nursery` and wait until it is up. Returns its exit if it did not get there.
+
+        `ended` is called at an end that this has not already reported.
+        """
+        nursery.start_soon(self._run_and_tell, ended, name=self.path)
+        limit = self.node.spec.start_timeout
+        with trio.move_on_after(limit):
+            await self.settled.wait()
+        if self.has_started:
+            return None
+        if self.outcome is None:
+            cause = Hung(limit, "It did not start within its start_timeout.")
+            self.outcome = self._timed_out = self.exit("crash", cause)
+            self.emit(Incident(Party(self.path), [], cause, 0))
+        if not self.ended.is_set():
+            await self.stop()
+        return self.outcome
+
+    # Ctrl-C must not land in the bookkeeping: a shielded child that nobody stops would run for ever.
+    @trio.lowlevel.enable_ki_protection
+    async def _run_and_tell(self, ended: Callable[["Context"], None]) -> None:
+        await self.run()
+        if self.has_started or self._overdue:
+            ended(self)
+
     async def run(self) -> Exit:
         """Run the child to its end, however that comes, and record it."""
-        # KeyboardInterrupt and its like pass through: they end the tree and restart nothing.
         outcome = None
         try:
             with self.scope:
                 outcome = await self.node.spec.run(self)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_own_exit(error):
+                raise
             outcome = self.exit_by(error)
         finally:
-            outcome = self._record(self.outcome or outcome or self.exit("shutdown"))
+            outcome = self.outcome or outcome or self.exit("shutdown")
+            if self._timed_out and not outcome.failed:  # It only saw that it was told to stop.
+                outcome = self._timed_out
+            self._record(outcome)
         return outcome
 
     def exit_by(self, error: BaseException) -> Exit:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        if isinstance(error, SystemExit) and not error.code:
-            return self.exit("normal")
-        return self.exit("shutdown") if isinstance(error, Shutdown) else self.exit("crash", error)
+        errors = leaves(error)
+        others = [leaf for leaf in errors if not isinstance(leaf, SystemExit) or leaf.code]
+        failures = [leaf for leaf in others if not isinstance(leaf, Shutdown)]
+        if failures:
+            return self.exit("crash", failures[0] if len(failures) == 1 else error)
+        return self.exit("shutdown" if others else "normal")
 
-    def _record(self, outcome: Exit) -> Exit:
+    def _record(self, outcome: Exit) -> None:
         self.outcome = self.node.last_exit = outcome
         if self.node.context is self:
             self.node.context = None
+        self.shared.busy.discard(self)
         if outcome.why and self.has_started:
             self.shared.abandoned[self.path] = outcome
-        if self.shared.journal.subscribers:
-            self.emit(ChildExited(outcome.reason, outcome.cause, **self._where))
-        for monitor in list(self.node.monitors):
-            monitor(outcome)
+        # Before any subscriber runs: if one raises, nobody may be left waiting.
         self.settled.set()
         self.ended.set()
-        return outcome
+        if isinstance(outcome.error, BaseException):
+            release_locals(outcome.error)
+        for monitor in list(self.node.monitors):
+            monitor(outcome)
+        if self.shared.journal.subscribers:
+            self.emit(ChildExited(outcome.reason, outcome.cause, **self._where))
 
     async def stop(self) -> bool:
-        """Tell the child to stop, and wait. False if it is still there after its grace."""
+        """Tell the child to stop, and wait. False if it outlasts its grace, which it gets only once."""
         self.scope.cancel()
-        # Even with no grace, a task needs a few turns of the loop to unwind.
-        bound = max(self.node.spec.stop_bound, 0.1)
-        with trio.move_on_after(bound):
-            await self.ended.wait()
+        self._deadline = min(self._deadline, trio.current_time() + self.grace)
+        if not self._overdue:
+            with trio.move_on_at(self._deadline) as self._patience:
+                await self.ended.wait()
+        if not self._overdue and not self.ended.is_set():
+            self._overdue = True
+            self.emit(StopOverdue(self.grace))
         return self.ended.is_set()
+
+    def outstay(self, grace: float) -> None:
+        """All that is left of this supervisor has outlasted `grace`, so its own stop need wait no longer."""
+        self.grace = min(self.grace, grace)
+        self._overdue = True
+        if self._patience:
+            self._patience.cancel()
 
 
 class Handle:
@@ -207,7 +259,7 @@ class Handle:
     @contextmanager
     def monitor(self, buffer: int = 1024) -> Iterator[trio.MemoryReceiveChannel[Exit]]:
         """Subscribe to this child's exits. A reader that falls `buffer` behind loses the oldest."""
-        if not 1 <= buffer < math.inf:
+        if not isinstance(buffer, int) or buffer < 1:
             raise ValueError(f"buffer is {buffer!r}. Use a whole number, 1 or more.")
         send, receive = trio.open_memory_channel[Exit](buffer)
 

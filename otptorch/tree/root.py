@@ -1,16 +1,18 @@
 """A whole tree: starting its root, finding its children, and stopping it."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
 
 from otptorch.journal.journal import Journal
 from otptorch.tree.child import Child
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit, GaveUp, SpecError, StartFailed
 from otptorch.tree.node import Context, Node, Shared
-from otptorch.tree.server import start
+
+__all__ = ["Tree", "check_root", "open_root", "run_out", "unwrapped"]
 
 
 class Tree:
@@ -22,7 +24,7 @@ class Tree:
     def __getitem__(self, path: str) -> Any:
         """The handle's type depends on the spec at `path`; annotate the variable to have it checked."""
         level = {self._root.spec.name: self._root}
-        for name in path.split("/"):
+        for name in str(path).split("/"):
             if name not in level:
                 listed = ", ".join(node.path for node, _ in zip(level.values(), range(20), strict=False))
                 raise KeyError(f"{path!r} is not in the tree. At that level it has: {listed or 'nothing'}")
@@ -30,35 +32,30 @@ class Tree:
             level = node.children
         return node.handle
 
+    def __contains__(self, path: str) -> bool:
+        try:
+            self[path]
+        except KeyError:
+            return False
+        return True
+
     async def wait(self) -> Exit:
-        """Wait for the root's end."""
-        return await self._root.handle.wait()
+        """Wait for the root's end. If it gave up, the `open_tree` block is cancelled here."""
+        outcome = await self._root.handle.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return outcome
 
 
 async def run_out(tree: Tree) -> None:
     """Wait until the root has ended or nothing is left running. Raises if a part gave up for good."""
-    root = tree._root
-    with trio.CancelScope() as scope:
-        root.shared.on_wait = lambda: scope.cancel() if root.quiet else None
-        root.shared.on_wait()
-        await tree.wait()
-    for outcome in root.shared.abandoned.values():
+    shared = tree._root.shared
+    if shared.busy:
+        with trio.CancelScope() as scope:
+            shared.on_quiet = scope.cancel
+            await tree.wait()
+    await trio.lowlevel.checkpoint()  # If the root itself gave up, `open_root` raises that instead.
+    for outcome in shared.abandoned.values():
         raise GaveUp(outcome)
-
-
-@contextmanager
-def unwrapped() -> Iterator[None]:
-    """Take a lone error out of the group that one nursery puts round it."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        interrupts, _ = group.split(KeyboardInterrupt)
-        if len(group.exceptions) > 1 and not interrupts:
-            raise
-        error = KeyboardInterrupt() if interrupts else group.exceptions[0]
-    else:
-        return
-    raise error  # Outside the handler, so that the group does not become its context.
 
 
 def check_root(spec: object) -> None:
@@ -67,37 +64,50 @@ def check_root(spec: object) -> None:
 
 
 @asynccontextmanager
+@trio.lowlevel.enable_ki_protection
 async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
     failure: Exception | None = None
     block = trio.CancelScope()
+    left = trio.Event()
+    context: Context | None = None
 
     def ended(context: Context) -> None:
         nonlocal failure
-        if context.outcome and context.outcome.failed:
+        if context.has_started and context.outcome and context.outcome.failed:
             failure = GaveUp(context.outcome)
             block.cancel()
 
+    # This task stops the tree, because Ctrl-C reaches the caller's task even through a shield.
+    @trio.lowlevel.enable_ki_protection
     async def hold_services(task_status: trio.TaskStatus[trio.Nursery]) -> None:
-        with trio.CancelScope(shield=True):
+        with trio.CancelScope(shield=True), unwrapped():
             async with trio.open_nursery() as services:
                 task_status.started(services)
-                await trio.sleep_forever()
+                try:
+                    await left.wait()  # Or until a service fails, which ends the tree too.
+                finally:
+                    block.cancel()
+                    if context:
+                        context.scope.cancel()
+                        with trio.CancelScope(shield=True):
+                            await context.ended.wait()
+                    services.cancel_scope.cancel()
 
     with unwrapped():
         async with trio.open_nursery() as nursery:
-            with trio.CancelScope(shield=True):
-                services: trio.Nursery = await nursery.start(hold_services)
-            root = Node(spec, None, Shared(journal, services))
-            context = root.begin(None)
             try:
-                if refusal := await start(context, nursery, ended):
-                    raise StartFailed(refusal)
-                with block:
-                    yield Tree(root)
-            finally:
-                context.scope.cancel()
                 with trio.CancelScope(shield=True):
-                    await context.ended.wait()
-                services.cancel_scope.cancel()
+                    services: trio.Nursery = await nursery.start(hold_services)
+                root = Node(spec, None, Shared(journal, services))
+                context = root.begin(None)
+                if refusal := await context.start(nursery, ended):
+                    failure = StartFailed(refusal)
+                else:
+                    with block:
+                        yield Tree(root)
+            finally:
+                left.set()
+                if context:
+                    context.scope.cancel()
     if failure:
         raise failure

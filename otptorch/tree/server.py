@@ -1,74 +1,27 @@
 """One attempt of a supervisor: it carries out what policy.py decides, one message at a time."""
 
 import random
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, cast, get_args
 
 import trio
 
 from otptorch.journal.causes import Hung
-from otptorch.journal.events import RestartDecided, StopOverdue, SupervisorGaveUp
+from otptorch.journal.events import Reason, RestartDecided, SupervisorGaveUp
 from otptorch.tree import policy
 from otptorch.tree.backoff import Backoff
 from otptorch.tree.checks import check_choice
 from otptorch.tree.child import Child
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import ChildError, Exit, StartFailed
+from otptorch.tree.mailbox import Ended, Mailbox, Request, Resume
 from otptorch.tree.node import Context, Node
 
 if TYPE_CHECKING:
     from otptorch.tree.supervisor import Supervisor
 
-A = TypeVar("A")
-T = TypeVar("T")
-
 # Not the shared generator: a user's random.seed() must neither align the waits nor be disturbed by them.
 _jitter = random.Random()
-
-
-@dataclass(slots=True)
-class _Ended:
-    """An attempt ended by itself, or failed to start during a restart."""
-
-    context: Context
-
-
-@dataclass(slots=True, eq=False)
-class _Resume:
-    """A back-off is over."""
-
-    group: Sequence[Node]
-
-
-@dataclass(slots=True)
-class _Request:
-    perform: Callable[[Any], Awaitable[Any]]
-    argument: object
-    answered: trio.Event = field(default_factory=trio.Event)
-    withdrawn: bool = False
-    result: object = None
-    error: Exception | None = None
-
-
-async def start(context: Context, nursery: trio.Nursery, ended: Callable[[Context], None]) -> Exit | None:
-    """Start an attempt and wait until it is up. Returns its exit if it did not get there."""
-
-    async def run() -> None:
-        await context.run()
-        if context.has_started:
-            ended(context)
-
-    nursery.start_soon(run, name=context.path)
-    limit = context.node.spec.start_timeout
-    with trio.move_on_after(limit):
-        await context.settled.wait()
-    if context.has_started:
-        return None
-    if context.outcome is None:
-        context.outcome = context.exit("crash", Hung(limit, "It did not start within its start_timeout."))
-        await context.stop()
-    return context.outcome
 
 
 class Server:
@@ -84,71 +37,75 @@ class Server:
         for child in spec.children:  # A spec that builds its subtree for each attempt brings new ones.
             node.declared[child.name].spec = child
         node.children = self._listed = dict(node.declared)
-        # Children that run or are about to: the attempt whose end matters, or the back-off to wait for.
-        self._active: dict[Node, Context | _Resume] = {}
+        self.mailbox = Mailbox(context)
+        # Children that run or are about to: the attempt whose end matters, or the message to wait for.
+        self._active: dict[Node, Context | Resume] = {}
+        # How many of those are significant, and how many wait. Counting them would cost a pass for each exit.
         self._significant = 0
+        self._waiting = 0
+        # Children that are off the list but have outlasted their grace. Their names are not free yet.
+        self._unlisted: dict[str, Node] = {}
         self._history: list[float] = []
         self._failures: list[Exit] = []
-        # Bounded by the number of children plus the number of callers, each of whom waits for an answer.
-        self._mailbox: deque[_Ended | _Resume | _Request] = deque()
-        self._mail = trio.lowlevel.ParkingLot()
-        self._closed = False
         self._nursery: trio.Nursery
 
     async def run(self, drain: Callable[[], Awaitable[None]] | None) -> Exit:
-        self._context.server, self._context.waiting = self, self._is_waiting
-        async with trio.open_nursery() as self._nursery:
-            try:
-                outcome = await self._boot() or await self._serve()
-                # Kept now, in case we are cancelled while the children stop.
-                self._context.outcome = outcome
-            finally:
-                self._close_mailbox()
-                with trio.CancelScope(shield=True):
-                    if drain and self._context.outcome is None:
-                        await drain()
-                    for node in reversed(list(self._listed.values())):
-                        await self._stop(node)
-                self._nursery.cancel_scope.cancel()  # Only back-off timers are left.
+        self._context.server = self
+        with unwrapped():
+            async with trio.open_nursery() as self._nursery:
+                try:
+                    outcome = await self._boot() or await self._serve()
+                    # Kept now, in case we are cancelled while the children stop.
+                    self._context.outcome = outcome
+                finally:
+                    self.mailbox.close()
+                    with trio.CancelScope(shield=True):
+                        try:
+                            if drain and self._context.outcome is None:
+                                await drain()
+                        finally:
+                            await self._stop_all()
+                    self._nursery.cancel_scope.cancel()  # For the back-off timers.
         return outcome
 
     async def _boot(self) -> Exit | None:
         for node in list(self._listed.values()):
             if failure := await self._start(node):
-                self._deactivate(node)
-                why = f"{node.spec.name} did not start"
-                return replace(self._context.exit("crash"), why=why, first=failure, last=failure)
+                return self._failed_by(failure, f"{node.spec.name} did not start", "crash")
         self._context.started()
         return None
 
+    async def _stop_all(self) -> None:
+        for node in reversed(list(self._listed.values())):
+            await self._stop(node)
+        nodes = (*self._listed.values(), *self._unlisted.values())
+        if graces := [node.context.grace for node in nodes if node.context]:
+            self._context.outstay(max(graces))
+
     async def _serve(self) -> Exit:
         while True:
-            while not self._mailbox:
-                self._context.shared.on_wait()
-                await self._mail.park()
-            await trio.lowlevel.checkpoint_if_cancelled()
-            match message := self._mailbox[0]:
-                case _Ended(context) if self._active.get(context.node) is context:
+            match message := await self.mailbox.peek(idle=not self._waiting):
+                case Ended(context) if self._active.get(context.node) is context:
                     if outcome := await self._react(context):
                         return outcome
-                case _Resume(group):
+                case Ended(Context(node=node)) if self._unlisted.get(node.spec.name) is node:
+                    del self._unlisted[node.spec.name]
+                case Resume(group):
                     await self._start_group([node for node in group if self._active.get(node) is message])
-                case _Request(withdrawn=False):
-                    try:
-                        message.result = await message.perform(message.argument)
-                    except (ChildError, StartFailed) as error:
-                        message.error = error
-                    message.answered.set()
-            # Only now, so that a request cut short by our own stop is still there to be answered.
-            self._mailbox.popleft()
+                case Request(withdrawn=False):
+                    await message.answer()
+            self.mailbox.pop()
 
     async def _react(self, context: Context) -> Exit | None:
         node, exit, now = context.node, cast(Exit, context.outcome), trio.current_time()
         self._deactivate(node)
+        expired = len(self._history) - policy.recent(self._history, self.spec.within, now)
+        del self._history[:expired], self._failures[:expired]
         try:
             decision = self._decide(node.spec, exit, started=context.has_started)
         except Exception as error:
-            return self._give_up("its decide function failed", self._context.exit("crash", error))
+            fault = self._context.exit("crash", error)
+            return self._give_up(f"its decide function {fault.cause}", exit, last=fault)
         action = policy.react(
             self.spec,
             self._listed,
@@ -159,8 +116,6 @@ class Server:
             history=self._history,
             now=now,
         )
-        expired = len(self._history) - policy.recent(self._history, self.spec.within, now)
-        del self._history[:expired], self._failures[:expired]
         match action:
             case policy.Leave():
                 self._drop_if_temporary(node)
@@ -179,19 +134,24 @@ class Server:
             return decision
         return policy.default_decision(child, exit) if started else "restart"
 
-    def _give_up(self, why: str, exit: Exit) -> Exit:
+    def _give_up(self, why: str, exit: Exit, last: Exit | None = None) -> Exit:
         # Lost hosts are a crash: even a transient supervisor should then come back, on new ones.
-        outcome = Exit(
+        outcome = self._failed_by(exit, why, "crash" if exit.spoils_allocation else "gave_up", last)
+        self._context.emit(SupervisorGaveUp(why, outcome.cause))
+        # If a supervisor below gave up first, this exit now answers for it.
+        self._context.shared.abandoned.pop(exit.path, None)
+        return outcome
+
+    def _failed_by(self, exit: Exit, why: str, reason: Reason, last: Exit | None = None) -> Exit:
+        return Exit(
             self._context.path,
             self._context.attempt,
-            "crash" if exit.spoils_allocation else "gave_up",
+            reason,
             why=why,
             first=self._failures[0] if self._failures else exit,
-            last=exit,
+            last=last or exit,
             spoils_allocation=exit.spoils_allocation and self.spec.on is None,
         )
-        self._context.emit(SupervisorGaveUp(why, outcome.cause))
-        return outcome
 
     async def _restart(self, action: policy.Restart, failed: Node, exit: Exit, now: float) -> None:
         backoff = self.spec.backoff
@@ -208,104 +168,84 @@ class Server:
                 await self._stop(node)
                 self._drop_if_temporary(node)
         group = [node for node in group if node.spec.name in self._listed]
-        if not delay:
+        if delay:
+            self._nursery.start_soon(self.mailbox.post_later, delay, self._put_off(group))
+        else:
             await self._start_group(group)
-            return
-        resume = _Resume(group)
-        for node in group:
-            self._activate(node, resume)
-        self._nursery.start_soon(self._post_later, delay, resume)
 
     async def _start_group(self, group: Sequence[Node]) -> None:
         for position, node in enumerate(group):
             if await self._start(node):
-                for skipped in group[position + 1 :]:
-                    self._deactivate(skipped)
-                self._post(_Ended(cast(Context, self._active[node])))
+                self.mailbox.post(Ended(cast(Context, self._active[node])))
+                # The next restart takes the rest over. If none comes, because `decide` or a request
+                # leaves the failed child stopped, they must not stay down with it.
+                self.mailbox.post(self._put_off(group[position + 1 :]))
                 return
 
+    def _put_off(self, group: Sequence[Node]) -> Resume:
+        resume = Resume(group)
+        for node in group:
+            self._activate(node, resume)
+        return resume
+
     async def _start(self, node: Node) -> Exit | None:
-        if node.context is not None:
+        if stale := node.context:
             # It outlasted its grace, and Python cannot kill a task. A second copy must not run beside it.
-            stale, context = node.context, Context(node, self._allocation)
-            self._activate(node, context)
-            if not await stale.stop():
-                context.outcome = context.exit("crash", Hung(node.spec.stop_bound, "It has not stopped yet."))
-                return context.outcome
-        context = node.begin(self._allocation)
-        self._activate(node, context)
-        return await start(context, self._nursery, lambda ended: self._post(_Ended(ended)))
+            with trio.move_on_after(stale.grace):
+                await stale.ended.wait()
+            if node.context:
+                self._activate(node, refused := Context(node, self._allocation))
+                refused.outcome = refused.exit("crash", Hung(stale.grace, "It has not stopped yet."))
+                return refused.outcome
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._activate(node, context := node.begin(self._allocation))
+        return await context.start(self._nursery, self._ended)
+
+    def _ended(self, context: Context) -> None:
+        self.mailbox.post(Ended(context))
 
     async def _stop(self, node: Node) -> None:
         self._deactivate(node)
-        if (context := node.context) and not await context.stop():
-            context.emit(StopOverdue(node.spec.stop_bound))
+        if node.context:
+            await node.context.stop()
 
-    def _activate(self, node: Node, token: Context | _Resume) -> None:
-        self._significant += node.spec.significant and node not in self._active
+    def _activate(self, node: Node, token: Context | Resume) -> None:
+        self._deactivate(node)
         self._active[node] = token
+        self._significant += node.spec.significant
+        self._waiting += isinstance(token, Resume)
 
     def _deactivate(self, node: Node) -> None:
-        self._significant -= self._active.pop(node, None) is not None and node.spec.significant
+        if token := self._active.pop(node, None):
+            self._significant -= node.spec.significant
+            self._waiting -= isinstance(token, Resume)
 
     def _drop_if_temporary(self, node: Node) -> None:
         if node.spec.restart == "temporary":
-            del self._listed[node.spec.name]
+            self._drop(node)
 
-    def _post(self, message: _Ended | _Resume | _Request) -> None:
-        self._mailbox.append(message)
-        self._mail.unpark()
+    def _drop(self, node: Node) -> None:
+        self._deactivate(node)
+        del self._listed[node.spec.name]
+        if node.context:
+            self._unlisted[node.spec.name] = node
 
-    async def _post_later(self, delay: float, message: _Resume) -> None:
-        await trio.sleep(delay)
-        self._post(message)
-
-    def _is_waiting(self) -> bool:
-        """Whether there is nothing to do until a child ends or someone asks."""
-        idle = self._context.has_started and not self._closed and not self._mailbox
-        return idle and all(
-            isinstance(token, Context) and not token.outcome for token in self._active.values()
-        )
-
-    def _close_mailbox(self) -> None:
-        self._closed = True
-        for message in self._mailbox:
-            if isinstance(message, _Request):
-                message.error = self._stopped_error()
-                message.answered.set()
-
-    def _stopped_error(self) -> ChildError:
-        return ChildError("not_found", f"{self._context.path} stopped before it could answer.")
-
-    async def ask(self, perform: Callable[[A], Awaitable[T]], argument: A) -> T:
-        """Have `perform` run in turn. If the caller is cancelled, a request that has begun still ends."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self._closed:
-            raise self._stopped_error()
-        self._post(request := _Request(perform, argument))
-        try:
-            await request.answered.wait()
-        finally:
-            request.withdrawn = True
-        if request.error:
-            raise request.error
-        return cast(T, request.result)
+    def _is_running(self, node: Node) -> bool:
+        """An exit that is still in the mailbox has not happened yet, or a request could make it vanish."""
+        return node.context is not None or isinstance(self._active.get(node), Context)
 
     async def start_child(self, spec: Child) -> Node:
-        if known := self._listed.get(spec.name):
-            if known in self._active:
-                raise ChildError(
-                    "already_started", f"{known.path} is running. Give the new child another name."
-                )
+        known = self._listed.get(spec.name) or self._unlisted.get(spec.name)
+        if known and self._is_running(known):
+            raise ChildError("already_started", f"{known.path} is running. Give the new child another name.")
+        if known and spec.name in self._listed:
             raise ChildError(
                 "already_present", f"{known.path} is stopped. Use restart_child or delete_child."
             )
         node = self._listed[spec.name] = Node(spec, self._context.node, self._context.shared)
-        try:
-            await self._start_once(node)
-        except StartFailed:
-            del self._listed[spec.name]
-            raise
+        if failure := await self._start(node):
+            self._drop(node)
+            raise StartFailed(failure)
         return node
 
     async def terminate_child(self, name: str) -> None:
@@ -314,16 +254,14 @@ class Server:
         self._drop_if_temporary(node)
 
     async def restart_child(self, name: str) -> None:
-        await self._start_once(self._find_stopped(name))
-
-    async def delete_child(self, name: str) -> None:
-        self._deactivate(self._find_stopped(name))
-        del self._listed[name]
-
-    async def _start_once(self, node: Node) -> None:
+        node = self._find_stopped(name)
         if failure := await self._start(node):
             self._deactivate(node)
+            self._drop_if_temporary(node)
             raise StartFailed(failure)
+
+    async def delete_child(self, name: str) -> None:
+        self._drop(self._find_stopped(name))
 
     def _find(self, name: str) -> Node:
         if name not in self._listed:
@@ -332,7 +270,7 @@ class Server:
 
     def _find_stopped(self, name: str) -> Node:
         node = self._find(name)
-        if node.context is not None:
+        if self._is_running(node):
             raise ChildError(
                 "running", f"{node.path} is running. Stop it first with terminate_child({name!r})."
             )

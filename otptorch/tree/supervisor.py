@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
 from typing import Protocol, get_args, runtime_checkable
 
@@ -15,7 +15,7 @@ from otptorch.tree.exits import ChildError, Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node
 from otptorch.tree.policy import AutoShutdown, Decision, Strategy
 from otptorch.tree.server import Server
-from otptorch.tree.worker import is_async
+from otptorch.tree.worker import check_call, is_async
 
 
 class Held(Protocol):
@@ -28,6 +28,16 @@ class Placement(Protocol):
 
     def request(self, context: Context) -> Held:
         """Ask for hosts and return at once. Children find the result in `context.allocation`."""
+
+
+def _can_decide(decide: object) -> bool:
+    if not callable(decide) or is_async(decide):
+        return False
+    try:
+        check_call("", decide, (None,))
+    except SpecError:
+        return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +66,7 @@ class Supervisor(Child):
         check_choice(self.label, "auto_shutdown", self.auto_shutdown, get_args(AutoShutdown))
         check_count(self.label, "max_restarts", self.max_restarts, least=0)
         check_seconds(self.label, "within", self.within)
-        if isinstance(self.children, Child | str):
+        if isinstance(self.children, str | Set) or not isinstance(self.children, Iterable):
             raise SpecError(f"{self.label}: children go in a list, as in Supervisor(name, [child]).")
         self._set(children=tuple(self.children))
         for child in self.children:
@@ -67,8 +77,11 @@ class Supervisor(Child):
         if self.backoff is not None and not isinstance(self.backoff, Backoff):
             check_seconds(self.label, "backoff", self.backoff, zero=True)
             self._set(backoff=Backoff(self.backoff, max(self.backoff, 30.0)) if self.backoff else None)
-        if self.decide is not None and (not callable(self.decide) or is_async(self.decide)):
-            raise SpecError(f"{self.label}: decide must be a plain function from an Exit to a decision.")
+        if self.decide is not None and not _can_decide(self.decide):
+            raise SpecError(
+                f"{self.label}: decide must be a plain function from an Exit to a decision, "
+                "such as `lambda exit: 'restart'`."
+            )
         if self.on is not None and (isinstance(self.on, type) or not isinstance(self.on, Placement)):
             raise SpecError(f"{self.label}: on is {self.on!r}. Use an allocator, such as cluster.Local().")
 
@@ -108,22 +121,22 @@ class SupervisorHandle(Handle):
         """Add a child at the end and start it. It is forgotten when this supervisor restarts."""
         server = self._server()
         server.spec.check_child(spec)
-        return (await server.ask(server.start_child, spec)).handle
+        return (await server.mailbox.ask(server.start_child, spec)).handle
 
     async def terminate_child(self, name: str) -> None:
         """Stop a child. It stays listed unless it is temporary."""
         server = self._server()
-        await server.ask(server.terminate_child, name)
+        await server.mailbox.ask(server.terminate_child, name)
 
     async def restart_child(self, name: str) -> None:
         """Start a stopped child again."""
         server = self._server()
-        await server.ask(server.restart_child, name)
+        await server.mailbox.ask(server.restart_child, name)
 
     async def delete_child(self, name: str) -> None:
         """Take a stopped child off the list."""
         server = self._server()
-        await server.ask(server.delete_child, name)
+        await server.mailbox.ask(server.delete_child, name)
 
     def _server(self) -> Server:
         context = self._node.context

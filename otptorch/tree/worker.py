@@ -6,9 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+import trio
+
 from otptorch.journal.causes import Party
 from otptorch.journal.events import Incident
-from otptorch.tree.child import Child, ChildOptions
+from otptorch.tree.child import Child, ChildOptions, check_options
+from otptorch.tree.exceptions import is_own_exit
 from otptorch.tree.exits import Exit, SpecError
 from otptorch.tree.node import Context
 
@@ -38,6 +41,7 @@ class _TaskStatus:
     def __init__(self, context: Context) -> None:
         self._context = context
 
+    @trio.lowlevel.enable_ki_protection
     def started(self, value: object = None) -> None:
         self._context.started()
 
@@ -56,6 +60,7 @@ class Worker(Child):
     def __init__(
         self, name: str, fn: Callable[..., Awaitable[object]], *args: Any, **options: Unpack[ChildOptions]
     ) -> None:
+        check_options(f"Worker {name!r}", options)
         super().__init__(name, **options)
         if not callable(fn):
             raise SpecError(f"{self.label}: pass the function and its arguments, as in Worker(name, fn, x).")
@@ -71,15 +76,22 @@ class Worker(Child):
     async def run(self, context: Context) -> Exit:
         try:
             if self._reports_start:
-                await self.fn(*self.args, task_status=_TaskStatus(context))
-                if not context.has_started:
+                await self._call(task_status=_TaskStatus(context))
+                if not context.has_started and not context.scope.cancel_called:
                     raise RuntimeError(f"{self.label} returned without calling task_status.started().")
             else:
                 context.started()
-                await self.fn(*self.args)
-        except (Exception, SystemExit) as error:
+                await self._call()
+        except BaseException as error:
+            if not is_own_exit(error):
+                raise
             outcome = context.exit_by(error)
             if context.shared.journal.subscribers and outcome.cause:
                 context.emit(Incident(Party(context.path), [], outcome.cause, 0))
             return outcome
         return context.exit("shutdown" if context.scope.cancel_called else "normal")
+
+    # Ctrl-C must be able to break a worker's endless loop.
+    @trio.lowlevel.disable_ki_protection
+    async def _call(self, **keywords: object) -> None:
+        await self.fn(*self.args, **keywords)
