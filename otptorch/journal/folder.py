@@ -1,14 +1,17 @@
 """Writing a run folder: its lock, events.jsonl, and each process's output."""
 
 import fcntl
+import math
 import os
 import threading
 import time
-from collections import Counter
+import warnings
+from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 import msgspec
 import structlog
@@ -21,6 +24,9 @@ from otptorch.journal.spool import Spool
 SEGMENT_BYTES = 256 << 20
 _BACKLOG_BYTES = 16 << 20
 _FLUSH_SECONDS = 10.0
+_REPORT_SECONDS = 5.0
+# How many events wait for room on a full disk.
+_HELD_EVENTS = 1024
 
 
 class RunFolderError(Exception):
@@ -37,18 +43,51 @@ class _EventsFile:
     def __init__(self, folder: Path, segment_bytes: int) -> None:
         self._path = folder / EVENTS_FILE
         self._segment_bytes = segment_bytes
+        os.close(self._open())  # So that a file which can never be written is refused at the start.
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
 
     def append(self, line: bytes) -> None:
-        with self._path.open("a+b") as file:
-            size = file.tell()
-            # A killed controller or a full disk can leave half a line; ours must not be glued to it.
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + line + b"\n")
-        if size + len(line) >= self._segment_bytes:
-            number = max(segments(self._path.parent), default=0) + 1
-            self._path.rename(self._path.with_name(f"events.{number}.jsonl"))
+        with suppress(OSError):  # A file that is too long is better than a lost event.
+            if self._path.stat().st_size >= self._segment_bytes:
+                number = max(segments(self._path.parent), default=0) + 1
+                self._path.rename(self._path.with_name(f"events.{number}.jsonl"))
+        fd = self._open()
+        try:
+            size = os.fstat(fd).st_size
+            # A killed controller can leave half a line; ours must not be glued to it.
+            torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+            data = b"\n" * torn + line + b"\n"
+            try:
+                while data:
+                    data = data[os.write(fd, data) :]
+            except OSError:
+                os.ftruncate(fd, size)  # Take back the part that fitted.
+                raise
+        finally:
+            os.close(fd)
 
     info = warning = error = append
+
+
+def _plain(value: object) -> object:
+    """A stand-in for what JSON has no form for, such as a loss that is still a tensor."""
+    with suppress(Exception):
+        return value.item()  # type: ignore[attr-defined]
+    return str(value)
+
+
+def _valid(value: object) -> Any:
+    """`value` without lone surrogates, which is how Python holds a file name that is not UTF-8."""
+    match value:
+        case str():
+            return value.encode(errors="backslashreplace").decode()
+        case dict():
+            return {_valid(key): _valid(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_valid(item) for item in value]
+    return value
 
 
 class _Writer:
@@ -63,33 +102,59 @@ class _Writer:
         )
         self._events = Spool("events", _BACKLOG_BYTES)
         self._output = Spool("output", _BACKLOG_BYTES)
+        # Lines that the disk has refused, each with the number of events that it stands for.
+        self._held: deque[tuple[dict[str, Any], int]] = deque()
         self._lock = threading.Lock()
         self._lost: Counter[str | None] = Counter()  # Lines by process; None stands for the events.
         self._next_report = 0.0
 
     def event(self, event: Event) -> None:
-        size = 512 if event.progress else len(msgspec.json.encode(event))
-        if not self._events.offer(
-            partial(self._write_event, event), size, share=0.5 if event.progress else 1
-        ):
-            self._lose_event(event)
-        if time.monotonic() >= self._next_report:
-            self._report_losses()
+        # A copy, because the caller may change a list in the event before the disk is ready for it.
+        line = msgspec.to_builtins(event, enc_hook=_plain)
+        line["path"] = event.path
+        try:
+            size = len(msgspec.json.encode(line))
+        except UnicodeEncodeError:
+            size = len(msgspec.json.encode(line := _valid(line)))
+        # The count of a loss is small and rare, and must get past the backlog that caused the loss.
+        count, share = (event.count, math.inf) if isinstance(event, EventsDropped) else (1, 1.0)
+        write = partial(self._write_event, line, count, progress=event.progress)
+        if not self._events.offer(write, size, share=0.5 if event.progress else share):
+            self._lose(None, count)
+        self._report_losses_if_due()
 
     def output(self, output: Output) -> None:
         if output.data and not self._output.offer(partial(self._write_output, output), len(output.data)):
-            self._lose(output.path, output.data.count(b"\n"))
+            self._lose_output(output)
+        self._report_losses_if_due()
 
     def close(self) -> None:
         self._output.close(_FLUSH_SECONDS)
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        self._events.offer(self._write_held_or_lose, 0, share=math.inf)
+        self._events.flush(_FLUSH_SECONDS)  # Only then are all losses known.
+        self._next_report = math.inf
         self._report_losses()
-        self._events.close(_FLUSH_SECONDS)
+        self._events.close(max(deadline - time.monotonic(), _FLUSH_SECONDS / 10))
 
-    def _write_event(self, event: Event) -> None:
-        try:
-            getattr(self._log, event.level)(**msgspec.to_builtins(event))
-        except OSError:
-            self._lose_event(event)
+    def _write_event(self, line: dict[str, Any], count: int, *, progress: bool) -> None:
+        """On a full disk, progress is dropped, and other events wait for room."""
+        self._held.append((line, count))
+        self._write_held()
+        if self._held and (progress or len(self._held) > _HELD_EVENTS):
+            self._lose(None, self._held.pop()[1])
+
+    def _write_held(self) -> None:
+        with suppress(OSError):
+            while self._held:
+                line, _ = self._held[0]
+                getattr(self._log, line["level"])(**line)
+                self._held.popleft()
+
+    def _write_held_or_lose(self) -> None:
+        self._write_held()
+        while self._held:
+            self._lose(None, self._held.pop()[1])
 
     def _write_output(self, output: Output) -> None:
         path = output_file(self._folder, self._journal.run_id, output.path, output.attempt)
@@ -98,20 +163,23 @@ class _Writer:
             with path.open("ab") as file:
                 file.write(output.data)
         except OSError:
-            self._lose(output.path, output.data.count(b"\n"))
+            self._lose_output(output)
 
-    def _lose_event(self, event: Event) -> None:
-        self._lose(None, event.count if isinstance(event, EventsDropped) else 1)
+    def _lose_output(self, output: Output) -> None:
+        self._lose(output.path, max(output.data.count(b"\n"), 1))
 
     def _lose(self, path: str | None, count: int) -> None:
         with self._lock:
             self._lost[path] += count
 
+    def _report_losses_if_due(self) -> None:
+        if self._lost and time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
+            self._report_losses()
+
     def _report_losses(self) -> None:
         with self._lock:
             lost, self._lost = self._lost, Counter()
-        if lost:
-            self._next_report = time.monotonic() + 5
         for path, count in lost.items():
             if path is None:
                 self._journal.emit(EventsDropped(count, path="."))
@@ -120,27 +188,39 @@ class _Writer:
 
 
 @contextmanager
+def _locked(lock: IO[str], folder: Path) -> Iterator[None]:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise RunFolderError(
+            f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "
+            "or choose another run folder."
+        ) from None
+    except OSError as error:  # Some cluster file systems are mounted without locks.
+        warnings.warn(f"Cannot lock {folder} ({error.strerror}). Run only one job in it.", stacklevel=1)
+    try:
+        yield
+    finally:
+        # Closing is not enough: a fork of this process, such as a DataLoader's worker, would keep the lock.
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+@contextmanager
 def record(journal: Journal, folder: Path, *, segment_bytes: int = SEGMENT_BYTES) -> Iterator[None]:
     """Hold the folder's lock and append all that `journal` carries to what is already there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("a")
-    except OSError as error:
-        raise RunFolderError(
-            f"Cannot write to {folder} ({error.strerror}). Choose another run folder."
-        ) from None
-    with lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(stack.enter_context((folder / "lock").open("a")), folder))
+            writer = _Writer(folder, journal, segment_bytes)
+        except OSError as error:
             raise RunFolderError(
-                f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "
-                "or choose another run folder."
+                f"Cannot write to {error.filename or folder} ({error.strerror}). Choose another run folder."
             ) from None
-        writer = _Writer(folder, journal, segment_bytes)
         journal.subscribers.append(writer.event)
+        stack.callback(journal.subscribers.remove, writer.event)
         journal.output_subscribers.append(writer.output)
-        try:
-            yield
-        finally:
-            writer.close()
+        stack.callback(journal.output_subscribers.remove, writer.output)
+        stack.callback(writer.close)
+        yield

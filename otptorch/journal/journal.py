@@ -1,6 +1,7 @@
 """The one stream of events and process output, handed to whoever subscribes."""
 
 import secrets
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +28,8 @@ class Journal:
         self.subscribers: list[Callable[[Event], None]] = []
         self.output_subscribers: list[Callable[[Output], None]] = []
         self._seq = 0
+        self._undelivered: deque[Event] = deque()
+        self._delivering = False
 
     def emit(self, event: Event) -> None:
         self._seq += 1
@@ -37,8 +40,17 @@ class Journal:
             level_of(event),
         )
         event.timestamp = datetime.now(UTC).isoformat(timespec="microseconds")
-        for subscriber in self.subscribers:
-            subscriber(event)
+        self._undelivered.append(event)
+        if self._delivering:  # A subscriber emitted this. The others have yet to see the event before it.
+            return
+        self._delivering = True
+        try:
+            while self._undelivered:
+                event = self._undelivered.popleft()
+                for subscriber in self.subscribers:
+                    subscriber(event)
+        finally:
+            self._delivering = False
 
     def output(self, output: Output) -> None:
         for subscriber in self.output_subscribers:

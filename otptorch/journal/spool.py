@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 
 
@@ -16,6 +17,7 @@ class Spool:
         # Each counter has one writer, so neither needs a lock.
         self._accepted = 0
         self._done = 0
+        self._abandoned = False
         self._writes: queue.SimpleQueue[tuple[int, Callable[[], object]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=f"otptorch-{name}", daemon=True)
         self._thread.start()
@@ -28,12 +30,23 @@ class Spool:
         self._writes.put((size + self._OVERHEAD, write))
         return True
 
+    def flush(self, timeout: float) -> None:
+        """Wait for the writes that have been accepted so far."""
+        reached = threading.Event()
+        self._writes.put((0, reached.set))
+        reached.wait(timeout)
+
     def close(self, timeout: float) -> None:
+        """Wait for the accepted writes. Those that have not begun after `timeout` never will."""
         self._writes.put(None)
         self._thread.join(timeout)
+        self._abandoned = True
 
     def _work(self) -> None:
-        while item := self._writes.get():
+        while (item := self._writes.get()) and not self._abandoned:
             size, write = item
-            write()
+            try:
+                write()
+            except Exception:  # A mistake in one write must not lose all those after it.
+                traceback.print_exc()
             self._done += size
