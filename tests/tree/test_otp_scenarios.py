@@ -1,6 +1,7 @@
-"""Replays scenarios recorded from Erlang/OTP 29 through the public API. The format is in data/README.md."""
+"""Replays scenarios recorded from Erlang/OTP 29 through the public API. See tests/data/README.md."""
 
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import trio
 import trio.testing
 
 import otptorch as otp
+from tests.tree import model
 
 SCENARIOS = [
     json.loads(line)
@@ -90,8 +92,7 @@ class Replay:
         return {"events": events, "result": result, "alive": sorted(self.inboxes), "root_alive": root_alive}
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario["name"])
-async def test_behaves_as_otp_did(scenario, nursery):
+async def check(scenario, nursery):
     replay, leave = Replay(scenario["tree"]), trio.Event()
     nursery.start_soon(replay.hold, leave)
     await trio.testing.wait_all_tasks_blocked()
@@ -101,6 +102,23 @@ async def test_behaves_as_otp_did(scenario, nursery):
     result = "ok" if replay.running(replay.spec.name) else "skipped"
     leave.set()
     assert await replay.settle(result) == scenario["expect"]["stop"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario["name"])
+async def test_behaves_as_otp_did(scenario, nursery):
+    await check(scenario, nursery)
+
+
+def test_the_model_predicts_every_recording():
+    for scenario in SCENARIOS:
+        assert model.predict(scenario["tree"], scenario["ops"]) == scenario["expect"], scenario["name"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_behaves_as_the_model_predicts(seed, nursery):
+    rng = random.Random(seed)
+    for _ in range(50):
+        await check(model.invent(rng), nursery)
 
 
 def test_all_recordings_are_here():
