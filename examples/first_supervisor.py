@@ -18,7 +18,8 @@ async def read(numbers: trio.MemorySendChannel[int]) -> None:
 
 
 async def add_up(numbers: trio.MemoryReceiveChannel[int]) -> None:
-    print("total:", sum([number async for number in numbers]))
+    total = sum([number async for number in numbers])
+    print(f"total: {total}")
 
 
 send, receive = trio.open_memory_channel[int](0)
