@@ -1,8 +1,16 @@
 """Erlang/OTP's supervision trees, for PyTorch. Importing this does not import torch."""
 
-from otptorch.controller.session import open_tree, run
+from otptorch.actors.actor import Actor, endpoint
+from otptorch.actors.background import BackgroundTree
+from otptorch.actors.errors import ActorDied, ActorError
+from otptorch.actors.handle import Actors, MeshHandle
+from otptorch.actors.mesh import Mesh
+from otptorch.actors.shape import Values
+from otptorch.actors.sharded import Sharded, shard
+from otptorch.controller.session import RunDir, open_tree, run
 from otptorch.runtime.process import Command, Process, ProcessHandle
 from otptorch.tree.backoff import Backoff
+from otptorch.tree.child import Child
 from otptorch.tree.exits import ChildError, Exit, GaveUp, Shutdown, SpecError, StartFailed
 from otptorch.tree.node import Handle
 from otptorch.tree.root import Tree
@@ -10,21 +18,38 @@ from otptorch.tree.supervisor import Supervisor, SupervisorHandle
 from otptorch.tree.worker import Worker
 
 __all__ = [
+    "Actor",
+    "ActorDied",
+    "ActorError",
+    "Actors",
+    "BackgroundTree",
     "Backoff",
     "ChildError",
     "Command",
     "Exit",
     "GaveUp",
     "Handle",
+    "Mesh",
+    "MeshHandle",
     "Process",
     "ProcessHandle",
+    "Sharded",
     "Shutdown",
     "SpecError",
     "StartFailed",
     "Supervisor",
     "SupervisorHandle",
     "Tree",
+    "Values",
     "Worker",
+    "endpoint",
     "open_tree",
     "run",
+    "shard",
+    "start_tree",
 ]
+
+
+def start_tree(spec: Child, *, run_dir: RunDir | None = None, console: bool = False) -> BackgroundTree:
+    """`open_tree` for blocking code: run the tree on another thread, and return once it has started."""
+    return BackgroundTree(open_tree(spec, run_dir=run_dir, console=console))

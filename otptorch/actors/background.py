@@ -1,0 +1,90 @@
+"""A tree on a thread of its own, for scripts and notebooks that do not run Trio."""
+
+import atexit
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar
+
+import trio
+
+from otptorch.actors.portal import run_in
+from otptorch.tree.root import Tree
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class BackgroundTree:
+    """What `otp.start_tree` returns. Use it in a `with` block, or call `close`."""
+
+    def __init__(self, opener: AbstractAsyncContextManager[Tree]) -> None:
+        self._token: Future[trio.lowlevel.TrioToken] = Future()
+        self._started: Future[Tree] = Future()
+        self._scope = trio.CancelScope()
+        self._failure: BaseException | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._ended = threading.Event()
+        # A daemon, because Python joins other threads before it runs the exit handler that ends this one.
+        threading.Thread(target=self._main, args=(opener,), name="otptorch-tree", daemon=True).start()
+        atexit.register(self.close)
+        try:
+            self._tree = self._started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def _main(self, opener: AbstractAsyncContextManager[Tree]) -> None:
+        try:
+            trio.run(self._hold, opener)
+        finally:
+            self._ended.set()
+
+    async def _hold(self, opener: AbstractAsyncContextManager[Tree]) -> None:
+        self._token.set_result(trio.lowlevel.current_trio_token())
+        with self._scope:
+            try:
+                async with opener as tree:
+                    self._started.set_result(tree)
+                    await trio.sleep_forever()
+            except Exception as error:
+                if self._started.done():
+                    self._failure = error
+                else:
+                    self._started.set_exception(error)
+            await trio.sleep_forever()  # So that `run` still works, and gets the tree's own errors.
+
+    def __getitem__(self, path: str) -> Any:
+        return self._tree[path]
+
+    def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Wait for any async function of the library, as in `tree.run(root.restart_child, "name")`."""
+        if self._closed:
+            raise RuntimeError("This tree has been closed. Start another with otp.start_tree.")
+        token = self._token.result()
+        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
+            raise RuntimeError("tree.run would block the tree's own thread. Await the function instead.")
+        return run_in(token, partial(fn, *args, **kwargs))
+
+    def close(self) -> None:
+        """Stop the tree in order. Raises GaveUp if its root gave up meanwhile."""
+        if os.getpid() != self._pid:  # A fork has the exit handler, but not the tree.
+            return
+        if not self._closed:
+            self._closed = True
+            self._token.result().run_sync_soon(self._scope.cancel)
+        self._ended.wait()  # Bounded by the children's graces.
+        atexit.unregister(self.close)
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,229 @@
+"""Frames on a socket that never blocks, between two processes that have proved they share a key.
+
+Each side first sends a random challenge, then its answer to the other's. No frame is read before that.
+"""
+
+import array
+import errno
+import hmac
+import os
+import secrets
+import select
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+from enum import IntEnum
+from typing import NamedTuple
+
+import trio
+
+from otptorch.actors import segments
+from otptorch.actors.parcel import Parcel, Payload
+
+_HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
+_PROOF_BYTES = 32
+_READ_BYTES = 64 << 10
+_ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
+# As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
+_CLOEXEC, _TRUNCATED, _NO_SIGNAL = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_NOSIGNAL))
+_EMPTY = Parcel()
+
+
+class Kind(IntEnum):
+    CALL = 1  # Answered once the endpoint has run.
+    TELL = 2  # Answered once the message is in the mailbox.
+    TELL_SELF = 3  # The same, from an actor to itself: waiting for room would be waiting for ever.
+    PROBE = 4  # Answered at once, with the number of messages that have yet to finish.
+    WITHDRAW = 5  # Drop the message with this id, unless it has begun.
+    VALUE = 6
+    ERROR = 7
+    REFUSED = 8  # The message was withdrawn, or had no room.
+    GOODBYE = 9  # The actor is stopping: it answers what it has, and takes no more.
+
+
+class Frame(NamedTuple):
+    kind: int
+    id: int
+    payload: Payload
+
+
+class Address(NamedTuple):
+    """`name` is new for each listener. It is its abstract Unix address, unless it has a loopback port."""
+
+    name: str
+    port: int = 0
+
+
+def listen(*, tcp: bool) -> tuple[socket.socket, Address]:
+    name = f"otptorch-{secrets.token_hex(12)}"
+    listener = socket.create_server(
+        ("127.0.0.1", 0) if tcp else f"\0{name}",
+        family=socket.AF_INET if tcp else socket.AF_UNIX,
+        backlog=socket.SOMAXCONN,
+    )
+    listener.setblocking(False)
+    return listener, Address(name, listener.getsockname()[1] if tcp else 0)
+
+
+class Channel:
+    """Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`."""
+
+    def __init__(self, sock: socket.socket, address: Address, key: bytes, *, dialled: bool) -> None:
+        self.socket = sock
+        self.trusted = False
+        self.backlog: deque[tuple[Payload, segments.Loan | None]] = deque()
+        self._key = key
+        # The role keeps a proof from being reflected, and the name from being used at another listener.
+        self._ours, self._theirs = (f"{role} {address.name}".encode() for role in (dialled, not dialled))
+        self._challenge = secrets.token_bytes(_PROOF_BYTES)
+        self._unread = b""
+        self._fds: deque[int] = deque()
+        self._large: tuple[int, int, memoryview] | None = None
+        self._filled = 0
+        self._hangup = select.poll()
+        self._hangup.register(sock, select.POLLRDHUP)
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        elif (
+            struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid()
+        ):
+            raise PermissionError(
+                "the peer belongs to another user"
+            )  # No file mode guards an abstract address.
+        self._write(self._challenge)
+
+    @property
+    def hung_up(self) -> bool:
+        """Whether the kernel knows that the peer has gone, even if nothing has read that yet."""
+        return bool(self._hangup.poll(0))
+
+    def send(self, kind: Kind, id: int, parcel: Parcel = _EMPTY) -> None:
+        """Queue a whole frame. A failure shows as the end of the stream in `receive`."""
+        header = _HEADER.pack(kind, parcel.loan is not None, id, parcel.size)
+        if len(parcel.data) < _READ_BYTES:
+            self._write(header + parcel.data, parcel.loan)
+        else:
+            self._write(header)
+            self._write(parcel.data)
+
+    def _write(self, data: bytes, loan: segments.Loan | None = None) -> None:
+        self.backlog.append((data, loan))
+        self.flush()
+
+    def flush(self) -> None:
+        while self.backlog:
+            data, loan = self.backlog[0]
+            try:
+                if loan is None:
+                    sent = self.socket.send(data, _NO_SIGNAL)
+                else:
+                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [loan.fd]))
+                    sent = self.socket.sendmsg([data], [rights], _NO_SIGNAL)
+            except BlockingIOError:
+                return
+            except OSError:
+                self._shut()
+                return
+            if sent == len(data):
+                self.backlog.popleft()
+            else:
+                self.backlog[0] = (memoryview(data)[sent:], None)
+
+    def receive(self) -> list[Frame]:
+        """The frames that one read completes. Raises OSError at the end of the stream, or for a stranger."""
+        try:
+            if not self.trusted:
+                self._shake_hands()
+                return []
+            if self._large:
+                return self._fill(*self._large)
+            data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, _CLOEXEC)
+        except BlockingIOError:
+            return []
+        for _, _, fds in ancillary:
+            self._fds.extend(array.array("i", fds))
+        if flags & _TRUNCATED:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not data:
+            raise ConnectionResetError
+        return self._parse(self._unread + data)
+
+    def _parse(self, data: bytes) -> list[Frame]:
+        frames, offset = [], 0
+        while (start := offset + _HEADER.size) <= len(data):
+            kind, is_shared, id, size = _HEADER.unpack_from(data, offset)
+            if is_shared:
+                frames.append(Frame(kind, id, segments.attach(self._fds.popleft(), size)))
+                offset = start
+            elif start + size <= len(data):
+                frames.append(Frame(kind, id, data[start : (offset := start + size)]))
+            else:
+                if (
+                    size >= _READ_BYTES
+                ):  # The rest is read straight into the memory that its tensors will use.
+                    self._large = (kind, id, view := memoryview(bytearray(size)))
+                    self._filled, offset = len(data) - start, len(data)
+                    view[: self._filled] = data[start:]
+                break
+        self._unread = data[offset:]
+        return frames
+
+    def _fill(self, kind: int, id: int, view: memoryview) -> list[Frame]:
+        if not (count := self.socket.recv_into(view[self._filled :])):
+            raise ConnectionResetError
+        self._filled += count
+        if self._filled < len(view):
+            return []
+        self._large = None
+        return [Frame(kind, id, view)]
+
+    def _shake_hands(self) -> None:
+        before = len(self._unread)
+        if not (data := self.socket.recv(2 * _PROOF_BYTES - before)):
+            raise ConnectionResetError
+        self._unread += data
+        challenge, proof = self._unread[:_PROOF_BYTES], self._unread[_PROOF_BYTES:]
+        if before < len(challenge) == _PROOF_BYTES:
+            self._write(hmac.digest(self._key, self._ours + challenge + self._challenge, "sha256"))
+        if len(proof) == _PROOF_BYTES:
+            expected = hmac.digest(self._key, self._theirs + self._challenge + challenge, "sha256")
+            if not hmac.compare_digest(proof, expected):
+                raise PermissionError("the peer does not belong to this tree")
+            self.trusted, self._unread = True, b""
+
+    def _shut(self) -> None:
+        self.backlog.clear()
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._shut()  # A fork of this process may hold the socket too, and closing would not end it.
+        self.socket.close()
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+async def dial(address: Address, key: bytes) -> Channel:
+    """Connect, and exchange proofs. The caller bounds the wait."""
+    with trio.socket.socket(socket.AF_INET if address.port else socket.AF_UNIX) as connecting:
+        await connecting.connect(("127.0.0.1", address.port) if address.port else f"\0{address.name}")
+        sock = socket.socket(fileno=os.dup(connecting.fileno()))
+    try:
+        channel = Channel(sock, address, key, dialled=True)
+        while not channel.trusted:
+            await trio.lowlevel.wait_readable(sock)
+            channel.receive()
+    except BaseException:
+        sock.close()
+        raise
+    return channel
+
+
+async def next_frame(channel: Channel) -> Frame:
+    """For a channel on which the two sides take turns."""
+    while True:
+        await trio.lowlevel.wait_readable(channel.socket)
+        if frames := channel.receive():
+            return frames[0]

@@ -1,0 +1,69 @@
+"""Handles to a mesh, or to a part of one."""
+
+import builtins
+import difflib
+from typing import Any, Generic, TypeVar, cast
+
+from otptorch.actors.calls import Endpoint
+from otptorch.actors.directory import Listing, Route
+from otptorch.actors.shape import Region, Values
+from otptorch.tree.node import Handle, Node
+
+A = TypeVar("A", covariant=True)
+
+# An endpoint hides any other attribute of its name on a handle.
+RESERVED = frozenset({"slice", "typed", "name", "path", "running", "attempt"})
+
+
+class Actors(Generic[A]):
+    """Some or all of a mesh's actors. Their endpoints are its attributes.
+
+    It outlives their restarts, and can be sent to any process of the tree, which then calls them directly.
+    """
+
+    def __init__(self, route: Route, region: Region) -> None:
+        self._route = route
+        self._region = region
+        self.shape = region.shape
+        vars(self).update({name: Endpoint(route, region, name) for name in route.endpoints})
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._route.path} {self._region.shape}>"
+
+    def __len__(self) -> int:
+        return len(self._region.ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Actors, (self._route, self._region)
+
+    def __getattr__(self, name: str) -> Endpoint[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        close = difflib.get_close_matches(name, self._route.endpoints, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Mark a method with @otp.endpoint to add one."
+        raise AttributeError(
+            f"{self._route.path} has no endpoint {name!r}. "
+            f"It has: {', '.join(self._route.endpoints) or 'none'}. {hint}"
+        )
+
+    @property
+    def typed(self) -> type[A]:
+        """This same handle, as a type checker needs to see it to check endpoints and their arguments."""
+        return cast(type[A], self)
+
+    def slice(self, /, **where: int | builtins.slice) -> "Actors[A]":
+        """The actors at an index, or in a slice, of each named dimension. Indices count within this one."""
+        return Actors(self._route, self._region.slice(where))
+
+
+class MeshHandle(Actors[A], Handle):
+    """What `tree[path]` gives for a mesh: its actors, and its place in the tree."""
+
+    def __init__(self, node: Node, listing: Listing, route: Route, region: Region) -> None:
+        Handle.__init__(self, node)
+        Actors.__init__(self, route, region)
+        self._listing = listing
+
+    def pids(self) -> Values[int | None]:
+        """Each actor's process id, or None while it is down."""
+        return Values(self._region, [self._listing.pids.get(rank) for rank in self._region.ranks])

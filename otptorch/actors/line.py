@@ -1,0 +1,249 @@
+"""The caller's side: one line from each Trio run to each actor, which reconnects after a restart."""
+
+import itertools
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+
+from otptorch.actors import segments
+from otptorch.actors.channel import Address, Channel, Kind, dial
+from otptorch.actors.directory import Route, look_up
+from otptorch.actors.errors import ActorDied
+from otptorch.actors.parcel import Parcel, Payload, unpack
+from otptorch.actors.place import here
+
+_PROBE_SECONDS = 0.25
+_PROBE_LIMIT = 16
+# The load of an actor that does not answer a probe: it is frozen, or holds the GIL.
+_SILENT = 1e9
+
+
+class Answer(NamedTuple):
+    position: int
+    kind: int | None  # None if the actor died.
+    payload: Payload
+
+
+class Answers:
+    """The answers to one message, from each actor that it went to, as they arrive."""
+
+    def __init__(self) -> None:
+        self.arrived: deque[Answer] = deque()
+        self.sent: list[tuple[_Connection, int]] = []
+        self._wanted = 1
+        self._failed = False
+        self._waiter = trio.lowlevel.ParkingLot()
+
+    def deliver(self, answer: Answer) -> None:
+        self.arrived.append(answer)
+        self._failed |= answer.kind != Kind.VALUE
+        if self._failed or len(self.arrived) >= self._wanted:
+            self._waiter.unpark()
+
+    async def wait(self, count: int) -> None:
+        """Until `count` answers are there, or one that is not a value."""
+        self._wanted = count
+        if len(self.arrived) < count and not self._failed:
+            await self._waiter.park()
+
+    def withdraw(self) -> None:
+        for connection, id in self.sent:
+            if id in connection.pending:
+                connection.write(Kind.WITHDRAW, id, Parcel())
+
+
+class _Connection:
+    """To one attempt of an actor. Its tasks belong to the Trio run, so no cancelled call can tear a frame."""
+
+    def __init__(self, line: "Line", channel: Channel) -> None:
+        self.pending: dict[int, tuple[Answers, int]] = {}
+        self.silent = False
+        self._line = line
+        self._channel = channel
+        self._open = True
+        self._flushing = False
+        self._ids = itertools.count()
+        trio.lowlevel.spawn_system_task(self._read, name=f"line to {line.path}")
+
+    @property
+    def usable(self) -> bool:
+        return self._open and not self._channel.hung_up
+
+    def ask(self, kind: Kind, parcel: Parcel, answers: Answers, position: int) -> None:
+        """The caller has taken a place in the line's window, which the answer gives back."""
+        self.pending[id := next(self._ids)] = answers, position
+        answers.sent.append((self, id))
+        self.write(kind, id, parcel)
+
+    def write(self, kind: Kind, id: int, parcel: Parcel) -> None:
+        self._channel.send(kind, id, parcel)
+        if self._channel.backlog and not self._flushing:
+            self._flushing = True
+            trio.lowlevel.spawn_system_task(self._flush)
+
+    async def _flush(self) -> None:
+        with suppress(trio.ClosedResourceError):
+            while self._channel.backlog:
+                await trio.lowlevel.wait_writable(self._channel.socket)
+                self._channel.flush()
+        self._flushing = False
+
+    async def _read(self) -> None:
+        try:
+            with suppress(OSError, MemoryError):
+                while True:
+                    await trio.lowlevel.wait_readable(self._channel.socket)
+                    self._take_frames()
+        finally:
+            self._open = False
+            trio.lowlevel.notify_closing(self._channel.socket)
+            self._channel.close()
+            segments.release_spares()
+            for id in list(self.pending):
+                self._settle(id, None, b"")
+
+    def _take_frames(self) -> None:
+        self.silent = False
+        for kind, id, payload in self._channel.receive():
+            if kind == Kind.GOODBYE:
+                self._open = False
+            else:
+                self._settle(id, kind, payload)
+
+    def _settle(self, id: int, kind: int | None, payload: Payload) -> None:
+        answers, position = self.pending.pop(id)
+        self._line.window.release()
+        answers.deliver(Answer(position, kind, payload))
+
+
+class Line:
+    def __init__(self, route: Route, rank: int) -> None:
+        self.path = f"{route.path}/{rank}"
+        # Limits unanswered messages, cancelled ones too. So an actor can always read all that is sent to it.
+        self.window = trio.Semaphore(route.mailbox)
+        self.connection: _Connection | None = None
+        self._route = route
+        self._rank = rank
+        self._tried: Address | None = None
+        self._connecting = trio.Lock()
+
+    @property
+    def usable(self) -> bool:
+        return self.connection is not None and self.connection.usable
+
+    @property
+    def claims(self) -> int:
+        return self._route.mailbox - self.window.value + self.window.statistics().tasks_waiting
+
+    async def connect(self) -> None:
+        """Wait for the actor, or for its replacement."""
+        with trio.move_on_after(self._route.patience):
+            while not await self._try_to_connect(hold=True):
+                if here.stopping:  # The other one may be waiting for this one to stop.
+                    raise ActorDied(self.path, "is not running, and an actor that is stopping does not wait.")
+            return
+        raise ActorDied(
+            self.path,
+            f"could not be reached within its start_timeout of {self._route.patience:g} s. "
+            "Its supervisor's events say whether it is still starting.",
+        )
+
+    async def _try_to_connect(self, *, hold: bool) -> bool:
+        async with self._connecting:
+            if not self.usable:
+                found = await look_up(self._route, self._rank, self._tried, hold=hold)
+                if found.gone:
+                    raise ActorDied(self.path, found.gone)
+                if found.address:
+                    # It has just died, and a stranger may even have its port. Nothing was sent.
+                    with suppress(ConnectionError, PermissionError, BlockingIOError):
+                        self.connection = _Connection(self, await dial(found.address, self._route.key))
+                    self._tried = found.address
+            return self.usable
+
+    async def probe(self) -> float:
+        """How many messages the actor has to finish, besides this line's claims. Infinite if it is down."""
+        with trio.move_on_after(_PROBE_SECONDS):
+            with suppress(ActorDied):
+                if not self.usable:
+                    await self._try_to_connect(hold=False)
+            if self.connection is None or not self.usable:
+                return math.inf
+            if self.connection.silent or not self.window.value:
+                return _SILENT
+            self.window.acquire_nowait()
+            self.connection.ask(Kind.PROBE, Parcel(), answers := Answers(), 0)
+            await answers.wait(1)
+            _, kind, payload = answers.arrived[0]
+            return math.inf if kind is None else float(unpack(payload))
+        if self.connection:
+            self.connection.silent = True
+        return _SILENT
+
+
+# A line is kept alive by its connection's reader, and by the calls that use it.
+_lines = trio.lowlevel.RunVar[weakref.WeakValueDictionary[tuple[str, int], Line]]("lines")
+_turns = itertools.count()
+
+
+def lines_to(route: Route, ranks: Sequence[int]) -> list[Line]:
+    try:
+        known = _lines.get()
+    except LookupError:
+        _lines.set(known := weakref.WeakValueDictionary())
+    return [
+        known.get((route.id, rank)) or known.setdefault((route.id, rank), Line(route, rank)) for rank in ranks
+    ]
+
+
+async def post(lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> Answers:
+    """Send to all or to none, with no pause in between. Collectives need that of a message to a mesh.
+
+    `lines` are in rank order, so that two tasks cannot each hold a place that the other waits for.
+    """
+    await trio.lowlevel.checkpoint_if_cancelled()
+    held = 0
+    try:
+        for line in lines:
+            try:
+                line.window.acquire_nowait()
+            except trio.WouldBlock:
+                await line.window.acquire()
+            held += 1
+        # All are checked again after any wait, so one message never reaches two attempts of a mesh.
+        while down := [line for line in lines if not line.usable]:
+            for line in down:
+                await line.connect()
+    except BaseException:
+        for line in lines[:held]:
+            line.window.release()
+        raise
+    answers = Answers()
+    for position, (line, parcel) in enumerate(zip(lines, parcels, strict=True)):
+        assert line.connection is not None
+        line.connection.ask(kind, parcel, answers, position)
+    return answers
+
+
+async def least_loaded(lines: list[Line]) -> Line:
+    """Asks one actor after another until it finds one that is idle. Equals take turns."""
+    turn = next(_turns) % len(lines)
+    loads: dict[Line, float] = {}
+    for line in sorted(lines[turn:] + lines[:turn], key=lambda line: line.claims):
+        loads[line] = await line.probe()
+        if not loads[line] + line.claims or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
+            break
+    # Claims are read only now: other tasks have been choosing meanwhile.
+    best = min(loads, key=lambda line: loads[line] + line.claims)
+    if math.isfinite(loads[best]):
+        return best
+    for line in lines[:-1]:
+        with suppress(ActorDied):
+            await line.connect()
+            return line
+    return lines[-1]

@@ -1,0 +1,24 @@
+"""Which actor this process is, if any."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from otptorch.actors.handle import Actors
+
+
+@dataclass
+class Place:
+    mesh: "Actors[Any] | None" = None
+    mesh_id: str = ""
+    rank: int = -1
+    coordinates: dict[str, int] = field(default_factory=dict)
+    stopping: bool = False
+    device_mesh: "DeviceMesh | None" = None
+    store: "Store | None" = None
+
+
+here = Place()

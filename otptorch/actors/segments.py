@@ -1,0 +1,114 @@
+"""Shared memory for large messages. A segment is a memfd: it has no name, so nothing can be left behind.
+
+New pages cost six times as much as copying into old ones, so a sender reuses its segments. It lends one as a
+new open file that holds a shared lock. The kernel keeps that lock for as long as the file is on its way
+through a socket or mapped by any receiver, and drops it however they end. So an unlocked segment is free,
+and nobody has to say so.
+"""
+
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+
+_POOL_SEGMENTS = 8
+_POOL_BYTES = 1 << 30
+# Each loan and each mapping holds a descriptor, and a replay buffer may keep thousands of messages.
+_DESCRIPTOR_LIMIT = 128
+
+
+class Loan:
+    """A filled segment, which is not written again while this or any receiver refers to it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
+class _Segment:
+    def __init__(self, size: int) -> None:
+        self.fd = os.memfd_create("otptorch-message")
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        os.posix_fallocate(self.fd, 0, size)  # A lack of memory is then an error here, not a later SIGBUS.
+        self.memory = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+    def is_free(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return True
+
+    def lend(self) -> Loan:
+        # Not dup: a lock belongs to the open file, which duplicates share.
+        loan = Loan(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC))
+        fcntl.flock(loan.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return loan
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._segments: list[_Segment] = []  # The most recently used comes last.
+        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._segments.clear()
+
+    def take(self, size: int) -> tuple[_Segment, Loan] | None:
+        with self._lock:
+            if len(self._loans) >= _DESCRIPTOR_LIMIT:
+                return None
+            fitting = (s for s in reversed(self._segments) if size <= len(s.memory) <= 2 * size)
+            segment = next(filter(_Segment.is_free, fitting), None) or _Segment(size)
+            self._loans.add(loan := segment.lend())
+            kept = [other for other in self._segments if other is not segment] + [segment]
+            while len(kept) > _POOL_SEGMENTS or sum(len(other.memory) for other in kept) > _POOL_BYTES:
+                del kept[0]
+            self._segments = kept
+            return segment, loan
+
+
+_pool = _Pool()
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+def share(chunks: Iterable[bytes | memoryview], size: int) -> Loan | None:
+    """Copy `chunks` into a segment, one after another. None if there is no segment to be had."""
+    try:
+        taken = _pool.take(size)
+    except OSError:
+        return None
+    if taken is None:
+        return None
+    (segment, loan), offset = taken, 0
+    for chunk in chunks:
+        segment.memory[offset : offset + len(chunk)] = chunk
+        offset += len(chunk)
+    return loan
+
+
+def attach(fd: int, size: int) -> memoryview:
+    """A received segment's contents, which takes over `fd`. What the receiver writes there stays its own."""
+    try:
+        mapping = mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE)
+    finally:
+        os.close(fd)
+    if len(_mappings) >= _DESCRIPTOR_LIMIT:
+        with mapping:
+            return memoryview(bytearray(mapping))
+    _mappings.add(mapping)
+    return memoryview(mapping)
+
+
+def release_spares() -> None:
+    """Give back the memory that is only kept for reuse."""
+    _pool.clear()

@@ -1,0 +1,102 @@
+"""Named dimensions: the part of a mesh that a handle covers, and results by coordinate."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+R = TypeVar("R", covariant=True)
+
+Point = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Some of a mesh's actors. Ranks count through the whole mesh, the last dimension fastest."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def whole(cls, shape: Mapping[str, int]) -> Self:
+        return cls(tuple(shape), tuple(shape.values()), tuple(map(range, shape.values())))
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return dict(zip(self.names, map(len, self.ranges), strict=True))
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.ranks) == math.prod(self.sizes)
+
+    @cached_property
+    def points(self) -> dict[Point, int]:
+        """Each actor's coordinates in the whole mesh, and its position in this region."""
+        return {point: position for position, point in enumerate(itertools.product(*self.ranges))}
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
+        return tuple(sum(map(int.__mul__, point, strides)) for point in self.points)
+
+    def axis(self, name: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"The mesh has no dimension {name!r}. Use one of {', '.join(self.names)}.")
+        return self.names.index(name)
+
+    def slice(self, where: Mapping[str, int | slice]) -> "Region":
+        ranges = list(self.ranges)
+        for name, index in where.items():
+            axis = self.axis(name)
+            ranges[axis] = _narrow(name, ranges[axis], index)
+        return Region(self.names, self.sizes, tuple(ranges))
+
+
+def _narrow(name: str, current: range, index: int | slice) -> range:
+    size = len(current)
+    if isinstance(index, slice):
+        # Python would trim the bounds, and the call would quietly reach fewer actors than it names.
+        if (chosen := current[index]) and all(abs(end or 0) <= size for end in (index.start, index.stop)):
+            return chosen if chosen.step > 0 else chosen[::-1]
+    elif isinstance(index, bool) or not hasattr(index, "__index__"):
+        raise TypeError(f"{name}={index!r} selects nothing. Use a whole number, or slice(start, stop).")
+    elif -size <= index < size:
+        return range(current[index], current[index] + 1)
+    raise IndexError(f"{name}={index!r} is out of range: {name} has size {size}. Use 0 to {size - 1}.")
+
+
+class Values(Mapping[Point, R]):
+    """One result for each actor that was called, by its coordinates in the whole mesh, in rank order."""
+
+    def __init__(self, region: Region, values: Sequence[R]) -> None:
+        self._region = region
+        self._values = values
+
+    def __getitem__(self, point: Point | int) -> R:
+        position = self._region.points.get(point if isinstance(point, tuple) else (point,))
+        if position is None:
+            called = zip(self._region.names, self._region.ranges, strict=True)
+            extent = ", ".join(f"{name} in {span}" for name, span in called)
+            raise KeyError(f"No result at {point!r}. The call went to {extent}.")
+        return self._values[position]
+
+    def __iter__(self) -> Iterator[Point]:
+        return iter(self._region.points)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<Values by {', '.join(self._region.names)}: {dict(self)}>"
+
+    def at(self, /, **coordinates: int) -> R:
+        """The result at named coordinates. A dimension in which one index was called can be left out."""
+        point: list[Any] = [span[0] if len(span) == 1 else None for span in self._region.ranges]
+        for name, index in coordinates.items():
+            point[self._region.axis(name)] = index
+        if None in point:
+            raise ValueError(f"That is several results. Add {self._region.names[point.index(None)]}=INDEX.")
+        return self[tuple(point)]

@@ -1,0 +1,131 @@
+"""The actor's side of a distributed mesh: its process group, and the DTensors that it holds for callers."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from otptorch.actors.place import here
+from otptorch.actors.shape import Region
+
+# How long the others may stay in a function that has raised here, before they count as stuck.
+_AGREEMENT_SECONDS = 10.0
+
+_held: dict[str, DTensor] = {}
+
+Summary = tuple[tuple[int, ...], torch.dtype, dict[str, Any]]
+
+
+class OutOfStep(BaseException):
+    """Not an Exception, so that it ends the actor: only a restart brings its mesh back into step."""
+
+
+def join(device: str, region: Region) -> None:
+    size = len(region.ranks)
+    if device == "cuda":
+        needed, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        if found < needed:
+            raise RuntimeError(
+                f"This host has {found} GPUs for {needed} actors. Use a smaller shape, or distributed='cpu'."
+            )
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    here.store = store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo", store=store, rank=here.rank, world_size=size
+    )
+    here.device_mesh = init_device_mesh(device, region.sizes, mesh_dim_names=region.names)
+
+
+def leave() -> None:
+    _held.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def held(key: str) -> DTensor:
+    if key not in _held:
+        raise LookupError("This sharded tensor was freed, or lost when its mesh restarted. Shard it again.")
+    return _held[key]
+
+
+def forget(keys: Sequence[str]) -> None:
+    for key in keys:
+        _held.pop(key, None)
+
+
+def _keep(key: str, tensor: DTensor, garbage: Sequence[str]) -> Summary:
+    forget(garbage)
+    _held[key] = tensor
+    return tuple(tensor.shape), tensor.dtype, dict(zip(here.coordinates, tensor.placements, strict=True))
+
+
+def place(
+    key: str, garbage: Sequence[str], piece: torch.Tensor, shape: tuple[int, ...], axes: Mapping[str, int]
+) -> Summary:
+    placements = [Shard(axes[name]) if name in axes else Replicate() for name in here.coordinates]
+    stride = torch.empty(shape, device="meta").stride()
+    tensor = DTensor.from_local(
+        piece.detach(), here.device_mesh, placements, shape=torch.Size(shape), stride=stride
+    )
+    tensor.requires_grad_(piece.requires_grad)
+    return _keep(key, tensor, garbage)
+
+
+def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any, kwargs: Any) -> Summary:
+    with _in_step():
+        result = fn(*args, **kwargs)
+    if not isinstance(result, DTensor):
+        raise TypeError(
+            f"{getattr(fn, '__name__', fn)} returned {type(result).__name__}, and apply needs one DTensor. "
+            "For any other result, pass the sharded tensor to an endpoint."
+        )
+    return _keep(key, result, garbage)
+
+
+@contextmanager
+def _in_step() -> Iterator[None]:
+    """If some ranks raise while others wait in a collective, the next collective would pair with that one."""
+    store = here.store
+    assert store is not None
+    try:
+        try:
+            yield
+        finally:
+            count = store.add(f"otptorch/applied/{here.rank}", 1)
+    except Exception as error:
+        deadline = time.monotonic() + _AGREEMENT_SECONDS
+        for rank in range(dist.get_world_size()):
+            while store.add(f"otptorch/applied/{rank}", 0) < count:
+                if time.monotonic() > deadline:
+                    raise OutOfStep(f"{error!r} here, while rank {rank} is still in the function.") from error
+                time.sleep(0.01)
+        raise
+
+
+def reduced(tensor: DTensor, names: Sequence[str]) -> DTensor:
+    pairs = zip(here.coordinates, tensor.placements, strict=True)
+    return tensor.redistribute(
+        placements=[Replicate() if name in names and old.is_partial() else old for name, old in pairs]
+    )
+
+
+@torch.no_grad()
+def whole(tensor: DTensor) -> torch.Tensor | None:
+    full = tensor.full_tensor()
+    return _plain(full) if here.rank == 0 else None
+
+
+@torch.no_grad()
+def piece_of(tensor: DTensor) -> torch.Tensor:
+    return _plain(tensor.to_local())
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a collective may be a wrapper that is still waiting for it."""
+    return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()

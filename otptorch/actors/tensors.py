@@ -1,0 +1,52 @@
+"""Tensors as out-of-band pickle buffers. Imported only by a process that meets one."""
+
+import pickle
+from typing import Any
+
+import torch
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A small tensor gets memory of its own, or keeping it would keep the whole message.
+_COPY_BELOW = 64 << 10
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Others are left to torch, which takes a sparse one apart into dense ones."""
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not special
+
+
+def reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Only the tensor's own elements travel, not the rest of a storage that it is a view of."""
+    buffer = None
+    if count := tensor.numel():
+        data = tensor.detach().resolve_conj().resolve_neg()
+        # As integers, because some dtypes have no copy kernel.
+        data = data.view(_SAME_SIZE.get(data.element_size(), data.dtype)).contiguous().cpu()
+        # A contiguous tensor may still have any stride in a dimension of size 1.
+        flat: Any = data.as_strided((count,), (1,)).view(torch.uint8).numpy()
+        buffer = pickle.PickleBuffer(flat)
+    is_parameter = type(tensor) is torch.nn.Parameter
+    details = (tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter, vars(tensor))
+    return rebuild, (buffer, *details)
+
+
+def rebuild(
+    buffer: memoryview | None,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+    attributes: dict[str, object],
+) -> torch.Tensor:
+    if buffer is None:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    else:
+        raw = torch.frombuffer(buffer, dtype=torch.uint8)
+        # Detached, so that autograd does not take it for a view.
+        tensor = (raw.clone() if len(raw) < _COPY_BELOW else raw).view(dtype).view(shape).detach()
+    tensor = (
+        torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    )
+    vars(tensor).update(attributes)
+    return tensor
