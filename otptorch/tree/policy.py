@@ -45,6 +45,8 @@ class Restart:
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
+    """Also an answer of `decide`: "escalate", with the reason in its own words."""
+
     why: str
 
 
@@ -67,13 +69,15 @@ def react(
     listed: Collection[str],
     child: Child,
     exit: Exit,
-    decision: Decision,
+    decision: Decision | GiveUp,
     *,
     other_significant: int,
     history: Sequence[float],
     now: float,
 ) -> Action:
     """What a supervisor does about a child's own exit. `listed` names its children in order."""
+    if isinstance(decision, GiveUp):
+        return decision
     if decision == "stop":
         ends_it = rules.auto_shutdown == "any_significant" or (
             rules.auto_shutdown == "all_significant" and not other_significant

@@ -128,9 +128,10 @@ class Server:
                 await self._restart(action, node, exit, now)
         return None
 
-    def _decide(self, child: Child, exit: Exit, *, started: bool) -> policy.Decision:
+    def _decide(self, child: Child, exit: Exit, *, started: bool) -> policy.Decision | policy.GiveUp:
         if self.spec.decide and exit.failed and (decision := self.spec.decide(exit)) is not None:
-            check_choice(self.spec.label, "decision", decision, get_args(policy.Decision))
+            if not isinstance(decision, policy.GiveUp):
+                check_choice(self.spec.label, "decision", decision, get_args(policy.Decision))
             return decision
         return policy.default_decision(child, exit) if started else "restart"
 

@@ -13,7 +13,7 @@ from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.child import Child
 from otptorch.tree.exits import ChildError, Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node
-from otptorch.tree.policy import AutoShutdown, Decision, Strategy
+from otptorch.tree.policy import AutoShutdown, Decision, GiveUp, Strategy
 from otptorch.tree.server import Server
 from otptorch.tree.worker import check_call, is_async
 
@@ -54,7 +54,7 @@ class Supervisor(Child):
     within: float = 60.0
     auto_shutdown: AutoShutdown = "never"
     backoff: Backoff | float | None = None
-    decide: Callable[[Exit], Decision | None] | None = None
+    decide: Callable[[Exit], Decision | GiveUp | None] | None = None
     on: Placement | None = None
     # Its children's limits bound both, and a shorter one here would cut theirs short.
     shutdown: float = math.inf

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import otptorch as otp
+from otptorch.tree import policy
 
 
 async def test_escalate_restarts_nothing_and_passes_the_failure_up(puppets, autojump_clock):
@@ -69,6 +70,13 @@ async def test_only_a_free_restart_spends_no_budget(autojump_clock, answer, rest
         async with otp.open_tree(otp.Supervisor("r", [otp.Worker("w", work)], max_restarts=2, decide=decide)):
             await trio.sleep(1)
     assert len(attempts) == restarts + 1
+
+
+async def test_decide_can_give_up_in_its_own_words(puppets, autojump_clock):
+    spec = otp.Supervisor("root", puppets.workers("a"), decide=lambda exit: policy.GiveUp("it is hopeless"))
+    with pytest.raises(otp.GaveUp, match="root gave up: it is hopeless"):
+        async with otp.open_tree(spec):
+            await puppets.crash("a")
 
 
 async def test_decide_can_restart_a_transient_supervisor_that_gave_up(puppets, autojump_clock):
