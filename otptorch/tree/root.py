@@ -10,7 +10,7 @@ from otptorch.journal.journal import Journal
 from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit, GaveUp, SpecError, StartFailed
-from otptorch.tree.node import Context, Node, Shared
+from otptorch.tree.node import Context, Handle, Node, Shared
 
 __all__ = ["Tree", "check_root", "open_root", "run_out", "unwrapped"]
 
@@ -41,7 +41,7 @@ class Tree:
 
     async def wait(self) -> Exit:
         """Wait for the root's end. If it gave up, the `open_tree` block is cancelled here."""
-        outcome = await self._root.handle.wait()
+        outcome = await Handle(self._root).wait()  # On a mesh's own handle, `wait` may be an endpoint.
         await trio.lowlevel.checkpoint_if_cancelled()
         return outcome
 
