@@ -14,7 +14,7 @@ from otptorch.runtime.process import ProcessChild, ProcessHandle
 from otptorch.runtime.program import Program
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context, Handle, Node
-from otptorch.tree.policy import Decision
+from otptorch.tree.policy import Decision, GiveUp
 from otptorch.tree.server import Server
 from otptorch.tree.supervisor import Supervisor
 
@@ -115,7 +115,7 @@ async def run_one_for_one(context: Context, cast: Cast) -> Exit:
     mesh, parent = context.node.spec, supervisor_of(context)
     rules = parent.spec if parent else Supervisor(mesh.name)
 
-    def decide(exit: Exit) -> Decision | None:
+    def decide(exit: Exit) -> Decision | GiveUp | None:
         # Its author knows the mesh by name. The culprit says which actor it was.
         return rules.decide(replace(exit, path=context.path)) if rules.decide else None
 

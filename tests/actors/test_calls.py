@@ -133,6 +133,24 @@ async def test_a_call_cancelled_while_it_is_being_written_leaves_the_line_whole(
         assert scope.cancelled_caught and await mesh.pid.call_one() == pid
 
 
+async def test_a_caller_that_does_not_read_its_answer_holds_up_nobody_else(tmp_path):
+    gate = Gate(tmp_path)
+
+    def fetch(actor):
+        source = actor.mesh.slice(p=0).do.blocking()
+        actor.notes.append(len(source.call_one(lambda _: gate.hold() or bytes(32 << 20))))
+
+    async with open_mesh(2, transport="tcp") as mesh:
+        await mesh.slice(p=1).do.broadcast(fetch)
+        await gate.reached()
+        await freeze(reader := mesh.pids()[1])
+        gate.open()
+        with trio.fail_after(PATIENCE / 2):
+            assert await mesh.slice(p=0).echo.call_one("served") == "served"
+        os.kill(reader, signal.SIGCONT)
+        assert await mesh.slice(p=1).noted.call_one() == [32 << 20]
+
+
 @pytest.mark.parametrize("cls", [Puppet, AsyncPuppet])
 async def test_any_exception_arrives_with_type_message_and_traceback(cls):
     def fail(actor, awkward):
@@ -266,8 +284,7 @@ async def test_constructor_arguments_overrides_and_common_names():
         def wait(self, fn=None):
             return super().wait(), fn, trio.run(trio.sleep, 0), "torch" in sys.modules
 
-    async with otp.open_tree(
-        otp.Supervisor("r", [otp.Mesh("m", Derived, 4, shape={"p": 1}, kwargs={"step": 3})])
-    ) as tree:
-        assert await tree["r/m"].size.call_one() == 7
-        assert await tree["r/m"].wait.call_one(fn=1) == ("base", 1, None, False)
+    async with otp.open_tree(otp.Mesh("m", Derived, 4, shape={"p": 1}, kwargs={"step": 3})) as tree:
+        assert await tree["m"].size.call_one() == 7
+        assert await tree["m"].wait.call_one(fn=1) == ("base", 1, None, False)
+    assert (await tree.wait()).reason == "shutdown"

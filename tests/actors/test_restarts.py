@@ -126,6 +126,17 @@ async def test_a_call_waits_through_a_backoff_and_a_parents_restart():
         assert not {*before.values()} & {*(await mesh.pid.call()).values()}
 
 
+async def test_a_preempted_mesh_cleans_up_and_moves_without_spending_budget(tmp_path):
+    mesh = puppets(2, kwargs={"on_cleanup": lambda _: (tmp_path / f"cleaned-{os.getpid()}").touch()})
+    held = otp.Supervisor("held", [mesh], max_restarts=0, on=Local())
+    async with otp.open_tree(otp.Supervisor("root", [held], max_restarts=0), run_dir=tmp_path) as tree:
+        before = await tree["root/held/m"].pid.call()
+        os.kill((await until(lambda: events(tmp_path, "allocation_granted")))[0].agents[0], signal.SIGTERM)
+        await tree["root/held"].wait()
+        assert not {*before.values()} & {*(await tree["root/held/m"].pid.call()).values()}
+        assert all((tmp_path / f"cleaned-{pid}").exists() for pid in before.values())
+
+
 async def test_the_wait_for_a_replacement_is_bounded():
     async with otp.open_tree(otp.Supervisor("root", [], backoff=otp.Backoff(600, 600))) as tree:
         await tree["root"].start_child(otp.Process("warm-up", signal.pause))
