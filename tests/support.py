@@ -1,13 +1,16 @@
 """What tests of real processes share: waiting for events, and finding what a test has left behind."""
 
 import os
+import secrets
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import cloudpickle
 import psutil
+import pytest
 import trio
 
 from otptorch.journal import JournalError, read_events
@@ -26,6 +29,11 @@ def marked_processes():
             if process.pid != os.getpid() and process.environ().get(MARK) == os.environ[MARK]:
                 found.append(process)
     return found
+
+
+def needs_namespaces():
+    if subprocess.run(["unshare", "--user", "--map-root-user", "--mount", "--net", "true"]).returncode:
+        pytest.skip("this user may not make namespaces")
 
 
 def is_gone(pid):
@@ -67,6 +75,7 @@ class Controller:
     """A real controller in a process of its own, seen from outside as a user sees it."""
 
     def __init__(self, argv, folder, env=None):
+        self.folder = folder
         self.run_dir = folder / "run"
         self._console = folder / "console.txt"
         with self._console.open("w") as console:
@@ -104,6 +113,58 @@ class Controller:
         self.wait_for("child_started", replica=replica, rank=rank)
         return self.events("child_started", replica=replica, rank=rank)[-1].pid
 
+    def command(self, name, *words):
+        """Runs `otptorch NAME RUN_DIR ...` beside it."""
+        return subprocess.run(
+            [OTPTORCH, name, self.run_dir, *map(str, words)], capture_output=True, text=True
+        )
+
+    def inject(self, kind, replica=0, rank=0):
+        """Returns the fault's event."""
+        before = len(self.events("fault_injected"))
+        result = self.command("inject", kind, "--replica", replica, "--rank", rank)
+        assert result.returncode == 0, result.stderr
+        return wait_for(lambda: self.events("fault_injected")[before:])[0]
+
     def wait(self, expected=0):
         assert self.process.wait(PATIENCE) == expected, self.console
         return self.console
+
+
+@contextmanager
+def leaving_nothing():
+    """Fails if a process started inside the block, however indirectly, outlives it."""
+    earlier = os.environ.get(MARK, "")
+    os.environ[MARK] = secrets.token_hex(8)
+    try:
+        yield
+        wait_for(lambda: not marked_processes(), timeout=15)
+    finally:
+        for process in marked_processes():
+            print("left behind:", process)
+            process.kill()
+        os.environ[MARK] = earlier
+
+
+@contextmanager
+def controllers(folder):
+    """Gives a function that starts `otptorch COMMAND --run-dir run ...`, or runs a spec, in `folder`."""
+    started = []
+
+    def start(command, *words, env=None, prefix=()):
+        if not isinstance(command, str):
+            (folder / "spec.pickle").write_bytes(cloudpickle.dumps(command))
+            (folder / "spec.py").write_text("import pickle\nspec = pickle.load(open('spec.pickle', 'rb'))")
+            command, words = "run", ["spec.py"]
+        started.append(Controller([*prefix, OTPTORCH, command, "--run-dir", "run", *words], folder, env))
+        return started[-1]
+
+    start.folder = folder
+    with leaving_nothing():
+        try:
+            yield start
+        finally:
+            for controller in started:
+                print(controller.console[-10_000:])
+                controller.process.kill()
+                controller.process.wait()

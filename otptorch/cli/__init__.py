@@ -1,0 +1,37 @@
+"""The `otptorch` command. Each subcommand is a module with `add_to(commands)`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from otptorch.cli import demo, launch, live, run
+from otptorch.controller.control import ControlError
+from otptorch.journal.folder import RunFolderError
+from otptorch.tree.exits import GaveUp, SpecError, StartFailed
+from otptorch.views.terminal import plain
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="otptorch", description="Supervision trees for PyTorch training.")
+    parser.add_argument("--version", action="version", version=f"otptorch {version('otptorch')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, run, launch, live):
+        module.add_to(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        options = make_parser().parse_args(argv)
+        options.perform(options)
+    except (SpecError, RunFolderError, ControlError) as error:
+        print(f"otptorch: {plain(str(error))}", file=sys.stderr)
+        return 2
+    except (GaveUp, StartFailed) as error:
+        print(f"\n{plain(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

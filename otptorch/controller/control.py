@@ -1,5 +1,121 @@
-from typing import Any
+"""Talking to a live controller, through a Unix socket in its run folder that only its user can open."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import trio
+
+from otptorch.training.job import JobHandle
+from otptorch.tree.exits import SpecError
+from otptorch.tree.node import Handle
+from otptorch.tree.root import Tree
+from otptorch.tree.supervisor import SupervisorHandle
+
+_SOCKET = "control.sock"
+_PACKET_LIMIT = 1 << 16
+_ANSWER_SECONDS = 10.0
 
 
-async def serve_control(folder: Any, trees: Any, stop: Any, task_status: Any) -> None:
-    task_status.started()
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+class InjectFault(msgspec.Struct, tag=True):
+    kind: str
+    job: str | None
+    replica: int | None
+    rank: int
+
+
+class _Answer(msgspec.Struct):
+    ok: bool
+    text: str
+
+
+class ControlError(Exception):
+    """No controller answered, or it refused."""
+
+
+@contextmanager
+def _address(folder: Path) -> Iterator[str]:
+    """A socket's path may have 107 bytes, and a run folder's may well have more."""
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{_SOCKET}"
+    finally:
+        os.close(fd)
+
+
+def ask(folder: Path, request: Stop | InjectFault) -> str:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+        sock.settimeout(_ANSWER_SECONDS)
+        try:
+            with _address(folder) as address:
+                sock.connect(address)
+            sock.send(msgspec.json.encode(request))
+            answer = msgspec.json.decode(sock.recv(_PACKET_LIMIT), type=_Answer)
+        except (OSError, msgspec.DecodeError):
+            raise ControlError(
+                f"No controller answers in {folder}. Name the folder of a live run, on the controller's host "
+                "and as its user."
+            ) from None
+    if not answer.ok:
+        raise ControlError(answer.text)
+    return answer.text
+
+
+def _jobs(handle: Handle) -> Iterator[JobHandle]:
+    if isinstance(handle, JobHandle):
+        yield handle
+    elif isinstance(handle, SupervisorHandle):
+        for child in handle.children():
+            yield from _jobs(child)
+
+
+def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
+    jobs = {job.path: job for tree in trees for job in _jobs(tree._root.handle)}
+    chosen = [job for path, job in jobs.items() if request.job in (None, path)]
+    if len(chosen) != 1:
+        raise LookupError(f"Name one training job with --job. This run has: {', '.join(jobs) or 'none'}.")
+    target = chosen[0].inject(request.kind, replica=request.replica, rank=request.rank)
+    return f"injected {request.kind} into {target}"
+
+
+async def serve_control(
+    folder: Path, trees: Sequence[Tree], stop: Callable[[], None], task_status: trio.TaskStatus[None]
+) -> None:
+    """`trees` holds the tree once it has started."""
+
+    def perform(packet: bytes) -> _Answer:
+        try:
+            request = msgspec.json.decode(packet, type=Stop | InjectFault)
+            if isinstance(request, InjectFault):
+                return _Answer(True, _inject(trees, request))
+        except (LookupError, SpecError, msgspec.DecodeError) as error:
+            return _Answer(False, str(error))
+        stop()
+        return _Answer(True, "stopping")
+
+    with trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        try:
+            (folder / _SOCKET).unlink(missing_ok=True)  # A killed controller's; we hold the lock now.
+            with _address(folder) as address:
+                await listener.bind(address)
+            (folder / _SOCKET).chmod(0o600)
+        except OSError:  # Some file systems have no sockets. Signals still stop the run.
+            task_status.started()
+            return
+        listener.listen()
+        task_status.started()
+        try:
+            while True:
+                client, _ = await listener.accept()
+                with client, trio.move_on_after(1), suppress(OSError):
+                    await client.send(msgspec.json.encode(perform(await client.recv(_PACKET_LIMIT))))
+        finally:
+            with suppress(OSError):
+                (folder / _SOCKET).unlink()

@@ -17,9 +17,11 @@ from otptorch.controller.control import serve_control
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
 from otptorch.journal.journal import Journal
+from otptorch.runtime.placement import Machine
 from otptorch.tree.child import Child
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import GaveUp, StartFailed
-from otptorch.tree.root import Tree, check_root, open_root, run_out, unwrapped
+from otptorch.tree.root import Tree, check_root, open_root, run_out
 from otptorch.views.console import Console
 from otptorch.views.echo import Echo
 from otptorch.views.terminal import Terminal
@@ -119,6 +121,8 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
             if stopped_by == signum == signal.SIGINT:
                 os._exit(128 + signum)  # The agents see their connections close, and kill everything.
             stopped_by = stopped_by or signum
+            for tree in trees:
+                tree._root.shared.service(Machine).stopped_by = stopped_by
             stop()
 
     with ExitStack() as stack, unwrapped():

@@ -95,6 +95,16 @@ class NoProgress(_Cause, frozen=True, tag="no_progress"):
         return f"made no progress: {self.message}"
 
 
+class LostState(_Cause, frozen=True, tag="lost_state"):
+    step: int
+
+    def __str__(self) -> str:
+        return (
+            f"found the training state lost: every replica that had step {self.step} is gone, "
+            "and there is no checkpoint to resume from. Add checkpoints, or more replicas"
+        )
+
+
 class LostHost(_Cause, frozen=True, tag="lost_host"):
     needs_new_hosts: ClassVar[bool] = True
     message: str
@@ -119,7 +129,18 @@ class Preempted(_Cause, frozen=True, tag="preempted"):
         return "was preempted"
 
 
-Cause = Raised | Signalled | Exited | Hung | OutOfMemory | NoProgress | LostHost | Unkillable | Preempted
+Cause = (
+    Raised
+    | Signalled
+    | Exited
+    | Hung
+    | OutOfMemory
+    | NoProgress
+    | LostState
+    | LostHost
+    | Unkillable
+    | Preempted
+)
 
 
 def raised(error: BaseException) -> Raised:

@@ -10,6 +10,7 @@ from otptorch.journal import events
 class JobState:
     participants: list[int] = field(default_factory=list)
     step: int = 0
+    first_step: int = 0
     first_loss: float | None = None
     last_loss: float | None = None
     # How many replicas have committed `step`, and the losses that they reported for it.
@@ -55,7 +56,8 @@ class RunState:
                 if event.loss is not None:
                     job.losses[event.replica] = event.loss
                     job.last_loss = job.loss
-                    job.first_loss = event.loss if job.first_loss is None else job.first_loss
+                    job.first_step = job.first_step or job.step
+                    job.first_loss = job.loss if job.step == job.first_step else job.first_loss
             case events.Incident():
                 self.incidents += 1
                 self.steps_discarded += event.steps_discarded

@@ -62,6 +62,8 @@ class Agent:
                 self._processes[id].signal(signum, whole_group=whole_group)
             case wire.Data(id, payload) if id in self._processes:
                 self._processes[id].outbox.put(payload)
+            case wire.Die():
+                signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():
                 self._nursery.start_soon(self._inspect, message)
 

@@ -110,9 +110,9 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         raise
     except BaseException as error:
         error = error.with_traceback(_without_our_frames(error))
+        sys.excepthook(type(error), error, error.__traceback__)
         if os.getpid() == pid:  # Not a fork of the user's own.
             channel.send(link.Failed(cause_of(error)))
-        sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     sys.exit(0)
 

@@ -4,6 +4,7 @@ A Process, a Command, a mesh of actors and a replica's ranks are all this, with 
 """
 
 import math
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,9 +21,9 @@ from otptorch.runtime.member import Member
 from otptorch.runtime.placement import hosts_for
 from otptorch.runtime.program import Program, pack
 from otptorch.runtime.store import serve_store
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
-from otptorch.tree.root import unwrapped
 
 # How long the real culprit may take to show itself after a victim has failed.
 _BLAME_SECONDS = 3.0
@@ -55,6 +56,7 @@ class Group:
         self.program = program
         self.members: list[Member] = []
         self.grace = context.node.spec.shutdown
+        self.stop_signal: int = signal.SIGTERM
         self.stacks: dict[str, str] = {}
         self._size = size
         self._only = only
@@ -109,6 +111,10 @@ class Group:
         if member not in self._failed:
             self._failed.append(member)
         self._over.cancel()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failed)
 
     def finish(self) -> None:
         """End the attempt as if its members had returned."""
@@ -254,9 +260,11 @@ class Group:
     async def _stop_all(self, grace: float) -> None:
         async with trio.open_nursery() as nursery:
             for member in self.members:
-                nursery.start_soon(member.stop, 0 if isinstance(member.cause, Hung) else grace)
+                nursery.start_soon(
+                    member.stop, 0 if isinstance(member.cause, Hung) else grace, self.stop_signal
+                )
         if self._store_member:
-            await self._store_member.stop(0)
+            await self._store_member.stop(0, self.stop_signal)
 
     def _conclude(self, culprit: Member | None) -> Exit:
         culprit = next((member for member in self._failed if isinstance(member.cause, Unkillable)), culprit)

@@ -15,7 +15,7 @@ from otptorch.journal.causes import Cause, LostHost
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
 from otptorch.runtime.reaper import KILL_SECONDS
-from otptorch.tree.root import unwrapped
+from otptorch.tree.exceptions import unwrapped
 
 Answer = TypeVar("Answer", wire.Warmed, wire.Inspected)
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended

@@ -56,6 +56,13 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Aside:
+    """Text for the process's output file, but not for the console."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class ShuttingDown:
     pass
 

@@ -52,6 +52,10 @@ class Member:
     def alive(self) -> bool:
         return bool(self._id) and not self.ended.is_set()
 
+    @property
+    def is_python(self) -> bool:
+        return self._program.argv is None
+
     def emit(self, event: Event) -> None:
         event.path, event.host, event.pid, event.rank = self.path, self.host.name, self.pid, self.rank
         self._context.emit(event)
@@ -84,17 +88,17 @@ class Member:
     def signal(self, signum: int) -> None:
         """A program's process group gets it, as from a shell; Python gets it alone, to stop its helpers."""
         if self.alive:
-            self.host.send(wire.Signal(self._id, signum, whole_group=self._program.argv is not None))
+            self.host.send(wire.Signal(self._id, signum, whole_group=not self.is_python))
 
     async def inspect(self, *, stack: bool) -> wire.Inspected:
         return await self.host.inspect(self._id, stack=stack)
 
-    async def stop(self, grace: float) -> None:
-        """SIGTERM, then SIGKILL once `grace` is over. A process that has failed gets the grace to unwind."""
+    async def stop(self, grace: float, signum: int) -> None:
+        """`signum`, then SIGKILL once `grace` is over. A process that has failed gets the grace to unwind."""
         if self.alive and grace > 0:
             if self.cause is None:
                 self.told_to_stop = True
-                self.signal(signal.SIGTERM)
+                self.signal(signum)
                 self.signal(signal.SIGCONT)
             with trio.move_on_after(grace):
                 await self.ended.wait()
@@ -116,7 +120,7 @@ class Member:
                 output = Output(self.path, self._context.attempt, news.fd, news.data, self._program.echo)
                 self._context.shared.journal.output(output)
             case wire.Data(payload=b""):
-                if self._program.argv is not None and self.cause is None:
+                if not self.is_python and self.cause is None:
                     self._receive(link.Ready())
             case wire.Data():
                 self._receive(pickle.loads(news.payload))
@@ -127,6 +131,11 @@ class Member:
         match message:
             case link.Ready():
                 self.ready = message
+            case link.Aside(text):
+                output = Output(
+                    self.path, self._context.attempt, 2, text.encode(errors="replace"), echo=False
+                )
+                self._context.shared.journal.output(output)
             case link.ShuttingDown():
                 self.shut_down = True
             case link.Failed(cause) if not self.told_to_stop:

@@ -50,6 +50,8 @@ class Machine:
     def __init__(self, shared: Shared) -> None:
         # Hosts on which a process outlived SIGKILL. It may hold a GPU, so nothing new starts there.
         self.banned: dict[str, Unkillable] = {}
+        # The signal that is stopping the controller, for scripts that expect to be passed it.
+        self.stopped_by: int | None = None
         self._shared = shared
         self._current: Allocation | None = None
 

@@ -15,10 +15,10 @@ from otptorch.runtime.child import Terminated
 from otptorch.runtime.group import Group
 from otptorch.runtime.link import Ready, current_link
 from otptorch.runtime.program import Program, check_env, check_preload, check_words, pack
-from otptorch.tree.child import Child, ChildOptions
+from otptorch.tree.child import Child, ChildOptions, check_options
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node
-from otptorch.tree.root import unwrapped
 from otptorch.tree.worker import check_call, is_async
 
 
@@ -104,6 +104,7 @@ class Process(_Single):
         env: Mapping[str, str] | None = None,
         **options: Unpack[ChildOptions],
     ) -> None:
+        check_options(f"{type(self).__name__} {name!r}", options)
         ProcessChild.__init__(self, name, **options)
         if not callable(fn):
             raise SpecError(f"{self.label}: {fn!r} is not a function. To run a program, use otp.Command.")
@@ -126,6 +127,7 @@ class Command(_Single):
         cwd: str | os.PathLike[str] | None = None,
         **options: Unpack[ChildOptions],
     ) -> None:
+        check_options(f"{type(self).__name__} {name!r}", options)
         ProcessChild.__init__(self, name, **options)
         if isinstance(argv, str) or not isinstance(argv, Sequence) or not argv:
             raise SpecError(

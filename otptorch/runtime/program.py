@@ -45,12 +45,14 @@ def pack(owner: str, function: Callable[[], object]) -> bytes:
 
 
 def check_preload(owner: str, preload: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(preload, str) or not all(isinstance(name, str) and name for name in preload):
+    if not isinstance(preload, list | tuple) or not all(isinstance(name, str) and name for name in preload):
         raise SpecError(f"{owner}: preload is {preload!r}. Use a list of module names, such as ['torch'].")
     return tuple(preload)
 
 
 def check_env(owner: str, env: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise SpecError(f"{owner}: env is {env!r}. Use a dict, as in {{'SEED': '1'}}.")
     for name, value in (env or {}).items():
         if not (isinstance(name, str) and isinstance(value, str)) or "=" in name or "\0" in name + value:
             raise SpecError(

@@ -73,6 +73,10 @@ class Data(_Message):
     payload: bytes
 
 
+class Die(_Message):
+    """A fault injection: the agent sends itself SIGKILL."""
+
+
 class Hello(_Message):
     protocol: int
     host: str
@@ -116,7 +120,7 @@ class Preempt(_Message):
     """The agent has been told that its host is about to be taken away."""
 
 
-ToAgent = Ping | Welcome | Warm | Spawn | Signal | Inspect | Data
+ToAgent = Ping | Welcome | Warm | Spawn | Signal | Inspect | Die | Data
 ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data
 
 In = TypeVar("In", bound=_Message)

@@ -1,0 +1,81 @@
+"""`otptorch demo`."""
+
+import argparse
+from pathlib import Path
+
+import otptorch as otp
+from otptorch.cli.options import ALLOCATORS, Commands, add_on, add_run_dir
+from otptorch.controller.session import default_run_dir
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
+from otptorch.training.demo import small_llama
+from otptorch.training.faults import KINDS
+from otptorch.tree.checks import check_count
+
+
+def add_to(commands: Commands) -> None:
+    summary = "train a small Llama on TorchTitan and TorchFT, through faults"
+    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser.set_defaults(perform=perform)
+    add = parser.add_argument
+    add("--replicas", type=int, default=4, metavar="N", help="default: 4")
+    add("--nproc-per-node", type=int, default=1, metavar="N", help="FSDP ranks in each replica (default: 1)")
+    add("--steps", type=int, default=300, metavar="N", help="default: 300")
+    add(
+        "--sync-every",
+        type=int,
+        default=20,
+        metavar="N",
+        help="1 averages gradients at each step (default: 20)",
+    )
+    add("--sync", choices=["diloco", "localsgd"], default="diloco", help="for --sync-every above 1")
+    add(
+        "--fault-every",
+        type=float,
+        metavar="SECONDS",
+        help="0 for none (default: one, a third of the way in)",
+    )
+    add(
+        "--faults",
+        default="kill",
+        metavar="KINDS",
+        help=f"'all', or some of {','.join(KINDS)} (default: kill)",
+    )
+    add("--hang-timeout", type=float, default=10, metavar="SECONDS", help="default: 10")
+    add("--checkpoint-every", type=int, metavar="STEPS", help="save in the run folder, and resume from there")
+    add("--data", type=Path, metavar="PATH", help="a text or JSON Lines file (default: Python's own manual)")
+    add("--seed", type=int, default=0, help="for the weights and the faults")
+    add_on(parser)
+    add_run_dir(parser)
+
+
+def perform(options: argparse.Namespace) -> None:
+    for name, least in {"steps": 1, "sync_every": 1, "replicas": 1, "nproc_per_node": 1, "seed": 0}.items():
+        check_count("demo", f"--{name.replace('_', '-')}", getattr(options, name), least=least)
+    run_dir = options.run_dir or default_run_dir("llama")
+    kinds = KINDS if options.faults == "all" else options.faults.split(",")
+    faults: Faults | None
+    if options.fault_every is None:
+        faults = Faults(0, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
+    else:
+        faults = Faults(options.fault_every, kinds=kinds, seed=options.seed) if options.fault_every else None
+    # A lone replica has no peer to heal from.
+    save_every = options.checkpoint_every or (
+        options.sync_every if options.replicas == 1 and faults else None
+    )
+    rounds = DiLoCo if options.sync == "diloco" else LocalSGD
+    job = TrainingJob(
+        "llama",
+        small_llama(run_dir, steps=options.steps, data=options.data, seed=options.seed),
+        replicas=options.replicas,
+        procs_per_host=options.nproc_per_node,
+        sync=EveryStep() if options.sync_every == 1 else rounds(options.sync_every),
+        within=30,
+        # Injected faults must not use up the budget that real ones are measured against.
+        max_reallocations=1000 if options.fault_every else 8,
+        on=ALLOCATORS[options.on](),
+        checkpoints=Checkpoints(run_dir / "checkpoints", every=save_every) if save_every else None,
+        timeouts=Timeouts(hang=options.hang_timeout),
+        faults=faults,
+        preload=["otptorch.training.demo.model"],
+    )
+    otp.run(job, run_dir=run_dir)

@@ -1,0 +1,57 @@
+"""torchtitan 0.3.0: it assumes an accelerator. `use_cpu` must come before any other TorchTitan import."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+
+
+class _Cpu:
+    """`torch.cpu`, with the calls that TorchTitan makes for its metrics. Memory and MFU mean nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.cpu, name)
+
+    def get_device_name(self, device: object = None) -> str:
+        return "cpu"
+
+    def get_device_properties(self, device: object = None) -> SimpleNamespace:
+        return SimpleNamespace(total_memory=psutil.virtual_memory().total)
+
+    def current_device(self) -> int:
+        return 0
+
+    def memory_stats(self, device: object = None) -> dict[str, int]:
+        return {}
+
+    def reset_peak_memory_stats(self) -> None:
+        pass
+
+    def empty_cache(self) -> None:
+        pass
+
+
+def use_cpu() -> None:
+    from torchtitan.tools import utils
+
+    utils.device_type, utils.device_module = "cpu", _Cpu()
+
+
+def adapt_config(config: Any) -> None:
+    from torchtitan.models.common.attention import FlexAttention, ScaledDotProductAttention, VarlenAttention
+
+    config.training.disable_cuda_graphs = True
+    config.parallelism.spmd_backend = "partial_dtensor"
+    # Neither has a backward pass on the CPU. Attention is then causal across documents, not within each.
+    for kind in (FlexAttention.Config, VarlenAttention.Config):
+        for _, _, parent, field in list(config.model_spec.model.traverse(kind)):
+            setattr(parent, field, ScaledDotProductAttention.Config())
+
+
+def adapt_model(model: torch.nn.Module) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)  # Gloo has no scaled sum.

@@ -1,0 +1,60 @@
+"""torchft 0.2.0: when a sync fails, DiLoCo rolls every survivor back a round, and LocalSGD skips the sync.
+
+Here they sync again among themselves. Both also tell the Manager how many steps a round has.
+"""
+
+from typing import Any
+
+import torch
+from torchft import local_sgd
+
+_RETRIES = 10
+_perform_sync = local_sgd._StreamingDiLoCoFragment.perform_sync
+
+
+def _local_sgd_sync(self: Any) -> None:
+    manager = self._manager
+    manager.steps_per_round = self._sync_every
+    for attempt in range(_RETRIES, -1, -1):
+        manager.will_retry = attempt > 0
+        manager.start_quorum()
+        self._perform_sync()
+        if manager.has_committed:
+            break
+    self._local_step = 0
+
+
+def _diloco_sync(self: Any) -> bool:
+    manager = self._manager
+    manager.steps_per_round = self._sync_every // self.fragments
+    parameters = list(self._model_fragment.parameters())
+    # Upstream overwrites these with the last synced ones before it knows whether the sync succeeded.
+    trained = [parameter.detach().clone() for parameter in parameters]
+    for attempt in range(_RETRIES, -1, -1):
+        manager.will_retry = attempt > 0
+        if _perform_sync(self) or not attempt:
+            break
+        with torch.no_grad():
+            for parameter, saved in zip(parameters, trained, strict=True):
+                parameter.copy_(saved)
+        round = manager.current_step()
+        manager.start_quorum()
+        if manager.current_step() != round:  # A peer did commit it, and we have healed from that peer.
+            fragment = self.siblings[manager.current_step() % self.fragments]
+            fragment.prepare_sync()
+            return _diloco_sync(fragment)
+        self.prepare_sync()
+    return bool(manager.has_committed)
+
+
+def apply() -> None:
+    enter = local_sgd.DiLoCo.__enter__
+
+    def enter_and_introduce(self: Any) -> Any:
+        for fragment in self._fragments:
+            fragment.siblings, fragment.fragments = self._fragments, len(self._fragments)
+        return enter(self)
+
+    local_sgd.DiLoCo.__enter__ = enter_and_introduce
+    local_sgd._StreamingDiLoCoFragment.perform_sync = _diloco_sync
+    local_sgd.LocalSGD.sync = _local_sgd_sync

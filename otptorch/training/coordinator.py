@@ -1,0 +1,77 @@
+"""What the parts of one running job share."""
+
+import secrets
+from typing import TYPE_CHECKING
+
+import trio
+
+from otptorch.journal.events import DrainStarted
+from otptorch.training.escalation import Escalation
+from otptorch.training.faults import Injector
+from otptorch.training.hangs import HangWatch
+from otptorch.training.incidents import Incidents
+from otptorch.training.messages import Drain
+from otptorch.training.roster import Roster
+from otptorch.training.settings import RankSettings
+from otptorch.training.workloads import Script
+from otptorch.tree.node import Context
+
+if TYPE_CHECKING:
+    from otptorch.training.job import TrainingJob
+
+# Once enough replicas are ready, how long the first quorum waits for the rest, to spare them a heal.
+_GATHER_SECONDS = 10.0
+
+
+class Coordinator:
+    def __init__(self, job: "TrainingJob", context: Context) -> None:
+        self.job = job
+        self.scripted = isinstance(job.workload, Script)
+        # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
+        self.plain = job.replicas is None
+        self.replicas = replicas = job.replicas or 1
+        self.roster = Roster(replicas, job.min_replicas, context.emit, scripted=self.scripted)
+        self.hangs = HangWatch(self.roster, job.timeouts, plain=self.plain)
+        self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
+        self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
+        self.incidents = Incidents(context.shared)
+        # When each replica last failed, for timing its recovery.
+        self.failed_at: dict[int, float] = {}
+        self._context = context
+        self._secret = secrets.token_bytes(32)
+        # Not under the job's own scope, because hangs must still be found while it drains.
+        self._scope = trio.CancelScope()
+        context.shared.spawn(self._watch)
+
+    async def _watch(self) -> None:
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.hangs.run)
+                if not self.plain:
+                    nursery.start_soon(self._gather)
+                if self.job.faults:
+                    nursery.start_soon(self.injector.follow, self.job.faults)
+
+    def close(self) -> None:
+        self._scope.cancel()
+
+    def settings(self, replica: int) -> RankSettings:
+        job = self.job
+        return RankSettings(replica, job.replicas, job.sync, job.timeouts, job.checkpoints, self._secret)
+
+    async def _gather(self) -> None:
+        while not self.roster.has_enough:
+            await trio.sleep(0.1)
+        await trio.sleep(_GATHER_SECONDS)
+        self.roster.open()
+
+    async def drain(self) -> None:
+        """End all replicas at once, before the ordered stop takes them one by one."""
+        self.roster.end(complete=False)
+        seats = list(self.roster.seats.values())
+        self._context.emit(DrainStarted(self.job.shutdown))
+        for seat in seats:
+            seat.tell(Drain(whole_job=True))
+            seat.group.context.scope.cancel()
+        for seat in seats:
+            await seat.group.context.ended.wait()

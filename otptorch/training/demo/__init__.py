@@ -1,0 +1,38 @@
+"""A small Llama that trains anywhere, on text that every Python has, with no download."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from otptorch.training.demo.corpus import prepare
+from otptorch.training.workloads import Titan
+
+
+def _config(folder: Path, outputs: Path, steps: int, seed: int, adjust: Callable[[Any], None] | None) -> Any:
+    from otptorch.training.demo.model import small_llama_config
+
+    config = small_llama_config(folder, outputs, steps, seed)
+    if adjust:
+        adjust(config)
+    return config
+
+
+def small_llama(
+    folder: str | os.PathLike[str],
+    *,
+    steps: int,
+    data: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    adjust: Callable[[Any], None] | None = None,
+) -> Titan:
+    """The demo's workload. Its corpus, tokenizer and outputs go under `folder`.
+
+    `data` is a text or JSON Lines file. `adjust` may change the TorchTitan config, in each rank.
+    """
+    Titan(_config)  # Says what to install, before the tokenizer needs it.
+    root = Path(folder).absolute()
+    return Titan(
+        partial(_config, prepare(root, Path(data) if data else None), root / "titan", steps, seed, adjust)
+    )

@@ -1,0 +1,85 @@
+"""A training job's `decide` functions: which failures another try cannot cure."""
+
+from dataclasses import dataclass
+
+import trio
+
+from otptorch.journal.causes import LostState, Raised
+from otptorch.training.roster import Roster
+from otptorch.tree import policy
+from otptorch.tree.exits import Exit
+
+# Exceptions of these kinds come from the code or its configuration, not from the host that it runs on.
+_MISTAKES = {
+    *("ArithmeticError", "AssertionError", "AttributeError", "ImportError", "IndentationError", "IndexError"),
+    *("KeyError", "ModuleNotFoundError", "NameError", "NotImplementedError", "SyntaxError", "TypeError"),
+    *("UnboundLocalError", "ValueError", "ZeroDivisionError"),
+}
+_LIGHTHOUSE_RESTARTS, _LIGHTHOUSE_WITHIN = 10, 10.0
+
+Answer = policy.Decision | policy.GiveUp | None
+
+
+@dataclass
+class Record:
+    """One replica's history, across its attempts and allocations."""
+
+    best_step: int = 0
+    # Commits past `best_step` in the current attempt. The first can be a peer's work, got by healing.
+    new_commits: int = 0
+    futile_attempts: int = 0
+    had_finished: bool = False
+
+    def committed(self, step: int) -> None:
+        self.new_commits += step > self.best_step
+        self.best_step = max(self.best_step, step)
+
+
+class Escalation:
+    def __init__(self, roster: Roster, replicas: int, max_restarts: int, *, plain: bool) -> None:
+        self.records = [Record() for _ in range(replicas)]
+        self._roster = roster
+        self._max_restarts = max_restarts
+        self._plain = plain
+        self._mistakes: set[tuple[str, str]] = set()
+        self._lighthouse_deaths: list[float] = []
+        self._fatal: policy.GiveUp | None = None
+
+    def in_replica(self, replica: int, exit: Exit) -> Answer:
+        record = self.records[replica]
+        if isinstance(exit.cause, LostState):
+            self._fatal = policy.GiveUp("the training state is lost")
+        elif record.had_finished and isinstance(exit.cause, Raised):
+            self._fatal = policy.GiveUp("the code after the training loop failed")
+        elif self._roster.is_ending:
+            return "stop"
+        elif not (self._plain or exit.spoils_allocation):
+            if record.new_commits > 1:
+                self._mistakes.clear()
+            record.futile_attempts = 0 if record.new_commits > 1 else record.futile_attempts + 1
+            if (attempts := record.futile_attempts) > max(self._max_restarts, 1):
+                record.futile_attempts = 0
+                return policy.GiveUp(
+                    f"{attempts} attempts in a row got no further than step {record.best_step}"
+                )
+        return self._fatal
+
+    def in_job(self, exit: Exit) -> Answer:
+        if exit.name == "lighthouse":
+            # Its restarts are not new allocations, so they have a count of their own.
+            self._lighthouse_deaths = [*self._lighthouse_deaths[-_LIGHTHOUSE_RESTARTS:], trio.current_time()]
+            deaths = policy.recent(self._lighthouse_deaths, _LIGHTHOUSE_WITHIN, trio.current_time())
+            too_many = deaths > _LIGHTHOUSE_RESTARTS
+            return policy.GiveUp("the Lighthouse keeps failing") if too_many else "restart_free"
+        if self._fatal or exit.reason != "gave_up":
+            return self._fatal
+        if self._plain:
+            return policy.GiveUp("its restarts are used up")
+        cause, record = exit.cause, self.records[int(exit.name.removeprefix("replica-"))]
+        if isinstance(cause, Raised) and cause.base in _MISTAKES and record.new_commits <= 1:
+            if (mistake := (cause.type, cause.message)) in self._mistakes:
+                return policy.GiveUp(
+                    f"the same {cause.type} on two allocations is a bug that no host will cure"
+                )
+            self._mistakes.add(mistake)
+        return "restart"

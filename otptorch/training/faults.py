@@ -1,0 +1,112 @@
+"""Injecting faults, on demand or on a seeded schedule."""
+
+import itertools
+import random
+import signal
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import trio
+
+from otptorch.journal.events import FaultInjected
+from otptorch.runtime import wire
+from otptorch.training.messages import Inject
+from otptorch.training.roster import Roster, Seat
+from otptorch.tree.checks import check_choice, check_count, check_seconds
+from otptorch.tree.exits import SpecError
+
+_SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
+# The rank does these to itself: see rank/sabotage.py.
+_FROM_WITHIN = ("exception", "exit", "oom", "abort", "hang", "hang-gil", "slow")
+KINDS = (*_SIGNALS, *_FROM_WITHIN, "lighthouse", "agent")
+
+
+@dataclass(frozen=True)
+class Faults:
+    """A fault `every` so many seconds, once `after_step` is committed, and at most `limit` of them.
+
+    `seed` fixes the sequence of kinds and targets. A fault waits until its target is training and, if the
+    job has several replicas, until another is too: it tests recovery, not the loss of every copy.
+    """
+
+    every: float
+    _: KW_ONLY
+    kinds: Sequence[str] = ("kill",)
+    seed: int = 0
+    after_step: int = 0
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_seconds("Faults", "every", self.every, zero=self.limit is not None)
+        check_count("Faults", "after_step", self.after_step, least=0)
+        check_count("Faults", "limit", self.limit or 0, least=0)
+        if isinstance(self.kinds, str) or not self.kinds:
+            raise SpecError(f"Faults: kinds is {self.kinds!r}. Use a list, such as ['kill', 'hang'].")
+        for kind in self.kinds:
+            check_choice("Faults", "kind", kind, KINDS)
+
+
+class Injector:
+    def __init__(self, roster: Roster, replicas: int, ranks: int, *, plain: bool) -> None:
+        self._roster = roster
+        self._replicas = replicas
+        self._ranks = ranks
+        self._plain = plain
+        # Attempts that have been dealt a fault which may not have taken effect yet.
+        self._doomed: set[Seat] = set()
+
+    def inject(self, kind: str, replica: int | None, rank: int) -> str:
+        """Returns the path of the target. Raises LookupError if there is no such process now."""
+        check_choice("inject", "kind", kind, KINDS)
+        if kind == "lighthouse":
+            member = self._roster.beacon.member
+        else:
+            seats = self._roster.seats
+            seat = seats.get(max(seats, default=0) if replica is None else replica)
+            member = seat.group.members[rank] if seat and 0 <= rank < len(seat.group.members) else None
+        if member is None or not (member.ready and member.alive):
+            target = "Lighthouse" if kind == "lighthouse" else f"rank {rank} of replica {replica}"
+            raise LookupError(
+                f"No {target} is running now. The job has replicas 0 to {self._replicas - 1}, "
+                f"each with ranks 0 to {self._ranks - 1}."
+            )
+        if kind in _FROM_WITHIN and not member.is_python:
+            raise LookupError(
+                f"{kind} needs a Python script. For a program, use {', '.join(_SIGNALS)} or agent."
+            )
+        member.emit(FaultInjected(kind))
+        if kind == "agent":
+            member.host.send(wire.Die())
+        elif kind in _FROM_WITHIN:
+            member.tell(Inject(kind))
+        else:
+            member.signal(_SIGNALS.get(kind, signal.SIGKILL))
+        return member.path
+
+    async def follow(self, faults: Faults) -> None:
+        chance = random.Random(faults.seed)
+        while self._roster.step < faults.after_step or not self._training():
+            await trio.sleep(0.02)
+        for _ in itertools.islice(itertools.count(), faults.limit):
+            kind = chance.choice(faults.kinds)
+            replica, rank = chance.randrange(self._replicas), chance.randrange(self._ranks)
+            await trio.sleep(faults.every)
+            while not self._try(kind, replica, rank):
+                await trio.sleep(0.02)
+
+    def _training(self) -> set[int]:
+        self._doomed &= set(self._roster.seats.values())
+        seats = self._roster.seats.values()
+        return {seat.replica for seat in seats if (seat.commits or self._plain) and seat not in self._doomed}
+
+    def _try(self, kind: str, replica: int, rank: int) -> bool:
+        training = self._training()
+        if self._roster.is_ending or replica not in training or len(training) < min(2, self._replicas):
+            return False
+        try:
+            self.inject(kind, replica, rank)
+        except LookupError:
+            return False
+        if kind not in ("abort", "slow", "lighthouse"):
+            self._doomed.add(self._roster.seats[replica])
+        return True

@@ -1,0 +1,142 @@
+"""Finding the rank that the others are waiting for."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import trio
+
+from otptorch.journal.causes import Hung
+from otptorch.runtime.member import Member
+from otptorch.training.messages import Pulse
+from otptorch.training.roster import Roster, Seat
+from otptorch.training.settings import Timeouts
+
+# A learned deadline is this many times the longest step seen, and at least the floor. A wrong guess
+# costs a job with replicas one heal, but a plain script all since its last checkpoint.
+_MARGIN = 10
+_FLOOR_WITH_REPLICAS, _FLOOR_PLAIN = 60.0, 300.0
+# A plain script marks no steps. Until it has moved this often, it gets this multiple of the deadline.
+_WARM_MOVES, _COLD_FACTOR = 3, 5
+
+
+@dataclass
+class Signs:
+    """What is known of one rank, on the watch's clock."""
+
+    heard: float
+    moved: float
+    pulse: Pulse = field(default_factory=Pulse)
+    moves: int = 0
+
+
+def ahead(ranks: Collection[Signs]) -> list[bool]:
+    """For each rank of a replica, whether it has begun a collective that another has not."""
+    least: dict[str, int] = {}
+    for signs in ranks:
+        for group, count in signs.pulse.collectives.items():
+            least[group] = min(count, least.get(group, count))
+    # A rank that has reported no group at all is behind in every one.
+    unheard = any(not signs.pulse.collectives and signs.moves == 0 for signs in ranks)
+    return [
+        any(count > (0 if unheard else least[group]) for group, count in signs.pulse.collectives.items())
+        for signs in ranks
+    ]
+
+
+class HangWatch:
+    def __init__(self, roster: Roster, timeouts: Timeouts, *, plain: bool) -> None:
+        self._roster = roster
+        self._timeouts = timeouts
+        self._plain = plain
+        # It only runs while we do, so a stall of the controller is not held against the ranks.
+        self._clock = 0.0
+        self._longest_step = 0.0
+        self._signs: dict[Member, Signs] = {}
+
+    @property
+    def deadline(self) -> float:
+        floor = _FLOOR_PLAIN if self._plain else _FLOOR_WITH_REPLICAS
+        return self._timeouts.hang or max(floor, _MARGIN * self._longest_step)
+
+    def hear(self, member: Member, pulse: Pulse) -> None:
+        signs = self._signs.setdefault(member, Signs(self._clock, self._clock))
+        before, signs.pulse, signs.heard = signs.pulse, pulse, self._clock
+        if pulse != before:
+            if self._is_warm(signs) and not before.waiting and before.allowance is None:
+                self._longest_step = max(self._longest_step, self._clock - signs.moved)
+            signs.moved = self._clock
+            signs.moves += pulse.collectives != before.collectives
+
+    def forget(self, members: Iterable[Member]) -> None:
+        for member in members:
+            self._signs.pop(member, None)
+
+    def _is_warm(self, signs: Signs) -> bool:
+        return signs.moves >= _WARM_MOVES if self._plain else signs.pulse.stepped
+
+    async def run(self) -> None:
+        tick = self._timeouts.pulse
+        while True:
+            before = trio.current_time()
+            await trio.sleep(tick)
+            self._clock += min(trio.current_time() - before, 2 * tick)
+            waits = [self._clock - signs.moved for signs in self._signs.values() if signs.pulse.waiting]
+            for seat in list(self._roster.seats.values()):
+                if not seat.has_left:
+                    await self._examine(seat, max(waits, default=0.0))
+
+    async def _examine(self, seat: Seat, others_waited: float) -> None:
+        ranks = {member: self._signs[member] for member in seat.group.members if member in self._signs}
+        now, deadline = self._clock, self.deadline
+        if all(now - signs.moved <= min(deadline, self._limit(signs, 0, 0)) for signs in ranks.values()):
+            return
+        is_ahead = dict(zip(ranks, ahead(ranks.values()), strict=True))
+        waited = max([others_waited, *(now - ranks[member].moved for member in ranks if is_ahead[member])])
+        begun = max((sum(signs.pulse.collectives.values()) for signs in ranks.values()), default=0)
+        silent = [member for member, signs in ranks.items() if now - signs.heard > deadline / 2]
+        for member in silent:
+            if now - ranks[member].heard > deadline and (await member.inspect(stack=False)).frozen:
+                await self._convict(seat, member, now - ranks[member].moved, frozen=True)
+                return
+        free = [member for member in ranks if not (is_ahead[member] or ranks[member].pulse.waiting)]
+        if not free and all(
+            is_ahead.values()
+        ):  # Each waits for another: they have called different collectives.
+            free = list(ranks)
+        # A silent rank's last word is stale, so what it said about waiting is no excuse.
+        for member in [*silent, *free]:
+            if (stalled := now - ranks[member].moved) > self._limit(ranks[member], waited, begun):
+                await self._convict(seat, member, stalled, frozen=False)
+                return
+
+    def _limit(self, signs: Signs, waited: float, begun: int) -> float:
+        """How long this rank may stand still, given how long others have been waiting."""
+        deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
+        if signs.pulse.allowance is not None:
+            return max(signs.pulse.allowance, deadline)
+        if not self._plain:
+            is_evident = self._timeouts.hang or waited > deadline
+            return deadline if signs.pulse.stepped and is_evident else startup
+        if self._is_warm(signs) and self._timeouts.hang and signs.pulse.collectives:
+            return deadline
+        # Until one collective has completed, a rank may be fetching data while the rest wait at a barrier.
+        patience = startup if begun < 2 else deadline if self._is_warm(signs) else _COLD_FACTOR * deadline
+        return deadline if waited > min(patience, startup) else math.inf
+
+    async def _convict(self, seat: Seat, culprit: Member, seconds: float, *, frozen: bool) -> None:
+        stacks: dict[str, str] = {}
+
+        async def take(member: Member) -> None:
+            stacks[member.path] = (await member.inspect(stack=True)).stack
+
+        async with trio.open_nursery() as nursery:
+            for member in [*seat.group.members, *self._others(seat)]:
+                nursery.start_soon(take, member)
+        if culprit in self._signs:
+            seat.group.stacks = stacks
+            seat.group.fail(culprit, Hung(round(seconds, 2), stacks[culprit.path], frozen))
+
+    def _others(self, seat: Seat) -> list[Member]:
+        """Other replicas' ranks, as many as keep an incident a readable size."""
+        return [member for member in self._signs if member not in seat.group.members][:64]

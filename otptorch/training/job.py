@@ -1,0 +1,217 @@
+"""A training job: settings, and the ordinary tree that they make."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+
+from otptorch.cluster import Allocator, Local
+from otptorch.journal.events import JobFinished, Status
+from otptorch.runtime.group import Store
+from otptorch.runtime.process import ProcessChild
+from otptorch.runtime.program import Program, check_env, check_preload
+from otptorch.training.coordinator import Coordinator
+from otptorch.training.faults import Faults
+from otptorch.training.lighthouse import Lighthouse
+from otptorch.training.programs import program_for
+from otptorch.training.settings import Checkpoints, EveryStep, Sync, Timeouts
+from otptorch.training.trainers import Trainers
+from otptorch.training.workloads import Script, Titan, Workload
+from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.child import Child, Restart
+from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.node import Context, Handle, Node, Shared
+from otptorch.tree.supervisor import Supervisor, SupervisorHandle
+from otptorch.tree.worker import check_call, is_async
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ReplicaSupervisor(Supervisor):
+    replica: int
+
+    @property
+    def labels(self) -> Mapping[str, int]:
+        return {"replica": self.replica}
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingJob(ProcessChild):
+    """Replicas that train one model together, and carry on when one of them fails.
+
+    A replica restarts in place up to `max_restarts` times in `within` seconds, and then gets a new
+    allocation. After `max_reallocations` of those, the job gives up. `shutdown` bounds a drain.
+    `replicas=None` runs a Script as torchrun would, without TorchFT. `preload=[]` turns forking off.
+    """
+
+    workload: Workload
+    _: KW_ONLY
+    replicas: int | None = 1
+    hosts_per_replica: int = 1
+    procs_per_host: int = 1
+    min_replicas: int = 1
+    sync: Sync = field(default_factory=EveryStep)
+    max_restarts: int = 3
+    within: float = 600.0
+    max_reallocations: int = 8
+    on: Allocator = field(default_factory=Local)
+    checkpoints: Checkpoints | None = None
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    faults: Faults | None = None
+    preload: Sequence[str] | None = None
+    env: Mapping[str, str] | None = None
+    master_addr: str | None = None
+    master_port: int = 0
+    restart: Restart = "transient"
+    shutdown: float = 120.0
+    program: Program = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_numbers()
+        self._check_parts()
+        env = check_env(self.label, self.env)
+        # As torchrun does: ranks that each start a thread for every core only slow each other down.
+        shares_host = self.procs_per_host > 1 or (
+            isinstance(self.on, Local) and self.ranks * (self.replicas or 1) > 1
+        )
+        if shares_host and "OMP_NUM_THREADS" not in os.environ:
+            env.setdefault("OMP_NUM_THREADS", "1")
+        preload = None if self.preload is None else check_preload(self.label, self.preload)
+        torchft = self.replicas is not None
+        self._set(program=program_for(self.label, self.workload, torchft=torchft, preload=preload, env=env))
+
+    def _check_numbers(self) -> None:
+        replicas = 1 if self.replicas is None else self.replicas
+        check_count(self.label, "replicas", replicas, least=1)
+        for name in ("hosts_per_replica", "procs_per_host", "min_replicas"):
+            check_count(self.label, name, getattr(self, name), least=1)
+        for name in ("max_restarts", "max_reallocations", "master_port"):
+            check_count(self.label, name, getattr(self, name), least=0)
+        check_seconds(self.label, "within", self.within)
+        if self.shutdown == math.inf:
+            raise SpecError(f"{self.label}: shutdown is infinite. Use a long time, such as 86400.")
+        if self.min_replicas > replicas:
+            raise SpecError(
+                f"{self.label}: min_replicas is {self.min_replicas} but replicas is {replicas}, so it could "
+                "never train. Lower min_replicas, or add replicas."
+            )
+        if self.master_port > 65535 or (self.master_port and replicas > 1):
+            raise SpecError(
+                f"{self.label}: master_port must be below 65536, and is for a job of one replica, since "
+                "each has its own store. Leave it out to get a free port."
+            )
+
+    def _check_parts(self) -> None:
+        examples = {
+            "sync": (Sync, "DiLoCo(every=20), LocalSGD(every=20) or EveryStep()"),
+            "on": (Allocator, "an allocator, such as Local()"),
+            "checkpoints": (Checkpoints | None, "Checkpoints('ckpt', every=500)"),
+            "timeouts": (Timeouts, "Timeouts(hang=60)"),
+            "faults": (Faults | None, "Faults(every=60)"),
+        }
+        for name, (kind, example) in examples.items():
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+                raise SpecError(f"{self.label}: {name} is {getattr(self, name)!r}. Use {example}.")
+        match self.workload:
+            case Script() if self.checkpoints or self.sync != EveryStep():
+                raise SpecError(
+                    f"{self.label}: a Script does its own syncing and saving. Leave out sync and checkpoints, "
+                    "or pass a function of a Replica in its place."
+                )
+            case Script(kind="program") if self.replicas is not None:
+                raise SpecError(
+                    f"{self.label}: replicas need otptorch inside each rank, which a program does not have. "
+                    "Name the Python script itself."
+                )
+            case Script():
+                pass
+            case _ if self.replicas is None:
+                raise SpecError(f"{self.label}: only a Script can run without replicas. Use replicas=1.")
+            case Titan():
+                pass
+            case function if callable(function) and not is_async(function):
+                check_call(self.label, function, ("replica",))
+            case other:
+                raise SpecError(
+                    f"{self.label}: cannot train {other!r}. Use Titan(config), Script('train.py'), "
+                    "or a plain function that takes a Replica."
+                )
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts_per_replica * self.procs_per_host
+
+    @property
+    def store(self) -> Store:
+        return Store(self.master_addr, self.master_port)
+
+    def _tree(self, coordinator: Coordinator) -> Supervisor:
+        gpus = self.procs_per_host if self.on.gpus is None else self.on.gpus
+
+        def replica(number: int) -> Child:
+            trainers = Trainers(
+                "trainers",
+                coordinator,
+                number,
+                restart="transient",
+                significant=True,
+                shutdown=self.shutdown,
+                start_timeout=self.timeouts.startup,
+            )
+            return _ReplicaSupervisor(
+                f"replica-{number}",
+                [trainers],
+                replica=number,
+                on=replace(self.on, hosts=self.hosts_per_replica, gpus=gpus),
+                max_restarts=self.max_restarts,
+                within=self.within,
+                decide=partial(coordinator.escalation.in_replica, number),
+                auto_shutdown="any_significant",
+                restart="transient",
+                significant=True,
+            )
+
+        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", coordinator.roster.beacon)]
+        return Supervisor(
+            self.name,
+            [*lighthouse, *map(replica, range(coordinator.replicas))],
+            max_restarts=self.max_reallocations,
+            within=math.inf,
+            decide=coordinator.escalation.in_job,
+            auto_shutdown="all_significant",
+        )
+
+    def make_handle(self, node: Node) -> Handle:
+        return JobHandle(node)
+
+    async def run(self, context: Context) -> Exit:
+        live = context.shared.service(_Live)
+        coordinator = live[context.path] = Coordinator(self, context)
+        try:
+            return await self._tree(coordinator).run(context, coordinator.drain)
+        finally:
+            live.pop(context.path).close()
+            for replica in context.node.children.values():  # The job's own exit answers for them.
+                context.shared.abandoned.pop(replica.path, None)
+            context.emit(JobFinished(_status(context, coordinator), coordinator.roster.step))
+
+
+def _status(context: Context, coordinator: Coordinator) -> Status:
+    if context.outcome and context.outcome.failed:
+        return "gave_up"
+    return "finished" if coordinator.roster.is_complete else "stopped"
+
+
+class _Live(dict[str, Coordinator]):
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+
+
+class JobHandle(SupervisorHandle):
+    def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
+        """Inject a fault now, by default into the last replica. Returns the target's path."""
+        coordinator = self._node.shared.service(_Live).get(self.path)
+        if coordinator is None:
+            raise LookupError(f"{self.path} is not running.")
+        return coordinator.injector.inject(kind, replica, rank)

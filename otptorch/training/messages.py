@@ -1,0 +1,105 @@
+"""What ranks and the controller say to each other. Ranks also send journal events as they are."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Joining:
+    """This rank is ready to train. `id` is its replica's name at the Lighthouse."""
+
+    id: str
+    min_replicas: int
+
+
+@dataclass(frozen=True)
+class Admitted:
+    pass
+
+
+@dataclass(frozen=True)
+class Ratify:
+    """The Lighthouse has proposed a new quorum. May it go ahead?"""
+
+    quorum_id: int
+    ids: tuple[str, ...]
+    max_step: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """With no epoch, ask the Lighthouse again. Epochs number the job's quorums across Lighthouses."""
+
+    epoch: int | None = None
+    replicas: tuple[int, ...] = ()
+    committed_step: int = 0
+
+
+@dataclass(frozen=True)
+class Broken:
+    """A sync failed on this rank. `own` if no peer can be the reason."""
+
+    epoch: int
+    error: str
+    own: bool
+
+
+@dataclass(frozen=True)
+class Dissolve:
+    """Nothing more will succeed in this epoch: stop waiting for its members."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Discarded:
+    """A script threw these steps away because their sync failed."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class Healed:
+    donor: int
+    step: int
+    bytes: int
+    phases: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Left:
+    """This rank will ask for no more quorums. `done` if that is because training is complete."""
+
+    done: bool
+
+
+@dataclass(frozen=True)
+class Warned:
+    """This rank was sent SIGTERM or SIGUSR1."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """End after the next sync: the whole job, or this replica alone."""
+
+    whole_job: bool
+
+
+@dataclass(frozen=True)
+class Inject:
+    kind: str
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Sent on a timer by a thread of the rank, so silence means a held GIL or a frozen process."""
+
+    progress: int = 0
+    # How many collectives it has begun in each torch.distributed group.
+    collectives: dict[str, int] = field(default_factory=dict)
+    # Whether it is waiting for other replicas.
+    waiting: bool = False
+    # Whether it has finished a step of its own, which ends its start-up.
+    stepped: bool = False
+    # Inside a slow section, the seconds allowed for it.
+    allowance: float | None = None
+    unsynced_steps: int = 0

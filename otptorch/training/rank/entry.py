@@ -1,0 +1,38 @@
+"""Where every rank begins. It imports no torch itself, since a cold script must be the first to."""
+
+import importlib
+from functools import partial
+from typing import Any
+
+from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
+from otptorch.training.compat.imports import when_imported
+from otptorch.training.rank import sabotage
+from otptorch.training.rank.script import run_script
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import RankSettings
+from otptorch.training.workloads import Script, Titan, Workload
+
+
+def _load(module: str) -> Any:
+    return importlib.import_module(f"otptorch.training.{module}")
+
+
+def run_rank(workload: Workload) -> None:
+    link = current_link()
+    sabotage.listen(link)
+    link.send(Ready())
+    settings = link.expect(RankSettings, timeout=ORDER_SECONDS)
+    vitals.start(link, settings.timeouts)
+    when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
+    try:
+        match workload:
+            case Script():
+                if settings.replicas:
+                    when_imported("torchft", lambda: _load("rank.scripted").take_over(settings))
+                run_script(workload)
+            case Titan(config):
+                _load("rank.replica").run(partial(_load("rank.titan").train, config), settings)
+            case function:
+                _load("rank.replica").run(function, settings)
+    finally:
+        vitals.exiting()

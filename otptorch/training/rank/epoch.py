@@ -1,0 +1,42 @@
+"""One ratified quorum, as a rank sees it: everything that waits on a peer is tied to it."""
+
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+
+class Dissolved(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("the quorum was dissolved")
+
+
+def cut(sock: socket.socket) -> None:
+    """Wake whoever is blocked on this connection, at both ends. Closing it would not."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+class Epoch:
+    def __init__(self, number: int, replicas: Sequence[int] = (), committed_step: int = 0) -> None:
+        self.number = number
+        # Replica numbers, in the order of TorchFT's replica ranks.
+        self.replicas = replicas
+        # How far the job had come when this quorum formed.
+        self.committed_step = committed_step
+        self.is_dissolved = False
+        self._lock = threading.RLock()
+        self._actions: list[Callable[[], None]] = []
+
+    def on_dissolve(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self.is_dissolved:
+                action()
+            else:
+                self._actions.append(action)
+
+    def dissolve(self) -> None:
+        with self._lock:
+            self.is_dissolved = True
+            while self._actions:
+                self._actions.pop()()

@@ -1,0 +1,327 @@
+"""The protocol of a replica: join, step, sync, save, end.
+
+Heals are applied only at a boundary, the moment between two steps, when the loop's own code has finished
+with the state. Every sync has the same shape, whatever each replica came to it for, so a joiner can walk
+into any of them.
+"""
+
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchft
+
+from otptorch.journal.causes import LostState
+from otptorch.journal.events import CheckpointRestored, StepCommitted, StepSkipped
+from otptorch.runtime.link import Failed, current_link
+from otptorch.training import messages
+from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, algorithm_for
+from otptorch.training.rank.checkpoints import Checkpointer
+from otptorch.training.rank.data import Cursor
+from otptorch.training.rank.exchange import Exchange, Row, is_finite
+from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
+from otptorch.training.rank.state import Position, State
+from otptorch.training.rank.tensors import local
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import RankSettings
+
+
+class Orders:
+    """Requests to end early. They arrive at any time, and take effect at the next sync."""
+
+    def __init__(self) -> None:
+        self.leave = self.stop = False
+        link, pid = current_link(), os.getpid()
+        link.on(messages.Drain, self._drain)
+
+        def warned(signum: int, frame: object) -> None:
+            if os.getpid() != pid:  # A fork of the user's, such as a pool's worker being terminated.
+                signal.signal(signum, signal.SIG_DFL)
+                signal.raise_signal(signum)
+            link.send(messages.Warned())
+
+        for signum in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(signum, warned)
+
+    def _drain(self, order: messages.Drain) -> None:
+        self.stop |= order.whole_job
+        self.leave |= not order.whole_job
+
+
+class _Manager(Manager):
+    def step_of(self, state: Any) -> int | None:
+        progress = state["user"]["default"]["progress"]
+        return None if progress["is_fresh"] else int(progress["step"])
+
+
+class Rounds:
+    def __init__(self, settings: RankSettings, orders: Orders, state: State, optimizer: Any) -> None:
+        self.state = state
+        self.cursor: Cursor | None = None
+        # What the founder does when there is no checkpoint, and what the writer does after the last step.
+        self.initialise: Callable[[], None] = lambda: None
+        self.export: Callable[[], None] = lambda: None
+        self.is_over = False
+        self._settings = settings
+        self._orders = orders
+        self._optimizer = optimizer
+        self._link = current_link()
+        self._algorithm = algorithm_for(settings.sync, state.trained)
+        if isinstance(self._algorithm, OuterOptimizer):
+            state.stateful["outer optimizer"] = self._algorithm
+        self._each_step = isinstance(self._algorithm, Gradients)
+        self._ranks = dist.new_group(backend="gloo") if self._link.identity.size > 1 else None
+        self._checkpointer = Checkpointer(settings, state) if settings.checkpoints else None
+        device = local(state.trained[0]).device
+        group = torchft.ProcessGroupNCCL() if device.type == "cuda" else torchft.ProcessGroupGloo()
+        _Manager.settings = settings
+        self._manager = _Manager(
+            group,
+            self._receive,
+            state.export,
+            1,
+            False,
+            replica_id=f"replica_{settings.replica}",
+            init_sync=False,
+        )
+        self._exchange = Exchange(self._manager, device, settings.replica, settings.replicas or 1)
+        self._arrived: dict[str, Any] | None = None
+        self._has_joined = self._has_quorum = self.is_mid_step = self._is_idle = False
+        self._synced: dict[int, Row] | None = None  # The last sync, until a boundary has acted on it.
+        self._writer = -1
+        self._is_sound: bool | None = None  # Of this step's gradients, once they have been looked at.
+        self._local_steps = self._non_finite = 0
+        self._losses: list[float] = []
+
+    def vote(self, *numbers: float) -> list[float]:
+        """Sums over this replica's ranks, so that all of them act alike."""
+        if self._ranks is None:
+            return list(numbers)
+        dist.all_reduce(tally := torch.tensor(numbers, dtype=torch.float64, device="cpu"), group=self._ranks)
+        return tally.tolist()
+
+    def boundary(self, total: int | None) -> bool:
+        """Call it between steps. True if there is another step to take; if not, training is over."""
+        if self.is_mid_step:  # No step since the last call: gradients are being accumulated.
+            return True
+        if not self._has_joined:
+            self._join()
+        while not self.is_over:
+            self._adopt()
+            if self._synced:
+                self._after_sync(self._synced)
+            progress = self.state.progress
+            if progress.ending or (total is not None and progress.step >= total):
+                self.finish()
+            elif self._each_step and not self._has_quorum:
+                self._quorum()
+            elif not self._each_step and (self._is_idle or self._local_steps >= self._settings.sync.every):
+                self._sync(contribute=self._local_steps > 0)
+            else:
+                self.is_mid_step = True
+                return True
+        return False
+
+    def check(self, loss: torch.Tensor | float | None) -> None:
+        """Look at this step's gradients, once, and with EveryStep replace them by the replicas' mean."""
+        if loss is not None:
+            loss = float(local(loss) if isinstance(loss, torch.Tensor) else loss)
+        if self._is_sound is not None:
+            self._losses += [loss] if loss is not None and not self._losses else []
+            return
+        gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
+        is_bad = not is_finite([*gradients, torch.tensor(loss or 0.0)])
+        bad, total, count = self.vote(is_bad, loss or 0.0, loss is not None)
+        self._is_sound, self._non_finite = not bad, self._non_finite + 1 if bad else 0
+        if bad:
+            self._tell(StepSkipped(self.state.progress.step + 1, "the loss or the gradients are not finite"))
+            if self._non_finite >= NON_FINITE_LIMIT:
+                raise NonFinite
+        elif count:
+            self._losses.append(total / count)
+        if self._each_step:
+            self._is_sound = self._sync(contribute=not bad)
+
+    def step(self, loss: torch.Tensor | float | None) -> bool:
+        self.check(loss)
+        is_taken, self._is_sound, self.is_mid_step = bool(self._is_sound), None, False
+        if is_taken:
+            self._optimizer.step()
+        vitals.step(unsynced=not self._each_step)
+        if not self._each_step:
+            self.state.progress.step += 1
+            self._local_steps += 1
+        elif self._synced and not self._arrived and not any(row.finishes for row in self._synced.values()):
+            self.state.progress.step += 1
+            if is_taken:
+                self._announce()
+        return is_taken
+
+    def finish(self) -> None:
+        """Agree with the others to end, see the last save through, and leave together."""
+        if not self._has_joined:
+            self._join()
+        self._adopt()
+        while not self.state.progress.ending:
+            self._sync(contribute=self._local_steps > 0, finishes=True)
+            self._adopt()
+        # These syncs move nothing. They let stragglers heal, and replace a writer that has died.
+        while True:
+            if has_saved := self._writer == self._settings.replica:
+                self._save_last()
+            self._sync(contribute=False, has_saved=has_saved)
+            self._adopt()
+            if self._synced and any(row.has_saved for row in self._synced.values()):
+                break
+        self._leave(done=self.state.progress.ending == "finished")
+
+    def _receive(self, state: dict[str, Any]) -> None:
+        self._arrived = state
+
+    def _adopt(self) -> None:
+        if self._arrived:
+            self.state.load(self._arrived)
+            self._arrived, self._synced, self._writer = None, None, -1
+            self._local_steps, self._losses, self._is_idle = 0, [], True
+
+    def _quorum(self) -> None:
+        self._manager.start_quorum()
+        self._has_quorum = True
+
+    def _commit(self) -> bool:
+        self._has_quorum = False
+        return self._manager.should_commit()
+
+    def _join(self) -> None:
+        """Get a state: from a peer if one has any. If none has, the lowest replica founds it."""
+        while not self._manager.current_step():
+            self._quorum()
+            if not self._arrived:
+                is_founding = self._commit() and not self._manager.quorum.max_step
+                is_founder = is_founding and self._settings.replica == min(self._manager.epoch.replicas)
+                if is_founder:
+                    self._found()
+                # To TorchFT, step 0 means no state: the others will now heal from the founder.
+                self._manager.load_state_dict({"step": int(is_founder), "batches_committed": 0})
+        self._has_joined = self._is_idle = True
+
+    def _found(self) -> None:
+        committed = self._manager.epoch.committed_step
+        with vitals.slow(None):
+            if self._checkpointer and self._checkpointer.restore():
+                step = self.state.progress.step
+                self._tell(CheckpointRestored(step, max(0, committed - step)))
+            elif committed:
+                self._link.send(Failed(LostState(committed)))
+                raise SystemExit(1)
+            else:
+                self.initialise()
+                if isinstance(self._algorithm, OuterOptimizer):
+                    self._algorithm.reset()
+
+    def _sync(self, *, contribute: bool, finishes: bool = False, has_saved: bool = False) -> bool:
+        """Sync until it is committed, or until we learn that we are behind. True if a mean was applied."""
+        offered = self._algorithm.offer() if contribute else None
+        is_bad = bool(offered and not self._each_step and not is_finite(offered))
+        bad, leaves, stops = map(bool, self.vote(is_bad, self._orders.leave, self._orders.stop))
+        batches, snapshot = self.cursor.position() if self.cursor else (-1, b"")
+        ours = Row(self.state.progress.step, contribute and not bad, leaves, stops, finishes, has_saved)
+        ours = replace(ours, batches=batches, snapshot_bytes=len(snapshot))
+        self._synced = None
+        while True:
+            if not self._has_quorum:
+                self._quorum()
+            if self._arrived:
+                return False
+            rows = self._exchange.rows(ours)
+            snapshots = self._exchange.snapshots(rows, snapshot)
+            contributors = [replica for replica, row in rows.items() if row.contributes]
+            # A replica that has run out of data cannot take this step, so nobody may.
+            is_void = self._each_step and any(row.finishes for row in rows.values())
+            mean = buffers = None
+            if contributors and not is_void:
+                offered = offered or self._algorithm.offer()
+                mean = self._exchange.mean(
+                    offered, contribute=bool(ours.contributes), contributors=len(contributors)
+                )
+                buffers = self._exchange.broadcast(self.state.buffers, contributors[0])
+            if self._commit():
+                break
+        self._agree(rows, {} if is_void else rows, snapshots)
+        if mean is not None and buffers is not None:
+            self._algorithm.apply(mean)
+            for buffer, theirs in zip(self.state.buffers, buffers, strict=True):
+                buffer.copy_(theirs)
+            self.state.progress.round += 1
+            self.state.progress.is_fresh = False
+            if not self._each_step:
+                self._announce()
+        return mean is not None
+
+    def _agree(self, rows: dict[int, Row], readers: dict[int, Row], snapshots: dict[int, bytes]) -> None:
+        """Every replica draws the same conclusions from a committed sync."""
+        progress = self.state.progress
+        progress.step = max(row.step for row in rows.values())
+        for replica, row in readers.items():
+            if row.batches >= 0 and not progress.ending:
+                earlier = progress.positions.get(replica, Position()).snapshot
+                progress.positions[replica] = Position(row.batches, snapshots.get(replica, earlier))
+        if self.cursor and self._settings.replica in snapshots:
+            self.cursor.published()
+        if any(row.finishes or row.stops for row in rows.values()) and not progress.ending:
+            progress.ending = "finished" if any(row.finishes for row in rows.values()) else "stopped"
+        self._writer = min(
+            rows, key=lambda replica: (rows[replica].leaves, not rows[replica].contributes, replica)
+        )
+        self._synced, self._local_steps, self._is_idle = rows, 0, False
+
+    def _announce(self) -> None:
+        progress, losses, self._losses = self.state.progress, self._losses, []
+        position = progress.positions.get(self._settings.replica)
+        loss = sum(losses) / len(losses) if losses else None
+        self._tell(StepCommitted(progress.step, progress.round, loss, position.batches if position else None))
+        vitals.unsynced_steps = 0
+
+    def _after_sync(self, rows: dict[int, Row]) -> None:
+        progress, self._synced = self.state.progress, None
+        if progress.ending:
+            return
+        if self._checkpointer and progress.step > progress.saved_step:
+            every = self._checkpointer.every
+            if progress.step // every > progress.saved_step // every or any(
+                row.leaves for row in rows.values()
+            ):
+                progress.saved_step = progress.step
+                if self._writer == self._settings.replica:
+                    self._checkpointer.save()
+        if rows[self._settings.replica].leaves:
+            self._leave(done=False)
+
+    def _save_last(self) -> None:
+        with vitals.slow(None):
+            if self._checkpointer and self.state.progress.step:
+                self._checkpointer.wait()
+                self._checkpointer.save()
+                self._checkpointer.wait()
+            if self.state.progress.ending == "finished":
+                self.export()
+
+    def _leave(self, *, done: bool) -> None:
+        self.is_over = True
+        if self.cursor and done:
+            self._tell(
+                self.cursor.report(self.state.progress.positions.get(self._settings.replica, Position()))
+            )
+        self._manager.leave(done=done)
+        if self._checkpointer:
+            self._checkpointer.wait()
+        if not done:
+            raise SystemExit(0)  # The code after the loop is for a model that has finished training.
+
+    def _tell(self, event: object) -> None:
+        if self._link.identity.rank == 0:
+            self._link.send(event)

@@ -1,0 +1,81 @@
+"""The faults that a rank does to itself when told. Each is the real thing, on the main thread."""
+
+import itertools
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from otptorch.runtime.link import Link
+from otptorch.training.messages import Inject
+from otptorch.training.rank.epoch import cut
+from otptorch.training.rank.vitals import vitals
+
+_SIGNAL = signal.SIGRTMIN + 8
+_SLOW_SECONDS, _SLOW_PAUSE = 5.0, 0.2
+
+
+class InjectedFault(BaseException):
+    """Not an Exception, so that no library on the way up swallows it."""
+
+
+def _raise() -> None:
+    raise InjectedFault("this exception was injected on purpose")
+
+
+def _exhaust_memory() -> None:
+    """Within a limit of our own, so that the host's other processes are safe."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (128 << 20), limits[1]))
+    try:
+        bytearray(1 << 30)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def _cut_connections() -> None:
+    for connection in psutil.Process().net_connections("tcp"):
+        with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
+            if connection.raddr:
+                cut(sock)
+
+
+# The Manager replaces "abort" with one that aborts the collectives between replicas alone.
+ACTIONS: dict[str, Callable[[], object]] = {
+    "exception": _raise,
+    "exit": lambda: os._exit(3),
+    "oom": _exhaust_memory,
+    "abort": _cut_connections,
+    "hang": lambda: threading.Event().wait(),
+    "hang-gil": lambda: sum(itertools.repeat(0)),
+    "slow": lambda: time.sleep(_SLOW_PAUSE),
+}
+
+
+def listen(link: Link) -> None:
+    due: list[str] = []
+
+    def strike(signum: int, frame: object) -> None:
+        # A hang inside a wait for other replicas would be their fault, not ours.
+        if due and not vitals.is_waiting:
+            ACTIONS[due.pop()]()
+
+    def deliver(kind: str) -> None:
+        until = time.monotonic() + (_SLOW_SECONDS if kind == "slow" else 0)
+        while True:
+            due.append(kind)
+            while due:
+                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+                time.sleep(0.002)
+            if time.monotonic() >= until:
+                return
+            time.sleep(_SLOW_PAUSE * 1.25)
+
+    signal.signal(_SIGNAL, strike)
+    link.on(Inject, lambda order: threading.Thread(target=deliver, args=[order.kind], daemon=True).start())

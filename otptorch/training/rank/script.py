@@ -1,0 +1,33 @@
+"""Running a script in this process as `python script.py` would in a new one."""
+
+import builtins
+import importlib.machinery
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from otptorch.training.workloads import Script
+
+
+def run_script(script: Script) -> None:
+    # A real __main__ that stays in place: pickle, multiprocessing and atexit handlers all look for it.
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = [script.target, *script.args]
+    sys.orig_argv = [sys.executable, *(["-m"] if script.kind == "module" else []), *sys.argv]
+    path = Path(script.target).absolute()
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if script.kind == "module":
+        sys.path[0] = str(Path.cwd())
+        run_module(script.target)
+    elif path.is_dir() or path.suffix in (".zip", ".pyz"):
+        sys.path[0] = str(path)
+        run_module("__main__", alter_argv=False)
+    else:
+        sys.path[0] = str(path.resolve().parent)
+        main.__file__, main.__loader__ = (
+            str(path),
+            importlib.machinery.SourceFileLoader("__main__", str(path)),
+        )
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))

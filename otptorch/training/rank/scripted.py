@@ -1,0 +1,85 @@
+"""Giving an unchanged TorchFT script our Manager, and reporting its progress."""
+
+from typing import Any
+
+import torch
+import torchft
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from otptorch.journal.events import StepCommitted, StepSkipped
+from otptorch.training import messages
+from otptorch.training.compat import torchft_ddp, torchft_rounds
+from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite, PeerError
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import RankSettings
+
+
+class ScriptManager(Manager):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Set by TorchFT's DiLoCo and LocalSGD: see compat/torchft_rounds.py.
+        self.steps_per_round = 1
+        self.will_retry = False
+        # For each allreduce of this step: the sum of what we put in, and the tensor that gets the result.
+        self._reduced: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._non_finite = 0
+
+    def step_of(self, state: Any) -> int:
+        return int(self.quorum.max_step) * self.steps_per_round
+
+    def start_quorum(self, *args: Any, **kwargs: Any) -> None:
+        self._reduced.clear()
+        super().start_quorum(*args, **kwargs)
+        if self._group_world_size > 1:
+            self.wait_quorum()  # Exporting state on TorchFT's thread would race FSDP's forward pass.
+
+    def allreduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if tensor.is_floating_point():
+            self._reduced.append((tensor.detach().sum(dtype=torch.float32), tensor))
+        return super().allreduce(tensor, *args, **kwargs)
+
+    def should_commit(self, timeout: object = None) -> bool:
+        self._refuse_non_finite()
+        committed = super().should_commit()
+        if committed:
+            vitals.unsynced_steps = 0
+        if self._group_rank == 0 and committed:
+            self.link.send(StepCommitted(self._step * self.steps_per_round, self._step))
+        elif self._group_rank == 0 and not self.will_retry:
+            self.link.send(messages.Discarded(self.steps_per_round))
+        vitals.stepped |= committed
+        return committed
+
+    def _refuse_non_finite(self) -> None:
+        reduced, self._reduced = self._reduced, []
+        if not reduced or self.errored():
+            return
+        with vitals.waiting():  # On a GPU, this is where the host meets the allreduce.
+            if all(result.detach().sum(dtype=torch.float32).isfinite() for _, result in reduced):
+                self._non_finite = 0
+                return
+        if all(ours.isfinite() for ours, _ in reduced) or not self.is_participating():
+            self.report_error(PeerError("a peer's gradients are not finite"))
+            return
+        self._non_finite += 1
+        if self._non_finite >= NON_FINITE_LIMIT:
+            raise NonFinite
+        self.link.send(StepSkipped((self._step + 1) * self.steps_per_round, "the gradients are not finite"))
+        self.report_error(PeerError("our gradients are not finite"))
+
+    def shutdown(self, wait: bool = True) -> None:
+        self.leave(done=False)
+        super().shutdown(wait)
+
+
+def _count_step(*_: object) -> None:
+    vitals.progress += 1
+
+
+def take_over(settings: RankSettings) -> None:
+    Manager.settings = settings
+    torchft.Manager = torchft.manager.Manager = ScriptManager
+    torchft_ddp.apply()
+    torchft_rounds.apply()
+    # Between syncs, optimizer steps are the only sign of life.
+    register_optimizer_step_post_hook(_count_step)

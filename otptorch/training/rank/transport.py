@@ -1,0 +1,165 @@
+"""The healing transport: state goes from a donor's rank straight to the joiner's rank of the same number.
+
+Both ends prove that they hold the job's secret before anything is unpickled. Tensors travel as raw bytes,
+and a closing count shows that all of them arrived. The donor serves only while its quorum waits for the
+heal, so the state cannot change under it.
+"""
+
+import hmac
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torchft.checkpointing import CheckpointTransport
+
+from otptorch.runtime.store import listen
+from otptorch.training.rank.epoch import Dissolved, Epoch, cut
+from otptorch.training.rank.tensors import TensorSpec, empty, flatten, raw_bytes, unflatten
+
+_SIZE = struct.Struct("!Q")
+_NONCE_BYTES = _PROOF_BYTES = 32
+_HANDSHAKE_SECONDS = 10.0
+_STRANGERS_AT_ONCE = 32
+
+
+class TcpPath:
+    """How a tensor's bytes get across. A faster path replaces the two methods for tensors."""
+
+    def __init__(self, sock: socket.socket, deadline: float) -> None:
+        self.count = 0
+        self.deadline = deadline
+        self._socket = sock
+
+    def send_tensor(self, tensor: torch.Tensor) -> None:
+        self.send(raw_bytes(tensor).cpu().numpy().data)
+
+    def receive_tensor(self, spec: TensorSpec) -> torch.Tensor:
+        self._fill(raw_bytes(tensor := empty(spec)).numpy().data)
+        return tensor.to(spec[2])
+
+    def send(self, data: bytes | memoryview) -> None:
+        self._socket.settimeout(max(self.deadline - time.monotonic(), 1e-3))
+        self._socket.sendall(data)
+        self.count += len(data)
+
+    def receive(self, size: int) -> bytes:
+        self._fill(memoryview(buffer := bytearray(size)))
+        return bytes(buffer)
+
+    def _fill(self, view: memoryview) -> None:
+        while len(view):
+            self._socket.settimeout(max(self.deadline - time.monotonic(), 1e-3))
+            if not (size := self._socket.recv_into(view)):
+                raise ConnectionError("the peer went away in the middle of a heal")
+            view, self.count = view[size:], self.count + size
+
+
+class Transport(CheckpointTransport):  # type: ignore[misc]
+    def __init__(self, address: str, secret: bytes, seconds: float, epoch: Callable[[], Epoch]) -> None:
+        self.last_received = (0, 0.0)  # Bytes and seconds.
+        self._listener = listen(address)
+        self._secret = secret
+        self._seconds = seconds
+        self._epoch = epoch
+
+    def metadata(self) -> str:
+        return "{} {}".format(*self._listener.getsockname())
+
+    def shutdown(self, wait: bool = True) -> None:
+        self._listener.close()
+
+    def _authenticate(self, path: TcpPath, step: int, *, ours: bytes, theirs: bytes) -> None:
+        """The proofs name the epoch and the step too, so a connection left from an earlier heal fails."""
+
+        def proof(role: bytes, nonce: bytes) -> bytes:
+            return hmac.digest(
+                self._secret, b"%b %d %d %b" % (role, self._epoch().number, step, nonce), "sha256"
+            )
+
+        path.send(challenge := secrets.token_bytes(_NONCE_BYTES))
+        path.send(proof(ours, path.receive(_NONCE_BYTES)))
+        if not hmac.compare_digest(path.receive(_PROOF_BYTES), proof(theirs, challenge)):
+            raise ConnectionRefusedError("the other end of a heal does not belong to this quorum")
+
+    def send_checkpoint(
+        self, dst_ranks: Sequence[int], step: int, state_dict: Any, timeout: timedelta
+    ) -> None:
+        epoch, deadline = self._epoch(), time.monotonic() + self._seconds
+        skeleton, tensors = flatten(state_dict)
+        served: list[socket.socket] = []
+        room = threading.Semaphore(len(dst_ranks) + _STRANGERS_AT_ONCE)
+        connections: list[socket.socket] = []
+        bell, ringer = socket.socketpair()
+
+        def ring() -> None:
+            with suppress(OSError):
+                ringer.send(b"!")
+
+        def serve(sock: socket.socket) -> None:
+            with suppress(OSError):
+                path = TcpPath(sock, min(deadline, time.monotonic() + _HANDSHAKE_SECONDS))
+                self._authenticate(path, step, ours=b"donor", theirs=b"joiner")
+                path.deadline = deadline
+                path.send(_SIZE.pack(len(skeleton)) + skeleton)
+                for tensor in tensors:
+                    path.send_tensor(tensor)
+                path.send(_SIZE.pack(path.count))
+                path.receive(1)
+                served.append(sock)
+            sock.close()
+            room.release()
+            ring()
+
+        epoch.on_dissolve(ring)
+        with bell, ringer, selectors.PollSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(bell, selectors.EVENT_READ)
+            try:
+                while len(served) < len(dst_ranks):
+                    if epoch.is_dissolved:
+                        raise Dissolved
+                    if (
+                        not (ready := selector.select(deadline - time.monotonic()))
+                        or time.monotonic() > deadline
+                    ):
+                        raise ConnectionError(
+                            f"a joiner did not heal in {self._seconds:g} s; raise Timeouts.heal"
+                        )
+                    if any(key.fileobj is bell for key, _ in ready):
+                        bell.recv(1024)
+                    elif room.acquire(timeout=0.1):
+                        sock, _ = self._listener.accept()
+                        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        connections = [*(other for other in connections if other.fileno() >= 0), sock]
+                        threading.Thread(
+                            target=serve, args=[sock], name="otptorch-donor", daemon=True
+                        ).start()
+            finally:
+                for sock in connections:
+                    cut(sock)
+
+    def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
+        start = time.monotonic()
+        host, port = metadata.split()
+        with socket.create_connection((host, int(port)), timeout=_HANDSHAKE_SECONDS) as sock:
+            self._epoch().on_dissolve(partial(cut, sock))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            path = TcpPath(sock, start + self._seconds)
+            self._authenticate(path, step, ours=b"joiner", theirs=b"donor")
+            skeleton = path.receive(*_SIZE.unpack(path.receive(_SIZE.size)))
+            state = unflatten(skeleton, lambda specs: [path.receive_tensor(spec) for spec in specs])
+            size = path.count
+            if _SIZE.unpack(path.receive(_SIZE.size)) != (size,):
+                raise ConnectionError("the donor sent another number of bytes than we received")
+            path.send(b"!")
+        self.last_received = size, time.monotonic() - start
+        return state

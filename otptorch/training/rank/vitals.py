@@ -1,0 +1,127 @@
+"""A rank's signs of progress, and the thread that reports them."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from otptorch.runtime.link import Link
+from otptorch.training.messages import Pulse
+from otptorch.training.settings import Timeouts
+
+# While the main thread is in one of these it is compiling, saving or importing, which may take long.
+_SLOW_CODE = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/_inductor/runtime/triton_heuristics.py",
+    "torch/utils/cpp_extension.py",
+    "torch/serialization.py",
+    "torch/distributed/checkpoint/",
+    "safetensors/",
+    "<frozen importlib._bootstrap>",
+)
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self.progress = 0
+        self.stepped = False
+        self.unsynced_steps = 0
+        # Collectives between replicas that have been issued in this step.
+        self.issued: list[Any] = []
+        self.started_at = time.monotonic()
+        self._waits = 0
+        self._allowances: list[float] = []
+        self._link: Link | None = None
+        self._timeouts = Timeouts()
+
+    def start(self, link: Link, timeouts: Timeouts) -> None:
+        self._link, self._timeouts, self.started_at = link, timeouts, time.monotonic()
+        threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True).start()
+
+    def step(self, *, unsynced: bool) -> None:
+        self.progress += 1
+        self.unsynced_steps += unsynced
+        if unsynced or not self.stepped:  # At once, so that an incident can say exactly what was lost.
+            self.stepped = True
+            self._send()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waits > 0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The main thread is held up by other replicas, so it is not the one to blame."""
+        is_main = threading.current_thread() is threading.main_thread()
+        self._waits += is_main
+        try:
+            yield
+        finally:
+            self._waits -= is_main
+            self.progress += is_main
+
+    @contextmanager
+    def slow(self, seconds: float | None) -> Iterator[None]:
+        self._allowances.append(allowance := seconds or self._timeouts.startup)
+        self._send()  # Now, in case the section holds the GIL.
+        try:
+            yield
+        finally:
+            self._allowances.remove(allowance)
+            self._send()
+
+    def exiting(self) -> None:
+        """The pulse stops while the interpreter shuts down."""
+        self._allowances.append(self._timeouts.startup)
+        self._send()
+
+    def _beat(self) -> None:
+        while True:
+            self._send()
+            time.sleep(self._timeouts.pulse)
+
+    def _send(self) -> None:
+        if self._link:
+            waiting = self.is_waiting or not all(work.is_completed() for work in list(self.issued))
+            allowance = max(self._allowances, default=self._timeouts.startup if _is_in_slow_code() else None)
+            self._link.send(
+                Pulse(self.progress, _collectives(), waiting, self.stepped, allowance, self.unsynced_steps)
+            )
+
+
+def _is_in_slow_code() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
+    # A script that trains while it is being imported is in an import for good; only a library's counts.
+    innermost_is_library = bool(files) and any(part in files[0] for part in ("site-packages", "<frozen"))
+    return any(
+        marker in file and (innermost_is_library or not marker.startswith("<"))
+        for file in files
+        for marker in _SLOW_CODE
+    )
+
+
+def _collectives() -> dict[str, int]:
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    counts = {}
+    for group, name in list(world.pg_names.items()) if world else ():
+        with suppress(RuntimeError, AttributeError):  # Not every backend counts.
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+vitals = Vitals()
+
+
+@contextmanager
+def slow_section(seconds: float | None = None) -> Iterator[None]:
+    """Mark code that may take long, such as an evaluation, so that it is not taken for a hang.
+
+    It gets `seconds`, or by default the job's `Timeouts.startup`. Outside a job this does nothing.
+    """
+    with vitals.slow(seconds):
+        yield

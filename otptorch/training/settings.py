@@ -1,0 +1,136 @@
+"""The settings of a training job that its ranks need too."""
+
+import math
+import os
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.exits import SpecError
+
+
+@dataclass(frozen=True)
+class EveryStep:
+    """Average the gradients at every step, as DDP does."""
+
+    @property
+    def every(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class LocalSGD:
+    """Train apart, and average the weights after `every` steps."""
+
+    every: int = 20
+
+    def __post_init__(self) -> None:
+        check_count("LocalSGD", "every", self.every, least=1)
+
+
+@dataclass(frozen=True)
+class DiLoCo:
+    """Train apart, and after `every` steps give the mean change in weights to SGD with Nesterov momentum."""
+
+    every: int = 20
+    _: KW_ONLY
+    lr: float = 0.7
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_count("DiLoCo", "every", self.every, least=1)
+        if not (self.lr > 0 and 0 <= self.momentum < 1):
+            raise SpecError("DiLoCo: use an lr above 0, and a momentum from 0 up to but not including 1.")
+
+
+Sync = EveryStep | LocalSGD | DiLoCo
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Save to `folder` at the first sync at or after each multiple of `every` steps, and at the end."""
+
+    folder: str | os.PathLike[str]
+    _: KW_ONLY
+    every: int = 500
+    keep: int | None = 3
+
+    def __post_init__(self) -> None:
+        check_count("Checkpoints", "every", self.every, least=1)
+        if self.keep is not None:
+            check_count("Checkpoints", "keep", self.keep, least=1)
+        if "://" in str(self.folder):
+            raise SpecError(f"Checkpoints: {self.folder} is a URL. Use a folder that all hosts mount.")
+        object.__setattr__(self, "folder", Path(self.folder).expanduser().absolute())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    """In seconds. Only `hang` decides how soon a failure is noticed; the rest are outer bounds.
+
+    hang        without progress, before a rank counts as hung. By default it is learned from the run.
+    startup     for set-up and the first step, and for compiling, saving and slow sections.
+    heal        for copying the state to a replica that joins.
+    collective  for one collective between replicas. By default twice the longer of `heal` and `hang`.
+    quorum      for the other replicas to reach a sync. By default a day, or twice `collective`.
+    """
+
+    hang: float | None = None
+    startup: float = 1800.0
+    heal: float = 600.0
+    collective: float | None = None
+    quorum: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None or name in ("startup", "heal"):
+                check_seconds("Timeouts", name, value)
+                if value == math.inf:
+                    raise SpecError(f"Timeouts: {name} is infinite. Use a long time, such as 86400.")
+        order = [
+            (
+                "heal",
+                self.heal,
+                "collective",
+                self.for_collective,
+                "survivors wait there while a joiner heals",
+            ),
+            (
+                "hang",
+                self.hang or 0,
+                "collective",
+                self.for_collective,
+                "survivors wait there for a hung peer",
+            ),
+            ("collective", self.for_collective, "quorum", self.for_quorum, "a quorum waits for a collective"),
+        ]
+        for shorter, low, longer, high, why in order:
+            if low >= high:
+                raise SpecError(
+                    f"Timeouts: {longer} ({high:g} s) must be longer than {shorter} ({low:g} s), because "
+                    f"{why}. Raise {longer}, lower {shorter}, or leave {longer} out to have it derived."
+                )
+
+    @property
+    def for_collective(self) -> float:
+        return self.collective or 2 * max(self.heal, self.hang or 0)
+
+    @property
+    def for_quorum(self) -> float:
+        return self.quorum or max(86400.0, 2 * self.for_collective)
+
+    @property
+    def pulse(self) -> float:
+        """How often a rank reports its progress, and the controller looks at it."""
+        return min(max((self.hang or math.inf) / 20, 0.05), 1.0)
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    replica: int
+    replicas: int | None
+    sync: Sync
+    timeouts: Timeouts
+    checkpoints: Checkpoints | None
+    # Proves to a peer that we belong to this job. It travels on the link only.
+    secret: bytes

@@ -1,0 +1,151 @@
+"""A replica's ranks, as one child: they start together, fail together and restart together."""
+
+import signal
+from dataclasses import dataclass
+
+import trio
+
+from otptorch.journal import events
+from otptorch.runtime import link, wire
+from otptorch.runtime.group import Group
+from otptorch.runtime.member import Member
+from otptorch.runtime.placement import Machine
+from otptorch.runtime.process import ProcessChild
+from otptorch.training import messages
+from otptorch.training.coordinator import Coordinator
+from otptorch.training.roster import Seat
+from otptorch.tree.exits import Exit
+from otptorch.tree.node import Context
+
+# After a failure, what a plain script's other ranks get between SIGTERM and SIGKILL, as under torchrun.
+_VICTIM_GRACE = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class Trainers(ProcessChild):
+    coordinator: Coordinator
+    replica: int
+
+    async def run(self, context: Context) -> Exit:
+        context.started()  # Finding hosts and setting up take long, and must hold up no other replica.
+        roster = self.coordinator.roster
+        if not self.coordinator.plain:
+            await roster.beacon.lit.wait()
+        if roster.is_ending:
+            return context.exit("normal")
+        return await _Ranks(context, self.coordinator, self.replica).run()
+
+
+class _Ranks(Group):
+    def __init__(self, context: Context, coordinator: Coordinator, replica: int) -> None:
+        job = coordinator.job
+        super().__init__(context, job.program, size=job.ranks, store=job.store)
+        self._coordinator = coordinator
+        self._roster = coordinator.roster
+        self._record = coordinator.escalation.records[replica]
+        self._record.new_commits, self._record.had_finished = 0, False
+        self._heals: list[messages.Healed] = []
+        self._ready_at = trio.current_time()
+        self._unsynced_steps = 0
+        self._is_draining = False
+        self._survivors: set[Seat] = set()
+        self.seat = self._roster.seats[replica] = Seat(replica, self)
+
+    def environment(self, rank: int) -> dict[str, str]:
+        env = super().environment(rank) | {
+            "TORCHELASTIC_MAX_RESTARTS": str(self._coordinator.job.max_restarts)
+        }
+        if not self._coordinator.plain:
+            env["TORCHFT_LIGHTHOUSE"] = self._roster.beacon.address
+            env["REPLICA_GROUP_ID"] = str(self.seat.replica)
+            env["NUM_REPLICA_GROUPS"] = str(self._coordinator.replicas)
+        return env
+
+    def heard(self, member: Member, message: object) -> None:
+        coordinator, seat = self._coordinator, self.seat
+        if self._roster.seats.get(seat.replica) is not seat and not isinstance(message, events.Event):
+            return
+        match message:
+            case link.Ready():
+                self._ready_at = trio.current_time()
+                member.tell(coordinator.settings(seat.replica))
+            case messages.Pulse():
+                coordinator.hangs.hear(member, message)
+                self._unsynced_steps = self._unsynced_steps if member.rank else message.unsynced_steps
+            case wire.Ended():
+                coordinator.hangs.forget([member] if member.cause is None else [])
+            case messages.Joining():
+                self._roster.joining(seat, member, message)
+            case messages.Ratify():
+                self._roster.ratify(member, message)
+            case messages.Broken():
+                self._roster.broken(seat, member, message)
+            case messages.Discarded(steps):
+                coordinator.incidents.synced(seat, discarded=steps)
+            case messages.Healed():
+                self._healed(message)
+            case messages.Left(done):
+                self._record.had_finished |= done
+                self._roster.left(seat, done=done)
+            case messages.Warned():
+                self.preempt()
+            case events.Event():
+                self._record_event(message)
+
+    def _record_event(self, event: events.Event) -> None:
+        roster = self._roster
+        match event:
+            case events.StepCommitted():
+                roster.step, roster.round = max((roster.step, roster.round), (event.step, event.round))
+                self.seat.commits += 1
+                self.seat.blame = self._unsynced_steps = 0
+                self._record.committed(event.step)
+                self._coordinator.incidents.synced(self.seat, discarded=0)
+            case events.CheckpointRestored():
+                roster.step, roster.round = event.step, 0
+        self.context.emit(event)
+
+    def _healed(self, heal: messages.Healed) -> None:
+        self._heals.append(heal)
+        if len(self._heals) < len(self.members):
+            return
+        heals, self._heals = self._heals, []
+        slowest = max(heals, key=lambda each: each.phases["transfer"])
+        phases = dict(slowest.phases)
+        if failed_at := self._coordinator.failed_at.pop(self.seat.replica, None):
+            phases = {"restart": self._ready_at - failed_at} | phases
+        phases = {name: round(seconds, 4) for name, seconds in phases.items()}
+        size = sum(each.bytes for each in heals)
+        self.context.emit(events.HealFinished(slowest.donor, slowest.step, size, phases["transfer"], phases))
+
+    async def drain(self) -> None:
+        self._is_draining = True
+        if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
+            if self.context.shared.service(Machine).stopped_by == signal.SIGUSR1:
+                self.stop_signal = signal.SIGUSR1
+            return
+        if self.seat in self._roster.members or self.seat.has_left:
+            self.seat.tell(messages.Drain(whole_job=False))
+            for member in self.members:
+                await member.ended.wait()
+        self.grace = 0
+
+    def ending(self) -> None:
+        self._coordinator.hangs.forget(self.members)
+        if self.seat in self._roster.members and self._coordinator.scripted:
+            self._survivors = self._roster.members - {self.seat}
+        has_returned = self.members and all(m.ended.is_set() and not m.cause for m in self.members)
+        if has_returned and not self._is_draining:
+            self._roster.end(complete=True)
+        self._roster.remove(self.seat)
+        self._coordinator.incidents.forget(self.seat)
+        self._coordinator.failed_at.setdefault(self.seat.replica, trio.current_time())
+        if self.seat.is_dismissed or (self.has_failed and not self._coordinator.plain):
+            self.grace = 0  # Their peers have the state, and are waiting for their sockets to close.
+        elif self.has_failed:
+            self.grace = min(self.grace, _VICTIM_GRACE)
+
+    def report(self, incident: events.Incident) -> None:
+        incident.steps_discarded = self._unsynced_steps
+        survivors = self._survivors & self._roster.members
+        self._coordinator.incidents.report(incident, self.context.emit, survivors)

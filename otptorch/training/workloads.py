@@ -1,0 +1,68 @@
+"""What a job's ranks run: a TorchTitan config, a script, or a function of a Replica."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from otptorch.runtime.program import check_words
+from otptorch.tree.exits import SpecError
+
+
+@dataclass(frozen=True)
+class Titan:
+    """A TorchTitan `Trainer.Config`, a function that returns one, or such a function as "module:name".
+
+    The config describes one replica. With a function or a name, the controller need not import torch.
+    """
+
+    config: Any
+
+    def __post_init__(self) -> None:
+        if importlib.util.find_spec("torchtitan") is None:
+            raise SpecError(
+                'Titan: TorchTitan is not installed. In the checkout, run: pip install ".[titan]"'
+            )
+        is_name = isinstance(self.config, str) and self.config.count(":") == 1
+        if not (is_name or callable(self.config) or hasattr(self.config, "model_spec")):
+            raise SpecError(
+                f"Titan: {self.config!r} is not a config. Pass a Trainer.Config, a function that returns "
+                "one, or a name such as 'torchtitan.models.llama3.config_registry:llama3_8b'."
+            )
+
+    @property
+    def preload(self) -> list[str]:
+        config = getattr(self.config, "func", self.config)
+        module = config.partition(":")[0] if isinstance(config, str) else getattr(config, "__module__", "")
+        # A user's own module may do anything at import, so only those known to be harmless are preloaded.
+        known = module.partition(".")[0] in ("torchtitan", "otptorch")
+        return ["otptorch.training.rank.titan", module if known else "torchtitan.models.llama3"]
+
+
+@dataclass(frozen=True, init=False)
+class Script:
+    """An unchanged torchrun or TorchFT script. `kind` makes it a module or a program."""
+
+    target: str
+    args: tuple[str, ...]
+    kind: Literal["file", "module", "program"]
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str],
+        *args: object,
+        kind: Literal["file", "module", "program"] = "file",
+    ) -> None:
+        target, *words = check_words("Script", [target, *args])
+        if kind == "file" and not Path(target).exists():
+            raise SpecError(f"Script: there is no {target} in {Path.cwd()}. Check the path.")
+        if kind == "program" and not shutil.which(target):
+            raise SpecError(f"Script: {target} is not an executable file. Check the path, or PATH.")
+        for name, value in {"target": target, "args": tuple(words), "kind": kind}.items():
+            object.__setattr__(self, name, value)
+
+
+Workload = Titan | Script | Callable[..., object]

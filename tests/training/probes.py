@@ -1,0 +1,105 @@
+"""Looking inside real ranks from outside: they append digests of their state to files, and tests compare."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+
+def digest(value):
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    total = hashlib.sha256()
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            leaf = getattr(leaf, "_local_tensor", leaf).detach().cpu().contiguous().view(-1).view(torch.uint8)
+            total.update(leaf.numpy().tobytes())
+        else:
+            total.update(repr(leaf).encode())
+    return total.hexdigest()[:16]
+
+
+def note(kind, **fields):
+    with Path(f"{kind}.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
+
+
+def notes(folder, kind):
+    path = folder / f"{kind}.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def watch_state(describe):
+    """Note `describe(state)` at each boundary that follows a sync, as a donor gives it, and after a heal."""
+    from otptorch.training.rank.rounds import Rounds
+    from otptorch.training.rank.state import State
+
+    def noted(kind, state):
+        where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
+        note(kind, step=state.progress.step, **where, **describe(state))
+
+    after_sync, export, load = Rounds._after_sync, State.export, State.load
+
+    def noting_after_sync(self, rows):
+        noted("synced", self.state)
+        after_sync(self, rows)
+
+    def noting_export(self, **options):
+        exported = export(self, **options)
+        noted("given", self)
+        return exported
+
+    def noting_load(self, state):
+        load(self, state)
+        noted("taken", self)
+
+    Rounds._after_sync, State.export, State.load = noting_after_sync, noting_export, noting_load
+
+
+def describe(state):
+    """Read from the live objects, not from what a heal would send."""
+    optimizer, outer = state.stateful["optimizer"], state.stateful.get("outer optimizer")
+    inner = getattr(optimizer, "optimizers", [optimizer])
+    others = {name: each.state_dict() for name, each in state.stateful.items() if "optimizer" not in name}
+    return {
+        "weights": digest([parameter for part in state.parts for parameter in part.parameters()]),
+        "lr": [group["lr"] for each in inner for group in each.param_groups],
+        "outer": digest(outer and outer.state_dict()),
+        "inner": digest(
+            [
+                [each.state[p][k] for k in sorted(each.state[p])]
+                for each in inner
+                for p in state.trained
+                if p in each.state
+            ]
+        ),
+        "others": digest(others),
+    }
+
+
+def assert_synced_is_bit_equal(folder, *, inner):
+    """Returns how many replicas took part in each sync, by step."""
+    keys = ["weights", "lr", "outer", *(["inner"] if inner else [])]
+    seen, replicas = defaultdict(set), defaultdict(set)
+    for entry in notes(folder, "synced"):
+        seen[entry["step"], entry["rank"]].add(json.dumps([entry[key] for key in keys]))
+        replicas[entry["step"]].add(entry["replica"])
+    assert seen and {where: values for where, values in seen.items() if len(values) > 1} == {}
+    return {step: len(each) for step, each in replicas.items()}
+
+
+def assert_joiner_equals_donor(folder, heal, ranks=1):
+    keys = ["weights", "lr", "outer", "inner", "others"]
+    for rank in range(ranks):
+        given, taken = (
+            [
+                [entry[key] for key in keys]
+                for entry in notes(folder, kind)
+                if (entry["step"], entry["rank"]) == (heal.step, rank)
+                and (entry["replica"] == heal.replica) == (kind == "taken")
+            ]
+            for kind in ("given", "taken")
+        )
+        assert taken and taken[-1] in given

@@ -1,0 +1,175 @@
+"""Nothing lost: saving, resuming and draining."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from otptorch.journal import causes
+from otptorch.training import Checkpoints, DiLoCo, EveryStep
+from tests.support import marked_processes, needs_namespaces, wait_for
+from tests.training import probes
+from tests.training.loops import finish, loop_job
+
+SAMPLE = Path(__file__).parent.parent / "data/checkpoint-v1"
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "ckpt").iterdir())
+
+
+def assert_resumed_whole(folder, step):
+    keys = ["weights", "lr", "outer", "inner", "others"]
+    given, taken = (
+        [[e[key] for key in keys] for e in probes.notes(folder, kind) if e["step"] == step]
+        for kind in ("given", "taken")
+    )
+    assert taken and all(state == given[0] for state in taken)  # The first to be given is the save.
+    synced = {e["weights"] for e in probes.notes(folder, "synced") if e["step"] == step}
+    assert synced == {state[0] for state in taken}
+
+
+def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_newest_whole_checkpoint(
+    otptorch,
+):
+    job = loop_job(
+        replicas=2, sync=DiLoCo(4), checkpoints=Checkpoints(otptorch.folder / "ckpt", every=10, keep=2)
+    )
+    run = otptorch(job)
+    run.wait_for("checkpoint_saved", step=32)
+    assert [event.step for event in run.events("checkpoint_saved")][:3] == [12, 20, 32]
+    pids = [run.pid(0), run.pid(1)]
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, signum)
+    restored = run.wait_for("checkpoint_restored")
+    assert restored.step >= 32
+    assert run.wait_for("step_committed", after=restored).step == restored.step + 4
+    assert_resumed_whole(run.folder, restored.step)
+
+    run.process.kill()
+    wait_for(lambda: not marked_processes())
+    newest = max(int(name[5:]) for name in saved(run.folder) if name.startswith("step-"))
+    (
+        run.folder / "ckpt/step-00999999"
+    ).mkdir()  # As a save killed half-way might leave, on another tool's plan.
+    (run.folder / "ckpt/partial-1-0-1").mkdir()
+    rerun = otptorch(job)
+    again = rerun.wait_for("checkpoint_restored", where=lambda event: event.run_id != restored.run_id)
+    rerun.wait_for("step_committed", after=again)
+    finish(rerun)
+    assert again.step == newest
+    last = rerun.events("job_finished")[-1].step
+    assert saved(run.folder)[-2:] == [f"step-{last:08}", "step-00999999"] and len(saved(run.folder)) == 3
+
+    # The data carries on too: each replica reads next what it first read after that step.
+    for replica in (0, 1):
+        reads = [
+            e["ids"]
+            for e in probes.notes(run.folder, "read")
+            if (e["replica"], e["step"]) == (replica, newest + 1)
+        ]
+        before = [
+            e["ids"]
+            for e in probes.notes(run.folder, "read")
+            if (e["replica"], e["step"]) == (replica, newest)
+        ]
+        assert reads[-1] not in before and all(ids == reads[-1] for ids in reads[-2:])
+
+
+def test_without_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
+    run = otptorch(loop_job(replicas=1))
+    run.wait_for("step_committed", step=5)
+    os.kill(run.pid(0), signal.SIGKILL)
+    assert "training state is lost" in run.wait(1)
+    assert isinstance(run.events("incident")[-1].cause, causes.LostState)
+    assert run.events("step_committed", attempt=2) == [] and len(run.events("allocation_granted")) == 1
+
+
+@pytest.mark.parametrize(
+    ("how", "sync", "status"),
+    [("SIGINT", EveryStep(), 130), ("SIGUSR1", DiLoCo(7), 138), ("stop", DiLoCo(7), 0)],
+)
+def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status):
+    run = otptorch(loop_job(sync=sync, checkpoints=Checkpoints(otptorch.folder / "ckpt")))
+    run.wait_for("step_committed")
+    if how == "stop":
+        assert run.command("stop").stdout == "stopping\nstopped\n"
+    else:
+        os.killpg(run.process.pid, getattr(signal, how))  # The whole group, as a terminal does.
+    console = run.wait(status)
+    (step,) = {run.events("step_committed", replica=replica)[-1].step for replica in range(3)}
+    assert step % sync.every == 0 and saved(run.folder) == [f"step-{step:08}"]
+    assert [(event.status, event.step) for event in run.events("job_finished")] == [("stopped", step)]
+    assert "Traceback" not in console and run.events("incident") == probes.notes(run.folder, "ended") == []
+    assert run.events("child_exited")[-2].path == "job/lighthouse"
+
+
+def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
+    def before(replica):
+        from otptorch.training.rank.checkpoints import Checkpointer
+
+        publish = Checkpointer._publish
+        # Longer than the default grace of a process.
+        Checkpointer._publish = lambda *args: time.sleep(6) or publish(*args)
+
+    checkpoints = Checkpoints(otptorch.folder / "ckpt")
+    run = otptorch(
+        loop_job({"workers": 1, "before": before}, replicas=2, checkpoints=checkpoints, shutdown=100)
+    )
+    run.wait_for("step_committed", step=3)
+    for process in [psutil.Process(run.process.pid), *marked_processes()]:
+        process.terminate()
+    run.wait(143)
+    assert (
+        saved(run.folder)[-1] == f"step-{run.events('job_finished')[0].step:08}"
+        and run.events("incident") == []
+    )
+
+
+def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
+    run = otptorch(loop_job(replicas=2, procs_per_host=2, max_restarts=0, max_reallocations=0))
+    run.wait_for("step_committed", replica=1)
+    pids = [run.pid(1, rank) for rank in (0, 1)]
+    os.kill(pids[1], signal.SIGTERM)
+    run.wait_for("heal_finished", replica=1)
+    run.command("stop")
+    run.wait()
+    last = {max(e["step"] for e in probes.notes(run.folder, "read") if e["pid"] == pid) for pid in pids}
+    assert last == {run.events("step_committed", replica=1, attempt=1)[-1].step}
+    assert run.events("incident") == [] and len(run.events("allocation_granted", replica=1)) == 2
+
+
+def test_a_full_disk_stops_neither_training_nor_supervision_and_is_reported(otptorch):
+    # A real file system of 64 KiB, in a mount namespace of its own, for the checkpoints and the journal.
+    script = 'mkdir -p run && mount -t tmpfs -o size=64k tmpfs run && exec "$@"'
+    prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    needs_namespaces()
+
+    def during(replica):
+        if (replica.index, replica.attempt, replica.steps_done) == (1, 1, 250):
+            os._exit(1)
+
+    checkpoints = Checkpoints(otptorch.folder / "run/ckpt", every=100)
+    loop = {"steps": 300, "during": during, "ballast": 100_000}
+    console = otptorch(loop_job(loop, replicas=2, checkpoints=checkpoints), prefix=prefix).wait()
+    assert "could not save step 100, and trains on" in console and "the journal lost" in console
+    assert (
+        "restarting replica-1 in place" in console and "finished after" in console and ": step 300" in console
+    )
+
+
+def test_a_checkpoint_of_format_1_opens_whole(otptorch):
+    shutil.copytree(SAMPLE, otptorch.folder / "ckpt")
+    run = otptorch(
+        loop_job({"steps": 12}, replicas=2, sync=DiLoCo(4), checkpoints=Checkpoints(otptorch.folder / "ckpt"))
+    )
+    run.wait()
+    expected = json.loads((SAMPLE / "expected.json").read_text())
+    assert {key: probes.notes(run.folder, "taken")[0][key] for key in expected} == expected
+    assert [(event.step, event.batches) for event in run.events("step_committed")] == [(12, 12), (12, 12)]

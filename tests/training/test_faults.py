@@ -1,0 +1,115 @@
+"""Each kind of fault, injected by `otptorch inject` into one long-lived job."""
+
+import os
+import signal
+
+import pytest
+
+from otptorch.journal import causes
+from otptorch.training import Faults, Timeouts
+from otptorch.training.faults import KINDS
+from tests.support import controllers
+from tests.training import probes
+from tests.training.loops import finish, loop_job
+
+FATAL = {
+    "kill": (causes.Signalled, ""),
+    "segfault": (causes.Signalled, "in train"),
+    "exception": (causes.Raised, "in train"),
+    "exit": (causes.Exited, ""),
+    "oom": (causes.OutOfMemory, "MemoryError"),
+    "hang": (causes.Hung, "in train"),
+    "hang-gil": (causes.Hung, "in train"),
+    "freeze": (causes.Hung, "in train"),
+    "agent": (causes.LostHost, ""),
+}
+HARMLESS = ["abort", "slow", "lighthouse"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with controllers(tmp_path_factory.mktemp("faults")) as start:
+        run = start(loop_job(replicas=2, procs_per_host=2, timeouts=Timeouts(hang=4)))
+        run.wait_for("step_committed", replica=1)
+        yield run
+        assert run.command("stop").returncode == 0
+        run.wait()
+        probes.assert_synced_is_bit_equal(run.folder, inner=True)
+
+
+def pids(run, replica):
+    return [run.pid(replica, rank) for rank in (0, 1)]
+
+
+def since(run, event, name):
+    return [later for later in run.events(name) if later.seq > event.seq]
+
+
+def test_every_kind_is_covered():
+    assert sorted([*FATAL, *HARMLESS]) == sorted(KINDS)
+
+
+@pytest.mark.parametrize("kind", FATAL)
+def test_the_culprit_is_named_and_only_its_replica_restarts(run, kind):
+    spared, struck = pids(run, 0), pids(run, 1)
+    fault = run.inject(kind, replica=1, rank=1)
+    heal = run.wait_for("heal_finished", replica=1, after=fault)
+    run.wait_for("step_committed", replica=1, after=heal)
+
+    (incident,) = since(run, fault, "incident")
+    expected, in_detail = FATAL[kind]
+    assert isinstance(incident.cause, expected) and in_detail in incident.cause.detail
+    assert incident.culprit.replica == 1 and pids(run, 0) == spared and not set(pids(run, 1)) & set(struck)
+    assert len(since(run, fault, "allocation_granted")) == (kind == "agent")
+    if kind != "agent":
+        assert (incident.culprit.pid, [victim.pid for victim in incident.victims]) == (struck[1], struck[:1])
+    if expected is causes.Hung:
+        assert incident.cause.frozen == (kind == "freeze")
+        assert len(incident.stacks) == 4 and all("in train" in stack for stack in incident.stacks.values())
+
+
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_no_trainer_restarts(run, kind):
+    before = pids(run, 0) + pids(run, 1)
+    fault = run.inject(kind, replica=1, rank=1)
+    mark = fault if kind == "slow" else run.wait_for("quorum_changed", after=fault)
+    step = run.wait_for("step_committed", replica=1, after=mark).step
+    run.wait_for("step_committed", replica=1, where=lambda event: event.step > step + 20)
+    assert pids(run, 0) + pids(run, 1) == before
+    assert [event.culprit.path for event in since(run, fault, "incident")] == ["job/lighthouse"] * (
+        kind == "lighthouse"
+    )
+    assert all(event.participants == [0, 1] for event in since(run, fault, "quorum_changed"))
+
+
+def test_a_stalled_lighthouse_drops_nobody(run):
+    """Stopped for longer than its heartbeat timeout, it wakes up believing that everyone is dead."""
+    lighthouse = run.events("child_started", path="job/lighthouse")[-1].pid
+    mark = last = run.events()[-1]
+    for _ in range(5):
+        os.kill(lighthouse, signal.SIGSTOP)
+        run.command("inject", "--replica", 9)  # Refused, and takes several heartbeat timeouts to say so.
+        os.kill(lighthouse, signal.SIGCONT)
+        last = run.wait_for("step_committed", replica=1, after=run.events()[-1])
+    assert last.seq > mark.seq and since(run, mark, "incident") == since(run, mark, "heal_finished") == []
+    assert all(event.participants == [0, 1] for event in since(run, mark, "quorum_changed"))
+
+
+def test_a_wrong_target_is_refused(run):
+    result = run.command("inject", "kill", "--replica", 7)
+    assert result.returncode == 2 and "replicas 0 to 1" in result.stderr
+
+
+def test_a_seed_fixes_the_schedule(otptorch):
+    schedule = Faults(0.1, kinds=["kill", "exit", "abort", "exception"], seed=3, limit=5)
+    run = otptorch(loop_job(faults=schedule))
+    run.wait_for("step_committed", where=lambda _: len(run.events("fault_injected")) == 5)
+    finish(run)
+    assert [(event.kind, event.replica) for event in run.events("fault_injected")] == [
+        ("exit", 2),
+        ("abort", 2),
+        ("kill", 2),
+        ("exception", 1),
+        ("exit", 2),
+    ]
+    probes.assert_synced_is_bit_equal(run.folder, inner=True)
