@@ -1,0 +1,198 @@
+"""This host's RDMA ports, and which one to use. Needs neither torch nor the compiled module to import."""
+
+import importlib
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from ipaddress import IPv6Address
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from otptorch.native.rdma_errors import RdmaError, Unavailable
+
+if TYPE_CHECKING:
+    from otptorch.native.verbs import Device
+
+__all__ = ["Gid", "Port", "RdmaError", "Unavailable", "describe", "nearest", "open_device", "ports"]
+
+SYSFS = Path("/sys")
+_MODULE = "otptorch.native.verbs"
+_NO_DEVICE = (
+    "This host has no RDMA device, so heals and RDMA buffers use TCP. If it has a NIC for InfiniBand or "
+    "RoCE, load its driver and ib_uverbs, install ibverbs-providers, and give a container /dev/infiniband."
+)
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    address: IPv6Address
+    roce_version: int  # 0 on InfiniBand.
+
+    def __str__(self) -> str:
+        return f"GID {self.index} ({self.address.ipv4_mapped or self.address})"
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    state: str
+    link: str  # "InfiniBand", "RoCE", or "other", such as iWARP, whose connections are made differently.
+    lid: int
+    mtu: int
+    largest_message: int
+    gids: tuple[Gid, ...]
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    @property
+    def gid(self) -> Gid | None:
+        """The one to send from. RoCE v2 with a routable address is what reaches other racks."""
+        if (index := setting("OTPTORCH_RDMA_GID_INDEX")) is not None:
+            return next((gid for gid in self.gids if gid.index == index), None)
+
+        def merit(gid: Gid) -> tuple[int, bool, bool]:
+            ipv4 = gid.address.ipv4_mapped
+            return gid.roce_version, not (ipv4 or gid.address).is_link_local, ipv4 is not None
+
+        return max(self.gids, key=merit, default=None)
+
+    @property
+    def problem(self) -> str | None:
+        wanted = os.environ.get("OTPTORCH_RDMA", "").replace(",", " ").split()
+        if wanted and self.device not in wanted and str(self) not in wanted:
+            return "is not named in OTPTORCH_RDMA"
+        if self.link == "other":
+            return "is neither InfiniBand nor RoCE"
+        if self.state != "active":
+            return f"is {self.state}: check its cable, and its interface or subnet manager"
+        if self.gid is None:
+            return "has no usable GID: give its interface an address, or correct OTPTORCH_RDMA_GID_INDEX"
+        return None
+
+
+def setting(name: str) -> int | None:
+    if not (text := os.environ.get(name)):
+        return None
+    if not text.isdecimal() or int(text) > 255:
+        raise Unavailable(f"{name} is {text!r}. Set it to a number from 0 to 255, or unset it.")
+    return int(text)
+
+
+def _load() -> None:
+    try:
+        importlib.import_module(_MODULE)
+    except ModuleNotFoundError:
+        raise Unavailable(
+            "otptorch was built without verbs, for lack of <infiniband/verbs.h> from rdma-core 34 or later, "
+            "so heals and RDMA buffers use TCP. For RDMA, install libibverbs-dev (or rdma-core-devel), then "
+            "reinstall otptorch with pip's --no-cache-dir."
+        ) from None
+    except ImportError as error:
+        raise Unavailable(
+            f"libibverbs cannot be loaded ({error}). Install libibverbs1 and ibverbs-providers (or "
+            "rdma-core), version 34 or later."
+        ) from None
+
+
+@cache
+def open_device(name: str) -> "Device":
+    """Shared by the whole process, because a region only works with queue pairs of the same Device."""
+    _load()
+    from otptorch.native.verbs import Device
+
+    return Device(name)
+
+
+def _ports_of(device: "Device") -> list[Port]:
+    found = []
+    for number in range(1, device.port_count + 1):
+        state, is_ethernet, lid, mtu, largest = device.port(number)
+        link = "other" if not device.has_ib_transport else "RoCE" if is_ethernet else "InfiniBand"
+        gids = tuple(Gid(index, IPv6Address(raw), roce) for index, raw, roce in device.gids(number))
+        found.append(Port(device.name, number, state, link, 0 if is_ethernet else lid, mtu, largest, gids))
+    return found
+
+
+def _survey() -> tuple[list[Port], list[str]]:
+    _load()
+    from otptorch.native.verbs import device_names
+
+    found, failures = [], []
+    for name in sorted(device_names()):
+        try:
+            found += _ports_of(open_device(name))
+        except RdmaError as error:  # A container often sees every device, and may open only its own.
+            failures.append(f"{name} cannot be opened: {error}")
+    return found, failures
+
+
+def ports() -> list[Port]:
+    """Every port of every device that can be opened, as it is now."""
+    return _survey()[0]
+
+
+def is_wanted() -> bool:
+    """Whether RDMA is worth a try. This is all that a host without a device pays: no library is loaded."""
+    is_off = os.environ.get("OTPTORCH_RDMA") == "off"
+    return not is_off and any((SYSFS / "class/infiniband_verbs").glob("uverbs*"))
+
+
+def _usable(found: list[Port], failures: list[str]) -> list[Port]:
+    if usable := [port for port in found if not port.problem]:
+        return usable
+    problems = [*(f"{port} {port.problem}." for port in found), *failures]
+    raise Unavailable(f"No RDMA port is usable. {' '.join(problems)}" if problems else _NO_DEVICE)
+
+
+def _closeness(device: str, pci_id: str) -> tuple[int, bool]:
+    """How many PCI bridges the two share, and whether they are on one NUMA node."""
+    nic = (SYSFS / "class/infiniband" / device / "device").resolve()
+    # CUDA may write the domain with eight digits, and sysfs writes at least four.
+    gpu = (SYSFS / "bus/pci/devices" / re.sub(r"^0+(?=\w{4}:)", "", pci_id.lower())).resolve()
+    try:
+        same_node = (nic / "numa_node").read_text() == (gpu / "numa_node").read_text()
+    except OSError:  # A software device is on no bus.
+        return 0, False
+    return len(Path(os.path.commonpath([nic, gpu])).parts), same_node
+
+
+def nearest(pci_id: str | None = None, *, turn: int = 0) -> Port:
+    """The usable port nearest the GPU with this PCI id. Callers with different turns share out equals."""
+    usable = _usable(*_survey())
+    if pci_id:
+        closeness = {port: _closeness(port.device, pci_id) for port in usable}
+        usable = [port for port in usable if closeness[port] == max(closeness.values())]
+    return usable[turn % len(usable)]
+
+
+def _library_version() -> str:
+    """libibverbs has no call for it, but its file is named libibverbs.so.1.ABI.RELEASE."""
+    name = re.search(r"libibverbs\.so\.1\.\d+\.([\d.]+)", Path("/proc/self/maps").read_text(errors="replace"))
+    return f"libibverbs of rdma-core {name[1]}" if name else "libibverbs"
+
+
+def describe() -> str:
+    """The library and each port, on one line. Raises Unavailable, with the cure, if no port can be used."""
+    if os.environ.get("OTPTORCH_RDMA") == "off":
+        raise Unavailable("OTPTORCH_RDMA is off, so heals and RDMA buffers use TCP. Unset it to use RDMA.")
+    try:
+        found, failures = _survey()
+    except Unavailable:
+        raise
+    except RdmaError as error:
+        raise Unavailable(str(error)) from None
+    try:
+        _usable(found, failures)
+    except Unavailable as error:
+        raise Unavailable(f"Found {_library_version()}. {error}") from None
+    lines = [
+        f"{port} {port.problem or f'is active: {port.link}, MTU {port.mtu}, {port.gid}'}" for port in found
+    ]
+    return "; ".join([_library_version(), *lines, *failures])
+
+
+os.register_at_fork(after_in_child=open_device.cache_clear)
