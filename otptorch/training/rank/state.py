@@ -32,7 +32,9 @@ class Progress:
 
 
 def _layout(tensor: DTensor) -> str:
-    return f"{tensor.device_mesh.mesh_dim_names} {tensor.placements}"
+    """Spelt out here, because checkpoints hold it and torch's own spelling may change."""
+    placements = ("R" if each.is_replicate() else f"S{getattr(each, 'dim', '?')}" for each in tensor.placements)
+    return f"{','.join(tensor.device_mesh.mesh_dim_names or ())}:{','.join(placements)}"
 
 
 class State:

@@ -1,0 +1,54 @@
+"""An ordinary TorchFT script: `replicated.py ddp|diloco|localsgd [mishap]`. It logs each committed sync."""
+
+import contextlib
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torchft
+from torchft.local_sgd import DiLoCo, LocalSGD
+
+mode, mishap = [*sys.argv[1:], ""][:2]
+replica, attempt = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+network = model = torch.nn.Linear(4, 1)
+optimizer = inner = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+class Group(torchft.ProcessGroupGloo):
+    def allreduce(self, *args):
+        if mishap == "die in a sync" and (replica, attempt, manager.current_step()) == (1, 0, 3):
+            os._exit(1)
+        return super().allreduce(*args)
+
+
+manager = torchft.Manager(
+    Group(timeout=timedelta(seconds=60)),
+    model.load_state_dict,
+    model.state_dict,
+    min_replica_size=1,
+    use_async_quorum=mode == "ddp",
+    replica_id=f"replica_{replica}",
+)
+if mode == "ddp":
+    network, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    rounds = contextlib.nullcontext()
+elif mode == "diloco":
+    rounds = DiLoCo(manager, [model], inner, torch.optim.SGD(model.parameters(), lr=0.7), sync_every=4)
+else:
+    rounds = LocalSGD(manager, model, inner, sync_every=4)
+
+steps = 0
+with rounds:
+    while not Path("enough").exists():
+        before, steps = manager.current_step(), steps + 1
+        optimizer.zero_grad()
+        time.sleep(0.01)
+        is_bad = mishap == "nan" and (replica, attempt) == (1, 0) and before >= 3
+        (network(torch.randn(4)).square() * (float("nan") if is_bad else 1)).backward()
+        optimizer.step()
+        if manager.current_step() != before and not manager.errored():
+            with Path("commits").open("a") as log:
+                log.write(f"{replica} {manager.current_step()} {steps} {model.weight.sum().item()!r}\n")

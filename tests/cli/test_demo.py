@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from otptorch.cli import main
+from otptorch.training.demo import corpus
+
+
+def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
+    run = otptorch("demo", "--steps", 80)
+    console = run.wait()
+    (incident,) = run.events("incident")
+    (heal,) = run.events("heal_finished")
+    assert incident.cause.signal == "SIGKILL" and heal.replica == incident.culprit.replica
+    assert [len(event.participants) for event in run.events("quorum_changed")][:2] == [4, 3]
+    assert len({event.pid for event in run.events("child_started", rank=0)}) == 5
+    losses = [event.loss for event in run.events("step_committed", replica=heal.donor)]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
+    for words in ("step    20  loss", "participants 0, 1, 2, 3", "killed by SIGKILL", "healed from", "finished after"):
+        assert words in console
+    assert "[titan]" not in console and len(console.splitlines()) < 16
+    assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))
+
+
+TEXT = "".join(f"Line {number} of a café's menu.\n" for number in range(400))
+LINES = "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in TEXT.split("."))
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", TEXT), ("a.jsonl", LINES)], ids=["text", "jsonl"])
+def test_data_as_users_save_it_gives_the_same_documents(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    clean = corpus.documents(tmp_path / name)
+    (tmp_path / name).write_text(text + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert corpus.documents(tmp_path / name) == clean and any("café" in document for document in clean)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.txt", b"short", "needs at least 2000"),
+        ("a.txt", TEXT.encode("utf-16"), "Save it as UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "Line 2"),
+        ("a.jsonl", b"[" * 100_000, "Line 1"),
+        ("missing.txt", None, "No such file"),
+    ],
+    ids=["short", "utf-16", "no text", "nested", "missing"],
+)
+def test_wrong_data_is_refused_with_the_cure(tmp_path, capsys, name, data, words):
+    if data:
+        (tmp_path / name).write_bytes(data)
+    assert main(["demo", "--data", str(tmp_path / name), "--run-dir", str(tmp_path / "run")]) == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "run").exists()

@@ -1,0 +1,70 @@
+"""`otptorch launch --replicas` with unchanged TorchFT scripts."""
+
+import os
+import signal
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests.training.loops import finish
+
+SCRIPT = Path(__file__).with_name("scripts") / "replicated.py"
+
+
+def commits(run):
+    """(replica, round, steps taken by that process) of each commit, checking that the weights agree."""
+    lines = [line.split() for line in (run.folder / "commits").read_text().splitlines()]
+    weights = defaultdict(set)
+    for _, round, _, checksum in lines:
+        weights[round].add(checksum)
+    assert all(len(each) == 1 and "nan" not in each for each in weights.values())
+    return [tuple(map(int, line[:3])) for line in lines]
+
+
+def stop(run):
+    run.command("stop")
+    run.wait()
+
+
+def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighthouse(otptorch):
+    run = otptorch("launch", "--replicas", 4, "--hang-timeout", 3, SCRIPT, "ddp", "die in a sync")
+    last = run.wait_for("step_committed", replica=1, attempt=2)
+    pids = [run.pid(replica) for replica in range(4)]
+    for kind in ("lighthouse", "hang", "lighthouse"):
+        quorum = run.wait_for("quorum_changed", after=run.inject(kind, replica=1), participants=[0, 1, 2, 3])
+        last = run.wait_for("step_committed", replica=1, after=quorum)
+    stop(run)
+    assert [run.pid(replica) == pids[replica] for replica in range(4)] == [True, False, True, True]
+    incidents = run.events("incident")
+    assert [event.culprit.replica for event in incidents] == [1, None, 1, None]
+    assert incidents[0].steps_discarded == len(incidents[0].victims) <= 3
+    assert max(round for _, round, _ in commits(run)) >= last.step - 1 and "Traceback" not in run.console
+
+
+@pytest.mark.parametrize("mode", ["diloco", "localsgd"])
+def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mode):
+    run = otptorch("launch", "--replicas", 3, SCRIPT, mode, "die in a sync")
+    run.wait_for("step_committed", replica=1, attempt=2)
+    stop(run)
+    assert all(steps == 4 * round for replica, round, steps in commits(run) if replica != 1)
+    assert all(event.step == 4 * event.round for event in run.events("step_committed"))
+
+
+def test_gradients_that_are_not_finite_are_not_committed_and_their_replica_is_restarted(otptorch):
+    run = otptorch("launch", "--replicas", 2, "--no-preload", SCRIPT, "ddp", "nan")
+    run.wait_for("step_committed", replica=1, attempt=2)
+    finish(run)
+    assert [(event.culprit.replica, event.cause.type) for event in run.events("incident")] == [(1, "NonFinite")]
+    assert commits(run) and len(run.events("cold_start")) == 3
+
+
+def test_losing_every_replica_is_a_loud_failure_and_not_a_silent_step_0(otptorch):
+    run = otptorch("launch", "--replicas", 2, SCRIPT, "ddp")
+    run.wait_for("step_committed", replica=1, step=5)
+    pids = [run.pid(0), run.pid(1)]
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, signum)
+    assert "training state is lost" in run.wait(1)
+    assert run.events("step_committed", attempt=2) == []

@@ -1,0 +1,103 @@
+"""The real TorchTitan trainer, under the real Lighthouse."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Titan, TrainingJob
+from otptorch.training.demo import small_llama
+from tests.training import probes
+
+
+def probed(config):
+    from otptorch.training.rank.data import Cursor
+
+    probes.watch_state(probes.describe)
+    config.training.seq_len = 16
+    config.model_spec.model.layers = config.model_spec.model.layers[:1]
+    config.lr_scheduler.warmup_steps = config.training.steps  # Every heal falls in the warm-up.
+    config.debug.seed = None
+    read = Cursor._read
+
+    def noting_read(self):
+        for batch in read(self):
+            where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
+            probes.note("read", count=self._count, batch=probes.digest(batch), **where)
+            yield batch
+
+    Cursor._read = noting_read
+
+
+def titan_job(folder, *, steps=10_000, adjust=probed, **options):
+    workload = small_llama(folder, steps=steps, adjust=adjust)
+    return TrainingJob("job", workload, max_restarts=10, preload=["otptorch.training.demo.model"], **options)
+
+
+@pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(3), DiLoCo(3)], ids=repr)
+def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
+    run = otptorch(titan_job(otptorch.folder, replicas=2, procs_per_host=2, sync=sync))
+    last = run.wait_for("step_committed", replica=1)
+    for replica, rank in [(1, 1), (0, 0)]:
+        spared = [run.pid(1 - replica, each) for each in (0, 1)]
+        os.kill(run.pid(replica, rank), signal.SIGKILL)
+        heal = run.wait_for("heal_finished", replica=replica, after=last)
+        last = run.wait_for("step_committed", replica=replica, where=lambda e, heal=heal: e.step >= heal.step + 6)
+        assert [run.pid(1 - replica, each) for each in (0, 1)] == spared
+        probes.assert_joiner_equals_donor(run.folder, heal, ranks=2)
+    run.command("stop")
+    run.wait()
+
+    present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
+    assert present[heal.step + 3] == 2 and [e.culprit.replica for e in run.events("incident")] == [1, 0]
+    # A mean over the ranks, near log(1024) at first, and not a sum over ranks or replicas.
+    assert 6 < run.events("step_committed")[0].loss < 8.5
+    # Every rank of every replica has data of its own, and each replacement carries on in its share.
+    batches = {(e["replica"], e["rank"], e["count"]): e["batch"] for e in probes.notes(run.folder, "read")}
+    assert len(set(batches.values())) == len(batches)
+    for replica in (0, 1):
+        counts = [event.batches for event in run.events("step_committed", replica=replica)]
+        assert counts == sorted(counts) and counts[-1] > counts[0]
+
+
+def upstream_experiment(demo, **changes):
+    """TorchTitan's own fault-tolerant config, made small and pointed at local data."""
+    from torchtitan.experiments.torchft.llama3.config_registry import llama3_torchft_debugmodel
+
+    config, local = llama3_torchft_debugmodel(), demo()
+    for name in ("hf_assets_path", "dump_folder", "dataloader", "training"):
+        setattr(config, name, getattr(local, name))
+    config.profiler.enable_profiling = False
+    config.model_spec.model.layers = config.model_spec.model.layers[:1]
+    config.metrics.enable_tensorboard = config.checkpoint.enable = config.checkpoint.last_save_model_only = True
+    config.checkpoint.interval = 4
+    return config
+
+
+def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_tensorboard(otptorch):
+    demo = small_llama(otptorch.folder, steps=6).config
+    run = otptorch(TrainingJob("job", Titan(partial(upstream_experiment, demo)), replicas=2))
+    run.wait()
+    assert [event.step for event in run.events("checkpoint_saved")] == [4, 6]
+    outputs = run.folder / "titan"
+    assert (outputs / "checkpoint/step-6/.metadata").exists()  # TorchTitan's own export of the final weights.
+    assert len(list(outputs.glob("replica-*/tb/*/events.out.tfevents.*"))) == 2
+
+
+def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
+    checkpoints = Checkpoints(otptorch.folder / "ckpt", every=4)
+    run = otptorch(titan_job(otptorch.folder, procs_per_host=2, sync=DiLoCo(2), checkpoints=checkpoints))
+    run.wait_for("checkpoint_saved")
+    first = run.pid(0)
+    os.kill(first, signal.SIGKILL)
+    restored = run.wait_for("checkpoint_restored")
+    run.wait_for("step_committed", attempt=2)
+    run.command("stop")
+    run.wait()
+    for rank in (0, 1):
+        saved, loaded = (
+            next(e | {"pid": 0} for e in probes.notes(run.folder, kind) if (e["step"], e["rank"]) == (restored.step, rank))
+            for kind in ("given", "taken")
+        )
+        assert saved == loaded
