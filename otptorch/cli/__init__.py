@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from otptorch.cli import demo, launch, live, run
+from otptorch.cli import demo, doctor, launch, live, run
 from otptorch.controller.control import ControlError
 from otptorch.journal.folder import RunFolderError
 from otptorch.tree.exits import GaveUp, SpecError, StartFailed
@@ -17,7 +17,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="otptorch", description="Supervision trees for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"otptorch {version('otptorch')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, run, launch, live):
+    for module in (demo, run, launch, live, doctor):
         module.add_to(commands)
     return parser
 

@@ -12,6 +12,7 @@ import trio
 
 from otptorch.journal.causes import Exited
 from otptorch.native import prctl
+from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
 from otptorch.runtime.forkserver import PACKET_LIMIT
@@ -37,7 +38,7 @@ class Agent:
         self._oom_kills = OomKills()
 
     async def serve(self) -> None:
-        self._connection.send(wire.Hello(wire.PROTOCOL, socket.gethostname(), os.getpid()))
+        self._connection.send(wire.Hello(wire.PROTOCOL, socket.gethostname(), os.getpid(), has_gpu()))
         self._nursery.start_soon(self._relay_preemption)
         self._nursery.start_soon(self._oom_kills.follow)
         await self._connection.serve(self._handle)

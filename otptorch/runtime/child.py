@@ -35,7 +35,9 @@ class Terminated(BaseException):
 def python_argv(function: str, *args: object) -> list[str]:
     """A command that calls `module:name` in a new interpreter, without the working folder on its path."""
     module, name = function.split(":")
-    return [sys.executable, "-P", "-c", f"from {module} import {name}; {name}{args!r}"]
+    # Not -P, which the user's code would see in sys.flags and pass on to its own children.
+    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import {name}; {name}{args!r}"
+    return [sys.executable, "-c", code]
 
 
 def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:

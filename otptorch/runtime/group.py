@@ -12,7 +12,7 @@ from typing import cast
 
 import trio
 
-from otptorch.journal.causes import Cause, Hung, Preempted, Unkillable
+from otptorch.journal.causes import Cause, Hung, Party, Preempted, Unkillable
 from otptorch.journal.events import ChildExited, ChildStarted, Incident
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
@@ -90,6 +90,9 @@ class Group:
         }
         return {name: str(number) for name, number in numbers.items()} | self._store_env
 
+    async def prepare(self) -> None:
+        """Runs before any member is started. It may `fail` the attempt."""
+
     def heard(self, member: Member, message: object) -> None:
         """A member said something, or ended (`wire.Ended`)."""
 
@@ -128,6 +131,7 @@ class Group:
         try:
             with self._over, unwrapped():
                 async with trio.open_nursery() as nursery:
+                    await self.prepare()
                     await self._start()
                     for host in self._hosts:
                         nursery.start_soon(self._relay_preemption, host)
@@ -238,7 +242,9 @@ class Group:
         """The first to fail, unless that was only a collective telling it that someone else had."""
 
         def firsthand() -> Member | None:
-            return next((member for member in self._failed if not is_secondhand(member.cause)), None)
+            # A lost host takes the store with it, but a rank is the better name for what was lost.
+            failed = sorted(self._failed, key=lambda member: member is self._store_member)
+            return next((member for member in failed if not is_secondhand(member.cause)), None)
 
         def unwinding() -> Member | None:
             return next(
@@ -285,5 +291,8 @@ class Group:
         if self.context.scope.cancel_called:
             return self.context.exit("shutdown")
         if cause := (Preempted() if culprit else self._refusal):
+            if not isinstance(cause, Preempted):
+                party = Party(self.context.path, self.context.node.labels.get("replica"))
+                self.report(Incident(party, [], cause, 0))
             return self.context.exit("crash", cause)
         return self.context.exit("shutdown" if any(member.shut_down for member in self.members) else "normal")

@@ -1,6 +1,7 @@
 """A host, as the controller sees it: the connection to its agent."""
 
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar, cast
 
 import msgspec
+import psutil
 import trio
 
 from otptorch.journal.causes import Cause, LostHost
@@ -35,6 +37,7 @@ class Host:
     def __init__(self, stream: trio.abc.Stream, *, address: str, lease: float | None) -> None:
         self.name = ""
         self.agent_pid = 0
+        self.has_gpu = False
         self.address = address
         # Set for every process here, after the fork: which GPUs and which network interface to use.
         self.env: dict[str, str] = {}
@@ -71,6 +74,7 @@ class Host:
                 if message.protocol != wire.PROTOCOL:
                     raise msgspec.DecodeError(f"version {message.protocol}; install the same otptorch there")
                 self.name, self.agent_pid = message.host, message.pid
+                self.has_gpu = message.has_gpu
                 self._connection.lease = self._lease
                 self.send(wire.Welcome(self._lease))
                 self.greeted.set()
@@ -123,12 +127,18 @@ def sys_path() -> list[str]:
     return [str(entry) for entry in sys.path]
 
 
+def loopback() -> str:
+    """An address, never a name: the host's own name may not resolve."""
+    addresses = {entry.address for entry in psutil.net_if_addrs().get("lo", [])}
+    return "::1" if "::1" in addresses and "127.0.0.1" not in addresses else "127.0.0.1"
+
+
 @asynccontextmanager
 async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
     """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
     ours, theirs = trio.socket.socketpair()
-    host = Host(trio.SocketStream(ours), address="127.0.0.1", lease=lease)
-    host.env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    host = Host(trio.SocketStream(ours), address=loopback(), lease=lease)
+    host.env = {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     with ours, theirs:
         agent = await trio.lowlevel.open_process(
             python_argv("otptorch.runtime.agent:main", theirs.fileno()),

@@ -19,9 +19,21 @@ def listen(address: str, port: int = 0) -> socket.socket:
         ) from None
 
 
+def check_reachable(address: str) -> None:
+    """Binding can succeed on an interface that is down, and clients would then retry until they time out."""
+    with listen(address) as probe:
+        try:
+            socket.create_connection(probe.getsockname()[:2], timeout=10).close()
+        except OSError as error:
+            raise OSError(
+                f"Cannot reach this host's own {address} ({error}). Bring its interface up."
+            ) from None
+
+
 def serve_store(address: str, port: int) -> None:
     for signum in STOP_SIGNALS:  # Ranks that drain still need it.
         signal.signal(signum, signal.SIG_IGN)
+    check_reachable(address)
     # Left to itself, TCPStore listens on every interface.
     listener = listen(address, port)
     port = listener.getsockname()[1]

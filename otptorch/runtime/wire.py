@@ -81,6 +81,7 @@ class Hello(_Message):
     protocol: int
     host: str
     pid: int
+    has_gpu: bool = False
 
 
 class Warmed(_Message):

@@ -57,7 +57,9 @@ class Coordinator:
 
     def settings(self, replica: int) -> RankSettings:
         job = self.job
-        return RankSettings(replica, job.replicas, job.sync, job.timeouts, job.checkpoints, self._secret)
+        return RankSettings(
+            replica, job.replicas, job.sync, job.timeouts, job.checkpoints, self._secret, job.collectives
+        )
 
     async def _gather(self) -> None:
         while not self.roster.has_enough:

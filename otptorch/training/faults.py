@@ -45,6 +45,11 @@ class Faults:
         for kind in self.kinds:
             check_choice("Faults", "kind", kind, KINDS)
 
+    def check_possible(self, *, has_lighthouse: bool, is_python: bool) -> None:
+        for kind in self.kinds:
+            if (kind == "lighthouse" and not has_lighthouse) or (kind in _FROM_WITHIN and not is_python):
+                raise SpecError(f"Faults: this job has nothing that {kind!r} could strike. Leave it out.")
+
 
 class Injector:
     def __init__(self, roster: Roster, replicas: int, ranks: int, *, plain: bool) -> None:

@@ -89,7 +89,7 @@ class HangWatch:
     async def _examine(self, seat: Seat, others_waited: float) -> None:
         ranks = {member: self._signs[member] for member in seat.group.members if member in self._signs}
         now, deadline = self._clock, self.deadline
-        if all(now - signs.moved <= min(deadline, self._limit(signs, 0, 0)) for signs in ranks.values()):
+        if all(now - signs.moved <= deadline for signs in ranks.values()):
             return
         is_ahead = dict(zip(ranks, ahead(ranks.values()), strict=True))
         waited = max([others_waited, *(now - ranks[member].moved for member in ranks if is_ahead[member])])
@@ -104,21 +104,26 @@ class HangWatch:
             is_ahead.values()
         ):  # Each waits for another: they have called different collectives.
             free = list(ranks)
+        is_epilogue = self._roster.is_complete or any(not member.alive for member in seat.group.members)
         # A silent rank's last word is stale, so what it said about waiting is no excuse.
         for member in [*silent, *free]:
-            if (stalled := now - ranks[member].moved) > self._limit(ranks[member], waited, begun):
+            stalled = now - ranks[member].moved
+            if stalled > self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue):
                 await self._convict(seat, member, stalled, frozen=False)
                 return
 
-    def _limit(self, signs: Signs, waited: float, begun: int) -> float:
+    def _limit(self, signs: Signs, waited: float, begun: int, *, is_epilogue: bool) -> float:
         """How long this rank may stand still, given how long others have been waiting."""
+        # Once some rank has finished, the rest are expected to do things other than train.
+        is_strict = self._timeouts.hang is not None and not is_epilogue
+        return max(signs.pulse.allowance or 0, self._usual_limit(signs, waited, begun, is_strict=is_strict))
+
+    def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
         deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
-        if signs.pulse.allowance is not None:
-            return max(signs.pulse.allowance, deadline)
         if not self._plain:
-            is_evident = self._timeouts.hang or waited > deadline
+            is_evident = is_strict or waited > deadline
             return deadline if signs.pulse.stepped and is_evident else startup
-        if self._is_warm(signs) and self._timeouts.hang and signs.pulse.collectives:
+        if self._is_warm(signs) and is_strict and signs.pulse.collectives:
             return deadline
         # Until one collective has completed, a rank may be fetching data while the rest wait at a barrier.
         patience = startup if begun < 2 else deadline if self._is_warm(signs) else _COLD_FACTOR * deadline

@@ -15,7 +15,7 @@ from otptorch.training.coordinator import Coordinator
 from otptorch.training.faults import Faults
 from otptorch.training.lighthouse import Lighthouse
 from otptorch.training.programs import program_for
-from otptorch.training.settings import Checkpoints, EveryStep, Sync, Timeouts
+from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
 from otptorch.training.trainers import Trainers
 from otptorch.training.workloads import Script, Titan, Workload
 from otptorch.tree.checks import check_count, check_seconds
@@ -58,6 +58,8 @@ class TrainingJob(ProcessChild):
     checkpoints: Checkpoints | None = None
     timeouts: Timeouts = field(default_factory=Timeouts)
     faults: Faults | None = None
+    collectives: Collectives = "torchft"
+    check_gpus: bool = True
     preload: Sequence[str] | None = None
     env: Mapping[str, str] | None = None
     master_addr: str | None = None
@@ -109,23 +111,31 @@ class TrainingJob(ProcessChild):
             "checkpoints": (Checkpoints | None, "Checkpoints('ckpt', every=500)"),
             "timeouts": (Timeouts, "Timeouts(hang=60)"),
             "faults": (Faults | None, "Faults(every=60)"),
+            "check_gpus": (bool, "True or False"),
         }
         for name, (kind, example) in examples.items():
             if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
                 raise SpecError(f"{self.label}: {name} is {getattr(self, name)!r}. Use {example}.")
+        if self.collectives not in ("torchft", "native"):
+            raise SpecError(f"{self.label}: collectives is {self.collectives!r}. Use 'torchft' or 'native'.")
         match self.workload:
+            case Script() if self.collectives == "native":
+                raise SpecError(f"{self.label}: a Script makes its own process group. Leave out collectives.")
             case Script() if self.checkpoints or self.sync != EveryStep():
                 raise SpecError(
-                    f"{self.label}: a Script does its own syncing and saving. Leave out sync and checkpoints, "
-                    "or pass a function of a Replica in its place."
+                    f"{self.label}: a Script does its own syncing and saving. Leave out sync and "
+                    "checkpoints, or pass a function of a Replica in its place."
                 )
             case Script(kind="program") if self.replicas is not None:
                 raise SpecError(
                     f"{self.label}: replicas need otptorch inside each rank, which a program does not have. "
                     "Name the Python script itself."
                 )
-            case Script():
-                pass
+            case Script(kind=how):
+                if self.faults:
+                    self.faults.check_possible(
+                        has_lighthouse=self.replicas is not None, is_python=how != "program"
+                    )
             case _ if self.replicas is None:
                 raise SpecError(f"{self.label}: only a Script can run without replicas. Use replicas=1.")
             case Titan():

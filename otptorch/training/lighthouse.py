@@ -16,6 +16,7 @@ from otptorch.runtime.link import Ready, current_link
 from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, pack
+from otptorch.runtime.store import check_reachable
 from otptorch.training.compat.torchft_import import load_extension
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -35,6 +36,7 @@ def _serve(port: int, heartbeat: float) -> None:
         signal.signal(signum, signal.SIG_IGN)
     link, torchft = current_link(), load_extension()
     host = f"[{link.identity.address}]" if ":" in link.identity.address else link.identity.address
+    check_reachable(link.identity.address)  # The Lighthouse's own errors name no address.
     server = torchft.LighthouseServer(
         f"{host}:{port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
     )

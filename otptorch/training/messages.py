@@ -63,6 +63,7 @@ class Healed:
     step: int
     bytes: int
     phases: dict[str, float]
+    transport: str = "tcp"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Seat:
     replica: int
     group: Group
     id: str = ""
+    epoch: int | None = None  # The last that it was in.
     joining: set[Member] = field(default_factory=set)
     has_left: bool = False
     is_done: bool = False
@@ -78,6 +79,9 @@ class Roster:
         return sum(seat.is_ready for seat in self.seats.values()) >= self._min_replicas
 
     def joining(self, seat: Seat, member: Member, message: messages.Joining) -> None:
+        if seat.id and seat.id != message.id:  # A script has made a second Manager.
+            self.left(seat, done=False)
+            seat.joining, seat.has_left = set(), False
         seat.id = message.id
         seat.joining.add(member)
         self._min_replicas = max(self._min_replicas, min(message.min_replicas, self._replicas))
@@ -105,7 +109,7 @@ class Roster:
         self._changed()
 
     def remove(self, seat: Seat) -> None:
-        if seat in self.members:
+        if seat.epoch == self._epoch:
             self.dissolve()
         del self.seats[seat.replica]
         self.left(seat, done=False)
@@ -160,6 +164,8 @@ class Roster:
                 self.step, self.round = step, proposal.max_step
             self._epoch = self._quorum_id = self._quorum_id + 1
             self._is_dissolved, self.members = False, set(seats)
+            for seat in seats:
+                seat.epoch = self._epoch
             self._emit(QuorumChanged(self._epoch, sorted(replicas)))
             return messages.Verdict(self._epoch, replicas, self.step)
         return None

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Literal
 
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
@@ -44,6 +45,8 @@ class DiLoCo:
 
 
 Sync = EveryStep | LocalSGD | DiLoCo
+# Whose process group carries the syncs of a model on GPUs.
+Collectives = Literal["torchft", "native"]
 
 
 @dataclass(frozen=True)
@@ -134,3 +137,4 @@ class RankSettings:
     checkpoints: Checkpoints | None
     # Proves to a peer that we belong to this job. It travels on the link only.
     secret: bytes
+    collectives: Collectives = "torchft"

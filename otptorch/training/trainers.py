@@ -13,6 +13,7 @@ from otptorch.runtime.placement import Machine
 from otptorch.runtime.process import ProcessChild
 from otptorch.training import messages
 from otptorch.training.coordinator import Coordinator
+from otptorch.training.gpu_check import check_hosts
 from otptorch.training.roster import Seat
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -50,6 +51,9 @@ class _Ranks(Group):
         self._is_draining = False
         self._survivors: set[Seat] = set()
         self.seat = self._roster.seats[replica] = Seat(replica, self)
+
+    async def prepare(self) -> None:
+        await check_hosts(self.context, self._coordinator.job, self.fail)
 
     def environment(self, rank: int) -> dict[str, str]:
         env = super().environment(rank) | {
@@ -116,7 +120,10 @@ class _Ranks(Group):
             phases = {"restart": self._ready_at - failed_at} | phases
         phases = {name: round(seconds, 4) for name, seconds in phases.items()}
         size = sum(each.bytes for each in heals)
-        self.context.emit(events.HealFinished(slowest.donor, slowest.step, size, phases["transfer"], phases))
+        transport = "+".join(sorted({way for each in heals for way in each.transport.split("+")}))
+        self.context.emit(
+            events.HealFinished(slowest.donor, slowest.step, size, phases["transfer"], phases, transport)
+        )
 
     async def drain(self) -> None:
         self._is_draining = True

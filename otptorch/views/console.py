@@ -52,7 +52,8 @@ def describe(event: events.Event) -> str | None:
                 f"waiting for {count(event.min_replicas, 'replica')}; ready: {_replicas(event.participants)}"
             )
         case events.HealFinished():
-            size = f"{event.bytes / 2**20:.1f} MiB in {event.seconds:.2f} s"
+            unit, name = (2**20, "MiB") if event.bytes >= 2**20 else (2**10, "KiB")
+            size = f"{event.bytes / unit:.1f} {name} in {event.seconds:.2f} s"
             return f"{who} healed from replica-{event.donor} at step {event.step} ({size}) and rejoined"
         case events.StepSkipped():
             return f"{who} skipped step {event.step}: {event.reason}"

@@ -19,7 +19,7 @@ from tests.support import OTPTORCH, controllers, wait_for
 DDP = Path(__file__).with_name("scripts") / "ddp.py"
 
 AS_UNDER_PYTHON = """
-import atexit, json, multiprocessing, os, pickle, random, signal, sys, threading
+import atexit, json, multiprocessing, os, pickle, random, signal, socket, sys, threading
 import numpy, torch
 import neighbour
 
@@ -31,6 +31,9 @@ if __name__ == "__main__":
     threading.Timer(0.2, print, ["thread"]).start()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         squares = pool.map(square, [2, 3])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    torch.distributed.init_process_group("gloo", init_method=address, rank=0, world_size=1)
     loader = torch.utils.data.DataLoader([1, 2], num_workers=1, persistent_workers=True)
     print(sys.argv, __name__, __file__, __spec__, sys.path[0], os.getcwd(), squares, list(loader), sys.stdin.read())
     print(type(pickle.loads(pickle.dumps(Local()))), threading.current_thread().name, signal.getsignal(signal.SIGTERM))
@@ -50,7 +53,9 @@ def test_a_script_runs_and_ends_as_it_does_under_python(tmp_path):
     (tmp_path / "code/neighbour.py").touch()
     (tmp_path / "code/script.py").write_text(AS_UNDER_PYTHON, encoding="utf-8-sig", newline="\r\n")
     words = ["code/script.py", "--replicas", "--", "a b", "-m"]
-    expected = subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True, stdin=subprocess.DEVNULL)
+    expected = subprocess.check_output(
+        [sys.executable, *words], cwd=tmp_path, text=True, stdin=subprocess.DEVNULL
+    )
     result = launch(tmp_path, *words)
     assert result.returncode == 0 and sorted(result.stdout.splitlines()) == sorted(expected.splitlines())
     assert result.stdout.endswith("atexit\n")
@@ -66,15 +71,27 @@ def test_ranks_get_torchruns_variables_and_their_own_randomness(tmp_path):
     )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--standalone", "--nnodes=2", "--nproc_per_node", 2, "--max_restarts=1", "--master_addr", "localhost"]
+    flags = [
+        "--standalone",
+        "--nnodes=2",
+        "--nproc_per_node",
+        2,
+        "--max_restarts=1",
+        "--master_addr",
+        "localhost",
+    ]
     result = launch(tmp_path, *flags, "--master-port", port, "-m", "show")
     assert result.returncode == 0, result.stderr
     ranks = sorted(map(json.loads, result.stdout.splitlines()), key=lambda env: env["RANK"])
     names = ["RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"]
     assert ["".join(env[name] for name in names) for env in ranks] == ["000422", "110422", "201422", "311422"]
     names = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "main"]
-    assert {tuple(env[name] for name in names) for env in ranks} == {("localhost", str(port), "0", "1", "show")}
-    assert len({draw for env in ranks for draw in env["draws"]}) == 12 and "TORCHFT_LIGHTHOUSE" not in ranks[0]
+    assert {tuple(env[name] for name in names) for env in ranks} == {
+        ("localhost", str(port), "0", "1", "show")
+    }
+    assert (
+        len({draw for env in ranks for draw in env["draws"]}) == 12 and "TORCHFT_LIGHTHOUSE" not in ranks[0]
+    )
 
 
 def test_a_program_is_restarted_k_times_over_the_whole_run(otptorch):
@@ -85,8 +102,12 @@ def test_a_program_is_restarted_k_times_over_the_whole_run(otptorch):
 
 
 def test_a_script_that_sets_what_torch_reads_at_import_starts_cold_and_says_so(otptorch):
-    source = "import os\nos.environ['OMP_NUM_THREADS'] = '3'\nos.environ['TORCH_LOGS'] = '+dynamo'\nimport torch\n"
-    (otptorch.folder / "s.py").write_text(f"{source}print('level', torch._dynamo.eval_frame.log.getEffectiveLevel())")
+    source = (
+        "import os\nos.environ['OMP_NUM_THREADS'] = '3'\nos.environ['TORCH_LOGS'] = '+dynamo'\nimport torch\n"
+    )
+    (otptorch.folder / "s.py").write_text(
+        f"{source}print('level', torch._dynamo.eval_frame.log.getEffectiveLevel())"
+    )
     console = otptorch("launch", "s.py").wait()
     assert "starts cold: s.py sets OMP_NUM_THREADS" in console and "level 10" in console
 
@@ -98,7 +119,10 @@ def test_a_script_that_sets_what_torch_reads_at_import_starts_cold_and_says_so(o
         ("import os; os.environ.update(TORCHDYNAMO_DISABLE='1')", True),
         ("from os import environ\nfor name in ['MKL_NUM_THREADS']: environ[name] = '1'", True),
         ("import settings.env", True),
-        ("import os; os.environ['MASTER_ADDR'] = os.environ.get('TORCH_HOME', os.environ['OMP_NUM_THREADS'])", False),
+        (
+            "import os; os.environ['MASTER_ADDR'] = os.environ.get('TORCH_HOME', os.environ['OMP_NUM_THREADS'])",
+            False,
+        ),
         ("print('TORCH_LOGS')", False),
         ("def (", False),
     ],
@@ -168,7 +192,9 @@ def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
     wait_until_training(run)
     run.process.send_signal(signal.SIGUSR1)
     run.wait(128 + signal.SIGUSR1)
-    assert sorted(path.name for path in run.folder.glob("saved *")) == [f"saved {n} SIGUSR1" for n in range(3)]
+    assert sorted(path.name for path in run.folder.glob("saved *")) == [
+        f"saved {n} SIGUSR1" for n in range(3)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -75,9 +75,7 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
                 cut(sock)
         group.abort(errored=False)
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
-        group._pg, connections[:] = _unless_dissolved(
-            partial(form, address, rank, size, device, epoch), epoch
-        )
+        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size, device, epoch), epoch)
         for sock in connections:
             epoch.on_dissolve(partial(cut, sock))
         if isinstance(group, ProcessGroupNCCL):
@@ -92,7 +90,7 @@ def _abort_nccl(group: Any, formed: Any) -> None:
         threading.Thread(target=formed.abort, name="otptorch-abort", daemon=True).start()
 
 
-def _unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
+def unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
     future: Future[Any] = Future()
 
     def run() -> None:

@@ -1,6 +1,6 @@
 """torchft 0.2.0: when a sync fails, DiLoCo rolls every survivor back a round, and LocalSGD skips the sync.
 
-Here they sync again among themselves. Both also tell the Manager how many steps a round has.
+Here they sync again among themselves. Both also tell the Manager of each step between syncs.
 """
 
 from typing import Any
@@ -14,7 +14,6 @@ _perform_sync = local_sgd._StreamingDiLoCoFragment.perform_sync
 
 def _local_sgd_sync(self: Any) -> None:
     manager = self._manager
-    manager.steps_per_round = self._sync_every
     for attempt in range(_RETRIES, -1, -1):
         manager.will_retry = attempt > 0
         manager.start_quorum()
@@ -26,7 +25,6 @@ def _local_sgd_sync(self: Any) -> None:
 
 def _diloco_sync(self: Any) -> bool:
     manager = self._manager
-    manager.steps_per_round = self._sync_every // self.fragments
     parameters = list(self._model_fragment.parameters())
     # Upstream overwrites these with the last synced ones before it knows whether the sync succeeded.
     trained = [parameter.detach().clone() for parameter in parameters]
@@ -40,11 +38,16 @@ def _diloco_sync(self: Any) -> bool:
         round = manager.current_step()
         manager.start_quorum()
         if manager.current_step() != round:  # A peer did commit it, and we have healed from that peer.
-            fragment = self.siblings[manager.current_step() % self.fragments]
+            fragment = self.siblings[manager.current_step() % len(self.siblings)]
             fragment.prepare_sync()
             return _diloco_sync(fragment)
         self.prepare_sync()
     return bool(manager.has_committed)
+
+
+def _before_step(self: Any, *_: object) -> None:
+    self._manager.disallow_state_dict_read()
+    self._manager.count_local_step(self._sync_every)
 
 
 def apply() -> None:
@@ -52,9 +55,10 @@ def apply() -> None:
 
     def enter_and_introduce(self: Any) -> Any:
         for fragment in self._fragments:
-            fragment.siblings, fragment.fragments = self._fragments, len(self._fragments)
+            fragment.siblings = self._fragments
         return enter(self)
 
     local_sgd.DiLoCo.__enter__ = enter_and_introduce
     local_sgd._StreamingDiLoCoFragment.perform_sync = _diloco_sync
+    local_sgd.DiLoCo._step_pre_hook = local_sgd.LocalSGD._step_pre_hook = _before_step
     local_sgd.LocalSGD.sync = _local_sgd_sync

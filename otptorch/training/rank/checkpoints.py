@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 import time
+import warnings
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,9 @@ class Checkpointer:
         self._where: dict[str, Any] = (
             {"process_group": dist.new_group(backend="gloo")} if ranks > 1 else {"no_dist": True}
         )
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is disabled"
+        )  # It says so even when told no_dist.
         self._writing: threading.Thread | None = None
 
     def _model(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where every rank begins. It imports no torch itself, since a cold script must be the first to."""
 
 import importlib
+import os
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,9 @@ def run_rank(workload: Workload) -> None:
     link.send(Ready())
     settings = link.expect(RankSettings, timeout=ORDER_SECONDS)
     vitals.start(link, settings.timeouts)
+    port = int(os.environ["MASTER_PORT"])
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
+    when_imported("torch", lambda: _load("compat.torch_rendezvous").apply(port))
     try:
         match workload:
             case Script():

@@ -126,9 +126,9 @@ class Manager(_Upstream):  # type: ignore[misc]
             phases = {"quorum": time.monotonic() - asked - seconds, "transfer": seconds}
             if not vitals.stepped:
                 phases = {"setup": self._first_asked - vitals.started_at} | phases
-            self.link.send(
-                messages.Healed(self.epoch.replicas[self.quorum.recover_src_replica_rank], step, size, phases)
-            )
+            donor = self.epoch.replicas[self.quorum.recover_src_replica_rank]
+            way = getattr(self._checkpoint_transport, "last_path", type(self._checkpoint_transport).__name__)
+            self.link.send(messages.Healed(donor, step, size, phases, way))
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
         work = inner = super().allreduce(*args, **kwargs)

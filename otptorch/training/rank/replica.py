@@ -65,7 +65,7 @@ class Replica:
         for name, each in stateful.items():
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
                 raise TypeError(
-                    f"manage(): {name} has no state_dict() and load_state_dict(). Wrap it in a class that has."
+                    f"manage(): {name} has no state_dict() and load_state_dict(). Wrap it in a class."
                 )
         if not (state := State(parts, stateful)).trained:
             raise ValueError("manage(): the model has no parameter that requires a gradient.")

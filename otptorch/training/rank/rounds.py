@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torchft
 
 from otptorch.journal.causes import LostState
 from otptorch.journal.events import CheckpointRestored, StepCommitted, StepSkipped
@@ -24,6 +23,7 @@ from otptorch.training.rank.checkpoints import Checkpointer
 from otptorch.training.rank.data import Cursor
 from otptorch.training.rank.exchange import Exchange, Row, is_finite
 from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
+from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.state import Position, State
 from otptorch.training.rank.tensors import local
 from otptorch.training.rank.vitals import vitals
@@ -77,7 +77,7 @@ class Rounds:
         self._ranks = dist.new_group(backend="gloo") if self._link.identity.size > 1 else None
         self._checkpointer = Checkpointer(settings, state) if settings.checkpoints else None
         device = local(state.trained[0]).device
-        group = torchft.ProcessGroupNCCL() if device.type == "cuda" else torchft.ProcessGroupGloo()
+        group = group_for(device, settings, lambda: self._manager.epoch)
         _Manager.settings = settings
         self._manager = _Manager(
             group,
@@ -151,6 +151,7 @@ class Rounds:
         is_taken, self._is_sound, self.is_mid_step = bool(self._is_sound), None, False
         if is_taken:
             self._optimizer.step()
+        self.state.progress.is_fresh = False
         vitals.step(unsynced=not self._each_step)
         if not self._each_step:
             self.state.progress.step += 1
@@ -257,7 +258,6 @@ class Rounds:
             for buffer, theirs in zip(self.state.buffers, buffers, strict=True):
                 buffer.copy_(theirs)
             self.state.progress.round += 1
-            self.state.progress.is_fresh = False
             if not self._each_step:
                 self._announce()
         return mean is not None

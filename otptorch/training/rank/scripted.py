@@ -27,6 +27,10 @@ class ScriptManager(Manager):
     def step_of(self, state: Any) -> int:
         return int(self.quorum.max_step) * self.steps_per_round
 
+    def count_local_step(self, steps_per_round: int) -> None:
+        self.steps_per_round = steps_per_round
+        vitals.step(unsynced=True)
+
     def start_quorum(self, *args: Any, **kwargs: Any) -> None:
         self._reduced.clear()
         super().start_quorum(*args, **kwargs)

@@ -26,14 +26,16 @@ class Progress:
     saved_step: int = 0
     # Set by the sync at which the replicas agreed to end: "finished" or "stopped".
     ending: str = ""
-    # Set until the first sync, while replicas take their initial weights from the founder.
+    # Set until the first step, while replicas take their initial weights from the founder.
     is_fresh: bool = True
     positions: dict[int, Position] = field(default_factory=dict)
 
 
 def _layout(tensor: DTensor) -> str:
     """Spelt out here, because checkpoints hold it and torch's own spelling may change."""
-    placements = ("R" if each.is_replicate() else f"S{getattr(each, 'dim', '?')}" for each in tensor.placements)
+    placements = (
+        "R" if each.is_replicate() else f"S{getattr(each, 'dim', '?')}" for each in tensor.placements
+    )
     return f"{','.join(tensor.device_mesh.mesh_dim_names or ())}:{','.join(placements)}"
 
 
@@ -67,7 +69,7 @@ class State:
     def load(self, state: dict[str, Any]) -> None:
         if state["objects"].keys() != self.stateful.keys():
             raise ValueError(
-                f"The state to load has {sorted(state['objects'])}, but this replica has {sorted(self.stateful)}. "
+                f"The state to load has {sorted(state['objects'])}, and ours has {sorted(self.stateful)}. "
                 "Give manage() the same objects, and the job the same sync, as when it was made."
             )
         if "weights" in state:

@@ -45,6 +45,7 @@ def train(source: Any, replica: Replica) -> None:
         _join_loop(trainer, replica, rounds)
         _join_step(trainer, rounds)
         trainer.train()
+        replica.finish()  # If it ran out of data, it has only left its loop.
     finally:
         trainer.close()
 

@@ -1,5 +1,6 @@
 """A rank's signs of progress, and the thread that reports them."""
 
+import atexit
 import sys
 import threading
 import time
@@ -34,13 +35,17 @@ class Vitals:
         self.issued: list[Any] = []
         self.started_at = time.monotonic()
         self._waits = 0
+        self._is_exiting = threading.Event()
         self._allowances: list[float] = []
         self._link: Link | None = None
         self._timeouts = Timeouts()
 
     def start(self, link: Link, timeouts: Timeouts) -> None:
         self._link, self._timeouts, self.started_at = link, timeouts, time.monotonic()
-        threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True).start()
+        (thread := threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True)).start()
+        # A thread that is inside torch while the interpreter shuts down aborts the process.
+        atexit.register(thread.join, 5)
+        atexit.register(self._is_exiting.set)
 
     def step(self, *, unsynced: bool) -> None:
         self.progress += 1
@@ -75,14 +80,14 @@ class Vitals:
             self._send()
 
     def exiting(self) -> None:
-        """The pulse stops while the interpreter shuts down."""
+        """The user's code has returned, and what remains shows no progress."""
         self._allowances.append(self._timeouts.startup)
         self._send()
 
     def _beat(self) -> None:
-        while True:
+        self._send()
+        while not self._is_exiting.wait(self._timeouts.pulse):
             self._send()
-            time.sleep(self._timeouts.pulse)
 
     def _send(self) -> None:
         if self._link:

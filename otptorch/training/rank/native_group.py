@@ -1,0 +1,270 @@
+"""A TorchFT process group on our own communicator. It has no watchdog that could end the process."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import torchft
+
+from otptorch.native import gpu
+from otptorch.native.gpu import polling
+from otptorch.native.gpu.errors import GpuError, PeerLost
+from otptorch.training.compat.torchft_abort import unless_dissolved
+from otptorch.training.rank.epoch import Dissolved, Epoch
+from otptorch.training.settings import RankSettings
+
+if TYPE_CHECKING:
+    from otptorch.native.gpu.cuda_collectives import Communicator
+    from otptorch.native.gpu.cuda_driver import Event
+
+_Upstream: Any = torchft.process_group.ProcessGroup
+_OPS: dict[Any, str] = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.PRODUCT: "product",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.AVG: "avg",
+}
+Tensors = Sequence[torch.Tensor]
+
+
+def group_for(device: torch.device, settings: RankSettings, epoch: Callable[[], Epoch]) -> Any:
+    """The process group between replicas, for a model on `device`."""
+    if settings.collectives != "native":
+        return torchft.ProcessGroupNCCL() if device.type == "cuda" else torchft.ProcessGroupGloo()
+    if device.type != "cuda":
+        raise ValueError(
+            f"collectives='native' runs on NCCL or RCCL, and the model is on {device}. "
+            "Move it to replica.device on a host with a GPU, or leave collectives out."
+        )
+    return NativeGroup(device, settings.timeouts.for_collective, epoch)
+
+
+def _op(options: Any) -> Any:
+    wanted = getattr(options, "reduceOp", options)
+    for op, name in _OPS.items():
+        if wanted == op:
+            return name
+    raise ValueError(f"The native group cannot reduce by {wanted}. Use one of {', '.join(_OPS.values())}.")
+
+
+class _Connection:
+    """One configuration's communicator, and the first thing that went wrong with it."""
+
+    def __init__(self, communicator: "Communicator") -> None:
+        self.communicator = communicator
+        self.error: Exception | None = None
+        self.unsettled: list[_Work] = []
+        self._aborter = threading.Thread(target=self._abort, name="otptorch-abort", daemon=True)
+        self._once = threading.Lock()
+        self.is_closed = False
+
+    def _abort(self) -> None:
+        with suppress(GpuError):
+            self.communicator.abort()
+
+    def close(self) -> None:
+        """Never blocks: the link's thread calls it, and an abort can take seconds."""
+        with self._once:
+            if not self.is_closed:
+                self.is_closed = True
+                self._aborter.start()
+
+    def join(self) -> None:
+        self.close()
+        self._aborter.join(self.communicator.timeout)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Abort on any failure: a kernel that is left waiting would block the whole stream."""
+        try:
+            if self.is_closed:
+                raise Dissolved
+            yield
+        except (GpuError, Dissolved) as error:
+            self.error = self.error or (PeerLost(str(error)) if isinstance(error, TimeoutError) else error)
+            self.close()
+            raise self.error from None
+
+
+class _Work(dist.Work):
+    def __init__(self, connection: _Connection, event: "Event", result: Tensors) -> None:
+        super().__init__()
+        self._connection = connection
+        self._event = event
+        self._result = result
+        self._has_succeeded = False
+
+    def _poll(self) -> bool:
+        if not self._has_succeeded:
+            with self._connection.watched():
+                is_done = self._event.is_done()
+                self._connection.communicator.poll()  # Second, because an abort completes the event too.
+                self._has_succeeded = is_done
+        return self._has_succeeded
+
+    def is_completed(self) -> bool:
+        try:
+            return self._poll()
+        except (GpuError, Dissolved):
+            return True
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Blocks the host, so that what follows never reads the leavings of an aborted collective."""
+        seconds = timeout.total_seconds() if timeout else self._connection.communicator.timeout
+        if not polling.until(self._poll, seconds):
+            with self._connection.watched():
+                raise PeerLost(f"A collective between replicas did not finish in {seconds:g} s.")
+        return True
+
+    def block_current_stream(self) -> None:
+        with suppress(GpuError, Dissolved):  # Its future carries the error.
+            self.wait()
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        try:
+            self.wait()
+        except (GpuError, Dissolved) as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self._result)
+        return future
+
+
+class NativeGroup(_Upstream):  # type: ignore[misc]
+    """Each configuration belongs to the epoch that is current then, and is aborted when that dissolves.
+
+    Collectives go into the caller's current stream, so torch's allocator needs no telling.
+    """
+
+    def __init__(self, device: torch.device, timeout: float, epoch: Callable[[], Epoch]) -> None:
+        super().__init__(0, 1)
+        self._device = device
+        self._timeout = timeout
+        self._epoch = epoch
+        self._library = gpu.collectives()
+        self._context = gpu.driver().device(device.index or 0).open()
+        self._connection: _Connection | None = None
+
+    def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *identity: Any) -> None:
+        epoch = self._epoch()
+        self.shutdown()
+        unique_id = unless_dissolved(partial(self._share_id, store_addr, rank, epoch), epoch)
+        self._context.make_current()
+        communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
+        self._connection = connection = _Connection(communicator)
+        epoch.on_dissolve(connection.close)
+        with connection.watched():
+            communicator.wait()
+
+    def _share_id(self, address: str, rank: int, epoch: Epoch) -> bytes:
+        store = torchft.process_group.create_store_client(address, timedelta(seconds=self._timeout))
+        if rank == 0:
+            self._context.make_current()
+            store.set("unique_id", self._library.unique_id())
+        if not polling.until(lambda: epoch.is_dissolved or store.check(["unique_id"]), self._timeout):
+            raise PeerLost(f"The quorum's first replica sent no unique id in {self._timeout:g} s.")
+        if epoch.is_dissolved:
+            raise Dissolved
+        return bytes(store.get("unique_id"))
+
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self._device).cuda_stream)
+
+    def _run(self, outputs: Tensors, inputs: Tensors, issue: Callable[["Communicator", int], None]) -> _Work:
+        if (connection := self._connection) is None:
+            raise Dissolved
+        for tensor in (*outputs, *inputs):
+            if tensor.device != self._device:
+                raise ValueError(
+                    f"This group is for {self._device}. Move the tensor there from {tensor.device}."
+                )
+        stream = self._stream()
+        with connection.watched():
+            with connection.communicator.group():
+                issue(connection.communicator, stream)
+            work = _Work(connection, self._context.record(stream, (outputs, inputs)), outputs)
+        connection.unsettled = [*(each for each in connection.unsettled if not each.is_completed()), work]
+        return work
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for tensor in tensors:
+                parts = torch.view_as_real(tensor) if tensor.is_complex() and _op(opts) == "sum" else tensor
+                communicator.all_reduce(parts, _op(opts), stream)
+
+        return self._run(tensors, (), issue)
+
+    allreduce_coalesced = allreduce
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for tensor in tensors:
+                communicator.broadcast(tensor, opts.rootRank, stream)
+
+        return self._run(tensors, (), issue)
+
+    def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for whole, part in zip(outputs, inputs, strict=True):
+                communicator.all_gather(whole, part, stream)
+
+        return self._run(outputs, inputs, issue)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for part, whole in zip(outputs, inputs, strict=True):
+                communicator.reduce_scatter(part, whole, _op(opts), stream)
+
+        return self._run(outputs, inputs, issue)
+
+    def send(self, tensors: Tensors, dst_rank: int, tag: int) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for tensor in tensors:
+                communicator.send(tensor, dst_rank, stream)
+
+        return self._run((), tensors, issue)
+
+    def recv(self, tensors: Tensors, src_rank: int, tag: int) -> _Work:
+        def issue(communicator: "Communicator", stream: int) -> None:
+            for tensor in tensors:
+                communicator.receive(tensor, src_rank, stream)
+
+        return self._run(tensors, (), issue)
+
+    def barrier(self, opts: Any = None) -> _Work:
+        return self.allreduce([torch.zeros(1, device=self._device)], dist.ReduceOp.SUM)
+
+    def errored(self) -> Exception | None:
+        """Only a collective that failed counts: an abort that comes after the last one spoils nothing."""
+        if (connection := self._connection) is None:
+            return None
+        with suppress(GpuError, Dissolved):
+            while connection.unsettled:
+                connection.unsettled.pop().wait()
+        return connection.error
+
+    def abort(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def shutdown(self) -> None:
+        if self._connection:
+            self._connection.join()  # Its buffers on the GPU must be free before the next one asks for its own.
+            self._connection = None
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """From the next configuration on."""
+        self._timeout = timeout.total_seconds()
+
+    def size(self) -> int:
+        return self._connection.communicator.size if self._connection else 1
+
+    def getBackendName(self) -> str:
+        return "otptorch-native"

@@ -1,0 +1,120 @@
+"""The hang watch's deadlines, on a mock clock. Ranks here are stand-ins; test_faults.py has real ones."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from otptorch.runtime import wire
+from otptorch.training import Timeouts
+from otptorch.training.hangs import HangWatch
+from otptorch.training.messages import Pulse
+
+
+class StandInRank:
+    alive = True
+
+    def __init__(self, path):
+        self.path, self.pulse = path, Pulse()
+
+    async def inspect(self, *, stack):
+        return wire.Inspected(0, stack="a stack")
+
+    def set(self, **fields):
+        self.pulse = replace(self.pulse, **fields)
+
+
+class StandInJob:
+    def __init__(self, nursery, replicas, ranks, *, plain=False, **timeouts):
+        self.convicted = []
+        self.ranks = [
+            [StandInRank(f"{replica}/{rank}") for rank in range(ranks)] for replica in range(replicas)
+        ]
+        self.all = [rank for members in self.ranks for rank in members]
+        seats = {
+            number: SimpleNamespace(has_left=False, group=SimpleNamespace(members=members, fail=self.fail))
+            for number, members in enumerate(self.ranks)
+        }
+        self.watch = HangWatch(
+            SimpleNamespace(seats=seats, is_complete=False), Timeouts(**timeouts), plain=plain
+        )
+        nursery.start_soon(self.watch.run)
+
+    def fail(self, rank, cause):
+        self.convicted.append(rank.path)
+
+    async def wait(self, seconds):
+        for _ in range(seconds):
+            for rank in self.all:
+                self.watch.hear(rank, rank.pulse)
+            await trio.sleep(1)
+        return sorted(set(self.convicted))
+
+    async def train(self, steps, seconds):
+        for step in range(1, steps + 1):
+            for rank in self.all:
+                rank.set(progress=step, stepped=True, collectives={"0": step})
+            assert await self.wait(seconds) == []
+
+
+@pytest.mark.parametrize(("step_seconds", "deadline"), [(1, 60), (30, 300)])
+async def test_the_deadline_is_learned_from_the_longest_step(nursery, autojump_clock, step_seconds, deadline):
+    job = StandInJob(nursery, 2, 1)
+    await job.train(5, step_seconds)
+    job.ranks[0][0].set(waiting=True)
+    assert await job.wait(deadline - 15) == []
+    assert await job.wait(30) == ["1/0"]
+
+
+@pytest.mark.parametrize("hang", [None, 20])
+async def test_a_slow_first_step_gets_the_start_up_allowance_and_no_more(nursery, autojump_clock, hang):
+    job = StandInJob(nursery, 2, 1, hang=hang)
+    job.ranks[0][0].set(waiting=True, stepped=True)
+    assert await job.wait(1700) == []
+    assert await job.wait(200) == ["1/0"]
+
+
+async def test_a_slow_section_gets_its_allowance_and_teaches_nothing(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1)
+    await job.train(3, 1)
+    job.ranks[0][0].set(waiting=True)
+    job.ranks[1][0].set(allowance=900)
+    assert await job.wait(800) == []
+    job.ranks[1][0].set(allowance=None)
+    assert await job.wait(70) == ["1/0"]
+
+
+async def test_a_rank_that_waits_for_its_sibling_who_waits_for_a_hung_peer_is_innocent(
+    nursery, autojump_clock
+):
+    job = StandInJob(nursery, 2, 2, hang=20)
+    await job.train(3, 1)
+    job.ranks[0][0].set(waiting=True)
+    job.ranks[0][1].set(collectives={"0": 4})
+    job.ranks[1][1].set(collectives={"0": 4})
+    assert await job.wait(30) == ["1/0"]
+
+
+async def test_in_a_chain_of_groups_the_culprit_is_the_one_who_waits_for_nobody(nursery, autojump_clock):
+    job = StandInJob(nursery, 1, 3, plain=True, hang=20)
+    await job.train(5, 1)
+    for rank, counts in zip(job.all, [{"ab": 2}, {"ab": 1, "bc": 2}, {"bc": 1}], strict=True):
+        rank.set(collectives={"0": 5} | counts)
+    assert await job.wait(30) == ["0/2"]
+
+
+async def test_a_plain_script_is_left_alone_until_someone_waits(nursery, autojump_clock):
+    job = StandInJob(nursery, 1, 2, plain=True)
+    await job.train(5, 1)
+    assert await job.wait(4000) == []
+    job.all[0].set(collectives={"0": 6})
+    assert await job.wait(250) == []
+
+
+async def test_a_rank_may_fetch_data_while_the_rest_wait_at_the_first_barrier(nursery, autojump_clock):
+    job = StandInJob(nursery, 1, 2, plain=True, hang=20)
+    job.all[0].set(collectives={"0": 0})
+    job.all[1].set(collectives={"0": 1})
+    assert await job.wait(1700) == []
+    assert await job.wait(200) == ["0/0"]

@@ -1,0 +1,95 @@
+"""The healing transport, between threads, over real sockets."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+import torch
+
+from otptorch.training.rank.epoch import Dissolved, Epoch
+from otptorch.training.rank.transport import TcpPath, Transport
+from tests.training.probes import digest
+
+UNUSED = timedelta(0)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def transport(pool):
+    made = []
+
+    def make(secret=b"ours", epoch=1):
+        made.append((epoch := Epoch(epoch), Transport("127.0.0.1", secret, 60, lambda: epoch)))
+        return made[-1][1], epoch
+
+    yield make
+    for epoch, each in made:
+        epoch.dissolve()
+        each.shutdown()
+
+
+def receive(joiner, donor):
+    return joiner[0].recv_checkpoint(0, donor[0].metadata(), 7, UNUSED)
+
+
+def test_any_state_arrives_equal(pool, transport):
+    shared = torch.randn(3)
+    dtypes = [torch.bfloat16, torch.float8_e4m3fn, torch.complex64, torch.bool, torch.int64]
+    state = {
+        "dtypes": [torch.randn(4, 3).to(dtype) for dtype in dtypes],
+        "odd": [
+            torch.randn(4, 6).T[::2],
+            torch.tensor(1.5),
+            torch.empty(0, 3),
+            torch.nn.Parameter(shared + 1),
+        ],
+        "tied": [shared, shared],
+        "plain": (1, "two", None),
+    }
+    donor = transport()
+    sending = pool.submit(donor[0].send_checkpoint, [1, 2], 7, state, UNUSED)
+    for _ in range(2):
+        received = receive(transport(), donor)
+        assert digest(received) == digest(state) and received["tied"][0] is received["tied"][1]
+        assert [each.dtype for each in received["dtypes"]] == dtypes and received["odd"][0].shape == (3, 4)
+    sending.result(30)
+
+
+def test_strangers_get_nothing_and_disturb_nothing(pool, transport):
+    donor = transport()
+    sending = pool.submit(donor[0].send_checkpoint, [1], 7, {"secret": torch.ones(2)}, UNUSED)
+    host, port = donor[0].metadata().split()[:2]
+    with (
+        closing(socket.create_connection((host, int(port)))),
+        socket.create_connection((host, int(port))) as noisy,
+    ):
+        noisy.sendall(bytes(64))
+        assert len(noisy.makefile("rb").read()) == 64  # A challenge and a proof, and then the end.
+        for stranger in (transport(secret=b"theirs"), transport(epoch=2)):
+            with pytest.raises(ConnectionError):
+                receive(stranger, donor)
+        assert receive(transport(), donor)["secret"].tolist() == [1, 1]
+        sending.result(30)
+
+
+def test_a_transfer_that_breaks_off_gives_no_state(pool, transport, monkeypatch):
+    donor, send = transport(), TcpPath.send_tensor
+
+    def send_and_fail(self, tensor):
+        send(self, tensor)
+        raise BrokenPipeError
+
+    monkeypatch.setattr(TcpPath, "send_tensor", send_and_fail)
+    sending = pool.submit(donor[0].send_checkpoint, [1], 7, [torch.ones(2), torch.ones(2)], UNUSED)
+    with pytest.raises(ConnectionError, match="middle of a heal"):
+        receive(transport(), donor)
+    donor[1].dissolve()
+    with pytest.raises(Dissolved):
+        sending.result(30)
