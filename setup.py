@@ -24,10 +24,19 @@ def verbs() -> list[Extension]:
     return []
 
 
+def gpu() -> list[Extension]:
+    """Both flavours, always: they open the vendor's library at run time, and need none of its headers."""
+    names = [f"{flavour}_{part}" for flavour in ("cuda", "hip") for part in ("driver", "collectives")]
+    # They only pass calls on, so optimising them would buy nothing but a slower install.
+    options = {"libraries": ["dl"], "extra_compile_args": ["-O1", "-g0"]}
+    return [Extension(f"otptorch.native.gpu.{name}", [f"cyext/{name}.pyx"], **options) for name in names]
+
+
 setup(
     ext_modules=cythonize(
-        [Extension("otptorch.native.prctl", ["cyext/prctl.pyx"]), *verbs()],
+        [Extension("otptorch.native.prctl", ["cyext/prctl.pyx"]), *verbs(), *gpu()],
         build_dir="build/cython",
+        include_path=["cyext"],
         language_level=3,
     )
 )

@@ -122,6 +122,15 @@ class Unkillable(_Cause, frozen=True, tag="unkillable"):
         return f"left pid {self.pid} on {self.host}, which outlives SIGKILL"
 
 
+class BadGpu(_Cause, frozen=True, tag="bad_gpu"):
+    needs_new_hosts: ClassVar[bool] = True
+    device: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"found a bad GPU ({self.device}): {self.message}. Run `otptorch doctor` on that host"
+
+
 class Preempted(_Cause, frozen=True, tag="preempted"):
     needs_new_hosts: ClassVar[bool] = True
 
@@ -139,6 +148,7 @@ Cause = (
     | LostState
     | LostHost
     | Unkillable
+    | BadGpu
     | Preempted
 )
 

@@ -86,6 +86,13 @@ class AllocationReleased(Event, tag="allocation_released"):
     hosts: list[str]
 
 
+class GpuChecked(Event, tag="gpu_checked"):
+    # Free bytes by PCI id.
+    free: dict[str, int]
+    seconds: float
+    skipped: str = ""
+
+
 class QuorumChanged(Event, tag="quorum_changed"):
     quorum_id: int
     participants: list[int]
@@ -120,6 +127,15 @@ class HealFinished(Event, tag="heal_finished"):
     bytes: int
     seconds: float
     phases: dict[str, float]
+    transport: str | None = None
+
+
+class BufferConnected(Event, tag="buffer_connected"):
+    owner: str
+    user: str
+    transport: str
+    port: str | None = None
+    reason: str | None = None
 
 
 class FaultInjected(Event, tag="fault_injected"):

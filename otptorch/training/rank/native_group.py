@@ -256,7 +256,7 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         if self._connection:
-            self._connection.join()  # Its buffers on the GPU must be free before the next one asks for its own.
+            self._connection.join()  # Its GPU memory must be free before the next one asks for its own.
             self._connection = None
 
     def set_timeout(self, timeout: timedelta) -> None:

@@ -1,0 +1,225 @@
+"""`otptorch doctor`: what this host has, and what to do about what it lacks."""
+
+import argparse
+import ipaddress
+import os
+import re
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Literal
+
+import msgspec
+
+from otptorch.cli.options import Commands
+from otptorch.native import gpu, rdma
+from otptorch.native.gpu import discovery
+from otptorch.native.gpu.check import Demands, check_gpus
+from otptorch.native.gpu.errors import GpuError
+from otptorch.runtime.child import python_argv
+from otptorch.views.terminal import plain
+
+_PROBE_SECONDS = 60.0
+_LEAST_SHARED_MEMORY = 1 << 30
+_LEAST_FILES = 4096
+
+
+class Line(msgspec.Struct):
+    """Only a `problem` keeps a job from running; a `warning` may, on some setups."""
+
+    status: Literal["ok", "absent", "warning", "problem"]
+    subject: str
+    text: str
+
+
+def add_to(commands: Commands) -> None:
+    summary = "check this host: GPUs, RDMA, packages, name resolution and limits"
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(perform=perform)
+
+
+def perform(options: argparse.Namespace) -> None:
+    with ThreadPoolExecutor() as pool:
+        apart = pool.map(_ask, _PROBES)
+        lines = [*_packages(), *(line for lines in apart for line in lines), *_shared_memory(), *_limits()]
+    for line in lines:
+        text = "\n".join(map(plain, line.text.splitlines())).replace("\n", "\n" + " " * 25)
+        print(f"{line.status:8} {line.subject:15} {text}")
+    if any(line.status == "problem" for line in lines):
+        raise SystemExit(1)
+
+
+def _ask(subject: str) -> list[Line]:
+    """In a process of its own, because a broken driver or resolver can hang or crash whoever asks it."""
+    argv = python_argv(f"{__name__}:probe", subject)
+    process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    try:
+        output, errors = process.communicate(timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()  # And no wait: a process that is stuck in a driver outlives SIGKILL.
+        return [Line("problem", subject, f"No answer in {_PROBE_SECONDS:g} s. See `dmesg`.")]
+    if process.returncode:
+        last = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        return [Line("problem", subject, f"Asking ended a process with status {process.returncode}. {last}")]
+    return msgspec.json.decode(output, type=list[Line])
+
+
+def probe(subject: str) -> None:
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # The libraries log to stdout.
+        answer.write(msgspec.json.encode(list(_PROBES[subject]())))
+
+
+def _packages() -> Iterator[Line]:
+    yield Line("ok", "python", f"{sys.version.split()[0]}, {sys.executable}")
+    yield Line("ok", "otptorch", metadata.version("otptorch"))
+    found = []
+    for requirement in metadata.requires("otptorch") or ():
+        name = re.split(r"[^\w.-]", requirement)[0]
+        extra = re.search(r"extra == .(\w+)", requirement)
+        if extra and extra[1] == "dev":
+            continue
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            if extra:
+                yield Line("absent", name, f'For it, run pip install ".[{extra[1]}]" in otptorch\'s folder.')
+            else:
+                yield Line("problem", name, f"It is not installed. Run pip install '{requirement}'.")
+    yield Line("ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3)))
+
+
+def _platform() -> Iterator[Line]:
+    try:
+        chosen = gpu.platform()
+    except GpuError as error:
+        yield Line("problem", "GPU platform", str(error))
+        return
+    built_for = discovery.torch_platform()
+    devices = [each for each in discovery.PLATFORMS if discovery.has_device_file(each)]
+    if chosen or os.environ.get(discovery.PLATFORM_VARIABLE):
+        yield Line("ok", "GPU platform", f"{chosen or 'none'}; torch is built for {built_for or 'the CPU'}")
+    elif devices:
+        text = f"This host has a {devices[0]} device, but torch is built for {built_for or 'the CPU'}."
+        yield Line("warning", "GPU platform", f"{text} To train on it, install the matching torch.")
+    else:
+        yield Line(
+            "absent", "GPU platform", "This host has no GPU device file. Jobs run on the CPU, on Gloo."
+        )
+
+
+def _is_in_use(flavour: gpu.Platform) -> bool:
+    try:
+        return gpu.platform() == flavour
+    except GpuError:
+        return False
+
+
+def _driver(flavour: gpu.Platform) -> Iterator[Line]:
+    name, is_in_use = gpu.NAMES[flavour, "driver"], _is_in_use(flavour)
+    try:
+        driver = gpu.driver(flavour)
+        code = driver.version()
+        if flavour == "cuda":
+            major, minor = code // 1000, code % 1000 // 10
+        else:
+            major, minor = code // 10_000_000, code // 100_000 % 100
+        if flavour == "hip" and major < 7:
+            yield Line("warning", name, f"{major}.{minor}, {driver.path}. Use ROCm 7.0 or later.")
+        else:
+            yield Line("ok", name, f"{major}.{minor}, {driver.path}")
+        findings = check_gpus(Demands()) if is_in_use else []
+    except GpuError as error:
+        yield Line("warning" if is_in_use else "absent", name, str(error))
+        return
+    for each in findings:
+        if each.problem:
+            text = f"{each.device}: {each.problem}. See `dmesg`; reset the GPU or take this host out of use."
+            yield Line("problem", "GPU", text)
+        else:
+            free = f"{each.free >> 20} of {each.total >> 20} MiB free"
+            yield Line("ok", "GPU", f"{each.device}, {each.name}, {free}; a copy read back right")
+
+
+def _collectives(flavour: gpu.Platform) -> Iterator[Line]:
+    name = gpu.NAMES[flavour, "collectives"]
+    try:
+        library = gpu.collectives(flavour)
+        text = f"{'.'.join(map(str, library.version()))}, {library.path}"
+    except GpuError as error:
+        yield Line("warning" if _is_in_use(flavour) else "absent", name, str(error))
+        return
+    if library.can_connect:
+        yield Line("ok", name, f"{text}; it {'can' if library.can_shrink else 'cannot'} shrink")
+    else:
+        yield Line("warning", name, f"{text}; it has no non-blocking mode. Install a newer torch.")
+
+
+def _verbs() -> Iterator[Line]:
+    try:
+        yield Line("ok", "verbs", rdma.describe())
+    except rdma.Unavailable as error:
+        yield Line("absent", "verbs", str(error))
+
+
+def _host_name() -> Iterator[Line]:
+    name = socket.gethostname()
+    cure = (
+        "One machine is fine. For several, give it the address that the others reach, in DNS or /etc/hosts."
+    )
+    try:
+        addresses = sorted({str(entry[4][0]) for entry in socket.getaddrinfo(name, None)})
+    except OSError as error:
+        yield Line("warning", "host name", f"{name} does not resolve ({error.strerror}). {cure}")
+        return
+    if all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        yield Line("warning", "host name", f"{name} resolves to loopback only. {cure}")
+    else:
+        yield Line("ok", "host name", f"{name} is {', '.join(addresses)}")
+
+
+def _shared_memory() -> Iterator[Line]:
+    cure = "DataLoader workers and NCCL need it. In Docker, pass --shm-size=8g."
+    if not os.access("/dev/shm", os.W_OK):
+        yield Line("warning", "shared memory", f"/dev/shm cannot be written to. {cure}")
+    elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
+        yield Line("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {cure}")
+    else:
+        yield Line("ok", "shared memory", f"/dev/shm has {free >> 20} MiB free")
+
+
+def _limits() -> Iterator[Line]:
+    files, locked = (
+        resource.getrlimit(each)[0] for each in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
+    )
+    if files < _LEAST_FILES:
+        yield Line("warning", "open files", f"{files}, which large jobs outgrow. Raise it: ulimit -n 65536.")
+    else:
+        yield Line("ok", "open files", str(files))
+    if locked == resource.RLIM_INFINITY:
+        yield Line("ok", "locked memory", "unlimited")
+    else:
+        yield Line(
+            "warning", "locked memory", f"{locked >> 10} KiB. Only RDMA needs more: ulimit -l unlimited."
+        )
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+    except OSError as error:
+        yield Line("problem", "kernel", f"pidfd_open fails ({error.strerror}). Use Linux 5.3 or later.")
+    else:
+        yield Line("ok", "kernel", os.uname().release)
+
+
+_PROBES: dict[str, Callable[[], Iterator[Line]]] = {
+    "GPU platform": _platform,
+    "CUDA": lambda: _driver("cuda"),
+    "NCCL": lambda: _collectives("cuda"),
+    "HIP": lambda: _driver("hip"),
+    "RCCL": lambda: _collectives("hip"),
+    "verbs": _verbs,
+    "host name": _host_name,
+}

@@ -1,0 +1,105 @@
+"""Whether this host's GPUs are fit to train on. Run it in a process of its own: a bad one can hang it."""
+
+import os
+import random
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from otptorch.native import gpu
+from otptorch.native.gpu import polling
+from otptorch.native.gpu.errors import GpuError, GpuOutOfMemory, Unavailable
+
+if TYPE_CHECKING:
+    from otptorch.native.gpu.cuda_driver import Context, Device, Driver
+
+_COPY_BYTES = 4 << 20
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class Demands:
+    # How many of the visible devices to check. None is all of them.
+    devices: int | None = None
+    # The share of its memory that must be free: by PCI id, or else `least_free`.
+    free_by_device: Mapping[str, float] = field(default_factory=dict)
+    least_free: float = 0.0
+    # Seconds for a copy, and for the driver to take back the memory of a process that has just died.
+    patience: float = 15.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`device` is a PCI id, or less if the device could not even say that."""
+
+    device: str
+    name: str = ""
+    free: int = 0
+    total: int = 0
+    problem: str = ""
+
+
+def check_gpus(demands: Demands) -> list[Finding]:
+    """Raises Unavailable if there is nothing to check with, which says nothing against the devices."""
+    if hidden := [name for name in _VISIBILITY if os.environ.get(name) in ("", "-1")]:
+        raise Unavailable(f"{hidden[0]} hides every GPU.")
+    driver = gpu.driver()
+    try:
+        count = driver.device_count()
+    except GpuError as error:
+        return [Finding("driver", problem=str(error))]
+    if not count:
+        return [Finding("driver", problem="the driver sees no device")]
+    with ThreadPoolExecutor(count) as pool:  # Making a context takes most of a second.
+        return list(pool.map(partial(_examine, driver, demands), range(count)[: demands.devices]))
+
+
+def _examine(driver: "Driver", demands: Demands, index: int) -> Finding:
+    device: Device | None = None
+    try:
+        device = driver.device(index)
+        context = _open(device, demands.patience)
+        share = demands.free_by_device.get(device.pci_id, demands.least_free)
+
+        def is_freed() -> bool:
+            free, total = context.memory_info()
+            return free >= share * total
+
+        has_room = polling.until(is_freed, demands.patience)
+        free, total = context.memory_info()
+        if has_room:
+            problem = _try_copy(context, demands.patience)
+        else:
+            problem = (
+                f"only {free >> 20} of its {total >> 20} MiB are free, and {int(share * total) >> 20} "
+                "should be: another process holds the rest"
+            )
+        return Finding(device.pci_id, device.name, free, total, problem)
+    except GpuError as error:
+        return Finding(device.pci_id if device else f"number {index}", problem=str(error))
+
+
+def _open(device: "Device", patience: float) -> "Context":
+    """Just after a process has run out of memory and died, there may be no room even for a context."""
+    opened: list[Context] = []
+
+    def attempt() -> bool:
+        try:
+            opened.append(device.open())
+        except GpuOutOfMemory:
+            return False
+        return True
+
+    return opened[0] if polling.until(attempt, patience) else device.open()
+
+
+def _try_copy(context: "Context", timeout: float) -> str:
+    """Host to device, device to device, and back. New bytes each time, so that stale ones cannot pass."""
+    sent = random.Random(os.urandom(8)).randbytes(_COPY_BYTES)
+    first, second = context.allocate(len(sent)), context.allocate(len(sent))
+    first.write(sent)
+    context.record().wait(timeout)
+    context.stream().copy(second, first).wait(timeout)
+    return "" if second.read(len(sent)) == sent else "a copy through its memory read back wrong"

@@ -1,0 +1,91 @@
+"""Which GPU platform this host has, and where its libraries are. Nothing here imports torch or loads one."""
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from otptorch.native.gpu.errors import Unavailable
+
+Platform = Literal["cuda", "hip"]
+Part = Literal["driver", "collectives"]
+
+PLATFORMS: tuple[Platform, ...] = ("cuda", "hip")
+PLATFORM_VARIABLE = "OTPTORCH_GPU"
+# The last of each is WSL's.
+_DEVICE_FILES: dict[Platform, list[str]] = {
+    "cuda": ["/dev/nvidiactl", "/dev/dxg"],
+    "hip": ["/dev/kfd", "/dev/dxg"],
+}
+_SONAMES: dict[tuple[Platform, Part], str] = {
+    ("cuda", "driver"): "libcuda.so.1",
+    ("cuda", "collectives"): "libnccl.so.2",
+    ("hip", "driver"): "libamdhip64.so.7",
+    ("hip", "collectives"): "librccl.so.1",
+}
+# Where wheels keep them, under the folder that holds torch.
+_WHEEL_FOLDERS = ("torch/lib", "nvidia/nccl/lib", "_rocm_sdk_*/lib")
+
+
+def _torch_folder() -> Path | None:
+    spec = find_spec("torch")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def torch_platform() -> Platform | None:
+    """What the installed torch was built for."""
+    if folder := _torch_folder():
+        for platform in PLATFORMS:
+            if (folder / "lib" / f"libtorch_{platform}.so").exists():
+                return platform
+    return None
+
+
+def has_device_file(platform: Platform) -> bool:
+    return any(Path(name).exists() for name in _DEVICE_FILES[platform])
+
+
+def platform() -> Platform | None:
+    """The platform that both this host and its torch have, unless OTPTORCH_GPU says otherwise."""
+    match os.environ.get(PLATFORM_VARIABLE, ""):
+        case "cuda":
+            return "cuda"
+        case "hip":
+            return "hip"
+        case "none":
+            return None
+        case "":
+            present = [each for each in PLATFORMS if has_device_file(each)]
+            return built_for if present and (built_for := torch_platform()) in present else None
+        case other:
+            raise Unavailable(f"{PLATFORM_VARIABLE} is {other!r}. Use cuda, hip or none, or leave it unset.")
+
+
+def has_gpu() -> bool:
+    """A wrong OTPTORCH_GPU counts as yes, so that whatever tries to use the GPU gets to say what is wrong."""
+    try:
+        return platform() is not None
+    except Unavailable:
+        return True
+
+
+def variable_for(part: Part) -> str:
+    return f"OTPTORCH_{part.upper()}_LIBRARY"
+
+
+def candidates(platform: Platform, part: Part) -> list[str]:
+    """Best first. A copy that is already loaded has no rival: two in one process would fight over the GPU."""
+    if chosen := os.environ.get(variable_for(part)):
+        return [chosen]
+    soname = _SONAMES[platform, part]
+    bare = soname.rpartition(".")[0]
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    if loaded := re.search(rf" (/.*/{re.escape(bare)}[.\d]*(?:-\w+)?)$", maps, re.MULTILINE):
+        return [loaded[1]]
+    bundled: list[str] = []
+    if torch := _torch_folder():
+        for folder in _WHEEL_FOLDERS:
+            bundled += sorted(map(str, torch.parent.glob(f"{folder}/{bare}*")))
+    rocm = [f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/lib/{soname}"] if platform == "hip" else []
+    return [*bundled, soname, *rocm]

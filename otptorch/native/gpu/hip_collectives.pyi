@@ -1,0 +1,1 @@
+from otptorch.native.gpu.cuda_collectives import *  # noqa: F403

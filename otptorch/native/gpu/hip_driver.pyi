@@ -1,0 +1,1 @@
+from otptorch.native.gpu.cuda_driver import *  # noqa: F403

@@ -1,0 +1,118 @@
+"""The GPU check before each start of a replica's ranks, so that a bad device costs one try and not all."""
+
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import trio
+
+from otptorch.cluster.local import Local, visible_gpus
+from otptorch.journal.causes import BadGpu, Cause, Exited, Signalled
+from otptorch.journal.events import GpuChecked
+from otptorch.native.gpu.check import Demands, Finding, check_gpus
+from otptorch.native.gpu.errors import Unavailable
+from otptorch.runtime.host import Host
+from otptorch.runtime.link import current_link
+from otptorch.runtime.member import Member
+from otptorch.runtime.placement import hosts_for
+from otptorch.runtime.program import Program, pack
+from otptorch.tree.exceptions import unwrapped
+from otptorch.tree.node import Context, Shared
+
+if TYPE_CHECKING:
+    from otptorch.training.job import TrainingJob
+
+ANSWER_SECONDS = 120.0
+# A scheduler gives GPUs to one job at a time, so much less than this means that an earlier one has leaked.
+_FREE_WHEN_GRANTED = 0.5
+# The share of its memory that a device may have lost since it was granted, to a monitor or a display.
+_DRIFT = 0.1
+
+
+@dataclass(frozen=True)
+class _Report:
+    findings: Sequence[Finding] = ()
+    skipped: str = ""
+
+
+class _Baselines(WeakKeyDictionary[Host, dict[str, float]]):
+    """The share of each device that was free when its host was granted."""
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+
+
+def _check_here(demands: Demands) -> None:
+    try:
+        current_link().send(_Report(check_gpus(demands)))
+    except Unavailable as error:
+        current_link().send(_Report(skipped=str(error)))
+
+
+async def check_hosts(context: Context, job: "TrainingJob", fail: Callable[[Member, Cause], None]) -> None:
+    """A host without a GPU has said so in its greeting, and nothing is started there."""
+    if not job.check_gpus or job.on.gpus == 0:
+        return
+    hosts = [host for host in await hosts_for(context) if host.has_gpu]
+    with unwrapped():
+        async with trio.open_nursery() as nursery:
+            for host in hosts:
+                nursery.start_soon(_check_host, context, job, host, fail)
+
+
+def demands_for(job: "TrainingJob", baseline: dict[str, float]) -> Demands:
+    if not isinstance(job.on, Local):
+        least = _FREE_WHEN_GRANTED
+    elif (job.replicas or 1) * job.hosts_per_replica > max(
+        len(visible_gpus()[1]) // (job.on.gpus or job.procs_per_host), 1
+    ):
+        return Demands(job.procs_per_host)  # Replicas share GPUs, so memory in use need not be a leak.
+    else:
+        least = 0.0
+    return Demands(job.procs_per_host, {device: free - _DRIFT for device, free in baseline.items()}, least)
+
+
+async def _check_host(
+    context: Context, job: "TrainingJob", host: Host, fail: Callable[[Member, Cause], None]
+) -> None:
+    reports: list[_Report] = []
+
+    def heard(member: Member, message: object) -> None:
+        if isinstance(message, _Report):
+            reports.append(message)
+
+    baseline = context.shared.service(_Baselines).setdefault(host, {})
+    program = Program(pack("GPU check", partial(_check_here, demands_for(job, baseline))), echo=False)
+    member, began = Member(context, host, f"{context.path}/gpu-check", None, heard), trio.current_time()
+    try:
+        with trio.move_on_after(ANSWER_SECONDS):
+            await member.spawn(program, job.program.env, 1)
+            await member.ended.wait()  # Its contexts must be gone before the ranks make theirs.
+    finally:
+        with trio.CancelScope(shield=True):
+            await member.stop(0, signal.SIGKILL)
+    if cause := _verdict(member, reports):
+        fail(member, cause)
+        return
+    for each in reports[0].findings:
+        baseline.setdefault(each.device, each.free / each.total)
+    free = {each.device: each.free for each in reports[0].findings}
+    member.emit(GpuChecked(free, round(trio.current_time() - began, 3), reports[0].skipped))
+
+
+def _verdict(member: Member, reports: Sequence[_Report]) -> Cause | None:
+    match member.cause:
+        case Signalled() | Exited() as death:
+            member.cause = None  # The driver did that, and the device is to blame.
+            return BadGpu("driver", f"the process that checked it {death}")
+        case None if not reports:
+            return BadGpu("driver", f"it did not answer in {ANSWER_SECONDS:g} s")
+        case None:
+            return next(
+                (BadGpu(each.device, each.problem) for each in reports[0].findings if each.problem), None
+            )
+        case other:
+            return other
