@@ -11,6 +11,14 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2
 
+# The RDMA tests, on the kernel's Soft-RoCE driver in an emulated guest. .ci/rdma.sh installs what they need.
+.PHONY: test-rdma
+test-rdma: install
+	$(BIN)/python -m compileall -q otptorch
+	tests/rdma/guest.sh build/rdma-guest env OTPTORCH_TEST_RDMA=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -p pytest_trio.plugin -p pytest_timeout -p no:cacheprovider --color=no \
+		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_lane.py tests/rdma/test_buffer.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

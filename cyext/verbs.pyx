@@ -1,4 +1,4 @@
-# cython: auto_pickle=False
+# cython: auto_pickle=False, autotestdict=False
 """libibverbs: devices, memory regions and reliable queue pairs. Nothing here waits for the network.
 
 Each object holds what it depends on, and none takes part in garbage collection, which could free them in any

@@ -2,6 +2,7 @@
 
 from otptorch.actors.actor import Actor, endpoint
 from otptorch.actors.background import BackgroundTree
+from otptorch.actors.buffer import BufferLost, RdmaBuffer
 from otptorch.actors.errors import ActorDied, ActorError
 from otptorch.actors.handle import Actors, MeshHandle
 from otptorch.actors.mesh import Mesh
@@ -24,6 +25,7 @@ __all__ = [
     "Actors",
     "BackgroundTree",
     "Backoff",
+    "BufferLost",
     "ChildError",
     "Command",
     "Exit",
@@ -33,6 +35,7 @@ __all__ = [
     "MeshHandle",
     "Process",
     "ProcessHandle",
+    "RdmaBuffer",
     "Sharded",
     "Shutdown",
     "SpecError",

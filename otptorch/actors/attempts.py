@@ -7,6 +7,7 @@ import trio
 
 from otptorch.actors.directory import Listing
 from otptorch.actors.serve import Drain, Leaving
+from otptorch.journal.events import BufferConnected
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group, Store
 from otptorch.runtime.member import Member
@@ -39,6 +40,8 @@ class ActorGroup(Group):
         match message:
             case link.Ready(address):
                 self._listing.publish(member.rank or 0, address, member.pid)
+            case BufferConnected():
+                member.emit(message)
             case Leaving() | wire.Ended():
                 self._listing.withdraw(member.rank or 0)
                 self.finish()  # Even if it left of its own accord: callers would wait for it in vain.

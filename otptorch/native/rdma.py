@@ -1,10 +1,10 @@
 """This host's RDMA ports, and which one to use. Needs neither torch nor the compiled module to import."""
 
-import importlib
 import os
 import re
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -84,7 +84,7 @@ def setting(name: str) -> int | None:
 
 def _load() -> None:
     try:
-        importlib.import_module(_MODULE)
+        import_module(_MODULE)
     except ModuleNotFoundError:
         raise Unavailable(
             "otptorch was built without verbs, for lack of <infiniband/verbs.h> from rdma-core 34 or later, "

@@ -1,19 +1,18 @@
 """The healing transport: state goes from a donor's rank straight to the joiner's rank of the same number.
 
-Both ends prove that they hold the job's secret before anything is unpickled. Tensors travel as raw bytes,
-and a closing count shows that all of them arrived. The donor serves only while its quorum waits for the
-heal, so the state cannot change under it.
+Both ends prove that they hold the job's secret before anything is unpickled. Tensors travel as raw bytes, by
+RDMA where both ends have it, and a closing count shows that all of them arrived. The donor serves only while
+its quorum waits for the heal, so the state cannot change under it.
 """
 
-import hmac
-import secrets
+import math
 import selectors
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,51 +20,59 @@ from typing import Any
 import torch
 from torchft.checkpointing import CheckpointTransport
 
+from otptorch.native.rdma_memory import memory_of
+from otptorch.native.rdma_stream import Stream
 from otptorch.runtime.store import listen
 from otptorch.training.rank.epoch import Dissolved, Epoch, cut
+from otptorch.training.rank.lane import Lane
 from otptorch.training.rank.tensors import TensorSpec, empty, flatten, raw_bytes, unflatten
 
 _SIZE = struct.Struct("!Q")
-_NONCE_BYTES = _PROOF_BYTES = 32
 _HANDSHAKE_SECONDS = 10.0
 _STRANGERS_AT_ONCE = 32
 
 
-class TcpPath:
-    """How a tensor's bytes get across. A faster path replaces the two methods for tensors."""
+class TcpPath(Stream):
+    """A heal's socket. It carries all but the tensors that an RdmaPath takes off it."""
 
-    def __init__(self, sock: socket.socket, deadline: float) -> None:
-        self.count = 0
-        self.deadline = deadline
-        self._socket = sock
+    purpose = "a heal"
 
     def send_tensor(self, tensor: torch.Tensor) -> None:
         self.send(raw_bytes(tensor).cpu().numpy().data)
 
     def receive_tensor(self, spec: TensorSpec) -> torch.Tensor:
-        self._fill(raw_bytes(tensor := empty(spec)).numpy().data)
+        self.fill(raw_bytes(tensor := empty(spec)).numpy().data)
         return tensor.to(spec[2])
 
-    def send(self, data: bytes | memoryview) -> None:
-        self._socket.settimeout(max(self.deadline - time.monotonic(), 1e-3))
-        self._socket.sendall(data)
-        self.count += len(data)
 
-    def receive(self, size: int) -> bytes:
-        self._fill(memoryview(buffer := bytearray(size)))
-        return bytes(buffer)
+class RdmaPath:
+    """Tensors by the lane where it can take them, and otherwise by the socket."""
 
-    def _fill(self, view: memoryview) -> None:
-        while len(view):
-            self._socket.settimeout(max(self.deadline - time.monotonic(), 1e-3))
-            if not (size := self._socket.recv_into(view)):
-                raise ConnectionError("the peer went away in the middle of a heal")
-            view, self.count = view[size:], self.count + size
+    def __init__(self, lane: Lane, tcp: TcpPath) -> None:
+        self._lane = lane
+        self._tcp = tcp
+
+    def send_tensor(self, tensor: torch.Tensor) -> None:
+        if not (self._lane.suits(tensor.nbytes) and self._lane.give(memory_of(raw_bytes(tensor)))):
+            self._tcp.send_tensor(tensor)
+
+    def receive_tensor(self, spec: TensorSpec) -> torch.Tensor:
+        shape, dtype = spec[0], getattr(torch, spec[1])
+        if self._lane.suits(math.prod(shape) * dtype.itemsize):
+            if self._lane.take(memory_of(tensor := torch.empty(shape, dtype=dtype, device=spec[2]))):
+                return tensor
+            del tensor  # There may be no room for two.
+        return self._tcp.receive_tensor(spec)
+
+
+def _current_gpu() -> int | None:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
 
 class Transport(CheckpointTransport):  # type: ignore[misc]
     def __init__(self, address: str, secret: bytes, seconds: float, epoch: Callable[[], Epoch]) -> None:
         self.last_received = (0, 0.0)  # Bytes and seconds.
+        self.last_path = "tcp"
         self._listener = listen(address)
         self._secret = secret
         self._seconds = seconds
@@ -79,15 +86,8 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
 
     def _authenticate(self, path: TcpPath, step: int, *, ours: bytes, theirs: bytes) -> None:
         """The proofs name the epoch and the step too, so a connection left from an earlier heal fails."""
-
-        def proof(role: bytes, nonce: bytes) -> bytes:
-            return hmac.digest(
-                self._secret, b"%b %d %d %b" % (role, self._epoch().number, step, nonce), "sha256"
-            )
-
-        path.send(challenge := secrets.token_bytes(_NONCE_BYTES))
-        path.send(proof(ours, path.receive(_NONCE_BYTES)))
-        if not hmac.compare_digest(path.receive(_PROOF_BYTES), proof(theirs, challenge)):
+        heal = b" %d %d" % (self._epoch().number, step)
+        if not path.is_trusted(self._secret, ours=ours + heal, theirs=theirs + heal):
             raise ConnectionRefusedError("the other end of a heal does not belong to this quorum")
 
     def send_checkpoint(
@@ -95,6 +95,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     ) -> None:
         epoch, deadline = self._epoch(), time.monotonic() + self._seconds
         skeleton, tensors = flatten(state_dict)
+        gpu = _current_gpu()  # Asked here: a new thread's is always the first.
         served: list[socket.socket] = []
         room = threading.Semaphore(len(dst_ranks) + _STRANGERS_AT_ONCE)
         connections: list[socket.socket] = []
@@ -105,13 +106,15 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
                 ringer.send(b"!")
 
         def serve(sock: socket.socket) -> None:
-            with suppress(OSError):
-                path = TcpPath(sock, min(deadline, time.monotonic() + _HANDSHAKE_SECONDS))
+            path = TcpPath(sock, min(deadline, time.monotonic() + _HANDSHAKE_SECONDS))
+            with suppress(OSError), closing(Lane(path)) as lane:
                 self._authenticate(path, step, ours=b"donor", theirs=b"joiner")
                 path.deadline = deadline
+                lane.answer(gpu)
                 path.send(_SIZE.pack(len(skeleton)) + skeleton)
+                best = RdmaPath(lane, path)
                 for tensor in tensors:
-                    path.send_tensor(tensor)
+                    best.send_tensor(tensor)
                 path.send(_SIZE.pack(path.count))
                 path.receive(1)
                 served.append(sock)
@@ -155,11 +158,15 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             path = TcpPath(sock, start + self._seconds)
             self._authenticate(path, step, ours=b"joiner", theirs=b"donor")
-            skeleton = path.receive(*_SIZE.unpack(path.receive(_SIZE.size)))
-            state = unflatten(skeleton, lambda specs: [path.receive_tensor(spec) for spec in specs])
+            with closing(Lane(path)) as lane:
+                lane.ask(_current_gpu())
+                skeleton = path.receive(*_SIZE.unpack(path.receive(_SIZE.size)))
+                best = RdmaPath(lane, path)
+                state = unflatten(skeleton, lambda specs: [best.receive_tensor(spec) for spec in specs])
             size = path.count
             if _SIZE.unpack(path.receive(_SIZE.size)) != (size,):
                 raise ConnectionError("the donor sent another number of bytes than we received")
             path.send(b"!")
         self.last_received = size, time.monotonic() - start
+        self.last_path = lane.transport
         return state

@@ -1,0 +1,105 @@
+"""Memory that other processes read and write without its actor's help."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+from otptorch.actors import buffer_owner, buffer_wire
+from otptorch.actors.buffer_user import Visit, visiting
+from otptorch.actors.portal import block_on
+from otptorch.native.rdma_memory import Memory, memory_of
+
+_SECONDS = 300.0
+_LONGEST = 7 * 24 * 3600.0
+
+
+class BufferLost(Exception):
+    """An RdmaBuffer was dropped, or its owner has ended. A replacement actor has buffers of its own."""
+
+
+class RdmaBuffer:
+    """A handle to a contiguous tensor, array or buffer of this process. Send it to whoever should reach that.
+
+    The memory is not copied, and is held until some holder calls `drop` or this process ends. Transfers use
+    RDMA where both ends have it, and TCP otherwise; each returns "rdma" or "tcp".
+    """
+
+    def __init__(self, data: object, *, readonly: bool = False) -> None:
+        memory = memory_of(data)
+        self._ticket = buffer_owner.lend(memory, writable=not (readonly or memory.readonly))
+
+    def __repr__(self) -> str:
+        return f"<RdmaBuffer of {self.size:,} bytes in {self._ticket.door.name}>"
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._ticket.size
+
+    async def read_into(self, target: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
+        """Fill all of `target` with the buffer's bytes, from byte `offset` on."""
+        return await self._move(memory_of(target), offset, timeout, write=False)
+
+    async def write_from(self, source: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
+        """Put all of `source` into the buffer, from byte `offset` on."""
+        return await self._move(memory_of(source), offset, timeout, write=True)
+
+    async def drop(self, *, timeout: float = _SECONDS) -> None:
+        """End every holder's access, and let go of the memory. It may be gone already."""
+        with suppress(BufferLost):
+            async with self._visit("", None, timeout) as visit:
+                await visit.in_thread(partial(visit.ask, buffer_wire.Drop(self._ticket.id)))
+
+    def blocking(self, timeout: float = _SECONDS) -> "BlockingBuffer":
+        """The same three methods, for code outside Trio, such as a plain endpoint."""
+        return BlockingBuffer(self, timeout)
+
+    async def _move(self, memory: Memory, offset: int, timeout: float, *, write: bool) -> str:
+        if write and not self._ticket.writable:
+            raise ValueError(f"{self} is read-only. Its owner must lend writable memory, without readonly=.")
+        if not write and memory.readonly:
+            raise ValueError("Cannot read into read-only memory. Pass a tensor, an array or a bytearray.")
+        if not isinstance(offset, int) or not 0 <= offset <= self.size - memory.size:
+            raise ValueError(
+                f"{memory.size:,} bytes at offset {offset!r} are not within {self}. Both count bytes."
+            )
+        async with self._visit(self._ticket.nic, memory.gpu, timeout) as visit:
+            return await visit.move(self._ticket, memory, offset, write=write)
+
+    @asynccontextmanager
+    async def _visit(self, nic: str, gpu: int | None, timeout: float) -> AsyncIterator[Visit]:
+        if not 0 < timeout <= _LONGEST:
+            raise ValueError(f"timeout is {timeout!r}. Give a number of seconds above 0, and at most a week.")
+        try:
+            with trio.fail_after(timeout):
+                async with visiting(self._ticket.door, nic, gpu, timeout) as visit:
+                    yield visit
+        except (trio.TooSlowError, TimeoutError):
+            raise TimeoutError(
+                f"{self} did not answer within {timeout:g} s. If its owner is only slow, raise timeout=."
+            ) from None
+        except ConnectionError as error:
+            raise BufferLost(
+                f"{self} was dropped, or its owner has ended ({error}). Ask the actor for a new one."
+            ) from None
+
+
+class BlockingBuffer:
+    def __init__(self, buffer: RdmaBuffer, timeout: float) -> None:
+        self._buffer = buffer
+        self._timeout = timeout
+
+    def read_into(self, target: object, *, offset: int = 0) -> str:
+        return self._move(target, offset, write=False)
+
+    def write_from(self, source: object, *, offset: int = 0) -> str:
+        return self._move(source, offset, write=True)
+
+    def drop(self) -> None:
+        block_on(partial(self._buffer.drop, timeout=self._timeout))
+
+    def _move(self, data: object, offset: int, *, write: bool) -> str:
+        # Here, because a GPU tensor's work is queued on this thread's stream, not on the portal's.
+        return block_on(partial(self._buffer._move, memory_of(data), offset, self._timeout, write=write))

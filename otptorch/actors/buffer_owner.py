@@ -1,0 +1,177 @@
+"""The owner's side of RDMA buffers. Threads of its own serve them, so its actor never sees a transfer."""
+
+import itertools
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from otptorch.actors import buffer_wire as wire
+from otptorch.native import rdma
+from otptorch.native.rdma_connection import Address, Connection, Remote
+from otptorch.native.rdma_memory import Memory, port_for
+from otptorch.native.rdma_stream import Stream
+from otptorch.runtime.store import listen
+
+if TYPE_CHECKING:
+    from otptorch.native.verbs import Region
+
+_STRANGERS_AT_ONCE = 32
+
+
+@dataclass
+class _Entry:
+    memory: Memory
+    writable: bool
+    region: "Region | None" = None
+    # The sockets that are moving its bytes now.
+    movers: set[socket.socket] = field(default_factory=set)
+
+
+class _Owner:
+    def __init__(self) -> None:
+        address = who.address if (who := wire.identity()) else "127.0.0.1"
+        self._listener = listen(address)
+        host, port = self._listener.getsockname()[:2]
+        self._door = wire.Door(wire.own_name(), host, port, secrets.token_bytes(32))
+        self._ids = itertools.count()
+        self._entries: dict[int, _Entry] = {}
+        self._ports: dict[str, rdma.Port] = {}
+        self._changed = threading.Condition()
+        self._room = threading.Semaphore(_STRANGERS_AT_ONCE)
+        self.sockets = weakref.WeakSet([self._listener])
+        threading.Thread(target=self._accept, name="otptorch-buffers", daemon=True).start()
+
+    def add(self, memory: Memory, writable: bool) -> wire.Ticket:
+        entry = _Entry(memory, writable)
+        ticket = wire.Ticket(self._door, next(self._ids), memory.size, writable)
+        if not memory.size or not rdma.is_wanted():
+            ticket = replace(ticket, why_not="the owner has no RDMA device, or OTPTORCH_RDMA is off")
+        else:
+            try:
+                port = port_for(memory.gpu)
+                device = rdma.open_device(port.device)
+                region = entry.region = memory.register(device, remote_read=True, remote_write=writable)
+                self._ports[str(port)] = port
+                ticket = replace(ticket, nic=str(port), remote=Remote(region.address, region.key))
+            except rdma.RdmaError as error:
+                ticket = replace(ticket, why_not=f"at the owner: {error}")
+        with self._changed:
+            self._entries[ticket.id] = entry
+        return ticket
+
+    def _accept(self) -> None:
+        while True:
+            self._room.acquire()  # Each holder lets go within HANDSHAKE_SECONDS.
+            try:
+                sock, _ = self._listener.accept()
+                self.sockets.add(sock)
+                threading.Thread(target=self._serve, args=[sock], name="otptorch-buffer", daemon=True).start()
+            except (OSError, RuntimeError):  # Out of descriptors or threads, which may pass.
+                self._room.release()
+                time.sleep(0.1)
+
+    def _admit(self, stream: Stream) -> bool:
+        try:
+            stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A user that only uses RDMA is silent here for as long as it lives, so the kernel must tell.
+            stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            return stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user")
+        finally:
+            self._room.release()
+
+    def _serve(self, sock: socket.socket) -> None:
+        stream = Stream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
+        with sock, ExitStack() as held, suppress(OSError):
+            if not self._admit(stream):
+                return
+            while True:
+                sock.settimeout(None)
+                sock.recv(1, socket.MSG_PEEK)
+                stream.deadline = time.monotonic() + wire.HANDSHAKE_SECONDS
+                match request := stream.hear(wire.Request):
+                    case wire.Connect():
+                        stream.tell(self._connect(request, held))
+                    case wire.Move():
+                        self._move(request, stream)
+                    case wire.Drop():
+                        self._drop(request.id)
+                        stream.deadline = time.monotonic() + wire.HANDSHAKE_SECONDS
+                        stream.tell(True)
+                    case wire.Record():
+                        wire.record(request.event)
+                        stream.tell(True)
+
+    def _connect(self, request: wire.Connect, held: ExitStack) -> Address | str:
+        try:
+            connection = held.enter_context(closing(Connection(self._ports[request.nic])))
+            connection.connect(request.address)
+        except rdma.RdmaError as error:
+            return f"at the owner: {error}"
+        return connection.address
+
+    def _move(self, move: wire.Move, stream: Stream) -> None:
+        stream.deadline = time.monotonic() + move.seconds
+        with self._changed:
+            if entry := self._entries.get(move.id):
+                is_inside = 0 <= move.offset <= move.offset + move.size <= entry.memory.size
+                if not is_inside or (move.write and not entry.writable):
+                    raise PermissionError  # The user's own checks come first, so its ticket was altered.
+                entry.movers.add(stream.socket)
+        if entry is None:
+            stream.tell(False)
+            return
+        try:
+            stream.tell(True)
+            with entry.memory.part(move.offset, move.size).on_host(incoming=move.write) as view:
+                (stream.fill if move.write else stream.send)(view)
+        finally:
+            with self._changed:
+                entry.movers.discard(stream.socket)
+                self._changed.notify_all()
+        stream.tell(True)
+
+    def _drop(self, id: int) -> None:
+        """The entry stays until nothing can touch its memory, so that a second drop waits for that too."""
+        with self._changed:
+            if (entry := self._entries.get(id)) is None:
+                return
+            if entry.region:
+                entry.region.close()
+
+            def is_idle() -> bool:
+                for sock in entry.movers:
+                    with suppress(OSError):
+                        sock.shutdown(socket.SHUT_RDWR)
+                return not entry.movers
+
+            if not self._changed.wait_for(is_idle, wire.HANDSHAKE_SECONDS):
+                raise TimeoutError
+            self._entries.pop(id, None)
+
+
+_owner: _Owner | None = None
+_starting = threading.Lock()
+
+
+def lend(memory: Memory, writable: bool) -> wire.Ticket:
+    global _owner
+    with _starting:
+        owner = _owner = _owner or _Owner()
+    return owner.add(memory, writable)
+
+
+def _forget() -> None:
+    """A fork that kept the sockets would hide the owner's death from its users."""
+    global _owner, _starting
+    for sock in list(_owner.sockets) if _owner else ():
+        sock.close()
+    _owner, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget)

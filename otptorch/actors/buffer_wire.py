@@ -1,0 +1,83 @@
+"""What the owner of an RDMA buffer and its users say to each other. None of it is a pickle."""
+
+import os
+from dataclasses import dataclass, field
+
+import msgspec
+
+from otptorch.actors.place import here
+from otptorch.journal.events import BufferConnected
+from otptorch.native.rdma_connection import Address, Remote
+from otptorch.runtime.link import Identity, current_link
+
+HANDSHAKE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Door:
+    """Where a process serves its buffers. Only those who were handed one of them have the key."""
+
+    name: str
+    host: str
+    port: int
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    door: Door
+    id: int
+    size: int
+    writable: bool
+    # Either the owner's port and the place that it gave the buffer, or the reason why there is none.
+    nic: str = ""
+    remote: Remote | None = None
+    why_not: str = ""
+
+
+class Connect(msgspec.Struct, tag=True):
+    """Answered with the owner's Address, or with the reason why it has none."""
+
+    nic: str
+    address: Address
+
+
+class Move(msgspec.Struct, tag=True):
+    """Answered with whether the buffer exists. If so, the bytes follow, and then another True."""
+
+    id: int
+    offset: int
+    size: int
+    write: bool
+    seconds: float
+
+
+class Drop(msgspec.Struct, tag=True):
+    id: int
+
+
+class Record(msgspec.Struct, tag=True):
+    """From a user that has no way of its own to the journal."""
+
+    event: BufferConnected
+
+
+Request = Connect | Move | Drop | Record
+
+
+def identity() -> Identity | None:
+    try:
+        return current_link().identity
+    except RuntimeError:
+        return None
+
+
+def own_name() -> str:
+    return who.path if (who := identity()) else f"process {os.getpid()}"
+
+
+def record(event: BufferConnected) -> bool:
+    """Whether this process could: an actor's mesh passes its events on to the journal."""
+    if here.mesh is not None:
+        current_link().send(event)
+    return here.mesh is not None

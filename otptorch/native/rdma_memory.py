@@ -1,0 +1,148 @@
+"""A tensor or any contiguous buffer, as bytes that a NIC or a socket can move. It never imports torch."""
+
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from otptorch.native import gpu, rdma
+from otptorch.native.gpu.errors import FatalGpuError, GpuError
+
+if TYPE_CHECKING:
+    from otptorch.native.verbs import Device, Region
+
+
+def port_for(gpu_index: int | None) -> rdma.Port:
+    """The port nearest that GPU. A host's ranks spread over those that are equally near."""
+    pci_id = None
+    if gpu_index is not None:
+        with suppress(GpuError):  # Any port is better than none.
+            pci_id = gpu.driver().device(gpu_index).pci_id
+    rank = os.environ.get("LOCAL_RANK", "")
+    return rdma.nearest(pci_id, turn=int(rank) if rank.isdecimal() else gpu_index or 0)
+
+
+def memory_of(data: Any) -> "Memory":
+    """Never a copy: what is written there shows in `data`."""
+    torch: Any = sys.modules.get("torch")
+    if isinstance(data, getattr(torch, "Tensor", ())):
+        return _of_tensor(torch, data)
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise TypeError(f"Expected a tensor, an array or a buffer, not {type(data).__name__}.") from None
+    if not view.c_contiguous:
+        raise ValueError("This buffer is not contiguous. Pass a contiguous copy.")
+    return Memory(view.cast("B") if view.nbytes else memoryview(bytearray()))
+
+
+def _of_tensor(torch: Any, tensor: Any) -> "Memory":
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
+        raise TypeError("Expected a plain tensor with data. For a DTensor, pass its to_local().")
+    if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        raise ValueError("This tensor's elements do not lie in order in memory. Pass a contiguous copy.")
+    # A contiguous tensor may still have any stride in a dimension of size 1.
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if flat.is_cpu:
+        return Memory(flat.numpy().data)
+    memory = GpuMemory(flat)
+    memory.settle()  # A NIC knows nothing of streams, and kernels may still be using this memory.
+    return memory
+
+
+class Memory:
+    """Bytes on the host."""
+
+    gpu: int | None = None
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self.size = len(view)
+        self.readonly = view.readonly
+
+    def part(self, offset: int, size: int) -> "Memory":
+        return Memory(self._view[offset : offset + size])
+
+    def register(self, device: "Device", *, remote_read: bool, remote_write: bool = False) -> "Region":
+        return device.register(self._view, remote_read=remote_read, remote_write=remote_write)
+
+    @contextmanager
+    def on_host(self, *, incoming: bool = False) -> Iterator[memoryview]:
+        """The bytes to send, or if they are `incoming`, the place to receive them."""
+        yield self._view
+
+    @contextmanager
+    def pinned(
+        self, device: "Device", *, incoming: bool = False, remote_read: bool = False
+    ) -> Iterator["Region"]:
+        """The same, as a region for one transfer."""
+        with (
+            self.on_host(incoming=incoming) as view,
+            device.register(view, remote_read=remote_read) as region,
+        ):
+            yield region
+
+
+class GpuMemory(Memory):
+    """Bytes on an accelerator. They pass through the host where the NIC cannot reach them."""
+
+    def __init__(self, flat: Any) -> None:
+        self._flat = flat
+        self.size = len(flat)
+        self.readonly = False
+        self.gpu = flat.device.index if flat.is_cuda else None
+
+    def settle(self) -> None:
+        sys.modules["torch"].accelerator.current_stream(self._flat.device).synchronize()
+
+    def part(self, offset: int, size: int) -> Memory:
+        return GpuMemory(self._flat[offset : offset + size])
+
+    def register(self, device: "Device", *, remote_read: bool, remote_write: bool = False) -> "Region":
+        if self.gpu is None:
+            raise rdma.Unavailable(f"A NIC cannot reach memory on {self._flat.device}. Use a CPU tensor.")
+        pointer = self._flat.data_ptr()
+
+        def attempt(dmabuf: int, offset: int) -> "Region":
+            return device.register_gpu(
+                pointer,
+                self.size,
+                self._flat,
+                dmabuf=dmabuf,
+                dmabuf_offset=offset,
+                remote_read=remote_read,
+                remote_write=remote_write,
+            )
+
+        offset = pointer % mmap.PAGESIZE
+        pages = -(-(offset + self.size) // mmap.PAGESIZE)
+        try:
+            fd = gpu.driver().device(self.gpu).open().export_dmabuf(pointer - offset, pages * mmap.PAGESIZE)
+            try:
+                return attempt(fd, offset)
+            finally:
+                os.close(fd)  # The region holds the dmabuf itself.
+        except FatalGpuError:
+            raise
+        except (GpuError, rdma.RdmaError):  # An older driver, kernel or NIC may still have peermem.
+            return attempt(-1, 0)
+
+    @contextmanager
+    def on_host(self, *, incoming: bool = False) -> Iterator[memoryview]:
+        staged = self._flat.new_empty(self.size, device="cpu") if incoming else self._flat.cpu()
+        yield staged.numpy().data
+        if incoming:
+            self._flat.copy_(staged)
+            self.settle()
+
+    @contextmanager
+    def pinned(
+        self, device: "Device", *, incoming: bool = False, remote_read: bool = False
+    ) -> Iterator["Region"]:
+        direct = None
+        with suppress(rdma.RdmaError):
+            direct = self.register(device, remote_read=remote_read)
+        with direct or super().pinned(device, incoming=incoming, remote_read=remote_read) as region:
+            yield region
