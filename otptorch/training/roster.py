@@ -67,6 +67,7 @@ class Roster:
         self._is_dissolved = True
         # All who ask about one proposal must get one answer.
         self._verdicts: dict[messages.Ratify, messages.Verdict] = {}
+        self._waiting_since: object = None  # So that a wait is told once, however often it is judged.
         self._held: list[tuple[Member, messages.Ratify]] = []
 
     @property
@@ -153,7 +154,8 @@ class Roster:
             for seat in seats:
                 seat.dismiss()
         elif too_few:
-            if not self._held:
+            if self._waiting_since != (self._epoch, replicas):
+                self._waiting_since = self._epoch, replicas
                 self._emit(QuorumWaiting(sorted(replicas), self._min_replicas))
         elif stateless and self._scripted:
             seats[0].group.fail(seats[0].group.members[0], LostState(self.step))

@@ -35,8 +35,9 @@ if __name__ == "__main__":
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     torch.distributed.init_process_group("gloo", init_method=address, rank=0, world_size=1)
     loader = torch.utils.data.DataLoader([1, 2], num_workers=1, persistent_workers=True)
-    print(sys.argv, __name__, __file__, __spec__, sys.path[0], os.getcwd(), squares, list(loader), sys.stdin.read())
-    print(type(pickle.loads(pickle.dumps(Local()))), threading.current_thread().name, signal.getsignal(signal.SIGTERM))
+    print(sys.argv, __name__, __file__, __spec__, sys.path[0], os.getcwd())
+    print(squares, list(loader), sys.stdin.read(), signal.getsignal(signal.SIGTERM))
+    print(type(pickle.loads(pickle.dumps(Local()))), threading.current_thread().name)
     print(signal.getsignal(signal.SIGINT).__name__, sys.flags, "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ)
     sys.exit(0)
 """
@@ -120,7 +121,7 @@ def test_a_script_that_sets_what_torch_reads_at_import_starts_cold_and_says_so(o
         ("from os import environ\nfor name in ['MKL_NUM_THREADS']: environ[name] = '1'", True),
         ("import settings.env", True),
         (
-            "import os; os.environ['MASTER_ADDR'] = os.environ.get('TORCH_HOME', os.environ['OMP_NUM_THREADS'])",
+            "import os; os.environ['A'] = os.environ.get('TORCH_HOME', os.environ['OMP_NUM_THREADS'])",
             False,
         ),
         ("print('TORCH_LOGS')", False),

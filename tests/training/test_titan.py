@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Titan, TrainingJob
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Titan, TrainingJob
 from otptorch.training.demo import small_llama
 from tests.training import probes
 
@@ -43,7 +43,9 @@ def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
         spared = [run.pid(1 - replica, each) for each in (0, 1)]
         os.kill(run.pid(replica, rank), signal.SIGKILL)
         heal = run.wait_for("heal_finished", replica=replica, after=last)
-        last = run.wait_for("step_committed", replica=replica, where=lambda e, heal=heal: e.step >= heal.step + 6)
+        last = run.wait_for(
+            "step_committed", replica=replica, where=lambda e, heal=heal: e.step >= heal.step + 6
+        )
         assert [run.pid(1 - replica, each) for each in (0, 1)] == spared
         probes.assert_joiner_equals_donor(run.folder, heal, ranks=2)
     run.command("stop")
@@ -70,7 +72,9 @@ def upstream_experiment(demo, **changes):
         setattr(config, name, getattr(local, name))
     config.profiler.enable_profiling = False
     config.model_spec.model.layers = config.model_spec.model.layers[:1]
-    config.metrics.enable_tensorboard = config.checkpoint.enable = config.checkpoint.last_save_model_only = True
+    config.metrics.enable_tensorboard = config.checkpoint.enable = config.checkpoint.last_save_model_only = (
+        True
+    )
     config.checkpoint.interval = 4
     return config
 
@@ -97,7 +101,30 @@ def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
     run.wait()
     for rank in (0, 1):
         saved, loaded = (
-            next(e | {"pid": 0} for e in probes.notes(run.folder, kind) if (e["step"], e["rank"]) == (restored.step, rank))
+            next(
+                e | {"pid": 0}
+                for e in probes.notes(run.folder, kind)
+                if (e["step"], e["rank"]) == (restored.step, rank)
+            )
             for kind in ("given", "taken")
         )
         assert saved == loaded
+
+
+def pipelined(config):
+    probes.watch_state(probes.describe)
+    config.training.seq_len = 16
+    config.parallelism.pipeline_parallel_degree = 2
+    config.parallelism.pipeline_parallel_schedule = "1F1B"
+    config.validator.enable, config.validator.freq, config.validator.steps = True, 2, 1
+    config.validator.dataloader.dataset = "demo"
+
+
+def test_a_pipeline_heals_stage_by_stage(otptorch):
+    faults = Faults(0, after_step=2, limit=1)
+    options = {"replicas": 2, "min_replicas": 2, "procs_per_host": 2, "faults": faults}
+    run = otptorch(titan_job(otptorch.folder, steps=12, adjust=pipelined, **options))
+    run.wait()
+    probes.assert_joiner_equals_donor(run.folder, run.events("heal_finished")[0], ranks=2)
+    probes.assert_synced_is_bit_equal(run.folder, inner=True)
+    assert 6 < run.events("step_committed")[0].loss < 8.5 and len(run.events("incident")) == 1

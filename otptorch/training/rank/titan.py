@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from otptorch.training.compat import titan_cpu, titan_timeout
+from otptorch.training.compat import titan_cpu, titan_pipeline, titan_timeout
 from otptorch.training.rank.replica import Replica
 from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.tensors import local
@@ -40,6 +40,8 @@ def train(source: Any, replica: Replica) -> None:
     try:
         for part in trainer.model_parts if ON_CPU else ():
             titan_cpu.adapt_model(part)
+        if trainer.parallel_dims.pp_enabled:
+            titan_pipeline.adapt(trainer.pp_schedule)
         stateful = {"optimizer": trainer.optimizers, "scheduler": trainer.lr_schedulers, "trainer": trainer}
         rounds = replica._manage(trainer.model_parts, SimpleNamespace(step=trainer.optimizers.step), stateful)
         _join_loop(trainer, replica, rounds)
