@@ -1,4 +1,4 @@
-# cython: auto_pickle=False
+# cython: auto_pickle=False, autotestdict=False
 """NCCL, always in its non-blocking mode: every wait is a poll of ours, with a deadline, that abort can end."""
 
 cimport cython

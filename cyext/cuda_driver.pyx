@@ -1,4 +1,4 @@
-# cython: auto_pickle=False
+# cython: auto_pickle=False, autotestdict=False
 """The CUDA driver. Each object keeps its owner alive, and gives its resource back when it is dropped."""
 
 cimport cython
@@ -274,9 +274,10 @@ cdef class Memory:
         """Copy from the host. Before a Stream uses the bytes, wait for `context.record()`."""
         cdef CUdeviceptr target = self.at(offset, data.shape[0])
         if data.shape[0]:
+            source = &data[0]
             with nogil:
                 previous = self.context.enter()
-                code = self.context.api.cuMemcpyHtoD_v2(target, &data[0], data.shape[0])
+                code = self.context.api.cuMemcpyHtoD_v2(target, source, data.shape[0])
             self.context.finish(previous, code, "cuMemcpyHtoD")
 
     def read(self, size_t size, size_t offset=0):

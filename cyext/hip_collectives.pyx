@@ -1,5 +1,5 @@
 # Generated from cuda_collectives.pyx by generate_hip.py. Do not edit.
-# cython: auto_pickle=False
+# cython: auto_pickle=False, autotestdict=False
 """RCCL, always in its non-blocking mode: every wait is a poll of ours, with a deadline, that abort can end."""
 
 cimport cython

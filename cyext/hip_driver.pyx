@@ -1,5 +1,5 @@
 # Generated from cuda_driver.pyx by generate_hip.py. Do not edit.
-# cython: auto_pickle=False
+# cython: auto_pickle=False, autotestdict=False
 """The HIP driver. Each object keeps its owner alive, and gives its resource back when it is dropped."""
 
 cimport cython
@@ -268,9 +268,10 @@ cdef class Memory:
         """Copy from the host. Before a Stream uses the bytes, wait for `context.record()`."""
         cdef hipDeviceptr_t target = self.at(offset, data.shape[0])
         if data.shape[0]:
+            source = &data[0]
             with nogil:
                 previous = self.context.enter()
-                code = self.context.api.hipMemcpyHtoD(target, &data[0], data.shape[0])
+                code = self.context.api.hipMemcpyHtoD(target, source, data.shape[0])
             self.context.finish(previous, code, "hipMemcpyHtoD")
 
     def read(self, size_t size, size_t offset=0):

@@ -74,15 +74,21 @@ def variable_for(part: Part) -> str:
     return f"OTPTORCH_{part.upper()}_LIBRARY"
 
 
+def _loaded(name: str) -> str | None:
+    """Wheels and SDKs spell the version after `name` in many ways, or leave it out."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    found = re.search(rf" (/.*/{re.escape(name)}[.\d]*(?:-\w+)?)$", maps, re.MULTILINE)
+    return found[1] if found else None
+
+
 def candidates(platform: Platform, part: Part) -> list[str]:
     """Best first. A copy that is already loaded has no rival: two in one process would fight over the GPU."""
     if chosen := os.environ.get(variable_for(part)):
         return [chosen]
     soname = _SONAMES[platform, part]
     bare = soname.rpartition(".")[0]
-    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-    if loaded := re.search(rf" (/.*/{re.escape(bare)}[.\d]*(?:-\w+)?)$", maps, re.MULTILINE):
-        return [loaded[1]]
+    if loaded := _loaded(bare):
+        return [loaded]
     bundled: list[str] = []
     if torch := _torch_folder():
         for folder in _WHEEL_FOLDERS:

@@ -1,0 +1,138 @@
+"""What only a real GPU can show. One is enough: replicas share it, each under its own NCCL_HOSTID."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from otptorch.native import gpu
+from otptorch.native.gpu.check import Demands, check_gpus
+from otptorch.native.gpu.errors import Aborted, GpuError, GpuOutOfMemory, TimedOut
+from otptorch.training import TrainingJob
+from tests.training import probes
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(gpu.platform() is None, reason="this host has no GPU that its torch can use"),
+]
+
+
+@pytest.fixture
+def context(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.zeros(1, device="cuda:0")
+    return gpu.driver().device(0).open()
+
+
+def python(code, *words):
+    command = [sys.executable, "-c", f"import sys; from otptorch.native import gpu\n{code}", *words]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def test_the_check_passes_and_sees_torchs_device(context):
+    [finding] = check_gpus(Demands(devices=1))
+    assert (finding.problem, finding.name) == ("", torch.cuda.get_device_name(0))
+    assert finding.total == torch.cuda.mem_get_info(0)[1]
+
+
+def test_torch_is_unharmed_by_an_error_of_ours(context):
+    with pytest.raises(GpuOutOfMemory):
+        context.allocate(1 << 50)
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_another_process_reads_our_memory(context):
+    memory = context.allocate(2 << 20)
+    memory.write(b"shared")
+    context.record().wait(60)
+    code = "print(gpu.driver().device(0).open().open_ipc(bytes.fromhex(sys.argv[1])).read(6).decode())"
+    result = python(code, memory.ipc_handle().hex())
+    assert result.stdout == "shared\n", result.stderr
+
+
+def test_memory_is_exported_as_a_dmabuf(context):
+    memory = context.allocate(2 << 20)
+    try:
+        fd = context.export_dmabuf(memory.data_ptr(), memory.nbytes)
+    except GpuError as error:
+        if error.code != 801:  # "Not supported", on both platforms.
+            raise
+        pytest.skip(f"this GPU or its kernel module has no dmabuf: {error}")
+    with os.fdopen(fd, "rb") as file:
+        assert file.seek(0, os.SEEK_END) == memory.nbytes
+
+
+@pytest.mark.skipif(gpu.platform() == "hip", reason="on ROCm, a device-side assertion aborts the process")
+def test_a_device_side_assertion_is_fatal():
+    result = python(
+        "import torch; context = gpu.driver().device(0).open()\n"
+        "torch.zeros(1, device='cuda')[torch.tensor([5], device='cuda')]\n"
+        "context.record().wait(60)"
+    )
+    assert "FatalGpuError" in result.stderr
+
+
+def test_one_rank_runs_each_operation_on_torchs_own_library(context):
+    library = gpu.collectives()
+    assert library.version()[:2] == torch.cuda.nccl.version()[:2]
+    only = library.connect(library.unique_id(), 0, 1, 120)
+    source = torch.arange(4, device="cuda", dtype=torch.bfloat16)
+    outputs = [source.clone(), source.clone(), *(torch.zeros_like(source) for _ in range(3))]
+    only.all_reduce(outputs[0])
+    only.broadcast(outputs[1], 0)
+    only.all_gather(outputs[2], source)
+    only.reduce_scatter(outputs[3], source)
+    with only.group():
+        only.send(source, 0)
+        only.receive(outputs[4], 0)
+    context.record().wait(60)
+    only.abort()
+    assert [each.tolist() for each in outputs] == [source.tolist()] * 5
+
+
+def test_a_peer_that_never_comes_is_timed_out_and_aborted(context):
+    library = gpu.collectives()
+    lonely = library.connect(library.unique_id(), 0, 2, 2)
+    with pytest.raises(TimedOut):
+        lonely.wait()
+    lonely.abort()
+    with pytest.raises(Aborted):
+        lonely.poll()
+
+
+def train(replica):
+    probes.watch_state(probes.describe)
+    assert replica.device.type == "cuda"
+    model = torch.nn.Linear(8, 1).to(replica.device)
+    replica.manage(model, optimizer := torch.optim.AdamW(model.parameters()))
+    for _ in replica.steps(10**9):
+        optimizer.zero_grad()
+        (loss := model(torch.randn(4, 8, device=replica.device)).square().mean()).backward()
+        replica.step(loss)
+
+
+@pytest.mark.parametrize("collectives", ["torchft", "native"])
+def test_a_replica_is_killed_and_heals(otptorch, collectives):
+    run = otptorch(TrainingJob("job", train, replicas=2, collectives=collectives))
+    for replica in (0, 1):
+        run.wait_for("step_committed", replica=replica, where=lambda event: event.step >= 5)
+    survivor = run.pid(0)
+    os.kill(run.pid(1), signal.SIGKILL)
+    heal = run.wait_for("heal_finished", replica=1, after=run.wait_for("incident"))
+    run.wait_for("step_committed", replica=1, where=lambda event: event.step >= heal.step + 5)
+    assert run.command("stop").returncode == 0
+    assert run.pid(0) == survivor
+    assert [bool(each.free) for each in run.events("gpu_checked", replica=1)] == [True, True]
+    assert probes.assert_synced_is_bit_equal(run.folder, inner=True)[heal.step + 2] == 2
+
+
+def test_the_demo_trains_through_its_fault(otptorch):
+    pytest.importorskip("torchtitan")
+    run = otptorch("demo", "--replicas", 2, "--steps", 90, "--sync-every", 5, "--hang-timeout", 120)
+    assert run.process.wait(540) == 0, run.console
+    losses = [each.loss for each in run.events("step_committed") if each.loss]
+    assert run.events("fault_injected") and run.events("gpu_checked") and losses[-1] < losses[0]
