@@ -16,6 +16,7 @@ from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.native.rdma_stream import Stream
+from otptorch.runtime.host import loopback
 from otptorch.runtime.store import listen
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class _Entry:
 
 class _Owner:
     def __init__(self) -> None:
-        address = who.address if (who := wire.identity()) else "127.0.0.1"
+        address = who.address if (who := wire.identity()) else loopback()
         self._listener = listen(address)
         host, port = self._listener.getsockname()[:2]
         self._door = wire.Door(wire.own_name(), host, port, secrets.token_bytes(32))

@@ -5,13 +5,21 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from otptorch.native import gpu, rdma
 from otptorch.native.gpu.errors import FatalGpuError, GpuError
 
 if TYPE_CHECKING:
+    from otptorch.native.gpu.cuda_driver import Context
     from otptorch.native.verbs import Device, Region
+
+
+@cache
+def _context(gpu_index: int) -> "Context":
+    """Kept, because finding the driver takes milliseconds and a heal registers thousands of tensors."""
+    return gpu.driver().device(gpu_index).open()
 
 
 def port_for(gpu_index: int | None) -> rdma.Port:
@@ -119,7 +127,7 @@ class GpuMemory(Memory):
         offset = pointer % mmap.PAGESIZE
         pages = -(-(offset + self.size) // mmap.PAGESIZE)
         try:
-            fd = gpu.driver().device(self.gpu).open().export_dmabuf(pointer - offset, pages * mmap.PAGESIZE)
+            fd = _context(self.gpu).export_dmabuf(pointer - offset, pages * mmap.PAGESIZE)
             try:
                 return attempt(fd, offset)
             finally:

@@ -110,6 +110,7 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
     finish(run)
     joiner, donor = (incident.culprit.replica for incident in run.events("incident"))
     assert joiner == 2 and heal.donor == 1 - donor
+    assert heal.transport == "tcp"  # With a NIC too: these tensors are small.
     probes.assert_joiner_equals_donor(run.folder, heal)
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
