@@ -89,6 +89,8 @@ class Console:
         self._colour = (sys.stdout if fd == 1 else sys.stderr).isatty() and not os.environ.get("NO_COLOR")
         self._state = RunState()
         self._next_progress = 0.0
+        self._explained: set[str] = set()
+        self._unexplained: dict[str, events.RestartDecided] = {}
         self._shown: dict[str, tuple[int, list[int]]] = {}
 
     def __call__(self, event: events.Event) -> None:
@@ -102,8 +104,29 @@ class Console:
                 self._progress(event)
             case events.RunFinished():
                 self._say(self._summary(event))
-            case _ if line := describe(event):
-                self._say(line, "recovery" if isinstance(event, events.HealFinished) else event.level)
+            case events.Incident() | events.RestartDecided() if event.replica is not None:
+                self._in_order(event)
+            case _:
+                self._describe(event)
+
+    def _describe(self, event: events.Event) -> None:
+        if line := describe(event):
+            self._say(line, "recovery" if isinstance(event, events.HealFinished) else event.level)
+
+    def _in_order(self, event: events.Incident | events.RestartDecided) -> None:
+        """An incident may wait to count its cost while the restart goes ahead. Show the cause first."""
+        replica = event.path.removesuffix("/trainers")
+        if isinstance(event, events.Incident):
+            self._describe(event)
+            if restart := self._unexplained.pop(replica, None):
+                self._describe(restart)
+            else:
+                self._explained.add(replica)
+        elif replica in self._explained:
+            self._explained.remove(replica)
+            self._describe(event)
+        else:
+            self._unexplained[replica] = event
 
     def _progress(self, event: events.StepCommitted) -> None:
         job = self._state.job_of(event)

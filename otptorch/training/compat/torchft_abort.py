@@ -1,24 +1,30 @@
 """torchft 0.2.0 on torch 2.13: nothing frees a rank that waits for a dead peer, short of the timeout.
 
-Gloo's `abort` does nothing, so its sockets are found and shut down. Forming a group cannot be
-interrupted either, so that is done on a thread that can be left behind.
+Gloo's `abort` does nothing, so its sockets are found and shut down. Even then it never fails a message that
+was half sent or half received, so waits are polled. Forming a group cannot be interrupted either, so that
+is done on a thread that can be left behind.
 """
 
 import os
 import socket
 import stat
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torchft.process_group import ProcessGroupGloo, ProcessGroupNCCL, create_store_client
 
 from otptorch.training.rank.epoch import Dissolved, Epoch, cut
+
+_POLL = timedelta(milliseconds=50)
 
 
 def _open_sockets() -> dict[int, int]:
@@ -50,10 +56,40 @@ def _gloo_connections(before: set[int], store: Any, rank: int, size: int) -> lis
     return ours
 
 
+class _AbortableWork(dist.Work):
+    def __init__(self, work: Any, group: Any, epoch: Epoch) -> None:
+        super().__init__()
+        self._work, self._epoch = work, epoch
+        self._group, self._timeout = group, group._timeout
+
+    def get_future(self) -> Any:
+        return self._work.get_future()
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        deadline = time.monotonic() + (timeout or self._timeout * 2).total_seconds()
+        was_dissolved = False
+        while not self._work.is_completed():
+            # A whole poll after the cut, so that Gloo has finished with whatever had already arrived.
+            if was_dissolved or time.monotonic() > deadline:
+                self._abandon()
+                raise Dissolved
+            was_dissolved = self._epoch.is_dissolved
+            with suppress(RuntimeError):
+                self._work.wait(_POLL)
+        return bool(self._work.wait())
+
+    def _abandon(self) -> None:
+        """Dropping the group would wait for its stuck thread, so a sleeper keeps it until Gloo times out."""
+        seconds = 2 * self._timeout.total_seconds()
+        keep = threading.Thread(target=lambda _: time.sleep(seconds), args=[self._group._pg], daemon=True)
+        keep.start()
+
+
 def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     """Tie each configuration of `group` to its epoch, so that dissolving the one aborts the other."""
     if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):
         return  # The "baby" groups live in a subprocess, which their own abort kills.
+    is_gloo = isinstance(group, ProcessGroupGloo)
     connections: list[socket.socket] = []
 
     def form(address: str, rank: int, size: int, device: int | None, epoch: Epoch) -> Any:
@@ -62,26 +98,33 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
         store = create_store_client(address, group._timeout)
         before = set(_open_sockets())
         formed = group._create_pg(store, rank, size)
-        return formed, _gloo_connections(before, store, rank, size) if isinstance(
-            group, ProcessGroupGloo
-        ) else []
+        return formed, _gloo_connections(before, store, rank, size) if is_gloo else []
+
+    def wrap_work(work: Any, options: object) -> Any:
+        # A send or a receive has no options, and a wait for it that times out breaks the connection.
+        return work if options is None else _AbortableWork(work, group, current_epoch())
 
     def configure(address: str, replica_id: str, rank: int, size: int, *identity: Any) -> None:
         epoch = current_epoch()
         group._replica_id, group._rank = replica_id, rank
         group._quorum_id, group._group_rank, group._group_world_size, group._global_ranks = identity
-        while connections:  # Dropping a group waits for its threads, so they must not be blocked.
+        while connections:
             with connections.pop() as sock:
                 cut(sock)
+        retired = [group._pg] if is_gloo else []
         group.abort(errored=False)
+        # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
+        threading.Thread(target=retired.clear, name="otptorch-retire", daemon=True).start()
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
         group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size, device, epoch), epoch)
         for sock in connections:
             epoch.on_dissolve(partial(cut, sock))
-        if isinstance(group, ProcessGroupNCCL):
+        if not is_gloo:
             epoch.on_dissolve(partial(_abort_nccl, group, group._pg))
 
     group.configure = configure
+    if is_gloo:
+        group._wrap_work = wrap_work
 
 
 def _abort_nccl(group: Any, formed: Any) -> None:

@@ -1,0 +1,74 @@
+"""Work-arounds that no test of a whole job is sure to reach."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchft
+
+from otptorch.runtime.store import listen
+from otptorch.training.compat.torchft_abort import make_abortable
+from otptorch.training.rank.epoch import Dissolved, Epoch
+
+
+@pytest.fixture
+def store(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    listener = listen("127.0.0.1")
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    yield f"127.0.0.1:{server.port}"
+
+
+def configure(group, address, rank):
+    group.configure(address, "replica", rank, 3, 1, 0, 1, [0, 1, 2])
+
+
+def test_a_collective_that_is_cut_at_any_moment_ends_long_before_its_timeout(store):
+    epochs = []
+    groups = [torchft.ProcessGroupGloo(timeout=timedelta(hours=1)) for _ in range(3)]
+    for group in groups:
+        make_abortable(group, lambda: epochs[-1])
+
+    def reduce_until_it_fails(group):
+        tensor = torch.zeros(4 << 20)
+        with pytest.raises((RuntimeError, Dissolved)):
+            while True:
+                group.allreduce([tensor], dist.AllreduceOptions()).wait()
+
+    with ThreadPoolExecutor(3) as pool:
+        for number in range(12):
+            epochs.append(Epoch(number))
+            list(pool.map(configure, groups, [f"{store}/{number}"] * 3, range(3)))
+            waits = [pool.submit(reduce_until_it_fails, group) for group in groups]
+            time.sleep(0.02 + 0.003 * number)  # Not a wait: it moves the cut through the transfer.
+            epochs[-1].dissolve()
+            for wait in waits:
+                wait.result(60)
+
+
+def test_forming_a_group_with_a_peer_that_never_comes_can_be_given_up(store):
+    group, epoch = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), Epoch(1)
+    make_abortable(group, lambda: epoch)
+    with ThreadPoolExecutor(1) as pool:
+        forming = pool.submit(configure, group, f"{store}/alone", 0)
+        with pytest.raises(TimeoutError):
+            forming.result(0.2)
+        epoch.dissolve()
+        with pytest.raises(Dissolved):
+            forming.result(60)
+
+
+def test_the_lighthouse_loads_without_torch():
+    code = (
+        "import sys; from otptorch.training.compat.torchft_import import load_extension;"
+        "print(load_extension().LighthouseServer.__name__, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "LighthouseServer False\n"
