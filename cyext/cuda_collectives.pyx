@@ -230,7 +230,7 @@ cdef class Communicator:
 
     def poll(self):
         """Whether it is ready for another operation. Raises what has gone wrong in the background."""
-        cdef ncclResult_t state = ncclSuccess
+        cdef ncclResult_t code = ncclSuccess, state = ncclSuccess
         self.live()  # Without waiting for an abort, which can be slow.
         with _holding(self.inside, self.timeout):
             handle = self.live()
@@ -273,6 +273,7 @@ cdef class Communicator:
     cdef int launch(self, list calls) except -1:
         cdef Api *api = &self.library.api
         cdef _Call call
+        cdef ncclResult_t code = ncclSuccess
         self.wait()
         with _holding(self.inside, self.timeout):
             handle = self.live()
@@ -317,6 +318,7 @@ cdef class Communicator:
         cdef ncclConfig_t config = non_blocking
         cdef array gone = array("i", sorted({self.peer(rank) for rank in without}))
         cdef int count = len(gone)
+        cdef ncclResult_t code = ncclSuccess
         if not self.library.can_shrink:
             raise errors.Unavailable(f"{self.library.path} cannot shrink. Abort, and connect a new one.")
         if not count or self.rank in gone:
