@@ -8,6 +8,7 @@ import trio
 
 from otptorch.journal.causes import Hung
 from otptorch.runtime.member import Member
+from otptorch.runtime.wire import Inspected
 from otptorch.training.messages import Pulse
 from otptorch.training.roster import Roster, Seat
 from otptorch.training.settings import Timeouts
@@ -97,19 +98,17 @@ class HangWatch:
         silent = [member for member, signs in ranks.items() if now - signs.heard > deadline / 2]
         for member in silent:
             if now - ranks[member].heard > deadline and (await member.inspect(stack=False)).frozen:
-                await self._convict(seat, member, now - ranks[member].moved, frozen=True)
+                await self._convict(seat, member, now - ranks[member].moved)
                 return
         free = [member for member in ranks if not (is_ahead[member] or ranks[member].pulse.waiting)]
-        if not free and all(
-            is_ahead.values()
-        ):  # Each waits for another: they have called different collectives.
-            free = list(ranks)
+        if all(is_ahead.values()):
+            free = list(ranks)  # Each waits for another: they have called different collectives.
         is_epilogue = self._roster.is_complete or any(not member.alive for member in seat.group.members)
         # A silent rank's last word is stale, so what it said about waiting is no excuse.
         for member in [*silent, *free]:
             stalled = now - ranks[member].moved
             if stalled > self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue):
-                await self._convict(seat, member, stalled, frozen=False)
+                await self._convict(seat, member, stalled)
                 return
 
     def _limit(self, signs: Signs, waited: float, begun: int, *, is_epilogue: bool) -> float:
@@ -129,18 +128,19 @@ class HangWatch:
         patience = startup if begun < 2 else deadline if self._is_warm(signs) else _COLD_FACTOR * deadline
         return deadline if waited > min(patience, startup) else math.inf
 
-    async def _convict(self, seat: Seat, culprit: Member, seconds: float, *, frozen: bool) -> None:
-        stacks: dict[str, str] = {}
+    async def _convict(self, seat: Seat, culprit: Member, seconds: float) -> None:
+        seen: dict[str, Inspected] = {}
 
         async def take(member: Member) -> None:
-            stacks[member.path] = (await member.inspect(stack=True)).stack
+            seen[member.path] = await member.inspect(stack=True)
 
         async with trio.open_nursery() as nursery:
             for member in [*seat.group.members, *self._others(seat)]:
                 nursery.start_soon(take, member)
         if culprit in self._signs:
-            seat.group.stacks = stacks
-            seat.group.fail(culprit, Hung(round(seconds, 2), stacks[culprit.path], frozen))
+            seat.group.stacks = {path: each.stack for path, each in seen.items()}
+            found = seen[culprit.path]
+            seat.group.fail(culprit, Hung(round(seconds, 2), found.stack, found.frozen))
 
     def _others(self, seat: Seat) -> list[Member]:
         """Other replicas' ranks, as many as keep an incident a readable size."""
