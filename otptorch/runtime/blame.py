@@ -4,14 +4,15 @@ import re
 
 from otptorch.journal.causes import Cause, Raised
 
+# Searched for in the whole traceback, since a script may catch such an error and raise its own.
 _PEER_ERROR = re.compile(
-    r"Connection (closed|reset) by|Broken pipe|gloo/|\[/\S*gloo|NCCL (error|communicator)|nccl\w+Error", re.I
+    r"^(torch\.distributed\.)?Dist(Backend|Network|Store)Error"
+    r"|^RuntimeError: .*(Connection (closed|reset) by|Broken pipe|gloo/|NCCL (error|communicator))"
+    r"|^RuntimeError: status: (Unknown|Unavailable)",  # TorchFT, when the rank with its Manager has gone.
+    re.MULTILINE,
 )
 
 
 def is_secondhand(cause: Cause | None) -> bool:
     """Whether this is what a rank sees when another has left a collective."""
-    return isinstance(cause, Raised) and (
-        cause.type in ("DistBackendError", "DistNetworkError", "DistStoreError")
-        or (cause.base == "RuntimeError" and bool(_PEER_ERROR.search(cause.message)))
-    )
+    return isinstance(cause, Raised) and bool(_PEER_ERROR.search(cause.traceback))
