@@ -70,7 +70,7 @@ def add_to(commands: Commands) -> None:
     add("min-replicas", type=int, default=1, metavar="N", help="train only with at least this many")
     add("max-restarts", type=int, metavar="K", help="restarts in place (default: 0, or 3 with --replicas)")
     add("within", type=float, default=math.inf, metavar="SECONDS", help="count K over this time, not the run")
-    add("max-reallocations", type=int, default=8, metavar="N", help="how often to get new hosts (default: 8)")
+    add("max-reallocations", type=int, metavar="N", help="new hosts (default: K, or 8 with --replicas)")
     add("hang-timeout", type=float, metavar="SECONDS", help="default: learned from the run")
     add(
         "shutdown-timeout",
@@ -126,7 +126,11 @@ def _script(words: Sequence[str], options: argparse.Namespace) -> Script:
 
 def perform(options: argparse.Namespace) -> None:
     script = _script(options.command, options)
-    usual_restarts = 0 if options.replicas is None else 3
+    is_plain = options.replicas is None
+    restarts = (0 if is_plain else 3) if options.max_restarts is None else options.max_restarts
+    reallocations = (
+        (restarts if is_plain else 8) if options.max_reallocations is None else options.max_reallocations
+    )
     job = TrainingJob(
         re.sub(r"[^\w.-]", "_", script.target if options.module else Path(script.target).stem)[:50].strip(".")
         or "job",
@@ -135,9 +139,9 @@ def perform(options: argparse.Namespace) -> None:
         min_replicas=options.min_replicas,
         hosts_per_replica=_hosts(options.nnodes),
         procs_per_host=_ranks_per_host(options.nproc_per_node),
-        max_restarts=usual_restarts if options.max_restarts is None else options.max_restarts,
+        max_restarts=restarts,
         within=options.within,
-        max_reallocations=options.max_reallocations,
+        max_reallocations=reallocations,
         on=ALLOCATORS[options.on](),
         timeouts=Timeouts(hang=options.hang_timeout),
         preload=[] if options.no_preload else options.preload,

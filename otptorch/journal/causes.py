@@ -101,7 +101,8 @@ class LostState(_Cause, frozen=True, tag="lost_state"):
     def __str__(self) -> str:
         return (
             f"found the training state lost: every replica that had step {self.step} is gone, "
-            "and there is no checkpoint to resume from. Add checkpoints, or more replicas"
+            "and no checkpoint has brought it back. Add checkpoints, or more replicas. A TorchFT script "
+            "must save and restore its Manager's state_dict too"
         )
 
 

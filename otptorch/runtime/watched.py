@@ -11,7 +11,16 @@ import msgspec
 import psutil
 import trio
 
-from otptorch.journal.causes import Cause, Exited, OutOfMemory, Signalled, Unkillable, cause_of, clip
+from otptorch.journal.causes import (
+    Cause,
+    Exited,
+    LostHost,
+    OutOfMemory,
+    Signalled,
+    Unkillable,
+    cause_of,
+    clip,
+)
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.forkserver import PACKET_LIMIT, Status
@@ -152,9 +161,9 @@ class Watched:
                 # All writers are gone, so the pipes end by themselves, unless one was handed to a stranger.
                 readers.cancel_scope.deadline = trio.current_time() + 1
             sender.cancel_scope.cancel()
-        return self._explain(
-            msgspec.msgpack.decode(packet, type=Status) if packet else Status(-signal.SIGKILL)
-        )
+        if not packet:
+            return LostHost("its warm parent, the fork server, died")
+        return self._explain(msgspec.msgpack.decode(packet, type=Status))
 
     async def _fork(self, lifeline: trio.socket.SocketType, fds: Descriptors) -> None:
         await lifeline.connect(self._order.parent)

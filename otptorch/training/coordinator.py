@@ -31,7 +31,7 @@ class Coordinator:
         self.plain = job.replicas is None
         self.replicas = replicas = job.replicas or 1
         self.roster = Roster(replicas, job.min_replicas, context.emit, scripted=self.scripted)
-        self.hangs = HangWatch(self.roster, job.timeouts, plain=self.plain)
+        self.hangs = HangWatch(self.roster, job.timeouts, plain=self.plain, can_mark=not self.scripted)
         self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
@@ -73,7 +73,7 @@ class Coordinator:
         seats = list(self.roster.seats.values())
         self._context.emit(DrainStarted(self.job.shutdown))
         for seat in seats:
-            seat.tell(Drain(whole_job=True))
+            seat.tell(Drain(whole_job=True, seconds=self.job.shutdown))
             seat.group.context.scope.cancel()
         for seat in seats:
             await seat.group.context.ended.wait()

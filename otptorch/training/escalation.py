@@ -1,10 +1,11 @@
 """A training job's `decide` functions: which failures another try cannot cure."""
 
+import math
 from dataclasses import dataclass
 
 import trio
 
-from otptorch.journal.causes import LostState, Raised
+from otptorch.journal.causes import Exited, LostState, Raised
 from otptorch.training.roster import Roster
 from otptorch.tree import policy
 from otptorch.tree.exits import Exit
@@ -16,6 +17,8 @@ _MISTAKES = {
     *("UnboundLocalError", "ValueError", "ZeroDivisionError"),
 }
 _LIGHTHOUSE_RESTARTS, _LIGHTHOUSE_WITHIN = 10, 10.0
+
+EPILOGUE_FAILED = "the code after the training loop failed"
 
 Answer = policy.Decision | policy.GiveUp | None
 
@@ -29,8 +32,15 @@ class Record:
     new_commits: int = 0
     futile_attempts: int = 0
     had_finished: bool = False
+    last_step: int | None = None  # Committed in the current attempt.
+    # An error of its own, and the step that it had committed by then. A later commit clears it.
+    error: tuple[float, Exit] | None = None
+
+    def begin_attempt(self) -> None:
+        self.new_commits, self.had_finished, self.last_step = 0, False, None
 
     def committed(self, step: int) -> None:
+        self.last_step, self.error = step, None
         self.new_commits += step > self.best_step
         self.best_step = max(self.best_step, step)
 
@@ -47,12 +57,15 @@ class Escalation:
 
     def in_replica(self, replica: int, exit: Exit) -> Answer:
         record = self.records[replica]
+        is_error = isinstance(exit.cause, Raised | Exited)
+        if is_error and (record.had_finished or record.last_step is not None):
+            record.error = math.inf if record.had_finished else record.last_step or 0, exit
         if isinstance(exit.cause, LostState):
             self._fatal = policy.GiveUp("the training state is lost")
-        elif record.had_finished and isinstance(exit.cause, Raised):
-            self._fatal = policy.GiveUp("the code after the training loop failed")
         elif self._roster.is_ending:
             return "stop"
+        elif is_error and record.had_finished:
+            self._fatal = policy.GiveUp(EPILOGUE_FAILED)
         elif not (self._plain or exit.spoils_allocation):
             if record.new_commits > 1:
                 self._mistakes.clear()
@@ -63,6 +76,11 @@ class Escalation:
                     f"{attempts} attempts in a row got no further than step {record.best_step}"
                 )
         return self._fatal
+
+    def epilogue_error(self) -> Exit | None:
+        """An error that came after the last step: no peer has made up for it, as for a lost step."""
+        errors = (record.error for record in self.records if record.error)
+        return next((exit for step, exit in errors if step >= self._roster.step), None)
 
     def in_job(self, exit: Exit) -> Answer:
         if exit.name == "lighthouse":

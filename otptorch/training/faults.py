@@ -11,7 +11,7 @@ import trio
 from otptorch.journal.events import FaultInjected
 from otptorch.runtime import wire
 from otptorch.training.messages import Inject
-from otptorch.training.roster import Roster, Seat
+from otptorch.training.roster import Roster
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
@@ -57,17 +57,15 @@ class Injector:
         self._replicas = replicas
         self._ranks = ranks
         self._plain = plain
-        # Attempts that have been dealt a fault which may not have taken effect yet.
-        self._doomed: set[Seat] = set()
 
     def inject(self, kind: str, replica: int | None, rank: int) -> str:
         """Returns the path of the target. Raises LookupError if there is no such process now."""
         check_choice("inject", "kind", kind, KINDS)
+        seats = self._roster.seats
+        seat = seats.get(max(seats, default=0) if replica is None else replica)
         if kind == "lighthouse":
             member = self._roster.beacon.member
         else:
-            seats = self._roster.seats
-            seat = seats.get(max(seats, default=0) if replica is None else replica)
             member = seat.group.members[rank] if seat and 0 <= rank < len(seat.group.members) else None
         if member is None or not (member.ready and member.alive):
             target = "Lighthouse" if kind == "lighthouse" else f"rank {rank} of replica {replica}"
@@ -80,6 +78,8 @@ class Injector:
                 f"{kind} needs a Python script. For a program, use {', '.join(_SIGNALS)} or agent."
             )
         member.emit(FaultInjected(kind))
+        if kind not in ("abort", "slow", "lighthouse") and seat:
+            seat.is_doomed = True
         if kind == "agent":
             member.host.send(wire.Die())
         elif kind in _FROM_WITHIN:
@@ -100,9 +100,8 @@ class Injector:
                 await trio.sleep(0.02)
 
     def _training(self) -> set[int]:
-        self._doomed &= set(self._roster.seats.values())
         seats = self._roster.seats.values()
-        return {seat.replica for seat in seats if (seat.commits or self._plain) and seat not in self._doomed}
+        return {seat.replica for seat in seats if (seat.commits or self._plain) and not seat.is_doomed}
 
     def _try(self, kind: str, replica: int, rank: int) -> bool:
         training = self._training()
@@ -112,6 +111,4 @@ class Injector:
             self.inject(kind, replica, rank)
         except LookupError:
             return False
-        if kind not in ("abort", "slow", "lighthouse"):
-            self._doomed.add(self._roster.seats[replica])
         return True

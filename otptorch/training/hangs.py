@@ -19,6 +19,8 @@ _MARGIN = 10
 _FLOOR_WITH_REPLICAS, _FLOOR_PLAIN = 60.0, 300.0
 # A plain script marks no steps. Until it has moved this often, it gets this multiple of the deadline.
 _WARM_MOVES, _COLD_FACTOR = 3, 5
+# A script cannot mark a slow section. While no replica waits for it, it gets this multiple of the deadline.
+_UNWATCHED_FACTOR = 10
 
 
 @dataclass
@@ -32,7 +34,12 @@ class Signs:
 
 
 def ahead(ranks: Collection[Signs]) -> list[bool]:
-    """For each rank of a replica, whether it has begun a collective that another has not."""
+    """For each rank of a replica, whether it is waiting for another."""
+    communicating = [signs.pulse.communicating for signs in ranks]
+    if any(communicating) and not all(communicating):
+        # Counts would mislead here if they include sends and receives, so compare only the rest's.
+        rest = iter(ahead([signs for signs in ranks if not signs.pulse.communicating]))
+        return [is_inside or next(rest) for is_inside in communicating]
     least: dict[str, int] = {}
     for signs in ranks:
         for group, count in signs.pulse.collectives.items():
@@ -46,10 +53,12 @@ def ahead(ranks: Collection[Signs]) -> list[bool]:
 
 
 class HangWatch:
-    def __init__(self, roster: Roster, timeouts: Timeouts, *, plain: bool) -> None:
+    def __init__(self, roster: Roster, timeouts: Timeouts, *, plain: bool, can_mark: bool) -> None:
         self._roster = roster
         self._timeouts = timeouts
         self._plain = plain
+        self._can_mark = can_mark
+        self._floor = _FLOOR_PLAIN if plain else _FLOOR_WITH_REPLICAS
         # It only runs while we do, so a stall of the controller is not held against the ranks.
         self._clock = 0.0
         self._longest_step = 0.0
@@ -57,12 +66,12 @@ class HangWatch:
 
     @property
     def deadline(self) -> float:
-        floor = _FLOOR_PLAIN if self._plain else _FLOOR_WITH_REPLICAS
-        return self._timeouts.hang or max(floor, _MARGIN * self._longest_step)
+        return self._timeouts.hang or max(self._floor, _MARGIN * self._longest_step)
 
     def hear(self, member: Member, pulse: Pulse) -> None:
         signs = self._signs.setdefault(member, Signs(self._clock, self._clock))
         before, signs.pulse, signs.heard = signs.pulse, pulse, self._clock
+        self._floor = max(self._floor, pulse.patience)
         if pulse != before:
             if self._is_warm(signs) and not before.waiting and before.allowance is None:
                 self._longest_step = max(self._longest_step, self._clock - signs.moved)
@@ -82,18 +91,27 @@ class HangWatch:
             before = trio.current_time()
             await trio.sleep(tick)
             self._clock += min(trio.current_time() - before, 2 * tick)
-            waits = [self._clock - signs.moved for signs in self._signs.values() if signs.pulse.waiting]
-            for seat in list(self._roster.seats.values()):
-                if not seat.has_left:
-                    await self._examine(seat, max(waits, default=0.0))
+            seats = [seat for seat in self._roster.seats.values() if not seat.has_left]
+            # Not those who have yet to join: convicting the replica that they wait for would lose the state.
+            members = (member for seat in seats if seat.epoch for member in seat.group.members)
+            waiting = [
+                signs for member in members if (signs := self._signs.get(member)) and signs.pulse.waiting
+            ]
+            waited = max((self._clock - signs.moved for signs in waiting), default=None)
+            for seat in seats:
+                await self._examine(seat, waited)
+            stuck = {signs.pulse.asking for signs in waiting if self._clock - signs.moved > self.deadline}
+            if stuck == {True, False}:  # Some have given up a step, and the rest are still inside it.
+                self._roster.dissolve()
 
-    async def _examine(self, seat: Seat, others_waited: float) -> None:
+    async def _examine(self, seat: Seat, others_waited: float | None) -> None:
         ranks = {member: self._signs[member] for member in seat.group.members if member in self._signs}
         now, deadline = self._clock, self.deadline
         if all(now - signs.moved <= deadline for signs in ranks.values()):
             return
         is_ahead = dict(zip(ranks, ahead(ranks.values()), strict=True))
-        waited = max([others_waited, *(now - ranks[member].moved for member in ranks if is_ahead[member])])
+        waits = [now - ranks[member].moved for member in ranks if is_ahead[member]]
+        waited = max(waits if others_waited is None else [others_waited, *waits], default=-math.inf)
         begun = max((sum(signs.pulse.collectives.values()) for signs in ranks.values()), default=0)
         silent = [member for member, signs in ranks.items() if now - signs.heard > deadline / 2]
         for member in silent:
@@ -120,8 +138,10 @@ class HangWatch:
     def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
         deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
         if not self._plain:
-            is_evident = is_strict or waited > deadline
-            return deadline if signs.pulse.stepped and is_evident else startup
+            if not (signs.pulse.stepped and (is_strict or waited > deadline)):
+                return startup
+            is_evident = self._can_mark or waited >= 0 or self._roster.replicas == 1
+            return deadline if is_evident else _UNWATCHED_FACTOR * deadline
         if self._is_warm(signs) and is_strict and signs.pulse.collectives:
             return deadline
         # Until one collective has completed, a rank may be fetching data while the rest wait at a barrier.
@@ -138,6 +158,8 @@ class HangWatch:
             for member in [*seat.group.members, *self._others(seat)]:
                 nursery.start_soon(take, member)
         if culprit in self._signs:
+            # It may have been a long evaluation, which will come again and must then be let through.
+            self._floor = max(self._floor, min(2 * self.deadline, self._timeouts.startup))
             seat.group.stacks = {path: each.stack for path, each in seen.items()}
             found = seen[culprit.path]
             seat.group.fail(culprit, Hung(round(seconds, 2), found.stack, found.frozen))

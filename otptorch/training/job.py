@@ -7,11 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 
 from otptorch.cluster import Allocator, Local
-from otptorch.journal.events import JobFinished, Status
+from otptorch.journal.events import JobFinished, Status, SupervisorGaveUp
 from otptorch.runtime.group import Store
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, check_env, check_preload
 from otptorch.training.coordinator import Coordinator
+from otptorch.training.escalation import EPILOGUE_FAILED
 from otptorch.training.faults import Faults
 from otptorch.training.lighthouse import Lighthouse
 from otptorch.training.programs import program_for
@@ -199,7 +200,12 @@ class TrainingJob(ProcessChild):
         live = context.shared.service(_Live)
         coordinator = live[context.path] = Coordinator(self, context)
         try:
-            return await self._tree(coordinator).run(context, coordinator.drain)
+            outcome = await self._tree(coordinator).run(context, coordinator.drain)
+            if not outcome.failed and (error := coordinator.escalation.epilogue_error()):
+                outcome = replace(outcome, reason="gave_up", why=EPILOGUE_FAILED, first=error, last=error)
+                context.outcome = outcome
+                context.emit(SupervisorGaveUp(outcome.why, outcome.cause))
+            return outcome
         finally:
             live.pop(context.path).close()
             for replica in context.node.children.values():  # The job's own exit answers for them.

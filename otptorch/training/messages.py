@@ -83,6 +83,7 @@ class Drain:
     """End after the next sync: the whole job, or this replica alone."""
 
     whole_job: bool
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -104,3 +105,9 @@ class Pulse:
     # Inside a slow section, the seconds allowed for it.
     allowance: float | None = None
     unsynced_steps: int = 0
+    # Whether it has asked for a quorum and has no answer yet.
+    asking: bool = False
+    # Whether its main thread is inside a call of torch.distributed.
+    communicating: bool = field(default=False, compare=False)
+    # The longest timeout that the script itself gave a process group.
+    patience: float = 0.0

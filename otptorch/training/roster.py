@@ -31,6 +31,8 @@ class Seat:
     has_left: bool = False
     is_done: bool = False
     is_dismissed: bool = False
+    is_doomed: bool = False  # It has been dealt a fatal fault, which may not have taken effect yet.
+    is_renewed: bool = False  # Its script has made a second Manager, and has not committed with it yet.
     commits: int = 0
     blame: int = 0
 
@@ -54,9 +56,10 @@ class Roster:
         # Those of the last ratified quorum that are still here.
         self.members: set[Seat] = set()
         self.step = self.round = 0
-        self.is_complete = False
+        # The round at which a replica last returned, unless the others have trained on since.
+        self._complete_at: int | None = None
         self.is_draining = False
-        self._replicas = replicas
+        self.replicas = replicas
         self._min_replicas = min_replicas
         self._emit = emit
         # A script restores its own checkpoints, so it falls to us to notice what it has lost.
@@ -71,6 +74,10 @@ class Roster:
         self._held: list[tuple[Member, messages.Ratify]] = []
 
     @property
+    def is_complete(self) -> bool:
+        return self._complete_at is not None
+
+    @property
     def is_ending(self) -> bool:
         """Whether there is no point in starting a replica any more."""
         return self.is_draining or self.is_complete or any(seat.is_done for seat in self.seats.values())
@@ -80,13 +87,13 @@ class Roster:
         return sum(seat.is_ready for seat in self.seats.values()) >= self._min_replicas
 
     def joining(self, seat: Seat, member: Member, message: messages.Joining) -> None:
-        if seat.id and seat.id != message.id:  # A script has made a second Manager.
+        if seat.id and seat.id != message.id:
             self.left(seat, done=False)
-            seat.joining, seat.has_left = set(), False
+            seat.joining, seat.has_left, seat.is_renewed = set(), False, True
         seat.id = message.id
         seat.joining.add(member)
-        self._min_replicas = max(self._min_replicas, min(message.min_replicas, self._replicas))
-        if self._is_open or sum(other.is_ready for other in self.seats.values()) == self._replicas:
+        self._min_replicas = max(self._min_replicas, min(message.min_replicas, self.replicas))
+        if self._is_open or sum(other.is_ready for other in self.seats.values()) == self.replicas:
             self.open()
 
     def open(self) -> None:
@@ -116,9 +123,15 @@ class Roster:
         self.left(seat, done=False)
 
     def end(self, *, complete: bool) -> None:
-        self.is_complete |= complete
+        self._complete_at = self.round if complete else self._complete_at
         self.is_draining |= not complete
         self._changed()
+
+    def committed(self, seat: Seat, step: int, round: int) -> None:
+        self.step, self.round = max((self.step, self.round), (step, round))
+        seat.commits, seat.blame, seat.is_renewed = seat.commits + 1, 0, False
+        if self._complete_at is not None and round > self._complete_at + 1:
+            self._complete_at = None  # That replica left early, and the job still needs its restarts.
 
     def _changed(self) -> None:
         self.beacon.vouch(list(self._admitted))
@@ -149,10 +162,14 @@ class Roster:
         seats = [self._admitted[id] for id in proposal.ids]
         replicas = tuple(seat.replica for seat in seats)
         too_few = len(seats) < self._min_replicas and not self.is_draining
+        if proposal.max_step == 0 and all(seat.is_renewed for seat in self.seats.values()):
+            self.step = self.round = 0  # A new phase, such as fine-tuning, counts from 0.
         stateless = proposal.max_step == 0 and self.step > 0
         if self.is_ending and (too_few or stateless):
             for seat in seats:
                 seat.dismiss()
+        elif stateless and any(seat.has_left and seat.commits for seat in self.seats.values()):
+            pass  # That replica is saving or finishing, and how it ends decides what is lost.
         elif too_few:
             if self._waiting_since != (self._epoch, replicas):
                 self._waiting_since = self._epoch, replicas

@@ -44,7 +44,7 @@ class _Ranks(Group):
         self._coordinator = coordinator
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
-        self._record.new_commits, self._record.had_finished = 0, False
+        self._record.begin_attempt()
         self._heals: list[messages.Healed] = []
         self._ready_at = trio.current_time()
         self._unsynced_steps = 0
@@ -100,9 +100,8 @@ class _Ranks(Group):
         roster = self._roster
         match event:
             case events.StepCommitted():
-                roster.step, roster.round = max((roster.step, roster.round), (event.step, event.round))
-                self.seat.commits += 1
-                self.seat.blame = self._unsynced_steps = 0
+                roster.committed(self.seat, event.step, event.round)
+                self._unsynced_steps = 0
                 self._record.committed(event.step)
                 self._coordinator.incidents.synced(self.seat, discarded=0)
             case events.CheckpointRestored():
@@ -132,15 +131,21 @@ class _Ranks(Group):
                 self.stop_signal = signal.SIGUSR1
             return
         if self.seat in self._roster.members or self.seat.has_left:
-            self.seat.tell(messages.Drain(whole_job=False))
-            for member in self.members:
-                await member.ended.wait()
+            self.seat.tell(messages.Drain(whole_job=False, seconds=self.grace))
+            try:
+                for member in self.members:
+                    await member.ended.wait()
+            except trio.Cancelled:
+                self.context.emit(events.StopOverdue(self.grace))
+                raise
         self.grace = 0
 
     def ending(self) -> None:
         self._coordinator.hangs.forget(self.members)
         if self.seat in self._roster.members and self._coordinator.scripted:
             self._survivors = self._roster.members - {self.seat}
+        if self.seat.is_doomed:  # Whatever the moment, this is no fault of the code after the loop.
+            self._record.last_step, self._record.had_finished = None, False
         has_returned = self.members and all(m.ended.is_set() and not m.cause for m in self.members)
         if has_returned and not self._is_draining:
             self._roster.end(complete=True)

@@ -62,7 +62,7 @@ def describe(event: events.Event) -> str | None:
         case events.ColdStart() if not event.rank:
             return f"{who} starts cold: {event.reason}"
         case events.StopOverdue():
-            return f"{who} has not stopped after {event.seconds:g} s; it must let cancellation through"
+            return f"{who} has not stopped after {event.seconds:g} s; it needs a longer `shutdown`"
         case events.DrainStarted():
             return f"{who} is draining, for at most {event.seconds:g} s"
         case events.CheckpointSaved():

@@ -16,7 +16,13 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     assert len({event.pid for event in run.events("child_started", rank=0)}) == 5
     losses = [event.loss for event in run.events("step_committed", replica=heal.donor)]
     assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
-    for words in ("step    20  loss", "participants 0, 1, 2, 3", "killed by SIGKILL", "healed from", "finished after"):
+    for words in (
+        "step    20  loss",
+        "participants 0, 1, 2, 3",
+        "killed by SIGKILL",
+        "healed from",
+        "finished after",
+    ):
         assert words in console
     assert "[titan]" not in console and len(console.splitlines()) < 16
     assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))

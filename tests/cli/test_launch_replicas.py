@@ -55,7 +55,9 @@ def test_gradients_that_are_not_finite_are_not_committed_and_their_replica_is_re
     run = otptorch("launch", "--replicas", 2, "--no-preload", SCRIPT, "ddp", "nan")
     run.wait_for("step_committed", replica=1, attempt=2)
     finish(run)
-    assert [(event.culprit.replica, event.cause.type) for event in run.events("incident")] == [(1, "NonFinite")]
+    assert [(event.culprit.replica, event.cause.type) for event in run.events("incident")] == [
+        (1, "NonFinite")
+    ]
     assert commits(run) and len(run.events("cold_start")) == 3
 
 
@@ -68,3 +70,27 @@ def test_losing_every_replica_is_a_loud_failure_and_not_a_silent_step_0(otptorch
             os.kill(pid, signum)
     assert "training state is lost" in run.wait(1)
     assert run.events("step_committed", attempt=2) == []
+
+
+def test_a_skipped_batch_and_a_kill_on_the_last_step_still_let_the_final_save_happen(otptorch):
+    run = otptorch("launch", "--replicas", 2, "--hang-timeout", 2, SCRIPT, "ddp", "endgame")
+    run.wait()
+    assert (run.folder / "final model").exists()
+    assert [(event.culprit.replica, event.cause.signal) for event in run.events("incident")] == [
+        (1, "SIGKILL")
+    ]
+
+
+def test_an_error_in_one_replicas_final_save_fails_the_job(otptorch):
+    console = otptorch("launch", "--replicas", 2, SCRIPT, "ddp", "bad save").wait(1)
+    assert "the code after the training loop failed" in console and console.rstrip().endswith("folder/model'")
+
+
+def test_a_replica_that_returns_early_does_not_end_the_others_restarts(otptorch):
+    run = otptorch("launch", "--replicas", 3, SCRIPT, "ddp", "early")
+    left = run.wait_for("child_exited", path="replicated/replica-1")
+    step = run.wait_for("step_committed", after=left).step
+    run.wait_for("step_committed", step=step + 3)
+    os.kill(run.pid(2), signal.SIGKILL)
+    assert run.wait_for("heal_finished").replica == 2
+    stop(run)

@@ -66,7 +66,9 @@ def test_a_used_run_folder_is_appended_to_and_a_busy_one_refused(otptorch):
     assert run.command("stop").returncode == 0
     run.wait()
     first = (run.run_dir / "events.jsonl").read_text()
-    (run.folder / "spec.py").write_text("import otptorch as otp\njob = otp.Command('c', ['true'], restart='transient')")
+    (run.folder / "spec.py").write_text(
+        "import otptorch as otp\njob = otp.Command('c', ['true'], restart='transient')"
+    )
     otptorch("run", "spec.py:job").wait()
     both = (run.run_dir / "events.jsonl").read_text()
     assert both.startswith(first) and len({json.loads(line)["run_id"] for line in both.splitlines()}) == 2
@@ -92,7 +94,9 @@ def test_a_wrong_spec_file_is_status_2(tmp_path, capsys, monkeypatch, source, wo
 
 def test_the_outermost_spec_is_chosen_from_a_file_with_a_byte_order_mark(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    source = "import otptorch as otp\ninner = otp.Supervisor('inner')\nouter = otp.Supervisor('outer', [inner])\n"
+    source = (
+        "import otptorch as otp\ninner = otp.Supervisor('inner')\nouter = otp.Supervisor('outer', [inner])\n"
+    )
     (tmp_path / "s.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert load_spec(str(tmp_path / "s.py")).name == "outer"
 
@@ -105,5 +109,5 @@ def test_the_ready_specs_are_valid(path, tmp_path, monkeypatch):
 
 
 def test_the_controller_needs_no_torch():
-    code = "import sys, otptorch, otptorch.cli, otptorch.training, otptorch.cluster; print('torch' in sys.modules)"
+    code = "import sys, otptorch.cli, otptorch.training, otptorch.cluster; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path.home()) == "False\n"

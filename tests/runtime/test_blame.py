@@ -1,6 +1,6 @@
 import pytest
 
-from otptorch.journal.causes import raised
+from otptorch.journal.causes import Exited, raised
 from otptorch.runtime.blame import is_secondhand
 
 GLOO = RuntimeError(
@@ -28,3 +28,7 @@ def wrapped(error):
 )
 def test_a_victims_error_is_told_from_a_culprits(error, expected):
     assert is_secondhand(raised(error)) == expected
+
+
+def test_a_victim_may_print_its_error_and_exit():
+    assert is_secondhand(Exited(1, f"oops: {GLOO}")) and not is_secondhand(Exited(1, "ValueError: a bug"))

@@ -173,3 +173,13 @@ def test_a_checkpoint_of_format_1_opens_whole(otptorch):
     expected = json.loads((SAMPLE / "expected.json").read_text())
     assert {key: probes.notes(run.folder, "taken")[0][key] for key in expected} == expected
     assert [(event.step, event.batches) for event in run.events("step_committed")] == [(12, 12), (12, 12)]
+
+
+def test_a_drain_cuts_short_a_round_that_would_outlast_its_grace(otptorch):
+    checkpoints = Checkpoints(otptorch.folder / "ckpt")
+    run = otptorch(loop_job(replicas=2, sync=DiLoCo(10**6), checkpoints=checkpoints, shutdown=8))
+    wait_for(lambda: len({entry["replica"] for entry in probes.notes(run.folder, "read")}) == 2)
+    run.command("stop")
+    run.wait()
+    last = max(entry["step"] for entry in probes.notes(run.folder, "read"))
+    assert saved(run.folder) == [f"step-{last:08}"] and run.events("stop_overdue") == []

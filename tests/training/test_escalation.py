@@ -120,3 +120,28 @@ def test_a_failure_after_the_loop_fails_the_job(otptorch):
 
     run = otptorch(TrainingJob("job", train, replicas=2))
     assert "the code after the training loop failed" in run.wait(1) and len(run.events("incident")) == 1
+
+
+def test_late_unfreezing_and_a_bad_batch_leave_the_replicas_equal_and_finite(otptorch):
+    def train(replica):
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        model[0].requires_grad_(False)
+        outside = torch.nn.Parameter(torch.ones(1))
+        with pytest.raises(ValueError, match="ModuleDict"):
+            replica.manage(model, torch.optim.SGD([*model.parameters(), outside]))
+        replica.manage(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        for step in replica.steps(8):
+            model[0].requires_grad_(step >= 4)
+            batch = torch.randn(8, 4) * (float("nan") if (replica.index, step) == (0, 2) else 1)
+            optimizer.zero_grad()
+            (loss := (model(batch) - batch).square().mean()).backward()
+            replica.step(loss)
+        assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+        probes.note("ended", state=probes.digest(model.state_dict()))
+
+    run = otptorch(TrainingJob("job", train, replicas=2, sync=LocalSGD(4)))
+    run.wait()
+    first, second = probes.notes(run.folder, "ended")
+    assert first["state"] == second["state"] and [event.step for event in run.events("step_skipped")] == [3]

@@ -26,18 +26,28 @@ class StandInRank:
 
 
 class StandInJob:
-    def __init__(self, nursery, replicas, ranks, *, plain=False, **timeouts):
-        self.convicted = []
+    def __init__(self, nursery, replicas, ranks, *, plain=False, can_mark=True, **timeouts):
+        self.convicted, self.dissolved = [], []
         self.ranks = [
             [StandInRank(f"{replica}/{rank}") for rank in range(ranks)] for replica in range(replicas)
         ]
         self.all = [rank for members in self.ranks for rank in members]
         seats = {
-            number: SimpleNamespace(has_left=False, group=SimpleNamespace(members=members, fail=self.fail))
+            number: SimpleNamespace(
+                has_left=False, epoch=1, group=SimpleNamespace(members=members, fail=self.fail)
+            )
             for number, members in enumerate(self.ranks)
         }
         self.watch = HangWatch(
-            SimpleNamespace(seats=seats, is_complete=False), Timeouts(**timeouts), plain=plain
+            SimpleNamespace(
+                seats=seats,
+                is_complete=False,
+                replicas=replicas,
+                dissolve=lambda: self.dissolved.append(True),
+            ),
+            Timeouts(**timeouts),
+            plain=plain,
+            can_mark=can_mark,
         )
         nursery.start_soon(self.watch.run)
 
@@ -118,3 +128,26 @@ async def test_a_rank_may_fetch_data_while_the_rest_wait_at_the_first_barrier(nu
     job.all[1].set(collectives={"0": 1})
     assert await job.wait(1700) == []
     assert await job.wait(200) == ["0/0"]
+
+
+async def test_in_a_pipeline_the_culprit_is_the_one_outside_a_collective(nursery, autojump_clock):
+    job = StandInJob(nursery, 1, 3, plain=True, hang=20)
+    await job.train(5, 1)
+    for rank, count in zip(job.all, [12, 15, 11], strict=True):  # The middle stage both sends and receives.
+        rank.set(collectives={"0": count}, communicating=rank is not job.all[1])
+    assert await job.wait(30) == ["0/1"]
+
+
+async def test_scripts_that_all_evaluate_at_once_get_longer(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1, can_mark=False, hang=20)
+    await job.train(3, 1)
+    assert await job.wait(190) == []
+    assert await job.wait(20) == ["0/0", "1/0"]
+
+
+async def test_a_timeout_that_the_script_chose_is_honoured(nursery, autojump_clock):
+    job = StandInJob(nursery, 1, 2, plain=True)
+    await job.train(5, 1)
+    job.all[0].set(collectives={"0": 6}, patience=1000)
+    assert await job.wait(990) == []
+    assert await job.wait(20) == ["0/1"]

@@ -20,9 +20,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchft.process_group import ProcessGroupGloo, ProcessGroupNCCL, create_store_client
+from torchft.process_group import (
+    ProcessGroup,
+    ProcessGroupBaby,
+    ProcessGroupGloo,
+    ProcessGroupNCCL,
+    create_store_client,
+)
 
 from otptorch.training.rank.epoch import Dissolved, Epoch, cut
+from otptorch.training.rank.vitals import vitals
 
 _POLL = timedelta(milliseconds=50)
 
@@ -65,6 +72,7 @@ class _AbortableWork(dist.Work):
     def get_future(self) -> Any:
         return self._work.get_future()
 
+    @vitals.waiting()  # A script may use the group without its Manager.
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         deadline = time.monotonic() + (timeout or self._timeout * 2).total_seconds()
         was_dissolved = False
@@ -87,12 +95,16 @@ class _AbortableWork(dist.Work):
 
 def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     """Tie each configuration of `group` to its epoch, so that dissolving the one aborts the other."""
+    while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
+        group = group._pg
+    if isinstance(group, ProcessGroupBaby):
+        _kill_baby_on_dissolve(group, current_epoch)
     if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):
-        return  # The "baby" groups live in a subprocess, which their own abort kills.
+        return
     is_gloo = isinstance(group, ProcessGroupGloo)
     connections: list[socket.socket] = []
 
-    def form(address: str, rank: int, size: int, device: int | None, epoch: Epoch) -> Any:
+    def form(address: str, rank: int, size: int, device: int | None) -> Any:
         if device is not None:
             torch.accelerator.set_device_index(device)
         store = create_store_client(address, group._timeout)
@@ -116,7 +128,7 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
         threading.Thread(target=retired.clear, name="otptorch-retire", daemon=True).start()
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
-        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size, device, epoch), epoch)
+        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size, device), epoch)
         for sock in connections:
             epoch.on_dissolve(partial(cut, sock))
         if not is_gloo:
@@ -125,6 +137,16 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     group.configure = configure
     if is_gloo:
         group._wrap_work = wrap_work
+
+
+def _kill_baby_on_dissolve(group: Any, current_epoch: Callable[[], Epoch]) -> None:
+    configure = group.configure
+
+    def configure_and_tie(*args: Any) -> None:
+        configure(*args)
+        current_epoch().on_dissolve(group._p.kill)  # The subprocess that holds the real group.
+
+    group.configure = configure_and_tie
 
 
 def _abort_nccl(group: Any, formed: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from otptorch.runtime.link import Link
 from otptorch.training import messages
 from otptorch.training.rank.epoch import Epoch
+from otptorch.training.rank.vitals import vitals
 
 _RETRY_SECONDS = 0.01
 
@@ -33,7 +34,14 @@ class RatifyingClient:
             if self.epoch.number <= self._dissolved_up_to:
                 self.epoch.dissolve()
 
-    def _quorum(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
+    def _quorum(self, **request: Any) -> Any:
+        vitals.is_asking = True
+        try:
+            return self._ask(**request)
+        finally:
+            vitals.is_asking = False
+
+    def _ask(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
         deadline = time.monotonic() + timeout.total_seconds()
         if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
             self._link.send(self._joining)

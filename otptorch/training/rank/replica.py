@@ -17,6 +17,8 @@ from otptorch.training.settings import RankSettings
 
 T = TypeVar("T")
 
+_IDLE_TURNS = 1000
+
 
 class Replica:
     """One rank's view of its replica. A TrainingJob passes it to your function, in each attempt.
@@ -90,8 +92,14 @@ class Replica:
     def steps(self, total: int) -> Iterator[int]:
         """Like `range(total)`, but it starts where the job is, and syncs, heals and saves between turns."""
         rounds = self._fresh_loop()
+        idle_turns = 0
         while rounds.boundary(total):
             yield self.steps_done
+            if (idle_turns := idle_turns + 1 if rounds.is_mid_step else 0) > _IDLE_TURNS:
+                raise RuntimeError(
+                    "replica.steps() moves on only when replica.step() is called. To accumulate gradients, "
+                    "put a loop over microbatches inside each turn."
+                )
 
     def batches(
         self, source: Iterable[T], *, steps: int | None = None, epochs: int | None = None
@@ -130,6 +138,7 @@ class Replica:
         """Takes the place of `optimizer.step()`. False if the optimizer was not stepped.
 
         That happens when the loss or the gradients are not finite, or this replica has to heal first.
+        Step a scheduler either way, or this replica's learning rate would fall behind the others'.
         """
         return self._in_loop().step(loss)
 

@@ -5,8 +5,10 @@ with the state. Every sync has the same shape, whatever each replica came to it 
 into any of them.
 """
 
+import math
 import os
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -35,6 +37,7 @@ class Orders:
 
     def __init__(self) -> None:
         self.leave = self.stop = False
+        self._hurry_at = math.inf
         link, pid = current_link(), os.getpid()
         link.on(messages.Drain, self._drain)
 
@@ -50,6 +53,12 @@ class Orders:
     def _drain(self, order: messages.Drain) -> None:
         self.stop |= order.whole_job
         self.leave |= not order.whole_job
+        self._hurry_at = min(self._hurry_at, time.monotonic() + order.seconds / 2)
+
+    @property
+    def is_urgent(self) -> bool:
+        """Half the grace has gone by: cut the round short, and keep the rest for the save."""
+        return time.monotonic() >= self._hurry_at
 
 
 class _Manager(Manager):
@@ -90,7 +99,9 @@ class Rounds:
         )
         self._exchange = Exchange(self._manager, device, settings.replica, settings.replicas or 1)
         self._arrived: dict[str, Any] | None = None
-        self._has_joined = self._has_quorum = self.is_mid_step = self._is_idle = False
+        self._has_joined = self._has_quorum = self.is_mid_step = False
+        self._syncs_now = False  # Without waiting for the end of the round.
+        self._sound_buffers = state.copy_buffers()
         self._synced: dict[int, Row] | None = None  # The last sync, until a boundary has acted on it.
         self._writer = -1
         self._is_sound: bool | None = None  # Of this step's gradients, once they have been looked at.
@@ -119,7 +130,7 @@ class Rounds:
                 self.finish()
             elif self._each_step and not self._has_quorum:
                 self._quorum()
-            elif not self._each_step and (self._is_idle or self._local_steps >= self._settings.sync.every):
+            elif not self._each_step and (self._syncs_now or self._local_steps >= self._settings.sync.every):
                 self._sync(contribute=self._local_steps > 0)
             else:
                 self.is_mid_step = True
@@ -133,12 +144,15 @@ class Rounds:
         if self._is_sound is not None:
             self._losses += [loss] if loss is not None and not self._losses else []
             return
+        self.state.check_gradients()
         gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
         is_bad = not is_finite([*gradients, torch.tensor(loss or 0.0)])
-        bad, total, count = self.vote(is_bad, loss or 0.0, loss is not None)
+        bad, total, count, urgent = self.vote(is_bad, loss or 0.0, loss is not None, self._orders.is_urgent)
+        self._syncs_now |= bool(urgent)
         self._is_sound, self._non_finite = not bad, self._non_finite + 1 if bad else 0
         if bad:
             self._tell(StepSkipped(self.state.progress.step + 1, "the loss or the gradients are not finite"))
+            self._set_buffers(self._sound_buffers)  # The forward pass has spoilt any running statistics.
             if self._non_finite >= NON_FINITE_LIMIT:
                 raise NonFinite
         elif count:
@@ -186,8 +200,9 @@ class Rounds:
     def _adopt(self) -> None:
         if self._arrived:
             self.state.load(self._arrived)
+            self._sound_buffers = self.state.copy_buffers()
             self._arrived, self._synced, self._writer = None, None, -1
-            self._local_steps, self._losses, self._is_idle = 0, [], True
+            self._local_steps, self._losses, self._syncs_now = 0, [], True
 
     def _quorum(self) -> None:
         self._manager.start_quorum()
@@ -206,9 +221,10 @@ class Rounds:
                 is_founder = is_founding and self._settings.replica == min(self._manager.epoch.replicas)
                 if is_founder:
                     self._found()
+                    self._sound_buffers = self.state.copy_buffers()
                 # To TorchFT, step 0 means no state: the others will now heal from the founder.
                 self._manager.load_state_dict({"step": int(is_founder), "batches_committed": 0})
-        self._has_joined = self._is_idle = True
+        self._has_joined = self._syncs_now = True
 
     def _found(self) -> None:
         committed = self._manager.epoch.committed_step
@@ -255,12 +271,16 @@ class Rounds:
         self._agree(rows, {} if is_void else rows, snapshots)
         if mean is not None and buffers is not None:
             self._algorithm.apply(mean)
-            for buffer, theirs in zip(self.state.buffers, buffers, strict=True):
-                buffer.copy_(theirs)
+            self._set_buffers(buffers)
             self.state.progress.round += 1
             if not self._each_step:
                 self._announce()
         return mean is not None
+
+    def _set_buffers(self, values: list[torch.Tensor]) -> None:
+        self._sound_buffers = values
+        for buffer, value in zip(self.state.buffers, values, strict=True):
+            buffer.copy_(value)
 
     def _agree(self, rows: dict[int, Row], readers: dict[int, Row], snapshots: dict[int, bytes]) -> None:
         """Every replica draws the same conclusions from a committed sync."""
@@ -275,9 +295,15 @@ class Rounds:
         if any(row.finishes or row.stops for row in rows.values()) and not progress.ending:
             progress.ending = "finished" if any(row.finishes for row in rows.values()) else "stopped"
         self._writer = min(
-            rows, key=lambda replica: (rows[replica].leaves, not rows[replica].contributes, replica)
+            rows,
+            key=lambda replica: (
+                -rows[replica].step,
+                rows[replica].leaves,
+                not rows[replica].contributes,
+                replica,
+            ),
         )
-        self._synced, self._local_steps, self._is_idle = rows, 0, False
+        self._synced, self._local_steps, self._syncs_now = rows, 0, False
 
     def _announce(self) -> None:
         progress, losses, self._losses = self.state.progress, self._losses, []

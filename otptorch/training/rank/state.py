@@ -47,7 +47,16 @@ class State:
         # Taken now, and not through state_dict(): its hooks may run collectives, which would deadlock when
         # a replica's ranks donate to different joiners, and FSDP swaps parameters while it computes.
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
-        self.trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        optimized = {each for group in stateful["optimizer"].param_groups for each in group["params"]}
+        if not optimized <= set(self.parameters):
+            raise ValueError(
+                "manage(): the optimizer has parameters outside the model, which would not be synced. "
+                "Put everything that is trained into one torch.nn.ModuleDict."
+            )
+        # Frozen parameters that the optimizer knows may be unfrozen later.
+        self.trained = [each for each in self.parameters if each.requires_grad or each in optimized]
+        trained = set(self.trained)
+        self._frozen = [each for each in self.parameters if each not in trained]
         self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
 
     @property
@@ -59,6 +68,16 @@ class State:
             for name, buffer in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+
+    def copy_buffers(self) -> list[torch.Tensor]:
+        return [buffer.clone() for buffer in self.buffers]
+
+    def check_gradients(self) -> None:
+        if any(each.grad is not None for each in self._frozen):
+            raise ValueError(
+                "A parameter that was frozen at manage() has a gradient, and would not be synced. "
+                "Give it to the optimizer from the start."
+            )
 
     def export(self, *, weights: bool = True) -> dict[str, Any]:
         """Plain containers only, since checkpoints outlive this code. Tensors are not copied."""

@@ -24,12 +24,13 @@ _SLOW_CODE = (
     "safetensors/",
     "<frozen importlib._bootstrap>",
 )
+_DEFAULT_GROUP_TIMEOUTS = (600, 1800)  # NCCL's and Gloo's.
 
 
 class Vitals:
     def __init__(self) -> None:
         self.progress = 0
-        self.stepped = False
+        self.stepped = self.is_asking = False
         self.unsynced_steps = 0
         # Collectives between replicas that have been issued in this step.
         self.issued: list[Any] = []
@@ -90,17 +91,30 @@ class Vitals:
             self._send()
 
     def _send(self) -> None:
-        if self._link:
-            waiting = self.is_waiting or not all(work.is_completed() for work in list(self.issued))
-            allowance = max(self._allowances, default=self._timeouts.startup if _is_in_slow_code() else None)
-            self._link.send(
-                Pulse(self.progress, _collectives(), waiting, self.stepped, allowance, self.unsynced_steps)
-            )
+        if not self._link:
+            return
+        files, groups = _main_thread_files(), _groups()
+        pulse = Pulse(
+            self.progress,
+            {name: count for name, (count, _) in groups.items()},
+            waiting=self.is_waiting or not all(work.is_completed() for work in list(self.issued)),
+            stepped=self.stepped,
+            allowance=max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None),
+            unsynced_steps=self.unsynced_steps,
+            asking=self.is_asking,
+            communicating=bool(files) and files[0].endswith("torch/distributed/distributed_c10d.py"),
+            patience=max((seconds for _, seconds in groups.values()), default=0.0),
+        )
+        self._link.send(pulse)
 
 
-def _is_in_slow_code() -> bool:
+def _main_thread_files() -> list[str]:
+    """The file of each frame, innermost first."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
+    return [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _is_slow(files: list[str]) -> bool:
     # A script that trains while it is being imported is in an import for good; only a library's counts.
     innermost_is_library = bool(files) and any(part in files[0] for part in ("site-packages", "<frozen"))
     return any(
@@ -110,13 +124,16 @@ def _is_in_slow_code() -> bool:
     )
 
 
-def _collectives() -> dict[str, int]:
+def _groups() -> dict[str, tuple[int, float]]:
+    """For each torch.distributed group: the collectives begun, and its timeout unless that is a default."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    counts = {}
+    groups = {}
     for group, name in list(world.pg_names.items()) if world else ():
-        with suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
+        with suppress(RuntimeError, AttributeError, IndexError):  # Not every backend counts.
+            groups[name] = (count := group._get_sequence_number_for_group()), 0.0
+            seconds = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+            groups[name] = count, 0.0 if seconds in _DEFAULT_GROUP_TIMEOUTS else seconds
+    return groups
 
 
 vitals = Vitals()

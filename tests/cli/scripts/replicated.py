@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from datetime import timedelta
@@ -42,9 +43,18 @@ else:
 
 steps = 0
 with rounds:
-    while not Path("enough").exists():
+    while not Path("enough").exists() and not (
+        mishap in ("endgame", "bad save") and manager.current_step() >= 10
+    ):
         before, steps = manager.current_step(), steps + 1
         optimizer.zero_grad()
+        if mishap == "endgame":
+            if (replica, attempt, before) == (1, 0, 9):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if (replica, attempt, steps) == (0, 0, 5):
+                continue  # As after running out of memory on one batch.
+        if mishap == "early" and (replica, before) == (1, 3):
+            sys.exit(0)
         time.sleep(0.01)
         is_bad = mishap == "nan" and (replica, attempt) == (1, 0) and before >= 3
         (network(torch.randn(4)).square() * (float("nan") if is_bad else 1)).backward()
@@ -52,3 +62,10 @@ with rounds:
         if manager.current_step() != before and not manager.errored():
             with Path("commits").open("a") as log:
                 log.write(f"{replica} {manager.current_step()} {steps} {model.weight.sum().item()!r}\n")
+
+if mishap == "endgame":
+    manager.shutdown()
+    time.sleep(3)  # Longer than the hang timeout, and than its peer's restart.
+    Path("final model").touch()
+if mishap == "bad save" and replica == 0:
+    Path("no such folder/model").touch()
