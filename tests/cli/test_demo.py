@@ -10,12 +10,14 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     run = otptorch("demo", "--steps", 80)
     console = run.wait()
     (incident,) = run.events("incident")
-    (heal,) = run.events("heal_finished")
+    (heal,) = run.events("heal_finished", attempt=2)
     assert incident.cause.signal == "SIGKILL" and heal.replica == incident.culprit.replica
     assert [len(event.participants) for event in run.events("quorum_changed")][:2] == [4, 3]
     assert len({event.pid for event in run.events("child_started", rank=0)}) == 5
-    losses = [event.loss for event in run.events("step_committed", replica=heal.donor)]
-    assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
+    losses = [event.loss for event in run.events("step_committed") if event.loss]
+    assert {event.step for event in run.events("step_committed")} == {20, 40, 60, 80} and losses[-1] < losses[
+        0
+    ] - 0.5
     for words in (
         "step    20  loss",
         "participants 0, 1, 2, 3",
@@ -24,7 +26,7 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
         "finished after",
     ):
         assert words in console
-    assert "[titan]" not in console and len(console.splitlines()) < 16
+    assert "[titan]" not in console and len(console.splitlines()) < 20
     assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))
 
 

@@ -92,5 +92,5 @@ def test_a_replica_that_returns_early_does_not_end_the_others_restarts(otptorch)
     step = run.wait_for("step_committed", after=left).step
     run.wait_for("step_committed", step=step + 3)
     os.kill(run.pid(2), signal.SIGKILL)
-    assert run.wait_for("heal_finished").replica == 2
+    assert run.wait_for("heal_finished", replica=2).donor == 0
     stop(run)

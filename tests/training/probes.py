@@ -83,7 +83,13 @@ def assert_synced_is_bit_equal(folder, *, inner):
     """Returns how many replicas took part in each sync, by step."""
     keys = ["weights", "lr", "outer", *(["inner"] if inner else [])]
     seen, replicas = defaultdict(set), defaultdict(set)
-    for entry in notes(folder, "synced"):
+    entries = notes(folder, "synced")
+    # A process may have died just after a sync that its death then made fail for the rest, who did it anew.
+    survivors = {(entry["replica"], entry["rank"]): entry["pid"] for entry in entries}.values()
+    last_words = {entry["pid"]: entry for entry in entries if entry["pid"] not in survivors}
+    for entry in entries:
+        if entry is last_words.get(entry["pid"]):
+            continue
         seen[entry["step"], entry["rank"]].add(json.dumps([entry[key] for key in keys]))
         replicas[entry["step"]].add(entry["replica"])
     assert seen and {where: values for where, values in seen.items() if len(values) > 1} == {}

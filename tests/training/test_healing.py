@@ -61,7 +61,7 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
     assert present[heal.step + 10] == 4 and 3 in present.values()
     assert len({entry["weights"] for entry in probes.notes(run.folder, "ended")}) == 1
-    assert len(run.events("incident")) == len(run.events("heal_finished")) == 1
+    assert len(run.events("incident")) == len(run.events("heal_finished", replica=1)) == 1
     assert len(run.events("allocation_granted")) == 4
 
 
@@ -101,9 +101,11 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
         if replica.index != 2:
             hold_back_replacements(replica)
 
-    run = otptorch(loop_job({"before": before}))
-    run.wait_for("step_committed", replica=2)
-    os.kill(run.pid(2), signal.SIGKILL)
+    def during(replica):
+        if (replica.index, replica.attempt, replica.steps_done) == (2, 1, 5):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    run = otptorch(loop_job({"before": before, "during": during}))
     heal = run.wait_for("heal_finished", replica=2)
     run.wait_for("step_committed", replica=2, after=heal)
     (run.folder / "come back").touch()
@@ -162,8 +164,10 @@ def test_below_min_replicas_the_rest_wait(otptorch):
     os.kill(run.pid(1), signal.SIGKILL)
     waiting = run.wait_for("quorum_waiting")
     (run.folder / "come back").touch()
-    commit = run.wait_for("step_committed", after=waiting)
-    assert waiting.participants == [0] and run.events("heal_finished")[0].seq < commit.seq
+    commit = run.wait_for("step_committed", replica=1, after=waiting)
+    assert waiting.participants == [0] and commit.attempt == 2
+    assert [event.participants for event in run.events("quorum_changed")][:3] == [[0, 1], [0], [0, 1]]
+    assert commit.step <= run.events("step_committed", replica=1, attempt=1)[-1].step + 2
     finish(run)
 
 

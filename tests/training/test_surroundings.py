@@ -55,7 +55,7 @@ def test_healing_works_on_one_ip_version_with_a_host_name_that_does_not_resolve(
     run = otptorch(loop_job(replicas=2), prefix=in_a_network(f"ip link set lo up && {only}"))
     run.wait_for("step_committed", replica=1)
     os.kill(run.pid(1), signal.SIGKILL)
-    assert run.wait_for("heal_finished").replica == 1
+    assert run.wait_for("heal_finished", replica=1).donor == 0
     finish(run)
 
 

@@ -125,6 +125,6 @@ def test_a_pipeline_heals_stage_by_stage(otptorch):
     options = {"replicas": 2, "min_replicas": 2, "procs_per_host": 2, "faults": faults}
     run = otptorch(titan_job(otptorch.folder, steps=12, adjust=pipelined, **options))
     run.wait()
-    probes.assert_joiner_equals_donor(run.folder, run.events("heal_finished")[0], ranks=2)
+    probes.assert_joiner_equals_donor(run.folder, run.events("heal_finished", attempt=2)[0], ranks=2)
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
     assert 6 < run.events("step_committed")[0].loss < 8.5 and len(run.events("incident")) == 1
