@@ -55,7 +55,7 @@ def perform(options: argparse.Namespace) -> None:
     kinds = KINDS if options.faults == "all" else options.faults.split(",")
     faults: Faults | None
     if options.fault_every is None:
-        faults = Faults(0, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
+        faults = Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
     else:
         faults = Faults(options.fault_every, kinds=kinds, seed=options.seed) if options.fault_every else None
     # A lone replica has no peer to heal from.

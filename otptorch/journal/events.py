@@ -58,6 +58,7 @@ class RestartDecided(Event, tag="restart_decided"):
     restarts: int
     max_restarts: int
     delay: float
+    counts: bool
 
 
 class SupervisorGaveUp(Event, tag="supervisor_gave_up"):

@@ -162,7 +162,8 @@ class Server:
             self._failures.append(exit)
         if self._context.shared.journal.subscribers:
             spent, budget = len(self._history), self.spec.max_restarts
-            self._context.emit(RestartDecided(failed.spec.name, list(action.group), spent, budget, delay))
+            names = list(action.group)
+            self._context.emit(RestartDecided(failed.spec.name, names, spent, budget, delay, action.counts))
         group = [self._listed[name] for name in action.group]
         for node in reversed(group):
             if node is not failed:

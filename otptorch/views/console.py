@@ -37,7 +37,8 @@ def describe(event: events.Event) -> str | None:
         case events.RestartDecided():
             wait = f" in {event.delay:.1f} s" if event.delay else ""
             child = f"{event.path}/{event.child}" if event.replica is None else f"{who} in place"
-            return f"restarting {child}{wait} ({event.restarts} of {event.max_restarts} restarts used)"
+            budget = f" ({event.restarts} of {event.max_restarts} restarts used)" if event.counts else ""
+            return f"restarting {child}{wait}{budget}"
         case events.SupervisorGaveUp():
             return f"{who} gave up: {event.reason}"
         case events.FaultInjected():
@@ -94,8 +95,12 @@ class Console:
         self._shown: dict[str, tuple[int, list[int]]] = {}
 
     def __call__(self, event: events.Event) -> None:
+        before = self._state.job_of(event).participants if isinstance(event, events.QuorumChanged) else []
         self._state.apply(event)
         match event:
+            case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
+                gone = sorted(set(before) - set(staying))
+                self._say(f"replica-{gone[0]} has left the quorum; participants {_replicas(staying)}")
             case events.RunStarted() if self._run_dir:
                 self._say(
                     f"running {event.path}; the journal and each process's output are in {self._run_dir}"

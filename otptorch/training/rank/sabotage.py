@@ -7,8 +7,10 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 
 import psutil
 
@@ -61,9 +63,10 @@ ACTIONS: dict[str, Callable[[], object]] = {
 def listen(link: Link) -> None:
     due: list[str] = []
 
-    def strike(signum: int, frame: object) -> None:
-        # A hang inside a wait for other replicas would be their fault, not ours.
-        if due and not vitals.is_waiting:
+    def strike(signum: int, frame: FrameType | None) -> None:
+        # A hang inside a wait for other replicas would be their fault, and TorchFT swallows exceptions.
+        modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
+        if due and not vitals.is_waiting and not any(name.startswith("torchft.") for name in modules):
             ACTIONS[due.pop()]()
 
     def deliver(kind: str) -> None:
