@@ -34,7 +34,7 @@ def gpu() -> list[Extension]:
 
 setup(
     ext_modules=cythonize(
-        [Extension("otptorch.native.prctl", ["cyext/prctl.pyx"]), *verbs(), *gpu()],
+        [Extension("otptorch.native.linux", ["cyext/linux.pyx"]), *verbs(), *gpu()],
         build_dir="build/cython",
         include_path=["cyext"],
         language_level=3,

@@ -13,6 +13,8 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from otptorch.native import linux
+
 _POOL_SEGMENTS = 8
 _POOL_BYTES = 1 << 30
 # Each loan and each mapping holds a descriptor, and a replay buffer may keep thousands of messages.
@@ -29,7 +31,7 @@ class Loan:
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        self.fd = os.memfd_create("otptorch-message")
+        self.fd = linux.memfd_create(b"otptorch-message")
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.posix_fallocate(self.fd, 0, size)  # A lack of memory is then an error here, not a later SIGBUS.
         self.memory = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)

@@ -17,7 +17,7 @@ from typing import Literal
 import msgspec
 
 from otptorch.cli.options import Commands
-from otptorch.native import gpu, rdma
+from otptorch.native import gpu, linux, rdma
 from otptorch.native.gpu import discovery
 from otptorch.native.gpu.check import Demands, check_gpus
 from otptorch.native.gpu.errors import GpuError
@@ -207,7 +207,7 @@ def _limits() -> Iterator[Line]:
             "warning", "locked memory", f"{locked >> 10} KiB. Only RDMA needs more: ulimit -l unlimited."
         )
     try:
-        os.close(os.pidfd_open(os.getpid()))
+        os.close(linux.pidfd_open(os.getpid()))
     except OSError as error:
         yield Line("problem", "kernel", f"pidfd_open fails ({error.strerror}). Use Linux 5.3 or later.")
     else:

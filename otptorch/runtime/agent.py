@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from otptorch.journal.causes import Exited
-from otptorch.native import prctl
+from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
@@ -139,8 +139,8 @@ async def _main(fd: int) -> None:
 
 
 def main(fd: int) -> None:
-    prctl.set_name(b"otp-agent")
-    prctl.become_subreaper()
+    linux.set_name(b"otp-agent")
+    linux.become_subreaper()
     os.set_inheritable(fd, False)
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(signum, signal.SIG_IGN)

@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import NamedTuple, NoReturn
 
 from otptorch.journal.causes import cause_of
-from otptorch.native import prctl
+from otptorch.native import linux
 from otptorch.runtime import link, wire
 from otptorch.tree.exits import Shutdown
 
@@ -42,10 +42,10 @@ def python_argv(function: str, *args: object) -> list[str]:
 
 def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
     """Turn a fork of the warm parent into the process that `launch` describes."""
-    prctl.set_parent_death_signal(signal.SIGKILL)
+    linux.set_parent_death_signal(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-    prctl.become_subreaper()
+    linux.become_subreaper()
     os.setsid()
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_DFL)
@@ -88,7 +88,7 @@ def _reseed() -> None:
 
 def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
     """Run the function that the controller sends, then end as Python does: threads joined, atexit run."""
-    prctl.set_name(name.encode())
+    linux.set_name(name.encode())
     for fd in (link_fd, stacks_fd):
         os.set_inheritable(fd, False)
     faulthandler.enable(stacks_fd)

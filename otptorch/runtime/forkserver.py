@@ -23,7 +23,7 @@ import msgspec
 import psutil
 
 from otptorch.journal.causes import cause_of
-from otptorch.native import prctl
+from otptorch.native import linux
 from otptorch.runtime import child, wire
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 
@@ -97,7 +97,7 @@ class _Server:
             if pid == 0:
                 self._close_all(lifeline)
                 return launch, fds
-            self._running[pid] = process = _Process(pid, os.pidfd_open(pid), lifeline)
+            self._running[pid] = process = _Process(pid, linux.pidfd_open(pid), lifeline)
             self._selector.register(process.pidfd, selectors.EVENT_READ, process)
             self._selector.register(lifeline, selectors.EVENT_READ, process)
             with suppress(OSError):
@@ -173,9 +173,9 @@ def _preload(order: wire.Warm) -> None:
 
 
 def main(owner_fd: int) -> None:
-    prctl.set_name(b"otp-forkserver")
-    prctl.become_subreaper()
-    prctl.set_parent_death_signal(signal.SIGKILL)  # While importing, we cannot watch the owner.
+    linux.set_name(b"otp-forkserver")
+    linux.become_subreaper()
+    linux.set_parent_death_signal(signal.SIGKILL)  # While importing, we cannot watch the owner.
     for signum in child.STOP_SIGNALS:  # Schedulers signal every process, and the children must drain.
         signal.signal(signum, signal.SIG_IGN)
     owner = socket.socket(fileno=owner_fd)
@@ -189,7 +189,7 @@ def main(owner_fd: int) -> None:
     listener.bind(address := f"\0otptorch-{secrets.token_hex(8)}")
     listener.listen(socket.SOMAXCONN)
     owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, address, _spoiled())))
-    prctl.set_parent_death_signal(0)
+    linux.set_parent_death_signal(0)
     sys.stdout.flush()
     server_pid = os.getpid()
     if (job := _Server(owner, listener).serve()) is None:

@@ -21,6 +21,7 @@ from otptorch.journal.causes import (
     cause_of,
     clip,
 )
+from otptorch.native import linux
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.forkserver import PACKET_LIMIT, Status
@@ -82,7 +83,7 @@ class Watched:
                 if whole_group and os.getpgid(self._pid) == self._pid:
                     os.killpg(self._pid, signum)
                 else:
-                    signal.pidfd_send_signal(self._pidfd, signum)
+                    linux.pidfd_send_signal(self._pidfd, signum)
 
     @property
     def frozen(self) -> bool:
@@ -127,7 +128,7 @@ class Watched:
 
     async def _run(self, owned: ExitStack) -> Cause | None:
         lifeline = owned.enter_context(trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        self._stacks = os.memfd_create("otptorch-stacks")
+        self._stacks = linux.memfd_create(b"otptorch-stacks")
         owned.callback(os.close, self._stacks)
         with ExitStack() as lent:
             link, their_link = socket.socketpair()

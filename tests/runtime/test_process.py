@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import trio
 import otptorch as otp
 from otptorch.cluster import Local
 from otptorch.journal import causes
-from tests.support import events, is_gone, until
+from tests.support import ROOT, events, is_gone, until
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
 
@@ -234,3 +235,26 @@ async def test_losing_an_allocation_restarts_its_supervisor_on_a_new_one(tmp_pat
         await until(lambda: tree["root/held"].running)
         assert is_gone(first) and tree["root/held/p"].attempt == 2
     assert len(events(tmp_path, "allocation_granted")) == len(events(tmp_path, "allocation_released")) == 2
+
+
+STAND_IN_TORCH = """
+from types import SimpleNamespace
+version = SimpleNamespace(cuda="13.0", hip=None)
+cuda = SimpleNamespace(_is_in_bad_fork=lambda: True)
+"""
+
+
+async def test_a_parent_that_has_started_the_gpu_runtime_means_a_cold_start(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def work():
+        assert "torch" not in sys.modules
+
+    assert (await exit_of(transient(work, preload=["torch"]), run_dir=tmp_path)).reason == "normal"
+    assert "GPU runtime" in events(tmp_path, "cold_start")[0].reason
+
+
+def test_nothing_needs_the_calls_that_condas_python_lacks():
+    sources = [path.read_text() for path in (ROOT / "otptorch").rglob("*.py")]
+    assert re.findall(r"\b(?:os|signal)\.(?:pidfd_|memfd_|MFD_|P_PIDFD)\w*", "".join(sources)) == []
