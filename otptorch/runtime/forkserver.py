@@ -149,8 +149,8 @@ def _spoiled() -> str:
     if (pid := os.fork()) == 0:
         signal.alarm(60)
         try:
-            if torch.cuda._is_in_bad_fork():
-                os._exit(1)
+            if torch.cuda._is_in_bad_fork():  # Merely looking for a GPU does that. With none, it is no harm.
+                os._exit(int(torch.cuda.device_count() > 0))
             if torch.cuda.is_available():
                 torch.cuda.init()
             os._exit(0)

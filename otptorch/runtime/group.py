@@ -192,7 +192,8 @@ class Group:
         self._store_member = member = Member(
             self.context, host, f"{self.context.path}/store", None, self._hear
         )
-        await member.spawn(replace(program, function=function, argv=None, echo=False), {}, 1)
+        program = replace(program, function=function, argv=None, echo=False, needs_clean_parent=False)
+        await member.spawn(program, {}, 1)
         await self._until(lambda: member.ready is not None)
         self._store_env = {
             "MASTER_ADDR": address,

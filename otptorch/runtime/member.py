@@ -65,7 +65,7 @@ class Member:
         self._program, cold = program, program.cold
         is_fork = program.argv is None and not cold
         parent = await (self.host.warm(program.preload, program.env) if is_fork else self.host.warm((), {}))
-        if cold := cold or (parent.spoiled if is_fork else ""):
+        if cold := cold or (parent.spoiled if is_fork and program.needs_clean_parent else ""):
             self.emit(ColdStart(cold))
         launch = wire.Launch(
             self._context.node.spec.name,

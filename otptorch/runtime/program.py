@@ -24,6 +24,8 @@ class Program:
     cwd: str | None = None
     # A reason to start in a new interpreter, and not from a warm parent.
     cold: str = ""
+    # Whether to start cold if the warm parent turns out to be spoiled, as for the GPU.
+    needs_clean_parent: bool = True
     # Whether its output goes to the console as well as to its file.
     echo: bool = True
 

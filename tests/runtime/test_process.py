@@ -240,19 +240,20 @@ async def test_losing_an_allocation_restarts_its_supervisor_on_a_new_one(tmp_pat
 STAND_IN_TORCH = """
 from types import SimpleNamespace
 version = SimpleNamespace(cuda="13.0", hip=None)
-cuda = SimpleNamespace(_is_in_bad_fork=lambda: True)
+cuda = SimpleNamespace(_is_in_bad_fork=lambda: True, device_count=lambda: GPUS)
 """
 
 
-async def test_a_parent_that_has_started_the_gpu_runtime_means_a_cold_start(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
+@pytest.mark.parametrize("gpus", [0, 1])
+async def test_a_parent_that_has_started_the_gpu_runtime_means_a_cold_start(tmp_path, monkeypatch, gpus):
+    (tmp_path / "torch.py").write_text(STAND_IN_TORCH.replace("GPUS", str(gpus)))
     monkeypatch.syspath_prepend(tmp_path)
 
     def work():
-        assert "torch" not in sys.modules
+        assert ("torch" not in sys.modules) == bool(gpus)
 
     assert (await exit_of(transient(work, preload=["torch"]), run_dir=tmp_path)).reason == "normal"
-    assert "GPU runtime" in events(tmp_path, "cold_start")[0].reason
+    assert ["GPU runtime" in event.reason for event in events(tmp_path, "cold_start")] == [True] * gpus
 
 
 def test_nothing_needs_the_calls_that_condas_python_lacks():
