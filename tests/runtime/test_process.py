@@ -240,6 +240,7 @@ async def test_losing_an_allocation_restarts_its_supervisor_on_a_new_one(tmp_pat
 STAND_IN_TORCH = """
 from types import SimpleNamespace
 version = SimpleNamespace(cuda="13.0", hip=None)
+default_generator = SimpleNamespace(seed=int)
 cuda = SimpleNamespace(_is_in_bad_fork=lambda: True, device_count=lambda: GPUS)
 """
 
