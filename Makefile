@@ -9,6 +9,7 @@ demo: install
 	$(BIN)/otptorch demo
 
 test: install
+	$(BIN)/python -m compileall -q otptorch
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # The RDMA tests, on the kernel's Soft-RoCE driver in an emulated guest. .ci/rdma.sh installs what they need.
