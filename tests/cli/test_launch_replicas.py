@@ -94,3 +94,22 @@ def test_a_replica_that_returns_early_does_not_end_the_others_restarts(otptorch)
     os.kill(run.pid(2), signal.SIGKILL)
     assert run.wait_for("heal_finished", replica=2).donor == 0
     stop(run)
+
+
+TWO_PHASES = """
+import torch, torchft
+for phase in range(2):
+    manager = torchft.Manager(torchft.ProcessGroupGloo(), lambda state: None, dict, min_replica_size=2)
+    while manager.current_step() < 3:
+        manager.start_quorum()
+        manager.allreduce(torch.ones(1)).wait()
+        manager.should_commit()
+    manager.shutdown()
+"""
+
+
+def test_a_second_manager_may_count_from_0_again(otptorch):
+    (otptorch.folder / "s.py").write_text(TWO_PHASES)
+    run = otptorch("launch", "--replicas", 2, "s.py")
+    run.wait()
+    assert [event.step for event in run.events("step_committed", replica=0)] == [1, 2, 3, 1, 2, 3]

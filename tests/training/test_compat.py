@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -25,6 +26,11 @@ def store(monkeypatch):
         "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     yield f"127.0.0.1:{server.port}"
+    # Ending the store wakes a thread that was left behind. It must not wake while Python shuts down.
+    del server
+    for thread in threading.enumerate():
+        if thread.name == "otptorch-configure":
+            thread.join(60)
 
 
 def configure(group, address, rank):
@@ -54,8 +60,10 @@ def test_a_collective_that_is_cut_at_any_moment_ends_long_before_its_timeout(sto
                 wait.result(60)
 
 
-def test_forming_a_group_with_a_peer_that_never_comes_can_be_given_up(store):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_forming_a_group_with_a_peer_that_never_comes_can_be_given_up(store, is_wrapped):
     group, epoch = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), Epoch(1)
+    group = torchft.process_group.ErrorSwallowingProcessGroupWrapper(group) if is_wrapped else group
     make_abortable(group, lambda: epoch)
     with ThreadPoolExecutor(1) as pool:
         forming = pool.submit(configure, group, f"{store}/alone", 0)

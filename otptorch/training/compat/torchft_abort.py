@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 from torchft.process_group import (
     ProcessGroup,
-    ProcessGroupBaby,
     ProcessGroupGloo,
     ProcessGroupNCCL,
     create_store_client,
@@ -97,8 +96,6 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     """Tie each configuration of `group` to its epoch, so that dissolving the one aborts the other."""
     while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
         group = group._pg
-    if isinstance(group, ProcessGroupBaby):
-        _kill_baby_on_dissolve(group, current_epoch)
     if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):
         return
     is_gloo = isinstance(group, ProcessGroupGloo)
@@ -137,16 +134,6 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     group.configure = configure
     if is_gloo:
         group._wrap_work = wrap_work
-
-
-def _kill_baby_on_dissolve(group: Any, current_epoch: Callable[[], Epoch]) -> None:
-    configure = group.configure
-
-    def configure_and_tie(*args: Any) -> None:
-        configure(*args)
-        current_epoch().on_dissolve(group._p.kill)  # The subprocess that holds the real group.
-
-    group.configure = configure_and_tie
 
 
 def _abort_nccl(group: Any, formed: Any) -> None:

@@ -11,7 +11,8 @@ from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
 from otptorch.training.rank.data import Cursor, ShardedLoader
-from otptorch.training.rank.rounds import Orders, Rounds
+from otptorch.training.rank.orders import Orders
+from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.state import Position, State
 from otptorch.training.settings import RankSettings
 

@@ -5,10 +5,6 @@ with the state. Every sync has the same shape, whatever each replica came to it 
 into any of them.
 """
 
-import math
-import os
-import signal
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,46 +15,17 @@ import torch.distributed as dist
 from otptorch.journal.causes import LostState
 from otptorch.journal.events import CheckpointRestored, StepCommitted, StepSkipped
 from otptorch.runtime.link import Failed, current_link
-from otptorch.training import messages
 from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, algorithm_for
 from otptorch.training.rank.checkpoints import Checkpointer
 from otptorch.training.rank.data import Cursor
 from otptorch.training.rank.exchange import Exchange, Row, is_finite
 from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
 from otptorch.training.rank.native_group import group_for
+from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.state import Position, State
 from otptorch.training.rank.tensors import local
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
-
-
-class Orders:
-    """Requests to end early. They arrive at any time, and take effect at the next sync."""
-
-    def __init__(self) -> None:
-        self.leave = self.stop = False
-        self._hurry_at = math.inf
-        link, pid = current_link(), os.getpid()
-        link.on(messages.Drain, self._drain)
-
-        def warned(signum: int, frame: object) -> None:
-            if os.getpid() != pid:  # A fork of the user's, such as a pool's worker being terminated.
-                signal.signal(signum, signal.SIG_DFL)
-                signal.raise_signal(signum)
-            link.send(messages.Warned())
-
-        for signum in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(signum, warned)
-
-    def _drain(self, order: messages.Drain) -> None:
-        self.stop |= order.whole_job
-        self.leave |= not order.whole_job
-        self._hurry_at = min(self._hurry_at, time.monotonic() + order.seconds / 2)
-
-    @property
-    def is_urgent(self) -> bool:
-        """Half the grace has gone by: cut the round short, and keep the rest for the save."""
-        return time.monotonic() >= self._hurry_at
 
 
 class _Manager(Manager):
