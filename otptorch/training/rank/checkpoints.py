@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -113,15 +114,13 @@ class Checkpointer:
             self._prune(step)
 
     def _prune(self, step: int) -> None:
-        old = list(complete(self._folder).values())[: -self._keep] if self._keep else []
-        for path in old:
-            (path / _MANIFEST).unlink(missing_ok=True)  # First, so that half of one never counts as whole.
-        partials = (
-            (re.fullmatch(r"partial-(\d+)-\d+-\d+", path.name), path)
-            for path in self._folder.glob("partial-*")
-        )
-        for path in [*old, *(path for match, path in partials if match and int(match[1]) <= step)]:
-            shutil.rmtree(path, ignore_errors=True)
+        # Renamed first, so that what a death leaves of one is not taken for whole, and goes next time.
+        for old, path in list(complete(self._folder).items())[: -self._keep] if self._keep else []:
+            with suppress(OSError):
+                path.rename(self._folder / f"partial-{old}-0-0")
+        for path in list(self._folder.glob("partial-*")):
+            if (match := re.fullmatch(r"partial-(\d+)-\d+-\d+", path.name)) and int(match[1]) <= step:
+                shutil.rmtree(path, ignore_errors=True)
 
     def restore(self) -> bool:
         """Load the newest complete checkpoint, if there is one."""
