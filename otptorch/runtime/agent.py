@@ -14,7 +14,7 @@ from otptorch.journal.causes import Exited
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import wire
-from otptorch.runtime.child import python_argv
+from otptorch.runtime.child import ignore_stop_signals, python_argv
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 from otptorch.runtime.watched import OomKills, Watched
@@ -142,7 +142,6 @@ def main(fd: int) -> None:
     linux.set_name(b"otp-agent")
     linux.become_subreaper()
     os.set_inheritable(fd, False)
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(signum, signal.SIG_IGN)
+    ignore_stop_signals()
     trio.run(_main, fd)
     os._exit(0)

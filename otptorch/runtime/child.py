@@ -40,6 +40,12 @@ def python_argv(function: str, *args: object) -> list[str]:
     return [sys.executable, "-c", code]
 
 
+def ignore_stop_signals() -> None:
+    """Schedulers signal every process of a job, and those that ranks depend on must outlast their drain."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)
+
+
 def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
     """Turn a fork of the warm parent into the process that `launch` describes."""
     linux.set_parent_death_signal(signal.SIGKILL)

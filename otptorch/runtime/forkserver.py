@@ -176,8 +176,7 @@ def main(owner_fd: int) -> None:
     linux.set_name(b"otp-forkserver")
     linux.become_subreaper()
     linux.set_parent_death_signal(signal.SIGKILL)  # While importing, we cannot watch the owner.
-    for signum in child.STOP_SIGNALS:  # Schedulers signal every process, and the children must drain.
-        signal.signal(signum, signal.SIG_IGN)
+    child.ignore_stop_signals()
     owner = socket.socket(fileno=owner_fd)
     order = msgspec.msgpack.decode(owner.recv(PACKET_LIMIT), type=wire.Warm)
     try:

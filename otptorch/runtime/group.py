@@ -96,9 +96,6 @@ class Group:
     def heard(self, member: Member, message: object) -> None:
         """A member said something, or ended (`wire.Ended`)."""
 
-    async def running(self) -> None:
-        """Runs once every member is ready, until the attempt is over."""
-
     async def drain(self) -> None:
         """The group has to go, but has not failed. This and SIGTERM share the grace."""
 
@@ -135,7 +132,6 @@ class Group:
                     await self._start()
                     for host in self._hosts:
                         nursery.start_soon(self._relay_preemption, host)
-                    nursery.start_soon(self.running)
                     await self._preempted.wait()
                     self._refusal = Preempted()
                     nursery.cancel_scope.cancel()

@@ -1,11 +1,15 @@
 """The rendezvous store of one attempt, in a process of its own, as torchrun keeps it in its agent."""
 
-import signal
 import socket
 import threading
 
-from otptorch.runtime.child import STOP_SIGNALS
+from otptorch.runtime.child import ignore_stop_signals
 from otptorch.runtime.link import Ready, current_link
+
+
+def bracketed(address: str) -> str:
+    """The address as it stands before a port."""
+    return f"[{address}]" if ":" in address else address
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
@@ -31,8 +35,7 @@ def check_reachable(address: str) -> None:
 
 
 def serve_store(address: str, port: int) -> None:
-    for signum in STOP_SIGNALS:  # Ranks that drain still need it.
-        signal.signal(signum, signal.SIG_IGN)
+    ignore_stop_signals()
     check_reachable(address)
     # Left to itself, TCPStore listens on every interface.
     listener = listen(address, port)

@@ -1,6 +1,5 @@
 """TorchFT's Lighthouse as a supervised child, with the tree vouching for each live replica beside it."""
 
-import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,13 +9,13 @@ from functools import partial
 
 import trio
 
-from otptorch.runtime.child import STOP_SIGNALS
+from otptorch.runtime.child import ignore_stop_signals
 from otptorch.runtime.group import Group
 from otptorch.runtime.link import Ready, current_link
 from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, pack
-from otptorch.runtime.store import check_reachable
+from otptorch.runtime.store import bracketed, check_reachable
 from otptorch.training.compat.torchft_import import load_extension
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -32,10 +31,9 @@ class _Vouch:
 
 
 def _serve(port: int, heartbeat: float) -> None:
-    for signum in STOP_SIGNALS:  # Replicas that drain still need it.
-        signal.signal(signum, signal.SIG_IGN)
+    ignore_stop_signals()
     link, torchft = current_link(), load_extension()
-    host = f"[{link.identity.address}]" if ":" in link.identity.address else link.identity.address
+    host = bracketed(link.identity.address)
     check_reachable(link.identity.address)  # The Lighthouse's own errors name no address.
     server = torchft.LighthouseServer(
         f"{host}:{port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)

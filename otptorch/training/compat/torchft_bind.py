@@ -5,9 +5,11 @@ from typing import Any
 import torchft.manager
 from torchft._torchft import ManagerServer
 
+from otptorch.runtime.store import bracketed
+
 
 def _confined(*, hostname: str, bind: str, **options: Any) -> Any:
-    host = f"[{hostname}]" if ":" in hostname else hostname
+    host = bracketed(hostname)
     return ManagerServer(hostname=host, bind=f"{host}:{bind.rpartition(':')[2]}", **options)
 
 
