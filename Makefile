@@ -10,7 +10,16 @@ demo: install
 
 test: install
 	$(BIN)/python -m compileall -q otptorch
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --quick
+
+.PHONY: test-long
+test-long: install
+	$(BIN)/pytest -n 2 --dist loadfile -m long
+
+# Against a real Slurm in private namespaces. It needs root, and .ci/clusters.sh installs the rest.
+.PHONY: test-slurm
+test-slurm: install
+	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m slurm
 
 # The RDMA tests, on the kernel's Soft-RoCE driver in an emulated guest. .ci/rdma.sh installs what they need.
 .PHONY: test-rdma

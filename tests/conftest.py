@@ -2,6 +2,19 @@ import pytest
 
 from tests.support import controllers, leaving_nothing
 
+# Markers whose tests have a make target of their own.
+TARGETS = ("long", "slurm", "kubernetes", "skypilot")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help=f"skip the tests marked {', '.join(TARGETS)}")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if config.getoption("quick") else ():
+        for target in filter(item.get_closest_marker, TARGETS):
+            item.add_marker(pytest.mark.skip(f"`make test-{target}` runs this"))
+
 
 @pytest.fixture
 def no_leftovers():

@@ -16,7 +16,7 @@ from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.native.rdma_stream import Stream
-from otptorch.runtime.host import loopback
+from otptorch.runtime.network import loopback
 from otptorch.runtime.store import listen
 
 if TYPE_CHECKING:

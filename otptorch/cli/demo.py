@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import otptorch as otp
-from otptorch.cli.options import ALLOCATORS, Commands, add_on, add_run_dir
+from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.controller.session import default_run_dir
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
 from otptorch.training.demo import small_llama
@@ -72,7 +72,7 @@ def perform(options: argparse.Namespace) -> None:
         within=30,
         # Injected faults must not use up the budget that real ones are measured against.
         max_reallocations=1000 if options.fault_every else 8,
-        on=ALLOCATORS[options.on](),
+        on=allocator(options),
         checkpoints=Checkpoints(run_dir / "checkpoints", every=save_every) if save_every else None,
         timeouts=Timeouts(hang=options.hang_timeout),
         faults=faults,

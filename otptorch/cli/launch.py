@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from otptorch.cli.options import ALLOCATORS, Commands, add_on, add_run_dir
+from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.cluster.local import visible_gpus
 from otptorch.controller.session import Display, run_shown
 from otptorch.training import Script, Timeouts, TrainingJob
@@ -142,7 +142,7 @@ def perform(options: argparse.Namespace) -> None:
         max_restarts=restarts,
         within=options.within,
         max_reallocations=reallocations,
-        on=ALLOCATORS[options.on](),
+        on=allocator(options),
         timeouts=Timeouts(hang=options.hang_timeout),
         preload=[] if options.no_preload else options.preload,
         master_addr=options.master_addr,

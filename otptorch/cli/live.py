@@ -5,9 +5,13 @@ import fcntl
 import time
 from pathlib import Path
 
+import trio
+
 from otptorch.cli.options import Commands
+from otptorch.cluster.claims import claims_in, reap_claims
 from otptorch.controller import control
 from otptorch.training.faults import KINDS
+from otptorch.views.console import describe
 from otptorch.views.terminal import plain
 
 
@@ -21,7 +25,7 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument("--job", metavar="PATH", help="if the tree has several")
 
-    summary = "drain a live run, and wait for its end"
+    summary = "drain a live run, or remove the scheduler's jobs that a killed one left"
     parser = commands.add_parser("stop", help=summary, description=summary)
     parser.set_defaults(perform=stop)
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
@@ -36,18 +40,30 @@ def inject(options: argparse.Namespace) -> None:
 
 
 def stop(options: argparse.Namespace) -> None:
-    print(control.ask(options.run_dir, control.Stop()), flush=True)
-    deadline = time.monotonic() + options.wait
-    with (options.run_dir / "lock").open() as lock:
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.05)
-            else:
-                print("stopped")
-                return
-    if options.wait:
-        raise control.ControlError(
-            f"The run is still draining after {options.wait:g} s. Its grace bounds that."
-        )
+    folder = options.run_dir
+    if not (claims_in(folder) and _reap_if_ended(folder)):
+        print(control.ask(folder, control.Stop()), flush=True)
+        deadline = time.monotonic() + options.wait
+        while options.wait and not _reap_if_ended(folder):
+            if time.monotonic() > deadline:
+                raise control.ControlError(
+                    f"The run is still draining after {options.wait:g} s. Its grace bounds that."
+                )
+            time.sleep(0.05)
+
+
+def _reap_if_ended(folder: Path) -> bool:
+    """Whether no controller holds the folder. If none does, what one left at a scheduler is removed."""
+    with (folder / "lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        outcomes = trio.run(reap_claims, folder)
+    for outcome in outcomes:
+        if not outcome.error:
+            print(plain(describe(outcome) or ""))
+    if failures := [describe(outcome) or "" for outcome in outcomes if outcome.error]:
+        raise control.ControlError("\n".join(failures))
+    print("stopped")
+    return True

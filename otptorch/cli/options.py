@@ -1,17 +1,24 @@
 """Options that several commands share."""
 
 import argparse
+import dataclasses
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from types import UnionType
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
-from otptorch.cluster import Local
+from otptorch.cluster import Allocator, Local
+from otptorch.tree.checks import check_choice
+from otptorch.tree.exits import SpecError
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 else:
     Commands = object
 
-ALLOCATORS = {"local": Local}
+ALLOCATORS: dict[str, type[Allocator]] = {
+    "local": Local,
+}
 
 
 def add_run_dir(parser: argparse.ArgumentParser) -> None:
@@ -28,3 +35,37 @@ def add_on(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on", choices=ALLOCATORS, default="local", help="where to get hosts (default: local)"
     )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a setting of --on, such as partition=gpu or image=...; a list or a mapping is JSON",
+    )
+
+
+def allocator(options: argparse.Namespace) -> Allocator:
+    kind = ALLOCATORS[options.on]
+    types = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+    settings: dict[str, Any] = {}
+    for setting in options.set:
+        name, has_value, text = setting.partition("=")
+        check_choice(f"--on {options.on}", "setting", name := name.replace("-", "_"), types)
+        if not has_value:
+            raise SpecError(f"--set {setting} has no value. Write --set {setting}=VALUE.")
+        settings[name] = _value(text, types[name])
+    for field in dataclasses.fields(kind):
+        if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
+            raise SpecError(f"--on {options.on} needs its {field.name}. Add --set {field.name}=VALUE.")
+    return kind(**settings)
+
+
+def _value(text: str, annotation: object) -> object:
+    """What does not fit stays text, for the allocator to refuse in its own words."""
+    kinds = get_args(annotation) if get_origin(annotation) is UnionType else [annotation]
+    if str in kinds and not text.startswith(("[", "{")):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

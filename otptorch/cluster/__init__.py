@@ -1,6 +1,17 @@
 """Allocators: where a supervisor's `on=` gets hosts from."""
 
 from otptorch.cluster.allocator import AllocationError, Allocator, Request
+from otptorch.cluster.booking import Order
 from otptorch.cluster.local import Local
+from otptorch.cluster.remote import Cluster
+from otptorch.runtime.mirror import shipped
 
-__all__ = ["AllocationError", "Allocator", "Local", "Request"]
+__all__ = [
+    "AllocationError",
+    "Allocator",
+    "Cluster",
+    "Local",
+    "Order",
+    "Request",
+    "shipped",
+]

@@ -1,17 +1,19 @@
-"""What every source of hosts has in common. A new scheduler is a subclass with an `allocate`."""
+"""What every source of hosts has in common. Schedulers have more in common: see remote.py."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import trio
 
-from otptorch.journal.causes import LostHost
-from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting
+from otptorch.journal.causes import LostHost, Refused
+from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting, Event
 from otptorch.runtime.host import Host, Unavailable
 from otptorch.runtime.placement import Allocation, Machine
 from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Context, Shared
 
 
@@ -33,19 +35,26 @@ class Request:
     waiting: Callable[[str], None]
     # For what all requests of a tree share, such as one poll for all jobs.
     shared: Shared
+    emit: Callable[[Event], None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Allocator(ABC):
-    """`hosts` hosts with `gpus` GPUs each. A host whose agent is silent for `lease` seconds is lost."""
+    """`hosts` hosts with `gpus` GPUs each. A host whose agent is silent for `lease` seconds is lost.
+
+    Without `gpus`, each of a host's `procs` processes gets one if there are any. A TrainingJob sets
+    `hosts` and `procs` itself.
+    """
 
     hosts: int = 1
     gpus: int | None = None
+    procs: int = 0
     lease: float = 30.0
 
     def __post_init__(self) -> None:
         check_count(type(self).__name__, "hosts", self.hosts, least=1)
         check_count(type(self).__name__, "gpus", self.gpus or 0, least=0)
+        check_count(type(self).__name__, "procs", self.procs, least=0)
         check_seconds(type(self).__name__, "lease", self.lease)
 
     @abstractmethod
@@ -54,6 +63,14 @@ class Allocator(ABC):
 
         Cancellation withdraws a request that is still waiting. Raise AllocationError to refuse it.
         """
+
+    def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
+        """For a replica of this size, which reads the files in `ship` and writes to the `shared` folders."""
+        return replace(self, hosts=hosts, procs=procs)
+
+    def controller_address(self) -> str | None:
+        """Where its hosts reach the controller's machine, if not on loopback."""
+        return None
 
     def request(self, context: Context) -> Allocation:
         allocation = Allocation()
@@ -69,18 +86,22 @@ class Allocator(ABC):
         blamed = previous.culprit.host if previous and previous.culprit else None
         suspects = frozenset([blamed] if blamed else [])
         banned = frozenset(context.shared.service(Machine).banned)
-        request = Request(context.path, context.attempt, suspects, banned, waiting, context.shared)
+        request = Request(
+            context.path, context.attempt, suspects, banned, waiting, context.shared, context.emit
+        )
         names: list[str] = []
         try:
             with allocation.scope:
                 async with self.allocate(request) as hosts:
                     names, agents = [host.name for host in hosts], [host.agent_pid for host in hosts]
-                    context.emit(AllocationGranted(names, agents))
+                    context.emit(AllocationGranted(names, agents, hosts[0].job))
                     allocation.settle(hosts)
                     await trio.sleep_forever()
         except Unavailable as error:
             allocation.settle(refusal=error.cause)
-        except (AllocationError, OSError) as error:
+        except (AllocationError, SpecError) as error:
+            allocation.settle(refusal=Refused(str(error)))
+        except OSError as error:
             allocation.settle(refusal=LostHost(f"{type(self).__name__} gave no hosts: {error}"))
         finally:
             if names:

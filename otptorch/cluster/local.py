@@ -61,7 +61,9 @@ class Local(Allocator):
         async with AsyncExitStack() as stack:
             hosts = []
             for number in range(self.hosts):
-                gpus = request.shared.service(_Gpus).take(self.gpus or 0, f"{request.path}-{number}")
+                gpus = request.shared.service(_Gpus).take(
+                    self.procs if self.gpus is None else self.gpus, f"{request.path}-{number}"
+                )
                 env = stack.enter_context(gpus)
                 host = await stack.enter_async_context(open_local_host(lease=self.lease))
                 host.env |= env

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import trio
 
+from otptorch.cluster.claims import reap_claims
 from otptorch.controller.control import serve_control
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
@@ -53,6 +54,7 @@ def _recorded(spec: Child, run_dir: RunDir | None, display: Display) -> Iterator
         stack.callback((terminal := Terminal()).close)
         if run_dir is not None:
             stack.enter_context(record(journal, Path(run_dir)))
+            journal.folder = Path(run_dir).absolute()
         journal.output_subscribers.append(Echo(journal, terminal, prefix=display.prefix))
         if display.fd:
             journal.subscribers.append(
@@ -68,6 +70,13 @@ def _recorded(spec: Child, run_dir: RunDir | None, display: Display) -> Iterator
             journal.emit(RunFinished(run.status, path=spec.name))
 
 
+async def _reap_earlier_runs(spec: Child, journal: Journal) -> None:
+    if journal.folder:
+        for outcome in await reap_claims(journal.folder):
+            outcome.path = spec.name
+            journal.emit(outcome)
+
+
 @asynccontextmanager
 async def open_tree(
     spec: Child, *, run_dir: RunDir | None = None, console: bool = False
@@ -78,6 +87,7 @@ async def open_tree(
     Nothing is written to disk without `run_dir`.
     """
     with _recorded(spec, run_dir, Display(1 if console else None)) as run:
+        await _reap_earlier_runs(spec, run.journal)
         async with open_root(spec, run.journal) as tree:
             yield tree
 
@@ -135,6 +145,7 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
                 nursery.start_soon(watch, stack.enter_context(trio.open_signal_receiver(*wanted)))
             await nursery.start(serve_control, folder, trees, stop)
             with scope:
+                await _reap_earlier_runs(spec, run.journal)
                 async with open_root(spec, run.journal) as tree:
                     trees.append(tree)
                     await run_out(tree)

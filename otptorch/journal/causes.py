@@ -132,6 +132,14 @@ class BadGpu(_Cause, frozen=True, tag="bad_gpu"):
         return f"found a bad GPU ({self.device}): {self.message}. Run `otptorch doctor` on that host"
 
 
+class Refused(_Cause, frozen=True, tag="refused"):
+    needs_new_hosts: ClassVar[bool] = True
+    message: str
+
+    def __str__(self) -> str:
+        return f"got no hosts: {self.message}"
+
+
 class Preempted(_Cause, frozen=True, tag="preempted"):
     needs_new_hosts: ClassVar[bool] = True
 
@@ -150,6 +158,7 @@ Cause = (
     | LostHost
     | Unkillable
     | BadGpu
+    | Refused
     | Preempted
 )
 

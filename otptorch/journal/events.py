@@ -81,10 +81,31 @@ class AllocationWaiting(Event, tag="allocation_waiting"):
 class AllocationGranted(Event, tag="allocation_granted"):
     hosts: list[str]
     agents: list[int]
+    job: str | None = None
 
 
 class AllocationReleased(Event, tag="allocation_released"):
     hosts: list[str]
+
+
+class AllocationsReaped(Event, tag="allocations_reaped"):
+    scheduler: str
+    tag: str
+    count: int
+    error: str = ""
+
+
+class SpareReady(Event, tag="spare_ready"):
+    hosts: list[str]
+
+
+class SpareTaken(Event, tag="spare_taken"):
+    hosts: list[str]
+
+
+class CodeShipped(Event, tag="code_shipped"):
+    folders: list[str]
+    bytes: int
 
 
 class GpuChecked(Event, tag="gpu_checked"):
@@ -198,5 +219,7 @@ def level_of(event: Event) -> str:
             return "error"
         case StopOverdue() | StepSkipped() | FaultInjected() | EventsDropped() | OutputDropped():
             return "warning"
+        case AllocationsReaped(error=error) if error:
+            return "error"
         case _:
             return "info"

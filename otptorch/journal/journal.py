@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from otptorch.journal.events import FORMAT_VERSION, Event, level_of
 
@@ -25,6 +26,8 @@ class Journal:
 
     def __init__(self) -> None:
         self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+        # Where it is being written, if anywhere.
+        self.folder: Path | None = None
         self.subscribers: list[Callable[[Event], None]] = []
         self.output_subscribers: list[Callable[[Output], None]] = []
         self._seq = 0

@@ -4,8 +4,13 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
 
 import msgspec
 import trio
@@ -13,11 +18,16 @@ import trio
 from otptorch.journal.causes import Exited
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
-from otptorch.runtime import wire
+from otptorch.runtime import mirror, network, wire
 from otptorch.runtime.child import ignore_stop_signals, python_argv
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
-from otptorch.runtime.watched import OomKills, Watched
+from otptorch.runtime.watched import AgentConnection, OomKills, Watched
+
+# What a remote agent runs beside its connection.
+Beside = Callable[[AgentConnection], Awaitable[None]]
+
+_WELCOME_SECONDS = 60.0
 
 
 @dataclass
@@ -36,9 +46,18 @@ class Agent:
         self._servers: dict[bytes, _ForkServer] = {}
         self._processes: dict[int, Watched] = {}
         self._oom_kills = OomKills()
+        self._mirror: tempfile.TemporaryDirectory[str] | None = None
 
-    async def serve(self) -> None:
-        self._connection.send(wire.Hello(wire.PROTOCOL, socket.gethostname(), os.getpid(), has_gpu()))
+    async def serve(self, address: str, beside: Beside | None) -> None:
+        # "=" makes it NCCL's exact name, and not a prefix.
+        interface = network.interface_of(address)
+        chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+        env = {name: os.environ.get(name, value) for name, value in chosen.items()}
+        name = network.host_name() if beside else socket.gethostname()
+        self._connection.send(wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path))
+        if beside:
+            self._connection.lease = _WELCOME_SECONDS
+            self._nursery.start_soon(beside, self._connection)
         self._nursery.start_soon(self._relay_preemption)
         self._nursery.start_soon(self._oom_kills.follow)
         await self._connection.serve(self._handle)
@@ -67,6 +86,31 @@ class Agent:
                 signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():
                 self._nursery.start_soon(self._inspect, message)
+            case wire.Compare(id, roots):
+                self._nursery.start_soon(self._do, id, partial(mirror.differing, roots))
+            case wire.Supply(id):
+                self._nursery.start_soon(self._do, id, partial(self._keep_copy, message))
+            case wire.Mark(id, folders):
+                self._nursery.start_soon(self._do, id, lambda: [mirror.mark(each) for each in folders])
+
+    async def _do(self, id: int, work: Callable[[], list[str]]) -> None:
+        """On a thread, since a shared file system may take its time."""
+        try:
+            done = wire.Done(id, await trio.to_thread.run_sync(work, abandon_on_cancel=True))
+        except OSError as error:
+            done = wire.Done(id, error=str(error))
+        self._connection.send(done)
+
+    def _keep_copy(self, order: wire.Supply) -> list[str]:
+        self._mirror = self._mirror or tempfile.TemporaryDirectory(
+            "", "otptorch-", ignore_cleanup_errors=True
+        )
+        mirror.unpack(self._mirror.name, order)
+        return [self._mirror.name]
+
+    def drop_copy(self) -> None:
+        if self._mirror:
+            self._mirror.cleanup()
 
     async def _relay_preemption(self) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGUSR1) as signals:
@@ -125,23 +169,34 @@ class Agent:
                 await trio.sleep(0.002)
 
 
-async def _main(fd: int) -> None:
-    stream = trio.SocketStream(trio.socket.from_stdlib_socket(socket.socket(fileno=fd)))
+async def run(stream: trio.abc.Stream, address: str, beside: Beside | None = None) -> None:
+    """Serve one controller, and leave nothing running when it has gone."""
     async with trio.open_nursery() as nursery:
         agent = Agent(stream, nursery)
         try:
-            await agent.serve()
+            await agent.serve(address, beside)
         finally:
             with trio.CancelScope(shield=True):
                 await agent.end_processes()
         nursery.cancel_scope.cancel()
     await agent.sweep(servers_too=True)
+    agent.drop_copy()
+
+
+def live(work: Callable[[], Awaitable[None]]) -> NoReturn:
+    linux.set_name(b"otp-agent")
+    linux.become_subreaper()
+    ignore_stop_signals()
+    trio.run(work)
+    os._exit(0)
 
 
 def main(fd: int) -> None:
-    linux.set_name(b"otp-agent")
-    linux.become_subreaper()
+    """The start of an agent on the controller's own machine."""
+
+    async def work() -> None:
+        sock = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
+        await run(trio.SocketStream(sock), network.loopback())
+
     os.set_inheritable(fd, False)
-    ignore_stop_signals()
-    trio.run(_main, fd)
-    os._exit(0)
+    live(work)

@@ -1,25 +1,27 @@
 """A host, as the controller sees it: the connection to its agent."""
 
 import itertools
-import os
 import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import TypeVar, cast
 
 import msgspec
-import psutil
 import trio
 
 from otptorch.journal.causes import Cause, LostHost
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
+from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.exceptions import unwrapped
 
-Answer = TypeVar("Answer", wire.Warmed, wire.Inspected)
+Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.Done)
+_Question = wire.Warm | wire.Inspect | wire.Compare | wire.Supply | wire.Mark
+_Answer = wire.Warmed | wire.Inspected | wire.Done
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 
 _HELLO_SECONDS = 120.0
@@ -34,33 +36,42 @@ class Unavailable(Exception):
 
 
 class Host:
-    def __init__(self, stream: trio.abc.Stream, *, address: str, lease: float | None) -> None:
+    def __init__(self, stream: trio.abc.Stream, *, controller_address: str, lease: float | None) -> None:
         self.name = ""
         self.agent_pid = 0
         self.has_gpu = False
-        self.address = address
+        # The scheduler's name for the job that holds it.
+        self.job: str | None = None
+        # Where others reach this host, and where it reaches the controller.
+        self.address = ""
+        self.controller_address = controller_address
+        # The sys.path of its interpreter, and what its processes get in place of the controller's.
+        self.installed: list[str] = []
+        self.sys_path: list[str] | None = None
+        # The controller's folders and files that it has elsewhere, as copies.
+        self.moved: dict[str, str] = {}
         # Set for every process here, after the fork: which GPUs and which network interface to use.
         self.env: dict[str, str] = {}
         # Whose fork servers to use. Agents on one machine can share them, and with them their memory.
-        self.warm: Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]] = self._warm
+        self.warm: Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]] = self.warm_own
         self.lost: LostHost | None = None
         self.preempted = trio.Event()
         self.greeted = trio.Event()
         self.gone = trio.Event()
-        self._lease = lease
         self._connection = wire.Connection[wire.ToController, wire.ToAgent](
             stream, msgspec.msgpack.Decoder(wire.ToController).decode
         )
+        self._lease = lease
         self._ids = itertools.count(1)
         self._listeners: dict[int, Callable[[ProcessNews], None]] = {}
-        self._questions: dict[int, trio.MemorySendChannel[wire.Warmed | wire.Inspected]] = {}
+        self._questions: dict[int, trio.MemorySendChannel[_Answer]] = {}
 
     async def serve(self) -> None:
         why = "was released"
         try:
             why = await self._connection.serve(self._handle)
         finally:
-            self.lost = LostHost(f"the agent on {self.name or 'a new host'} {why}")
+            self.lost = self.lost or LostHost(f"the agent on {self.name or 'a new host'} {why}")
             self.greeted.set()
             self.gone.set()
             for question in self._questions.values():
@@ -68,19 +79,44 @@ class Host:
             for id in list(self._listeners):
                 self._handle(wire.Ended(id, self.lost))
 
+    def give_up(self, why: str) -> None:
+        """The scheduler has the better reason for the loss that is about to follow."""
+        self.lost = self.lost or LostHost(why)
+
+    def renew_lease(self) -> None:
+        self._connection.renew()
+
+    async def is_cut_off(self, quiet: float) -> bool:
+        """Whether the network may be why nothing moves. An agent that has been `quiet` so long is asked."""
+        if self._lease and self._connection.quiet_for > quiet:
+            await self.inspect(0, stack=False)
+        return self._connection.is_shaky and not self.lost
+
+    def place(self, path: str) -> str:
+        """Where this host has the controller's `path`."""
+        for root, copy in self.moved.items():
+            if (full := Path(path).absolute()).is_relative_to(root):
+                return str(copy / full.relative_to(root))
+        return path
+
     def _handle(self, message: wire.ToController) -> None:
         match message:
             case wire.Hello():
                 if message.protocol != wire.PROTOCOL:
                     raise msgspec.DecodeError(f"version {message.protocol}; install the same otptorch there")
                 self.name, self.agent_pid = message.host, message.pid
-                self.has_gpu = message.has_gpu
+                self.has_gpu, self.address, self.installed = (
+                    message.has_gpu,
+                    message.address,
+                    message.sys_path,
+                )
+                self.env |= message.env
                 self._connection.lease = self._lease
                 self.send(wire.Welcome(self._lease))
                 self.greeted.set()
             case wire.Preempt():
                 self.preempted.set()
-            case wire.Warmed(id) | wire.Inspected(id) if id in self._questions:
+            case wire.Warmed(id) | wire.Inspected(id) | wire.Done(id) if id in self._questions:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
@@ -100,19 +136,20 @@ class Host:
 
     async def inspect(self, process: int, *, stack: bool) -> wire.Inspected:
         with trio.move_on_after(1), suppress(Unavailable):
-            return await self._ask(wire.Inspect(next(self._ids), process, stack), wire.Inspected)
+            return await self.ask(wire.Inspect(0, process, stack), wire.Inspected)
         return wire.Inspected(0)
 
-    async def _warm(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
-        warmed = await self._ask(
-            wire.Warm(next(self._ids), tuple(preload), dict(env), sys_path()), wire.Warmed
-        )
+    async def warm_own(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
+        order = wire.Warm(0, tuple(preload), dict(env), self.sys_path or sys_path())
+        warmed = await self.ask(order, wire.Warmed)
         if warmed.error:
             raise Unavailable(warmed.error)
         return warmed
 
-    async def _ask(self, question: wire.Warm | wire.Inspect, kind: type[Answer]) -> Answer:
-        self._questions[question.id], answers = trio.open_memory_channel[wire.Warmed | wire.Inspected](1)
+    async def ask(self, question: _Question, kind: type[Answer]) -> Answer:
+        """The question's id is filled in here."""
+        question = msgspec.structs.replace(question, id=next(self._ids))
+        self._questions[question.id], answers = trio.open_memory_channel[_Answer](1)
         try:
             if not self.lost:
                 self.send(question)
@@ -127,18 +164,11 @@ def sys_path() -> list[str]:
     return [str(entry) for entry in sys.path]
 
 
-def loopback() -> str:
-    """An address, never a name: the host's own name may not resolve."""
-    addresses = {entry.address for entry in psutil.net_if_addrs().get("lo", [])}
-    return "::1" if "::1" in addresses and "127.0.0.1" not in addresses else "127.0.0.1"
-
-
 @asynccontextmanager
 async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
     """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
     ours, theirs = trio.socket.socketpair()
-    host = Host(trio.SocketStream(ours), address=loopback(), lease=lease)
-    host.env = {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    host = Host(trio.SocketStream(ours), controller_address=loopback(), lease=lease)
     with ours, theirs:
         agent = await trio.lowlevel.open_process(
             python_argv("otptorch.runtime.agent:main", theirs.fileno()),

@@ -69,9 +69,9 @@ class Member:
             self.emit(ColdStart(cold))
         launch = wire.Launch(
             self._context.node.spec.name,
-            program.cwd or str(Path.cwd()),
+            self.host.place(program.cwd or str(Path.cwd())),
             {**self.host.env, **program.env, **env},
-            None if program.argv is None else list(program.argv),
+            None if program.argv is None else [self._executable(program.argv[0]), *program.argv[1:]],
             bool(cold),
         )
         self._id = self.host.spawn(parent.address, launch, self._hear)
@@ -79,7 +79,10 @@ class Member:
             identity = link.Identity(
                 self.path, self._context.attempt, self.rank or 0, size, self.host.address
             )
-            self.tell(link.Run(program.function, sys_path(), identity))
+            self.tell(link.Run(program.function, self.host.sys_path or sys_path(), identity))
+
+    def _executable(self, word: str) -> str:
+        return self.host.place(word) if word.startswith("/") and Path(word).suffix in (".py", ".sh") else word
 
     def tell(self, message: object) -> None:
         if self.alive:

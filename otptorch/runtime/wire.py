@@ -10,6 +10,8 @@ from otptorch.journal.causes import Cause
 from otptorch.runtime.frames import HEADER, FrameError, Unframer
 
 PROTOCOL = 1
+# In ticks: a ping that takes longer than this has met a cut.
+_LATE = 1.5
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -77,11 +79,49 @@ class Die(_Message):
     """A fault injection: the agent sends itself SIGKILL."""
 
 
+class Compare(_Message):
+    """Which of these folders differ here, given their files' digests? The answer is Done."""
+
+    id: int
+    roots: dict[str, dict[str, bytes]]
+
+
+class File(msgspec.Struct, array_like=True):
+    path: str
+    data: bytes
+    is_executable: bool
+
+
+class Supply(_Message):
+    """Keep a copy of these. The answer is Done, with the place."""
+
+    id: int
+    files: list[File]
+    folders: list[str]
+
+
+class Mark(_Message):
+    """The answer is Done, with the mark that each of these folders has here."""
+
+    id: int
+    folders: list[str]
+
+
 class Hello(_Message):
     protocol: int
     host: str
     pid: int
-    has_gpu: bool = False
+    has_gpu: bool
+    address: str
+    # Set for each process, so that collectives use the network of `address`.
+    env: dict[str, str]
+    sys_path: list[str]
+
+
+class Done(_Message):
+    id: int
+    paths: list[str] = []
+    error: str = ""
 
 
 class Warmed(_Message):
@@ -121,8 +161,8 @@ class Preempt(_Message):
     """The agent has been told that its host is about to be taken away."""
 
 
-ToAgent = Ping | Welcome | Warm | Spawn | Signal | Inspect | Die | Data
-ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data
+ToAgent = Ping | Welcome | Warm | Spawn | Signal | Inspect | Die | Data | Compare | Supply | Mark
+ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | Done
 
 In = TypeVar("In", bound=_Message)
 Out = TypeVar("Out", bound=_Message)
@@ -169,15 +209,50 @@ class Connection(Generic[In, Out]):
         self.lease: float | None = None
         self._stream = stream
         self._decode = decode
-        self._silence = 0.0
+        # Counted in ticks, so that our own stall is not held against the other side.
+        self.silence = 0.0
+        self._excused = 0.0
+        self._heard_at = trio.current_time()
+        self._shaky_until = 0.0
+
+    @property
+    def tick(self) -> float:
+        return min(self.lease / 8, 1.0) if self.lease else 1.0
+
+    @property
+    def quiet_for(self) -> float:
+        return trio.current_time() - self._heard_at
+
+    @property
+    def is_shaky(self) -> bool:
+        """Whether the network is cut, or was so lately that other connections may still be backing off."""
+        return bool(self.lease) and (
+            self.quiet_for > _LATE * self.tick or trio.current_time() < self._shaky_until
+        )
+
+    def renew(self) -> None:
+        """The other side has shown by another way that it is there. This stream gets three leases at most."""
+        self._excused = min(self.silence, 2 * (self.lease or 0))
+
+    def _heard(self) -> None:
+        now = trio.current_time()
+        if (gap := now - self._heard_at) > _LATE * self.tick:
+            self._shaky_until = max(self._shaky_until, now + gap)
+        self._heard_at, self.silence, self._excused = now, 0.0, 0.0
 
     def send(self, message: Out | Ping) -> None:
         self.outbox.put(msgspec.msgpack.encode(message))
 
     async def serve(self, handle: Callable[[In], None]) -> str:
         """Pass on what arrives until the connection ends, and say why it did."""
+        try:
+            return await self._serve(handle)
+        finally:
+            await trio.aclose_forcefully(self._stream)  # A polite close would wait for a silent peer.
+
+    async def _serve(self, handle: Callable[[In], None]) -> str:
         why = "closed the connection"
-        async with self._stream, trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery:
 
             async def send() -> None:
                 await self.outbox.pump(self._stream)
@@ -185,11 +260,9 @@ class Connection(Generic[In, Out]):
 
             async def hold_lease() -> None:
                 nonlocal why
-                # Counted in ticks, so that our own stall is not held against the other side.
-                while self.lease is None or self._silence < self.lease:
-                    tick = min(self.lease / 8, 1.0) if self.lease else 1.0
-                    await trio.sleep(tick)
-                    self._silence += tick
+                while self.lease is None or self.silence - self._excused < self.lease:
+                    await trio.sleep(tick := self.tick)
+                    self.silence += tick
                     if self.lease:
                         self.send(Ping())
                 why = f"was silent for {self.lease:g} s"
@@ -200,7 +273,7 @@ class Connection(Generic[In, Out]):
             unframer = Unframer()
             try:
                 async for data in self._stream:
-                    self._silence = 0.0
+                    self._heard()
                     for payload in unframer.feed(data):
                         handle(self._decode(payload))
             except trio.BrokenResourceError:

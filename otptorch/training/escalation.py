@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import trio
 
-from otptorch.journal.causes import Exited, LostState, Raised
+from otptorch.journal.causes import Exited, LostState, Raised, Refused
 from otptorch.training.roster import Roster
 from otptorch.tree import policy
 from otptorch.tree.exits import Exit
@@ -64,6 +64,8 @@ class Escalation:
             self._fatal = policy.GiveUp("the training state is lost")
         elif self._roster.is_ending:
             return "stop"
+        elif isinstance(exit.cause, Refused):
+            self._fatal = policy.GiveUp("its request for hosts cannot be granted")
         elif is_error and record.had_finished:
             self._fatal = policy.GiveUp(EPILOGUE_FAILED)
         elif not (self._plain or exit.spoils_allocation):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import trio
 
 from otptorch.journal.causes import Hung
+from otptorch.runtime.host import Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.wire import Inspected
 from otptorch.training.messages import Pulse
@@ -149,6 +150,10 @@ class HangWatch:
         return deadline if waited > min(patience, startup) else math.inf
 
     async def _convict(self, seat: Seat, culprit: Member, seconds: float) -> None:
+        if await self._is_network_cut():  # The lease judges that. Everyone gets a new deadline.
+            for signs in self._signs.values():
+                signs.heard = signs.moved = self._clock
+            return
         seen: dict[str, Inspected] = {}
 
         async def take(member: Member) -> None:
@@ -163,6 +168,17 @@ class HangWatch:
             seat.group.stacks = {path: each.stack for path, each in seen.items()}
             found = seen[culprit.path]
             seat.group.fail(culprit, Hung(round(seconds, 2), found.stack, found.frozen))
+
+    async def _is_network_cut(self) -> bool:
+        answers = []
+
+        async def ask(host: Host) -> None:
+            answers.append(await host.is_cut_off(quiet=min(self.deadline / 2, 1.0)))
+
+        async with trio.open_nursery() as nursery:
+            for host in {member.host for member in self._signs}:
+                nursery.start_soon(ask, host)
+        return any(answers)
 
     def _others(self, seat: Seat) -> list[Member]:
         """Other replicas' ranks, as many as keep an incident a readable size."""

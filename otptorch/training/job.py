@@ -158,7 +158,12 @@ class TrainingJob(ProcessChild):
         return Store(self.master_addr, self.master_port)
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
-        gpus = self.procs_per_host if self.on.gpus is None else self.on.gpus
+        on = self.on.fitted(
+            hosts=self.hosts_per_replica,
+            procs=self.procs_per_host,
+            ship=self.workload.files if isinstance(self.workload, Script | Titan) else (),
+            shared=[str(self.checkpoints.folder)] if self.checkpoints else [],
+        )
 
         def replica(number: int) -> Child:
             trainers = Trainers(
@@ -174,7 +179,7 @@ class TrainingJob(ProcessChild):
                 f"replica-{number}",
                 [trainers],
                 replica=number,
-                on=replace(self.on, hosts=self.hosts_per_replica, gpus=gpus),
+                on=on,
                 max_restarts=self.max_restarts,
                 within=self.within,
                 decide=partial(coordinator.escalation.in_replica, number),
@@ -183,7 +188,8 @@ class TrainingJob(ProcessChild):
                 significant=True,
             )
 
-        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", coordinator.roster.beacon)]
+        beacon = coordinator.roster.beacon
+        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", beacon, on.controller_address())]
         return Supervisor(
             self.name,
             [*lighthouse, *map(replica, range(coordinator.replicas))],

@@ -30,11 +30,11 @@ class _Vouch:
     ids: Sequence[str]
 
 
-def _serve(port: int, heartbeat: float) -> None:
+def _serve(own: str | None, port: int, heartbeat: float) -> None:
     ignore_stop_signals()
     link, torchft = current_link(), load_extension()
-    host = bracketed(link.identity.address)
-    check_reachable(link.identity.address)  # The Lighthouse's own errors name no address.
+    host = bracketed(own := own or link.identity.address)
+    check_reachable(own)  # The Lighthouse's own errors name no address.
     server = torchft.LighthouseServer(
         f"{host}:{port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
     )
@@ -75,9 +75,9 @@ class Beacon:
 
 
 class _LighthouseGroup(Group):
-    def __init__(self, context: Context, beacon: Beacon) -> None:
+    def __init__(self, context: Context, beacon: Beacon, address: str | None) -> None:
         # A replacement takes the same port, because Managers cannot be given a new one.
-        function = partial(_serve, int(beacon.address.rpartition(":")[2] or 0), beacon.heartbeat)
+        function = partial(_serve, address, int(beacon.address.rpartition(":")[2] or 0), beacon.heartbeat)
         super().__init__(context, Program(pack("lighthouse", function), env={"RUST_LOG": "warn"}, echo=False))
         self._beacon = beacon
 
@@ -93,8 +93,10 @@ class _LighthouseGroup(Group):
 @dataclass(frozen=True, eq=False)
 class Lighthouse(ProcessChild):
     beacon: Beacon
+    # Where the replicas' hosts reach this machine, if not on loopback.
+    address: str | None
     _: KW_ONLY
     shutdown: float = 0.0
 
     async def run(self, context: Context) -> Exit:
-        return await _LighthouseGroup(context, self.beacon).run()
+        return await _LighthouseGroup(context, self.beacon, self.address).run()

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,9 +17,11 @@ class Titan:
     """A TorchTitan `Trainer.Config`, a function that returns one, or such a function as "module:name".
 
     The config describes one replica. With a function or a name, the controller need not import torch.
+    `files` are shipped to hosts that lack them, where `otptorch.cluster.shipped` finds them.
     """
 
     config: Any
+    files: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if importlib.util.find_spec("torchtitan") is None:
@@ -63,6 +65,10 @@ class Script:
             raise SpecError(f"Script: {target} is not an executable file. Check the path, or PATH.")
         for name, value in {"target": target, "args": tuple(words), "kind": kind}.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def files(self) -> list[str]:
+        return [self.target] if self.kind == "file" else []
 
 
 Workload = Titan | Script | Callable[..., object]

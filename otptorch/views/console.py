@@ -48,6 +48,16 @@ def describe(event: events.Event) -> str | None:
             return f"{who} is waiting for hosts: {event.reason}"
         case events.AllocationGranted(attempt=attempt) if attempt != 1:
             return f"{who} has a new allocation: {', '.join(event.hosts)}"
+        case events.AllocationsReaped() if event.error:
+            return f"jobs tagged {event.tag} may be left at {event.scheduler}: {event.error}"
+        case events.AllocationsReaped():
+            return f"removed {count(event.count, 'job')} that an earlier run left at {event.scheduler}"
+        case events.SpareReady():
+            return f"a spare allocation is warm: {', '.join(event.hosts)}"
+        case events.SpareTaken():
+            return f"{who} takes a spare"
+        case events.CodeShipped():
+            return f"{event.host} works in a temporary copy of {', '.join(event.folders)}"
         case events.QuorumWaiting():
             return (
                 f"waiting for {count(event.min_replicas, 'replica')}; ready: {_replicas(event.participants)}"

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from otptorch.runtime.mirror import shipped
 from otptorch.training.demo.corpus import prepare
 from otptorch.training.workloads import Titan
 
@@ -13,7 +14,7 @@ from otptorch.training.workloads import Titan
 def _config(folder: Path, outputs: Path, steps: int, seed: int, adjust: Callable[[Any], None] | None) -> Any:
     from otptorch.training.demo.model import small_llama_config
 
-    config = small_llama_config(folder, outputs, steps, seed)
+    config = small_llama_config(shipped(folder), outputs, steps, seed)
     if adjust:
         adjust(config)
     return config
@@ -33,6 +34,5 @@ def small_llama(
     """
     Titan(_config)  # Says what to install, before the tokenizer needs it.
     root = Path(folder).absolute()
-    return Titan(
-        partial(_config, prepare(root, Path(data) if data else None), root / "titan", steps, seed, adjust)
-    )
+    corpus = prepare(root, Path(data) if data else None)
+    return Titan(partial(_config, corpus, root / "titan", steps, seed, adjust), [str(corpus)])

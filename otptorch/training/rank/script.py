@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from otptorch.runtime.mirror import shipped
 from otptorch.training.workloads import Script
 
 
@@ -14,9 +15,10 @@ def run_script(script: Script) -> None:
     # A real __main__ that stays in place: pickle, multiprocessing and atexit handlers all look for it.
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.argv = [script.target, *script.args]
+    path = shipped(script.target).absolute()
+    is_moved = script.kind == "file" and path != Path(script.target).absolute()
+    sys.argv = [str(path) if is_moved else script.target, *script.args]
     sys.orig_argv = [sys.executable, *(["-m"] if script.kind == "module" else []), *sys.argv]
-    path = Path(script.target).absolute()
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if script.kind == "module":
         sys.path[0] = str(Path.cwd())

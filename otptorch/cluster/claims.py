@@ -1,0 +1,110 @@
+"""Leaving nothing at a scheduler. After a kill, a claim in the run folder says where to look."""
+
+import importlib
+import itertools
+import os
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.journal.events import AllocationsReaped
+from otptorch.tree.node import Shared
+
+if TYPE_CHECKING:
+    from otptorch.cluster.remote import Cluster
+
+_REAP_SECONDS = 600.0
+
+
+class Claim(msgspec.Struct):
+    # The allocator's class, as "module:name".
+    scheduler: str
+    tag: str
+    scope: dict[str, str]
+
+    async def reap(self, kind: "type[Cluster]", file: Path | None) -> AllocationsReaped:
+        count, error = 0, f"no answer in {_REAP_SECONDS:g} s"
+        with trio.move_on_after(_REAP_SECONDS):
+            try:
+                count, error = await kind.reap(self.tag, self.scope), ""
+                if file:
+                    file.unlink(missing_ok=True)
+            except (AllocationError, OSError) as failure:
+                error = str(failure)
+        return AllocationsReaped(kind.__name__, self.tag, count, error)
+
+
+class Claims:
+    """A service of the tree. It runs every booking, and when they are over it looks for what they left."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._tag = f"otp-{re.sub('[^a-z0-9]+', '-', shared.journal.run_id)}"
+        self._numbers = itertools.count(1)
+        self._claims: list[tuple[Claim, type[Cluster], Path | None]] = []
+        self._running = 0
+        self._idle = trio.Event()
+        shared.spawn(self._sweep_at_the_end)
+
+    def start(self, cluster: "Cluster", booking: Callable[[str, str], Awaitable[None]]) -> None:
+        """Run `booking(tag, name)`, once it is on record."""
+        kind = type(cluster)
+        claim = Claim(f"{kind.__module__}:{kind.__qualname__}", self._tag, cluster.scope())
+        if all(claim != known for known, _, _ in self._claims):
+            folder = self._shared.journal.folder
+            file = folder and folder / "claims" / f"{self._tag}-{len(self._claims)}.json"
+            self._claims.append((claim, kind, file))
+            if file:
+                with suppress(OSError):  # A full disk must not stop the job. Agents end by themselves.
+                    file.parent.mkdir(exist_ok=True)
+                    file.write_bytes(msgspec.json.encode(claim))
+        self._running += 1
+        self._shared.spawn(self._run, booking)
+
+    async def _run(self, booking: Callable[[str, str], Awaitable[None]]) -> None:
+        try:
+            await booking(self._tag, f"{self._tag}-{next(self._numbers)}")
+        finally:
+            self._running -= 1
+            self._idle.set()
+
+    async def _sweep_at_the_end(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                while self._running:  # Each bounds its own clean-up.
+                    self._idle = trio.Event()
+                    await self._idle.wait()
+                for claim, kind, file in self._claims:
+                    if (outcome := await claim.reap(kind, file)).error:
+                        outcome.path = "."
+                        self._shared.journal.emit(outcome)
+
+
+def claims_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("claims/*.json"))
+
+
+async def reap_claims(folder: Path) -> list[AllocationsReaped]:
+    """Remove what killed controllers left. The caller holds the folder's lock."""
+    outcomes = []
+    for file in claims_in(folder):
+        try:
+            if file.stat().st_uid != os.geteuid():  # It names code to import, and maybe a program to run.
+                raise PermissionError("it belongs to another user")
+            claim = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Claim)
+            module, _, name = claim.scheduler.partition(":")
+            kind = getattr(importlib.import_module(module), name)
+        except (OSError, ValueError, ImportError, AttributeError, msgspec.DecodeError) as error:
+            tag = file.stem.rpartition("-")[0]
+            outcomes.append(AllocationsReaped("the scheduler", tag, 0, f"cannot use {file}: {error}"))
+        else:
+            outcomes.append(await claim.reap(kind, file))
+    return outcomes

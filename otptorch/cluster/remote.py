@@ -1,0 +1,114 @@
+"""What all schedulers have in common. A new one is a subclass with `hold`, `scope` and `reap`."""
+
+import os
+import socket
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from otptorch.cluster.allocator import Allocator, Request
+from otptorch.cluster.booking import Order
+from otptorch.cluster.pool import Pools
+from otptorch.runtime import network
+from otptorch.runtime.host import Host
+from otptorch.runtime.store import listen
+from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.exits import SpecError
+
+Paths = Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster(Allocator):
+    """Hosts from a scheduler, each with an agent that dials the controller.
+
+    spares         allocations kept warm, to replace a failed one at once.
+    python         the hosts' interpreter. It needs the same otptorch and Python version as the controller.
+    address, port  where the controller listens for agents. By default its own address, and a free port.
+    interface      the network that hosts use. By default the one through which they reach the controller.
+    ship           files or folders to copy to hosts that lack them, besides the Python code.
+    shared         folders that must be one and the same on all hosts.
+    quarantine     seconds for which a host that was blamed for a failure is avoided.
+    boot_timeout   seconds from the scheduler's start of a job until its agents have joined.
+    queue_timeout  seconds that a request may wait for hosts.
+    """
+
+    spares: int = 0
+    python: str = sys.executable
+    address: str | None = None
+    port: int = 0
+    interface: str | None = None
+    ship: Paths = ()
+    shared: Paths = ()
+    quarantine: float = 600.0
+    boot_timeout: float = 300.0
+    queue_timeout: float = 30 * 86400.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        owner = type(self).__name__
+        check_count(owner, "spares", self.spares, least=0)
+        check_count(owner, "port", self.port, least=0)
+        if self.port > 65535:
+            raise SpecError(f"{owner}: port is {self.port}. Use one below 65536, or 0 for a free one.")
+        check_seconds(owner, "quarantine", self.quarantine, zero=True)
+        for name in ("boot_timeout", "queue_timeout"):
+            check_seconds(owner, name, getattr(self, name))
+        self.check_text("python", "address", "interface")
+        for name in ("ship", "shared"):
+            paths = getattr(self, name)
+            if not isinstance(paths, list | tuple) or not all(
+                isinstance(p, str | os.PathLike) for p in paths
+            ):
+                raise SpecError(f"{owner}: {name} is {paths!r}. Use a list of paths, such as ['configs'].")
+            object.__setattr__(self, name, tuple(os.path.abspath(path) for path in paths))  # noqa: PTH100
+        for path in self.ship:
+            if not Path(path).exists():
+                raise SpecError(f"{owner}: there is no {path} to ship. Check the path.")
+
+    def check_text(self, *names: str) -> None:
+        """Each of these fields is None, or one line of text."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, str) and value and value.isprintable()):
+                raise SpecError(f"{type(self).__name__}: {name} is {value!r}. Use one line of text.")
+
+    @abstractmethod
+    async def hold(self, order: Order) -> str:
+        """Submit one job that runs an agent on each host, and watch it. Say why it ended, when it does.
+
+        Raise AllocationError if it is refused. Cancellation gives the hosts back, in the background.
+        """
+
+    @abstractmethod
+    def scope(self) -> dict[str, str]:
+        """What `reap` needs in order to find these jobs. It is stored in the run folder."""
+
+    @classmethod
+    @abstractmethod
+    async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
+        """Remove every job with this tag, and count them. Raise AllocationError if that fails."""
+
+    def allocate(self, request: Request) -> AbstractAsyncContextManager[Sequence[Host]]:
+        return request.shared.service(Pools).of(self).lend(request)
+
+    def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
+        return replace(
+            self, hosts=hosts, procs=procs, ship=[*self.ship, *ship], shared=[*self.shared, *shared]
+        )
+
+    def controller_address(self) -> str:
+        try:
+            if not self.address:
+                return network.address_of(self.interface) if self.interface else network.routable_address()
+            with listen(self.address) as probe:
+                address: str = probe.getsockname()[0]
+            if not any(socket.inet_pton(probe.family, address)):
+                raise LookupError(f"hosts cannot dial {address}. Set address= to one of this host's own")
+            return address
+        except (LookupError, OSError) as error:
+            raise SpecError(f"{type(self).__name__}: {str(error).rstrip('.')}.") from None

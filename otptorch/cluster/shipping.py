@@ -1,0 +1,141 @@
+"""Getting the user's code to hosts that do not share the controller's files."""
+
+import itertools
+import os
+import site
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.journal.events import CodeShipped
+from otptorch.journal.reader import EVENTS_FILE
+from otptorch.runtime import mirror, wire
+from otptorch.runtime.host import Host, sys_path
+
+SIZE_LIMIT = 64 << 20
+_SETTINGS = {".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".txt", ".sh"}
+_SETTINGS_LIMIT = 1 << 20
+# A folder with more entries than this holds data. The search ends after the second number in all.
+_CROWDED, _ENTRY_LIMIT = 2000, 20_000
+_NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE}
+_FRESH_SECONDS = 1.0
+
+
+def _is_installed(entry: str) -> bool:
+    """Whether this entry of sys.path belongs to the interpreter, of which each host has its own."""
+    path = Path(entry).absolute()
+    own = [Path(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("lib", "lib64", "bin")]
+    return (
+        any(path.is_relative_to(root) for root in [*own, Path(site.getusersitepackages())])
+        or not path.exists()
+    )
+
+
+def _code_under(root: Path) -> Iterator[Path]:
+    queue, seen = deque([root]), 0
+    while queue and seen < _ENTRY_LIMIT:
+        folder = queue.popleft()
+        with suppress(OSError), os.scandir(folder) as scan:
+            entries = list(itertools.islice(scan, _ENTRY_LIMIT if folder == root else _CROWDED + 1))
+            seen += len(entries)
+            if folder != root and (len(entries) > _CROWDED or _NOT_CODE & {each.name for each in entries}):
+                continue
+            for entry in entries:
+                path = Path(entry.path)
+                if entry.name.startswith(".") or entry.name == "__pycache__" or not entry.name.isprintable():
+                    continue
+                if entry.is_dir():
+                    # Of a home folder, or of /, only packages count as the job's.
+                    if folder not in (Path.home(), Path("/")) or os.path.exists(path / "__init__.py"):  # noqa: PTH110
+                        queue.append(path)
+                elif entry.is_file() and (
+                    path.suffix == ".py"
+                    or (path.suffix in _SETTINGS and entry.stat().st_size <= _SETTINGS_LIMIT)
+                ):
+                    yield path
+
+
+def _all_under(root: Path) -> list[Path]:
+    found = list(itertools.islice(root.rglob("*"), _ENTRY_LIMIT + 1)) if root.is_dir() else [root]
+    files = [path for path in found if path.is_file() and "__pycache__" not in path.parts]
+    if len(found) > _ENTRY_LIMIT or sum(path.stat().st_size for path in files) > SIZE_LIMIT:
+        raise AllocationError(
+            f"{root} is too large to ship: the limit is {_ENTRY_LIMIT} files and {SIZE_LIMIT >> 20} MiB. "
+            "Put it in the hosts' image, or on a file system that they mount"
+        )
+    return files
+
+
+@lru_cache(maxsize=4 * _ENTRY_LIMIT)
+def _digest(path: Path, version: tuple[int, int]) -> bytes:
+    return mirror.digest(path)
+
+
+class Cargo:
+    """The working folder and the user's own part of sys.path, with whatever `ship` names."""
+
+    def __init__(self, ship: Sequence[str]) -> None:
+        self._ship = ship
+        self._files: dict[str, list[Path]] = {}
+        self._digests: dict[str, dict[str, bytes]] = {}
+        self._stale_at = 0.0
+        self._lock = trio.Lock()
+
+    def _survey(self) -> None:
+        roots = {Path.cwd(), *(Path(entry).absolute() for entry in sys_path() if not _is_installed(entry))}
+        roots |= {Path(named).parent for named in self._ship if named.endswith(".py")}  # It may import these.
+        files = {str(root): list(_code_under(root)) if root.is_dir() else [root] for root in roots}
+        # Settings do not count as a difference: a run may be writing some of them.
+        compared = {root: [path for path in paths if path.suffix == ".py"] for root, paths in files.items()}
+        for named in self._ship:
+            files[named] = compared[named] = list({*files.get(named, ()), *_all_under(Path(named))})
+        digests: dict[str, dict[str, bytes]] = {root: {} for root in files}
+        for root, paths in compared.items():
+            for path in paths:
+                with suppress(OSError):
+                    status = path.stat()
+                    digests[root][str(path)] = _digest(path, (status.st_size, status.st_mtime_ns))
+        self._files, self._digests = files, digests
+
+    def _pack(self, roots: Sequence[str], host: Host) -> list[wire.File]:
+        files, size = [], 0
+        for path in sorted({path for root in roots for path in self._files.get(root, ())}):
+            with suppress(OSError):
+                if (size := size + path.stat().st_size) > SIZE_LIMIT:
+                    raise AllocationError(
+                        f"{host.name} lacks {', '.join(roots)}, and the code there is over the limit of "
+                        f"{SIZE_LIMIT >> 20} MiB. Start from a smaller folder, or put it in the hosts' image"
+                    )
+                files.append(wire.File(str(path), path.read_bytes(), os.access(path, os.X_OK)))
+        return files
+
+    async def deliver(self, host: Host) -> CodeShipped | None:
+        """Sets the host's working folder and sys.path, once it has the files that they need."""
+        async with self._lock:
+            if trio.current_time() > self._stale_at:
+                await trio.to_thread.run_sync(self._survey, abandon_on_cancel=True)
+                self._stale_at = trio.current_time() + _FRESH_SECONDS
+        missing = (await host.ask(wire.Compare(0, self._digests), wire.Done)).paths
+        event = None
+        if missing:
+            files = await trio.to_thread.run_sync(self._pack, missing, host, abandon_on_cancel=True)
+            folders = [root for root in missing if Path(root).is_dir()]
+            done = await host.ask(wire.Supply(0, files, folders), wire.Done)
+            if done.error:
+                raise AllocationError(
+                    f"{host.name} lacks {', '.join(missing)}, and has no room: {done.error}"
+                )
+            host.env[mirror.MIRROR_VARIABLE] = done.paths[0]
+            host.moved = {root: done.paths[0] + root for root in missing}
+            event = CodeShipped(sorted(missing), sum(len(file.data) for file in files), host=host.name)
+        # The first entry is the script's place, which whoever runs a script overwrites.
+        first, *rest = sys_path()
+        own = [first, *(entry for entry in rest if not _is_installed(entry))]
+        host.sys_path = [*(host.place(entry) for entry in own), *host.installed]
+        return event

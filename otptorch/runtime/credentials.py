@@ -1,0 +1,67 @@
+"""How an agent and its controller know each other. It is JSON, so that any two versions can read it."""
+
+import sys
+from functools import cache
+from importlib.metadata import version
+
+import msgspec
+import trio
+
+from otptorch.runtime import wire
+from otptorch.runtime.frames import HEADER, FrameError
+
+# All that is read from a peer before it has proved anything.
+GREETING_LIMIT = 4096
+GREETING_SECONDS = 10.0
+
+
+class Credentials(msgspec.Struct, frozen=True):
+    """For the agents of one allocation."""
+
+    address: str
+    port: int
+    # The controller's own, made for this run. An agent trusts no other.
+    certificate: str
+    token: str
+    interface: str | None = None
+
+
+class Greeting(msgspec.Struct):
+    token: str
+    software: str
+    # Names the agent, so that it can come back to renew its lease.
+    agent: str
+    renews: bool = False
+
+
+class Reply(msgspec.Struct):
+    refusal: str = ""
+
+
+@cache
+def software() -> str:
+    """What must be equal on both sides. Pickled functions load only in the Python that made them."""
+    python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    return f"otptorch {version('otptorch')} (protocol {wire.PROTOCOL}) on {python}"
+
+
+async def tell(stream: trio.abc.Stream, message: Greeting | Reply) -> None:
+    data = msgspec.json.encode(message)
+    await stream.send_all(HEADER.pack(len(data)) + data)
+
+
+async def hear(stream: trio.abc.Stream) -> bytes:
+    """One small frame, and not a byte more."""
+    (size,) = HEADER.unpack(await _exactly(stream, HEADER.size))
+    if size > GREETING_LIMIT:
+        raise FrameError(f"a greeting of {size} bytes is over the limit of {GREETING_LIMIT}")
+    return await _exactly(stream, size)
+
+
+async def _exactly(stream: trio.abc.Stream, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := await stream.receive_some(size - len(data))):
+            raise trio.BrokenResourceError("the connection was closed")
+        data += more
+    return data

@@ -1,0 +1,60 @@
+"""The user's files on a host that does not share them: a private copy, under their own absolute paths."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from otptorch.runtime import wire
+
+MIRROR_VARIABLE = "OTPTORCH_MIRROR"
+_MARK = ".otptorch-folder"
+
+
+def shipped(path: str | os.PathLike[str]) -> Path:
+    """Where this host has a file of the controller's: in the copy if it was shipped, or else at `path`."""
+    mirror = os.environ.get(MIRROR_VARIABLE)
+    if mirror and Path(path).is_absolute() and (copy := Path(mirror + os.fspath(path))).exists():
+        return copy
+    return Path(path)
+
+
+def digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def differing(roots: Mapping[str, Mapping[str, bytes]]) -> list[str]:
+    """The roots that are missing here, or whose files are not the controller's."""
+
+    def is_same(root: str) -> bool:
+        try:
+            return Path(root).exists() and all(digest(Path(file)) == it for file, it in roots[root].items())
+        except OSError:
+            return False
+
+    return [root for root in roots if not is_same(root)]
+
+
+def unpack(mirror: str, order: wire.Supply) -> None:
+    for file in order.files:
+        (copy := Path(mirror + file.path)).parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(file.data)
+        copy.chmod(0o700 if file.is_executable else 0o600)
+    for folder in order.folders:
+        Path(mirror + folder).mkdir(parents=True, exist_ok=True)
+    for folder in order.folders:
+        with suppress(OSError):  # What the host has there itself, such as a mounted data set, stays in reach.
+            for entry in Path(folder).iterdir():
+                with suppress(FileExistsError):
+                    Path(mirror + str(entry)).symlink_to(entry)
+
+
+def mark(folder: str) -> str:
+    """A name that is the same on all hosts only if they share the folder."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), Path(folder, _MARK).open("x") as file:
+        file.write(secrets.token_hex(8))
+    return Path(folder, _MARK).read_text()
