@@ -7,7 +7,7 @@ from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
-from otptorch.cluster import Allocator, Local
+from otptorch.cluster import Allocator, Local, Slurm
 from otptorch.tree.checks import check_choice
 from otptorch.tree.exits import SpecError
 
@@ -18,6 +18,7 @@ else:
 
 ALLOCATORS: dict[str, type[Allocator]] = {
     "local": Local,
+    "slurm": Slurm,
 }
 
 

@@ -4,6 +4,7 @@ from otptorch.cluster.allocator import AllocationError, Allocator, Request
 from otptorch.cluster.booking import Order
 from otptorch.cluster.local import Local
 from otptorch.cluster.remote import Cluster
+from otptorch.cluster.slurm import Slurm
 from otptorch.runtime.mirror import shipped
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "Local",
     "Order",
     "Request",
+    "Slurm",
     "shipped",
 ]

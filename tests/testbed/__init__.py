@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -87,6 +89,17 @@ class Testbed:
 
     def mend(self, node):
         self._set_port(node, "forwarding")
+
+    @contextmanager
+    def bad_wire(self, node, *, delay, loss):
+        """Delays the node's packets both ways, and loses that share of them."""
+        words = [sys.executable, HERE / "bad_wire.py", f"v{self._number(node)}", delay, loss]
+        self.cut(node)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*self.prefix, *map(str, words)], **pipes) as wire:
+            yield
+            assert int(wire.communicate(timeout=30)[0]) > 0, "no packet was lost"
+        self.mend(node)
 
     def _set_port(self, node, state):
         self.run("bridge", "link", "set", "dev", f"v{self._number(node)}", "state", state)

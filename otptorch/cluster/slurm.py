@@ -1,0 +1,198 @@
+"""Hosts from Slurm: a batch job for each allocation, or a step in the job that the controller runs in."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.cluster.booking import Order
+from otptorch.cluster.remote import Cluster
+from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run
+from otptorch.cluster.slurm_steps import hold_step
+from otptorch.tree.checks import check_count
+from otptorch.tree.exits import SpecError
+
+_LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
+_TAKEN_AWAY = {"PREEMPTED", "TIMEOUT"}
+# A job that waits for one of these reasons will wait for ever.
+_HOPELESS = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|Invalid(Account|QOS)|BadConstraints|(Account|QOS)NotAllowed"
+    r"|(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)"
+)
+# What these would change, otptorch relies on.
+_OURS = (
+    "--job-name",
+    "-J",
+    "--nodes",
+    "-N",
+    "--ntasks",
+    "-n",
+    "--signal",
+    "--requeue",
+    "--array",
+    "-a",
+    "--wrap",
+)
+_RETRY_SECONDS = 5.0
+_CLEAN_UP_SECONDS = 60.0
+
+
+def _seconds(time: str) -> int | None:
+    """Of a time limit in any of Slurm's forms."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)):
+        return None
+    days, *parts = match.groups()
+    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
+    return int(days or 0) * 86400 + sum(
+        int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm(Cluster):
+    """`cpus` and `memory` are for each host, and `options` are more arguments of sbatch.
+
+    `warning` seconds before its time limit, an allocation drains and is replaced. With `inside=True`,
+    allocations are whole nodes of the job that the controller runs in, and `options` go to srun.
+    """
+
+    partition: str | None = None
+    account: str | None = None
+    time: str | None = None
+    cpus: int | None = None
+    memory: str | None = None
+    options: Sequence[str] = ()
+    warning: int = 180
+    inside: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_text("partition", "account", "time", "memory")
+        check_count("Slurm", "cpus", 1 if self.cpus is None else self.cpus, least=1)
+        check_count("Slurm", "warning", self.warning, least=1)
+        options = self.options
+        if not isinstance(options, list | tuple) or not all(
+            isinstance(word, str) and word.startswith("-") and word.isprintable() for word in options
+        ):
+            raise SpecError(f"Slurm: options is {options!r}. Use one word for each, such as ['--qos=high'].")
+        for word in options:
+            if (flag := word.partition("=")[0] if word.startswith("--") else word[:2]) in _OURS:
+                raise SpecError(f"Slurm: otptorch sets {flag} itself. Leave it out of options.")
+        if self.time and (limit := _seconds(self.time)) is None and self.time.lower() != "unlimited":
+            raise SpecError(f"Slurm: time is {self.time!r}. Use a form such as '90', '4:00:00' or '2-12'.")
+        # Slurm may send the warning up to a minute early.
+        if self.time and limit and limit <= self.warning + 60:
+            raise SpecError(
+                f"Slurm: a time of {self.time} would be over as it began, since its warning comes "
+                f"{self.warning} s before the end, or a minute sooner. Raise time, or lower warning."
+            )
+        if not isinstance(self.inside, bool):
+            raise SpecError(f"Slurm: inside is {self.inside!r}. Use True or False.")
+        if self.inside and (self.partition or self.account or self.time):
+            raise SpecError("Slurm: inside a job, the partition, account and time are its. Leave them out.")
+
+    async def hold(self, order: Order) -> str:
+        if self.inside:
+            return await hold_step(self, order)
+        try:
+            await self._submit(order)
+            return await self._watch(order)
+        finally:
+            with trio.move_on_after(_CLEAN_UP_SECONDS) as scope, suppress(AllocationError):
+                scope.shield = True
+                if order.id:
+                    await run("scancel", "--quiet", order.id)
+
+    def arguments(self, order: Order, gpus: int) -> list[str]:
+        theirs = [word.partition("=")[2] for word in self.options if word.startswith("--exclude=")]
+        settings = {
+            "job-name": order.tag,
+            "comment": order.name,
+            "nodes": self.hosts,
+            "ntasks-per-node": 1,
+            "cpus-per-task": self.cpus or max(self.procs, 1),
+            "gres": gpus and f"gpu:{gpus}",
+            "mem": self.memory,
+            "partition": self.partition,
+            "account": self.account,
+            "time": self.time,
+            "signal": f"USR1@{self.warning}",
+            "output": "/dev/null",  # In a folder that the node lacks, a file would fail the job in silence.
+        }
+        exclude = ",".join([*theirs, *sorted(order.exclude)])
+        return [
+            *("--parsable", "--no-requeue"),
+            *(f"--{name}={value}" for name, value in settings.items() if value),
+            *self.options,
+            *([f"--exclude={exclude}"] if exclude else []),
+        ]
+
+    def script(self, order: Order) -> bytes:
+        """Only its owner can read a batch script. The agents' last words come back as the job's comment."""
+        agents = shlex.join(order.agent_argv("-"))
+        lines = [
+            "#!/bin/bash",
+            "trap : TERM USR1",  # The agents drain, and the job must last until they have.
+            # Since Slurm 22.05, srun does not inherit the job's CPUs for each task.
+            'srun --kill-on-bad-exit --cpu-bind=none --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" '
+            f"{agents} <<'CREDENTIALS' 2>&1 | {{",
+            order.credentials.decode(),
+            "CREDENTIALS",
+            "trap '' TERM USR1",
+            "words=$(tee /dev/stderr | grep -v '^srun: ' | tail -n 2 | tr -c '[:print:]' ' ' | tail -c 600)",
+            '[ -z "$words" ] || scontrol update JobId="$SLURM_JOB_ID" Comment="$words"',
+            "}",
+            'exit "${PIPESTATUS[0]}"',
+        ]
+        return "\n".join([*lines, ""]).encode()
+
+    async def _submit(self, order: Order) -> None:
+        is_in_doubt = False
+        while not order.id:
+            try:
+                for id, row in (await jobs_named(order.tag) if is_in_doubt else {}).items():
+                    if row.comment == order.name:
+                        order.id = id
+                        return
+                argv = ["sbatch", *self.arguments(order, await self._gpus(order))]
+                with trio.CancelScope(shield=True):  # Or we would not learn which job to cancel.
+                    answer = await run(*argv, stdin=self.script(order))
+                    order.id = answer.split()[-1].partition(";")[0]
+            except Unwell as error:
+                is_in_doubt = True
+                order.waiting(str(error))
+                await trio.sleep(_RETRY_SECONDS)
+
+    async def _gpus(self, order: Order) -> int:
+        asks_itself = any(word.startswith(("--gpus", "--gres", "-G")) for word in self.options)
+        if self.gpus is not None or asks_itself or not self.procs:
+            return self.gpus or 0
+        return self.procs if await order.shared.service(Queue).has_gpus(self.partition) else 0
+
+    async def _watch(self, order: Order) -> str:
+        with order.shared.service(Queue).watching(order.tag, order.id) as watch:
+            while (row := await watch.next()).state in (*_LIVE, "COMPLETING"):
+                if row.state == "PENDING" and _HOPELESS.fullmatch(row.reason):
+                    raise AllocationError(f"job {order.id} can never start: {row.reason}")
+                if row.state == "PENDING" and row.reason != "None":
+                    order.waiting(f"Slurm job {order.id} is pending: {row.reason}")
+                elif row.state in ("RUNNING", "COMPLETING"):
+                    order.started()
+        if row.state in _TAKEN_AWAY:
+            order.preempted()
+        words = "" if row.comment in ("(null)", order.name) else row.comment.strip()
+        where = f" on {row.nodes}" if row.nodes else ""
+        return f"Slurm job {order.id}{where} is {row.state}" + (f": {words}" if words else "")
+
+    def scope(self) -> dict[str, str]:
+        return {}
+
+    @classmethod
+    async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
+        if left := [id for id, row in (await jobs_named(tag)).items() if row.state in _LIVE]:
+            await run("scancel", "--quiet", *left)
+        return len(left)

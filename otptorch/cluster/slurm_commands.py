@@ -1,0 +1,145 @@
+"""Slurm's commands, and one poll of its queue for all jobs of a run."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.tree.node import Shared
+
+_COMMAND_SECONDS = 120.0
+# A busy controller must not be asked often, so the poll slows down while nothing changes.
+_FASTEST_POLL, _SLOWEST_POLL = 0.25, 10.0
+# What Slurm says when it is unwell, and a later try may pass.
+_PASSING = ("unable to contact", "timed out", "temporarily", "try again", "zero bytes", "in standby")
+
+
+class Unwell(AllocationError):
+    """Slurm has not answered. What was asked may have happened all the same."""
+
+
+def outside_any_job() -> dict[str, str]:
+    """Our environment without what describes the controller's own job, which a new one would inherit."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+    is_in_job = "SLURM_JOB_ID" in os.environ
+    of_the_job = (
+        "SLURM_",
+        "SLURMD_",
+        "SRUN_",
+        "CUDA_VISIBLE_",
+        "ROCR_VISIBLE_",
+        "HIP_VISIBLE_",
+        "GPU_DEVICE_",
+    )
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in kept or not (name.startswith("SQUEUE_") or (is_in_job and name.startswith(of_the_job)))
+    }
+
+
+async def run(*argv: str, stdin: bytes = b"") -> str:
+    with trio.move_on_after(_COMMAND_SECONDS):
+        try:
+            done = await trio.run_process(
+                argv,
+                stdin=stdin,
+                capture_stdout=True,
+                capture_stderr=True,
+                check=False,
+                env=outside_any_job(),
+                start_new_session=True,  # Ctrl-C is for the controller, which then needs scancel to work.
+            )
+        except FileNotFoundError:
+            raise AllocationError(
+                f"there is no {argv[0]} on PATH. Start the controller on a login node, or in a job"
+            ) from None
+        if done.returncode == 0:
+            return done.stdout.decode(errors="replace")
+        words = " ".join(done.stderr.decode(errors="replace").split())
+        raise (Unwell if any(sign in words.lower() for sign in _PASSING) else AllocationError)(words)
+    raise Unwell(f"{argv[0]} timed out")
+
+
+@dataclass(frozen=True)
+class Row:
+    state: str
+    nodes: str = ""
+    reason: str = ""
+    comment: str = ""
+
+
+async def jobs_named(tag: str) -> dict[str, Row]:
+    """Also those that have just ended. Not by --json, which ignores filters; sacct may be absent."""
+    text = await run(
+        "squeue", "--noheader", "--states=all", "--me", f"--name={tag}", "--format=%i|%T|%N|%r|%k"
+    )
+    rows = (line.split("|", 4) for line in text.splitlines())
+    return {row[0]: Row(*row[1:]) for row in rows if len(row) == 5}
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.row: Row | None = None
+        self.changed = trio.Event()
+
+    async def next(self) -> Row:
+        await self.changed.wait()
+        self.changed = trio.Event()
+        assert self.row is not None
+        return self.row
+
+
+class Queue:
+    """A service of the tree."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._watches: dict[str, Watch] = {}
+        self._tag = ""
+        self._pause = _FASTEST_POLL
+        self._nap = trio.CancelScope()
+        self._gpus: set[str] | None = None
+        self._asking = trio.Lock()
+        shared.spawn(self._poll)
+
+    async def has_gpus(self, partitions: str | None) -> bool:
+        """Whether any of these has any, or else the default one."""
+        async with self._asking:
+            if self._gpus is None:
+                rows = (line.split("|") for line in (await run("sinfo", "-ha", "-o", "%P|%G")).splitlines())
+                self._gpus = {row[0] for row in rows if "gpu" in row[-1]}
+        if names := partitions or os.environ.get("SBATCH_PARTITION"):
+            return any(name.removesuffix("*") in names.split(",") for name in self._gpus)
+        return any(name.endswith("*") for name in self._gpus)
+
+    @contextmanager
+    def watching(self, tag: str, id: str) -> Iterator[Watch]:
+        self._tag, self._pause = tag, _FASTEST_POLL
+        self._watches[id] = watch = Watch()
+        self._nap.deadline = min(self._nap.deadline, trio.current_time() + _FASTEST_POLL)
+        try:
+            yield watch
+        finally:
+            del self._watches[id]
+
+    async def _poll(self) -> None:
+        while True:
+            with trio.move_on_after(self._pause) as self._nap:
+                await trio.sleep_forever()
+            self._pause = min(self._pause * 1.3, _SLOWEST_POLL)
+            if watches := dict(
+                self._watches
+            ):  # One that is submitted meanwhile may be missing from the answer.
+                try:
+                    self._tell(watches, await jobs_named(self._tag))
+                except (AllocationError, OSError):
+                    continue  # No news is not bad news: running jobs have their leases.
+
+    def _tell(self, watches: Mapping[str, Watch], rows: Mapping[str, Row]) -> None:
+        for id, watch in watches.items():
+            if (row := rows.get(id, Row("GONE"))) != watch.row:
+                watch.row, self._pause = row, _FASTEST_POLL
+                watch.changed.set()

@@ -1,0 +1,105 @@
+"""Allocations inside a Slurm job that the user already holds: each is a step on nodes of its own."""
+
+import os
+import subprocess
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.cluster.booking import Order
+from otptorch.cluster.slurm_commands import Unwell, outside_any_job, run
+from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.tree.node import Shared
+
+if TYPE_CHECKING:
+    from otptorch.cluster.slurm import Slurm
+
+_FRESH_SECONDS = 5.0
+_WORDS_KEPT = 600
+
+
+class _Nodes:
+    """A service of the tree: the job's nodes, and which of them have a step of ours."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.job = os.environ.get("SLURM_JOB_ID")
+        self.taken: set[str] = set()
+        self._names: list[str] = []
+        self._stale_at = 0.0
+        self._lock = trio.Lock()
+
+    async def now(self) -> list[str]:
+        """With --no-kill, Slurm takes a failed node out of the job."""
+        if not self.job:
+            raise AllocationError(
+                "inside=True needs a job to be inside. Start the controller under salloc or sbatch"
+            )
+        async with self._lock:
+            if trio.current_time() >= self._stale_at:
+                with suppress(Unwell):
+                    folded = await run("squeue", "--noheader", f"--jobs={self.job}", "--format=%N")
+                    self._names = (await run("scontrol", "show", "hostnames", folded.strip())).split()
+                self._stale_at = trio.current_time() + _FRESH_SECONDS
+        return self._names
+
+
+async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
+    while True:
+        names = await nodes.now()
+        if names and len(names) < count:
+            raise AllocationError(f"job {nodes.job} has {len(names)} nodes, and {count} are needed")
+        if len(free := [name for name in names if name not in nodes.taken | order.exclude]) >= count:
+            nodes.taken.update(free[:count])
+            return free[:count]
+        order.waiting(
+            f"job {nodes.job} has {len(free)} free nodes that are not suspect, and {count} are needed"
+        )
+        await trio.sleep(0.2)
+
+
+async def hold_step(slurm: "Slurm", order: Order) -> str:
+    nodes = order.shared.service(_Nodes)
+    names = await _take(nodes, slurm.hosts, order)
+    order.id = f"{nodes.job} on {','.join(names)}"
+    settings = {"cpus-per-task": slurm.cpus, "mem": slurm.memory, "gres": slurm.gpus and f"gpu:{slurm.gpus}"}
+    argv = [
+        *("srun", f"--jobid={nodes.job}", f"--job-name={order.tag}", "--overlap", "--kill-on-bad-exit"),
+        "--cpu-bind=none",
+        *(f"--nodes={slurm.hosts}", f"--ntasks={slurm.hosts}", f"--nodelist={','.join(names)}"),
+        *(f"--{name}={value}" for name, value in settings.items() if value),
+        *slurm.options,
+        *order.agent_argv("-"),
+    ]
+    try:
+        return await _run_step(argv, order)
+    finally:
+        nodes.taken.difference_update(names)
+
+
+async def _run_step(argv: list[str], order: Order) -> str:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    step = await trio.lowlevel.open_process(argv, env=outside_any_job(), start_new_session=True, **pipes)  # type: ignore[call-overload]
+    words = b""
+    try:
+        order.started()
+        with suppress(trio.BrokenResourceError):
+            async with step.stdin:
+                await step.stdin.send_all(order.credentials + b"\n")
+        async for data in step.stdout:
+            words = (words + data)[-_WORDS_KEPT:]
+        await step.wait()
+        said = " ".join(words.decode(errors="replace").split())
+        return f"the step of Slurm job {order.id} ended with code {step.returncode}: {said}".removesuffix(
+            ": "
+        )
+    finally:
+        with trio.CancelScope(shield=True):
+            # Its agents have been hung up on. The nodes are free only once they have ended their processes.
+            for stop in (step.terminate, step.kill):
+                with trio.move_on_after(KILL_SECONDS / 3):
+                    await step.wait()
+                stop()
+            await step.wait()
+            await step.stdout.aclose()

@@ -1,0 +1,198 @@
+"""Against a real Slurm, whose nodes are namespaces with an address and a host name each."""
+
+import signal
+import time
+
+import psutil
+import pytest
+
+from otptorch.cluster import Slurm
+from otptorch.training import LocalSGD, Timeouts
+from tests.support import OTPTORCH, marked_processes, wait_for
+from tests.testbed import Testbed
+from tests.training import probes
+from tests.training.loops import finish, loop_job
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
+
+WHOLE_NODE = {"cpus": 4}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Testbed("slurm", tmp_path_factory.mktemp("slurm"), 5) as bed:
+        yield bed
+
+
+@pytest.fixture
+def bed(cluster):
+    wait_for(lambda: cluster.run("sinfo", "-hN", "-p", "main", "-o", "%T").split() == ["idle"] * 5)
+    yield cluster
+    wait_for(lambda: not queue(cluster), timeout=60)
+
+
+def queue(bed):
+    return bed.run("squeue", "-h", "-t", "pending,running", "-o", "%i").split()
+
+
+def granted(run, replica):
+    run.wait_for("allocation_granted", replica=replica)
+    return run.events("allocation_granted", replica=replica)[-1]
+
+
+def trains_on(run, replica, after):
+    commit = run.wait_for("step_committed", replica=replica, after=after)
+    return run.wait_for("step_committed", replica=replica, after=commit)
+
+
+def replaced(run, old):
+    """Waits until the replica trains on a new allocation."""
+    new = run.wait_for("allocation_granted", replica=old.replica, after=old)
+    trains_on(run, old.replica, after=run.wait_for("heal_finished", replica=old.replica, after=new))
+    return new
+
+
+def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otptorch):
+    lease = 8
+    job = loop_job(replicas=2, timeouts=Timeouts(hang=2), on=Slurm(**WHOLE_NODE, lease=lease))
+    run = otptorch(job, prefix=bed.prefix)
+    both = run.wait_for("quorum_changed", participants=[0, 1])
+    trains_on(run, 1, after=both)
+    victim = granted(run, 1)
+    (node,) = victim.hosts
+
+    # The second cut is one after which TCP's backoff alone would outlast the lease.
+    for seconds in (2, 6.5):
+        bed.cut(node)
+        time.sleep(seconds)
+        bed.mend(node)
+        trains_on(run, 1, after=run.events()[-1])
+    with bed.bad_wire(node, delay=0.02, loss=0.05):
+        start = run.events("step_committed")[-1].step
+        run.wait_for("step_committed", replica=1, where=lambda event: event.step > start + 25)
+    assert run.events("quorum_changed")[-1].seq == both.seq and not run.events("child_exited")
+
+    there = [p for p in marked_processes() if p.environ().get("SLURMD_NODENAME") == node]
+    ranks = [process for process in there if process.name() == "trainers"]
+    bed.cut(node)
+    cut_at = time.monotonic()
+    incident = run.wait_for("incident")
+    trains_on(run, 0, after=incident)
+    assert time.monotonic() - cut_at < lease + 10  # The collective's own timeout is 1,200 s.
+    assert (incident.culprit.host, type(incident.cause).__name__) == (node, "LostHost")
+    assert ranks and not psutil.wait_procs(ranks, timeout=30)[1]
+    bed.mend(node)
+    assert node not in replaced(run, victim).hosts
+    finish(run)
+    assert len(run.events("incident")) == 1
+    probes.assert_synced_is_bit_equal(run.folder, inner=True)
+
+
+def test_replicas_span_nodes_and_the_last_joins_when_the_queue_grants_it(bed, otptorch):
+    blocker = bed.run(
+        "sbatch", "--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap", "sleep 600"
+    ).strip()
+    wait_for(lambda: "RUNNING" in bed.run("squeue", "-j", blocker, "-o", "%T"))
+    run = otptorch(loop_job(replicas=2, hosts_per_replica=2, on=Slurm(**WHOLE_NODE)), prefix=bed.prefix)
+    early = run.wait_for("step_committed").replica
+    assert "Resources" in run.wait_for("allocation_waiting", replica=1 - early).reason
+    assert "is waiting for hosts: Slurm job" in run.console
+
+    bed.run("scancel", blocker)
+    trains_on(run, 1 - early, after=run.wait_for("heal_finished", replica=1 - early))
+    assert len({event.host for event in run.events("child_started") if event.rank is not None}) == 4
+    script = bed.run("scontrol", "write", "batch_script", granted(run, 0).job, "-")
+    token = script.partition('"token":"')[2].partition('"')[0]
+    public = [bed.run("scontrol", "show", "job"), (run.run_dir / "events.jsonl").read_text(), run.console]
+    public += [str((process.cmdline(), process.environ())) for process in marked_processes()]
+    assert len(token) > 40 and token not in "".join(public)
+    for node in bed.nodes:
+        pid = (bed.scratch / node / "pid").read_text().strip()
+        listening = bed.run("nsenter", "-t", pid, "-n", "ss", "-Hltn").splitlines()
+        assert [line.split()[3] for line in listening if "10.77.0." not in line] == ["0.0.0.0:6818"]  # slurmd
+
+    assert run.command("stop").returncode == 0
+    run.wait()
+    assert max(probes.assert_synced_is_bit_equal(run.folder, inner=True).values()) == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("partition=nowhere", "nvalid partition"),
+        ("gpus=8", "gres"),
+        ("python=/usr/bin/python3", "No module named"),
+        ("interface=br0", "has no address on 'br0'"),
+    ],
+)
+def test_a_wrong_setting_ends_the_job_with_the_reason(bed, otptorch, setting, words):
+    command = ["--on", "slurm", "--set", setting, "--no-python", "true"]
+    assert words in otptorch("launch", *command, prefix=bed.prefix).wait(1)
+
+
+@pytest.mark.parametrize("reaper", ["stop", "rerun"])
+def test_what_a_killed_controller_left_in_the_queue_is_reaped(bed, otptorch, reaper):
+    (otptorch.folder / "two.py").write_text(
+        "import otptorch as otp\nfrom otptorch.cluster import Slurm\n"
+        "def holder(name, *options):\n"
+        "    sleeper = otp.Command('sleep', ['sleep', '600'])\n"
+        "    return otp.Supervisor(name, [sleeper], on=Slurm(options=options))\n"
+        "spec = otp.Supervisor('root', [holder('running'), holder('queued', '--begin=now+1hour')])"
+    )
+    run = otptorch("run", "two.py", prefix=bed.prefix)
+    run.wait_for("child_started", path="root/running/sleep")
+    run.wait_for("allocation_waiting", path="root/queued")
+    bed.inside(run.process).send_signal(signal.SIGKILL)
+    wait_for(lambda: len(queue(bed)) == 1)  # The running one ends by itself.
+    if reaper == "stop":
+        assert "removed 1 job" in bed.run(OTPTORCH, "stop", run.run_dir)
+    else:
+        assert "removed 1 job" in otptorch("launch", "--no-python", "true", prefix=bed.prefix).wait()
+    assert not queue(bed) and not list(run.run_dir.glob("claims/*"))
+
+
+def test_inside_a_job_a_replica_moves_to_its_free_node(bed, otptorch):
+    prefix = [*bed.prefix, "salloc", "--nodes=3", "--exclusive", "--no-kill"]
+    run = otptorch(loop_job(replicas=2, on=Slurm(inside=True)), prefix=prefix)
+    trains_on(run, 1, after=run.wait_for("quorum_changed", participants=[0, 1]))
+    first = granted(run, 1)
+    assert len(queue(bed)) == 1
+    run.inject("agent", replica=1)
+    assert len({*granted(run, 0).hosts, *first.hosts, *replaced(run, first).hosts}) == 3
+    finish(run)
+    probes.assert_synced_is_bit_equal(run.folder, inner=True)
+
+
+# Last, because it leaves a node down.
+def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otptorch):
+    job = loop_job(replicas=2, sync=LocalSGD(5), max_reallocations=1, on=Slurm(**WHOLE_NODE, spares=1))
+    run = otptorch(job, prefix=bed.prefix)
+    spare = run.wait_for("spare_ready")
+    trains_on(run, 0, after=spare)
+    trains_on(run, 1, after=spare)
+    first = granted(run, 1)
+    assert len({*granted(run, 0).hosts, *first.hosts, *spare.hosts}) == 3
+
+    bed.run("scancel", first.job)
+    second = replaced(run, first)
+    assert second.hosts == spare.hosts and run.events("spare_taken")
+
+    run.wait_for("spare_ready", after=second)
+    urgent = bed.run(
+        "sbatch", "--parsable", "-p", "urgent", "-w", *second.hosts, "-c4", "--wrap", "sleep 600"
+    )
+    third = replaced(run, second)
+    bed.run("scancel", urgent.strip())
+    assert not run.events("incident")
+    assert [event.counts for event in run.events("restart_decided")] == [False, False]
+
+    crashed = granted(run, 0)
+    bed.crash(*crashed.hosts)
+    assert replaced(run, crashed).hosts != crashed.hosts
+    (incident,) = run.events("incident")
+    assert (incident.culprit.replica, [incident.culprit.host]) == (0, crashed.hosts)
+
+    finish(run)
+    assert granted(run, 1).job == third.job
+    assert not queue(bed) and not list(run.run_dir.glob("claims/*"))
+    assert max(probes.assert_synced_is_bit_equal(run.folder, inner=False).values()) == 2
