@@ -147,7 +147,7 @@ class Pool:
             case Refused(message) if wish.request.path in self._served:
                 # These settings have worked, so a quota is full for now, or the scheduler is unwell.
                 wish.request.waiting(message)
-                wish.not_before = trio.current_time() + _RETRY_SECONDS
+                wish.refused, wish.not_before = None, trio.current_time() + _RETRY_SECONDS
             case Refused() | LostHost() as cause:
                 raise Unavailable(cause)
             case Preempted():

@@ -1,4 +1,4 @@
-"""bad_wire.py PORT DELAY LOSS: on the head, carries a cut node's frames late, and loses some, until stdin ends.
+"""bad_wire.py PORT DELAY LOSS: carries a cut node's frames late, and loses some, until its input ends.
 
 It does netem's job, which many kernels are built without.
 """
