@@ -32,6 +32,8 @@ class Identity:
     size: int
     # The address of this host at which the job's other processes can reach it.
     address: str
+    # How it reaches the controller's services: see Machine.contacts.
+    contacts: tuple[object, ...] = ()
 
 
 @dataclass(frozen=True)

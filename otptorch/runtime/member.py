@@ -76,8 +76,9 @@ class Member:
         )
         self._id = self.host.spawn(parent.address, launch, self._hear)
         if program.function is not None:
+            contacts = tuple(find(self.host) for find in self._context.shared.service(Machine).contacts)
             identity = link.Identity(
-                self.path, self._context.attempt, self.rank or 0, size, self.host.address
+                self.path, self._context.attempt, self.rank or 0, size, self.host.address, contacts
             )
             self.tell(link.Run(program.function, self.host.sys_path or sys_path(), identity))
 

@@ -52,6 +52,8 @@ class Machine:
         self.banned: dict[str, Unkillable] = {}
         # The signal that is stopping the controller, for scripts that expect to be passed it.
         self.stopped_by: int | None = None
+        # Each says how a process on a given host reaches one of the controller's services.
+        self.contacts: list[Callable[[Host], object]] = []
         self._shared = shared
         self._current: Allocation | None = None
 
