@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from otptorch.actors.directory import Listing
+from otptorch.actors.channel import Address
+from otptorch.actors.directory import Directory
+from otptorch.actors.listing import Listing
 from otptorch.actors.serve import Drain, Leaving
 from otptorch.journal.events import BufferConnected
 from otptorch.runtime import link, wire
@@ -39,12 +41,16 @@ class ActorGroup(Group):
     def heard(self, member: Member, message: object) -> None:
         match message:
             case link.Ready(address):
-                self._listing.publish(member.rank or 0, address, member.pid)
+                self._listing.publish(member, address)
+            case Address():
+                self._listing.extend(member, message)
             case BufferConnected():
                 member.emit(message)
             case Leaving() | wire.Ended():
-                self._listing.withdraw(member.rank or 0)
+                self._listing.withdraw(member)
                 self.finish()  # Even if it left of its own accord: callers would wait for it in vain.
+        if isinstance(message, wire.Ended) and member.ready:
+            self.context.shared.service(Directory).bury(member.ready.value, member.host)
 
     async def drain(self) -> None:
         """Half the grace is for the mailboxes. The rest is for SIGTERM and the clean-up."""
@@ -59,7 +65,7 @@ class ActorGroup(Group):
 
     def ending(self) -> None:
         for member in self.members:
-            self._listing.withdraw(member.rank or 0)
+            self._listing.withdraw(member)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from otptorch.actors import buffer_wire as wire
+from otptorch.actors.channel import STRANGERS_AT_ONCE, tune
+from otptorch.actors.place import here, identity
+from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
@@ -21,8 +24,6 @@ from otptorch.runtime.store import listen
 
 if TYPE_CHECKING:
     from otptorch.native.verbs import Region
-
-_STRANGERS_AT_ONCE = 32
 
 
 @dataclass
@@ -36,17 +37,27 @@ class _Entry:
 
 class _Owner:
     def __init__(self) -> None:
-        address = who.address if (who := wire.identity()) else loopback()
-        self._listener = listen(address)
-        host, port = self._listener.getsockname()[:2]
-        self._door = wire.Door(wire.own_name(), host, port, secrets.token_bytes(32))
         self._ids = itertools.count()
         self._entries: dict[int, _Entry] = {}
         self._ports: dict[str, rdma.Port] = {}
         self._changed = threading.Condition()
-        self._room = threading.Semaphore(_STRANGERS_AT_ONCE)
-        self.sockets = weakref.WeakSet([self._listener])
-        threading.Thread(target=self._accept, name="otptorch-buffers", daemon=True).start()
+        self._strangers: dict[socket.socket, None] = {}
+        self._listening: dict[str, int] = {}
+        self.sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        host = who.address if (who := identity()) else loopback()
+        # A fork of an actor is watched under its name too: it does not outlive that actor.
+        watch = next(((contact, here.name) for contact in given_contacts() if here.name), None)
+        self._door = wire.Door(wire.own_name(), host, self._listen(host), secrets.token_bytes(32), watch)
+
+    def _listen(self, host: str) -> int:
+        with self._changed:
+            if host not in self._listening:
+                self.sockets.add(listener := listen(host))
+                self._listening[host] = listener.getsockname()[1]
+                threading.Thread(
+                    target=self._accept, args=[listener], name="otptorch-buffers", daemon=True
+                ).start()
+            return self._listening[host]
 
     def add(self, memory: Memory, writable: bool) -> wire.Ticket:
         entry = _Entry(memory, writable)
@@ -66,31 +77,38 @@ class _Owner:
             self._entries[ticket.id] = entry
         return ticket
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         while True:
-            self._room.acquire()  # Each holder lets go within HANDSHAKE_SECONDS.
             try:
-                sock, _ = self._listener.accept()
-                self.sockets.add(sock)
+                sock, _ = listener.accept()
+                self._make_room(sock)
                 threading.Thread(target=self._serve, args=[sock], name="otptorch-buffer", daemon=True).start()
             except (OSError, RuntimeError):  # Out of descriptors or threads, which may pass.
-                self._room.release()
                 time.sleep(0.1)
+
+    def _make_room(self, sock: socket.socket) -> None:
+        with self._changed:
+            self.sockets.add(sock)
+            self._strangers[sock] = None
+            if len(self._strangers) > STRANGERS_AT_ONCE:
+                del self._strangers[oldest := next(iter(self._strangers))]
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
 
     def _admit(self, stream: Stream) -> bool:
         try:
-            stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # A user that only uses RDMA is silent here for as long as it lives, so the kernel must tell.
-            stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            tune(stream.socket)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
             return stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user")
         finally:
-            self._room.release()
+            with self._changed:
+                self._strangers.pop(stream.socket, None)
 
     def _serve(self, sock: socket.socket) -> None:
         stream = Stream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
         with sock, ExitStack() as held, suppress(OSError):
             if not self._admit(stream):
                 return
+            stream.tell(True)  # From here on, it is not dropped to make room.
             while True:
                 sock.settimeout(None)
                 sock.recv(1, socket.MSG_PEEK)
@@ -104,6 +122,8 @@ class _Owner:
                         self._drop(request.id)
                         stream.deadline = time.monotonic() + wire.HANDSHAKE_SECONDS
                         stream.tell(True)
+                    case wire.Open():
+                        stream.tell(self._listen(request.host))
                     case wire.Record():
                         wire.record(request.event)
                         stream.tell(True)

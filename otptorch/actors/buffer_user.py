@@ -6,13 +6,16 @@ import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import trio
 
 from otptorch.actors import buffer_wire as wire
+from otptorch.actors.channel import DIAL_SECONDS, Unreachable, connect, is_loopback, tune
+from otptorch.actors.route import HOLD_SECONDS, OpenDoor, ask, given_contacts
+from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
@@ -22,8 +25,13 @@ from otptorch.native.rdma_stream import Stream
 T = TypeVar("T")
 
 _IDLE_LIMIT = 64
+_HANDSHAKE_TRIES = 8
 # The owner, its port, and the GPU that our own port is nearest to.
 _Route = tuple[wire.Door, str, int | None]
+
+
+class _TurnedAway(ConnectionError):
+    """Which a live owner does too, when it has many new connections at once."""
 
 
 class Visit:
@@ -68,7 +76,13 @@ class Visit:
 
     def introduce(self) -> None:
         door, nic, gpu = self.route
-        if not self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner"):
+        try:
+            is_owner = self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner") and self.stream.hear(
+                bool
+            )
+        except ConnectionError:
+            raise _TurnedAway("it hung up") from None
+        if not is_owner:
             raise ConnectionRefusedError("another process has its port")
         if not nic:
             return
@@ -140,27 +154,65 @@ def _keep(visit: Visit) -> None:
             _idle.pop(0).close()
 
 
+async def _way_to(door: wire.Door) -> tuple[str, int]:
+    """A loopback address is the controller's, so another host asks the controller for a better one."""
+    if not is_loopback(door.host) or not (contacts := given_contacts()):
+        return door.host, door.port
+    question = OpenDoor(door.host, door.port, door.key)
+    way: tuple[str, int] | None = await ask(contacts[0], question, tuple[str, int] | None)
+    if way is None:
+        raise ConnectionRefusedError("nothing answers at its port on the controller's machine")
+    return way
+
+
+async def open_door(question: OpenDoor, via: str | None) -> tuple[str, int] | None:
+    """The controller's part of `_way_to`."""
+    if via is None:
+        return question.host, question.port
+    door = wire.Door("", question.host, question.port, question.key)
+    with suppress(ConnectionError):
+        async with visiting(door, "", None, wire.HANDSHAKE_SECONDS) as visit:
+            return via, await visit.in_thread(partial(visit.ask, wire.Open(via), int))
+    return None
+
+
 async def _dial(door: wire.Door) -> socket.socket:
-    with trio.socket.socket(socket.AF_INET6 if ":" in door.host else socket.AF_INET) as connecting:
-        connecting.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await connecting.connect((door.host, door.port))
-        return socket.socket(fileno=os.dup(connecting.fileno()))
+    """Tries for as long as the network is cut. The caller bounds that."""
+    while True:
+        with suppress(Unreachable), trio.move_on_after(2 * DIAL_SECONDS):
+            tune(sock := await connect(await _way_to(door)))
+            return sock
+        await trio.sleep(HOLD_SECONDS)
+
+
+async def _meet(route: _Route, deadline: float, tries: int = _HANDSHAKE_TRIES) -> Visit:
+    visit = Visit(route, await _dial(route[0]))
+    visit.stream.deadline = deadline
+    try:
+        await visit.in_thread(visit.introduce)
+    except BaseException as error:
+        visit.close()
+        if not isinstance(error, _TurnedAway) or tries == 1:
+            raise
+        await trio.sleep(HOLD_SECONDS)
+        return await _meet(route, deadline, tries - 1)
+    return visit
 
 
 @asynccontextmanager
 async def visiting(door: wire.Door, nic: str, gpu: int | None, seconds: float) -> AsyncIterator[Visit]:
-    route = door, nic, gpu
-    known = _take(route)
-    visit = known or Visit(route, await _dial(door))
-    visit.stream.deadline = time.monotonic() + seconds
-    try:
-        if not known:
-            await visit.in_thread(visit.introduce)
-        yield visit
-    except BaseException:
-        visit.close()
-        raise
-    _keep(visit)
+    route, deadline = (door, nic, gpu), time.monotonic() + seconds
+    with while_it_lives(*door.watch) if door.watch else nullcontext():
+        visit = _take(route) or await _meet(route, deadline)
+        visit.stream.deadline = deadline
+        try:
+            yield visit
+        except BaseException:
+            visit.close()
+            raise
+        _keep(visit)
+        return
+    raise ConnectionAbortedError("its host has gone silent")
 
 
 def _forget() -> None:

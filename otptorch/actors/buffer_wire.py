@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from otptorch.actors.place import here
+from otptorch.actors.place import here, identity
+from otptorch.actors.route import Contact
 from otptorch.journal.events import BufferConnected
 from otptorch.native.rdma_connection import Address, Remote
-from otptorch.runtime.link import Identity, current_link
+from otptorch.runtime.link import current_link
 
 HANDSHAKE_SECONDS = 10.0
 
@@ -21,6 +22,8 @@ class Door:
     host: str
     port: int
     key: bytes = field(repr=False)
+    # Of an actor on another host than the controller's: who can say that it is lost, and under what name.
+    watch: tuple[Contact, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,20 +59,19 @@ class Drop(msgspec.Struct, tag=True):
     id: int
 
 
+class Open(msgspec.Struct, tag=True):
+    """From the controller, to an owner on its machine: listen on this address too. Answered with the port."""
+
+    host: str
+
+
 class Record(msgspec.Struct, tag=True):
     """From a user that has no way of its own to the journal."""
 
     event: BufferConnected
 
 
-Request = Connect | Move | Drop | Record
-
-
-def identity() -> Identity | None:
-    try:
-        return current_link().identity
-    except RuntimeError:
-        return None
+Request = Connect | Move | Drop | Open | Record
 
 
 def own_name() -> str:

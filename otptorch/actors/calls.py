@@ -9,12 +9,12 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 import trio
 
 from otptorch.actors.channel import Kind
-from otptorch.actors.directory import Route
 from otptorch.actors.errors import ActorDied, ActorError
 from otptorch.actors.line import Answer, Answers, Line, least_loaded, lines_to, post
 from otptorch.actors.parcel import Parcel, pack, unpack
 from otptorch.actors.place import here
 from otptorch.actors.portal import block_on
+from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
 
 P = ParamSpec("P")
@@ -33,7 +33,7 @@ def own_rank(route: Route) -> int | None:
 def seal(route: Route, name: str, target: object, args: object, kwargs: object) -> Parcel:
     """`target` is an endpoint's name, or one of this package's functions for the actor to run."""
     what = f"the arguments of {name}()"
-    return pack((target, args, kwargs), what, limit=route.message_limit, shared=not route.tcp)
+    return pack((target, args, kwargs), what, limit=route.message_limit)
 
 
 async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> list[Any]:

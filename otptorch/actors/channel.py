@@ -6,6 +6,7 @@ Each side first sends a random challenge, then its answer to the other's. No fra
 import array
 import errno
 import hmac
+import ipaddress
 import os
 import secrets
 import select
@@ -14,12 +15,19 @@ import struct
 from collections import deque
 from contextlib import suppress
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import trio
 
 from otptorch.actors import segments
 from otptorch.actors.parcel import Parcel, Payload
+from otptorch.runtime import store
+
+# One try. A dial into silence then asks the directory again, which may know of a replacement.
+DIAL_SECONDS = 3.0
+# Connections that have proved nothing yet. Past this the oldest goes; a real caller just dials again.
+STRANGERS_AT_ONCE = 128
 
 _HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
 _PROOF_BYTES = 32
@@ -28,6 +36,13 @@ _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
 # As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
 _CLOEXEC, _TRUNCATED, _NO_SIGNAL = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_NOSIGNAL))
 _EMPTY = Parcel()
+_NO_WAY = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
+# A quarter of an hour, as for data that is not acknowledged. The tree notices a lost host long before.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 84}
+
+
+class Unreachable(ConnectionError):
+    """Nothing was sent, and another try may succeed."""
 
 
 class Kind(IntEnum):
@@ -49,25 +64,46 @@ class Frame(NamedTuple):
 
 
 class Address(NamedTuple):
-    """`name` is new for each listener. It is its abstract Unix address, unless it has a loopback port."""
+    """`name` is new for each process that listens, and is its abstract Unix address if it has one."""
 
     name: str
+    host: str = ""
     port: int = 0
 
+    def __str__(self) -> str:
+        return f"{store.bracketed(self.host)}:{self.port}" if self.port else "its Unix socket"
 
-def listen(*, tcp: bool) -> tuple[socket.socket, Address]:
-    name = f"otptorch-{secrets.token_hex(12)}"
-    listener = socket.create_server(
-        ("127.0.0.1", 0) if tcp else f"\0{name}",
-        family=socket.AF_INET if tcp else socket.AF_UNIX,
-        backlog=socket.SOMAXCONN,
-    )
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def new_name() -> str:
+    return f"otptorch-{secrets.token_hex(12)}"
+
+
+def listen(name: str, host: str = "") -> tuple[socket.socket, Address]:
+    """On a free port of `host`, or without one on a Unix socket."""
+    if host:
+        listener = store.listen(host)
+    else:
+        listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     listener.setblocking(False)
-    return listener, Address(name, listener.getsockname()[1] if tcp else 0)
+    return listener, Address(name, host, listener.getsockname()[1] if host else 0)
+
+
+def tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Channel:
-    """Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`."""
+    """Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`.
+
+    Or it leaves both to `say` and `hear`, for the directory's messages, none of which is a pickle.
+    """
 
     def __init__(self, sock: socket.socket, address: Address, key: bytes, *, dialled: bool) -> None:
         self.socket = sock
@@ -81,17 +117,15 @@ class Channel:
         self._fds: deque[int] = deque()
         self._large: tuple[int, int, memoryview] | None = None
         self._filled = 0
+        self._unheard: deque[Frame] = deque()
+        self._is_unix = sock.family == socket.AF_UNIX
         self._hangup = select.poll()
         self._hangup.register(sock, select.POLLRDHUP)
         sock.setblocking(False)
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        elif (
-            struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid()
-        ):
-            raise PermissionError(
-                "the peer belongs to another user"
-            )  # No file mode guards an abstract address.
+        if not self._is_unix:
+            tune(sock)
+        elif _user_of(sock) != os.geteuid():  # No file mode guards an abstract address.
+            raise PermissionError("the peer belongs to another user")
         self._write(self._challenge)
 
     @property
@@ -101,14 +135,17 @@ class Channel:
 
     def send(self, kind: Kind, id: int, parcel: Parcel = _EMPTY) -> None:
         """Queue a whole frame. A failure shows as the end of the stream in `receive`."""
-        header = _HEADER.pack(kind, parcel.loan is not None, id, parcel.size)
-        if len(parcel.data) < _READ_BYTES:
-            self._write(header + parcel.data, parcel.loan)
+        size, data, loan = parcel
+        if loan and self._is_unix:
+            self._write(_HEADER.pack(kind, True, id, size), loan)
+        elif size < _READ_BYTES:
+            self._write(_HEADER.pack(kind, False, id, size) + data)
         else:
-            self._write(header)
-            self._write(parcel.data)
+            self._write(_HEADER.pack(kind, False, id, size))
+            self._write(loan.contents if loan else data, loan)
 
-    def _write(self, data: bytes, loan: segments.Loan | None = None) -> None:
+    def _write(self, data: Payload, loan: segments.Loan | None = None) -> None:
+        """A Unix socket carries the loan itself. For TCP it is only held, until its contents have gone."""
         self.backlog.append((data, loan))
         self.flush()
 
@@ -116,7 +153,7 @@ class Channel:
         while self.backlog:
             data, loan = self.backlog[0]
             try:
-                if loan is None:
+                if loan is None or not self._is_unix:
                     sent = self.socket.send(data, _NO_SIGNAL)
                 else:
                     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [loan.fd]))
@@ -129,7 +166,7 @@ class Channel:
             if sent == len(data):
                 self.backlog.popleft()
             else:
-                self.backlog[0] = (memoryview(data)[sent:], None)
+                self.backlog[0] = (memoryview(data)[sent:], None if self._is_unix else loan)
 
     def receive(self) -> list[Frame]:
         """The frames that one read completes. Raises OSError at the end of the stream, or for a stranger."""
@@ -160,9 +197,7 @@ class Channel:
             elif start + size <= len(data):
                 frames.append(Frame(kind, id, data[start : (offset := start + size)]))
             else:
-                if (
-                    size >= _READ_BYTES
-                ):  # The rest is read straight into the memory that its tensors will use.
+                if size >= _READ_BYTES:  # The rest is read straight into the memory that its tensors use.
                     self._large = (kind, id, view := memoryview(bytearray(size)))
                     self._filled, offset = len(data) - start, len(data)
                     view[: self._filled] = data[start:]
@@ -182,7 +217,7 @@ class Channel:
     def _shake_hands(self) -> None:
         before = len(self._unread)
         if not (data := self.socket.recv(2 * _PROOF_BYTES - before)):
-            raise ConnectionResetError
+            raise ConnectionResetError("it hung up")
         self._unread += data
         challenge, proof = self._unread[:_PROOF_BYTES], self._unread[_PROOF_BYTES:]
         if before < len(challenge) == _PROOF_BYTES:
@@ -192,6 +227,24 @@ class Channel:
             if not hmac.compare_digest(proof, expected):
                 raise PermissionError("the peer does not belong to this tree")
             self.trusted, self._unread = True, b""
+
+    async def prove(self) -> None:
+        while not self.trusted:
+            await trio.lowlevel.wait_readable(self.socket)
+            self.receive()
+
+    async def say(self, message: object) -> None:
+        data = msgspec.msgpack.encode(message)
+        self.send(Kind.VALUE, 0, Parcel(len(data), data))
+        while self.backlog:
+            await trio.lowlevel.wait_writable(self.socket)
+            self.flush()
+
+    async def hear(self, kind: Any) -> Any:
+        while not self._unheard:
+            await trio.lowlevel.wait_readable(self.socket)
+            self._unheard += self.receive()
+        return msgspec.msgpack.decode(self._unheard.popleft().payload, type=kind)
 
     def _shut(self) -> None:
         self.backlog.clear()
@@ -205,25 +258,44 @@ class Channel:
             os.close(self._fds.pop())
 
 
-async def dial(address: Address, key: bytes) -> Channel:
-    """Connect, and exchange proofs. The caller bounds the wait."""
-    with trio.socket.socket(socket.AF_INET if address.port else socket.AF_UNIX) as connecting:
-        await connecting.connect(("127.0.0.1", address.port) if address.port else f"\0{address.name}")
-        sock = socket.socket(fileno=os.dup(connecting.fileno()))
+def _user_of(peer: socket.socket) -> int:
+    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return int(user)
+
+
+async def connect(target: str | tuple[str, int]) -> socket.socket:
+    """To an abstract Unix address, or to a host and port."""
+    family = socket.AF_UNIX if isinstance(target, str) else socket.AF_INET
+    with trio.socket.socket(socket.AF_INET6 if ":" in target[0] else family) as connecting:
+        try:
+            await connecting.connect(target)
+        except OSError as error:
+            if error.errno in _NO_WAY or isinstance(error, BlockingIOError | TimeoutError):
+                raise Unreachable(os.strerror(error.errno or 0)) from error
+            raise
+        return socket.socket(fileno=os.dup(connecting.fileno()))
+
+
+async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> Channel:
+    sock = await connect(target)
     try:
-        channel = Channel(sock, address, key, dialled=True)
-        while not channel.trusted:
-            await trio.lowlevel.wait_readable(sock)
-            channel.receive()
+        await (channel := Channel(sock, address, key, dialled=True)).prove()
     except BaseException:
         sock.close()
         raise
     return channel
 
 
-async def next_frame(channel: Channel) -> Frame:
-    """For a channel on which the two sides take turns."""
-    while True:
-        await trio.lowlevel.wait_readable(channel.socket)
-        if frames := channel.receive():
-            return frames[0]
+async def dial(address: Address, key: bytes) -> Channel:
+    """Connect and exchange proofs. Raises Unreachable, or PermissionError if a stranger answers.
+
+    The Unix socket answers exactly where both ends share a kernel, a network namespace and a user.
+    """
+    try:
+        with trio.move_on_after(DIAL_SECONDS):
+            with suppress(*(ConnectionRefusedError, PermissionError) if address.port else ()):
+                return await _open(f"\0{address.name}", address, key)
+            return await _open((address.host, address.port), address, key)
+    except ConnectionError as error:
+        raise Unreachable(f"{address}: {os.strerror(error.errno) if error.errno else error}") from error
+    raise Unreachable(f"{address}: no answer")

@@ -5,7 +5,8 @@ import difflib
 from typing import Any, Generic, TypeVar, cast
 
 from otptorch.actors.calls import Endpoint
-from otptorch.actors.directory import Listing, Route
+from otptorch.actors.listing import Listing
+from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
 from otptorch.tree.node import Handle, Node
 
@@ -65,5 +66,5 @@ class MeshHandle(Actors[A], Handle):
         self._listing = listing
 
     def pids(self) -> Values[int | None]:
-        """Each actor's process id, or None while it is down."""
-        return Values(self._region, [self._listing.pids.get(rank) for rank in self._region.ranks])
+        """Each actor's process id on its host, or None while it is down."""
+        return Values(self._region, [self._listing.pid(rank) for rank in self._region.ranks])

@@ -1,4 +1,4 @@
-"""The actor's side: its listener, its callers and its mailbox.
+"""The actor's side: its listeners, its callers and its mailbox.
 
 While the actor is idle, its main thread reads the sockets itself, so a call crosses no threads. While it runs
 an endpoint, a helper thread stands in, so that it still accepts, admits, drops and counts messages. The
@@ -11,14 +11,14 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from otptorch.actors.channel import Channel, Frame, Kind, listen
-from otptorch.actors.directory import Route
+from otptorch.actors.channel import STRANGERS_AT_ONCE, Address, Channel, Frame, Kind, is_loopback, listen
 from otptorch.actors.parcel import Parcel, Payload, pack
+from otptorch.actors.route import Route
 
-_UNPROVEN_LIMIT = 128
 _FAREWELL_SECONDS = 2.0
 
 
@@ -38,19 +38,26 @@ class Letter:
 
 
 class Inbox:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, name: str, host: str) -> None:
         self.closing = False
         self._route = route
-        self._listener, self.address = listen(tcp=route.tcp)
+        self._name = name
+        self._listeners: dict[int, socket.socket] = {}
+        self._addresses: dict[str, Address] = {}
         self._callers: dict[int, _Caller] = {}
         self._unproven: dict[_Caller, None] = {}
         # The first `mailbox` of these are the mailbox. The senders of the rest are still waiting.
         self._letters: deque[Letter] = deque()
         self._running: Letter | None = None
+        # Work from other threads, which ring the bell, for whichever has the lock.
+        self._errands: deque[Callable[[], None]] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._sockets = select.epoll()
-        self._sockets.register(self._listener, select.EPOLLIN)
         self._sockets.register(self._bell, select.EPOLLIN)
+        if not route.tcp:
+            self.address = self._listen("")
+        if route.tcp or not is_loopback(host):
+            self.address = self._listen(host)
         # What the helper waits on. It is armed only during an endpoint.
         self._relief = select.epoll()
         self._relief.register(self._sockets, 0)
@@ -65,7 +72,36 @@ class Inbox:
 
     def drain(self) -> None:
         """From any thread: finish the messages that have arrived, and take no more."""
+        self._ring(self._say_goodbye)
+
+    def open_on(self, host: str, done: Callable[[Address], None]) -> None:
+        """From any thread: listen on this address too."""
+
+        def errand() -> None:
+            with suppress(OSError):  # Out of descriptors or ports. The caller keeps asking.
+                if not self.closing:
+                    done(self._addresses.get(host) or self._listen(host))
+
+        self._ring(errand)
+
+    def _ring(self, errand: Callable[[], None]) -> None:
+        self._errands.append(errand)
         os.eventfd_write(self._bell, 1)
+
+    def _listen(self, host: str) -> Address:
+        listener, self._addresses[host] = listen(self._name, host)
+        self._listeners[listener.fileno()] = listener
+        self._sockets.register(listener, select.EPOLLIN)
+        return self._addresses[host]
+
+    def _stop_listening(self) -> None:
+        self.closing = True
+        while self._listeners:
+            _, listener = self._listeners.popitem()
+            self._sockets.unregister(listener)
+            with suppress(OSError):  # A fork of this process may hold it too.
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
 
     @property
     def drained(self) -> bool:
@@ -96,9 +132,7 @@ class Inbox:
             c.awaits_room for c in self._callers.values()
         ):
             self._pump(left)
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._stop_listening()
         for caller in self._callers.values():
             caller.channel.close()
 
@@ -114,24 +148,25 @@ class Inbox:
                 self._serve(caller, events)
             elif fd == self._bell:
                 os.eventfd_read(self._bell)
-                self._say_goodbye()
-            elif not self.closing and fd == self._listener.fileno():
-                self._accept()
+                while self._errands:
+                    self._errands.popleft()()
+            elif listener := self._listeners.get(fd):
+                self._accept(listener)
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            sock, _ = self._listener.accept()
+            sock, _ = listener.accept()
         except OSError:  # Out of descriptors, and the listener stays readable: do not spin.
             time.sleep(0.01)
             return
         try:
-            caller = _Caller(Channel(sock, self.address, self._route.key, dialled=False))
+            caller = _Caller(Channel(sock, self.address, self._route.directory.key, dialled=False))
         except OSError:
             sock.close()
             return
         self._callers[sock.fileno()], self._unproven[caller] = caller, None
         self._sockets.register(sock, select.EPOLLIN)
-        if len(self._unproven) > _UNPROVEN_LIMIT:  # A real caller that is dropped now just dials again.
+        if len(self._unproven) > STRANGERS_AT_ONCE:
             self._drop(next(iter(self._unproven)))
 
     def _serve(self, caller: _Caller, events: int) -> None:
@@ -158,7 +193,7 @@ class Inbox:
         elif kind == Kind.PROBE:
             # The caller adds those that it is still waiting for itself.
             load = len(self._letters) + (self._running is not None) - len(caller.owed)
-            self._send(caller, Kind.VALUE, id, pack(load, "the load", limit=64, shared=False))
+            self._send(caller, Kind.VALUE, id, pack(load, "the load", limit=64))
         elif not self.closing:
             has_room = len(self._letters) < self._route.mailbox
             if kind == Kind.TELL_SELF and not has_room:
@@ -197,10 +232,7 @@ class Inbox:
         caller.channel.close()
 
     def _say_goodbye(self) -> None:
-        self.closing = True
-        self._sockets.unregister(self._listener)
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._stop_listening()
         for caller in list(self._callers.values()):
             if caller.channel.trusted:
                 self._send(caller, Kind.GOODBYE, 0, Parcel())

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import trio
 
 from otptorch.actors import segments
-from otptorch.actors.channel import Address, Channel, Kind, dial
-from otptorch.actors.directory import Route, look_up
+from otptorch.actors.channel import Address, Channel, Kind, Unreachable, dial
 from otptorch.actors.errors import ActorDied
 from otptorch.actors.parcel import Parcel, Payload, unpack
 from otptorch.actors.place import here
+from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Route, TreeClosed, Whereabouts, ask
+from otptorch.actors.watch import while_it_lives
 
 _PROBE_SECONDS = 0.25
 _PROBE_LIMIT = 16
@@ -60,7 +61,7 @@ class Answers:
 class _Connection:
     """To one attempt of an actor. Its tasks belong to the Trio run, so no cancelled call can tear a frame."""
 
-    def __init__(self, line: "Line", channel: Channel) -> None:
+    def __init__(self, line: "Line", channel: Channel, name: str) -> None:
         self.pending: dict[int, tuple[Answers, int]] = {}
         self.silent = False
         self._line = line
@@ -68,7 +69,7 @@ class _Connection:
         self._open = True
         self._flushing = False
         self._ids = itertools.count()
-        trio.lowlevel.spawn_system_task(self._read, name=f"line to {line.path}")
+        trio.lowlevel.spawn_system_task(self._read, name, name=f"line to {line.path}")
 
     @property
     def usable(self) -> bool:
@@ -93,25 +94,28 @@ class _Connection:
                 self._channel.flush()
         self._flushing = False
 
-    async def _read(self) -> None:
+    async def _read(self, name: str) -> None:
         try:
-            with suppress(OSError, MemoryError):
+            with suppress(OSError, MemoryError), while_it_lives(self._line.directory, name, self._retire):
                 while True:
                     await trio.lowlevel.wait_readable(self._channel.socket)
                     self._take_frames()
         finally:
-            self._open = False
+            self._retire()
             trio.lowlevel.notify_closing(self._channel.socket)
             self._channel.close()
             segments.release_spares()
             for id in list(self.pending):
                 self._settle(id, None, b"")
 
+    def _retire(self) -> None:
+        self._open = False
+
     def _take_frames(self) -> None:
         self.silent = False
         for kind, id, payload in self._channel.receive():
             if kind == Kind.GOODBYE:
-                self._open = False
+                self._retire()
             else:
                 self._settle(id, kind, payload)
 
@@ -124,12 +128,14 @@ class _Connection:
 class Line:
     def __init__(self, route: Route, rank: int) -> None:
         self.path = f"{route.path}/{rank}"
+        self.directory = route.directory
         # Limits unanswered messages, cancelled ones too. So an actor can always read all that is sent to it.
         self.window = trio.Semaphore(route.mailbox)
         self.connection: _Connection | None = None
         self._route = route
         self._rank = rank
         self._tried: Address | None = None
+        self._obstacle = ""
         self._connecting = trio.Lock()
 
     @property
@@ -150,21 +156,39 @@ class Line:
         raise ActorDied(
             self.path,
             f"could not be reached within its start_timeout of {self._route.patience:g} s. "
-            "Its supervisor's events say whether it is still starting.",
+            + (self._obstacle or "Its supervisor's events say whether it is still starting."),
         )
 
     async def _try_to_connect(self, *, hold: bool) -> bool:
         async with self._connecting:
             if not self.usable:
-                found = await look_up(self._route, self._rank, self._tried, hold=hold)
+                found = await self._look_up(hold=hold)
                 if found.gone:
                     raise ActorDied(self.path, found.gone)
-                if found.address:
-                    # It has just died, and a stranger may even have its port. Nothing was sent.
-                    with suppress(ConnectionError, PermissionError, BlockingIOError):
-                        self.connection = _Connection(self, await dial(found.address, self._route.key))
-                    self._tried = found.address
+                if address := found.address:
+                    try:
+                        self.connection = _Connection(
+                            self, await dial(address, self.directory.key), address.name
+                        )
+                    except (Unreachable, PermissionError) as error:
+                        # It may just have died, and a stranger may even have its port. Nothing was sent.
+                        self._obstacle = f"Check that this host can connect to it ({error})."
+                    self._tried = address
             return self.usable
+
+    async def _look_up(self, *, hold: bool) -> Whereabouts:
+        try:
+            question = Find(self._route.id, self._rank, self._tried, hold)
+            found: Whereabouts = await ask(self.directory, question, Whereabouts)
+        except TreeClosed:
+            return TREE_CLOSED
+        except Unreachable as error:
+            self._obstacle = f"Check that this host can connect to the controller ({error})."
+            await trio.sleep(HOLD_SECONDS)
+            return Whereabouts()
+        if not found.address:
+            self._obstacle = ""
+        return found
 
     async def probe(self) -> float:
         """How many messages the actor has to finish, besides this line's claims. Infinite if it is down."""

@@ -10,8 +10,9 @@ from typing import Any, Literal, Unpack, get_args
 
 from otptorch.actors.actor import Actor, endpoints_of
 from otptorch.actors.attempts import ActorGroup, Cast, run_one_for_one, supervisor_of
-from otptorch.actors.directory import Directory, Route
+from otptorch.actors.directory import Directory
 from otptorch.actors.handle import RESERVED, MeshHandle
+from otptorch.actors.route import Route
 from otptorch.actors.serve import serve
 from otptorch.actors.shape import Region
 from otptorch.runtime.group import Store
@@ -99,8 +100,7 @@ class Mesh(ProcessChild):
         route = Route(
             listing.id,
             node.path,
-            directory.address,
-            directory.key,
+            directory.contact,
             self.endpoints,
             self.mailbox,
             self.message_limit,

@@ -52,8 +52,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pack(value: object, what: str, *, limit: int, shared: bool) -> Parcel:
-    """`what` names the value in an error. With `shared`, a large one goes into shared memory."""
+def pack(value: object, what: str, *, limit: int) -> Parcel:
+    """`what` names the value in an error. A large one goes into shared memory, even on its way to TCP."""
     if type(value) in _ATOMS and len(data := pickle.dumps(value)) <= limit:
         return Parcel(len(data), data)
     buffers: list[pickle.PickleBuffer] = []
@@ -74,7 +74,7 @@ def pack(value: object, what: str, *, limit: int, shared: bool) -> Parcel:
             f"Cannot send {what} to another process ({type(error).__name__}: {error}). Pass data, tensors, "
             "functions or mesh handles; make locks, files and connections where they are used."
         ) from None
-    if shared and size >= _SHARE_FROM and (loan := segments.share(chunks, size)):
+    if size >= _SHARE_FROM and (loan := segments.share(chunks, size)):
         return Parcel(size, loan=loan)
     return Parcel(size, b"".join(chunks))
 

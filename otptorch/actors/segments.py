@@ -17,15 +17,16 @@ from otptorch.native import linux
 
 _POOL_SEGMENTS = 8
 _POOL_BYTES = 1 << 30
-# Each loan and each mapping holds a descriptor, and a replay buffer may keep thousands of messages.
+# Loans and mappings hold descriptors, and a replay buffer may keep thousands of messages.
 _DESCRIPTOR_LIMIT = 128
 
 
 class Loan:
     """A filled segment, which is not written again while this or any receiver refers to it."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, contents: memoryview) -> None:
         self.fd = fd
+        self.contents = contents
         weakref.finalize(self, os.close, fd).atexit = False
 
 
@@ -44,9 +45,10 @@ class _Segment:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         return True
 
-    def lend(self) -> Loan:
+    def lend(self, size: int) -> Loan:
         # Not dup: a lock belongs to the open file, which duplicates share.
-        loan = Loan(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC))
+        fd = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC)
+        loan = Loan(fd, memoryview(self.memory)[:size])
         fcntl.flock(loan.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return loan
 
@@ -64,18 +66,18 @@ class _Pool:
         with self._lock:
             self._segments.clear()
 
-    def take(self, size: int) -> tuple[_Segment, Loan] | None:
+    def take(self, size: int) -> Loan | None:
         with self._lock:
             if len(self._loans) >= _DESCRIPTOR_LIMIT:
                 return None
             fitting = (s for s in reversed(self._segments) if size <= len(s.memory) <= 2 * size)
             segment = next(filter(_Segment.is_free, fitting), None) or _Segment(size)
-            self._loans.add(loan := segment.lend())
+            self._loans.add(loan := segment.lend(size))
             kept = [other for other in self._segments if other is not segment] + [segment]
             while len(kept) > _POOL_SEGMENTS or sum(len(other.memory) for other in kept) > _POOL_BYTES:
                 del kept[0]
             self._segments = kept
-            return segment, loan
+            return loan
 
 
 _pool = _Pool()
@@ -86,15 +88,14 @@ os.register_at_fork(after_in_child=_pool.reset)
 def share(chunks: Iterable[bytes | memoryview], size: int) -> Loan | None:
     """Copy `chunks` into a segment, one after another. None if there is no segment to be had."""
     try:
-        taken = _pool.take(size)
+        loan = _pool.take(size)
     except OSError:
         return None
-    if taken is None:
-        return None
-    (segment, loan), offset = taken, 0
-    for chunk in chunks:
-        segment.memory[offset : offset + len(chunk)] = chunk
-        offset += len(chunk)
+    if loan:
+        offset = 0
+        for chunk in chunks:
+            loan.contents[offset : offset + len(chunk)] = chunk
+            offset += len(chunk)
     return loan
 
 

@@ -13,12 +13,13 @@ from typing import Any
 import trio
 
 from otptorch.actors.actor import Actor
-from otptorch.actors.channel import Kind
-from otptorch.actors.directory import Route
+from otptorch.actors.channel import Kind, new_name
 from otptorch.actors.handle import Actors
 from otptorch.actors.inbox import Inbox, Letter
+from otptorch.actors.listing import Listen
 from otptorch.actors.parcel import Parcel, pack, unpack
 from otptorch.actors.place import here
+from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
 from otptorch.journal.causes import Exited, cause_of, raised
 from otptorch.runtime.child import Terminated
@@ -40,6 +41,7 @@ class Leaving:
 def serve(route: Route, region: Region, packed: bytes) -> None:
     rank = current_link().identity.rank
     here.mesh, here.mesh_id, here.rank = Actors(route, region), route.id, rank
+    here.name = new_name()
     here.coordinates = dict(zip(region.names, list(region.points)[rank], strict=True))
     if route.distributed:
         from otptorch.actors import spmd
@@ -64,7 +66,8 @@ class _Life:
         signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._restore_sigterm)
         self._actor = construct()
-        self._inbox = Inbox(self._route)
+        self._inbox = Inbox(self._route, here.name, current_link().identity.address)
+        current_link().on(Listen, lambda order: self._inbox.open_on(order.host, current_link().send))
         current_link().on(Drain, self._drain)
         cls = type(self._actor)
         if any(is_async(getattr(cls, name)) for name in [*self._route.endpoints, "__cleanup__"]):
@@ -174,7 +177,7 @@ class _Life:
     def _reply(self, letter: Letter, value: object) -> None:
         parcel = Parcel()
         if letter.is_call and value is not None:
-            parcel = pack(value, "the result", limit=self._route.message_limit, shared=not self._route.tcp)
+            parcel = pack(value, "the result", limit=self._route.message_limit)
         self._inbox.finish(letter, Kind.VALUE, parcel)
 
     def _fail(self, letter: Letter, error: Exception) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from otptorch.actors.calls import exchange, own_rank, seal
 from otptorch.actors.channel import Kind
-from otptorch.actors.directory import Route
 from otptorch.actors.handle import Actors
 from otptorch.actors.line import lines_to
 from otptorch.actors.parcel import Parcel
 from otptorch.actors.place import here
+from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
 
 if TYPE_CHECKING:

@@ -31,6 +31,16 @@ class Gate:
         self._opened.touch()
 
 
+class Touch:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
 class Puppet(otp.Actor):
     def __init__(self, on_start=None, on_cleanup=None):
         self.notes = []

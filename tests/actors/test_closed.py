@@ -13,18 +13,10 @@ import trio
 
 import otptorch as otp
 from otptorch.actors import channel
-from tests.actors.support import open_mesh
+from tests.actors.support import Touch, open_mesh
 from tests.support import PATIENCE
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
-
-
-class Touch:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
 
 
 def listeners(pid):
@@ -62,12 +54,12 @@ async def test_nothing_from_a_peer_without_the_key_is_unpickled(tmp_path):
 
 
 async def test_a_caller_does_not_trust_a_listener_without_the_key():
-    listener, address = channel.listen(tcp=True)
+    listener, address = channel.listen(channel.new_name(), "127.0.0.1")
 
     async def impostor():
         await trio.lowlevel.wait_readable(listener)
         with listener.accept()[0] as sock, pytest.raises(OSError):
-            await channel.next_frame(channel.Channel(sock, address, b"another key", dialled=False))
+            await channel.Channel(sock, address, b"another key", dialled=False).prove()
 
     with listener:
         async with trio.open_nursery() as nursery:
@@ -85,7 +77,8 @@ def test_another_users_process_is_refused(monkeypatch):
 
 async def test_the_directory_tells_nothing_to_a_handle_with_the_wrong_key():
     async with open_mesh() as mesh:
-        forged = otp.Actors(dataclasses.replace(mesh._route, key=b"wrong"), mesh._region)
+        directory = dataclasses.replace(mesh._route.directory, key=b"wrong")
+        forged = otp.Actors(dataclasses.replace(mesh._route, directory=directory), mesh._region)
         with pytest.raises(PermissionError, match="does not belong"):
             await forged.pid.call_one()
         assert await mesh.echo.call_one(1) == 1
