@@ -1,0 +1,1 @@
+"""otptorch beside its peers, measured from outside. `python -m benchmarks --help` lists the rows."""

@@ -1,0 +1,153 @@
+"""The rows of the benchmark: what each runs, and its targets. All take about 15 minutes."""
+
+import json
+import statistics
+
+from benchmarks.figures import Figure, compared, figure, pick, ratio, text
+
+TRAINERS = ("otptorch", "monarch-tuned", "monarch", "torchrun")
+BALLAST_MIB = 512
+
+
+def kill_5s(sitting):
+    """A kill every 5 s"""
+    # The peers need more than 5 s to recover, so the clock's kills would overstate their time to rejoin.
+    lone = {"otptorch": sitting.size(4, 1), "monarch-tuned": sitting.size(2, 1)}
+    results = {
+        system: sitting.measure(
+            "recovery",
+            system,
+            lone=lone.get(system, 0),
+            every=5,
+            kills=sitting.size(8 if system == "otptorch" else 4, 1),
+        )
+        for system in TRAINERS
+    }
+    alone = {system: results[system] for system in lone}
+    sooner = ratio(*(pick(results, system, "lone", "rejoin_s") for system in ("monarch-tuned", "otptorch")))
+    yield compared("Goodput", results, "clocked", "goodput", at_least=0.96)
+    yield compared("Survivors stall", results, "clocked", "stall_steps", unit="steps", at_most=1.2)
+    yield compared("Rejoin after a lone kill", alone, "lone", "rejoin_s", unit="s")
+    yield figure("Rejoin, sooner than monarch-tuned", sooner, "x", at_least=30)
+    yield compared("Steps that diverged", results, "diverged", at_most=0)
+
+
+def kill_1s(sitting):
+    """A kill every second"""
+    results = {
+        system: sitting.measure(
+            "recovery", system, every=1, kills=sitting.size(24 if system == "otptorch" else 8, 2)
+        )
+        for system in TRAINERS
+    }
+    yield compared("Goodput", results, "clocked", "goodput", at_least=0.85)
+    yield compared("Steps that diverged", results, "diverged", at_most=0)
+
+
+def no_faults(sitting):
+    """No faults"""
+    # Each system takes each place in the order once, so that a drift of the machine's speed favours none.
+    order = ["otptorch", "monarch", "torchrun"]
+    paces = {system: [] for system in order}
+    for turn in range(sitting.size(len(order), 1)):
+        for system in order[turn:] + order[:turn]:
+            if figures := sitting.measure("recovery", system, calm=sitting.size(4, 1)):
+                paces[system].append(figures["step_ms"])
+    medians = {system: statistics.median(runs) for system, runs in paces.items() if runs}
+    spans = {
+        system: f"{medians[system]:.1f} ms ({min(runs):.1f} to {max(runs):.1f})"
+        for system, runs in paces.items()
+        if runs
+    }
+    ours = spans.pop("otptorch", "none")
+    yield Figure("Step: the median run, and the range", ours, "; ".join(map(" ".join, spans.items())))
+    for system, label, limit in (("monarch", "Monarch + TorchFT", 3), ("torchrun", "plain DDP", None)):
+        share = ratio(medians.get("otptorch"), medians.get(system))
+        yield figure(f"Step, longer than under {label}", share and 100 * (share - 1), "%", at_most=limit)
+
+
+def large_state(sitting):
+    """512 MiB more state"""
+    results = {
+        system: sitting.measure("recovery", system, lone=sitting.size(kills, 1), ballast_mib=BALLAST_MIB)
+        for system, kills in (("otptorch", 5), ("monarch-tuned", 1))
+    }
+    no_copy = {"unit": "MiB", "at_most": BALLAST_MIB // 4}
+    yield compared("Survivors stall", results, "lone", "stall_steps", unit="steps", at_most=3)
+    yield compared("Survivors stall as the replacement joins", results, "lone", "heal_steps", unit="steps")
+    yield compared("Rise in a trainer's peak memory", results, "process_mib", **no_copy)
+    yield compared("Rise in the machine's peak memory", results, "machine_mib", **no_copy)
+    yield compared("Steps that diverged", results, "diverged", at_most=0)
+
+
+def demo(sitting):
+    """The TorchTitan demo"""
+    figures = sitting.measure("demo", None, kills=sitting.size(3, 1))
+    phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in figures.get("phases", {}).items())
+    yield figure("From a kill to computing again", figures.get("computing_s"), "s", at_most=1.5)
+    yield Figure("The seconds of its phases", phases or "none")
+    yield figure("From a kill to the replacement's first sync", figures.get("commit_s"), "s")
+
+
+def actors(sitting):
+    """Actors"""
+    results = {
+        system: sitting.measure("actors", system, restarts=sitting.size(restarts, 1))
+        for system, restarts in (("otptorch", 9), ("monarch", 3), ("ray", 3), ("floor", 9))
+    }
+    for name, key, unit, times in (
+        ("Call", "call_us", "µs", 5),
+        ("Call to 8 actors", "mesh8_us", "µs", 4),
+        ("64 MiB tensor argument", "tensor_gbs", "GB/s", 10),
+        ("Restart to first step", "restart_ms", "ms", 30),
+    ):
+        ours, *peers = (results[system].get(key) for system in ("otptorch", "monarch", "ray"))
+        leads = [ratio(ours, peer) if unit == "GB/s" else ratio(peer, ours) for peer in peers]
+        yield compared(name, results, key, unit=unit)
+        lead = None if None in leads else min(leads)
+        yield figure(f"{name}, faster than the better peer", lead, "x", at_least=times)
+
+
+def supervision(sitting):
+    """In-process supervision"""
+    counts = sitting.size([1000, 10_000, 100_000], [100, 300])
+    lines = sitting.run("supervision", restarts=sitting.size(2000, 50), children=counts)
+    results = {count: {} for count in (None, *counts)}
+    for line in lines:
+        whole = sum(value for key, value in line.items() if key.endswith("_us"))
+        results[line.get("children")][line["system"]] = line | {"whole_us": whole}
+    yield compared("Restart", results[None], "restart_us", unit="µs")
+    share = ratio(*(pick(results[None], system, "restart_us") for system in ("otptorch", "trio")))
+    yield figure("Restart, over bare Trio's", share, "x", at_most=3)
+    for count in counts:
+        yield compared(f"Start, restart and stop, each of {count:,}", results[count], "whole_us", unit="µs")
+    growth = ratio(*(pick(results[count], "otptorch", "whole_us") for count in (counts[-1], counts[0])))
+    yield figure(f"A child among {counts[-1]:,}, over one among {counts[0]:,}", growth, "x", at_most=2)
+
+
+def _as_printed(lines):
+    for line in lines:
+        (key, first), *rest = line.items()
+        words = (f"{k} {text(v) if isinstance(v, float) else json.dumps(v)}" for k, v in rest)
+        yield Figure(f"{key} {first}", ", ".join(words))
+
+
+def rounds(sitting):
+    """Healing between syncs"""
+    yield from _as_printed(sitting.run("rounds"))
+
+
+def journal(sitting):
+    """The journal and its views"""
+    yield from _as_printed(sitting.run("journal"))
+
+
+def scale(sitting):
+    """Scale"""
+    yield from _as_printed(sitting.run("scale"))
+
+
+ROWS = {
+    row.__name__.replace("_", "-"): row
+    for row in (kill_5s, kill_1s, no_faults, large_state, demo, actors, supervision, rounds, journal, scale)
+}
