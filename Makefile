@@ -29,6 +29,17 @@ test-rdma: install
 		$(BIN)/python -m pytest -p pytest_trio.plugin -p pytest_timeout -p no:cacheprovider --color=no \
 		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_lane.py tests/rdma/test_buffer.py
 
+# otptorch beside its peers. `make bench BENCH="actors kill-5s"` runs some rows; see benchmarks/README.md.
+.PHONY: bench
+bench: install build/peers/installed
+	$(BIN)/python -m compileall -q otptorch
+	$(BIN)/python -m benchmarks $(BENCH)
+
+build/peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
