@@ -4,6 +4,7 @@ import os
 import secrets
 import ssl
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting
 from otptorch.runtime.watched import AgentConnection
 
 _DIAL_SECONDS = 60.0
+_RENEW_SECONDS = 4.0
 _AMD_DRIVER = Path("/dev/kfd")
 
 
@@ -44,15 +46,18 @@ class Dialler:
 
     async def keep_lease(self, connection: AgentConnection) -> None:
         """After a cut, TCP may wait as long again before it resends. A new connection passes at once."""
-        while True:
-            await trio.sleep(connection.tick)
-            if connection.silence > 2 * connection.tick:
-                try:
-                    with trio.move_on_after(max(connection.tick, 1.0)):
-                        await trio.aclose_forcefully(await self._greet(renews=True))
-                        connection.renew()
-                except (OSError, trio.BrokenResourceError, TurnedAway):
-                    pass  # A firewall's refusal looks like the controller's end. The lease decides.
+
+        async def renew() -> None:
+            # A firewall's refusal looks like the controller's end, so only the lease decides that.
+            with suppress(OSError, trio.BrokenResourceError, TurnedAway), trio.move_on_after(_RENEW_SECONDS):
+                await trio.aclose_forcefully(await self._greet(renews=True))
+                connection.renew()
+
+        async with trio.open_nursery() as nursery:
+            while True:
+                await trio.sleep(connection.tick)
+                if connection.silence > 2 * connection.tick:
+                    nursery.start_soon(renew)
 
     async def _greet(self, *, renews: bool) -> trio.SSLStream[trio.SocketStream]:
         try:

@@ -260,7 +260,8 @@ class Connection(Generic[In, Out]):
 
             async def hold_lease() -> None:
                 nonlocal why
-                while self.lease is None or self.silence - self._excused < self.lease:
+                # Two ticks more: a cut may begin just before a ping, and end just after one.
+                while self.lease is None or self.silence - self._excused < self.lease + 2 * self.tick:
                     await trio.sleep(tick := self.tick)
                     self.silence += tick
                     if self.lease:

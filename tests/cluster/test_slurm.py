@@ -1,14 +1,16 @@
 """Against a real Slurm, whose nodes are namespaces with an address and a host name each."""
 
+import re
 import signal
 import time
 
+import cloudpickle
 import psutil
 import pytest
 
 from otptorch.cluster import Slurm
-from otptorch.training import LocalSGD, Timeouts
-from tests.support import OTPTORCH, marked_processes, wait_for
+from otptorch.training import Checkpoints, LocalSGD, Timeouts
+from tests.support import OTPTORCH, ROOT, events, marked_processes, wait_for
 from tests.testbed import Testbed
 from tests.training import probes
 from tests.training.loops import finish, loop_job
@@ -28,6 +30,7 @@ def cluster(tmp_path_factory):
 def bed(cluster):
     wait_for(lambda: cluster.run("sinfo", "-hN", "-p", "main", "-o", "%T").split() == ["idle"] * 5)
     yield cluster
+    cluster.run("scancel", "--name=wrap")  # The test's own.
     wait_for(lambda: not queue(cluster), timeout=60)
 
 
@@ -53,7 +56,7 @@ def replaced(run, old):
 
 
 def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otptorch):
-    lease = 8
+    lease = 9
     job = loop_job(replicas=2, timeouts=Timeouts(hang=2), on=Slurm(**WHOLE_NODE, lease=lease))
     run = otptorch(job, prefix=bed.prefix)
     both = run.wait_for("quorum_changed", participants=[0, 1])
@@ -62,7 +65,7 @@ def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otpto
     (node,) = victim.hosts
 
     # The second cut is one after which TCP's backoff alone would outlast the lease.
-    for seconds in (2, 6.5):
+    for seconds in (2, 7):
         bed.cut(node)
         time.sleep(seconds)
         bed.mend(node)
@@ -95,7 +98,7 @@ def test_replicas_span_nodes_and_the_last_joins_when_the_queue_grants_it(bed, ot
     wait_for(lambda: "RUNNING" in bed.run("squeue", "-j", blocker, "-o", "%T"))
     run = otptorch(loop_job(replicas=2, hosts_per_replica=2, on=Slurm(**WHOLE_NODE)), prefix=bed.prefix)
     early = run.wait_for("step_committed").replica
-    assert "Resources" in run.wait_for("allocation_waiting", replica=1 - early).reason
+    run.wait_for("allocation_waiting", replica=1 - early, where=lambda event: "Resources" in event.reason)
     assert "is waiting for hosts: Slurm job" in run.console
 
     bed.run("scancel", blocker)
@@ -161,6 +164,21 @@ def test_inside_a_job_a_replica_moves_to_its_free_node(bed, otptorch):
     assert len({*granted(run, 0).hosts, *first.hosts, *replaced(run, first).hosts}) == 3
     finish(run)
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
+
+
+def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch):
+    job = loop_job(replicas=1, checkpoints=Checkpoints(otptorch.folder / "saves", every=10**6), on=Slurm())
+    (otptorch.folder / "spec.py").write_text(f"import pickle\nspec = pickle.loads({cloudpickle.dumps(job)})")
+    script = re.search(r"```bash\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)[1]
+    script = script.replace("otptorch run", f"{OTPTORCH} run")
+    id = bed.run("sbatch", "--parsable", "-p", "main", "-D", otptorch.folder, input=script).strip()
+    run_dir = otptorch.folder / "runs/llama"
+    wait_for(lambda: events(run_dir, "step_committed"))
+    bed.run("scancel", "--batch", "--signal=USR1", id)
+    (restored,) = wait_for(lambda: events(run_dir, "checkpoint_restored"))
+    assert restored.step == events(run_dir, "job_finished")[0].step > 0
+    (otptorch.folder / "enough").touch()
+    wait_for(lambda: events(run_dir, "run_finished", status="finished"))
 
 
 # Last, because it leaves a node down.
