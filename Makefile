@@ -21,6 +21,11 @@ test-long: install
 test-slurm: install
 	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m slurm
 
+# The same against a real Kubernetes, which also needs cgroup v1.
+.PHONY: test-kubernetes
+test-kubernetes: install
+	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m kubernetes
+
 # The RDMA tests, on the kernel's Soft-RoCE driver in an emulated guest. .ci/rdma.sh installs what they need.
 .PHONY: test-rdma
 test-rdma: install
@@ -50,5 +55,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard cyext/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[titan,dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[titan,kubernetes,dev]"
 	touch $@

@@ -2,6 +2,7 @@
 
 from otptorch.cluster.allocator import AllocationError, Allocator, Request
 from otptorch.cluster.booking import Order
+from otptorch.cluster.kubernetes import Kubernetes
 from otptorch.cluster.local import Local
 from otptorch.cluster.remote import Cluster
 from otptorch.cluster.slurm import Slurm
@@ -11,6 +12,7 @@ __all__ = [
     "AllocationError",
     "Allocator",
     "Cluster",
+    "Kubernetes",
     "Local",
     "Order",
     "Request",

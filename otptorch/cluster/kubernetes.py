@@ -1,0 +1,285 @@
+"""Allocations on Kubernetes: a pod for each host."""
+
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import trio
+
+from otptorch.cluster import kubernetes_pod as pods
+from otptorch.cluster.allocator import AllocationError
+from otptorch.cluster.booking import Order
+from otptorch.cluster.kubernetes_api import Client, PodWatch, Refused, locate
+from otptorch.cluster.kubernetes_pod import JOB_LABEL, RUN_LABEL, Json
+from otptorch.cluster.remote import Cluster
+from otptorch.tree.checks import check_seconds
+from otptorch.tree.exits import SpecError
+from otptorch.tree.node import Shared
+
+_INSTALL = 'kr8s is not installed. In the checkout, run: pip install ".[kubernetes]"'
+_FORMS = {
+    "image": (r"\S+", "an image that has otptorch, as in image='registry.example/train:1'"),
+    "namespace": (r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "a name of lower-case letters, digits and '-'"),
+    "gpu_resource": (r"[^/\s]+/[^/\s]+", "'nvidia.com/gpu' or 'amd.com/gpu'"),
+    "memory": (r"\d+(\.\d+)?([KMGT]i|[kMGT])", "a size with a unit, such as '512Gi'"),
+}
+_PULL_SECONDS = 15  # The kubelet's second try at an image comes after 10 s.
+_QUOTA_SECONDS = 3  # A quota learns a moment late that a pod has gone.
+_EVENTS_SECONDS = 10
+_CLEANUP_SECONDS = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kubernetes(Cluster):
+    """Each host is a pod of `image`, on a node that the allocation's other pods do not share.
+
+    `context` and `namespace` default to kubectl's, or in a pod to its own. `cpus` and `memory` are for each
+    pod. `template` is part of a pod's manifest, in which a container without a name is the agent's.
+    Allocations of several pods are placed in turn. After `placement_timeout`, one makes way for the next.
+    """
+
+    image: str
+    namespace: str | None = None
+    context: str | None = None
+    gpu_resource: str = "nvidia.com/gpu"
+    cpus: float | None = None
+    memory: str | None = None
+    template: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    placement_timeout: float = 300.0
+    python: str = "python3"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if importlib.util.find_spec("kr8s") is None:
+            raise SpecError(f"Kubernetes: {_INSTALL}")
+        for name, (form, cure) in _FORMS.items():
+            value = getattr(self, name)
+            if value is None and name in ("namespace", "memory"):
+                continue
+            if not (isinstance(value, str) and re.fullmatch(form, value)):
+                raise SpecError(f"Kubernetes: {name} is {value!r}. Use {cure}.")
+        if self.cpus is not None and not (type(self.cpus) in (int, float) and 0 < self.cpus < math.inf):
+            raise SpecError(f"Kubernetes: cpus is {self.cpus!r}. Use a number of cores, more than 0.")
+        check_seconds("Kubernetes", "placement_timeout", self.placement_timeout)
+        self.check_text("context")
+        context, namespace = locate(self.context, self.namespace)
+        object.__setattr__(self, "context", context)
+        object.__setattr__(self, "namespace", namespace)
+        object.__setattr__(self, "template", pods.check_template(self.template))
+
+    def manifests(self, order: Order) -> list[Json]:
+        """The pods that `order` gets."""
+        gpus = self.procs if self.gpus is None else self.gpus
+        job = pods.Job(
+            tag=order.tag,
+            name=order.name,
+            image=self.image,
+            argv=order.agent_argv(pods.CREDENTIALS_PATH),
+            gpus={self.gpu_resource: gpus} if gpus else {},
+            cpus=self.cpus,
+            memory=self.memory,
+            exclude=order.exclude,
+            owners=self._owners(),
+        )
+        return [pods.manifest(dict(self.template), job, number) for number in range(self.hosts)]
+
+    def _owners(self) -> list[Json]:
+        """The controller's own pod. Kubernetes would at once collect a pod whose owner is elsewhere."""
+        name, uid, namespace = (os.environ.get(f"OTPTORCH_POD_{key}") for key in ("NAME", "UID", "NAMESPACE"))
+        return (
+            pods.owner(name, uid)
+            if name and uid and (self.context, self.namespace) == (None, namespace)
+            else []
+        )
+
+    async def hold(self, order: Order) -> str:
+        place = order.shared.service(_Places).find(self.context, str(self.namespace), order.tag)
+        await place.open()
+        job = _Pods(place, order, self.manifests(order))
+        with place.watch.expecting(job.names):
+            try:
+                # Two jobs that each got half of their nodes would wait for each other for ever.
+                async with place.turn(order) if self.hosts > 1 else nullcontext():
+                    await job.submit()
+                    ending = await job.place(self.placement_timeout)
+                return ending or await job.follow()
+            finally:
+                place.remove(order)
+
+    def scope(self) -> dict[str, str]:
+        return {"context": self.context or "", "namespace": str(self.namespace)}
+
+    @classmethod
+    async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
+        if importlib.util.find_spec("kr8s") is None:
+            raise AllocationError(_INSTALL)
+        with trio.move_on_after(_CLEANUP_SECONDS):
+            return await Client(scope["context"] or None, scope["namespace"]).remove_pods(
+                f"{RUN_LABEL}={tag}"
+            )
+        raise AllocationError(f"the API server gave no answer in {_CLEANUP_SECONDS} s")
+
+
+class _Place:
+    """What a run's jobs in one namespace share."""
+
+    def __init__(self, client: Client, tag: str, shared: Shared) -> None:
+        self.client = client
+        self._selector = f"{RUN_LABEL}={tag}"
+        self.watch = PodWatch(client, self._selector)
+        self._shared = shared
+        self._is_open = False
+        self._turn = trio.Lock()
+        self._leaving = 0
+        self._last_left = -math.inf
+
+    async def open(self) -> None:
+        if not self._is_open:
+            # Make no pod without the rights to see it and to remove it.
+            await self.client.delete_pods(self._selector, dryRun=["All"])
+            await self.client.call("GET", "pods", params={"labelSelector": self._selector})
+        if not self._is_open:
+            self._is_open = True
+            self._shared.spawn(self.watch.run)
+
+    def turn(self, order: Order) -> trio.Lock:
+        if self._turn.locked():
+            order.waiting("an earlier allocation of this run is still short of nodes")
+        return self._turn
+
+    @property
+    def is_turn_wanted(self) -> bool:
+        return self._turn.statistics().tasks_waiting > 0
+
+    def calm_since(self, began: float) -> float:
+        """Seconds since then, or since a pod that was given back last held on to its node and its quota."""
+        return 0.0 if self._leaving else trio.current_time() - max(began, self._last_left)
+
+    async def create_pod(self, manifest: Json, order: Order) -> Json:
+        began = trio.current_time()
+        while True:
+            try:
+                pod = await self.client.create("pods", manifest, order.waiting)
+                return pod or await self.client.call("GET", f"pods/{manifest['metadata']['name']}")
+            except Refused as error:
+                # The pods that this one replaces count against a quota until they are gone.
+                if "exceeded quota" not in str(error) or self.calm_since(began) > _QUOTA_SECONDS:
+                    raise
+                order.waiting(str(error))
+            await trio.sleep(1)
+
+    def remove(self, order: Order) -> None:
+        """In the background. The job's end must be known first, or the SIGTERMs would pass for preemption."""
+        self._leaving += 1
+        self._shared.spawn(self._remove, f"{JOB_LABEL}={order.name}")
+
+    async def _remove(self, selector: str) -> None:
+        # What this cannot remove is reaped at the end of the run.
+        with trio.move_on_after(_CLEANUP_SECONDS, shield=True), suppress(AllocationError):
+            await self.client.remove_pods(selector)
+        self._leaving -= 1
+        self._last_left = trio.current_time()
+
+
+class _Places:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._places: dict[object, _Place] = {}
+
+    def find(self, context: str | None, namespace: str, tag: str) -> _Place:
+        if (key := (context, namespace)) not in self._places:
+            self._places[key] = _Place(Client(context, namespace), tag, self._shared)
+        return self._places[key]
+
+
+class _Pods:
+    """The pods of one order."""
+
+    def __init__(self, place: _Place, order: Order, manifests: list[Json]) -> None:
+        self.names = [manifest["metadata"]["name"] for manifest in manifests]
+        self._place = place
+        self._order = order
+        self._manifests = manifests
+        self._has_started = self._is_preempted = False
+        self._failing_since = math.inf
+        self._warning, self._next_warning = "", trio.current_time() + _EVENTS_SECONDS
+
+    async def submit(self) -> None:
+        for manifest in self._manifests:
+            pod = await self._place.create_pod(manifest, self._order)
+            self._place.watch.created(pod)
+            if manifest is self._manifests[0]:  # The Secret is born with an owner, so it is never left over.
+                secret = pods.secret(pod, self._order.credentials)
+                await self._place.client.create("secrets", secret, self._order.waiting)
+
+    async def place(self, patience: float) -> str:
+        """Wait until each pod has a node. Returns why not, if that is not to be."""
+        began = trio.current_time()
+        while any(isinstance(state, pods.Unplaced) for state in self._states()):
+            is_in_the_way = len(self.names) > 1 and self._place.is_turn_wanted
+            if is_in_the_way and self._place.calm_since(began) > patience:
+                self._order.preempted()  # So it is asked for again, at no cost.
+                return "it made way for another allocation of this run"
+            if ending := await self._look():
+                return ending
+        return ""
+
+    async def follow(self) -> str:
+        """Returns how the first pod to end did so."""
+        while not (ending := await self._look()):
+            pass
+        return ending
+
+    def _pods(self) -> list[Json]:
+        return [self._place.watch[name] for name in self.names]
+
+    def _states(self) -> list[pods.State]:
+        return [pods.state_of(pod) for pod in self._pods()]
+
+    async def _look(self) -> str:
+        """Report on the pods. Unless one has ended, wait for something to change."""
+        changed, states = self._place.watch.changed, self._states()
+        if not self._is_preempted and any(map(pods.is_preempted, self._pods())):
+            self._is_preempted = True
+            self._order.preempted()
+        if endings := [state.words for state in states if isinstance(state, pods.Ended)]:
+            return endings[0]
+        if not self._has_started:
+            await self._report_start(self._pods(), states)
+        with trio.move_on_after(math.inf if self._has_started else 1):
+            await changed.wait()
+        return ""
+
+    async def _report_start(self, current: list[Json], states: list[pods.State]) -> None:
+        now = trio.current_time()
+        failing = [state for state in states if isinstance(state, pods.Failing)]
+        self._failing_since = min(self._failing_since, now) if failing else math.inf
+        unplaced = [state.words for state in states if isinstance(state, pods.Unplaced)]
+        starting = [
+            (pod, state)
+            for pod, state in zip(current, states, strict=True)
+            if isinstance(state, pods.Starting)
+        ]
+        if failing:
+            if failing[0].hopeless or now > self._failing_since + _PULL_SECONDS:
+                raise AllocationError(failing[0].words)
+            reason = failing[0].words
+        elif unplaced:
+            reason = unplaced[0]
+        elif starting:
+            pod, state = starting[0]
+            if now > self._next_warning:
+                self._warning = await self._place.client.last_warning(pod)
+                self._next_warning = now + _EVENTS_SECONDS
+            reason = self._warning or state.words
+        else:
+            self._has_started = True
+            self._order.started()
+            return
+        if reason:
+            self._order.waiting(reason)

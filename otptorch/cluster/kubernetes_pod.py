@@ -1,0 +1,255 @@
+"""A host's pod as plain data: its manifest, and what its status means."""
+
+import base64
+import copy
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from otptorch.tree.exits import SpecError
+
+Json = dict[str, Any]
+
+RUN_LABEL, JOB_LABEL = "otptorch/run", "otptorch/job"
+CREDENTIALS_PATH = "/run/otptorch/credentials"
+AGENT = "agent"
+
+_NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+# These two mean that the node is gone, which is a failure. If it is not, the agent reports its SIGTERM.
+_NOT_PREEMPTIONS = ("DeletionByTaintManager", "DeletionByPodGC")
+_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
+_DOUBTFUL = (
+    *("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable"),
+    *("CreateContainerConfigError", "CreateContainerError", "RunContainerError"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What the pods of one allocation have in common, besides the template."""
+
+    tag: str
+    name: str
+    image: str
+    argv: Sequence[str]
+    gpus: Mapping[str, int]
+    cpus: float | None
+    memory: str | None
+    exclude: Collection[str]
+    owners: list[Json]
+
+
+# It touches every part of a template that a real one may.
+_SAMPLE = Job(
+    tag="a", name="a", image="a", argv=[], gpus={"a": 1}, cpus=1, memory="1", exclude=["a"], owners=[]
+)
+
+
+def check_template(template: object) -> Json:
+    """A copy that has the agent's container first."""
+    try:
+        pod: Json = json.loads(json.dumps(template))
+        unknown = pod.keys() - {"apiVersion", "kind", "metadata", "spec"}
+        spec = pod.setdefault("spec", {})
+        containers = spec.get("containers", [])
+        ours = [each for each in containers if each.get("name", AGENT) == AGENT]
+        spec["containers"] = [*(ours or [{}]), *(each for each in containers if each not in ours)]
+        taken = [
+            *(pod.get("metadata", {}).keys() & {"name", "generateName", "namespace"}),
+            *(spec.keys() & {"restartPolicy"}),
+            *(spec["containers"][0].keys() & {"command", "args"}),
+        ]
+        manifest(pod, _SAMPLE, 0)
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
+        unknown, taken, ours = {str(error)}, [], []
+    if unknown or len(ours) > 1:
+        raise SpecError(
+            f"Kubernetes: template is not part of a pod ({', '.join(sorted(unknown)) or 'two agents'}). Use "
+            "dicts and lists, as in {'spec': {'nodeSelector': {...}, 'containers': [{'env': [...]}]}}."
+        )
+    if taken:
+        raise SpecError(
+            f"Kubernetes: template sets {', '.join(sorted(taken))}, which otptorch must choose. Leave it out."
+        )
+    return pod
+
+
+def manifest(template: Json, job: Job, number: int) -> Json:
+    """The pod: our defaults, under the template, under what an agent cannot do without."""
+    own = template["spec"]["containers"][0]
+    defaults = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        # A process 1 cannot be killed from inside its container.
+        "shareProcessNamespace": not template["spec"].get("hostPID"),
+        "terminationGracePeriodSeconds": 150,  # A training job's drain may take 120.
+    }
+    volumes: list[Json] = [
+        {"name": "otptorch-credentials", "secret": {"secretName": job.name, "defaultMode": 0o444}}
+    ]
+    mounts = [{"name": "otptorch-credentials", "mountPath": CREDENTIALS_PATH.rpartition("/")[0]}]
+    # The default of 64 MiB is too small for NCCL. This one is bounded by the pod's memory.
+    if not any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in own.get("volumeMounts", [])):
+        volumes.append({"name": "otptorch-shm", "emptyDir": {"medium": "Memory"}})
+        mounts.append({"name": "otptorch-shm", "mountPath": "/dev/shm"})
+    limits: Json = {**job.gpus, **({"memory": job.memory} if job.memory else {})}
+    cpu = {"cpu": str(job.cpus)} if job.cpus else {}  # Not a limit, which would throttle the ranks.
+    agent = {
+        "name": AGENT,
+        "image": job.image,
+        "resources": {"limits": limits, "requests": limits | cpu},
+        "command": [word.replace("$", "$$") for word in job.argv],  # The kubelet expands $(NAME).
+        "env": [{"name": "OTPTORCH_HOST", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    apart = {"labelSelector": {"matchLabels": {JOB_LABEL: job.name}}, "topologyKey": "kubernetes.io/hostname"}
+    required = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": f"{job.name}-{number}",
+            "labels": {RUN_LABEL: job.tag, JOB_LABEL: job.name},
+            "ownerReferences": job.owners,
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "volumes": volumes,
+            "tolerations": [{"key": kind, "operator": "Exists", "effect": "NoSchedule"} for kind in job.gpus],
+            "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        },
+    }
+    pod: Json = _merge(_merge({"spec": defaults}, copy.deepcopy(template)), required)
+    pod["spec"]["containers"][0] = _merge(pod["spec"]["containers"][0], agent)
+    _keep_off(pod["spec"]["affinity"], sorted(filter(_NODE_NAME.fullmatch, job.exclude)))
+    return pod
+
+
+def _keep_off(affinity: Json, nodes: list[str]) -> None:
+    if not nodes:
+        return
+    rule = affinity.setdefault("nodeAffinity", {}).setdefault(
+        "requiredDuringSchedulingIgnoredDuringExecution", {"nodeSelectorTerms": [{}]}
+    )
+    for term in rule["nodeSelectorTerms"]:  # Any one term admits a node, so each needs all the names.
+        term.setdefault("matchFields", []).extend(
+            {"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes
+        )
+
+
+def _merge(under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {
+            key: _merge(under[key], value) if key in under else value for key, value in over.items()
+        }
+    if isinstance(under, list) and isinstance(over, list):
+        return under + over
+    if isinstance(under, dict | list) or isinstance(over, dict | list):
+        raise TypeError(f"{under!r} is of the wrong kind")
+    return over
+
+
+def owner(name: str, uid: str) -> list[Json]:
+    return [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid, "controller": True}]
+
+
+def secret(pod: Json, credentials: bytes) -> Json:
+    """The credentials of this pod's job. Kubernetes deletes them when the pod goes."""
+    metadata = pod["metadata"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {
+            "name": metadata["labels"][JOB_LABEL],
+            "labels": {label: metadata["labels"][label] for label in (RUN_LABEL, JOB_LABEL)},
+            "ownerReferences": owner(metadata["name"], metadata["uid"]),
+        },
+        "immutable": True,
+        "data": {CREDENTIALS_PATH.rpartition("/")[2]: base64.b64encode(credentials).decode()},
+    }
+
+
+@dataclass(frozen=True)
+class Unplaced:
+    words: str
+
+
+@dataclass(frozen=True)
+class Starting:
+    words: str
+
+
+@dataclass(frozen=True)
+class Failing:
+    """A container cannot be made. The kubelet tries again, which may help unless it is `hopeless`."""
+
+    words: str
+    hopeless: bool
+
+
+@dataclass(frozen=True)
+class Running:
+    pass
+
+
+@dataclass(frozen=True)
+class Ended:
+    words: str
+
+
+State = Unplaced | Starting | Failing | Running | Ended
+
+
+def is_preempted(pod: Json) -> bool:
+    """An evicted pod can end as Succeeded, so its phase does not tell."""
+    disruption = _disruption(pod)
+    return bool(disruption) and disruption.get("reason") not in _NOT_PREEMPTIONS
+
+
+def state_of(pod: Json) -> State:
+    status, node = pod.get("status", {}), pod["spec"].get("nodeName")
+    where = f"pod {pod['metadata']['name']}" + (f" on {node}" if node else "")
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    agent: Json = next((each["state"] for each in containers if each["name"] == AGENT), {})
+    if agent.get("terminated", {}).get("reason") == "StartError":
+        return Failing(f"{where}: {_words(agent['terminated'])}. Check python=", hopeless=True)
+    # A node that has lost only the API server trains on, so while the agent runs, its lease decides.
+    leaving = pod["metadata"].get("deletionTimestamp") and "running" not in agent
+    if pod.get("gone") or leaving or "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
+        return Ended(f"{where} {_ending(pod, containers)}")
+    if "running" in agent:
+        return Running()
+    if not node:
+        return Unplaced(_words(_condition(pod, "PodScheduled")))
+    waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]
+    for wait in waits:
+        if wait.get("reason") in (*_HOPELESS, *_DOUBTFUL):
+            return Failing(f"{where}: {_words(wait)}", wait["reason"] in _HOPELESS)
+    return Starting(_words(waits[0]) if waits else "")
+
+
+def _ending(pod: Json, containers: list[Json]) -> str:
+    if cause := _words(_disruption(pod)) or _words(pod.get("status", {})):
+        return f"ended: {cause}"
+    if pod.get("gone") or pod["metadata"].get("deletionTimestamp"):
+        return "was deleted"
+    for container in containers:
+        end = container["state"].get("terminated")
+        if end and (end["exitCode"] or container["name"] == AGENT):
+            return f"ended: {container['name']} exited with {end['exitCode']}: {_words(end)}"
+    return "ended"
+
+
+def _disruption(pod: Json) -> Json:
+    condition = _condition(pod, "DisruptionTarget")
+    return condition if condition.get("status") == "True" else {}
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((each for each in pod.get("status", {}).get("conditions", []) if each["type"] == kind), {})
+
+
+def _words(status: Mapping[str, Any]) -> str:
+    return ": ".join(status[key].strip() for key in ("reason", "message") if status.get(key))

@@ -1,0 +1,94 @@
+# The controller as a Job that is restarted and resumes, with only the rights that it needs.
+# Set the image, the spec and the volume, then: kubectl apply --namespace NAME -f controller.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: otptorch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: otptorch
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, list, watch, deletecollection]
+  # It reads no Secret. Those that it makes belong to a pod, and go with it.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  # To say why a pod does not start.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: otptorch
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: otptorch
+subjects:
+  - kind: ServiceAccount
+    name: otptorch
+---
+# The run folder and the checkpoints. The trainers' pods mount it too.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: otptorch
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 2Ti
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: otptorch
+spec:
+  backoffLimit: 10
+  # One controller at a time holds the run folder.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # It gave up, or the spec is wrong. Another try would end the same way.
+      - action: FailJob
+        onExitCodes:
+          containerName: controller
+          operator: In
+          values: [1, 2]
+  template:
+    spec:
+      serviceAccountName: otptorch
+      restartPolicy: Never
+      # SIGTERM drains the job, which may take 120 s.
+      terminationGracePeriodSeconds: 180
+      containers:
+        - name: controller
+          image: registry.example/otptorch:latest
+          command: [otptorch, run, /data/llama3_8b_kubernetes.py, --run-dir, /data/run]
+          workingDir: /data
+          env:
+            # With these, Kubernetes deletes the trainers' pods when this pod is deleted.
+            - name: OTPTORCH_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: OTPTORCH_POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: OTPTORCH_POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+          volumeMounts:
+            - name: data
+              mountPath: /data
+      volumes:
+        - name: data
+          persistentVolumeClaim:
+            claimName: otptorch
