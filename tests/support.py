@@ -106,7 +106,7 @@ class Controller:
             assert not ended, f"the controller ended without {name} {fields}:\n{self.console}"
             return None
 
-        return wait_for(look)
+        return wait_for(look, PATIENCE)
 
     def pid(self, replica=None, rank=0):
         """The newest process of that rank."""

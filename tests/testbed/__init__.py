@@ -18,6 +18,7 @@ PROGRAMS = {
     "slurm": ["slurmctld", "slurmd", "sbatch", "munged"],
     "k8s": ["kubelet", "kubectl", "etcd", "containerd", "runc", "busybox", "openssl"],
 }
+PROGRAMS["sky"] = [*PROGRAMS["slurm"], "sshd", "rsync", str(ROOT / ".vendor/sky/skyvenv/bin/sky")]
 
 
 def needs(*missing):
@@ -28,7 +29,7 @@ def needs(*missing):
 
 
 class Testbed:
-    """A cluster that is up inside the `with` block. `kind` is "slurm" or "k8s"; `env` is for its script."""
+    """A cluster that is up inside the `with` block. `kind` is a key of PROGRAMS; `env` is for its script."""
 
     __test__ = False
 
