@@ -26,6 +26,12 @@ test-slurm: install
 test-kubernetes: install
 	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m kubernetes
 
+# Against a real SkyPilot on that Slurm. It also needs Debian's openssh-server and rsync, and micromamba.
+.PHONY: test-skypilot
+test-skypilot: install
+	PYTHON=$(PYTHON) tests/testbed/sky-prepare.sh
+	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m skypilot
+
 # The RDMA tests, on the kernel's Soft-RoCE driver in an emulated guest. .ci/rdma.sh installs what they need.
 .PHONY: test-rdma
 test-rdma: install

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
-from otptorch.cluster import Allocator, Kubernetes, Local, Slurm
+from otptorch.cluster import Allocator, Kubernetes, Local, SkyPilot, Slurm
 from otptorch.tree.checks import check_choice
 from otptorch.tree.exits import SpecError
 
@@ -20,6 +20,7 @@ ALLOCATORS: dict[str, type[Allocator]] = {
     "local": Local,
     "slurm": Slurm,
     "kubernetes": Kubernetes,
+    "skypilot": SkyPilot,
 }
 
 

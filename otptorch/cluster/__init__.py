@@ -5,6 +5,7 @@ from otptorch.cluster.booking import Order
 from otptorch.cluster.kubernetes import Kubernetes
 from otptorch.cluster.local import Local
 from otptorch.cluster.remote import Cluster
+from otptorch.cluster.skypilot import SkyPilot
 from otptorch.cluster.slurm import Slurm
 from otptorch.runtime.mirror import shipped
 
@@ -16,6 +17,7 @@ __all__ = [
     "Local",
     "Order",
     "Request",
+    "SkyPilot",
     "Slurm",
     "shipped",
 ]

@@ -1,0 +1,205 @@
+"""Hosts from SkyPilot: a cluster for each allocation, whose one job runs the agents."""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.cluster.booking import Order
+from otptorch.cluster.remote import Cluster
+from otptorch.cluster.skypilot_client import Bridge, Bridges
+from otptorch.tree.checks import check_count
+from otptorch.tree.exceptions import unwrapped
+from otptorch.tree.exits import SpecError
+
+_CREDENTIALS = "~/.otptorch/credentials"
+# An upload to a remote API server loses the file's mode.
+_MAKE_PRIVATE = f"chmod 600 {_CREDENTIALS}"
+# What `task` may not set, and the setting to use in its place.
+_TASK_FIELDS = {"num_nodes": "hosts", "setup": "setup", "file_mounts": "file_mounts", "run": "setup"}
+_RESOURCE_FIELDS = {
+    "infra": "infra",
+    "accelerators": "accelerators",
+    "cpus": "cpus",
+    "memory": "memory",
+    "use_spot": "spot",
+    "image_id": "image",
+    "autostop": "idle_minutes",
+}
+_CLEAN_UP_SECONDS = 300.0
+
+
+def cluster_name(order: Order) -> str:
+    """A cloud may keep only the first 16 characters, and clusters with one name there share machines."""
+    return f"c{hashlib.sha256(order.name.encode()).hexdigest()[:8]}-{order.name}"
+
+
+def _section(task: dict[str, Any], *path: str) -> dict[str, Any]:
+    for depth, key in enumerate(path, 1):
+        if not isinstance(task := task.setdefault(key, {}), dict):
+            raise SpecError(f"SkyPilot: {'.'.join(path[:depth])} in task is {task!r}. Use a mapping.")
+    return task
+
+
+def _plain(name: str, value: object) -> dict[str, Any]:
+    """A copy that is nothing but JSON."""
+    if isinstance(value, Mapping):
+        with suppress(TypeError, ValueError, RecursionError):
+            return dict(json.loads(json.dumps(dict(value), default=os.fspath)))
+    raise SpecError(f"SkyPilot: {name} must be a mapping of text, numbers, lists and mappings, as in YAML.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkyPilot(Cluster):
+    """The settings are those of a SkyPilot task, and `task` holds any others of its fields.
+
+    accelerators  a kind, such as "H100", of which each host gets `gpus`; or a kind and a count, "H100:8".
+    idle_minutes  after its agents end, until a cluster takes itself down. None, for a cloud that cannot.
+    sky_python    the interpreter that has SkyPilot. By default the one beside `sky` on PATH.
+    """
+
+    infra: str | None = None
+    accelerators: str | None = None
+    cpus: int | str | None = None
+    memory: int | str | None = None
+    spot: bool = False
+    image: str | None = None
+    setup: str | None = None
+    file_mounts: Mapping[str, Any] = field(default_factory=dict)
+    # It may hold secrets.
+    task: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    idle_minutes: int | None = 2
+    sky_python: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_text("infra", "accelerators", "image", "sky_python")
+        for name in ("cpus", "memory"):
+            if isinstance(getattr(self, name), str | None):
+                self.check_text(name)
+            else:
+                check_count("SkyPilot", name, getattr(self, name), least=1)
+        if self.idle_minutes is not None:
+            check_count("SkyPilot", "idle_minutes", self.idle_minutes, least=1)
+        if not isinstance(self.spot, bool):
+            raise SpecError(f"SkyPilot: spot is {self.spot!r}. Use True or False.")
+        if not isinstance(self.setup, str | None):
+            raise SpecError(f"SkyPilot: setup is {self.setup!r}. Use one string of shell commands.")
+        if self.gpus and not self.accelerators:
+            raise SpecError("SkyPilot: gpus needs their kind. Add one, such as accelerators='H100'.")
+        if self.accelerators and self.gpus is not None and (":" in self.accelerators or not self.gpus):
+            raise SpecError(f"SkyPilot: gpus conflicts with {self.accelerators!r}. Leave one of them out.")
+        for name in ("file_mounts", "task"):
+            object.__setattr__(self, name, _plain(name, getattr(self, name)))
+        task = _plain("task", self.task)
+        _section(task, "config", "slurm", "sbatch_options")
+        _section(task, "envs")
+        for given, ours in ((task, _TASK_FIELDS), (_section(task, "resources"), _RESOURCE_FIELDS)):
+            for key in given.keys() & ours:
+                raise SpecError(f"SkyPilot: otptorch sets {key} itself. Leave it out, and use {ours[key]}=.")
+
+    def task_for(self, order: Order) -> dict[str, Any]:
+        """The task, as its YAML would read. The bridge adds the mount of the credentials."""
+        task = _plain("task", self.task)
+        accelerators = self.accelerators
+        if accelerators and ":" not in accelerators:
+            accelerators += f":{self.gpus or self.procs or 1}"
+        resources = {
+            "infra": self.infra,
+            "accelerators": accelerators,
+            "cpus": self.cpus,
+            "memory": self.memory,
+            "use_spot": self.spot,
+            "image_id": self.image,
+            # By default, a user's forgotten ssh session would keep it up.
+            "autostop": self.idle_minutes
+            and {"idle_minutes": self.idle_minutes, "down": True, "wait_for": "jobs"},
+        }
+        _section(task, "resources").update({key: value for key, value in resources.items() if value})
+        # Elsewhere a host's name is made for its cluster, and means nothing to the next launch.
+        if order.exclude and (self.infra or "").lower().partition("/")[0] == "slurm":
+            options = _section(task, "config", "slurm", "sbatch_options")
+            options["exclude"] = ",".join(
+                map(str, filter(None, [options.get("exclude"), *sorted(order.exclude)]))
+            )
+        if self.setup:
+            task["setup"] = f"{_MAKE_PRIVATE}\n{self.setup}"
+        ours = {"num_nodes": self.hosts, "file_mounts": dict(self.file_mounts), "run": self._run(order)}
+        return {"name": "otptorch"} | task | ours
+
+    def _run(self, order: Order) -> str:
+        python, *arguments = order.agent_argv("-")
+        home = "~/" if python.startswith("~/") else ""
+        agent = home + shlex.join([python.removeprefix(home), *arguments])
+        # SkyPilot silences its own warnings with this, and would silence the user's too.
+        unset = [] if "PYTHONWARNINGS" in self.task.get("envs", ()) else ["unset PYTHONWARNINGS"]
+        return "\n".join([_MAKE_PRIVATE, *unset, f"exec {agent} <{_CREDENTIALS}"])
+
+    async def hold(self, order: Order) -> str:
+        order.id = cluster_name(order)
+        bridges, python = order.shared.service(Bridges), self._find_sky_python()
+        with bridges.using(python) as bridge:
+            try:
+                return await self._watch(bridge, order)
+            finally:
+                # If this fails, the reaping at the end of the run tries again, and reports it.
+                with trio.move_on_after(_CLEAN_UP_SECONDS) as scope, suppress(AllocationError):
+                    scope.shield = True
+                    with bridges.using(python) as alive:
+                        await alive.remove(order.id)
+
+    async def _watch(self, bridge: Bridge, order: Order) -> str:
+        has_started = False
+        secret = {_CREDENTIALS: order.credentials.decode()}
+        with bridge.asking("launch", name=order.id, task=self.task_for(order), secret_files=secret) as hear:
+            while True:
+                match await hear():
+                    case "waiting", reason:
+                        order.waiting(f"SkyPilot cluster {order.id}: {reason}")
+                    case "started", _:
+                        has_started = True
+                        order.started()
+                    case "died", _ if has_started:  # The cluster is no worse for it, and has its leases.
+                        await trio.sleep_forever()
+                    case "lost" | "ended" as kind, words:
+                        if kind == "lost" and self.spot:
+                            order.preempted()
+                        return f"SkyPilot cluster {order.id} {words}"
+                    case _, words:
+                        raise AllocationError(words)
+
+    def _find_sky_python(self) -> str:
+        if self.sky_python:
+            if found := shutil.which(Path(self.sky_python).expanduser()):
+                return str(Path(found).absolute())  # A virtual environment's is a link, not to be followed.
+            raise SpecError(f"SkyPilot: there is no {self.sky_python} to run. Check sky_python.")
+        if sky := shutil.which("sky"):
+            return str(Path(sky).resolve().with_name("python3"))
+        raise SpecError(
+            "SkyPilot: there is no `sky` on PATH. Install SkyPilot in an environment of its own, "
+            "and set sky_python= to its interpreter."
+        )
+
+    def scope(self) -> dict[str, str]:
+        return {"sky_python": self._find_sky_python()}
+
+    @classmethod
+    async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
+        bridge = Bridge(scope["sky_python"])
+        with unwrapped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(bridge.serve)
+                try:
+                    count = await bridge.remove(f"*-{tag}-*")
+                finally:
+                    bridge.close()
+        return count

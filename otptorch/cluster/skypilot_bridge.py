@@ -1,0 +1,282 @@
+"""Calls SkyPilot's SDK for a controller. It runs in SkyPilot's own Python, which has no otptorch.
+
+Each line in is JSON, `[number, verb, arguments]`, and each line out is `[number, kind, words]`.
+
+launch   answers `waiting` any number of times, then `started`, and at last one of `refused`,
+         `ended` (its job is over) or `lost` (the cluster is).
+remove   answers `removed` with a count, or `refused`.
+
+When its input ends, the controller is gone. It then removes all that it launched, and exits.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import sky  # type: ignore[import-not-found]
+
+_POLL_SECONDS = 2.0
+# A look at a job starts a Python on its host, and on Slurm spends one of the job's 40,000 steps.
+_SLOWEST_POLL_SECONDS = {"PENDING": 15.0, "RUNNING": 300.0}
+_RETRY_SECONDS = 30.0
+_REMOVE_TRIES = 3
+_CLEAN_UP_SECONDS = 300.0
+_WORDS_LIMIT = 1500
+
+
+class Released(BaseException):
+    """The cluster is wanted no more."""
+
+
+class Outcome(BaseException):
+    """The kind and the words of a launch's last answer."""
+
+
+def in_thread(call: Callable[[], Any]) -> Future[Any]:
+    """The SDK's calls cannot be interrupted, and an executor's threads would hold up the exit."""
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future: Future[Any] = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def plain(words: object) -> str:
+    text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(words))
+    return " ".join(text.split())[:_WORDS_LIMIT] or (repr(words) if isinstance(words, Exception) else "")
+
+
+class Launch:
+    """One cluster, from its request until it is released."""
+
+    def __init__(self, name: str, say: Callable[[str, object], None]) -> None:
+        self.name = name
+        self.say = say
+        self.is_provisioning = False
+        self._released: Future[None] = Future()
+        self._submitting = threading.Lock()
+
+    def release(self) -> None:
+        """From its return, the server knows of every request that this launch will ever make for hosts."""
+        with self._submitting:
+            if not self._released.done():
+                self._released.set_result(None)
+
+    def run(self, task: dict[str, Any], secret_files: dict[str, str]) -> None:
+        try:
+            while (job := self._try(task, secret_files)) is None:
+                self._sleep(_RETRY_SECONDS)
+            self._watch(job)
+        except Outcome as outcome:
+            self.say(*outcome.args)
+        except Released:
+            pass
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        future = in_thread(call)
+        wait([future, self._released], return_when=FIRST_COMPLETED)
+        self._sleep(0)
+        return future.result()
+
+    def _sleep(self, seconds: float) -> None:
+        if wait([self._released], seconds).done:
+            raise Released
+
+    def _submit(self, task: dict[str, Any], secret_files: dict[str, str]) -> Any:
+        task = json.loads(json.dumps(task))  # SkyPilot's parser consumes it.
+        with self._submitting:
+            self._sleep(0)
+            # It outlasts a bridge that is killed, or the launch would fail before it had set the autostop.
+            folder = tempfile.mkdtemp(prefix=f"{self.name}.")
+            for number, (target, text) in enumerate(secret_files.items()):
+                file = Path(folder, str(number))
+                file.touch(0o600)
+                file.write_text(text)
+                task["file_mounts"][target] = str(file)
+            # Not retry_until_up, with which the server would go on trying for a controller that has died.
+            return sky.launch(sky.Task.from_yaml_config(task), cluster_name=self.name)
+
+    def _try(self, task: dict[str, Any], secret_files: dict[str, str]) -> int | None:
+        """Returns the job's number, or None if there is no capacity now."""
+        request = self._submit(task, secret_files)
+        self.is_provisioning = True
+        try:
+            job: int = self._call(lambda: sky.get(request))[0]
+            return job
+        except sky.exceptions.ResourcesUnavailableError as error:
+            self.say("waiting", self._shortage(error))
+            return None
+        except Exception as error:
+            if isinstance(error, sky.exceptions.RequestCancelled) or self._status():
+                raise Outcome("ended", f"failed to start: {plain(error)}") from None
+            raise
+        finally:
+            self.is_provisioning = False
+            remove_secrets(self.name)
+
+    def _shortage(self, error: Any) -> str:
+        """SkyPilot has one error for what is taken and for what can never be had. This raises the second."""
+        tried = [each for each in error.failover_history if isinstance(each, type(error))]
+        if not tried:
+            raise Outcome("refused", error)
+        # What the infrastructure itself said is only in the log.
+        log = self._log(sky.client.sdk.tail_provision_logs, tail=200)
+        lines = re.split(r"failed\. Stacktrace:|Terminating the failed cluster", log)
+        cause = plain(re.sub(r"(?m)^[A-Z] [\d-]+ .*?\] ?", "", lines[-2])) if len(lines) > 2 else ""
+        if "sbatch: error" in cause:
+            raise Outcome("refused", cause[cause.index("sbatch: error") :])
+        return f"{tried[-1]} {cause[-300:]}"
+
+    def _watch(self, job: int) -> None:
+        phase, pause = "PENDING", _POLL_SECONDS
+        while True:
+            try:
+                status = self._call(lambda: sky.get(sky.job_status(self.name, [job])))[job]
+                if status.is_terminal():
+                    words = plain(self._log(partial(sky.tail_logs, job_id=job), tail=8)[-_WORDS_LIMIT // 2 :])
+                    if status.value in ("FAILED", "FAILED_SETUP"):
+                        raise Outcome("refused", f"the job on {self.name} is {status.value}: {words}")
+                    raise Outcome("ended", f"has a job that is {status.value}: {words}")
+                if status.value != "RUNNING":
+                    self.say("waiting", f"its job is {status.value}")
+                elif phase != "RUNNING":
+                    phase, pause = "RUNNING", _POLL_SECONDS
+                    self.say("started", "")
+            except Exception as error:
+                self._check_alive(error, has_leases=phase == "RUNNING")
+            self._sleep(pause)
+            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS[phase])
+
+    def _check_alive(self, error: Exception, *, has_leases: bool) -> None:
+        """An API server that does not answer, or a health check that fails once, must cost no replica."""
+        with suppress(Exception):
+            status = self._status(refresh=sky.StatusRefreshMode.FORCE)  # The cache says UP of a dead cluster.
+            if status != "UP" and not (status == "INIT" and has_leases):
+                raise Outcome("lost", f"is {status or 'gone'}: {plain(error)}")
+
+    def _status(self, **options: object) -> str | None:
+        records = self._call(lambda: sky.get(sky.status([self.name], **options)))
+        return records[0].status.value if records else None
+
+    def _log(self, read: Callable[..., object], tail: int) -> str:
+        output = io.StringIO()
+        call = partial(read, self.name, follow=False, tail=tail, output_stream=output)
+        self._call(lambda: wait([in_thread(call)], _RETRY_SECONDS))
+        return output.getvalue()
+
+
+def remove_secrets(pattern: str) -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{pattern}.*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def take_down(name: str) -> None:
+    for tries_left in reversed(range(_REMOVE_TRIES)):
+        try:
+            sky.get(sky.down(name))
+            return
+        except sky.exceptions.ClusterDoesNotExist:
+            return
+        except Exception:
+            if not tries_left:
+                raise
+            time.sleep(_POLL_SECONDS)
+
+
+class Bridge:
+    def __init__(self, replies: TextIO) -> None:
+        self._replies = replies
+        self._replying = threading.Lock()
+        self._launches: dict[str, Launch] = {}
+
+    def serve(self, requests: TextIO) -> None:
+        in_thread(self._report_waits)
+        with suppress(ValueError):  # The controller died in the middle of a line.
+            for line in requests:
+                self._begin(*json.loads(line))
+        wait([in_thread(partial(self._remove, name)) for name in list(self._launches)], _CLEAN_UP_SECONDS)
+
+    def _begin(self, number: int, verb: str, arguments: dict[str, Any]) -> None:
+        def say(kind: str, words: object) -> None:
+            with self._replying, suppress(OSError):
+                print(json.dumps([number, kind, plain(words)]), file=self._replies, flush=True)
+
+        def answer(work: Callable[[], object]) -> None:
+            try:
+                work()
+            except Exception as error:
+                say("refused", error)
+
+        if verb == "launch":
+            name = arguments.pop("name")
+            self._launches[name] = launch = Launch(name, say)
+            in_thread(lambda: answer(partial(launch.run, **arguments)))
+        else:
+            in_thread(lambda: answer(lambda: say("removed", self._remove(**arguments))))
+
+    def _remove(self, pattern: str) -> int:
+        ours = [launch for launch in list(self._launches.values()) if fnmatchcase(launch.name, pattern)]
+        for launch in ours:
+            launch.release()
+        # Launches first: one that the server has not begun has no cluster yet, and would make one.
+        launching = {
+            request.request_id: request.cluster_name
+            for request in sky.api_status()
+            if request.name == "sky.launch" and fnmatchcase(request.cluster_name or "", pattern)
+        }
+        if launching:
+            sky.get(sky.api_cancel(list(launching), silent=True))
+        remove_secrets(pattern)
+        names = {record.name for record in sky.get(sky.status()) if fnmatchcase(record.name, pattern)}
+        names.update(launching.values())
+        for removal in wait([in_thread(partial(take_down, name)) for name in names]).done:
+            removal.result()
+        for launch in ours:
+            self._launches.pop(launch.name, None)
+        return len(names)
+
+    def _report_waits(self) -> None:
+        """One poll for all the clusters that are being made."""
+        while True:
+            time.sleep(_POLL_SECONDS)
+            if waiting := {each.name: each for each in list(self._launches.values()) if each.is_provisioning}:
+                with suppress(Exception):
+                    for record in sky.get(sky.status(list(waiting))):
+                        if record.init_status_reason and waiting[record.name].is_provisioning:
+                            waiting[record.name].say("waiting", record.init_status_reason)
+
+
+def main() -> None:
+    # These drain the controller, which needs us until it has done. SIG_IGN would pass to an API server.
+    for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        signal.signal(signum, lambda *_: None)
+    replies = os.fdopen(os.dup(1), "w")
+    for fd in (1, 2):  # The SDK prints as it goes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    Bridge(replies).serve(sys.stdin)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

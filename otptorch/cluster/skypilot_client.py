@@ -1,0 +1,143 @@
+"""The controller's side of skypilot_bridge.py: one such process serves all of a tree's clusters."""
+
+import itertools
+import json
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import trio
+
+from otptorch.cluster.allocator import AllocationError
+from otptorch.tree.node import Shared
+
+_PROGRAM = Path(__file__).with_name("skypilot_bridge.py")
+_EXIT_SECONDS = 10.0
+_REQUESTS_LIMIT = 4096
+_REPLIES_LIMIT = 64
+
+# A kind, as in the bridge's docstring or "died", and its words.
+Reply = tuple[str, str]
+
+
+class Bridge:
+    def __init__(self, python: str) -> None:
+        self.is_open = True
+        self._python = python
+        self._numbers = itertools.count()
+        self._requests, self._unsent = trio.open_memory_channel[bytes](_REQUESTS_LIMIT)
+        self._askers: dict[int, trio.MemorySendChannel[Reply]] = {}
+        self._last_words = "no reason given"
+        self._life = trio.CancelScope(shield=True)
+
+    async def serve(self) -> None:
+        """Until it is closed. Cancellation waits for that, since clusters are removed as the tree ends."""
+        try:
+            with self._life:
+                await self._run()
+        except OSError as error:
+            self._last_words = str(error)
+        finally:
+            self.is_open = False
+            for asker in self._askers.values():
+                asker.close()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._requests.close()
+        self._life.deadline = trio.current_time() + _EXIT_SECONDS
+
+    async def _run(self) -> None:
+        process = await trio.lowlevel.open_process(
+            [self._python, "-I", _PROGRAM],  # Or our kubernetes.py, beside it, would hide SkyPilot's import.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        try:
+            async with process.stdin, process.stdout, trio.open_nursery() as nursery:
+                nursery.start_soon(self._write, process.stdin)
+                await self._read(process.stdout)
+                nursery.cancel_scope.cancel()
+        finally:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
+
+    async def _write(self, stream: trio.abc.SendStream) -> None:
+        with suppress(trio.BrokenResourceError):
+            async for request in self._unsent:
+                await stream.send_all(request)
+        await stream.aclose()
+
+    async def _read(self, stream: trio.abc.ReceiveStream) -> None:
+        rest = b""
+        async for data in stream:
+            *lines, rest = (rest + data).split(b"\n")
+            for line in filter(None, lines):
+                try:
+                    number, kind, words = json.loads(line)
+                except (ValueError, TypeError):  # What Python said before the bridge could start.
+                    self._last_words = line.decode(errors="replace")
+                    continue
+                if asker := self._askers.get(number):
+                    with suppress(trio.BrokenResourceError):
+                        await asker.send((kind, words))
+
+    @contextmanager
+    def asking(self, verb: str, **arguments: object) -> Iterator[Callable[[], Awaitable[Reply]]]:
+        """Gives a function that waits for the next reply."""
+
+        async def hear() -> Reply:
+            async for reply in replies:
+                return reply
+            return "died", f"cannot use SkyPilot through {self._python}: {self._last_words}"
+
+        number = next(self._numbers)
+        try:
+            self._requests.send_nowait(json.dumps([number, verb, arguments]).encode() + b"\n")
+        except trio.WouldBlock:
+            raise AllocationError(f"{_REQUESTS_LIMIT} requests are waiting for SkyPilot already") from None
+        self._askers[number], replies = trio.open_memory_channel[Reply](_REPLIES_LIMIT)
+        try:
+            with replies:
+                yield hear
+        finally:
+            del self._askers[number]
+
+    async def remove(self, pattern: str) -> int:
+        """Removes the clusters, and the launches, whose names match this pattern. Returns how many."""
+        with self.asking("remove", pattern=pattern) as hear:
+            kind, words = await hear()
+        if kind != "removed":
+            raise AllocationError(words)
+        return int(words)
+
+
+class Bridges:
+    """A service of the tree. It keeps a bridge for each of SkyPilot's interpreters that is in use."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._latest: dict[str, Bridge] = {}
+        self._users = Counter[Bridge]()
+
+    @contextmanager
+    def using(self, python: str) -> Iterator[Bridge]:
+        if not ((bridge := self._latest.get(python)) and bridge.is_open):
+            bridge = self._latest[python] = Bridge(python)
+            self._shared.spawn(bridge.serve)
+        self._users[bridge] += 1
+        try:
+            yield bridge
+        finally:
+            self._users[bridge] -= 1
+            if not self._users[bridge]:
+                del self._users[bridge]
+                bridge.close()
