@@ -11,6 +11,7 @@ from otptorch.training.faults import Injector
 from otptorch.training.hangs import HangWatch
 from otptorch.training.incidents import Incidents
 from otptorch.training.messages import Drain
+from otptorch.training.recovery import Recovery
 from otptorch.training.roster import Roster
 from otptorch.training.settings import RankSettings
 from otptorch.training.workloads import Script
@@ -35,8 +36,7 @@ class Coordinator:
         self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
-        # When each replica last failed, for timing its recovery.
-        self.failed_at: dict[int, float] = {}
+        self.recoveries = [Recovery() for _ in range(replicas)]
         self._context = context
         self._secret = secrets.token_bytes(32)
         # Not under the job's own scope, because hangs must still be found while it drains.

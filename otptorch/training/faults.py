@@ -79,7 +79,7 @@ class Injector:
             )
         member.emit(FaultInjected(kind))
         if kind not in ("abort", "slow", "lighthouse") and seat:
-            seat.is_doomed = True
+            seat.doomed_at = seat.doomed_at or trio.current_time()
         if kind == "agent":
             member.host.send(wire.Die())
         elif kind in _FROM_WITHIN:

@@ -62,7 +62,9 @@ class Healed:
     donor: int
     step: int
     bytes: int
-    phases: dict[str, float]
+    # Seconds from asking until the copy began, and seconds of copying.
+    waited: float
+    seconds: float
     transport: str = "tcp"
 
 

@@ -31,10 +31,14 @@ class Seat:
     has_left: bool = False
     is_done: bool = False
     is_dismissed: bool = False
-    is_doomed: bool = False  # It has been dealt a fatal fault, which may not have taken effect yet.
+    doomed_at: float | None = None  # When it was dealt a fatal fault, which may not have taken effect yet.
     is_renewed: bool = False  # Its script has made a second Manager, and has not committed with it yet.
     commits: int = 0
     blame: int = 0
+
+    @property
+    def is_doomed(self) -> bool:
+        return self.doomed_at is not None
 
     @property
     def is_ready(self) -> bool:
@@ -164,12 +168,16 @@ class Roster:
         too_few = len(seats) < self._min_replicas and not self.is_draining
         if proposal.max_step == 0 and all(seat.is_renewed for seat in self.seats.values()):
             self.step = self.round = 0  # A new phase, such as fine-tuning, counts from 0.
-        stateless = proposal.max_step == 0 and self.step > 0
+        is_invalid = proposal.max_step < 0
+        stateless = is_invalid or (proposal.max_step == 0 and self.step > 0)
         if self.is_ending and (too_few or stateless):
             for seat in seats:
                 seat.dismiss()
         elif stateless and any(seat.has_left and seat.commits for seat in self.seats.values()):
             pass  # That replica is saving or finishing, and how it ends decides what is lost.
+        elif is_invalid:  # A new attempt may find a checkpoint.
+            for seat in seats:
+                seat.group.fail(seat.group.members[0], NoProgress("no donor is left to complete its state"))
         elif too_few:
             if self._waiting_since != (self._epoch, replicas):
                 self._waiting_since = self._epoch, replicas

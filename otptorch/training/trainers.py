@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import trio
 
 from otptorch.journal import events
+from otptorch.journal.causes import Hung, LostHost
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
@@ -34,7 +35,9 @@ class Trainers(ProcessChild):
             await roster.beacon.lit.wait()
         if roster.is_ending:
             return context.exit("normal")
-        return await _Ranks(context, self.coordinator, self.replica).run()
+        outcome = await _Ranks(context, self.coordinator, self.replica).run()
+        self.coordinator.recoveries[self.replica].stopped()
+        return outcome
 
 
 class _Ranks(Group):
@@ -45,8 +48,9 @@ class _Ranks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
+        self._recovery = coordinator.recoveries[replica]
         self._heals: list[messages.Healed] = []
-        self._ready_at = trio.current_time()
+        self._heard_at: dict[Member, float] = {}
         self._unsynced_steps = 0
         self._is_draining = False
         self._survivors: set[Seat] = set()
@@ -71,10 +75,11 @@ class _Ranks(Group):
             return
         match message:
             case link.Ready():
-                self._ready_at = trio.current_time()
+                self._recovery.started()
                 member.tell(coordinator.settings(seat.replica))
             case messages.Pulse():
                 coordinator.hangs.hear(member, message)
+                self._heard_at[member] = trio.current_time()
                 self._unsynced_steps = self._unsynced_steps if member.rank else message.unsynced_steps
             case wire.Ended():
                 coordinator.hangs.forget([member] if member.cause is None else [])
@@ -102,6 +107,7 @@ class _Ranks(Group):
             case events.StepCommitted():
                 roster.committed(self.seat, event.step, event.round)
                 self._unsynced_steps = 0
+                self._recovery.clear()
                 self._record.committed(event.step)
                 self._coordinator.incidents.synced(self.seat, discarded=0)
             case events.CheckpointRestored():
@@ -113,11 +119,8 @@ class _Ranks(Group):
         if len(self._heals) < len(self.members):
             return
         heals, self._heals = self._heals, []
-        slowest = max(heals, key=lambda each: each.phases["transfer"])
-        phases = dict(slowest.phases)
-        if failed_at := self._coordinator.failed_at.pop(self.seat.replica, None):
-            phases = {"restart": self._ready_at - failed_at} | phases
-        phases = {name: round(seconds, 4) for name, seconds in phases.items()}
+        slowest = max(heals, key=lambda each: each.seconds)
+        phases = self._recovery.healed(slowest.waited, slowest.seconds)
         size = sum(each.bytes for each in heals)
         transport = "+".join(sorted({way for each in heals for way in each.transport.split("+")}))
         self.context.emit(
@@ -151,11 +154,22 @@ class _Ranks(Group):
             self._roster.end(complete=True)
         self._roster.remove(self.seat)
         self._coordinator.incidents.forget(self.seat)
-        self._coordinator.failed_at.setdefault(self.seat.replica, trio.current_time())
+        self._recovery.noticed(self._began_to_fail())
         if self.seat.is_dismissed or (self.has_failed and not self._coordinator.plain):
             self.grace = 0  # Their peers have the state, and are waiting for their sockets to close.
         elif self.has_failed:
             self.grace = min(self.grace, _VICTIM_GRACE)
+
+    def _began_to_fail(self) -> float:
+        """As far as anyone can tell. The kernel reports a death at once, so that begins now."""
+        now = trio.current_time()
+        moments = [now]
+        for member in self.members:
+            if isinstance(member.cause, Hung):
+                moments.append(now - member.cause.seconds)
+            elif isinstance(member.cause, LostHost):
+                moments.append(self._heard_at.get(member, now))
+        return self.seat.doomed_at or min(moments)
 
     def report(self, incident: events.Incident) -> None:
         incident.steps_discarded = self._unsynced_steps

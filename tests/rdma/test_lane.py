@@ -39,7 +39,7 @@ def donor(before=lambda: None, at_third=lambda lane, stream: None):
 
 
 def join(stream):
-    """Returns the transport, and which pieces came by RDMA."""
+    """Returns which pieces came by RDMA."""
     by_rdma = []
     with closing(Lane(stream)) as lane:
         lane.ask(None)
@@ -50,12 +50,12 @@ def join(stream):
                 stream.fill(memoryview(piece))
             assert piece == expected
     assert stream.count == stream.hear(int) > sum(SIZES)
-    return lane.transport, by_rdma
+    return by_rdma
 
 
 def test_large_pieces_cross_by_rdma(caplog):
     with peer(donor()) as (stream, process):
-        assert join(stream) == ("rdma", [True, False, True, True])
+        assert join(stream) == [True, False, True, True]
         assert exit_code(process) == 0 and not caplog.text
 
 
@@ -68,14 +68,14 @@ def test_if_one_end_has_no_port_both_use_tcp(monkeypatch, end, setting):
     with peer(donor(disable) if end == "donor" else donor()) as (stream, _):
         if end == "joiner":
             disable()
-        assert join(stream) == ("tcp", [False] * 4)
+        assert join(stream) == [False] * 4
 
 
 def test_if_the_joiner_cannot_connect_both_use_tcp(monkeypatch, caplog):
     connect = Connection.connect
     with peer(donor()) as (stream, _):
         monkeypatch.setattr(Connection, "connect", lambda self, to: connect(self, to) or connect(self, to))
-        assert join(stream) == ("tcp", [False] * 4)
+        assert join(stream) == [False] * 4
     assert "ibv_modify_qp failed" in caplog.text
 
 
@@ -89,13 +89,13 @@ def test_after_a_wrong_key_the_rest_crosses_by_tcp(caplog):
         stream.tell = tell
 
     with peer(donor(at_third=spoil_keys)) as (stream, _):
-        assert join(stream) == ("rdma+tcp", [True, False, False, False])
+        assert join(stream) == [True, False, False, False]
     assert "key is wrong" in caplog.text
 
 
 def test_when_the_fabric_stops_delivering_the_rest_crosses_by_tcp(caplog):
     with peer(donor(at_third=lambda lane, _: lane._connection.close())) as (stream, _):
-        assert join(stream) == ("rdma+tcp", [True, False, False, False])
+        assert join(stream) == [True, False, False, False]
     assert "cannot be reached" in caplog.text
 
 
@@ -107,7 +107,7 @@ def test_a_piece_over_the_limit_on_locked_memory_alone_crosses_by_tcp():
             os.setuid(65534)
 
     with peer(donor(limit)) as (stream, _):
-        assert join(stream) == ("rdma+tcp", [True, False, False, True])
+        assert join(stream) == [True, False, False, True]
 
 
 def test_a_donor_killed_with_a_piece_on_offer_fails_the_heal():

@@ -1,5 +1,7 @@
 """What lies between tensors and the byte paths. The guest cannot import torch, so RDMA is a stand-in here."""
 
+import errno
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from datetime import timedelta
@@ -57,6 +59,7 @@ class StandInNic:
 def test_a_heal_takes_large_tensors_by_the_lane(monkeypatch, device, reads, transport):
     nic, epoch = StandInNic(reads), Epoch(1)
     monkeypatch.setattr(rdma, "is_wanted", lambda: True)
+    monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.ECONNREFUSED)  # Another host.
     monkeypatch.setattr(lane, "port_for", lambda gpu: None)
     monkeypatch.setattr(lane, "Connection", lambda port: nic)
     state = [

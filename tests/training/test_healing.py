@@ -54,9 +54,8 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
     finish(run)
 
     assert [run.pid(replica) == pids[replica] for replica in range(4)] == [True, False, True, True]
-    assert (
-        heal.donor != 1 and heal.bytes > 0 and list(heal.phases) == ["restart", "setup", "quorum", "transfer"]
-    )
+    assert heal.donor != 1 and heal.bytes > 0
+    assert list(heal.phases) == ["detect", "stop", "start", "setup", "quorum", "transfer"]
     probes.assert_joiner_equals_donor(run.folder, heal)
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
     assert present[heal.step + 10] == 4 and 3 in present.values()
@@ -94,10 +93,10 @@ def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, s
 
 def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch):
     def before(replica):
-        from otptorch.training.rank.transport import TcpPath
+        from otptorch.training.rank.channel import Channel
 
-        send, hook = TcpPath.send_tensor, die(lambda replica: replica.steps_done > 0)
-        TcpPath.send_tensor = lambda self, tensor: send(self, tensor) or hook(replica)
+        send, hook = Channel.send_tensor, die(lambda replica: replica.steps_done > 0)
+        Channel.send_tensor = lambda self, tensor: send(self, tensor) or hook(replica)
         if replica.index != 2:
             hold_back_replacements(replica)
 
@@ -119,14 +118,14 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
 
 def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     def before(replica):
-        from otptorch.training.rank.transport import TcpPath
+        from otptorch.training.rank.channel import Channel
 
-        def fail_once(self, spec):
-            TcpPath.receive_tensor = receive
+        def fail_once(self, tensor):
+            Channel.receive_tensor = receive
             raise ConnectionResetError
 
         if (replica.attempt, replica.rank) == (2, 1):
-            receive, TcpPath.receive_tensor = TcpPath.receive_tensor, fail_once
+            receive, Channel.receive_tensor = Channel.receive_tensor, fail_once
 
     run = otptorch(loop_job({"before": before}, replicas=2, procs_per_host=2))
     run.wait_for("step_committed", replica=1)

@@ -17,15 +17,15 @@ from tests.training.loops import finish, loop_job
 
 def test_a_slow_first_step_a_slow_transfer_and_a_marked_section_kill_nobody(otptorch):
     def before(replica):
-        from otptorch.training.rank.transport import TcpPath
+        from otptorch.training.rank.channel import Channel
 
-        def receive_slowly(self, spec):
-            TcpPath.receive_tensor = receive
+        def receive_slowly(self, tensor):
+            Channel.receive_tensor = receive
             time.sleep(3)
-            return receive(self, spec)
+            return receive(self, tensor)
 
         if replica.index == 1:
-            receive, TcpPath.receive_tensor = TcpPath.receive_tensor, receive_slowly
+            receive, Channel.receive_tensor = Channel.receive_tensor, receive_slowly
 
     def during(replica):
         if (replica.index, replica.steps_done) == (0, 0):

@@ -1,6 +1,8 @@
 """The healing transport, between threads, over real sockets."""
 
+import errno
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -8,8 +10,10 @@ from datetime import timedelta
 import pytest
 import torch
 
+from otptorch.training.rank.channel import Channel
 from otptorch.training.rank.epoch import Dissolved, Epoch
-from otptorch.training.rank.transport import TcpPath, Transport
+from otptorch.training.rank.landing import Landing
+from otptorch.training.rank.transport import Transport
 from tests.training.probes import digest
 
 UNUSED = timedelta(0)
@@ -80,16 +84,59 @@ def test_strangers_get_nothing_and_disturb_nothing(pool, transport):
 
 
 def test_a_transfer_that_breaks_off_gives_no_state(pool, transport, monkeypatch):
-    donor, send = transport(), TcpPath.send_tensor
+    donor, send = transport(), Channel.send_tensor
 
     def send_and_fail(self, tensor):
         send(self, tensor)
         raise BrokenPipeError
 
-    monkeypatch.setattr(TcpPath, "send_tensor", send_and_fail)
+    monkeypatch.setattr(Channel, "send_tensor", send_and_fail)
     sending = pool.submit(donor[0].send_checkpoint, [1], 7, [torch.ones(2), torch.ones(2)], UNUSED)
     with pytest.raises(ConnectionError, match="middle of a heal"):
         receive(transport(), donor)
     donor[1].dissolve()
     with pytest.raises(Dissolved):
         sending.result(30)
+
+
+def large():
+    return torch.randn(900_001)
+
+
+@pytest.mark.parametrize("way", ["local", "tcp"])
+def test_large_tensors_land_in_the_joiners_own_where_those_fit(pool, transport, monkeypatch, way):
+    if way == "tcp":  # As from another host.
+        monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.ECONNREFUSED)
+    tied, flat = large(), large()
+    theirs = {name: large() for name in ("same", "new", "shape", "dtype", "a", "b", "whole", "strided")}
+    theirs |= {"tied": [tied, tied.detach()], "part": large()[:500_000], "small": torch.ones(3)}
+    ours = {"same": torch.nn.Parameter(large()), "shape": large()[1:], "dtype": large().double()}
+    ours |= {"a": (one := large()), "b": one, "whole": flat, "part": flat[100:500_100]}
+    ours |= {
+        "strided": torch.randn(900_001, 2)[:, 0],
+        "tied": [(one := large()), one],
+        "small": torch.zeros(3),
+    }
+    donor, joiner, landing = transport(), transport(), Landing(ours)
+    joiner[0].landing = lambda: landing
+    sending = pool.submit(donor[0].send_checkpoint, [1], 7, theirs, UNUSED)
+    received = receive(joiner, donor)
+    sending.result(30)
+    assert digest(received) == digest(theirs) and joiner[0].last_path == way
+    received["tied"], ours["tied"] = received["tied"][0], ours["tied"][0]
+    in_place = {name for name in ours if ours[name].data_ptr() == received[name].data_ptr()}
+    assert in_place == {"same", "a", "whole", "tied"}
+    landing.seal()
+    assert landing.is_intact
+    flat.zero_()
+    assert not landing.is_intact
+
+
+def test_a_dissolved_quorum_frees_a_joiner_whose_donor_has_stopped_sending(pool, transport, monkeypatch):
+    donor, joiner, resume = transport(), transport(), threading.Event()
+    monkeypatch.setattr(Channel, "send_tensor", lambda *_: (joiner[1].dissolve(), resume.wait(60)))
+    pool.submit(donor[0].send_checkpoint, [1], 7, [large()], UNUSED)
+    try:
+        assert isinstance(pool.submit(receive, joiner, donor).exception(30), ConnectionError)
+    finally:
+        resume.set()

@@ -26,13 +26,7 @@ class Lane:
         self._stream = stream
         self._connection: Connection | None = None
         self._is_open = False
-        self._has_carried = False
         self._has_failed = False
-
-    @property
-    def transport(self) -> str:
-        """How the pieces that were large enough for RDMA crossed."""
-        return "tcp" if not self._has_carried else "rdma+tcp" if self._has_failed else "rdma"
 
     def ask(self, gpu: int | None) -> None:
         """The joiner's half of the set-up. Without a device it is one small message, and no wait."""
@@ -109,7 +103,6 @@ class Lane:
         if answer != "taken":
             self._has_failed = True
             return False
-        self._has_carried = True
         self._stream.count += memory.size
         return True
 

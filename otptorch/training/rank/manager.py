@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from otptorch.training import messages
 from otptorch.training.compat import torchft_abort, torchft_bind
 from otptorch.training.rank import sabotage
 from otptorch.training.rank.epoch import Epoch
+from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.quorum import RatifyingClient
 from otptorch.training.rank.transport import Transport
 from otptorch.training.rank.vitals import vitals
@@ -26,6 +28,8 @@ _Upstream: Any = torchft.Manager
 # TorchFT spreads its retries evenly over the quorum timeout, at this pace or slower.
 _LIGHTHOUSE_RETRY_SECONDS = 0.1
 NON_FINITE_LIMIT = 5
+# Below this, a second copy is no burden, and the joiner does better to compute while it arrives.
+_IN_PLACE_FROM = 8 << 20
 
 
 class PeerError(RuntimeError):
@@ -63,6 +67,7 @@ class Manager(_Upstream):  # type: ignore[misc]
             if transport:
                 transport.shutdown()
             transport = Transport(address, self.settings.secret, timeouts.heal, lambda: self.epoch)
+            transport.landing = lambda: self._landing if self._is_whole_heal else None
         call.update(
             hostname=address,
             checkpoint_transport=transport,
@@ -80,7 +85,12 @@ class Manager(_Upstream):  # type: ignore[misc]
         torchft_abort.make_abortable(group, lambda: self.epoch)
         sabotage.ACTIONS["abort"] = lambda: self.epoch.dissolve()
         self.has_committed = False
-        self._first_asked = 0.0
+        # Set while the state is partly a donor's. Until it is whole, `start_quorum` does not return.
+        self.is_invalid = False
+        # Only a replica with no training of its own to lose receives in place.
+        self._is_new = True
+        self._landing: Landing | None = None
+        self._asked_at: float | None = None
         self._step: int
         self._pending_state_dict: Any
 
@@ -97,38 +107,92 @@ class Manager(_Upstream):  # type: ignore[misc]
         """The step at which a donor gave this state, or None if that was no heal worth telling."""
         raise NotImplementedError
 
+    @property
+    def may_heal_first(self) -> bool:
+        """Whether the first quorum is likely to bring a state. If not, state_dict is not called."""
+        return bool(self._init_sync) or self.link.identity.attempt > 1
+
+    def invalidate(self) -> None:
+        self.is_invalid = True
+        self.load_state_dict({"step": 0, "batches_committed": 0})
+
     def start_quorum(
         self, allow_heal: bool = True, shrink_only: bool = False, timeout: object = None
     ) -> None:
-        self._first_asked = self._first_asked or time.monotonic()
+        self._asked_at = self._asked_at or time.monotonic()
         with vitals.waiting():
-            # With shrink_only, a replica that the roster has admitted could be kept out, and stall the rest.
-            super().start_quorum(allow_heal)
+            while True:
+                self._landing = self._own_tensors() if allow_heal and self._is_new else None
+                is_held = self._landing is not None or self.is_invalid
+                # With shrink_only, an admitted replica could be kept out, and stall the rest.
+                super().start_quorum(allow_heal or self.is_invalid)
+                if is_held:
+                    self.wait_quorum()
+                if not (is_held and self.is_invalid):
+                    return
+
+    def _own_tensors(self) -> Landing | None:
+        if not (self.may_heal_first and isinstance(self._checkpoint_transport, Transport)):
+            return None
+        state = {}
+        with suppress(Exception):  # It may need a first step. The heal then goes into new tensors.
+            state = {key: export() for key, export in self._user_state_dicts.items()}
+        landing = Landing({"user": state})
+        # A replica's ranks must all act alike, whatever the size of each one's share.
+        return landing if landing.bytes >= _IN_PLACE_FROM or self._group_world_size > 1 else None
 
     def wait_quorum(self) -> None:
         with vitals.waiting():
             super().wait_quorum()
 
+    @property
+    def _is_whole_heal(self) -> bool:
+        """At step 0, TorchFT has each rank copy another replica, so some of ours may not be healing."""
+        is_alike = self.quorum.max_step or self._group_world_size == 1 or self.is_invalid
+        return bool(self.quorum.heal and is_alike)
+
+    def _all_ranks(self, agree: bool) -> bool:
+        return bool(self._client.should_commit(self._group_rank, self._step, agree, self._timeout))
+
     def _async_quorum(self, *args: Any, **kwargs: Any) -> None:
-        before, asked = self.state_dict(), time.monotonic()
+        before = self.state_dict()
+        if self.is_invalid:
+            self._step = -1  # Below even a new replica's, so that nobody heals from us.
         super()._async_quorum(*args, **kwargs)
-        if not (kwargs["allow_heal"] and self.quorum.heal and self.quorum.max_step):
-            return
+        if not (kwargs["allow_heal"] and self._is_whole_heal):
+            self._landing = None
         # Upstream lets each rank take the donor's step number by itself, and the replica then reports
         # whichever rank asks last: half of a heal could pass for a whole one.
-        if not self._client.should_commit(self._group_rank, self._step, not self.errored(), self._timeout):
+        elif self._all_ranks(not self.errored()):
+            self._healed()
+        else:
             self._pending_state_dict = None
             self.load_state_dict(before)
-            if not self.errored():
-                self.report_error(PeerError("another rank of this replica could not heal"))
-        elif (step := self.step_of(self._pending_state_dict)) is not None:
-            size, seconds = getattr(self._checkpoint_transport, "last_received", (0, 0.0))
-            phases = {"quorum": time.monotonic() - asked - seconds, "transfer": seconds}
-            if not vitals.stepped:
-                phases = {"setup": self._first_asked - vitals.started_at} | phases
+            if self._landing:
+                self.invalidate()
+            self.report_error(PeerError("another rank of this replica could not heal"))
+
+    def _healed(self) -> None:
+        self.is_invalid = self._is_new = False
+        if self._landing:
+            self._landing.seal()
+        if self.quorum.max_step and (step := self.step_of(self._pending_state_dict)) is not None:
+            transport = self._checkpoint_transport
+            size, seconds = getattr(transport, "last_received", (0, 0.0))
+            waited = time.monotonic() - (self._asked_at or time.monotonic()) - seconds
             donor = self.epoch.replicas[self.quorum.recover_src_replica_rank]
-            way = getattr(self._checkpoint_transport, "last_path", type(self._checkpoint_transport).__name__)
-            self.link.send(messages.Healed(donor, step, size, phases, way))
+            way = getattr(transport, "last_path", type(transport).__name__)
+            self.link.send(messages.Healed(donor, step, size, waited, seconds, way))
+        self._asked_at = None
+
+    def _apply_pending_state_dict(self) -> None:
+        self.wait_quorum()
+        landing = self._landing if self._pending_state_dict else None
+        self._landing = None
+        super()._apply_pending_state_dict()
+        if landing and not self._all_ranks(landing.is_intact):
+            self.invalidate()
+            self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
         work = inner = super().allreduce(*args, **kwargs)
@@ -154,6 +218,8 @@ class Manager(_Upstream):  # type: ignore[misc]
         with vitals.waiting():
             self.has_committed = bool(super().should_commit())
         vitals.issued.clear()
+        if self.has_committed:
+            self._is_new, self._asked_at = False, None
         return self.has_committed
 
     def leave(self, *, done: bool) -> None:

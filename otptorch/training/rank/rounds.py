@@ -29,6 +29,8 @@ from otptorch.training.settings import RankSettings
 
 
 class _Manager(Manager):
+    may_heal_first = True  # Even at the start, from the founder.
+
     def step_of(self, state: Any) -> int | None:
         progress = state["user"]["default"]["progress"]
         return None if progress["is_fresh"] else int(progress["step"])
@@ -163,6 +165,9 @@ class Rounds:
 
     def _receive(self, state: dict[str, Any]) -> None:
         self._arrived = state
+        # It may have come in place, and the Manager checks that it survives the load.
+        if not self._has_joined:
+            self._adopt()
 
     def _adopt(self) -> None:
         if self._arrived:
@@ -183,7 +188,7 @@ class Rounds:
         """Get a state: from a peer if one has any. If none has, the lowest replica founds it."""
         while not self._manager.current_step():
             self._quorum()
-            if not self._arrived:
+            if not self._manager.current_step():
                 is_founding = self._commit() and not self._manager.quorum.max_step
                 is_founder = is_founding and self._settings.replica == min(self._manager.epoch.replicas)
                 if is_founder:

@@ -2,13 +2,14 @@
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 # (shape, dtype's name, device type)
 TensorSpec = tuple[tuple[int, ...], str, str]
+_NESTED = (torch.Tensor, Mapping, list, tuple)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,26 +23,56 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.device.type
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights, which a state_dict holds as two objects."""
+    if not tensor.data_ptr():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg(), spec_of(tensor)
+
+
+def named_tensors(state: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested mappings, lists and tuples, each named by its path."""
+    seen, pending = set(), [("", state)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, torch.Tensor):
+            if _is_plain(tensor := local(value)):
+                yield name, tensor
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            pending += [(f"{name}/{key!r}", item) for key, item in items if isinstance(item, _NESTED)]
+
+
+def names_of(tensors: Sequence[torch.Tensor], state: object) -> list[str]:
+    names = {_identity(tensor): name for name, tensor in named_tensors(state) if tensor.data_ptr()}
+    return [names.get(_identity(tensor), "?") for tensor in tensors]
+
+
 def flatten(state: object) -> tuple[bytes, list[torch.Tensor]]:
     """The skeleton, which includes the tensors' specs, and the tensors themselves, uncopied."""
     tensors: list[torch.Tensor] = []
-    places: dict[int, int] = {}
+    places: dict[Hashable, int] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
             # A Parameter or a DTensor pickles itself around a plain tensor, which then comes here.
-            if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_quantized:
+            if not _is_plain(value):
                 return None
-            if id(value) not in places:
-                places[id(value)] = len(tensors)
+            if (place := places.setdefault(_identity(value), len(tensors))) == len(tensors):
                 tensors.append(value)
-            return places[id(value)]
+            return place
 
     Pickler(body := io.BytesIO(), protocol=5).dump(state)
-    specs = [
-        (tuple(each.shape), str(each.dtype).removeprefix("torch."), each.device.type) for each in tensors
-    ]
-    return pickle.dumps((specs, body.getvalue()), protocol=5), tensors
+    return pickle.dumps(([*map(spec_of, tensors)], body.getvalue()), protocol=5), tensors
 
 
 def unflatten(skeleton: bytes, fill: Callable[[Sequence[TensorSpec]], Sequence[torch.Tensor]]) -> Any:

@@ -1,0 +1,53 @@
+"""Receiving a state in place: into the tensors that the joiner already has under the same names."""
+
+import torch
+
+from otptorch.training.rank.tensors import TensorSpec, named_tensors, raw_bytes, spec_of
+
+# Smaller ones are not worth it, and they are the ones that a forward pass updates: counters and statistics.
+_SMALLEST = 256 << 10
+_SAMPLES = 4096
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    flat = raw_bytes(tensor)
+    return flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True)
+
+
+class Landing:
+    def __init__(self, own_state: object) -> None:
+        large = {
+            name: tensor
+            for name, tensor in named_tensors(own_state)
+            if tensor.nbytes >= _SMALLEST
+            and tensor.is_contiguous()
+            and not (tensor.is_conj() or tensor.is_neg() or tensor.is_meta)
+        }
+        # Views may overlap, and no byte may be the place of two of the donor's tensors.
+        self._free: set[tuple[int, int]] = set()
+        end = 0
+        for start, size in sorted({(each.data_ptr(), each.nbytes) for each in large.values()}):
+            if start >= end:
+                self._free.add((start, size))
+                end = start + size
+        self.bytes = sum(size for _, size in self._free)
+        self._tensors = large
+        self._used: list[torch.Tensor] = []
+        self._samples: list[torch.Tensor] = []
+
+    def place(self, name: str, spec: TensorSpec) -> torch.Tensor:
+        """Where to receive the donor's tensor of that name: in ours if it fits, or else in a new one."""
+        ours = self._tensors.get(name)
+        if ours is None or spec_of(ours) != spec or (ours.data_ptr(), ours.nbytes) not in self._free:
+            return torch.empty(spec[0], dtype=getattr(torch, spec[1]), device=spec[2])
+        self._free.remove((ours.data_ptr(), ours.nbytes))
+        self._used.append(ours)
+        return ours
+
+    def seal(self) -> None:
+        self._samples = [*map(_sample, self._used)]
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether a sample of what arrived is still there. Code that clears before it loads would lose it."""
+        return all(map(torch.equal, self._samples, map(_sample, self._used)))

@@ -1,0 +1,37 @@
+"""Timing a replica's recovery by phase, on the controller's clock."""
+
+from itertools import pairwise
+
+import trio
+
+
+class Recovery:
+    """It runs from the first failure to the heal, so attempts that fail on the way count as `start`."""
+
+    def __init__(self) -> None:
+        self._marks: dict[str, float] = {}
+
+    def noticed(self, began: float) -> None:
+        if "noticed" not in self._marks:
+            self._marks = {"began": began, "noticed": trio.current_time()}
+
+    def stopped(self) -> None:
+        self._marks.setdefault("stopped", trio.current_time())
+
+    def started(self) -> None:
+        self._marks["started"] = trio.current_time()
+
+    def clear(self) -> None:
+        """The replica is training."""
+        self._marks = {}
+
+    def healed(self, waited: float, transfer: float) -> dict[str, float]:
+        """Seconds of each phase. Those that did not happen, as when a live replica fell behind, are 0."""
+        moments = [trio.current_time() - transfer - waited]
+        for mark in ("started", "stopped", "noticed", "began"):
+            moments.insert(0, min(self._marks.get(mark, moments[0]), moments[0]))
+        self.clear()
+        spans = (end - start for start, end in pairwise(moments))
+        phases = dict(zip(("detect", "stop", "start", "setup"), spans, strict=True))
+        phases |= {"quorum": max(waited, 0.0), "transfer": transfer}
+        return {name: round(seconds, 4) for name, seconds in phases.items()}
