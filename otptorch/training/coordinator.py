@@ -10,6 +10,7 @@ from otptorch.training.escalation import Escalation
 from otptorch.training.faults import Injector
 from otptorch.training.hangs import HangWatch
 from otptorch.training.incidents import Incidents
+from otptorch.training.loans import Loans
 from otptorch.training.messages import Drain
 from otptorch.training.recovery import Recovery
 from otptorch.training.roster import Roster
@@ -36,6 +37,7 @@ class Coordinator:
         self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
+        self.loans = Loans(self.roster)
         self.recoveries = [Recovery() for _ in range(replicas)]
         self._context = context
         self._secret = secrets.token_bytes(32)

@@ -1,5 +1,6 @@
 """What ranks and the controller say to each other. Ranks also send journal events as they are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -66,6 +67,41 @@ class Healed:
     waited: float
     seconds: float
     transport: str = "tcp"
+
+
+@dataclass(frozen=True)
+class Lends:
+    """This rank has a state, and joiners may borrow it here between syncs."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class FindDonor:
+    pass
+
+
+@dataclass(frozen=True)
+class Donor:
+    """Where each rank lends. With no replica, heal at the next sync."""
+
+    replica: int | None = None
+    addresses: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class DonorGone:
+    pass
+
+
+@dataclass(frozen=True)
+class Borrowing:
+    """This rank has joined with a borrowed state, so no sync may go ahead without it."""
+
+
+@dataclass(frozen=True)
+class Awaited:
+    has_donor: bool
 
 
 @dataclass(frozen=True)

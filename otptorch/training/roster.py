@@ -87,6 +87,11 @@ class Roster:
         return self.is_draining or self.is_complete or any(seat.is_done for seat in self.seats.values())
 
     @property
+    def is_short(self) -> bool:
+        """Whether a quorum is waiting for more replicas."""
+        return bool(self._held)
+
+    @property
     def has_enough(self) -> bool:
         return sum(seat.is_ready for seat in self.seats.values()) >= self._min_replicas
 

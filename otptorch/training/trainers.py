@@ -93,6 +93,8 @@ class _Ranks(Group):
                 coordinator.incidents.synced(seat, discarded=steps)
             case messages.Healed():
                 self._healed(message)
+            case messages.Lends() | messages.FindDonor() | messages.Borrowing():
+                coordinator.loans.hear(seat, member, message)
             case messages.Left(done):
                 self._record.had_finished |= done
                 self._roster.left(seat, done=done)
@@ -153,6 +155,7 @@ class _Ranks(Group):
         if has_returned and not self._is_draining:
             self._roster.end(complete=True)
         self._roster.remove(self.seat)
+        self._coordinator.loans.forget(self.seat)
         self._coordinator.incidents.forget(self.seat)
         self._recovery.noticed(self._began_to_fail())
         if self.seat.is_dismissed or (self.has_failed and not self._coordinator.plain):

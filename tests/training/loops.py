@@ -11,7 +11,17 @@ SAMPLES, BATCH = 4096, 4
 
 
 def train(
-    replica, *, steps=None, epochs=None, samples=SAMPLES, before=None, during=None, workers=0, ballast=0
+    replica,
+    *,
+    steps=None,
+    epochs=None,
+    samples=SAMPLES,
+    before=None,
+    during=None,
+    workers=0,
+    ballast=0,
+    frozen=0,
+    pause=0.01,
 ):
     """Without `steps` or `epochs` it trains until the file `enough` appears."""
     import torch
@@ -21,10 +31,12 @@ def train(
     torch.manual_seed(1000 * replica.attempt + replica.index)  # No two start alike.
     network = model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 1))
     model.register_buffer("ballast", torch.zeros(ballast))
+    if frozen:
+        model.frozen = torch.nn.Parameter(torch.randn(frozen), requires_grad=False)
     if replica.size > 1:
         dist.init_process_group("gloo")
         network = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-2)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100_000)  # Always warming up.
     inputs = torch.randn(samples, 8, generator=torch.Generator().manual_seed(0))
     loader = replica.loader(
@@ -37,7 +49,7 @@ def train(
         probes.note(
             "read", replica=replica.index, rank=replica.rank, step=replica.steps_done + 1, ids=ids.tolist()
         )
-        time.sleep(0.01)
+        time.sleep(pause)
         optimizer.zero_grad()
         loss = (network(batch) - batch[:, :1].sin()).square().mean()
         if during and (scale := during(replica)) is not None:

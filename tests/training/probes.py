@@ -97,6 +97,7 @@ def assert_synced_is_bit_equal(folder, *, inner):
 
 
 def assert_joiner_equals_donor(folder, heal, ranks=1):
+    """After a heal at a sync. For one between syncs, see `assert_joiner_resumes_the_round`."""
     keys = ["weights", "lr", "outer", "inner", "others"]
     for rank in range(ranks):
         given, taken = (
@@ -109,3 +110,21 @@ def assert_joiner_equals_donor(folder, heal, ranks=1):
             for kind in ("given", "taken")
         )
         assert taken and taken[-1] in given
+
+
+def assert_joiner_resumes_the_round(folder, heal, ranks=1):
+    """It has the last synced weights, its donor's inner optimizer of one moment, and its donor's schedule."""
+    for rank in range(ranks):
+        given, synced, taken = (
+            [
+                e
+                for e in notes(folder, kind)
+                if (e["replica"], e["rank"]) == (replica, rank) and e["step"] <= heal.step
+            ]
+            for kind, replica in [("given", heal.donor), ("synced", heal.donor), ("taken", heal.replica)]
+        )
+        ours = taken[-1]
+        assert ours["step"] == given[-1]["step"] == heal.step
+        assert (ours["lr"], ours["others"]) == (given[-1]["lr"], given[-1]["others"])
+        assert (ours["weights"], ours["outer"]) in [(each["weights"], each["outer"]) for each in synced[-2:]]
+        assert ours["inner"] in [each["inner"] for each in given[-3:]]

@@ -50,15 +50,16 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
 
     (run.folder / "come back").touch()
     heal = run.wait_for("heal_finished", replica=1)
-    run.wait_for("step_committed", replica=1, where=lambda event: event.step >= heal.step + 15)
+    run.wait_for("step_committed", replica=1, where=lambda event: event.step >= heal.step + 20)
     finish(run)
 
     assert [run.pid(replica) == pids[replica] for replica in range(4)] == [True, False, True, True]
     assert heal.donor != 1 and heal.bytes > 0
     assert list(heal.phases) == ["detect", "stop", "start", "setup", "quorum", "transfer"]
-    probes.assert_joiner_equals_donor(run.folder, heal)
+    if sync == EveryStep():
+        probes.assert_joiner_equals_donor(run.folder, heal)
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
-    assert present[heal.step + 10] == 4 and 3 in present.values()
+    assert present[heal.step // 5 * 5 + 15] == 4 and 3 in present.values()
     assert len({entry["weights"] for entry in probes.notes(run.folder, "ended")}) == 1
     assert len(run.events("incident")) == len(run.events("heal_finished", replica=1)) == 1
     assert len(run.events("allocation_granted")) == 4

@@ -34,13 +34,27 @@ class Gradients:
 class Weights:
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
+        self._synced: Sequence[torch.Tensor] = ()
 
     def offer(self) -> list[torch.Tensor]:
+        self._synced = ()  # Room for the new mean.
         return [local(parameter) for parameter in self._parameters]
 
     def apply(self, mean: Sequence[torch.Tensor]) -> None:
+        self._synced = mean
         for parameter, weights in zip(self._parameters, mean, strict=True):
             local(parameter).copy_(weights)
+
+    def keep(self) -> None:
+        """After a sync that had nothing to average, such as the first."""
+        self._synced = [weights.clone() for weights in self.offer()]
+
+    def last_synced(self) -> list[torch.Tensor]:
+        """Before any sync, these are the weights themselves, so a joiner receives into them."""
+        return [*self._synced] or self.offer()
+
+    def resume(self) -> None:
+        pass
 
 
 class OuterOptimizer:
@@ -73,6 +87,14 @@ class OuterOptimizer:
             # One rounding for each operation: a fused multiply-add could differ from host to host.
             momentum.mul_(decay).add_(change)
             synced.sub_((momentum * decay).add_(change).mul_(lr))
+            local(each).copy_(synced)
+
+    def last_synced(self) -> list[torch.Tensor]:
+        return self._synced + self._momentum
+
+    def resume(self) -> None:
+        """Start a round from what `last_synced` now holds."""
+        for each, synced in zip(self._parameters, self._synced, strict=True):
             local(each).copy_(synced)
 
     def state_dict(self) -> dict[str, Any]:

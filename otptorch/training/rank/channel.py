@@ -32,10 +32,10 @@ def current_gpu() -> int | None:
 class Parcel:
     """A state that is ready to send. Its tensors are not copied."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, gpu: int | None) -> None:
         self.skeleton, self.tensors = flatten(state)
         self.names = names_of(self.tensors, state)
-        self.gpu = current_gpu()  # Asked here: a new thread's is always the first.
+        self.gpu = gpu  # The training thread's. A new thread's is always the first.
 
 
 class Channel(Stream):

@@ -88,7 +88,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         # Set while the state is partly a donor's. Until it is whole, `start_quorum` does not return.
         self.is_invalid = False
         # Only a replica with no training of its own to lose receives in place.
-        self._is_new = True
+        self.is_new = True
         self._landing: Landing | None = None
         self._asked_at: float | None = None
         self._step: int
@@ -116,13 +116,22 @@ class Manager(_Upstream):  # type: ignore[misc]
         self.is_invalid = True
         self.load_state_dict({"step": 0, "batches_committed": 0})
 
+    def validate(self, counters: dict[str, int]) -> None:
+        """A whole state has come by another way than a quorum's heal."""
+        self.is_invalid = self.is_new = False
+        self.load_state_dict(counters)
+
+    def enter(self) -> None:
+        """Join the roster now, ahead of our first quorum."""
+        self._client.enter(self._quorum_timeout)
+
     def start_quorum(
         self, allow_heal: bool = True, shrink_only: bool = False, timeout: object = None
     ) -> None:
         self._asked_at = self._asked_at or time.monotonic()
         with vitals.waiting():
             while True:
-                self._landing = self._own_tensors() if allow_heal and self._is_new else None
+                self._landing = self._own_tensors() if allow_heal and self.is_new else None
                 is_held = self._landing is not None or self.is_invalid
                 # With shrink_only, an admitted replica could be kept out, and stall the rest.
                 super().start_quorum(allow_heal or self.is_invalid)
@@ -173,7 +182,7 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.report_error(PeerError("another rank of this replica could not heal"))
 
     def _healed(self) -> None:
-        self.is_invalid = self._is_new = False
+        self.is_invalid = self.is_new = False
         if self._landing:
             self._landing.seal()
         if self.quorum.max_step and (step := self.step_of(self._pending_state_dict)) is not None:
@@ -219,7 +228,7 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.has_committed = bool(super().should_commit())
         vitals.issued.clear()
         if self.has_committed:
-            self._is_new, self._asked_at = False, None
+            self.is_new, self._asked_at = False, None
         return self.has_committed
 
     def leave(self, *, done: bool) -> None:

@@ -34,6 +34,12 @@ class RatifyingClient:
             if self.epoch.number <= self._dissolved_up_to:
                 self.epoch.dissolve()
 
+    def enter(self, timeout: timedelta) -> None:
+        if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
+            self._link.send(self._joining)
+            self._link.expect(messages.Admitted, timeout=timeout.total_seconds())
+            self._joining = None
+
     def _quorum(self, **request: Any) -> Any:
         vitals.is_asking = True
         try:
@@ -43,10 +49,7 @@ class RatifyingClient:
 
     def _ask(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
         deadline = time.monotonic() + timeout.total_seconds()
-        if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
-            self._link.send(self._joining)
-            self._link.expect(messages.Admitted, timeout=timeout.total_seconds())
-            self._joining = None
+        self.enter(timeout)
         # A commit failure makes the Lighthouse count a new quorum, even with the same members.
         is_stale = self.epoch.is_dissolved
         while time.monotonic() < deadline:

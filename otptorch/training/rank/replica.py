@@ -113,7 +113,7 @@ class Replica:
         batches = self._read(source, 1 if steps is None and epochs is None else epochs)
         while rounds.boundary(steps):
             batch = list(itertools.islice(batches, 1))
-            if rounds.vote(not batch)[0]:
+            if rounds.ranks.vote(not batch)[0]:
                 rounds.finish()
                 return
             yield batch[0]

@@ -6,23 +6,25 @@ into any of them.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from otptorch.journal.causes import LostState
-from otptorch.journal.events import CheckpointRestored, StepCommitted, StepSkipped
-from otptorch.runtime.link import Failed, current_link
-from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, algorithm_for
+from otptorch.journal.events import StepCommitted, StepSkipped
+from otptorch.runtime.link import current_link
+from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, Weights, algorithm_for
+from otptorch.training.rank.borrower import Borrower
 from otptorch.training.rank.checkpoints import Checkpointer
 from otptorch.training.rank.data import Cursor
 from otptorch.training.rank.exchange import Exchange, Row, is_finite
+from otptorch.training.rank.founding import heal_or_found
+from otptorch.training.rank.lender import Lender
 from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.orders import Orders
-from otptorch.training.rank.state import Position, State
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.state import OUTER, Position, State
 from otptorch.training.rank.tensors import local
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
@@ -34,6 +36,15 @@ class _Manager(Manager):
     def step_of(self, state: Any) -> int | None:
         progress = state["user"]["default"]["progress"]
         return None if progress["is_fresh"] else int(progress["step"])
+
+
+@dataclass
+class _Round:
+    """This replica's part in the steps since the last sync."""
+
+    steps: int = 0  # A joiner counts its donor's too.
+    has_work: bool = False
+    is_cut_short: bool = False
 
 
 class Rounds:
@@ -50,9 +61,9 @@ class Rounds:
         self._link = current_link()
         self._algorithm = algorithm_for(settings.sync, state.trained)
         if isinstance(self._algorithm, OuterOptimizer):
-            state.stateful["outer optimizer"] = self._algorithm
+            state.stateful[OUTER] = self._algorithm
         self._each_step = isinstance(self._algorithm, Gradients)
-        self._ranks = dist.new_group(backend="gloo") if self._link.identity.size > 1 else None
+        self.ranks = Ranks(self._link.identity.size)
         self._checkpointer = Checkpointer(settings, state) if settings.checkpoints else None
         device = local(state.trained[0]).device
         group = group_for(device, settings, lambda: self._manager.epoch)
@@ -69,20 +80,14 @@ class Rounds:
         self._exchange = Exchange(self._manager, device, settings.replica, settings.replicas or 1)
         self._arrived: dict[str, Any] | None = None
         self._has_joined = self._has_quorum = self.is_mid_step = False
-        self._syncs_now = False  # Without waiting for the end of the round.
+        self._round = _Round()
+        self._lender: Lender | None = None
         self._sound_buffers = state.copy_buffers()
         self._synced: dict[int, Row] | None = None  # The last sync, until a boundary has acted on it.
         self._writer = -1
         self._is_sound: bool | None = None  # Of this step's gradients, once they have been looked at.
-        self._local_steps = self._non_finite = 0
+        self._non_finite = 0
         self._losses: list[float] = []
-
-    def vote(self, *numbers: float) -> list[float]:
-        """Sums over this replica's ranks, so that all of them act alike."""
-        if self._ranks is None:
-            return list(numbers)
-        dist.all_reduce(tally := torch.tensor(numbers, dtype=torch.float64, device="cpu"), group=self._ranks)
-        return tally.tolist()
 
     def boundary(self, total: int | None) -> bool:
         """Call it between steps. True if there is another step to take; if not, training is over."""
@@ -99,9 +104,13 @@ class Rounds:
                 self.finish()
             elif self._each_step and not self._has_quorum:
                 self._quorum()
-            elif not self._each_step and (self._syncs_now or self._local_steps >= self._settings.sync.every):
-                self._sync(contribute=self._local_steps > 0)
+            elif not self._each_step and (
+                self._round.is_cut_short or self._round.steps >= self._settings.sync.every
+            ):
+                self._sync(contribute=self._round.has_work)
             else:
+                if self._lender:
+                    self._lender.between_steps(self._round.steps)
                 self.is_mid_step = True
                 return True
         return False
@@ -116,8 +125,10 @@ class Rounds:
         self.state.check_gradients()
         gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
         is_bad = not is_finite([*gradients, torch.tensor(loss or 0.0)])
-        bad, total, count, urgent = self.vote(is_bad, loss or 0.0, loss is not None, self._orders.is_urgent)
-        self._syncs_now |= bool(urgent)
+        bad, total, count, urgent = self.ranks.vote(
+            is_bad, loss or 0.0, loss is not None, self._orders.is_urgent
+        )
+        self._round.is_cut_short |= bool(urgent)
         self._is_sound, self._non_finite = not bad, self._non_finite + 1 if bad else 0
         if bad:
             self._tell(StepSkipped(self.state.progress.step + 1, "the loss or the gradients are not finite"))
@@ -132,13 +143,15 @@ class Rounds:
     def step(self, loss: torch.Tensor | float | None) -> bool:
         self.check(loss)
         is_taken, self._is_sound, self.is_mid_step = bool(self._is_sound), None, False
+        if self._lender:
+            self._lender.before_update()
         if is_taken:
             self._optimizer.step()
         self.state.progress.is_fresh = False
         vitals.step(unsynced=not self._each_step)
         if not self._each_step:
             self.state.progress.step += 1
-            self._local_steps += 1
+            self._round.steps, self._round.has_work = self._round.steps + 1, True
         elif self._synced and not self._arrived and not any(row.finishes for row in self._synced.values()):
             self.state.progress.step += 1
             if is_taken:
@@ -151,7 +164,7 @@ class Rounds:
             self._join()
         self._adopt()
         while not self.state.progress.ending:
-            self._sync(contribute=self._local_steps > 0, finishes=True)
+            self._sync(contribute=self._round.has_work, finishes=True)
             self._adopt()
         # These syncs move nothing. They let stragglers heal, and replace a writer that has died.
         while True:
@@ -171,10 +184,15 @@ class Rounds:
 
     def _adopt(self) -> None:
         if self._arrived:
+            self._recall()
             self.state.load(self._arrived)
             self._sound_buffers = self.state.copy_buffers()
             self._arrived, self._synced, self._writer = None, None, -1
-            self._local_steps, self._losses, self._syncs_now = 0, [], True
+            self._round, self._losses = _Round(is_cut_short=True), []
+
+    def _recall(self) -> None:
+        if self._lender:
+            self._lender.recall()
 
     def _quorum(self) -> None:
         self._manager.start_quorum()
@@ -185,38 +203,28 @@ class Rounds:
         return self._manager.should_commit()
 
     def _join(self) -> None:
-        """Get a state: from a peer if one has any. If none has, the lowest replica founds it."""
-        while not self._manager.current_step():
-            self._quorum()
-            if not self._manager.current_step():
-                is_founding = self._commit() and not self._manager.quorum.max_step
-                is_founder = is_founding and self._settings.replica == min(self._manager.epoch.replicas)
-                if is_founder:
-                    self._found()
-                    self._sound_buffers = self.state.copy_buffers()
-                # To TorchFT, step 0 means no state: the others will now heal from the founder.
-                self._manager.load_state_dict({"step": int(is_founder), "batches_committed": 0})
-        self._has_joined = self._syncs_now = True
+        algorithm, steps = self._algorithm, None
+        if not isinstance(algorithm, Gradients):
+            steps = Borrower(self._settings, self.state, algorithm, self.ranks, self._manager).borrow()
+        if steps is None:
+            self._has_quorum = heal_or_found(self._manager, self.state, self._checkpointer, self._initialise)
+        self._round = _Round(steps or 0, is_cut_short=steps is None)
+        self._has_joined, self._sound_buffers = True, self.state.copy_buffers()
+        if not isinstance(algorithm, Gradients) and self._settings.replicas != 1:
+            self._lender = Lender(self._settings, self.state, algorithm, self.ranks, self._manager.state_dict)
 
-    def _found(self) -> None:
-        committed = self._manager.epoch.committed_step
-        with vitals.slow(None):
-            if self._checkpointer and self._checkpointer.restore():
-                step = self.state.progress.step
-                self._tell(CheckpointRestored(step, max(0, committed - step)))
-            elif committed:
-                self._link.send(Failed(LostState(committed)))
-                raise SystemExit(1)
-            else:
-                self.initialise()
-                if isinstance(self._algorithm, OuterOptimizer):
-                    self._algorithm.reset()
+    def _initialise(self) -> None:
+        self.initialise()
+        if isinstance(self._algorithm, OuterOptimizer):
+            self._algorithm.reset()
 
     def _sync(self, *, contribute: bool, finishes: bool = False, has_saved: bool = False) -> bool:
         """Sync until it is committed, or until we learn that we are behind. True if a mean was applied."""
+        if self._lender:
+            self._lender.before_sync()
         offered = self._algorithm.offer() if contribute else None
         is_bad = bool(offered and not self._each_step and not is_finite(offered))
-        bad, leaves, stops = map(bool, self.vote(is_bad, self._orders.leave, self._orders.stop))
+        bad, leaves, stops = map(bool, self.ranks.vote(is_bad, self._orders.leave, self._orders.stop))
         batches, snapshot = self.cursor.position() if self.cursor else (-1, b"")
         ours = Row(self.state.progress.step, contribute and not bad, leaves, stops, finishes, has_saved)
         ours = replace(ours, batches=batches, snapshot_bytes=len(snapshot))
@@ -240,6 +248,7 @@ class Rounds:
                 buffers = self._exchange.broadcast(self.state.buffers, contributors[0])
             if self._commit():
                 break
+        self._recall()
         self._agree(rows, {} if is_void else rows, snapshots)
         if mean is not None and buffers is not None:
             self._algorithm.apply(mean)
@@ -247,6 +256,8 @@ class Rounds:
             self.state.progress.round += 1
             if not self._each_step:
                 self._announce()
+        elif self._lender and isinstance(self._algorithm, Weights):
+            self._algorithm.keep()
         return mean is not None
 
     def _set_buffers(self, values: list[torch.Tensor]) -> None:
@@ -275,7 +286,7 @@ class Rounds:
                 replica,
             ),
         )
-        self._synced, self._local_steps, self._syncs_now = rows, 0, False
+        self._synced, self._round = rows, _Round()
 
     def _announce(self) -> None:
         progress, losses, self._losses = self.state.progress, self._losses, []

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map
 
 from otptorch.training.rank.tensors import local
 
+OUTER = "outer optimizer"
+
 
 @dataclass
 class Position:
@@ -39,6 +41,13 @@ def _layout(tensor: DTensor) -> str:
     return f"{','.join(tensor.device_mesh.mesh_dim_names or ())}:{','.join(placements)}"
 
 
+def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
+    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
+        raise ValueError("The donor's model has other shapes than ours. Build the same in each.")
+    for tensor, value in zip(ours, theirs, strict=True):
+        tensor.copy_(value)
+
+
 class State:
     def __init__(self, parts: Sequence[torch.nn.Module], stateful: Mapping[str, Any]) -> None:
         self.parts = parts
@@ -56,7 +65,7 @@ class State:
         # Frozen parameters that the optimizer knows may be unfrozen later.
         self.trained = [each for each in self.parameters if each.requires_grad or each in optimized]
         trained = set(self.trained)
-        self._frozen = [each for each in self.parameters if each not in trained]
+        self.frozen = [each for each in self.parameters if each not in trained]
         self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
 
     @property
@@ -73,7 +82,7 @@ class State:
         return [buffer.clone() for buffer in self.buffers]
 
     def check_gradients(self) -> None:
-        if any(each.grad is not None for each in self._frozen):
+        if any(each.grad is not None for each in self.frozen):
             raise ValueError(
                 "A parameter that was frozen at manage() has a gradient, and would not be synced. "
                 "Give it to the optimizer from the start."
@@ -92,11 +101,7 @@ class State:
                 "Give manage() the same objects, and the job the same sync, as when it was made."
             )
         if "weights" in state:
-            ours = [*map(local, self.parameters), *self.buffers]
-            if [tensor.shape for tensor in ours] != [tensor.shape for tensor in state["weights"]]:
-                raise ValueError("The donor's model has other shapes than ours. Build the same in each.")
-            for tensor, theirs in zip(ours, state["weights"], strict=True):
-                tensor.copy_(theirs)
+            fill([*map(local, self.parameters), *self.buffers], state["weights"])
         for name, each in self.stateful.items():
             each.load_state_dict(tree_map(self._wrap, state["objects"][name], is_leaf=_is_shard))
         positions = {replica: Position(**where) for replica, where in state["progress"]["positions"].items()}

@@ -15,7 +15,7 @@ from typing import Any
 from torchft.checkpointing import CheckpointTransport
 
 from otptorch.runtime.store import listen
-from otptorch.training.rank.channel import Channel, Parcel
+from otptorch.training.rank.channel import Channel, Parcel, current_gpu
 from otptorch.training.rank.epoch import Dissolved, Epoch
 from otptorch.training.rank.landing import Landing
 
@@ -47,7 +47,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         self, dst_ranks: Sequence[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
         epoch, deadline = self._epoch(), time.monotonic() + self._seconds
-        parcel = Parcel(state_dict)
+        parcel = Parcel(state_dict, current_gpu())
         served: list[Channel] = []
         room = threading.Semaphore(len(dst_ranks) + STRANGERS_AT_ONCE)
         channels: list[Channel] = []

@@ -1,0 +1,43 @@
+"""Getting a first state at a quorum: from a peer that has one, or else the lowest replica founds it."""
+
+from collections.abc import Callable
+
+from otptorch.journal.causes import LostState
+from otptorch.journal.events import CheckpointRestored
+from otptorch.runtime.link import Failed, current_link
+from otptorch.training.rank.checkpoints import Checkpointer
+from otptorch.training.rank.manager import Manager
+from otptorch.training.rank.state import State
+from otptorch.training.rank.vitals import vitals
+
+
+def heal_or_found(
+    manager: Manager, state: State, checkpointer: Checkpointer | None, initialise: Callable[[], None]
+) -> bool:
+    """True if we healed. That quorum is then still open, and the others are waiting in its sync."""
+    while not manager.current_step():
+        manager.start_quorum()
+        if manager.current_step():
+            return True
+        is_founding = manager.should_commit() and not manager.quorum.max_step
+        if is_founder := is_founding and manager.settings.replica == min(manager.epoch.replicas):
+            _found(manager.epoch.committed_step, state, checkpointer, initialise)
+        # To TorchFT, step 0 means no state: the others will now heal from the founder.
+        manager.load_state_dict({"step": int(is_founder), "batches_committed": 0})
+        manager.is_new = not is_founder
+    return False
+
+
+def _found(
+    committed: int, state: State, checkpointer: Checkpointer | None, initialise: Callable[[], None]
+) -> None:
+    link = current_link()
+    with vitals.slow(None):
+        if checkpointer and checkpointer.restore():
+            if link.identity.rank == 0:
+                link.send(CheckpointRestored(state.progress.step, max(0, committed - state.progress.step)))
+        elif committed:
+            link.send(Failed(LostState(committed)))
+            raise SystemExit(1)
+        else:
+            initialise()
