@@ -43,6 +43,7 @@ def add_to(commands: Commands) -> None:
     add("--hang-timeout", type=float, default=10, metavar="SECONDS", help="default: 10")
     add("--checkpoint-every", type=int, metavar="STEPS", help="save in the run folder, and resume from there")
     add("--data", type=Path, metavar="PATH", help="a text or JSON Lines file (default: Python's own manual)")
+    add("--standby", action="store_true", help="keep a second set of ranks ready for each replica")
     add("--seed", type=int, default=0, help="for the weights and the faults")
     add_on(parser)
     add_run_dir(parser)
@@ -70,6 +71,7 @@ def perform(options: argparse.Namespace) -> None:
         procs_per_host=options.nproc_per_node,
         sync=EveryStep() if options.sync_every == 1 else rounds(options.sync_every),
         within=30,
+        standby=options.standby,
         # Injected faults must not use up the budget that real ones are measured against.
         max_reallocations=1000 if options.fault_every else 8,
         on=allocator(options),

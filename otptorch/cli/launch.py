@@ -71,6 +71,8 @@ def add_to(commands: Commands) -> None:
     add("max-restarts", type=int, metavar="K", help="restarts in place (default: 0, or 3 with --replicas)")
     add("within", type=float, default=math.inf, metavar="SECONDS", help="count K over this time, not the run")
     add("max-reallocations", type=int, metavar="N", help="new hosts (default: K, or 8 with --replicas)")
+    add("standby", action="store_true", help="with --replicas: keep ranks that have set up, to take over")
+    add("compile-cache", metavar="FOLDER", help="keep torch.compile's work here, for other hosts to find")
     add("hang-timeout", type=float, metavar="SECONDS", help="default: learned from the run")
     add(
         "shutdown-timeout",
@@ -142,6 +144,8 @@ def perform(options: argparse.Namespace) -> None:
         max_restarts=restarts,
         within=options.within,
         max_reallocations=reallocations,
+        standby=options.standby,
+        compile_cache=options.compile_cache,
         on=allocator(options),
         timeouts=Timeouts(hang=options.hang_timeout),
         preload=[] if options.no_preload else options.preload,

@@ -152,6 +152,10 @@ class HealFinished(Event, tag="heal_finished"):
     transport: str | None = None
 
 
+class StandbyReady(Event, tag="standby_ready"):
+    seconds: float
+
+
 class BufferConnected(Event, tag="buffer_connected"):
     owner: str
     user: str

@@ -116,6 +116,26 @@ class Group:
     def has_failed(self) -> bool:
         return bool(self._failed)
 
+    @property
+    def is_running(self) -> bool:
+        """Every member has started, and nothing has begun to end the attempt."""
+        is_ending = self._over.cancel_called or self._preempted.is_set() or self.context.scope.cancel_called
+        return (
+            bool(self.members) and all(each.ready and each.alive for each in self.members) and not is_ending
+        )
+
+    def adopt(self, other: "Group") -> None:
+        """Before `run`: take the processes of a running group on the same hosts, in place of starting any."""
+        self.members, other.members = other.members, []
+        self._store_member, other._store_member = other._store_member, None
+        if self._store_member:
+            self._store_member.move(self.context, self._hear, echo=False)
+        for member in self.members:
+            member.emit(ChildExited("normal", None))  # Under its old path.
+            member.move(self.context, self._hear, echo=self.program.echo)
+            self._announce(member)
+        other.finish()
+
     def finish(self) -> None:
         """End the attempt as if its members had returned."""
         self._over.cancel()
@@ -154,6 +174,8 @@ class Group:
 
     async def _start(self) -> None:
         self._hosts = await hosts_for(self.context)
+        if self.members:  # Adopted.
+            return
         limit = self.context.node.spec.start_timeout
         with trio.move_on_after(limit) as timer:
             if self._store:

@@ -3,6 +3,7 @@
 import pickle
 import signal
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import trio
@@ -55,6 +56,12 @@ class Member:
     @property
     def is_python(self) -> bool:
         return self._program.argv is None
+
+    def move(self, context: Context, heard: Callable[["Member", object], None], *, echo: bool) -> None:
+        """From now on the process belongs to another child."""
+        self.path = context.path + self.path.removeprefix(self._context.path)
+        self._context, self._heard = context, heard
+        self._program = replace(self._program, echo=echo)
 
     def emit(self, event: Event) -> None:
         event.path, event.host, event.pid, event.rank = self.path, self.host.name, self.pid, self.rank

@@ -1,12 +1,13 @@
 """What the parts of one running job share."""
 
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
 
 from otptorch.journal.events import DrainStarted
-from otptorch.training.escalation import Escalation
+from otptorch.training.escalation import Answer, Escalation
 from otptorch.training.faults import Injector
 from otptorch.training.hangs import HangWatch
 from otptorch.training.incidents import Incidents
@@ -15,7 +16,9 @@ from otptorch.training.messages import Drain
 from otptorch.training.recovery import Recovery
 from otptorch.training.roster import Roster
 from otptorch.training.settings import RankSettings
+from otptorch.training.standby import STANDBY, Bench
 from otptorch.training.workloads import Script
+from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 
 if TYPE_CHECKING:
@@ -38,6 +41,7 @@ class Coordinator:
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
         self.loans = Loans(self.roster)
+        self.benches = [Bench() for _ in range(replicas)]
         self.recoveries = [Recovery() for _ in range(replicas)]
         self._context = context
         self._secret = secrets.token_bytes(32)
@@ -62,6 +66,21 @@ class Coordinator:
         return RankSettings(
             replica, job.replicas, job.sync, job.timeouts, job.checkpoints, self._secret, job.collectives
         )
+
+    def environment(self, replica: int) -> dict[str, str]:
+        env = {"TORCHELASTIC_MAX_RESTARTS": str(self.job.max_restarts)}
+        if not self.plain:
+            env["TORCHFT_LIGHTHOUSE"] = self.roster.beacon.address
+            env["REPLICA_GROUP_ID"] = str(replica)
+            env["NUM_REPLICA_GROUPS"] = str(self.replicas)
+        if self.job.compile_cache:  # One each, since many writers to a network folder trip each other.
+            env["TORCHINDUCTOR_CACHE_DIR"] = str(Path(self.job.compile_cache) / f"replica-{replica}")
+        return env
+
+    def decide(self, replica: int, exit: Exit) -> Answer:
+        if exit.name == STANDBY:
+            return self.benches[replica].decide()
+        return self.escalation.in_replica(replica, exit)
 
     async def _gather(self) -> None:
         while not self.roster.has_enough:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from otptorch.cluster import Allocator, Local
 from otptorch.journal.events import JobFinished, Status, SupervisorGaveUp
@@ -17,6 +18,7 @@ from otptorch.training.faults import Faults
 from otptorch.training.lighthouse import Lighthouse
 from otptorch.training.programs import program_for
 from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
+from otptorch.training.standby import STANDBY, Standby
 from otptorch.training.trainers import Trainers
 from otptorch.training.workloads import Script, Titan, Workload
 from otptorch.tree.checks import check_count, check_seconds
@@ -55,8 +57,10 @@ class TrainingJob(ProcessChild):
     max_restarts: int = 3
     within: float = 600.0
     max_reallocations: int = 8
+    standby: bool = False
     on: Allocator = field(default_factory=Local)
     checkpoints: Checkpoints | None = None
+    compile_cache: str | os.PathLike[str] | None = None
     timeouts: Timeouts = field(default_factory=Timeouts)
     faults: Faults | None = None
     collectives: Collectives = "torchft"
@@ -73,6 +77,7 @@ class TrainingJob(ProcessChild):
         super().__post_init__()
         self._check_numbers()
         self._check_parts()
+        self._check_standby()
         env = check_env(self.label, self.env)
         # As torchrun does: ranks that each start a thread for every core only slow each other down.
         shares_host = self.procs_per_host > 1 or (
@@ -80,6 +85,7 @@ class TrainingJob(ProcessChild):
         )
         if shares_host and "OMP_NUM_THREADS" not in os.environ:
             env.setdefault("OMP_NUM_THREADS", "1")
+        self._set(compile_cache=self._cache_folder(env))
         preload = None if self.preload is None else check_preload(self.label, self.preload)
         torchft = self.replicas is not None
         self._set(program=program_for(self.label, self.workload, torchft=torchft, preload=preload, env=env))
@@ -112,6 +118,8 @@ class TrainingJob(ProcessChild):
             "checkpoints": (Checkpoints | None, "Checkpoints('ckpt', every=500)"),
             "timeouts": (Timeouts, "Timeouts(hang=60)"),
             "faults": (Faults | None, "Faults(every=60)"),
+            "standby": (bool, "True or False"),
+            "compile_cache": (str | os.PathLike | None, "a folder that all hosts mount"),
             "check_gpus": (bool, "True or False"),
         }
         for name, (kind, example) in examples.items():
@@ -149,6 +157,23 @@ class TrainingJob(ProcessChild):
                     "or a plain function that takes a Replica."
                 )
 
+    def _check_standby(self) -> None:
+        if self.standby and isinstance(self.workload, Script) and (self.replicas or 1) < 2:
+            raise SpecError(
+                f"{self.label}: a Script's standby gets its state from another replica. "
+                "Use 2 or more replicas of a TorchFT script, or leave out standby."
+            )
+        if self.standby and self.master_port:
+            raise SpecError(f"{self.label}: a standby has a store of its own. Leave out master_port.")
+
+    def _cache_folder(self, env: Mapping[str, str]) -> Path | None:
+        """torch's own folder outlives a restart in place, but not a move to another host."""
+        if self.compile_cache:
+            return Path(self.compile_cache).expanduser().absolute()
+        if not self.checkpoints or isinstance(self.on, Local) or "TORCHINDUCTOR_CACHE_DIR" in env:
+            return None
+        return Path(self.checkpoints.folder) / "compile-cache"
+
     @property
     def ranks(self) -> int:
         return self.hosts_per_replica * self.procs_per_host
@@ -175,14 +200,15 @@ class TrainingJob(ProcessChild):
                 shutdown=self.shutdown,
                 start_timeout=self.timeouts.startup,
             )
+            standby = [Standby(STANDBY, coordinator, number, restart="transient")] if self.standby else []
             return _ReplicaSupervisor(
                 f"replica-{number}",
-                [trainers],
+                [trainers, *standby],
                 replica=number,
                 on=on,
                 max_restarts=self.max_restarts,
                 within=self.within,
-                decide=partial(coordinator.escalation.in_replica, number),
+                decide=partial(coordinator.decide, number),
                 auto_shutdown="any_significant",
                 restart="transient",
                 significant=True,

@@ -105,6 +105,16 @@ class Awaited:
 
 
 @dataclass(frozen=True)
+class Parked:
+    """This rank of a standby has set up."""
+
+
+@dataclass(frozen=True)
+class Promoted:
+    pass
+
+
+@dataclass(frozen=True)
 class Left:
     """This rank will ask for no more quorums. `done` if that is because training is complete."""
 

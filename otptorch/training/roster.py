@@ -87,6 +87,10 @@ class Roster:
         return self.is_draining or self.is_complete or any(seat.is_done for seat in self.seats.values())
 
     @property
+    def is_training(self) -> bool:
+        return any(seat.commits for seat in self.members)
+
+    @property
     def is_short(self) -> bool:
         """Whether a quorum is waiting for more replicas."""
         return bool(self._held)

@@ -138,3 +138,7 @@ class RankSettings:
     # Proves to a peer that we belong to this job. It travels on the link only.
     secret: bytes
     collectives: Collectives = "torchft"
+    # Whether other replicas were training when this attempt began.
+    has_peers: bool = False
+    # In a standby, the attempt that it is to become.
+    standby_for: int | None = None

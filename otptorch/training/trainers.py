@@ -1,7 +1,7 @@
 """A replica's ranks, as one child: they start together, fail together and restart together."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import trio
 
@@ -33,9 +33,15 @@ class Trainers(ProcessChild):
         roster = self.coordinator.roster
         if not self.coordinator.plain:
             await roster.beacon.lit.wait()
+        # With no peer to heal from, a script must read its newest checkpoint, and so set up again.
+        is_wanted = not roster.is_ending and (roster.is_training or not self.coordinator.scripted)
+        standby = await self.coordinator.benches[self.replica].take(is_wanted=is_wanted)
         if roster.is_ending:
             return context.exit("normal")
-        outcome = await _Ranks(context, self.coordinator, self.replica).run()
+        ranks = _Ranks(context, self.coordinator, self.replica)
+        if standby:
+            ranks.adopt(standby)
+        outcome = await ranks.run()
         self.coordinator.recoveries[self.replica].stopped()
         return outcome
 
@@ -48,6 +54,7 @@ class _Ranks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
+        self._settings = replace(coordinator.settings(replica), has_peers=self._roster.is_training)
         self._recovery = coordinator.recoveries[replica]
         self._heals: list[messages.Healed] = []
         self._heard_at: dict[Member, float] = {}
@@ -56,18 +63,19 @@ class _Ranks(Group):
         self._survivors: set[Seat] = set()
         self.seat = self._roster.seats[replica] = Seat(replica, self)
 
+    def adopt(self, other: Group) -> None:
+        super().adopt(other)
+        self._recovery.started()
+        self.seat.tell(messages.Promoted())
+        for member in self.members:  # One that froze while it waited will send none of its own.
+            self._coordinator.hangs.hear(member, messages.Pulse())
+
     async def prepare(self) -> None:
-        await check_hosts(self.context, self._coordinator.job, self.fail)
+        if not self.members:  # A standby's memory would pass for a leak.
+            await check_hosts(self.context, self._coordinator.job, self.fail)
 
     def environment(self, rank: int) -> dict[str, str]:
-        env = super().environment(rank) | {
-            "TORCHELASTIC_MAX_RESTARTS": str(self._coordinator.job.max_restarts)
-        }
-        if not self._coordinator.plain:
-            env["TORCHFT_LIGHTHOUSE"] = self._roster.beacon.address
-            env["REPLICA_GROUP_ID"] = str(self.seat.replica)
-            env["NUM_REPLICA_GROUPS"] = str(self._coordinator.replicas)
-        return env
+        return super().environment(rank) | self._coordinator.environment(self.seat.replica)
 
     def heard(self, member: Member, message: object) -> None:
         coordinator, seat = self._coordinator, self.seat
@@ -76,7 +84,7 @@ class _Ranks(Group):
         match message:
             case link.Ready():
                 self._recovery.started()
-                member.tell(coordinator.settings(seat.replica))
+                member.tell(self._settings)
             case messages.Pulse():
                 coordinator.hangs.hear(member, message)
                 self._heard_at[member] = trio.current_time()
@@ -110,6 +118,7 @@ class _Ranks(Group):
                 roster.committed(self.seat, event.step, event.round)
                 self._unsynced_steps = 0
                 self._recovery.clear()
+                self._coordinator.benches[self.seat.replica].trains(self.context.attempt)
                 self._record.committed(event.step)
                 self._coordinator.incidents.synced(self.seat, discarded=0)
             case events.CheckpointRestored():

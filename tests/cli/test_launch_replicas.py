@@ -45,9 +45,10 @@ def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighth
 @pytest.mark.parametrize("mode", ["diloco", "localsgd"])
 def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mode):
     run = otptorch("launch", "--replicas", 3, SCRIPT, mode, "die in a sync")
-    run.wait_for("step_committed", replica=1, attempt=2)
+    run.wait_for("step_committed", replica=1, after=run.wait_for("step_committed", replica=1, attempt=2))
     stop(run)
     assert all(steps == 4 * round for replica, round, steps in commits(run) if replica != 1)
+    assert [steps for replica, _, steps in commits(run) if replica == 1][3] == 1  # No round to throw away.
     assert all(event.step == 4 * event.round for event in run.events("step_committed"))
 
 

@@ -128,3 +128,11 @@ def assert_joiner_resumes_the_round(folder, heal, ranks=1):
         assert (ours["lr"], ours["others"]) == (given[-1]["lr"], given[-1]["others"])
         assert (ours["weights"], ours["outer"]) in [(each["weights"], each["outer"]) for each in synced[-2:]]
         assert ours["inner"] in [each["inner"] for each in given[-3:]]
+
+
+def assert_joiner_has_a_whole_state(folder, heal, ranks=1):
+    """With short rounds, a replacement may come between two syncs or at one."""
+    try:
+        assert_joiner_equals_donor(folder, heal, ranks)
+    except AssertionError:
+        assert_joiner_resumes_the_round(folder, heal, ranks)

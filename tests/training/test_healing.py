@@ -56,8 +56,7 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
     assert [run.pid(replica) == pids[replica] for replica in range(4)] == [True, False, True, True]
     assert heal.donor != 1 and heal.bytes > 0
     assert list(heal.phases) == ["detect", "stop", "start", "setup", "quorum", "transfer"]
-    if sync == EveryStep():
-        probes.assert_joiner_equals_donor(run.folder, heal)
+    probes.assert_joiner_has_a_whole_state(run.folder, heal)
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
     assert present[heal.step // 5 * 5 + 15] == 4 and 3 in present.values()
     assert len({entry["weights"] for entry in probes.notes(run.folder, "ended")}) == 1

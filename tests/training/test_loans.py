@@ -68,7 +68,8 @@ def test_the_donor_steps_on_during_the_copy_and_the_joiner_works_in_that_round(o
     (commit,) = run.events("step_committed", replica=1, attempt=2)
     assert (commit.step, commit.batches) == (400, 200 + 400 - heal.step) and commit.loss is not None
     probes.assert_joiner_resumes_the_round(run.folder, heal, ranks)
-    assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[400] == 2
+    ended = probes.notes(run.folder, "ended")
+    assert len(ended) == 2 * ranks and len({entry["weights"] for entry in ended}) == 1
 
 
 @long

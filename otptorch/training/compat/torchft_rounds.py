@@ -1,6 +1,7 @@
 """torchft 0.2.0: when a sync fails, DiLoCo rolls every survivor back a round, and LocalSGD skips the sync.
 
-Here they sync again among themselves. Both also tell the Manager of each step between syncs.
+Here they sync again among themselves. Both also tell the Manager of each step between syncs, and a
+replacement goes to its heal after one step, where upstream trains a whole round and throws it away.
 """
 
 from typing import Any
@@ -47,7 +48,8 @@ def _diloco_sync(self: Any) -> bool:
 
 def _before_step(self: Any, *_: object) -> None:
     self._manager.disallow_state_dict_read()
-    self._manager.count_local_step(self._sync_every)
+    if self._manager.count_local_step(self._sync_every):
+        self._local_step = self._sync_every - getattr(self, "_fragment_sync_delay", 0) - 1
 
 
 def apply() -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ def run_rank(workload: Workload) -> None:
     sabotage.listen(link)
     link.send(Ready())
     settings = link.expect(RankSettings, timeout=ORDER_SECONDS)
+    if settings.standby_for:
+        link.identity = replace(link.identity, attempt=settings.standby_for)
     vitals.start(link, settings.timeouts)
     port = int(os.environ["MASTER_PORT"])
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())

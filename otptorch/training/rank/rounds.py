@@ -24,6 +24,7 @@ from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.standby import park
 from otptorch.training.rank.state import OUTER, Position, State
 from otptorch.training.rank.tensors import local
 from otptorch.training.rank.vitals import vitals
@@ -203,6 +204,8 @@ class Rounds:
         return self._manager.should_commit()
 
     def _join(self) -> None:
+        if self._settings.standby_for:
+            park()
         algorithm, steps = self._algorithm, None
         if not isinstance(algorithm, Gradients):
             steps = Borrower(self._settings, self.state, algorithm, self.ranks, self._manager).borrow()

@@ -10,11 +10,14 @@ from otptorch.journal.events import StepCommitted, StepSkipped
 from otptorch.training import messages
 from otptorch.training.compat import torchft_ddp, torchft_rounds
 from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite, PeerError
+from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 
 
 class ScriptManager(Manager):
+    _has_begun = False  # In this process, with any Manager.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Set by TorchFT's DiLoCo and LocalSGD: see compat/torchft_rounds.py.
@@ -27,11 +30,27 @@ class ScriptManager(Manager):
     def step_of(self, state: Any) -> int:
         return int(self.quorum.max_step) * self.steps_per_round
 
-    def count_local_step(self, steps_per_round: int) -> None:
+    def _begin(self, *, has_rounds: bool) -> bool:
+        """At the script's first step. True if it must have a peer's state in place of its own."""
+        if ScriptManager._has_begun:
+            return False
+        ScriptManager._has_begun = True
+        if self.settings.standby_for:
+            park()
+        # A standby's checkpoint is old by now, and a round cut short leaves a scheduler behind.
+        if self.settings.standby_for or (has_rounds and self.settings.has_peers):
+            self.invalidate()
+        return self.is_invalid
+
+    def count_local_step(self, steps_per_round: int) -> bool:
+        """True if the round should end now, because a heal will throw its work away."""
+        must_heal = self._begin(has_rounds=True)
         self.steps_per_round = steps_per_round
         vitals.step(unsynced=True)
+        return must_heal
 
     def start_quorum(self, *args: Any, **kwargs: Any) -> None:
+        self._begin(has_rounds=False)
         self._reduced.clear()
         super().start_quorum(*args, **kwargs)
         if self._group_world_size > 1:

@@ -1,0 +1,43 @@
+"""The heartbeat timeout is a tenth of a second, and no healthy replica is dropped for being late."""
+
+import itertools
+import os
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from tests.support import marked_processes
+from tests.training import probes
+from tests.training.loops import finish, loop_job
+
+
+@pytest.mark.long
+def test_neither_crowded_cpus_nor_a_long_step_that_holds_the_gil_drop_a_replica(otptorch):
+    def during(replica):
+        if (replica.index, replica.steps_done) == (1, 10):
+            count, seconds = 1 << 20, 0.0
+            while seconds < 1.5:
+                count, start = count * 2, time.monotonic()
+                sum(itertools.repeat(0, count))  # One call, which never lets go of the GIL.
+                seconds = time.monotonic() - start
+
+    run = otptorch(loop_job({"during": during}))
+    run.wait_for("step_committed", replica=1, step=12)
+    cpu = {min(os.sched_getaffinity(0))}
+    with ExitStack() as stack:
+        for _ in range(16):
+            hog = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            stack.callback(hog.kill)
+            os.sched_setaffinity(hog.pid, cpu)
+        for process in marked_processes():  # The controller, the agents and the Lighthouse too.
+            for thread in process.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, cpu)
+        run.wait_for("step_committed", replica=1, step=run.events("step_committed")[-1].step + 25)
+    finish(run)
+
+    assert run.events("incident") == run.events("heal_finished") == []
+    assert {tuple(event.participants) for event in run.events("quorum_changed")} == {(0, 1, 2)}
+    assert set(probes.assert_synced_is_bit_equal(run.folder, inner=True).values()) == {3}
