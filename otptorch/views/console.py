@@ -36,7 +36,8 @@ def describe(event: events.Event) -> str | None:
             return f"{who} was preempted, and has drained"
         case events.RestartDecided():
             wait = f" in {event.delay:.1f} s" if event.delay else ""
-            child = f"{event.path}/{event.child}" if event.replica is None else f"{who} in place"
+            is_replica = event.replica is not None and event.child != "standby"
+            child = f"{who} in place" if is_replica else f"{event.path}/{event.child}"
             budget = f" ({event.restarts} of {event.max_restarts} restarts used)" if event.counts else ""
             return f"restarting {child}{wait}{budget}"
         case events.SupervisorGaveUp():

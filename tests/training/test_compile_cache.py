@@ -8,7 +8,7 @@ import pytest
 from otptorch.cluster import Local, Slurm
 from otptorch.training import Checkpoints
 from tests.training import probes
-from tests.training.loops import finish, loop_job
+from tests.training.loops import loop_job
 
 
 @pytest.mark.long

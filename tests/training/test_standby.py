@@ -39,7 +39,8 @@ def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(
     heal = run.wait_for("heal_finished", replica=1, attempt=2)
     run.wait_for("step_committed", replica=1, after=heal)
     assert training(run, "job", 1) == standby != parked(run, "job", 1, after=heal)
-    finish(run) if ranks == 1 else (run.command("stop"), run.wait())
+    run.command("stop")
+    run.wait()
 
     assert [each for each in probes.notes(run.folder, "set up") if each["pid"] == standby] == [
         {"pid": standby, "attempt": 2, "restarts": "1"}

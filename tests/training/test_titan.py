@@ -52,7 +52,10 @@ def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     run.wait()
 
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
-    assert present[heal.step // 3 * 3 + 3] == 2 and [e.culprit.replica for e in run.events("incident")] == [1, 0]
+    assert present[heal.step // 3 * 3 + 3] == 2 and [e.culprit.replica for e in run.events("incident")] == [
+        1,
+        0,
+    ]
     # A mean over the ranks, near log(1024) at first, and not a sum over ranks or replicas.
     assert 6 < run.events("step_committed")[0].loss < 8.5
     # Every rank of every replica has data of its own, and each replacement carries on in its share.

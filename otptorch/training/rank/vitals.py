@@ -3,7 +3,6 @@
 import atexit
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,7 +33,6 @@ class Vitals:
         self.unsynced_steps = 0
         # Collectives between replicas that have been issued in this step.
         self.issued: list[Any] = []
-        self.started_at = time.monotonic()
         self._waits = 0
         self._is_exiting = threading.Event()
         self._allowances: list[float] = []
@@ -42,7 +40,7 @@ class Vitals:
         self._timeouts = Timeouts()
 
     def start(self, link: Link, timeouts: Timeouts) -> None:
-        self._link, self._timeouts, self.started_at = link, timeouts, time.monotonic()
+        self._link, self._timeouts = link, timeouts
         (thread := threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True)).start()
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(thread.join, 5)
