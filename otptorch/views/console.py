@@ -131,18 +131,18 @@ class Console:
 
     def _in_order(self, event: events.Incident | events.RestartDecided) -> None:
         """An incident may wait to count its cost while the restart goes ahead. Show the cause first."""
-        replica = event.path.removesuffix("/trainers")
+        child = event.path if isinstance(event, events.Incident) else f"{event.path}/{event.child}"
         if isinstance(event, events.Incident):
             self._describe(event)
-            if restart := self._unexplained.pop(replica, None):
+            if restart := self._unexplained.pop(child, None):
                 self._describe(restart)
             else:
-                self._explained.add(replica)
-        elif replica in self._explained:
-            self._explained.remove(replica)
+                self._explained.add(child)
+        elif child in self._explained:
+            self._explained.remove(child)
             self._describe(event)
         else:
-            self._unexplained[replica] = event
+            self._unexplained[child] = event
 
     def _progress(self, event: events.StepCommitted) -> None:
         job = self._state.job_of(event)
