@@ -20,8 +20,10 @@ from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import mirror, network, wire
 from otptorch.runtime.child import ignore_stop_signals, python_argv
+from otptorch.runtime.connection import Connection
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
+from otptorch.runtime.streams import Stream
 from otptorch.runtime.watched import AgentConnection, OomKills, Watched
 
 # What a remote agent runs beside its connection.
@@ -38,8 +40,8 @@ class _ForkServer:
 
 
 class Agent:
-    def __init__(self, stream: trio.abc.Stream, nursery: trio.Nursery) -> None:
-        self._connection = wire.Connection[wire.ToAgent, wire.ToController](
+    def __init__(self, stream: Stream, nursery: trio.Nursery) -> None:
+        self._connection = Connection[wire.ToAgent, wire.ToController](
             stream, msgspec.msgpack.Decoder(wire.ToAgent).decode
         )
         self._nursery = nursery
@@ -80,8 +82,9 @@ class Agent:
                 self._nursery.start_soon(self._watch, id)
             case wire.Signal(id, signum, whole_group) if id in self._processes:
                 self._processes[id].signal(signum, whole_group=whole_group)
-            case wire.Data(id, payload) if id in self._processes:
-                self._processes[id].outbox.put(payload)
+            case wire.Tell(ids, payload):
+                for id in self._processes.keys() & ids:
+                    self._processes[id].outbox.put(payload)
             case wire.Die():
                 signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():
@@ -169,7 +172,7 @@ class Agent:
                 await trio.sleep(0.002)
 
 
-async def run(stream: trio.abc.Stream, address: str, beside: Beside | None = None) -> None:
+async def run(stream: Stream, address: str, beside: Beside | None = None) -> None:
     """Serve one controller, and leave nothing running when it has gone."""
     async with trio.open_nursery() as nursery:
         agent = Agent(stream, nursery)
@@ -195,8 +198,7 @@ def main(fd: int) -> None:
     """The start of an agent on the controller's own machine."""
 
     async def work() -> None:
-        sock = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
-        await run(trio.SocketStream(sock), network.loopback())
+        await run(Stream(socket.socket(fileno=fd)), network.loopback())
 
     os.set_inheritable(fd, False)
     live(work)

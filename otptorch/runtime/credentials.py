@@ -5,10 +5,10 @@ from functools import cache
 from importlib.metadata import version
 
 import msgspec
-import trio
 
 from otptorch.runtime import wire
 from otptorch.runtime.frames import HEADER, FrameError
+from otptorch.runtime.streams import Stream
 
 # All that is read from a peer before it has proved anything.
 GREETING_LIMIT = 4096
@@ -45,12 +45,12 @@ def software() -> str:
     return f"otptorch {version('otptorch')} (protocol {wire.PROTOCOL}) on {python}"
 
 
-async def tell(stream: trio.abc.Stream, message: Greeting | Reply) -> None:
+async def tell(stream: Stream, message: Greeting | Reply) -> None:
     data = msgspec.json.encode(message)
-    await stream.send_all(HEADER.pack(len(data)) + data)
+    await stream.send(HEADER.pack(len(data)) + data)
 
 
-async def hear(stream: trio.abc.Stream) -> bytes:
+async def hear(stream: Stream) -> bytes:
     """One small frame, and not a byte more."""
     (size,) = HEADER.unpack(await _exactly(stream, HEADER.size))
     if size > GREETING_LIMIT:
@@ -58,10 +58,10 @@ async def hear(stream: trio.abc.Stream) -> bytes:
     return await _exactly(stream, size)
 
 
-async def _exactly(stream: trio.abc.Stream, size: int) -> bytes:
+async def _exactly(stream: Stream, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (more := await stream.receive_some(size - len(data))):
-            raise trio.BrokenResourceError("the connection was closed")
+        if not (more := await stream.receive(size - len(data))):
+            raise ConnectionResetError("the connection was closed")
         data += more
     return data

@@ -2,9 +2,10 @@
 
 import os
 import secrets
+import socket
 import ssl
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import trio
 
 from otptorch.runtime import agent, network
 from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting, Reply, hear, software, tell
+from otptorch.runtime.streams import Stream
 from otptorch.runtime.watched import AgentConnection
 
 _DIAL_SECONDS = 60.0
@@ -32,15 +34,15 @@ class Dialler:
         self._context.minimum_version, self._context.check_hostname = ssl.TLSVersion.TLSv1_3, False
         self._context.load_verify_locations(cadata=credentials.certificate)
 
-    async def connect(self) -> trio.SSLStream[trio.SocketStream]:
+    async def connect(self) -> Stream:
         problem = "no answer"
         with trio.move_on_after(_DIAL_SECONDS):
             while True:
                 try:
                     with trio.move_on_after(GREETING_SECONDS):
                         return await self._greet(renews=False)
-                except (OSError, trio.BrokenResourceError) as error:
-                    problem = str(error.__cause__ or error)
+                except OSError as error:
+                    problem = str(error)
                 await trio.sleep(0.5)
         raise TurnedAway(f"{problem}. Set address= to one that hosts can reach, and open its port=")
 
@@ -49,8 +51,8 @@ class Dialler:
 
         async def renew() -> None:
             # A firewall's refusal looks like the controller's end, so only the lease decides that.
-            with suppress(OSError, trio.BrokenResourceError, TurnedAway), trio.move_on_after(_RENEW_SECONDS):
-                await trio.aclose_forcefully(await self._greet(renews=True))
+            with suppress(OSError, TurnedAway), trio.move_on_after(_RENEW_SECONDS):
+                (await self._greet(renews=True)).close()
                 connection.renew()
 
         async with trio.open_nursery() as nursery:
@@ -59,25 +61,24 @@ class Dialler:
                 if connection.silence > 2 * connection.tick:
                     nursery.start_soon(renew)
 
-    async def _greet(self, *, renews: bool) -> trio.SSLStream[trio.SocketStream]:
-        try:
-            plain = await trio.open_tcp_stream(self._credentials.address, self._credentials.port)
-        except OSError as error:
-            if isinstance(error.__cause__, BaseExceptionGroup) and error.__cause__.subgroup(
-                ConnectionRefusedError
-            ):
+    async def _greet(self, *, renews: bool) -> Stream:
+        address = self._credentials.address
+        with trio.socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as connecting:
+            try:
+                await connecting.connect((address, self._credentials.port))
+            except ConnectionRefusedError:
                 raise TurnedAway("nothing listens there, so the controller has gone") from None
-            raise
-        stream = trio.SSLStream(plain, self._context, https_compatible=True)
-        try:
+            stream = Stream(socket.socket(fileno=os.dup(connecting.fileno())))
+        with ExitStack() as on_failure:
+            on_failure.callback(stream.close)
+            try:
+                await stream.start_tls(self._context, server_side=False)
+            except ssl.SSLCertVerificationError:
+                raise TurnedAway("what listens there is not this job's controller") from None
             await tell(stream, Greeting(self._credentials.token, software(), self._name, renews))
             if refusal := msgspec.json.decode(await hear(stream), type=Reply).refusal:
                 raise TurnedAway(refusal)
-        except BaseException as error:
-            plain.socket.close()
-            if isinstance(error.__cause__, ssl.SSLCertVerificationError):
-                raise TurnedAway("what listens there is not this job's controller") from None
-            raise
+            on_failure.pop_all()
         return stream
 
 
@@ -94,7 +95,7 @@ async def _main(credentials: Credentials) -> None:
     # Before the dial: a host that lacks the interface must say so, and not pass for a silent one.
     chosen = network.address_of(credentials.interface) if credentials.interface else None
     stream = await dialler.connect()
-    address = chosen or stream.transport_stream.socket.getsockname()[0]
+    address = chosen or stream.socket.getsockname()[0]
     await agent.run(stream, address, dialler.keep_lease)
 
 

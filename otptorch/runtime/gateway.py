@@ -4,6 +4,7 @@ import hashlib
 import os
 import resource
 import secrets
+import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting
 from otptorch.runtime.frames import FrameError
 from otptorch.runtime.host import Host
 from otptorch.runtime.store import listen
+from otptorch.runtime.streams import Stream
 from otptorch.tree.node import Shared
 
 # Connections that have proved nothing yet. Past this the oldest goes, so idlers cannot keep an agent out.
@@ -87,7 +89,7 @@ class Gateway:
     ) -> Iterator[Credentials]:
         self._identity = certificate, context = self._identity or _identity()
         if (address, port) not in self._ports:
-            listener = trio.socket.from_stdlib_socket(listen(address, port))
+            (listener := listen(address, port)).setblocking(False)
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # A connection for each host.
@@ -100,12 +102,13 @@ class Gateway:
         finally:
             del self._tickets[key]
 
-    async def _accept(self, listener: trio.socket.SocketType, context: ssl.SSLContext) -> None:
+    async def _accept(self, listener: socket.socket, context: ssl.SSLContext) -> None:
         with listener:
             async with trio.open_nursery() as nursery:
                 while True:
                     try:
-                        sock, _ = await listener.accept()
+                        await trio.lowlevel.wait_readable(listener)
+                        stream = Stream(listener.accept()[0])
                     except OSError:  # Out of descriptors, or the peer has gone already.
                         self._drop_oldest()
                         await trio.sleep(0.01)
@@ -113,28 +116,25 @@ class Gateway:
                     if len(self._strangers) >= _STRANGERS_AT_ONCE:
                         self._drop_oldest()
                     self._strangers[scope := trio.move_on_after(GREETING_SECONDS)] = None
-                    nursery.start_soon(self._greet, sock, context, scope)
+                    nursery.start_soon(self._greet, stream, context, scope)
 
     def _drop_oldest(self) -> None:
         if oldest := next(iter(self._strangers), None):
             del self._strangers[oldest]
             oldest.cancel()
 
-    async def _greet(
-        self, sock: trio.socket.SocketType, context: ssl.SSLContext, scope: trio.CancelScope
-    ) -> None:
+    async def _greet(self, stream: Stream, context: ssl.SSLContext, scope: trio.CancelScope) -> None:
         is_kept = False
         try:
-            with scope, suppress(OSError, trio.BrokenResourceError, FrameError, msgspec.DecodeError):
-                plain = trio.SocketStream(sock)
-                stream = trio.SSLStream(plain, context, server_side=True, https_compatible=True)
-                is_kept = await self._admit(stream, sock.getsockname()[0])
+            with scope, suppress(OSError, FrameError, msgspec.DecodeError):
+                await stream.start_tls(context, server_side=True)
+                is_kept = await self._admit(stream, stream.socket.getsockname()[0])
         finally:
             self._strangers.pop(scope, None)
             if not is_kept:
-                sock.close()
+                stream.close()
 
-    async def _admit(self, stream: trio.abc.Stream, own_address: str) -> bool:
+    async def _admit(self, stream: Stream, own_address: str) -> bool:
         try:
             greeting = msgspec.json.decode(await hear(stream), type=Greeting)
         except (RecursionError, UnicodeError):

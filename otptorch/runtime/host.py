@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -15,8 +16,10 @@ import trio
 from otptorch.journal.causes import Cause, LostHost
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
+from otptorch.runtime.connection import Connection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.runtime.streams import Stream
 from otptorch.tree.exceptions import unwrapped
 
 Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.Done)
@@ -36,7 +39,7 @@ class Unavailable(Exception):
 
 
 class Host:
-    def __init__(self, stream: trio.abc.Stream, *, controller_address: str, lease: float | None) -> None:
+    def __init__(self, stream: Stream, *, controller_address: str, lease: float | None) -> None:
         self.name = ""
         self.agent_pid = 0
         self.has_gpu = False
@@ -58,7 +61,7 @@ class Host:
         self.preempted = trio.Event()
         self.greeted = trio.Event()
         self.gone = trio.Event()
-        self._connection = wire.Connection[wire.ToController, wire.ToAgent](
+        self._connection = Connection[wire.ToController, wire.ToAgent](
             stream, msgspec.msgpack.Decoder(wire.ToController).decode
         )
         self._lease = lease
@@ -91,6 +94,13 @@ class Host:
         if self._lease and self._connection.quiet_for > quiet:
             await self.inspect(0, stack=False)
         return self._connection.is_shaky and not self.lost
+
+    async def catch_up(self) -> bool:
+        """Wait for all that the agent has said so far, within its lease. True if the network was cut."""
+        if self._lease:
+            with suppress(Unavailable):
+                await self.ask(wire.Inspect(0, 0, stack=False), wire.Inspected)
+        return self._connection.is_shaky
 
     def place(self, path: str) -> str:
         """Where this host has the controller's `path`."""
@@ -167,8 +177,8 @@ def sys_path() -> list[str]:
 @asynccontextmanager
 async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
     """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
-    ours, theirs = trio.socket.socketpair()
-    host = Host(trio.SocketStream(ours), controller_address=loopback(), lease=lease)
+    ours, theirs = socket.socketpair()
+    host = Host(Stream(ours), controller_address=loopback(), lease=lease)
     with ours, theirs:
         agent = await trio.lowlevel.open_process(
             python_argv("otptorch.runtime.agent:main", theirs.fileno()),

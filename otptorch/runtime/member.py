@@ -2,7 +2,7 @@
 
 import pickle
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from otptorch.runtime.placement import Machine
 from otptorch.runtime.program import Program
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.node import Context
+
+_GROUPS_AT_ONCE = 16
 
 
 class Member:
@@ -93,8 +95,7 @@ class Member:
         return self.host.place(word) if word.startswith("/") and Path(word).suffix in (".py", ".sh") else word
 
     def tell(self, message: object) -> None:
-        if self.alive:
-            self.host.send(wire.Data(self._id, pickle.dumps(message)))
+        tell_all([self], message)
 
     def signal(self, signum: int) -> None:
         """A program's process group gets it, as from a shell; Python gets it alone, to stop its helpers."""
@@ -116,8 +117,12 @@ class Member:
         if self.alive:
             self.told_to_stop |= self.cause is None
             self.signal(signal.SIGKILL)
-            with trio.move_on_after(KILL_SECONDS + 1):
-                await self.ended.wait()
+            for is_last_chance in (False, True):
+                with trio.move_on_after(KILL_SECONDS + 1):
+                    await self.ended.wait()
+                # The signal, or the news of its effect, may only have been held up on the way.
+                if is_last_chance or not (self.alive and await self.host.catch_up()):
+                    break
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
 
     def _hear(self, news: ProcessNews) -> None:
@@ -162,3 +167,31 @@ class Member:
             self.emit(OutputDropped(self._lines_dropped, "agent"))
         self.ended.set()
         self._heard(self, news)
+
+
+def tell_all(members: Iterable[Member], message: object) -> None:
+    """With one pickle in all, and one frame for each host."""
+    by_host: dict[Host, list[int]] = {}
+    for member in members:
+        if member.alive:
+            by_host.setdefault(member.host, []).append(member._id)
+    payload = pickle.dumps(message)
+    for host, ids in by_host.items():
+        host.send(wire.Tell(ids, payload))
+
+
+def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
+    """Tell the first groups now and the rest in turn, so that a large job's news holds up no restart.
+
+    A later message may overtake it.
+    """
+
+    async def tell_the_rest() -> None:
+        for members in rest:
+            await trio.lowlevel.checkpoint()
+            tell_all(members, message)
+
+    for members in groups[:_GROUPS_AT_ONCE]:
+        tell_all(members, message)
+    if rest := [members for members in groups[_GROUPS_AT_ONCE:] if members]:
+        rest[0][0]._context.shared.spawn(tell_the_rest)

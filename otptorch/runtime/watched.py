@@ -24,15 +24,17 @@ from otptorch.journal.causes import (
 from otptorch.native import linux
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
+from otptorch.runtime.connection import Connection, Outbox
 from otptorch.runtime.forkserver import PACKET_LIMIT, Status
 from otptorch.runtime.frames import FrameError, Unframer
+from otptorch.runtime.streams import Stream
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20
 _STDERR_TAIL = 4096
 _STACK_LIMIT = 1 << 20
 
-AgentConnection = wire.Connection[wire.ToAgent, wire.ToController]
+AgentConnection = Connection[wire.ToAgent, wire.ToController]
 
 
 class OomKills:
@@ -62,7 +64,7 @@ class OomKills:
 
 class Watched:
     def __init__(self, order: wire.Spawn, connection: AgentConnection, oom_kills: OomKills) -> None:
-        self.outbox = wire.Outbox()
+        self.outbox = Outbox()
         self.gone = trio.Event()
         self._order = order
         self._connection = connection
@@ -147,7 +149,8 @@ class Watched:
         for signum, whole_group in self._signals:
             self.signal(signum, whole_group=whole_group)
 
-        stream = trio.SocketStream(owned.enter_context(trio.socket.from_stdlib_socket(link)))
+        stream = Stream(link)
+        owned.callback(stream.close)
         async with trio.open_nursery() as sender:
             sender.start_soon(self.outbox.pump, stream)
             async with trio.open_nursery() as readers:
@@ -190,10 +193,10 @@ class Watched:
         names = {member.value: member.name for member in signal.Signals}
         return Signalled(names.get(-status.returncode, f"signal {-status.returncode}"), self._take_stacks())
 
-    async def _carry_link(self, stream: trio.SocketStream) -> None:
+    async def _carry_link(self, stream: Stream) -> None:
         unframer = Unframer()
-        with suppress(trio.BrokenResourceError, FrameError):
-            async for data in stream:
+        with suppress(FrameError):
+            while data := await stream.receive():
                 for payload in unframer.feed(data):
                     self._connection.send(wire.Data(self._order.id, payload))
                 while self._connection.outbox.backlog > 4 * OUTPUT_BACKLOG:

@@ -15,7 +15,7 @@ from otptorch.training.loans import Loans
 from otptorch.training.messages import Drain
 from otptorch.training.recovery import Recovery
 from otptorch.training.roster import Roster
-from otptorch.training.settings import RankSettings
+from otptorch.training.settings import JobTimeouts, RankSettings
 from otptorch.training.standby import STANDBY, Bench
 from otptorch.training.workloads import Script
 from otptorch.tree.exits import Exit
@@ -36,7 +36,8 @@ class Coordinator:
         self.plain = job.replicas is None
         self.replicas = replicas = job.replicas or 1
         self.roster = Roster(replicas, job.min_replicas, context.emit, scripted=self.scripted)
-        self.hangs = HangWatch(self.roster, job.timeouts, plain=self.plain, can_mark=not self.scripted)
+        self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)
+        self.hangs = HangWatch(self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted)
         self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
@@ -64,7 +65,7 @@ class Coordinator:
     def settings(self, replica: int) -> RankSettings:
         job = self.job
         return RankSettings(
-            replica, job.replicas, job.sync, job.timeouts, job.checkpoints, self._secret, job.collectives
+            replica, job.replicas, job.sync, self._timeouts, job.checkpoints, self._secret, job.collectives
         )
 
     def environment(self, replica: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What ranks and the controller say to each other. Ranks also send journal events as they are."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -22,8 +23,17 @@ class Ratify:
     """The Lighthouse has proposed a new quorum. May it go ahead?"""
 
     quorum_id: int
-    ids: tuple[str, ...]
+    # Of the members' ids, in the Lighthouse's order. The ids themselves would be megabytes, from all ranks.
+    digest: bytes
     max_step: int
+
+    @classmethod
+    def of(cls, quorum_id: int, ids: Iterable[str], max_step: int) -> "Ratify":
+        return cls(quorum_id, digest_of(ids), max_step)
+
+
+def digest_of(ids: Iterable[str]) -> bytes:
+    return hashlib.sha256("\0".join(ids).encode()).digest()
 
 
 @dataclass(frozen=True)

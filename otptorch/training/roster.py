@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from otptorch.journal.causes import LostState, NoProgress
 from otptorch.journal.events import CheckpointRestored, Event, QuorumChanged, QuorumWaiting
 from otptorch.runtime.group import Group
-from otptorch.runtime.member import Member
+from otptorch.runtime.member import Member, announce, tell_all
 from otptorch.training import messages
 from otptorch.training.lighthouse import Beacon
 
@@ -45,8 +45,7 @@ class Seat:
         return bool(self.joining) and len(self.joining) == len(self.group.members) and not self.has_left
 
     def tell(self, message: object) -> None:
-        for member in self.group.members:
-            member.tell(message)
+        tell_all(self.group.members, message)
 
     def dismiss(self) -> None:
         self.is_dismissed = True
@@ -106,6 +105,8 @@ class Roster:
         seat.id = message.id
         seat.joining.add(member)
         self._min_replicas = max(self._min_replicas, min(message.min_replicas, self.replicas))
+        if not seat.is_ready:
+            return
         if self._is_open or sum(other.is_ready for other in self.seats.values()) == self.replicas:
             self.open()
 
@@ -170,9 +171,10 @@ class Roster:
 
     def _judge(self, proposal: messages.Ratify) -> messages.Verdict | None:
         """None means that there is no answer until somebody comes or goes."""
-        if set(proposal.ids) != self._admitted.keys():
+        ids = sorted(self._admitted)  # As the Lighthouse does.
+        if proposal.digest != messages.digest_of(ids):
             return messages.Verdict()
-        seats = [self._admitted[id] for id in proposal.ids]
+        seats = [self._admitted[id] for id in ids]
         replicas = tuple(seat.replica for seat in seats)
         too_few = len(seats) < self._min_replicas and not self.is_draining
         if proposal.max_step == 0 and all(seat.is_renewed for seat in self.seats.values()):
@@ -218,5 +220,4 @@ class Roster:
         """Free everyone who is waiting inside the current quorum."""
         if not self._is_dissolved:
             self._is_dissolved = True
-            for seat in self.members:
-                seat.tell(messages.Dissolve(self._epoch))
+            announce([seat.group.members for seat in self.members], messages.Dissolve(self._epoch))

@@ -9,6 +9,8 @@ from typing import Literal
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
+_PULSES_A_SECOND = 2048
+
 
 @dataclass(frozen=True)
 class EveryStep:
@@ -126,6 +128,18 @@ class Timeouts:
     def pulse(self) -> float:
         """How often a rank reports its progress, and the controller looks at it."""
         return min(max((self.hang or math.inf) / 20, 0.05), 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobTimeouts(Timeouts):
+    """In a job of so many `ranks`, which pulse less often if that spares the controller."""
+
+    ranks: int
+
+    @property
+    def pulse(self) -> float:
+        slowest = min((self.hang or math.inf) / 10, 5.0)
+        return max(super().pulse, min(self.ranks / _PULSES_A_SECOND, slowest))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 Gloo's `abort` does nothing, so its sockets are found and shut down. Even then it never fails a message that
 was half sent or half received, so waits are polled. Forming a group cannot be interrupted either, so that
-is done on a thread that can be left behind.
+is done on a thread that can be left behind, as is a joiner's first call to its donor.
 """
 
 import os
@@ -14,12 +14,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torchft.manager
+from torchft._torchft import ManagerClient
 from torchft.process_group import (
     ProcessGroup,
     ProcessGroupGloo,
@@ -92,8 +94,25 @@ class _AbortableWork(dist.Work):
         keep.start()
 
 
+class _Client:
+    """A ManagerClient that connects at its first use. A donor's host may have gone silent by then."""
+
+    def __init__(self, current_epoch: Callable[[], Epoch], *args: Any, **options: Any) -> None:
+        self._current_epoch = current_epoch
+        self._connect = cache(partial(ManagerClient, *args, **options))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connect(), name)
+
+    def _checkpoint_metadata(self, *args: Any, **options: Any) -> Any:
+        return unless_dissolved(
+            lambda: self._connect()._checkpoint_metadata(*args, **options), self._current_epoch()
+        )
+
+
 def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     """Tie each configuration of `group` to its epoch, so that dissolving the one aborts the other."""
+    torchft.manager.ManagerClient = partial(_Client, current_epoch)
     while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
         group = group._pg
     if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):

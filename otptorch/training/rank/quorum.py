@@ -70,7 +70,7 @@ class RatifyingClient:
     def _is_ratified(self, result: Any, deadline: float) -> bool:
         proposal = result.quorum_id, tuple(result.replica_ids)
         if proposal != self._proposal:
-            self._link.send(messages.Ratify(*proposal, result.max_step))
+            self._link.send(messages.Ratify.of(*proposal, result.max_step))
             verdict = self._link.expect(messages.Verdict, timeout=deadline - time.monotonic())
             if verdict.epoch is None:
                 return False

@@ -1,0 +1,140 @@
+"""Messages between the controller and an agent, and the lease that each holds on the other."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+import msgspec
+import trio
+
+from otptorch.runtime.frames import HEADER, FrameError, Unframer
+from otptorch.runtime.streams import Stream
+from otptorch.runtime.wire import Message, Ping
+
+# In ticks: a ping that takes longer than this has met a cut.
+_LATE = 1.5
+
+In = TypeVar("In", bound=Message)
+Out = TypeVar("Out", bound=Message)
+
+
+class Outbox:
+    """Frames waiting for a stream. Putting never blocks; a peer that falls too far behind is cut off."""
+
+    LIMIT = 1 << 30
+
+    def __init__(self) -> None:
+        self.backlog = 0
+        self._frames: list[bytes] = []
+        self._stream: Stream | None = None
+        self._wakeup = trio.lowlevel.ParkingLot()
+        self._overflow = trio.CancelScope()
+
+    def put(self, payload: bytes) -> None:
+        if self.backlog > self.LIMIT:
+            self._overflow.cancel()
+            return
+        frame = HEADER.pack(len(payload)) + payload
+        if self._stream and not self.backlog:
+            with suppress(OSError):  # The pump will meet it too.
+                frame = frame[self._stream.send_now(frame) :]
+        if frame:
+            self._frames.append(frame)
+            self.backlog += len(frame)
+            self._wakeup.unpark()
+
+    async def pump(self, stream: Stream) -> None:
+        """Send until the stream breaks or the limit is passed."""
+        self._stream = stream
+        try:
+            with self._overflow, suppress(OSError):
+                while True:
+                    if not self._frames:
+                        await self._wakeup.park()
+                    data, self._frames = b"".join(self._frames), []
+                    await stream.send(data)
+                    self.backlog -= len(data)
+        finally:
+            self._stream = None
+
+
+class Connection(Generic[In, Out]):
+    """Typed messages over a stream, with a lease on the other side."""
+
+    def __init__(self, stream: Stream, decode: Callable[[bytes], In]) -> None:
+        self.outbox = Outbox()
+        self.lease: float | None = None
+        self._stream = stream
+        self._decode = decode
+        # Counted in ticks, so that our own stall is not held against the other side.
+        self.silence = 0.0
+        self._excused = 0.0
+        self._heard_at = trio.current_time()
+        self._shaky_until = 0.0
+
+    @property
+    def tick(self) -> float:
+        return min(self.lease / 8, 1.0) if self.lease else 1.0
+
+    @property
+    def quiet_for(self) -> float:
+        return trio.current_time() - self._heard_at
+
+    @property
+    def is_shaky(self) -> bool:
+        """Whether the network is cut, or was so lately that other connections may still be backing off."""
+        return bool(self.lease) and (
+            self.quiet_for > _LATE * self.tick or trio.current_time() < self._shaky_until
+        )
+
+    def renew(self) -> None:
+        """The other side has shown by another way that it is there. This stream gets three leases at most."""
+        self._excused = min(self.silence, 2 * (self.lease or 0))
+
+    def _heard(self) -> None:
+        now = trio.current_time()
+        if (gap := now - self._heard_at) > _LATE * self.tick:
+            self._shaky_until = max(self._shaky_until, now + gap)
+        self._heard_at, self.silence, self._excused = now, 0.0, 0.0
+
+    def send(self, message: Out | Ping) -> None:
+        self.outbox.put(msgspec.msgpack.encode(message))
+
+    async def serve(self, handle: Callable[[In], None]) -> str:
+        """Pass on what arrives until the connection ends, and say why it did."""
+        try:
+            return await self._serve(handle)
+        finally:
+            self._stream.close()
+
+    async def _serve(self, handle: Callable[[In], None]) -> str:
+        why = "closed the connection"
+        async with trio.open_nursery() as nursery:
+
+            async def send() -> None:
+                await self.outbox.pump(self._stream)
+                nursery.cancel_scope.deadline = trio.current_time() + 1  # Its last words may be unread.
+
+            async def hold_lease() -> None:
+                nonlocal why
+                # Two ticks more: a cut may begin just before a ping, and end just after one.
+                while self.lease is None or self.silence - self._excused < self.lease + 2 * self.tick:
+                    await trio.sleep(tick := self.tick)
+                    self.silence += tick
+                    if self.lease:
+                        self.send(Ping())
+                why = f"was silent for {self.lease:g} s"
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(send)
+            nursery.start_soon(hold_lease)
+            unframer = Unframer()
+            try:
+                while data := await self._stream.receive():
+                    self._heard()
+                    for payload in unframer.feed(data):
+                        handle(self._decode(payload))
+            except (FrameError, msgspec.DecodeError) as error:
+                why = f"sent something that is not otptorch's protocol ({error})"
+            nursery.cancel_scope.cancel()
+        return why

@@ -1,0 +1,72 @@
+"""A socket, plain or TLS, under Trio. A write that fits goes out at once, with no task woken.
+
+Trio's own streams take several turns of the loop for each message, and a controller may have a thousand.
+"""
+
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+_READ_BYTES = 1 << 16
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Stream:
+    """It owns the socket."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
+
+    async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
+        self.socket = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False)
+        await self._when_ready(self.socket.do_handshake)
+
+    async def _when_ready(self, operation: Callable[[], T]) -> T:
+        while True:
+            try:
+                return operation()
+            except ssl.SSLWantWriteError:
+                await trio.lowlevel.wait_writable(self.socket)
+            except _WOULD_BLOCK:
+                await trio.lowlevel.wait_readable(self.socket)
+
+    async def receive(self, most: int = _READ_BYTES) -> bytes:
+        """Nothing, once the stream has ended or broken."""
+        is_tls = isinstance(self.socket, ssl.SSLSocket)
+        if isinstance(self.socket, ssl.SSLSocket) and self.socket.pending():
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.wait_readable(self.socket)
+        data = b""
+        with suppress(OSError):
+            data = await self._when_ready(lambda: self.socket.recv(most))
+            # TLS gives one record a call. At one for each turn of a busy loop, a backlog would never clear.
+            while is_tls and 0 < len(data) < most and (more := self.socket.recv(most - len(data))):
+                data += more
+        return data
+
+    def send_now(self, data: bytes | memoryview) -> int:
+        """How much of it has gone. TLS wants the rest offered again before anything else."""
+        try:
+            return self.socket.send(data)
+        except _WOULD_BLOCK:
+            return 0
+
+    async def send(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view := view[self.send_now(view) :]:
+            await trio.lowlevel.wait_writable(self.socket)
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
