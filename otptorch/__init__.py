@@ -8,6 +8,7 @@ from otptorch.actors.handle import Actors, MeshHandle
 from otptorch.actors.mesh import Mesh
 from otptorch.actors.shape import Values
 from otptorch.actors.sharded import Sharded, shard
+from otptorch.controller.alerts import OnEvent
 from otptorch.controller.session import RunDir, open_tree, run
 from otptorch.runtime.process import Command, Process, ProcessHandle
 from otptorch.tree.backoff import Backoff
@@ -53,6 +54,8 @@ __all__ = [
 ]
 
 
-def start_tree(spec: Child, *, run_dir: RunDir | None = None, console: bool = False) -> BackgroundTree:
+def start_tree(
+    spec: Child, *, run_dir: RunDir | None = None, console: bool = False, on_event: OnEvent | None = None
+) -> BackgroundTree:
     """`open_tree` for blocking code: run the tree on another thread, and return once it has started."""
-    return BackgroundTree(open_tree(spec, run_dir=run_dir, console=console))
+    return BackgroundTree(open_tree(spec, run_dir=run_dir, console=console, on_event=on_event))

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import otptorch as otp
 from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
+from otptorch.cli.views import report
 from otptorch.controller.session import default_run_dir
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
 from otptorch.training.demo import small_llama
 from otptorch.training.faults import KINDS
 from otptorch.tree.checks import check_count
+from otptorch.views.lines import one_line
 
 
 def add_to(commands: Commands) -> None:
@@ -81,3 +83,4 @@ def perform(options: argparse.Namespace) -> None:
         preload=["otptorch.training.demo.model"],
     )
     otp.run(job, run_dir=run_dir)
+    print(f"The report is in {one_line(str(report(run_dir)))}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import trio
 
+from otptorch.runtime.stacks import Stacks
 from otptorch.training.job import JobHandle
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Handle
@@ -31,9 +32,18 @@ class InjectFault(msgspec.Struct, tag=True):
     rank: int
 
 
+class TakeStacks(msgspec.Struct, tag=True):
+    pass
+
+
+_Request = Stop | InjectFault | TakeStacks
+
+
 class _Answer(msgspec.Struct):
     ok: bool
-    text: str
+    text: str = ""
+    # Each stack with the paths that share it, as thousands of ranks may.
+    stacks: dict[str, list[str]] = {}
 
 
 class ControlError(Exception):
@@ -50,14 +60,15 @@ def _address(folder: Path) -> Iterator[str]:
         os.close(fd)
 
 
-def ask(folder: Path, request: Stop | InjectFault) -> str:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+def _ask(folder: Path, request: _Request) -> _Answer:
+    with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(_ANSWER_SECONDS)
         try:
             with _address(folder) as address:
                 sock.connect(address)
-            sock.send(msgspec.json.encode(request))
-            answer = msgspec.json.decode(sock.recv(_PACKET_LIMIT), type=_Answer)
+            sock.sendall(msgspec.json.encode(request))
+            with sock.makefile("rb") as stream:
+                answer = msgspec.json.decode(stream.read(), type=_Answer)
         except (OSError, msgspec.DecodeError):
             raise ControlError(
                 f"No controller answers in {folder}. Name the folder of a live run, on the controller's host "
@@ -65,7 +76,16 @@ def ask(folder: Path, request: Stop | InjectFault) -> str:
             ) from None
     if not answer.ok:
         raise ControlError(answer.text)
-    return answer.text
+    return answer
+
+
+def ask(folder: Path, request: Stop | InjectFault) -> str:
+    return _ask(folder, request).text
+
+
+def stacks(folder: Path) -> dict[str, str]:
+    """Where each Python process is now, by path."""
+    return {path: stack for stack, paths in _ask(folder, TakeStacks()).stacks.items() for path in paths}
 
 
 def _jobs(handle: Handle) -> Iterator[JobHandle]:
@@ -85,22 +105,37 @@ def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
     return f"injected {request.kind} into {target}"
 
 
+async def _stacks(trees: Sequence[Tree]) -> dict[str, list[str]]:
+    shared: dict[str, list[str]] = {}
+    for tree in trees:
+        for path, stack in (await tree._root.shared.service(Stacks).take()).items():
+            shared.setdefault(stack, []).append(path)
+    return shared
+
+
 async def serve_control(
-    folder: Path, trees: Sequence[Tree], stop: Callable[[], None], task_status: trio.TaskStatus[None]
+    folder: Path,
+    trees: Sequence[Tree],
+    stop: Callable[[], None] | None,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """`trees` holds the tree once it has started."""
 
-    def perform(packet: bytes) -> _Answer:
+    async def perform(packet: bytes) -> _Answer:
         try:
-            request = msgspec.json.decode(packet, type=Stop | InjectFault)
-            if isinstance(request, InjectFault):
-                return _Answer(True, _inject(trees, request))
+            match request := msgspec.json.decode(packet, type=_Request):
+                case InjectFault():
+                    return _Answer(True, _inject(trees, request))
+                case TakeStacks():
+                    return _Answer(True, stacks=await _stacks(trees))
         except (LookupError, SpecError, msgspec.DecodeError) as error:
             return _Answer(False, str(error))
+        if stop is None:
+            return _Answer(False, "This tree belongs to the program that opened it. Stop that program.")
         stop()
         return _Answer(True, "stopping")
 
-    with trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+    with trio.socket.socket(socket.AF_UNIX) as listener:
         try:
             (folder / _SOCKET).unlink(missing_ok=True)  # A killed controller's; we hold the lock now.
             with _address(folder) as address:
@@ -114,8 +149,10 @@ async def serve_control(
         try:
             while True:
                 client, _ = await listener.accept()
-                with client, trio.move_on_after(1), suppress(OSError):
-                    await client.send(msgspec.json.encode(perform(await client.recv(_PACKET_LIMIT))))
+                with client, trio.move_on_after(1) as patience, suppress(OSError, trio.BrokenResourceError):
+                    request = await client.recv(_PACKET_LIMIT)
+                    patience.deadline += _ANSWER_SECONDS
+                    await trio.SocketStream(client).send_all(msgspec.json.encode(await perform(request)))
         finally:
             with suppress(OSError):
                 (folder / _SOCKET).unlink()

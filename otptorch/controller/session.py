@@ -14,6 +14,7 @@ from pathlib import Path
 import trio
 
 from otptorch.cluster.claims import reap_claims
+from otptorch.controller.alerts import OnEvent, check_on_event, subscribed
 from otptorch.controller.control import serve_control
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
@@ -47,8 +48,11 @@ class _Run:
 
 
 @contextmanager
-def _recorded(spec: Child, run_dir: RunDir | None, display: Display) -> Iterator[_Run]:
+def _recorded(
+    spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None
+) -> Iterator[_Run]:
     check_root(spec)
+    check_on_event(on_event)
     run = _Run(journal := Journal())
     with ExitStack() as stack:
         stack.callback((terminal := Terminal()).close)
@@ -60,6 +64,8 @@ def _recorded(spec: Child, run_dir: RunDir | None, display: Display) -> Iterator
             journal.subscribers.append(
                 Console(terminal, display.fd, None if run_dir is None else str(run_dir))
             )
+        if on_event:
+            stack.enter_context(subscribed(journal, on_event))
         journal.emit(RunStarted(sys.argv, path=spec.name, host=socket.gethostname(), pid=os.getpid()))
         try:
             yield run
@@ -79,16 +85,18 @@ async def _reap_earlier_runs(spec: Child, journal: Journal) -> None:
 
 @asynccontextmanager
 async def open_tree(
-    spec: Child, *, run_dir: RunDir | None = None, console: bool = False
+    spec: Child, *, run_dir: RunDir | None = None, console: bool = False, on_event: OnEvent | None = None
 ) -> AsyncIterator[Tree]:
     """Start a tree, enter the block once every child has started, and stop the tree on leaving it.
 
     Raises StartFailed if it does not start. If its root gives up, the block is cancelled and GaveUp raised.
-    Nothing is written to disk without `run_dir`.
+    Nothing is written to disk without `run_dir`. `on_event` is as for `run`.
     """
-    with _recorded(spec, run_dir, Display(1 if console else None)) as run:
+    with _recorded(spec, run_dir, Display(1 if console else None), on_event) as run:
         await _reap_earlier_runs(spec, run.journal)
         async with open_root(spec, run.journal) as tree:
+            if run.journal.folder:
+                tree._root.shared.spawn(serve_control, run.journal.folder, [tree], None)
             yield tree
 
 
@@ -96,21 +104,24 @@ def default_run_dir(name: str) -> Path:
     return Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
-def run(spec: Child, *, run_dir: RunDir | None = None, console: bool = True) -> None:
+def run(
+    spec: Child, *, run_dir: RunDir | None = None, console: bool = True, on_event: OnEvent | None = None
+) -> None:
     """Run a tree until its root ends or nothing in it is left running.
 
     Raises GaveUp if a supervisor gave up and was never restarted. Ctrl-C, SIGTERM and SIGUSR1 stop the
     tree in order and then raise SystemExit(128 + the signal); a second Ctrl-C does not wait.
+    `on_event` is called with each event, in order, on a thread of its own.
     """
-    run_shown(spec, run_dir, Display(1 if console else None))
+    run_shown(spec, run_dir, Display(1 if console else None), on_event)
 
 
-def run_shown(spec: Child, run_dir: RunDir | None, display: Display) -> None:
+def run_shown(spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None = None) -> None:
     check_root(spec)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("otp.run() blocks. Inside Trio, use `async with otp.open_tree(spec) as tree:`.")
     folder = default_run_dir(spec.name) if run_dir is None else Path(run_dir)
-    with _recorded(spec, folder, display) as run:
+    with _recorded(spec, folder, display, on_event) as run:
         if signum := trio.run(_supervise, spec, run, folder):
             raise SystemExit(128 + signum)
 

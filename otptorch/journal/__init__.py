@@ -1,6 +1,8 @@
 """The record of a run: event types, writing, reading, and folding into state."""
 
 from otptorch.journal.events import Event
-from otptorch.journal.reader import JournalError, read_events
+from otptorch.journal.query import read_events
+from otptorch.journal.reader import JournalError
+from otptorch.journal.state import RunState, read_runs
 
-__all__ = ["Event", "JournalError", "read_events"]
+__all__ = ["Event", "JournalError", "RunState", "read_events", "read_runs"]

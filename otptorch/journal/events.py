@@ -8,6 +8,7 @@ from otptorch.journal.causes import Cause, Party
 
 FORMAT_VERSION = 1
 
+Level = Literal["info", "warning", "error"]
 Reason = Literal["normal", "shutdown", "crash", "gave_up"]
 Status = Literal["finished", "stopped", "gave_up"]
 
@@ -44,7 +45,9 @@ class RunFinished(Event, tag="run_finished"):
 
 
 class ChildStarted(Event, tag="child_started"):
-    pass
+    # A supervisor's budget. With no `within`, restarts count for ever.
+    max_restarts: int | None = None
+    within: float | None = None
 
 
 class ChildExited(Event, tag="child_exited"):
@@ -131,6 +134,7 @@ class StepCommitted(Event, tag="step_committed"):
     round: int
     loss: float | None = None
     batches: int | None = None
+    thinned: int = 0
 
 
 class StepSkipped(Event, tag="step_skipped"):
@@ -176,6 +180,21 @@ class Incident(Event, tag="incident"):
     stacks: dict[str, str] = {}
 
 
+class RankSlow(Event, tag="rank_slow"):
+    share: float
+    seconds: float
+
+
+class Logged(Event, tag="logged"):
+    progress: ClassVar[bool] = True
+    severity: Level
+    logger: str
+    message: str
+    fields: dict[str, str] = {}
+    traceback: str = ""
+    thinned: int = 0
+
+
 class DrainStarted(Event, tag="drain_started"):
     seconds: float
 
@@ -215,13 +234,15 @@ EVENT_TYPES: dict[str, type[Event]] = {
 }
 
 
-def level_of(event: Event) -> str:
+def level_of(event: Event) -> Level:
     match event:
+        case Logged():
+            return event.severity
         case SupervisorGaveUp() | Incident() | CheckpointFailed() | ChildExited(reason="crash" | "gave_up"):
             return "error"
         case JobFinished(status="gave_up") | RunFinished(status="gave_up"):
             return "error"
-        case StopOverdue() | StepSkipped() | FaultInjected() | EventsDropped() | OutputDropped():
+        case StopOverdue() | StepSkipped() | RankSlow() | FaultInjected() | EventsDropped() | OutputDropped():
             return "warning"
         case AllocationsReaped(error=error) if error:
             return "error"

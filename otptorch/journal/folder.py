@@ -18,23 +18,22 @@ import structlog
 
 from otptorch.journal.events import Event, EventsDropped, OutputDropped
 from otptorch.journal.journal import Journal, Output
-from otptorch.journal.reader import EVENTS_FILE, segments
+from otptorch.journal.output import OutputFiles
+from otptorch.journal.reader import EVENTS_FILE, LOCK_FILE, segments
 from otptorch.journal.spool import Spool
+from otptorch.journal.thinning import Thinner
 
 SEGMENT_BYTES = 256 << 20
 _BACKLOG_BYTES = 16 << 20
 _FLUSH_SECONDS = 10.0
 _REPORT_SECONDS = 5.0
+_LOCK_TRIES = 5
 # How many events wait for room on a full disk.
 _HELD_EVENTS = 1024
 
 
 class RunFolderError(Exception):
     """The run folder cannot be used."""
-
-
-def output_file(folder: Path, run_id: str, path: str, attempt: int) -> Path:
-    return folder / "output" / run_id / f"{path}.{attempt}.log"
 
 
 class _EventsFile:
@@ -92,7 +91,8 @@ def _valid(value: object) -> Any:
 
 class _Writer:
     def __init__(self, folder: Path, journal: Journal, segment_bytes: int) -> None:
-        self._folder = folder
+        self._files = OutputFiles(folder, journal.run_id)
+        self._thinner = Thinner()
         self._journal = journal
         # Built directly, so that the application's structlog.configure() neither reaches it nor is touched.
         self._log = structlog.BoundLogger(
@@ -109,9 +109,13 @@ class _Writer:
         self._next_report = 0.0
 
     def event(self, event: Event) -> None:
+        if (thinned := self._thinner.judge(event, time.monotonic())) is None:
+            return
         # A copy, because the caller may change a list in the event before the disk is ready for it.
         line = msgspec.to_builtins(event, enc_hook=_plain)
         line["path"] = event.path
+        if thinned:
+            line["thinned"] = thinned
         try:
             size = len(msgspec.json.encode(line))
         except UnicodeEncodeError:
@@ -157,11 +161,8 @@ class _Writer:
             self._lose(None, self._held.pop()[1])
 
     def _write_output(self, output: Output) -> None:
-        path = output_file(self._folder, self._journal.run_id, output.path, output.attempt)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.write(output.data)
+            self._files.append(output)
         except OSError:
             self._lose_output(output)
 
@@ -187,10 +188,19 @@ class _Writer:
                 self._journal.emit(OutputDropped(count, "disk", path=path))
 
 
+def _take(lock: IO[str]) -> None:
+    """A view holds the lock for an instant, to learn whether the run is live."""
+    for _ in range(_LOCK_TRIES - 1):
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 @contextmanager
 def _locked(lock: IO[str], folder: Path) -> Iterator[None]:
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _take(lock)
     except BlockingIOError:
         raise RunFolderError(
             f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "
@@ -212,7 +222,7 @@ def record(journal: Journal, folder: Path, *, segment_bytes: int = SEGMENT_BYTES
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(stack.enter_context((folder / "lock").open("a")), folder))
+            stack.enter_context(_locked(stack.enter_context((folder / LOCK_FILE).open("a")), folder))
             writer = _Writer(folder, journal, segment_bytes)
         except OSError as error:
             raise RunFolderError(

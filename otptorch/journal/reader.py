@@ -1,11 +1,14 @@
-"""Reading a run folder's events back."""
+"""Reading a run folder's events back, while the run goes on or after it."""
 
 import codecs
+import fcntl
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +17,8 @@ import msgspec
 from otptorch.journal.events import EVENT_TYPES, FORMAT_VERSION, Event
 
 EVENTS_FILE = "events.jsonl"
+LOCK_FILE = "lock"
+_LINE_LIMIT = 64 << 20
 
 
 class JournalError(Exception):
@@ -26,7 +31,8 @@ class _Head(msgspec.Struct):
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
-_decoders = {name: msgspec.json.Decoder(kind).decode for name, kind in EVENT_TYPES.items()}
+_decode_known: Callable[[bytes | str], Event] = msgspec.json.Decoder(reduce(or_, EVENT_TYPES.values())).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def segments(folder: Path) -> dict[int, Path]:
@@ -35,49 +41,104 @@ def segments(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:
-    """Every known event of every run in the folder, oldest first. A damaged line is a warning."""
-    folder = Path(run_dir)
-    try:
-        for path, file in _files(folder):
-            for number, raw in enumerate(file, 1):
-                line = raw.removeprefix(codecs.BOM_UTF8).decode(errors="replace")
-                try:
-                    if line.strip() and (event := _decode(line, path)):
-                        yield event
-                except (msgspec.DecodeError, RecursionError) as error:
-                    if line.endswith("\n"):  # Otherwise it is the last, and still being written.
-                        warnings.warn(f"Skipped line {number} of {path}: {error}", stacklevel=2)
-                if not line.endswith("\n"):  # Reading on would take the rest of it for a line of its own.
-                    break
-    except OSError as error:
-        raise JournalError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-
-
-def _files(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    with ExitStack() as stack:
-        # Opened first: a live run may turn it into a segment at any time, and then it is the last to read.
+def is_held(folder: Path) -> bool:
+    """Whether a live controller has this folder. Of a copy, none has."""
+    with suppress(OSError), (folder / LOCK_FILE).open("rb") as lock:
         try:
-            newest = stack.enter_context((folder / EVENTS_FILE).open("rb"))
-        except (FileNotFoundError, NotADirectoryError):
-            newest = None
-        full = segments(folder)
-        if not newest and not full:
-            raise JournalError(f"{folder} has no {EVENTS_FILE}. Name the run folder that the job printed.")
-        for path in full.values():
-            with path.open("rb") as file:
-                if newest and os.path.sameopenfile(file.fileno(), newest.fileno()):
-                    break
-                yield path, file
-        if newest:
-            yield folder / EVENTS_FILE, newest
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
-def _decode(line: str, path: Path) -> Event | None:
+class Reader:
+    """Keeps its place in a journal. `damaged` is told of each line that cannot be read."""
+
+    def __init__(self, run_dir: str | os.PathLike[str], damaged: Callable[[str], None] = warnings.warn):
+        self.folder = Path(run_dir)
+        self._damaged = damaged
+        # The file is known by the number that it has as a segment, or will have.
+        self._segment = self._offset = self._lines = 0
+
+    def read(self) -> Iterator[Event]:
+        """The known events that have been written since the last call, oldest first."""
+        try:
+            for number, path, file in self._files():
+                if number != self._segment:
+                    self._segment, self._offset, self._lines = number, 0, 0
+                file.seek(self._offset)
+                yield from self._read(path, file)
+        except OSError as error:
+            raise JournalError(f"Cannot read {error.filename or self.folder}: {error.strerror}.") from None
+
+    def _read(self, path: Path, file: BinaryIO) -> Iterator[Event]:
+        for line in iter(partial(file.readline, _LINE_LIMIT), b""):
+            is_whole = line[-1] == 10
+            event: Event | None
+            try:
+                event = _decode_known(line)
+            except _UNREADABLE:
+                event = None
+            if event is None or event.v != FORMAT_VERSION:
+                try:
+                    event = _decode_odd(line, path)
+                except _UNREADABLE as error:
+                    if len(line) == _LINE_LIMIT:
+                        raise JournalError(
+                            f"Line {self._lines + 1} of {path} is over {_LINE_LIMIT >> 20} MiB long, so it "
+                            "is no event. Delete that line."
+                        ) from None
+                    if not is_whole:  # It is the last, and still being written.
+                        return
+                    self._damaged(f"Skipped line {self._lines + 1} of {path}: {error}")
+                    event = None
+            self._offset += len(line)
+            self._lines += is_whole
+            if event is not None:
+                yield event
+            if not is_whole:  # Reading on would take the rest of it for a line of its own.
+                return
+
+    def _files(self) -> Iterator[tuple[int, Path, BinaryIO]]:
+        folder = self.folder
+        with ExitStack() as stack:
+            # Opened first: a live run may make it a segment at any time, and it is then the last to read.
+            try:
+                newest = stack.enter_context((folder / EVENTS_FILE).open("rb"))
+            except (FileNotFoundError, NotADirectoryError):
+                newest = None
+            full = segments(folder)
+            if not newest and not full:
+                raise JournalError(_no_journal(folder))
+            last = max(max(full, default=0) + 1, self._segment)
+            for number, path in full.items():
+                if number >= self._segment:
+                    with path.open("rb") as file:
+                        if newest and os.path.sameopenfile(file.fileno(), newest.fileno()):
+                            last = number
+                            break
+                        yield number, path, file
+            if newest:
+                yield last, folder / EVENTS_FILE, newest
+
+
+def _no_journal(folder: Path) -> str:
+    below = [path.parent for path in sorted(folder.glob(f"*/{EVENTS_FILE}"))]
+    near = [folder.parent] if folder.name == EVENTS_FILE and folder.is_file() else below
+    hint = f", such as {near[-1]}" if near else ""
+    return f"{folder} has no {EVENTS_FILE}. Name the run folder that the job printed{hint}."
+
+
+def _decode_odd(raw: bytes, path: Path) -> Event | None:
+    """A line that is not simply a known event. None if it is blank, or an event from a later release."""
+    if raw.startswith((codecs.BOM_UTF16_LE + b"{\0", codecs.BOM_UTF16_BE + b"\0{")):
+        raise JournalError(f"{path} has been saved as UTF-16. Save it as UTF-8, or copy the original.")
+    line = raw.removeprefix(codecs.BOM_UTF8).decode(errors="replace")
+    if not line.strip():
+        return None
     head = _decode_head(line)
     if head.v > FORMAT_VERSION:
         raise JournalError(
             f"{path} is in format {head.v}, and this otptorch reads up to {FORMAT_VERSION}. Upgrade otptorch."
         )
-    decode = _decoders.get(head.event)
-    return decode(line) if decode else None
+    return _decode_known(line) if head.event in EVENT_TYPES else None

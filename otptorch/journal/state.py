@@ -1,71 +1,228 @@
-"""The fold: what a run's events add up to. Every view reads this."""
+"""The fold: what a run's events add up to. Every view reads this. Times are seconds since the epoch."""
 
-from dataclasses import dataclass, field
-from datetime import datetime
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from otptorch.journal import events
+from otptorch.journal.jobs import JobState
+from otptorch.journal.nodes import Nodes
+from otptorch.journal.query import parse_time
+from otptorch.journal.reader import JournalError, Reader, is_held
+from otptorch.journal.stories import Stories, Story
+
+# A host keeps failing if it has this many failures, and this many times the other hosts' mean.
+_SUSPECT_FAILURES, _SUSPECT_FACTOR = 3, 3.0
+# Beyond these years, Python cannot show a time in every zone.
+_FIRST_YEAR, _LAST_YEAR = 1971, 9998
 
 
 @dataclass
-class JobState:
-    participants: list[int] = field(default_factory=list)
-    step: int = 0
-    first_step: int = 0
-    first_loss: float | None = None
-    last_loss: float | None = None
-    # How many replicas have committed `step`, and the losses that they reported for it.
-    commits: int = 0
-    losses: dict[int | None, float] = field(default_factory=dict)
+class Slowness:
+    last: events.RankSlow
+    # How long it has been watched while slow, and for how much of that the others waited.
+    seconds: float = 0.0
+    waited: float = 0.0
+
+
+class RunState:
+    """One run of a controller, from `apply` of each of its events."""
+
+    def __init__(self, run_id: str = "") -> None:
+        self.run_id = run_id
+        self.name = ""
+        self.argv: list[str] = []
+        self.host: str | None = None
+        self.status: events.Status | None = None
+        # Whether its controller was alive when the journal was last read.
+        self.is_live = False
+        # `now` is the time of its latest event.
+        self.started = self.now = self.read_at = 0.0
+        self.nodes = Nodes()
+        self.jobs: dict[str, JobState] = {}
+        self.stories = Stories()
+        # The failure that its root, or failing that any supervisor, last gave up over.
+        self.fatal: Story | None = None
+        self.slow: dict[str, Slowness] = {}
+        self.hosts: set[str] = set()
+        # How many there were of each type of event, and the last.
+        self.counts: Counter[type[events.Event]] = Counter()
+        self.last: dict[type[events.Event], events.Event] = {}
+        self.steps_discarded = self.events_dropped = self.lines_dropped = 0
+        self._job_by_path: dict[str, JobState] = {}
 
     @property
-    def loss(self) -> float | None:
-        return sum(self.losses.values()) / len(self.losses) if self.losses else None
-
-
-@dataclass
-class RunState:
-    started: datetime | None = None
-    now: datetime | None = None
-    status: events.Status | None = None
-    jobs: dict[str, JobState] = field(default_factory=dict)
-    incidents: int = 0
-    restarts: int = 0
-    heals: int = 0
-    steps_discarded: int = 0
+    def end(self) -> float:
+        """How far the run is known to have got. A live one goes on while its journal is silent."""
+        return max(self.now, self.read_at) if self.is_live else self.now
 
     @property
     def seconds(self) -> float:
-        return (self.now - self.started).total_seconds() if self.now and self.started else 0.0
+        return self.end - self.started
+
+    def failing_hosts(self) -> list[tuple[str, int]]:
+        """Those with many more than their share of failures, worst first."""
+        failures = self.stories.hosts
+        total, others = failures.total(), len(self.hosts | failures.keys()) - 1
+        return [
+            (host, count)
+            for host, count in failures.most_common()
+            if others and count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * (total - count) / others)
+        ]
 
     def job_of(self, event: events.Event) -> JobState:
         """The job that a training event belongs to."""
-        path = event.path if event.replica is None else event.path.rpartition("/replica-")[0]
-        return self.jobs.setdefault(path, JobState())
+        if not (job := self._job_by_path.get(event.path)):
+            path = event.path if event.replica is None else event.path.rpartition("/replica-")[0]
+            job = self._job_by_path[event.path] = self.jobs.get(path) or JobState(path)
+            self.jobs[path] = job
+        return job
 
     def apply(self, event: events.Event) -> None:
-        self.now = datetime.fromisoformat(event.timestamp)
-        self.started = self.started or self.now
-        match event:
-            case events.QuorumChanged():
-                self.job_of(event).participants = event.participants
-            case events.StepCommitted():
-                job = self.job_of(event)
-                if event.step != job.step:
-                    job.step, job.commits, job.losses = event.step, 0, {}
-                job.commits += 1
-                if event.loss is not None:
-                    job.losses[event.replica] = event.loss
-                    job.last_loss = job.loss
-                    job.first_step = job.first_step or job.step
-                    job.first_loss = job.loss if job.step == job.first_step else job.first_loss
-            case events.Incident():
-                self.incidents += 1
-                self.steps_discarded += event.steps_discarded
-            case events.CheckpointRestored():
-                self.steps_discarded += event.steps_discarded
-            case events.RestartDecided():
-                self.restarts += 1
-            case events.HealFinished():
-                self.heals += 1
-            case events.RunFinished():
-                self.status = event.status
+        moment = parse_time(event.timestamp)
+        # A clock that is set back must not make a duration negative.
+        if moment and _FIRST_YEAR <= moment.year <= _LAST_YEAR and (now := moment.timestamp()) > self.now:
+            self.now, self.started = now, self.started or now
+        kind = type(event)
+        self.counts[kind] += 1
+        self.last[kind] = event
+        if handler := self._HANDLERS.get(kind):
+            handler(self, event)
+
+    def _needs_quorum(self, job: JobState) -> bool:
+        return f"{job.path}/lighthouse" in self.nodes or job.quorum_id > 0
+
+    def _run_started(self, event: events.RunStarted) -> None:
+        self.name, self.argv, self.host = event.path, event.argv, event.host
+
+    def _run_finished(self, event: events.RunFinished) -> None:
+        self.status = event.status
+
+    def _child_started(self, event: events.ChildStarted) -> None:
+        self.name = self.name or event.path.partition("/")[0]
+        self.nodes.started(event, self.now)
+        self.stories.started(event, self.now)
+        if event.host:
+            self.hosts.add(event.host)
+        if event.replica is not None:
+            job = self.job_of(event)
+            if event.rank is None:
+                job.replica_started(event.replica, self.now)
+            else:
+                job.rank_started(event.replica, self.now, needs_quorum=self._needs_quorum(job))
+
+    def _child_exited(self, event: events.ChildExited) -> None:
+        self.nodes.exited(event, self.now)
+        if event.reason in ("crash", "gave_up"):
+            before = self.stories.count
+            if (story := self.stories.failed(event, self.now)) and story.number > before:
+                self._failed(event, story)
+        elif event.replica is not None and event.rank is None:
+            self.job_of(event).stopped(event.replica, self.now, is_told_to=event.reason == "shutdown")
+
+    def _incident(self, event: events.Incident) -> None:
+        self.steps_discarded += event.steps_discarded
+        before = self.stories.count
+        if (story := self.stories.incident(event, self.now)).number > before:
+            self._failed(event, story)
+
+    def _failed(self, event: events.Event, story: Story) -> None:
+        job = self.jobs.get(event.path.rpartition("/")[0]) if event.replica is None else self.job_of(event)
+        if job:
+            job.failed(story, needs_quorum=self._needs_quorum(job))
+
+    def _restart_decided(self, event: events.RestartDecided) -> None:
+        self.nodes.restarting(event, self.now)
+        self.stories.restarting(event)
+        if self.fatal and self.fatal.decisions[-1] is event:
+            self.fatal = None
+
+    def _gave_up(self, event: events.SupervisorGaveUp) -> None:
+        self.fatal = self.stories.gave_up(event, self.now)
+
+    def _allocation_waiting(self, event: events.AllocationWaiting) -> None:
+        self.nodes[event.path].waiting_for = event.reason
+        if event.replica is not None:
+            self.job_of(event).queued(event.replica, self.now)
+
+    def _allocation_granted(self, event: events.AllocationGranted) -> None:
+        node = self.nodes[event.path]
+        node.hosts, node.waiting_for = event.hosts, ""
+        self.hosts.update(event.hosts)
+        if event.replica is not None:
+            self.job_of(event).granted(event.replica, event.hosts, self.now)
+
+    def _restored(self, event: events.CheckpointRestored) -> None:
+        self.steps_discarded += event.steps_discarded
+        self.job_of(event).restored(event)
+
+    def _saved(self, event: events.CheckpointSaved) -> None:
+        self.job_of(event).saved_step = event.step
+
+    def _rank_slow(self, event: events.RankSlow) -> None:
+        slowness = self.slow.setdefault(event.path, Slowness(event))
+        slowness.last = event
+        slowness.seconds += event.seconds
+        slowness.waited += event.seconds * event.share
+
+    def _events_dropped(self, event: events.EventsDropped) -> None:
+        self.events_dropped += event.count
+
+    def _output_dropped(self, event: events.OutputDropped) -> None:
+        self.lines_dropped += event.lines if event.where != "console" else 0
+
+    # A table, because a `match` would try each case in turn for every one of millions of events.
+    _HANDLERS: ClassVar[dict[type[events.Event], Callable[["RunState", Any], None]]] = {
+        events.RunStarted: _run_started,
+        events.RunFinished: _run_finished,
+        events.ChildStarted: _child_started,
+        events.ChildExited: _child_exited,
+        events.Incident: _incident,
+        events.RestartDecided: _restart_decided,
+        events.SupervisorGaveUp: _gave_up,
+        events.AllocationWaiting: _allocation_waiting,
+        events.AllocationGranted: _allocation_granted,
+        events.CheckpointRestored: _restored,
+        events.CheckpointSaved: _saved,
+        events.RankSlow: _rank_slow,
+        events.EventsDropped: _events_dropped,
+        events.OutputDropped: _output_dropped,
+        events.FaultInjected: lambda run, event: run.stories.fault(event),
+        events.QuorumChanged: lambda run, event: run.job_of(event).quorum(event, run.now),
+        events.StepCommitted: lambda run, event: run.job_of(event).committed(event, run.now),
+        events.HealFinished: lambda run, event: run.job_of(event).healed(event, run.now),
+        events.JobFinished: lambda run, event: run.job_of(event).finished(event, run.now),
+    }
+
+
+class History:
+    """All the runs of one folder, kept up to date by `refresh`."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.folder = reader.folder
+        self._reader = reader
+        self._runs: dict[str, RunState] = {}
+
+    def refresh(self) -> list[RunState]:
+        """Read what is new. Returns the runs, oldest first."""
+        is_live, read_at, run = is_held(self.folder), time.time(), None
+        for event in self._reader.read():
+            if run is None or event.run_id != run.run_id:
+                run = self._runs.get(event.run_id) or RunState(event.run_id)
+                self._runs[event.run_id] = run
+            run.apply(event)
+        runs = list(self._runs.values())
+        if not runs:
+            raise JournalError(f"The journal in {self.folder} has no events yet. Is it otptorch's?")
+        for run in runs:
+            run.is_live = is_live and run is runs[-1] and run.status is None
+            run.read_at = read_at
+        return runs
+
+
+def read_runs(run_dir: str | os.PathLike[str]) -> list[RunState]:
+    """What each run in the folder adds up to, oldest first. A damaged line is a warning."""
+    return History(Reader(run_dir)).refresh()

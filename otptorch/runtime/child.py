@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 from otptorch.journal.causes import cause_of
 from otptorch.native import linux
 from otptorch.runtime import link, wire
+from otptorch.runtime.records import stamp_records
 from otptorch.tree.exits import Shutdown
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -98,6 +99,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
     for fd in (link_fd, stacks_fd):
         os.set_inheritable(fd, False)
     faulthandler.enable(stacks_fd)
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # What faulthandler restores as Python exits.
     faulthandler.register(STACK_SIGNAL, stacks_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A killed process would lose a fuller buffer.
@@ -107,6 +109,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         order = channel.expect(link.Run, timeout=link.ORDER_SECONDS)
         sys.path[:] = order.sys_path
         channel.identity = order.identity
+        stamp_records(order.identity.path, order.identity.attempt, channel.send)
         pickle.loads(order.function)()
     except Shutdown:
         channel.send(link.ShuttingDown())

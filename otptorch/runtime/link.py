@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from otptorch.journal.causes import Cause, cause_of
+from otptorch.journal.causes import Cause, cause_of, clip
 from otptorch.runtime.frames import HEADER, Unframer
 
 M = TypeVar("M")
@@ -79,6 +79,18 @@ class Unwinding:
     cause: Cause | None
 
 
+@dataclass(frozen=True)
+class AskStack:
+    pass
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The main thread's, innermost frame last."""
+
+    text: str
+
+
 class Link:
     identity: Identity
 
@@ -134,6 +146,10 @@ class Link:
         error = handled[1] if sys.version_info < (3, 12) and handled else handled
         self.send(Unwinding(cause_of(error) if isinstance(error, Exception) else None))
 
+    def _tell_stack(self, _: AskStack) -> None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        self.send(Stack(clip("".join(traceback.format_stack(frame))) if frame else ""))
+
     def _disown(self) -> None:
         self._sending = threading.RLock()
         self._socket.close()
@@ -146,6 +162,7 @@ def open_link(fd: int) -> Link:
     global _link
     _link = Link(socket.socket(fileno=fd))
     _link.on(AskUnwinding, _link._tell_unwinding)
+    _link.on(AskStack, _link._tell_stack)
     # A DataLoader worker must not speak for its parent.
     os.register_at_fork(after_in_child=_link._disown)
     threading.Thread(target=_link._listen, name="otptorch-link", daemon=True).start()

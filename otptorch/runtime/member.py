@@ -9,13 +9,14 @@ from pathlib import Path
 import trio
 
 from otptorch.journal.causes import Cause, Party, Unkillable
-from otptorch.journal.events import ColdStart, Event, OutputDropped
+from otptorch.journal.events import ColdStart, Event, Logged, OutputDropped
 from otptorch.journal.journal import Output
 from otptorch.runtime import link, wire
 from otptorch.runtime.host import Host, ProcessNews, sys_path
 from otptorch.runtime.placement import Machine
 from otptorch.runtime.program import Program
 from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.runtime.stacks import Stacks
 from otptorch.tree.node import Context
 
 _GROUPS_AT_ONCE = 16
@@ -147,6 +148,12 @@ class Member:
         match message:
             case link.Ready():
                 self.ready = message
+                self._context.shared.service(Stacks).members.add(self)
+            case link.Stack(text):
+                self._context.shared.service(Stacks).answered(self, text)
+            case Logged():
+                self.emit(message)
+                return
             case link.Aside(text):
                 output = Output(
                     self.path, self._context.attempt, 2, text.encode(errors="replace"), echo=False
@@ -165,6 +172,7 @@ class Member:
             self.cause = self.cause or news.cause
         if self._lines_dropped:
             self.emit(OutputDropped(self._lines_dropped, "agent"))
+        self._context.shared.service(Stacks).members.discard(self)
         self.ended.set()
         self._heard(self, news)
 

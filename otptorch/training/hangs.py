@@ -13,6 +13,7 @@ from otptorch.runtime.wire import Inspected
 from otptorch.training.messages import Pulse
 from otptorch.training.roster import Roster, Seat
 from otptorch.training.settings import Timeouts
+from otptorch.training.stragglers import Stragglers
 
 # A learned deadline is this many times the longest step seen, and at least the floor. A wrong guess
 # costs a job with replicas one heal, but a plain script all since its last checkpoint.
@@ -22,6 +23,8 @@ _FLOOR_WITH_REPLICAS, _FLOOR_PLAIN = 60.0, 300.0
 _WARM_MOVES, _COLD_FACTOR = 3, 5
 # A script cannot mark a slow section. While no replica waits for it, it gets this multiple of the deadline.
 _UNWATCHED_FACTOR = 10
+# A newcomer's first step, once others wait for it, gets at least this multiple of the deadline.
+_FIRST_STEP_FACTOR = 2
 
 
 @dataclass
@@ -63,19 +66,24 @@ class HangWatch:
         # It only runs while we do, so a stall of the controller is not held against the ranks.
         self._clock = 0.0
         self._longest_step = 0.0
+        self._longest_first_step = 0.0
         self._signs: dict[Member, Signs] = {}
+        self._stragglers = Stragglers(roster, timeouts.pulse, plain=plain)
 
     @property
     def deadline(self) -> float:
         return self._timeouts.hang or max(self._floor, _MARGIN * self._longest_step)
 
     def hear(self, member: Member, pulse: Pulse) -> None:
+        self._stragglers.hear(member, pulse)
         signs = self._signs.setdefault(member, Signs(self._clock, self._clock))
         before, signs.pulse, signs.heard = signs.pulse, pulse, self._clock
         self._floor = max(self._floor, pulse.patience)
         if pulse != before:
             if self._is_warm(signs) and not before.waiting and before.allowance is None:
                 self._longest_step = max(self._longest_step, self._clock - signs.moved)
+            if before.progress and not (before.stepped or before.waiting):
+                self._longest_first_step = max(self._longest_first_step, self._clock - signs.moved)
             signs.moved = self._clock
             signs.moves += pulse.collectives != before.collectives
 
@@ -92,6 +100,7 @@ class HangWatch:
             before = trio.current_time()
             await trio.sleep(tick)
             self._clock += min(trio.current_time() - before, 2 * tick)
+            self._stragglers.tick()
             seats = [seat for seat in self._roster.seats.values() if not seat.has_left]
             # Not those who have yet to join: convicting the replica that they wait for would lose the state.
             members = (member for seat in seats if seat.epoch for member in seat.group.members)
@@ -139,6 +148,9 @@ class HangWatch:
     def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
         deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
         if not self._plain:
+            if not signs.pulse.stepped and signs.pulse.progress and waited > deadline and self._roster.step:
+                # It has joined a job under way, which has shown how long a first step takes.
+                return min(startup, max(_FIRST_STEP_FACTOR * deadline, _MARGIN * self._longest_first_step))
             if not (signs.pulse.stepped and (is_strict or waited > deadline)):
                 return startup
             is_evident = self._can_mark or waited >= 0 or self._roster.replicas == 1

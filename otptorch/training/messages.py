@@ -169,3 +169,5 @@ class Pulse:
     communicating: bool = field(default=False, compare=False)
     # The longest timeout that the script itself gave a process group.
     patience: float = 0.0
+    # Numbers the moments at which all of a replica's ranks send one. 0 for a pulse out of turn.
+    beat: int = field(default=0, compare=False)

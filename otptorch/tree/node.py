@@ -109,7 +109,7 @@ class Context:
         self._timed_out: Exit | None = None
         self._where: dict[str, Any] = {}
 
-    def started(self, *, host: str | None = None, pid: int | None = None) -> None:
+    def started(self, *, host: str | None = None, pid: int | None = None, **budget: Any) -> None:
         if self.settled.is_set() or self._timed_out:  # Too late: its supervisor has had another answer.
             return
         self.has_started = True
@@ -117,7 +117,7 @@ class Context:
         self.shared.abandoned.pop(self.path, None)
         self.settled.set()
         if self.shared.journal.subscribers:
-            self.emit(ChildStarted(**self._where))
+            self.emit(ChildStarted(**self._where, **budget))
 
     def emit(self, event: Event) -> None:
         event.path = event.path or self.path

@@ -72,7 +72,7 @@ class Server:
         for node in list(self._listed.values()):
             if failure := await self._start(node):
                 return self._failed_by(failure, f"{node.spec.name} did not start", "crash")
-        self._context.started()
+        self._context.started(max_restarts=self.spec.max_restarts, within=self.spec.within)
         return None
 
     async def _stop_all(self) -> None:

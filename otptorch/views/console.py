@@ -1,19 +1,17 @@
 """The live console: progress, a line for each failure and recovery, and a closing summary."""
 
-import os
+import shlex
 import sys
 
 from otptorch.journal import events
 from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
-from otptorch.views.terminal import Terminal, plain
+from otptorch.views.lines import LEVEL_TONES, Line, Tone, render, wants_colour
+from otptorch.views.summary import slow_one
+from otptorch.views.terminal import Terminal
+from otptorch.views.words import count, size
 
 _PROGRESS_SECONDS = 1.0
-_COLOURS = {"error": "31", "warning": "33", "recovery": "32"}
-
-
-def count(number: int, noun: str, ending: str = "s") -> str:
-    return f"{number} {noun}{'' if number == 1 else ending}"
 
 
 def _replicas(numbers: list[int]) -> str:
@@ -64,9 +62,10 @@ def describe(event: events.Event) -> str | None:
                 f"waiting for {count(event.min_replicas, 'replica')}; ready: {_replicas(event.participants)}"
             )
         case events.HealFinished():
-            unit, name = (2**20, "MiB") if event.bytes >= 2**20 else (2**10, "KiB")
-            size = f"{event.bytes / unit:.1f} {name} in {event.seconds:.2f} s"
-            return f"{who} healed from replica-{event.donor} at step {event.step} ({size}) and rejoined"
+            moved = f"{size(event.bytes)} in {event.seconds:.2f} s"
+            return f"{who} healed from replica-{event.donor} at step {event.step} ({moved}) and rejoined"
+        case events.RankSlow():
+            return f"{slow_one(event)} is slow: the others wait for it {event.share:.0%} of the time"
         case events.StepSkipped():
             return f"{who} skipped step {event.step}: {event.reason}"
         case events.DataEnded(unread=unread) if unread:
@@ -98,7 +97,7 @@ class Console:
         self._terminal = terminal
         self._fd = fd
         self._run_dir = run_dir
-        self._colour = (sys.stdout if fd == 1 else sys.stderr).isatty() and not os.environ.get("NO_COLOR")
+        self._colour = wants_colour(sys.stdout if fd == 1 else sys.stderr)
         self._state = RunState()
         self._next_progress = 0.0
         self._explained: set[str] = set()
@@ -120,6 +119,8 @@ class Console:
                 self._progress(event)
             case events.RunFinished():
                 self._say(self._summary(event))
+                if self._run_dir and self._state.stories.count:
+                    self._say(f"for what broke and what it cost: otptorch why {shlex.quote(self._run_dir)}")
             case events.Incident() | events.RestartDecided() if event.replica is not None:
                 self._in_order(event)
             case _:
@@ -127,7 +128,7 @@ class Console:
 
     def _describe(self, event: events.Event) -> None:
         if line := describe(event):
-            self._say(line, "recovery" if isinstance(event, events.HealFinished) else event.level)
+            self._say(line, "good" if isinstance(event, events.HealFinished) else LEVEL_TONES[event.level])
 
     def _in_order(self, event: events.Incident | events.RestartDecided) -> None:
         """An incident may wait to count its cost while the restart goes ahead. Show the cause first."""
@@ -158,21 +159,24 @@ class Console:
 
     def _summary(self, event: events.RunFinished) -> str:
         state = self._state
-        parts = [count(state.incidents, "failure"), count(state.restarts, "restart")]
-        for job in state.jobs.values():
-            known = job.first_loss is not None and job.last_loss is not None
+        counts = state.counts
+        parts = [count(counts[events.Incident], "failure"), count(counts[events.RestartDecided], "restart")]
+        jobs = [job for job in state.jobs.values() if job.quorum_id]  # A plain script tells no steps.
+        for job in jobs:
+            known = job.first_loss is not None and job.loss is not None
             parts.insert(
                 0,
-                f"step {job.step}" + (f", loss {job.first_loss:.3f} -> {job.last_loss:.3f}" if known else ""),
+                f"step {job.step}" + (f", loss {job.first_loss:.3f} -> {job.loss:.3f}" if known else ""),
             )
-        if state.jobs:
-            parts += [count(state.heals, "heal"), f"{count(state.steps_discarded, 'step')} discarded"]
+        if jobs:
+            parts += [
+                count(counts[events.HealFinished], "heal"),
+                f"{count(state.steps_discarded, 'step')} discarded",
+            ]
         return (
             f"{event.path} {event.status.replace('_', ' ')} after {state.seconds:.1f} s: {', '.join(parts)}"
         )
 
-    def _say(self, line: str, tone: str = "info") -> None:
-        line = plain(line).replace("\n", " ")
-        if self._colour and tone in _COLOURS:
-            line = f"\x1b[{_COLOURS[tone]}m{line}\x1b[0m"
+    def _say(self, line: str, tone: Tone = "plain") -> None:
+        line = render(Line(line, tone), colour=self._colour)
         self._terminal.write(f"[{self._state.seconds:7.1f}s] {line}\n", self._fd, urgent=True)

@@ -9,14 +9,25 @@ from typing import TextIO
 from otptorch.journal.spool import Spool
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;]*[mKA]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)  # And those that reorder text.
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
 
 
 def plain(text: str) -> str:
     """Text that cannot steer a terminal: colours are removed, and other control characters shown."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", _ESCAPE_SEQUENCE.sub("", text))
+    return _CONTROL.sub(_spelt, _ESCAPE_SEQUENCE.sub("", text))
+
+
+def _spelt(match: re.Match[str]) -> str:
+    return f"\\x{code:02x}" if (code := ord(match[0])) < 256 else f"\\u{code:04x}"
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class Terminal:
@@ -31,9 +42,7 @@ class Terminal:
     @staticmethod
     def _write(stream: TextIO, text: str) -> None:
         with suppress(OSError, ValueError):  # A reader that has left must not end the job.
-            stream.write(
-                text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8")
-            )
+            stream.write(encodable(text, stream))
             stream.flush()
 
     def close(self) -> None:

@@ -26,6 +26,7 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
         "finished after",
     ):
         assert words in console
+    assert "The report is in" in console and 'id="incident-1"' in (run.run_dir / "report.html").read_text()
     assert "[titan]" not in console and len(console.splitlines()) < 20
     assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))
 

@@ -14,8 +14,9 @@ import trio
 import otptorch as otp
 from otptorch.journal import read_events
 from otptorch.journal.events import ChildStarted, FaultInjected, QuorumChanged, RunStarted, StepCommitted
-from otptorch.journal.folder import RunFolderError, output_file, record
+from otptorch.journal.folder import RunFolderError, record
 from otptorch.journal.journal import Journal, Output
+from otptorch.journal.output import output_file
 
 
 def write(folder, *events, **options):

@@ -80,3 +80,34 @@ def test_the_lighthouse_loads_without_torch():
         "print(load_extension().LighthouseServer.__name__, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "LighthouseServer False\n"
+
+
+_TENSORBOARD = """
+import os, sys
+from torchtitan.components import metrics
+from otptorch.training.compat import titan_tensorboard
+
+titan_tensorboard.apply()
+for minute, steps in [("0100", [1, 2, 3, 4]), ("0107", [3, 4, 5])]:
+    if (pid := os.fork()) == 0:
+        logger = metrics.TensorBoardLogger(f"tb/20260301-{minute}")
+        for step in steps:
+            logger.log({"loss": int(minute)}, step)
+        os.kill(os.getpid(), 9)
+    os.waitpid(pid, 0)
+"""
+
+
+@pytest.mark.long
+def test_tensorboard_shows_one_unbroken_run_across_kills(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    subprocess.run([sys.executable, "-c", _TENSORBOARD], cwd=tmp_path, check=True)
+    points = EventAccumulator(str(tmp_path / "tb")).Reload().Scalars("loss")
+    assert [(point.step, point.value) for point in points] == [
+        (1, 100),
+        (2, 100),
+        (3, 107),
+        (4, 107),
+        (5, 107),
+    ]

@@ -12,8 +12,14 @@ from otptorch.training.hangs import HangWatch
 from otptorch.training.messages import Pulse
 
 
+class StandInHost:
+    async def is_cut_off(self, *, quiet):
+        return False
+
+
 class StandInRank:
     alive = True
+    host = StandInHost()
 
     def __init__(self, path):
         self.path, self.pulse = path, Pulse()
@@ -41,6 +47,8 @@ class StandInJob:
         self.watch = HangWatch(
             SimpleNamespace(
                 seats=seats,
+                members=(),
+                step=1,
                 is_complete=False,
                 replicas=replicas,
                 dissolve=lambda: self.dissolved.append(True),
@@ -151,3 +159,17 @@ async def test_a_timeout_that_the_script_chose_is_honoured(nursery, autojump_clo
     job.all[0].set(collectives={"0": 6}, patience=1000)
     assert await job.wait(990) == []
     assert await job.wait(20) == ["0/1"]
+
+
+@pytest.mark.parametrize(("first_step", "allowed"), [(1, 20), (6, 60)])
+async def test_a_newcomer_that_hangs_in_its_first_step_does_not_get_all_of_its_startup(
+    nursery, autojump_clock, first_step, allowed
+):
+    job = StandInJob(nursery, 2, 1, hang=10, startup=600)
+    veteran, newcomer = job.all
+    veteran.set(progress=1)
+    await job.wait(first_step)
+    veteran.set(progress=2, stepped=True, waiting=True)
+    newcomer.set(progress=1)
+    assert await job.wait(allowed - 7) == []
+    assert await job.wait(9) == [newcomer.path]

@@ -89,7 +89,7 @@ def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_t
     assert [event.step for event in run.events("checkpoint_saved")] == [4, 6]
     outputs = run.folder / "titan"
     assert (outputs / "checkpoint/step-6/.metadata").exists()  # TorchTitan's own export of the final weights.
-    assert len(list(outputs.glob("replica-*/tb/*/events.out.tfevents.*"))) == 2
+    assert len(list(outputs.glob("replica-*/tb/events.out.tfevents.*"))) == 2
 
 
 def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):

@@ -24,12 +24,13 @@ if ON_CPU:
 from torchtitan.distributed import utils as dist_utils  # noqa: E402
 from torchtitan.tools.logging import init_logger  # noqa: E402
 
-from otptorch.training.compat import titan_experiment  # noqa: E402
+from otptorch.training.compat import titan_experiment, titan_tensorboard  # noqa: E402
 
 
 def train(source: Any, replica: Replica) -> None:
     init_logger()
     titan_timeout.apply()
+    titan_tensorboard.apply()
     config = pkgutil.resolve_name(source) if isinstance(source, str) else source
     config = titan_experiment.ordinary(config() if callable(config) else config)
     if ON_CPU:

@@ -1,8 +1,10 @@
 """A rank's signs of progress, and the thread that reports them."""
 
 import atexit
+import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +26,7 @@ _SLOW_CODE = (
     "<frozen importlib._bootstrap>",
 )
 _DEFAULT_GROUP_TIMEOUTS = (600, 1800)  # NCCL's and Gloo's.
+_GOLDEN_RATIO = 1.618034
 
 
 class Vitals:
@@ -57,6 +60,11 @@ class Vitals:
     def is_waiting(self) -> bool:
         return self._waits > 0
 
+    @property
+    def is_excused(self) -> bool:
+        """Whether standing still now would not count as a hang."""
+        return self.is_waiting or bool(self._allowances)
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """The main thread is held up by other replicas, so it is not the one to blame."""
@@ -85,10 +93,13 @@ class Vitals:
 
     def _beat(self) -> None:
         self._send()
-        while not self._is_exiting.wait(self._timeouts.pulse):
-            self._send()
+        # A replica's ranks beat together, by the wall clock, so that their pulses can be compared.
+        # Replicas take turns, so that the controller does not get every pulse of the job at once.
+        period, phase = self._timeouts.pulse, int(os.environ.get("REPLICA_GROUP_ID", 0)) * _GOLDEN_RATIO % 1
+        while not self._is_exiting.wait(period * (1 - (time.time() / period - phase) % 1)):
+            self._send(round(time.time() / period - phase))
 
-    def _send(self) -> None:
+    def _send(self, beat: int = 0) -> None:
         if not self._link:
             return
         files, groups = _main_thread_files(), _groups()
@@ -102,6 +113,7 @@ class Vitals:
             asking=self.is_asking,
             communicating=bool(files) and files[0].endswith("torch/distributed/distributed_c10d.py"),
             patience=max((seconds for _, seconds in groups.values()), default=0.0),
+            beat=beat,
         )
         self._link.send(pulse)
 

@@ -1,0 +1,121 @@
+"""Choosing events: the Python face of `otptorch logs`."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from typing import TypedDict, TypeVar, Unpack, get_args, overload
+
+from otptorch.journal.causes import Party
+from otptorch.journal.events import Event, Incident, Level
+from otptorch.journal.reader import Reader, is_held
+
+E = TypeVar("E", bound=Event)
+
+POLL_SECONDS = 0.2
+_LEVELS = get_args(Level)
+
+
+def parse_time(timestamp: str) -> datetime | None:
+    """None for what is no time. One without a zone is in UTC."""
+    try:
+        moment = datetime.fromisoformat(timestamp)
+    except ValueError:
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class Criteria(TypedDict, total=False):
+    path: str | None
+    level: Level
+    replica: int | None
+    rank: int | None
+    host: str | None
+    attempt: int | None
+    since: datetime | None
+    until: datetime | None
+    run_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    kinds: tuple[type[Event], ...] = ()
+    path: str | None = None
+    level: Level = "info"
+    replica: int | None = None
+    rank: int | None = None
+    host: str | None = None
+    attempt: int | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    run_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(kind, type) and issubclass(kind, Event) for kind in self.kinds):
+            raise TypeError(f"Not event types: {self.kinds}. Use those of otptorch.journal.events.")
+        if self.level not in _LEVELS:
+            raise ValueError(f"level is {self.level!r}. Use one of {', '.join(_LEVELS)}.")
+        if any(moment and not moment.tzinfo for moment in (self.since, self.until)):
+            raise ValueError("since and until need a time zone, as in datetime.now(UTC).")
+
+    def __call__(self, event: Event) -> bool:
+        if self.kinds and not isinstance(event, self.kinds):
+            return False
+        if self.level != "info" and event.level not in _LEVELS[_LEVELS.index(self.level) :]:
+            return False
+        if self.run_id not in (None, event.run_id) or self.attempt not in (None, event.attempt):
+            return False
+        if self.since or self.until:
+            moment = parse_time(event.timestamp)
+            if moment is None or not (self.since or moment) <= moment <= (self.until or moment):
+                return False
+        # An incident is the group's event, but whoever asks about the culprit wants it too.
+        return self.covers(event) or (isinstance(event, Incident) and self.covers(event.culprit))
+
+    def covers(self, place: Event | Party) -> bool:
+        return (
+            self.replica in (None, place.replica)
+            and self.rank in (None, place.rank)
+            and self.host in (None, place.host, *getattr(place, "hosts", ()))
+            and (self.path is None or _is_under(place.path, self.path.rstrip("/")))
+        )
+
+
+def _is_under(path: str, top: str) -> bool:
+    return f"{path}/".startswith(f"{top}/") or fnmatchcase(path, top) or fnmatchcase(path, f"{top}/*")
+
+
+def follow_run(reader: Reader) -> Iterator[Event]:
+    """All events, and then each new one, until no controller holds the folder."""
+    while True:
+        is_live = is_held(reader.folder)  # Asked first, so that its last words are read.
+        yield from reader.read()
+        if not is_live:
+            return
+        time.sleep(POLL_SECONDS)
+
+
+@overload
+def read_events(
+    run_dir: str | os.PathLike[str], /, *, follow: bool = False, **criteria: Unpack[Criteria]
+) -> Iterator[Event]: ...
+@overload
+def read_events(
+    run_dir: str | os.PathLike[str], /, *kinds: type[E], follow: bool = False, **criteria: Unpack[Criteria]
+) -> Iterator[E]: ...
+def read_events(
+    run_dir: str | os.PathLike[str],
+    /,
+    *kinds: type[Event],
+    follow: bool = False,
+    **criteria: Unpack[Criteria],
+) -> Iterator[Event]:
+    """The events of every run in the folder, oldest first. A damaged line is a warning.
+
+    `kinds` are event types. `path` is a child with all below it, or a glob; `level` is the least level.
+    With `follow`, new events are awaited until the run's controller has ended.
+    """
+    reader = Reader(run_dir)
+    return filter(Filter(kinds=kinds, **criteria), follow_run(reader) if follow else reader.read())

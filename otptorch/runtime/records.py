@@ -1,0 +1,83 @@
+"""What users log inside a supervised process: stamped with its place, and copied to the journal."""
+
+import logging
+import site
+import sys
+import sysconfig
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from otptorch.journal.causes import clip
+from otptorch.journal.events import Level, Logged
+from otptorch.journal.thinning import Allowance
+
+_BURST, _SECONDS = 200, 1.0
+_TEXT_LIMIT, _FIELD_LIMIT, _FIELDS = 4096, 256, 32
+_LEVELS: dict[str, Level] = {
+    **dict.fromkeys(("warn", "warning"), "warning"),
+    **dict.fromkeys(("err", "error", "exception", "critical", "fatal", "failure"), "error"),
+}
+
+
+def _libraries() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(f"{folder}/" for folder in [*folders, Path(__file__).parent.parent])
+
+
+_LIBRARIES = _libraries()
+_STRUCTLOG = f"{Path(structlog.__file__).parent}/"
+
+
+def stamp_records(path: str, attempt: int, send: Callable[[Logged], None]) -> None:
+    """Neither library is configured: the user's own configuration would be ignored, or would undo ours."""
+    place, allowance, left_out = {"path": path, "attempt": attempt}, Allowance(_BURST, _SECONDS), 0
+    make_record, process_event = logging.Logger.makeRecord, structlog.BoundLoggerBase._process_event
+
+    def copy(level: str, logger: str, text: Callable[[], str], fields: Mapping[str, Any], error: Any) -> None:
+        nonlocal left_out
+        if not allowance.take(time.monotonic()):
+            left_out += 1
+            return
+        with suppress(Exception):  # A record that cannot be formatted is for its own handlers to complain of.
+            error = error[1] if isinstance(error, tuple) else sys.exception() if error is True else error
+            trace = "".join(traceback.format_exception(error)) if error else ""
+            shown = {clip(key): clip(str(fields[key]), _FIELD_LIMIT) for key in list(fields)[:_FIELDS]}
+            message, trace = clip(text(), _TEXT_LIMIT), clip(trace, _TEXT_LIMIT)
+            send(Logged(_LEVELS.get(level, "info"), clip(logger), message, shown, trace, left_out))
+            left_out = 0
+
+    # Not a record factory: `extra={"path": ...}` would then raise KeyError.
+    def stamped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if record.levelno >= logging.INFO and not record.pathname.startswith(_LIBRARIES):
+            extra = {key: value for key, value in vars(record).items() if key not in _RECORD_FIELDS}
+            copy(record.levelname.lower(), record.name, record.getMessage, extra, record.exc_info)
+        for key, value in place.items():
+            vars(record).setdefault(key, value)
+        return record
+
+    def stamped_event(self: Any, method_name: str, event: Any, event_kw: dict[str, Any]) -> Any:
+        frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if next((file for file in frames if not file.startswith(_STRUCTLOG)), "").startswith(_LIBRARIES):
+            return process_event(self, method_name, event, event_kw)
+        fields = {**self._context, **event_kw}
+        result = process_event(
+            self, method_name, event, place | fields
+        )  # It raises if the record is dropped.
+        # One that goes on to `logging` is copied from there.
+        if method_name != "debug" and not isinstance(self._logger, logging.Logger):
+            error = fields.pop("exc_info", None)
+            copy(method_name, "structlog", lambda: str(event), fields, error)
+        return result
+
+    logging.Logger.makeRecord = stamped_record  # type: ignore[method-assign]
+    structlog.BoundLoggerBase._process_event = stamped_event  # type: ignore[method-assign]
+
+
+_RECORD_FIELDS = frozenset(vars(logging.makeLogRecord({})))

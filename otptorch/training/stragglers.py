@@ -1,0 +1,114 @@
+"""Finding the ranks that the others keep waiting for, though they never hang.
+
+A replica's ranks send their pulses at the same moments, so each set is a sample of who waits for whom.
+A straggler is idle in far fewer samples than the typical rank.
+"""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from otptorch.journal.events import RankSlow
+from otptorch.runtime.member import Member
+from otptorch.training.messages import Pulse
+from otptorch.training.roster import Roster, Seat
+
+# In pulses. A rank is slow if the others wait for it this share of the time, in so many windows running.
+WINDOW, SHARE, WINDOWS = 40, 0.25, 3
+# While it stays slow, that is told again after this many windows.
+_REMINDER_WINDOWS = 60
+_TOLD_AT_ONCE = 4
+# Counts that differ by more include sends and receives, and say nothing of who is ahead.
+_COMPARABLE = 64
+
+
+def idle(pulses: Sequence[Pulse]) -> list[bool]:
+    """For each of a replica's ranks at one moment, whether it is waiting for another rank or replica."""
+    counts: dict[str, list[int]] = {}
+    for pulse in pulses:
+        for group, count in pulse.collectives.items():
+            counts.setdefault(group, []).append(count)
+    least = {group: min(each) for group, each in counts.items() if max(each) - min(each) <= _COMPARABLE}
+    return [
+        pulse.waiting
+        or pulse.communicating
+        or any(count > least.get(group, count) for group, count in pulse.collectives.items())
+        for pulse in pulses
+    ]
+
+
+class Stragglers:
+    def __init__(self, roster: Roster, pulse_seconds: float, *, plain: bool) -> None:
+        self._roster = roster
+        self._window_seconds = WINDOW * pulse_seconds
+        self._plain = plain
+        self._ticks = 0
+        # Each rank's last few pulses, by beat. They do not all arrive at once.
+        self._recent: dict[Member, dict[int, Pulse]] = {}
+        self._sampled: dict[Seat, int] = {}
+        self._samples: Counter[Member] = Counter()
+        self._idle: Counter[Member] = Counter()
+        # For the windows since it was last told, the share that each suspect was waited for.
+        self._streaks: dict[Member, list[float]] = {}
+        self._told: set[Member] = set()
+
+    def hear(self, member: Member, pulse: Pulse) -> None:
+        if pulse.beat:
+            recent = self._recent.setdefault(member, {})
+            recent[pulse.beat] = pulse
+            if len(recent) > 3:
+                del recent[min(recent)]
+
+    def tick(self) -> None:
+        seats = [seat for seat in self._roster.seats.values() if self._plain or seat in self._roster.members]
+        for seat in seats:
+            self._sample(seat)
+        self._ticks += 1
+        if self._ticks % WINDOW == 0:
+            self._judge(seats)
+            self._samples, self._idle, self._recent, self._sampled = Counter(), Counter(), {}, {}
+
+    def _sample(self, seat: Seat) -> None:
+        members = seat.group.members
+        heard = [self._recent.get(member, {}) for member in members]
+        beat = max(set.intersection(*map(set, heard)), default=0) if heard else 0
+        if not beat or beat <= self._sampled.get(seat, 0):
+            return
+        self._sampled[seat] = beat
+        pulses = [each[beat] for each in heard]
+        # Starting up and slow sections are expected to hold the others up.
+        if all((pulse.stepped or self._plain) and pulse.allowance is None for pulse in pulses):
+            self._samples.update(members)
+            self._idle.update(
+                member for member, is_idle in zip(members, idle(pulses), strict=True) if is_idle
+            )
+
+    def _judge(self, seats: Sequence[Seat]) -> None:
+        shares = {member: self._idle[member] / n for member, n in self._samples.items() if n >= WINDOW / 2}
+        typical = statistics.median_high(shares.values()) if shares else 0.0
+        self._streaks = {
+            member: [*self._streaks.get(member, ()), typical - share]
+            for member, share in shares.items()
+            if typical - share >= SHARE
+        }
+        self._told &= self._streaks.keys()
+        due = {
+            member: streak
+            for member, streak in self._streaks.items()
+            if len(streak) >= (_REMINDER_WINDOWS if member in self._told else WINDOWS)
+        }
+        self._tell(seats, due)
+        self._told |= due.keys()
+        self._streaks |= {member: [] for member in due}
+
+    def _tell(self, seats: Sequence[Seat], due: Mapping[Member, list[float]]) -> None:
+        def event(streak: list[float]) -> RankSlow:
+            return RankSlow(round(statistics.mean(streak), 2), round(len(streak) * self._window_seconds, 1))
+
+        for seat in seats:
+            slow = sorted((m for m in seat.group.members if m in due), key=lambda m: -statistics.mean(due[m]))
+            if len(slow) > max(1, len(seat.group.members) // 2):  # The replica as a whole.
+                seat.group.context.emit(event(due[slow[0]]))
+            else:
+                for member in slow[:_TOLD_AT_ONCE]:
+                    member.emit(event(due[member]))

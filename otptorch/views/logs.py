@@ -1,0 +1,108 @@
+"""`otptorch logs`: events one to a line, or what the processes wrote."""
+
+import json
+import re
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from otptorch.journal import events
+from otptorch.journal.causes import Party
+from otptorch.journal.output import OutputTail, find_output
+from otptorch.journal.query import POLL_SECONDS, Filter, parse_time
+from otptorch.journal.state import History, RunState
+from otptorch.views.console import describe
+from otptorch.views.lines import LEVEL_TONES, Line
+
+_ENVELOPE = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}
+_LINE_LIMIT = 1 << 16
+
+
+def as_json(event: events.Event) -> Line:
+    """In ASCII, so that no character of it can steer a terminal."""
+    return Line(json.dumps({"path": ""} | msgspec.to_builtins(event), separators=(",", ":")))
+
+
+def as_text(event: events.Event) -> Line:
+    moment = parse_time(event.timestamp)
+    when = f"{moment.astimezone():%m-%d %H:%M:%S.%f}"[:-3] if moment else "?"
+    text = f"{when}  {event.level:<7}  {event.event:<19}  {event.path}  {_details(event)}"
+    return Line(text, LEVEL_TONES.get(event.level, "plain"))
+
+
+def _details(event: events.Event) -> str:
+    if isinstance(event, events.Logged):
+        fields = "".join(f" {name}={value}" for name, value in event.fields.items())
+        error = f" ({event.traceback.splitlines()[-1]})" if event.traceback else ""
+        return f"attempt={event.attempt} {event.message}{fields}{error}"
+    if isinstance(event, events.Incident | events.RestartDecided | events.HealFinished):
+        return describe(event) or ""
+    names = [name for name in msgspec.to_builtins(event) if name not in _ENVELOPE]
+    values = {name: getattr(event, name) for name in names}
+    return " ".join(f"{name}={_value(value)}" for name, value in values.items() if value is not None)
+
+
+def _value(value: object) -> str:
+    match value:
+        case float():
+            return f"{value:.6g}"
+        case list():
+            return ",".join(map(str, value))
+        case _:
+            return json.dumps(text, ensure_ascii=False) if " " in (text := str(value)) else text
+
+
+class _Lines:
+    """One attempt's output, a whole line at a time."""
+
+    def __init__(self, file: Path) -> None:
+        self._tail = OutputTail(file)
+        self._unfinished = b""
+
+    def read(self, *, to_the_end: bool) -> Iterator[str]:
+        for data in self._tail.read():
+            # A progress bar's carriage return ends a line, unless a newline may be about to follow.
+            *lines, self._unfinished = re.split(rb"\r?\n|\r(?=.)", self._unfinished + data)
+            yield from (line.decode(errors="replace") for line in lines)
+            if len(self._unfinished) > _LINE_LIMIT:
+                yield self._rest()
+        if to_the_end and self._unfinished:
+            yield self._rest()
+
+    def _rest(self) -> str:
+        rest, self._unfinished = self._unfinished, b""
+        return rest.removesuffix(b"\r").decode(errors="replace")
+
+
+def last_output(folder: Path, run: RunState, path: str, attempt: int | None, lines: int) -> list[str]:
+    file = find_output(folder, run.run_id).get((path, attempt or 0))
+    return list(deque(_Lines(file).read(to_the_end=True), lines)) if file else []
+
+
+def output(
+    history: History, run: RunState, wanted: Filter, *, tail: int | None, follow: bool, as_objects: bool
+) -> Iterator[Line]:
+    """Each chosen attempt's output in turn; with `follow`, then each new line as it comes."""
+    open_files: dict[tuple[str, int], _Lines] = {}
+    while True:
+        goes_on = follow and run.is_live
+        files = find_output(history.folder, run.run_id)
+        places = {path: number for number, path in enumerate(run.nodes)}
+        for path, attempt in sorted(files, key=lambda key: (places.get(key[0], len(places)), key)):
+            node = run.nodes.get(path)
+            party = Party(path, node.replica, node.rank, node.host) if node else Party(path)
+            if not wanted.covers(party) or wanted.attempt not in (None, attempt):
+                continue
+            source = open_files.setdefault((path, attempt), _Lines(files[path, attempt]))
+            lines: Iterable[str] = source.read(to_the_end=not goes_on)
+            for text in lines if tail is None else deque(lines, tail):
+                record = {"path": path, "attempt": attempt, "line": text}
+                yield Line(json.dumps(record) if as_objects else f"[{path} #{attempt}] {text}")
+        if not goes_on:
+            return
+        tail = None
+        time.sleep(POLL_SECONDS)
+        history.refresh()

@@ -1,0 +1,169 @@
+"""What a journal adds up to."""
+
+import pytest
+import trio
+
+import otptorch as otp
+from otptorch.journal import events, read_runs
+from otptorch.journal.causes import Exited, Hung, Preempted, Raised
+from otptorch.journal.jobs import Curve
+from otptorch.journal.stories import STORIES_KEPT
+from tests.views.journals import MadeUp
+
+
+@pytest.mark.parametrize("order", ["incident first", "restart first", "survivors first"])
+def test_a_hang_costs_its_replica_and_those_that_waited(tmp_path, order):
+    job, hang = MadeUp(tmp_path), Hung(10.0)
+    job.train(10)
+    job.now += 10
+    job.leave(1)
+    job.train(1 if order == "survivors first" else 0)
+    acts = [lambda: job.incident(1, hang, steps=1), lambda: job.restart(1, hang)]
+    for act in reversed(acts) if order == "restart first" else acts:
+        act()
+    job.train(14 - job.step)
+    job.rejoin(1)
+    job.train(6)
+    run = job.finish()
+    (story,) = run.stories.recent
+    assert (story.culprit.host, story.step, story.steps_discarded, story.heal.donor) == ("n1", 10, 1, 0)
+    assert (story.lost, story.stall, story.cost) == ({"discarded": 10, "restarting": 4}, 10, 34)
+    assert [decision.child for decision in story.decisions] == ["trainers"]
+    assert run.jobs["job"].seconds(run.end) == {
+        "training": 56,
+        "discarded": 10,
+        "restarting": 4,
+        "stalled": 20,
+    }
+    assert run.jobs["job"].goodput(run.end) == 56 / 90
+
+
+def test_a_run_without_failures_has_all_of_its_time(tmp_path):
+    (job := MadeUp(tmp_path)).train(5)
+    run = job.finish()
+    assert (run.jobs["job"].goodput(run.end), run.jobs["job"].loss, run.stories.count) == (
+        1,
+        pytest.approx(0.2),
+        0,
+    )
+
+
+def test_a_job_that_stands_still_without_a_failure_loses_that_time(tmp_path, view):
+    (job := MadeUp(tmp_path, replicas=1)).train(10)
+    job.now += 91
+    job.emit(events.DrainStarted(1, path="job"))
+    assert "goodput 10.9%" in view("why", tmp_path)
+    job.emit(events.ChildExited("shutdown", None), 0)
+    told = view("why", tmp_path)
+    assert "goodput 10.9%" in told and "stood still at step 10 for its last 90.0 s" in told
+
+
+def test_a_preemption_is_told_up_the_tree_with_its_wait_for_hosts(tmp_path, view):
+    (job := MadeUp(tmp_path)).train(3)
+    job.leave(2)
+    job.emit(events.ChildExited("crash", Preempted()), 2)
+    job.emit(events.SupervisorGaveUp("trainers needs new hosts", Preempted()), 2, "")
+    job.emit(events.ChildExited("crash", Preempted()), 2, "")
+    job.emit(events.RestartDecided("replica-2", ["replica-2"], 0, 8, 0.0, False, path="job"))
+    job.emit(events.AllocationWaiting("Priority"), 2, "")
+    job.train(7)
+    assert "replica-2 is waiting for hosts: Priority" in view("why", tmp_path)
+    job.emit(events.AllocationGranted(["n9"], [1]), 2, "")
+    job.rejoin(2)
+    (story,) = job.finish().stories.recent
+    assert ([each.path for each in story.decisions], story.lost["queued"]) == (["job/replica-2", "job"], 7)
+    told = view("why", tmp_path)
+    assert "was preempted" in told and "new hosts n9" in told and "no budget spent" in told
+
+
+def test_a_return_to_a_checkpoint_costs_the_steps_that_it_undid(tmp_path):
+    (job := MadeUp(tmp_path, replicas=1)).train(10)
+    job.leave(0)
+    job.incident(0)
+    job.restart(0)
+    job.start(0)
+    job.quorum(0)
+    job.emit(events.CheckpointRestored(6, 4), 0)
+    job.step = 6
+    job.train(6)
+    run = job.finish()
+    assert run.jobs["job"].seconds(run.end) == {"training": 12, "redone": 4}
+    assert (run.stories.recent[0].restored.step, run.stories.recent[0].cost) == (6, 4)
+
+
+def test_repeats_are_grouped_and_a_host_that_keeps_failing_is_named(tmp_path, view):
+    job = MadeUp(tmp_path, replicas=4)
+    for number in range(6):
+        job.failure(2, Raised("OSError", f"block {number} at 0x7f{number}a", "Traceback"))
+    job.failure(0, Exited(1))
+    job.failure(1, Exited(2))
+    run = job.finish()
+    assert ([each.count for each in run.stories.repeats.values()], run.failing_hosts()) == (
+        [6, 1, 1],
+        [("n2", 6)],
+    )
+    told = view("why", tmp_path)
+    assert "Host n2 keeps failing: 6 of the 8" in told and "replica-2 (6)" in told
+    assert told.count("│ Traceback") == 1 and view("why", tmp_path, "--all").count("│ Traceback") == 6
+
+
+def test_evenly_spread_or_injected_failures_name_no_host(tmp_path):
+    job = MadeUp(tmp_path)
+    for number in range(12):
+        job.failure(number % 3)
+    for _ in range(20):
+        job.emit(events.FaultInjected("kill", rank=0), 1, "/trainers/0")
+        job.failure(1)
+    assert job.finish().failing_hosts() == []
+
+
+async def test_a_real_escalation_is_one_story_from_the_worker_to_the_root(tmp_path, view):
+    async def crash():
+        raise ValueError("bad batch")
+
+    inner = otp.Supervisor("inner", [otp.Worker("w", crash)], max_restarts=1)
+    root = otp.Supervisor("root", [inner], strategy="escalate", decide=lambda exit: "escalate")
+    with pytest.raises(otp.GaveUp):
+        async with otp.open_tree(root, run_dir=tmp_path):
+            await trio.sleep_forever()
+    first, last = read_runs(tmp_path)[0].stories.recent
+    assert first.recovered_at and [each.event for each in first.decisions] == ["restart_decided"]
+    assert [(each.event, each.path) for each in last.decisions] == [
+        ("supervisor_gave_up", "root/inner"),
+        ("supervisor_gave_up", "root"),
+    ]
+    told = view("why", tmp_path)
+    assert (
+        told.index("What ended it") < told.index('raise ValueError("bad batch")') < told.index("What broke")
+    )
+    assert "1 of 1 in" in next(line for line in view("tree", tmp_path).splitlines() if "inner" in line)
+
+
+def test_totals_outlast_the_stories_that_are_kept(tmp_path, view):
+    job = MadeUp(tmp_path, replicas=2)
+    for _ in range(STORIES_KEPT + 5):
+        job.failure(1)
+    run = job.finish()
+    (repeats,) = run.stories.repeats.values()
+    assert (len(run.stories.recent), repeats.count, repeats.cost) == (STORIES_KEPT, 1005, 2010)
+    assert "#1 " in view("why", tmp_path, 1)
+    view("why", tmp_path, 2, status=2)
+    assert "otptorch logs" in view.errors
+    view("report", tmp_path)
+    assert (tmp_path / "report.html").stat().st_size < 600_000
+
+
+def test_the_curve_is_bounded_and_keeps_its_shape():
+    curve = Curve()
+    for step in range(100_000):
+        curve.add(step, step, 2 * step)
+    points = curve.points()
+    assert 1000 <= len(points) <= 2000 and all(loss == 2 * step for _, step, loss in points)
+    assert points[0][1] < 100 and points[-1][1] > 99_900
+
+
+def test_a_restart_leaves_the_budget_when_its_window_has_passed(tmp_path):
+    (job := MadeUp(tmp_path)).failure(1)
+    run = job.finish()
+    node = run.nodes["job/replica-1"]
+    assert [node.restarts_used(run.started + seconds) for seconds in (59, 61)] == [1, 0]
