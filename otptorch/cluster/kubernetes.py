@@ -4,10 +4,10 @@ import importlib.util
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
@@ -32,6 +32,8 @@ _PULL_SECONDS = 15  # The kubelet's second try at an image comes after 10 s.
 _QUOTA_SECONDS = 3  # A quota learns a moment late that a pod has gone.
 _EVENTS_SECONDS = 10
 _CLEANUP_SECONDS = 60
+
+_State = TypeVar("_State", bound=pods.State)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +74,8 @@ class Kubernetes(Cluster):
         object.__setattr__(self, "namespace", namespace)
         object.__setattr__(self, "template", pods.check_template(self.template))
 
-    def manifests(self, order: Order) -> list[Json]:
-        """The pods that `order` gets."""
+    def manifests(self, order: Order, avoid: Collection[str] = ()) -> list[Json]:
+        """The pods that `order` gets. They take a node in `avoid` only if there is no other."""
         gpus = self.procs if self.gpus is None else self.gpus
         job = pods.Job(
             tag=order.tag,
@@ -84,6 +86,7 @@ class Kubernetes(Cluster):
             cpus=self.cpus,
             memory=self.memory,
             exclude=order.exclude,
+            avoid=avoid,
             owners=self._owners(),
         )
         return [pods.manifest(dict(self.template), job, number) for number in range(self.hosts)]
@@ -91,16 +94,13 @@ class Kubernetes(Cluster):
     def _owners(self) -> list[Json]:
         """The controller's own pod. Kubernetes would at once collect a pod whose owner is elsewhere."""
         name, uid, namespace = (os.environ.get(f"OTPTORCH_POD_{key}") for key in ("NAME", "UID", "NAMESPACE"))
-        return (
-            pods.owner(name, uid)
-            if name and uid and (self.context, self.namespace) == (None, namespace)
-            else []
-        )
+        is_beside = (self.context, self.namespace) == (None, namespace)
+        return pods.owner(name, uid) if name and uid and is_beside else []
 
     async def hold(self, order: Order) -> str:
         place = order.shared.service(_Places).find(self.context, str(self.namespace), order.tag)
         await place.open()
-        job = _Pods(place, order, self.manifests(order))
+        job = _Pods(place, order, self.manifests(order, place.troubled(self.quarantine)))
         with place.watch.expecting(job.names):
             try:
                 # Two jobs that each got half of their nodes would wait for each other for ever.
@@ -118,10 +118,9 @@ class Kubernetes(Cluster):
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
         if importlib.util.find_spec("kr8s") is None:
             raise AllocationError(_INSTALL)
+        client = Client(scope["context"] or None, scope["namespace"])
         with trio.move_on_after(_CLEANUP_SECONDS):
-            return await Client(scope["context"] or None, scope["namespace"]).remove_pods(
-                f"{RUN_LABEL}={tag}"
-            )
+            return await client.remove_pods(f"{RUN_LABEL}={tag}")
         raise AllocationError(f"the API server gave no answer in {_CLEANUP_SECONDS} s")
 
 
@@ -137,19 +136,26 @@ class _Place:
         self._turn = trio.Lock()
         self._leaving = 0
         self._last_left = -math.inf
+        self._troubles: dict[str, float] = {}
 
     async def open(self) -> None:
         if not self._is_open:
-            # Make no pod without the rights to see it and to remove it.
-            await self.client.delete_pods(self._selector, dryRun=["All"])
-            await self.client.call("GET", "pods", params={"labelSelector": self._selector})
+            await self.client.check_rights(self._selector)
         if not self._is_open:
             self._is_open = True
             self._shared.spawn(self.watch.run)
 
+    def note_trouble(self, pod: Json) -> None:
+        """A node that fails each pod before its agent joins is never a suspect, and always has room."""
+        if node := pod["spec"].get("nodeName"):
+            self._troubles[node] = trio.current_time()
+
+    def troubled(self, within: float) -> list[str]:
+        return [node for node, when in self._troubles.items() if trio.current_time() < when + within]
+
     def turn(self, order: Order) -> trio.Lock:
         if self._turn.locked():
-            order.waiting("an earlier allocation of this run is still short of nodes")
+            order.waiting("an earlier allocation of this run is being placed")
         return self._turn
 
     @property
@@ -220,7 +226,7 @@ class _Pods:
     async def place(self, patience: float) -> str:
         """Wait until each pod has a node. Returns why not, if that is not to be."""
         began = trio.current_time()
-        while any(isinstance(state, pods.Unplaced) for state in self._states()):
+        while self._those(pods.Unplaced):
             is_in_the_way = len(self.names) > 1 and self._place.is_turn_wanted
             if is_in_the_way and self._place.calm_since(began) > patience:
                 self._order.preempted()  # So it is asked for again, at no cost.
@@ -235,51 +241,45 @@ class _Pods:
             pass
         return ending
 
-    def _pods(self) -> list[Json]:
-        return [self._place.watch[name] for name in self.names]
-
-    def _states(self) -> list[pods.State]:
-        return [pods.state_of(pod) for pod in self._pods()]
+    def _those(self, kind: type[_State]) -> list[tuple[Json, _State]]:
+        current = (self._place.watch[name] for name in self.names)
+        return [(pod, state) for pod in current if isinstance(state := pods.state_of(pod), kind)]
 
     async def _look(self) -> str:
         """Report on the pods. Unless one has ended, wait for something to change."""
-        changed, states = self._place.watch.changed, self._states()
-        if not self._is_preempted and any(map(pods.is_preempted, self._pods())):
+        watch = self._place.watch
+        changed = watch.changed
+        if not self._is_preempted and any(pods.is_preempted(watch[name]) for name in self.names):
             self._is_preempted = True
             self._order.preempted()
-        if endings := [state.words for state in states if isinstance(state, pods.Ended)]:
-            return endings[0]
+        for pod, state in self._those(pods.Ended):
+            self._place.note_trouble(pod)
+            return state.words
         if not self._has_started:
-            await self._report_start(self._pods(), states)
+            await self._report_start()
         with trio.move_on_after(math.inf if self._has_started else 1):
             await changed.wait()
         return ""
 
-    async def _report_start(self, current: list[Json], states: list[pods.State]) -> None:
+    async def _report_start(self) -> None:
         now = trio.current_time()
-        failing = [state for state in states if isinstance(state, pods.Failing)]
+        failing = self._those(pods.Failing)
         self._failing_since = min(self._failing_since, now) if failing else math.inf
-        unplaced = [state.words for state in states if isinstance(state, pods.Unplaced)]
-        starting = [
-            (pod, state)
-            for pod, state in zip(current, states, strict=True)
-            if isinstance(state, pods.Starting)
-        ]
+        for pod, state in failing:
+            if state.hopeless or now > self._failing_since + _PULL_SECONDS:
+                self._place.note_trouble(pod)
+                raise AllocationError(state.words)
         if failing:
-            if failing[0].hopeless or now > self._failing_since + _PULL_SECONDS:
-                raise AllocationError(failing[0].words)
-            reason = failing[0].words
-        elif unplaced:
-            reason = unplaced[0]
-        elif starting:
-            pod, state = starting[0]
+            reason = failing[0][1].words
+        elif unplaced := self._those(pods.Unplaced):
+            reason = unplaced[0][1].words
+        elif starting := self._those(pods.Starting):
             if now > self._next_warning:
-                self._warning = await self._place.client.last_warning(pod)
+                self._warning = await self._place.client.last_warning(starting[0][0])
                 self._next_warning = now + _EVENTS_SECONDS
-            reason = self._warning or state.words
+            reason = self._warning or starting[0][1].words
         else:
-            self._has_started = True
+            self._has_started, reason = True, ""
             self._order.started()
-            return
         if reason:
             self._order.waiting(reason)

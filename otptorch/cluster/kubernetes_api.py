@@ -146,6 +146,16 @@ class Client:
             await self.delete_pods(selector, gracePeriodSeconds=0)
         return count
 
+    async def check_rights(self, selector: str) -> None:
+        """No pod should be made that cannot be seen and removed."""
+        await self.delete_pods(selector, dryRun=["All"])
+        params = {"labelSelector": selector}
+        await self.call("GET", "pods", params=params)
+        async with self._one_at_a_time:
+            with trio.move_on_after(_REQUEST_SECONDS), suppress(Unreachable):
+                async with self._open("GET", "pods", params=params | {"watch": "true"}, stream=True):
+                    pass
+
     async def last_warning(self, pod: Json) -> str:
         """Why a pod's volumes or network cannot be set up is told only in events."""
         selector = f"type=Warning,involvedObject.uid={pod['metadata']['uid']}"

@@ -16,6 +16,8 @@ RUN_LABEL, JOB_LABEL = "otptorch/run", "otptorch/job"
 CREDENTIALS_PATH = "/run/otptorch/credentials"
 AGENT = "agent"
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 # These two mean that the node is gone, which is a failure. If it is not, the agent reports its SIGTERM.
 _NOT_PREEMPTIONS = ("DeletionByTaintManager", "DeletionByPodGC")
@@ -38,12 +40,23 @@ class Job:
     cpus: float | None
     memory: str | None
     exclude: Collection[str]
+    # Nodes to take only if there is no other.
+    avoid: Collection[str]
     owners: list[Json]
 
 
 # It touches every part of a template that a real one may.
 _SAMPLE = Job(
-    tag="a", name="a", image="a", argv=[], gpus={"a": 1}, cpus=1, memory="1", exclude=["a"], owners=[]
+    tag="a",
+    name="a",
+    image="a",
+    argv=[],
+    gpus={"a": 1},
+    cpus=1,
+    memory="1",
+    exclude=["a"],
+    avoid=["a"],
+    owners=[],
 )
 
 
@@ -118,25 +131,27 @@ def manifest(template: Json, job: Job, number: int) -> Json:
             "restartPolicy": "Never",
             "volumes": volumes,
             "tolerations": [{"key": kind, "operator": "Exists", "effect": "NoSchedule"} for kind in job.gpus],
-            "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+            "affinity": {"podAntiAffinity": {_REQUIRED: [apart]}},
         },
     }
     pod: Json = _merge(_merge({"spec": defaults}, copy.deepcopy(template)), required)
     pod["spec"]["containers"][0] = _merge(pod["spec"]["containers"][0], agent)
-    _keep_off(pod["spec"]["affinity"], sorted(filter(_NODE_NAME.fullmatch, job.exclude)))
+    _keep_off(pod["spec"]["affinity"].setdefault("nodeAffinity", {}), job)
     return pod
 
 
-def _keep_off(affinity: Json, nodes: list[str]) -> None:
-    if not nodes:
-        return
-    rule = affinity.setdefault("nodeAffinity", {}).setdefault(
-        "requiredDuringSchedulingIgnoredDuringExecution", {"nodeSelectorTerms": [{}]}
-    )
-    for term in rule["nodeSelectorTerms"]:  # Any one term admits a node, so each needs all the names.
-        term.setdefault("matchFields", []).extend(
-            {"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes
-        )
+def _keep_off(affinity: Json, job: Job) -> None:
+    if excluded := _none_of(job.exclude):
+        rule = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
+        for term in rule["nodeSelectorTerms"]:  # Any one term admits a node, so each needs all the names.
+            term.setdefault("matchFields", []).extend(excluded)
+    if avoided := _none_of(job.avoid):
+        affinity.setdefault(_PREFERRED, []).append({"weight": 100, "preference": {"matchFields": avoided}})
+
+
+def _none_of(nodes: Collection[str]) -> list[Json]:
+    names = sorted(filter(_NODE_NAME.fullmatch, nodes))
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in names]
 
 
 def _merge(under: Any, over: Any) -> Any:
