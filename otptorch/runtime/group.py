@@ -6,6 +6,7 @@ A Process, a Command, a mesh of actors and a replica's ranks are all this, with 
 import math
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -207,6 +208,9 @@ class Group:
         # Sharing the ranks' warm parent saves a second import of torch.
         shares = "torch" in self.program.preload and not self.program.cold
         program = replace(self.program, cwd=None) if shares else Program(preload=["torch"])
+        # Otherwise they would begin their imports only once the store's host had finished its own.
+        for other in self._hosts[1:] if shares else ():
+            self.context.shared.spawn(self._warm_early, other)
         self._store_member = member = Member(
             self.context, host, f"{self.context.path}/store", None, self._hear
         )
@@ -220,6 +224,10 @@ class Group:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RUN_ID": self.context.shared.journal.run_id,
         }
+
+    async def _warm_early(self, host: Host) -> None:
+        with suppress(Unavailable):  # Its ranks meet the same error, and report it.
+            await host.warm(self.program.preload, self.program.env)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
