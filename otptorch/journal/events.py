@@ -213,6 +213,7 @@ class CheckpointFailed(Event, tag="checkpoint_failed"):
 class CheckpointRestored(Event, tag="checkpoint_restored"):
     step: int
     steps_discarded: int
+    phases: dict[str, float] | None = None
 
 
 class JobFinished(Event, tag="job_finished"):

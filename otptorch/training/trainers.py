@@ -121,7 +121,8 @@ class _Ranks(Group):
                 self._coordinator.benches[self.seat.replica].trains(self.context.attempt)
                 self._record.committed(event.step)
                 self._coordinator.incidents.synced(self.seat, discarded=0)
-            case events.CheckpointRestored():
+            case events.CheckpointRestored(phases={"quorum": waited, "transfer": seconds}):
+                event.phases = self._recovery.healed(waited, seconds)
                 roster.step, roster.round = event.step, 0
         self.context.emit(event)
 

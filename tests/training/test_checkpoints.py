@@ -48,6 +48,7 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
         for pid in pids:
             os.kill(pid, signum)
     restored = run.wait_for("checkpoint_restored")
+    assert len(restored.phases) == 6 and restored.phases["start"] > 0 < restored.phases["transfer"]
     assert restored.step >= 32
     assert run.wait_for("step_committed", after=restored).step == restored.step + 4
     assert_resumed_whole(run.folder, restored.step)

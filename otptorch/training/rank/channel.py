@@ -74,6 +74,7 @@ class Channel(Stream):
             cut(sock)
 
     def close(self) -> None:
+        cut(self.socket)  # A DataLoader worker may have been forked with a copy.
         self.socket.close()
 
     def give(self, parcel: Parcel) -> None:

@@ -1,12 +1,12 @@
 """A donor's part in a loan. Threads serve the joiners, and training stops only to look at its own state."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from otptorch.runtime.link import current_link
 from otptorch.runtime.store import listen
@@ -120,7 +120,7 @@ class Lender:
     def _accept(self) -> None:
         room = threading.Semaphore((self._settings.replicas or 1) + STRANGERS_AT_ONCE)
 
-        def serve(sock: Any) -> None:
+        def serve(sock: socket.socket) -> None:
             try:
                 with suppress(OSError), sock, closing(Channel(sock, self._settings.secret)) as channel:
                     self._serve(channel)
@@ -128,7 +128,12 @@ class Lender:
                 room.release()
 
         while room.acquire():
-            sock, _ = self._listener.accept()
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:  # Such as having no descriptor to spare. The connection waits.
+                room.release()
+                time.sleep(_SYNC_PATIENCE)
+                continue
             threading.Thread(target=serve, args=[sock], name="otptorch-donor", daemon=True).start()
 
     def _serve(self, channel: Channel) -> None:
