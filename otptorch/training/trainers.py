@@ -144,6 +144,8 @@ class _Ranks(Group):
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
             if self.context.shared.service(Machine).stopped_by == signal.SIGUSR1:
                 self.stop_signal = signal.SIGUSR1
+            if self._settings.has_peers and not self.seat.commits:
+                self.grace = 0  # It has nothing of its own to save, and may hold half of a heal.
             return
         if self.seat in self._roster.members or self.seat.has_left:
             self.seat.tell(messages.Drain(whole_job=False, seconds=self.grace))

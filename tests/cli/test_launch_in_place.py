@@ -17,16 +17,17 @@ def lines(run, name):
 
 
 def assert_only_whole_states_were_committed(run):
-    assert all(step == least == most for _, step, least, most in lines(run, "commits"))
+    assert all(len(set(numbers)) == 1 for _, *numbers in lines(run, "commits"))
 
 
 def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_phase(otptorch):
     run = otptorch("launch", "--replicas", 2, "--hang-timeout", 2, SCRIPT)
     run.wait_for("step_committed", replica=1, step=3)
+    (run.folder / "abandon a step after 1 restarts").touch()  # The one in which its heal is to be loaded.
     fault = run.inject("hang", replica=1)
     heal = run.wait_for("heal_finished")
     run.wait_for("step_committed", replica=1, attempt=2)
-    assert heal.transport == "local" and lines(run, "loads")[-1] == ["1", str(heal.step), "True"]
+    assert heal.transport == "local" and ["1", str(heal.step), "True"] in lines(run, "loads")
     took = datetime.fromisoformat(heal.timestamp) - datetime.fromisoformat(fault.timestamp)
     assert heal.phases["detect"] > 1.5 and min(heal.phases.values()) > 0
     assert sum(heal.phases.values()) == pytest.approx(took.total_seconds(), abs=0.2)

@@ -130,6 +130,10 @@ class Manager(_Upstream):  # type: ignore[misc]
     ) -> None:
         self._asked_at = self._asked_at or time.monotonic()
         with vitals.waiting():
+            if self._quorum_future:
+                self._quorum_future.result()
+            if self._pending_state_dict:  # A step was abandoned. Upstream would keep only the donor's number.
+                self._apply_pending_state_dict()
             while True:
                 self._landing = self._own_tensors() if allow_heal and self.is_new else None
                 is_held = self._landing is not None or self.is_invalid
