@@ -39,6 +39,7 @@ def seal(route: Route, name: str, target: object, args: object, kwargs: object) 
 async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> list[Any]:
     """Each actor's value. A failure is raised at once: the others may be waiting for that actor."""
     answers = await post(lines, kind, parcels)
+    answers.collect()
     try:
         await answers.wait(len(lines))
     except BaseException:
@@ -71,7 +72,7 @@ def _open(name: str, line: Line, answer: Answer) -> Any:
 
 
 async def _next(name: str, lines: Sequence[Line], answers: Answers) -> Any:
-    await trio.lowlevel.checkpoint()
+    await trio.lowlevel.checkpoint_if_cancelled()
     await answers.wait(1)
     answer = answers.arrived.popleft()
     return _open(name, lines[answer.position], answer)

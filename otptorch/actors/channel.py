@@ -35,7 +35,6 @@ _READ_BYTES = 64 << 10
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
 # As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
 _CLOEXEC, _TRUNCATED, _NO_SIGNAL = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_NOSIGNAL))
-_EMPTY = Parcel()
 _NO_WAY = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
 # A quarter of an hour, as for data that is not acknowledged. The tree notices a lost host long before.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 84}
@@ -133,7 +132,7 @@ class Channel:
         """Whether the kernel knows that the peer has gone, even if nothing has read that yet."""
         return bool(self._hangup.poll(0))
 
-    def send(self, kind: Kind, id: int, parcel: Parcel = _EMPTY) -> None:
+    def send(self, kind: Kind, id: int, parcel: Parcel) -> None:
         """Queue a whole frame. A failure shows as the end of the stream in `receive`."""
         size, data, loan = parcel
         if loan and self._is_unix:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from otptorch.actors.channel import STRANGERS_AT_ONCE, Address, Channel, Frame, Kind, is_loopback, listen
-from otptorch.actors.parcel import Parcel, Payload, pack
+from otptorch.actors.parcel import EMPTY, Parcel, Payload, pack
 from otptorch.actors.route import Route
 
 _FAREWELL_SECONDS = 2.0
@@ -188,7 +188,7 @@ class Inbox:
         if kind == Kind.WITHDRAW:
             if (letter := caller.owed.get(id)) and letter is not self._running:
                 self._letters.remove(letter)
-                self._answer(letter, Kind.REFUSED, Parcel())
+                self._answer(letter, Kind.REFUSED, EMPTY)
                 self._admit()
         elif kind == Kind.PROBE:
             # The caller adds those that it is still waiting for itself.
@@ -197,17 +197,17 @@ class Inbox:
         elif not self.closing:
             has_room = len(self._letters) < self._route.mailbox
             if kind == Kind.TELL_SELF and not has_room:
-                self._send(caller, Kind.REFUSED, id, Parcel())
+                self._send(caller, Kind.REFUSED, id, EMPTY)
                 return
             caller.owed[id] = letter = Letter(caller, id, kind == Kind.CALL, payload)
             self._letters.append(letter)
             if has_room and not letter.is_call:
-                self._answer(letter, Kind.VALUE, Parcel())
+                self._answer(letter, Kind.VALUE, EMPTY)
 
     def _admit(self) -> None:
         """One letter has left, so one may have moved up into the mailbox."""
         if len(self._letters) >= (size := self._route.mailbox) and not self._letters[size - 1].is_call:
-            self._answer(self._letters[size - 1], Kind.VALUE, Parcel())
+            self._answer(self._letters[size - 1], Kind.VALUE, EMPTY)
 
     def _answer(self, letter: Letter, kind: Kind, parcel: Parcel) -> None:
         if letter.caller.owed.pop(letter.id, None):
@@ -235,6 +235,6 @@ class Inbox:
         self._stop_listening()
         for caller in list(self._callers.values()):
             if caller.channel.trusted:
-                self._send(caller, Kind.GOODBYE, 0, Parcel())
+                self._send(caller, Kind.GOODBYE, 0, EMPTY)
             else:
                 self._drop(caller)

@@ -13,7 +13,7 @@ import trio
 from otptorch.actors import segments
 from otptorch.actors.channel import Address, Channel, Kind, Unreachable, dial
 from otptorch.actors.errors import ActorDied
-from otptorch.actors.parcel import Parcel, Payload, unpack
+from otptorch.actors.parcel import EMPTY, Parcel, Payload, unpack
 from otptorch.actors.place import here
 from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Route, TreeClosed, Whereabouts, ask
 from otptorch.actors.watch import while_it_lives
@@ -51,11 +51,18 @@ class Answers:
         self._wanted = count
         if len(self.arrived) < count and not self._failed:
             await self._waiter.park()
+        else:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+
+    def collect(self) -> None:
+        """Take what has come already. That spares a turn of the loop, and waking each line's reader."""
+        for connection, _ in self.sent:
+            connection.read()
 
     def withdraw(self) -> None:
         for connection, id in self.sent:
             if id in connection.pending:
-                connection.write(Kind.WITHDRAW, id, Parcel())
+                connection.write(Kind.WITHDRAW, id, EMPTY)
 
 
 class _Connection:
@@ -66,7 +73,8 @@ class _Connection:
         self.silent = False
         self._line = line
         self._channel = channel
-        self._open = True
+        self._open = True  # For new messages.
+        self._closed = False
         self._flushing = False
         self._ids = itertools.count()
         trio.lowlevel.spawn_system_task(self._read, name, name=f"line to {line.path}")
@@ -96,28 +104,37 @@ class _Connection:
 
     async def _read(self, name: str) -> None:
         try:
-            with suppress(OSError, MemoryError), while_it_lives(self._line.directory, name, self._retire):
-                while True:
+            with suppress(trio.ClosedResourceError), while_it_lives(self._line.directory, name, self._retire):
+                while not self._closed:
                     await trio.lowlevel.wait_readable(self._channel.socket)
-                    self._take_frames()
+                    self.read()
         finally:
-            self._retire()
+            self._close()
+
+    def read(self) -> None:
+        try:
+            frames = self._channel.receive()
+        except (OSError, MemoryError):
+            self._close()
+            return
+        for kind, id, payload in frames:
+            self.silent = False
+            if kind == Kind.GOODBYE:
+                self._retire()
+            else:
+                self._settle(id, kind, payload)
+
+    def _retire(self) -> None:
+        self._open = False
+
+    def _close(self) -> None:
+        if not self._closed:
+            self._open, self._closed = False, True
             trio.lowlevel.notify_closing(self._channel.socket)
             self._channel.close()
             segments.release_spares()
             for id in list(self.pending):
                 self._settle(id, None, b"")
-
-    def _retire(self) -> None:
-        self._open = False
-
-    def _take_frames(self) -> None:
-        self.silent = False
-        for kind, id, payload in self._channel.receive():
-            if kind == Kind.GOODBYE:
-                self._retire()
-            else:
-                self._settle(id, kind, payload)
 
     def _settle(self, id: int, kind: int | None, payload: Payload) -> None:
         answers, position = self.pending.pop(id)
@@ -201,7 +218,7 @@ class Line:
             if self.connection.silent or not self.window.value:
                 return _SILENT
             self.window.acquire_nowait()
-            self.connection.ask(Kind.PROBE, Parcel(), answers := Answers(), 0)
+            self.connection.ask(Kind.PROBE, EMPTY, answers := Answers(), 0)
             await answers.wait(1)
             _, kind, payload = answers.arrived[0]
             return math.inf if kind is None else float(unpack(payload))

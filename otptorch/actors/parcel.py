@@ -20,13 +20,17 @@ _SHARE_FROM = 128 << 10
 _ALIGNMENT = 64
 # A zero byte, which no pickle begins with, and the number of parts.
 _TABLE = struct.Struct("!xI")
-_ATOMS = (type(None), bool, int, float)
+_ATOMS = frozenset([type(None), bool, int, float, str])
+_FEW = 16
 
 
 class Parcel(NamedTuple):
     size: int = 0
     data: bytes = b""
     loan: segments.Loan | None = None
+
+
+EMPTY = Parcel()
 
 
 class _TooLarge(Exception):
@@ -52,9 +56,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    """A few numbers and words, as in most messages, need no cloudpickler, which is slow to make."""
+    if (kind := type(value)) in _ATOMS:
+        return kind is not str or len(value) < _SHARE_FROM
+    if not depth or kind not in (tuple, dict) or len(value) > _FEW:
+        return False
+    items = (*value, *value.values()) if kind is dict else value
+    return not items or all([_is_plain(item, depth - 1) for item in items])
+
+
 def pack(value: object, what: str, *, limit: int) -> Parcel:
     """`what` names the value in an error. A large one goes into shared memory, even on its way to TCP."""
-    if type(value) in _ATOMS and len(data := pickle.dumps(value)) <= limit:
+    if _is_plain(value) and len(data := pickle.dumps(value)) <= limit:
         return Parcel(len(data), data)
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append)

@@ -17,7 +17,7 @@ from otptorch.actors.channel import Kind, new_name
 from otptorch.actors.handle import Actors
 from otptorch.actors.inbox import Inbox, Letter
 from otptorch.actors.listing import Listen
-from otptorch.actors.parcel import Parcel, pack, unpack
+from otptorch.actors.parcel import EMPTY, Parcel, pack, unpack
 from otptorch.actors.place import here
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
@@ -175,7 +175,7 @@ class _Life:
         return _Once(method, args, kwargs)
 
     def _reply(self, letter: Letter, value: object) -> None:
-        parcel = Parcel()
+        parcel = EMPTY
         if letter.is_call and value is not None:
             parcel = pack(value, "the result", limit=self._route.message_limit)
         self._inbox.finish(letter, Kind.VALUE, parcel)
