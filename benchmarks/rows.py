@@ -1,6 +1,5 @@
 """The rows of the benchmark: what each runs, and its targets. All take about 15 minutes."""
 
-import json
 import statistics
 
 from benchmarks.figures import Figure, compared, figure, pick, ratio, text
@@ -125,26 +124,48 @@ def supervision(sitting):
     yield figure(f"A child among {counts[-1]:,}, over one among {counts[0]:,}", growth, "x", at_most=2)
 
 
-def _as_printed(lines):
-    for line in lines:
-        (key, first), *rest = line.items()
-        words = (f"{k} {text(v) if isinstance(v, float) else json.dumps(v)}" for k, v in rest)
-        yield Figure(f"{key} {first}", ", ".join(words))
+def _by_case(lines):
+    """Each line's figures, under the name that its first field gives it."""
+    return {str(line.pop(next(iter(line)))): line for line in map(dict, lines)}
+
+
+def _as_printed(cases):
+    for case, figures in cases.items():
+        words = (f"{k} {text(v) if isinstance(v, int | float) else v}" for k, v in figures.items())
+        yield Figure(case, ", ".join(words))
 
 
 def rounds(sitting):
-    """Healing between syncs"""
-    yield from _as_printed(sitting.run("rounds"))
+    """Healing under DiLoCo"""
+    sizes = sitting.size([64, 1024], [16, 64])
+    cases = _by_case(sitting.run("rounds", mib=sizes, kills=sitting.size(3, 1)))
+    yield from _as_printed(cases)
+    small, large = (cases.get(f"{mib} MiB, a kill between syncs") for mib in sizes)
+    growth = small and large and (large["stall_s"] - small["stall_s"]) / large["step_s"]
+    yield figure(f"Stall at {sizes[1]:,} MiB, beyond that at {sizes[0]}", growth, "steps", at_most=1)
+    yield figure("Syncs that diverged", max((c["diverged"] for c in cases.values()), default=None), at_most=0)
 
 
 def journal(sitting):
     """The journal and its views"""
-    yield from _as_printed(sitting.run("journal"))
+    yield from _as_printed(_by_case(sitting.run("journal")))
 
 
 def scale(sitting):
     """Scale"""
-    yield from _as_printed(sitting.run("scale"))
+    cases = _by_case(sitting.run("scale", quick=sitting.size(None, [])))
+    yield from _as_printed(cases)
+    for hosts in (1, 4):
+        few, many = (
+            cases.get(f"{count} simulated hosts, as {count // hosts} replicas") for count in (8, 1024)
+        )
+        name = f"1,024 hosts, {hosts} to a replica"
+        yield figure(f"{name}: controller's load", pick(many, "cores"), "cores", at_most=1)
+        yield figure(f"{name}: controller's memory", pick(many, "mib"), "MiB", at_most=10**9 >> 20)
+        for key, what in (("restart_ms", "restart"), ("freed_ms", "freeing the others")):
+            yield figure(
+                f"{name}: {what}, over 8 hosts'", ratio(pick(many, key), pick(few, key)), "x", at_most=2
+            )
 
 
 ROWS = {

@@ -48,12 +48,16 @@ class Sitting:
         return next(iter(self.run(script, system, **options)), {})
 
     def run(self, script, system=None, **options):
-        """The JSON lines that benchmarks/SCRIPT.py prints."""
+        """The JSON lines that benchmarks/SCRIPT.py prints. A list is a flag's values; None leaves it out."""
         if (python := self.python(system)) is None:
             return []
         words = [system] if system else []
         for name, value in options.items():
-            words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
+            if value is not None:
+                words += [
+                    f"--{name.replace('_', '-')}",
+                    *map(str, value if isinstance(value, list) else [value]),
+                ]
         name = " ".join([f"{script}.py", *words])
         number = len(list(self.folder.glob("logs/*.log")))
         stem = self.folder / "logs" / f"{number:02}-{script}-{system or 'all'}"
