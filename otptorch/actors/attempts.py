@@ -85,36 +85,6 @@ class _Seat(ProcessChild):
         return await group.run()
 
 
-class _Seats(Server):
-    """An ordinary supervisor, but its children start and stop together, and it spends its parent's budget."""
-
-    def __init__(self, spec: Supervisor, context: Context, parent: Server | None) -> None:
-        super().__init__(spec, context, context.allocation)
-        if parent:
-            self._history, self._failures = parent._history, parent._failures
-
-    async def _boot(self) -> Exit | None:
-        failures: list[Exit] = []
-
-        async def start(node: Node) -> None:
-            if failure := await self._start(node):
-                failures.append(failure)
-                nursery.cancel_scope.cancel()
-
-        async with trio.open_nursery() as nursery:
-            for node in self._listed.values():
-                nursery.start_soon(start, node)
-        if failures:
-            return self._failed_by(failures[0], f"its actor {failures[0].name} did not start", "crash")
-        self._context.started()
-        return None
-
-    async def _stop_all(self) -> None:
-        async with trio.open_nursery() as nursery:
-            for node in self._listed.values():
-                nursery.start_soon(self._stop, node)
-
-
 def supervisor_of(context: Context) -> Server | None:
     above = context.node.parent.context if context.node.parent else None
     return above.server if above and isinstance(above.server, Server) else None
@@ -149,7 +119,8 @@ async def run_one_for_one(context: Context, cast: Cast) -> Exit:
         decide=decide,
         auto_shutdown="all_significant",
     )
-    outcome = await _Seats(spec, context, parent).run(None)
+    server = Server(spec, context, context.allocation, together=True, spent=parent.spent if parent else None)
+    outcome = await server.run(None)
     if outcome.reason == "gave_up":  # A transient mesh that gave up would count as finished.
         context.outcome = outcome = replace(outcome, reason="crash")
     return outcome

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast, get_args
 
 import trio
@@ -24,8 +25,28 @@ if TYPE_CHECKING:
 _jitter = random.Random()
 
 
+@dataclass
+class Spent:
+    """The restarts that count against max_restarts: when each was, and for which failure."""
+
+    times: list[float] = field(default_factory=list)
+    failures: list[Exit] = field(default_factory=list)
+
+
 class Server:
-    def __init__(self, spec: "Supervisor", context: Context, allocation: object) -> None:
+    """With `together`, children start and stop all at once. Servers may share a `spent`."""
+
+    def __init__(
+        self,
+        spec: "Supervisor",
+        context: Context,
+        allocation: object,
+        *,
+        together: bool = False,
+        spent: Spent | None = None,
+    ) -> None:
+        self.spent = spent or Spent()
+        self._together = together
         self.spec = spec
         self._context = context
         self._allocation = allocation
@@ -45,8 +66,6 @@ class Server:
         self._waiting = 0
         # Children that are off the list but have outlasted their grace. Their names are not free yet.
         self._unlisted: dict[str, Node] = {}
-        self._history: list[float] = []
-        self._failures: list[Exit] = []
         self._nursery: trio.Nursery
 
     async def run(self, drain: Callable[[], Awaitable[None]] | None) -> Exit:
@@ -68,16 +87,33 @@ class Server:
                     self._nursery.cancel_scope.cancel()  # For the back-off timers.
         return outcome
 
+    async def _each(self, act: Callable[[Node], Awaitable[Exit | None]], nodes: list[Node]) -> Exit | None:
+        """Until the first failure, which it returns."""
+        if not self._together:
+            for node in nodes:
+                if failure := await act(node):
+                    return failure
+            return None
+        failures: list[Exit] = []
+
+        async def one(node: Node) -> None:
+            if failure := await act(node):
+                failures.append(failure)
+                nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for node in nodes:
+                nursery.start_soon(one, node)
+        return next(iter(failures), None)
+
     async def _boot(self) -> Exit | None:
-        for node in list(self._listed.values()):
-            if failure := await self._start(node):
-                return self._failed_by(failure, f"{node.spec.name} did not start", "crash")
+        if failure := await self._each(self._start, list(self._listed.values())):
+            return self._failed_by(failure, f"{failure.name} did not start", "crash")
         self._context.started(max_restarts=self.spec.max_restarts, within=self.spec.within)
         return None
 
     async def _stop_all(self) -> None:
-        for node in reversed(list(self._listed.values())):
-            await self._stop(node)
+        await self._each(self._stop, list(reversed(self._listed.values())))
         nodes = (*self._listed.values(), *self._unlisted.values())
         if graces := [node.context.grace for node in nodes if node.context]:
             self._context.outstay(max(graces))
@@ -99,8 +135,8 @@ class Server:
     async def _react(self, context: Context) -> Exit | None:
         node, exit, now = context.node, cast(Exit, context.outcome), trio.current_time()
         self._deactivate(node)
-        expired = len(self._history) - policy.recent(self._history, self.spec.within, now)
-        del self._history[:expired], self._failures[:expired]
+        expired = len(self.spent.times) - policy.recent(self.spent.times, self.spec.within, now)
+        del self.spent.times[:expired], self.spent.failures[:expired]
         try:
             decision = self._decide(node.spec, exit, started=context.has_started)
         except Exception as error:
@@ -113,7 +149,7 @@ class Server:
             exit,
             decision,
             other_significant=self._significant,
-            history=self._history,
+            history=self.spent.times,
             now=now,
         )
         match action:
@@ -149,19 +185,21 @@ class Server:
             self._context.attempt,
             reason,
             why=why,
-            first=self._failures[0] if self._failures else exit,
+            first=self.spent.failures[0] if self.spent.failures else exit,
             last=last or exit,
             spoils_allocation=exit.spoils_allocation and self.spec.on is None,
         )
 
     async def _restart(self, action: policy.Restart, failed: Node, exit: Exit, now: float) -> None:
         backoff = self.spec.backoff
-        delay = backoff.delay(len(self._history), _jitter.random()) if isinstance(backoff, Backoff) else 0.0
+        delay = (
+            backoff.delay(len(self.spent.times), _jitter.random()) if isinstance(backoff, Backoff) else 0.0
+        )
         if action.counts:
-            self._history.append(now)
-            self._failures.append(exit)
+            self.spent.times.append(now)
+            self.spent.failures.append(exit)
         if self._context.shared.journal.subscribers:
-            spent, budget = len(self._history), self.spec.max_restarts
+            spent, budget = len(self.spent.times), self.spec.max_restarts
             names = list(action.group)
             self._context.emit(RestartDecided(failed.spec.name, names, spent, budget, delay, action.counts))
         group = [self._listed[name] for name in action.group]
