@@ -63,7 +63,7 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     if not depth or kind not in (tuple, dict) or len(value) > _FEW:
         return False
     items = (*value, *value.values()) if kind is dict else value
-    return not items or all([_is_plain(item, depth - 1) for item in items])
+    return not items or all(_is_plain(item, depth - 1) for item in items)
 
 
 def pack(value: object, what: str, *, limit: int) -> Parcel:

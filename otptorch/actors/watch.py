@@ -16,7 +16,7 @@ Listener = Callable[[float], None]
 
 
 class _Watcher:
-    """One Trio run's connection to one directory. It lasts as long as both do."""
+    """One Trio run's connection to one directory. If that breaks, it is made again only while in use."""
 
     def __init__(self, directory: Contact) -> None:
         self._directory = directory
@@ -40,7 +40,7 @@ class _Watcher:
 
     async def _run(self) -> None:
         with suppress(TreeClosed):
-            while True:
+            while any(self._names.values()):
                 with suppress(OSError), closing(await self._directory.dial()) as channel:
                     await self._converse(channel)
                 await trio.sleep(HOLD_SECONDS)
