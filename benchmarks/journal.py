@@ -1,4 +1,4 @@
-"""How long the views take over a large journal, and how much memory.
+"""How long the views take over a large journal, and how much memory. A JSON line for each case.
 
     python -m benchmarks.journal [--events 1000000] [--events-per-failure 500]
 
@@ -19,11 +19,11 @@ from pathlib import Path
 
 import msgspec
 
+from benchmarks.measuring import show
 from otptorch.journal import events
 from otptorch.journal.causes import Party, Raised
 
 REPLICAS, RANKS = 64, 8
-TARGET_SECONDS, TARGET_MEGABYTES = 5, 300
 VIEWS = (["why"], ["tree"], ["report"], ["logs", "--level", "error"])
 
 
@@ -111,18 +111,14 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--events-per-failure", type=int, default=500)
     options = parser.parse_args()
-    print(f"Target for a million events: {TARGET_SECONDS} s and {TARGET_MEGABYTES} MB.")
     for count in (options.events // 4, options.events):
         with tempfile.TemporaryDirectory() as name:
             size = write(folder := Path(name), count, options.events_per_failure)
-            print(f"{count:,} events, {size / 1e6:.0f} MB")
             for view in VIEWS:
-                seconds, cpu, megabytes = measure(folder, *view)
-                print(
-                    f"  {' '.join(view):<20}{seconds:6.2f} s  {cpu:6.2f} s of CPU  {megabytes:4.0f} MB",
-                    flush=True,
-                )
-            print(f"  report.html has {(folder / 'report.html').stat().st_size / 1e3:.0f} kB")
+                figures = zip(("seconds", "cpu_s", "megabytes"), measure(folder, *view), strict=True)
+                show({"case": f"{view[0]}, {count:,} events", **dict(figures)})
+            page = (folder / "report.html").stat().st_size
+            show({"case": f"files, {count:,} events", "journal_mb": size / 1e6, "report_kb": page / 1e3})
 
 
 if __name__ == "__main__":

@@ -148,7 +148,12 @@ def rounds(sitting):
 
 def journal(sitting):
     """The journal and its views"""
-    yield from _as_printed(_by_case(sitting.run("journal")))
+    count = sitting.size(1_000_000, 4000)
+    cases = _by_case(sitting.run("journal", events=count))
+    yield from _as_printed(cases)
+    for what, key, unit, limit in (("Slowest", "seconds", "s", 5), ("Largest", "megabytes", "MB", 300)):
+        worst = max((figures[key] for figures in cases.values() if key in figures), default=None)
+        yield figure(f"{what} view of {count:,} events", worst, unit, at_most=limit)
 
 
 def scale(sitting):
