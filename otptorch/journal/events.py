@@ -128,7 +128,7 @@ class QuorumWaiting(Event, tag="quorum_waiting"):
     min_replicas: int
 
 
-class StepCommitted(Event, tag="step_committed"):
+class StepCommitted(Event, tag="step_committed", gc=False):
     progress: ClassVar[bool] = True
     step: int
     round: int

@@ -209,14 +209,16 @@ class JobState:
 
     def healed(self, event: events.HealFinished, now: float) -> None:
         lane = self.lane(event.replica or 0, now)
-        if lane.activity != "training":
+        if lane.activity not in ("training", "joining", "starting"):
             return
-        # Its quorum made it look as if it were training already.
-        began = max(lane.since, now - event.seconds) if lane.has_committed else lane.since
-        self._turn(lane, "healing", began)
-        self._turn(lane, "training", now)
-        if lane.story and not lane.story.heal:
-            lane.story.heal, lane.story.recovered_at = event, now
+        # A heal between two syncs comes before its quorum. One at a sync began with it.
+        is_at_sync = lane.activity == "training" and not lane.has_committed
+        if lane.story and lane.story.heal:  # This one is no part of that recovery.
+            lane.story, is_at_sync = None, False
+        self._turn(lane, "healing", lane.since if is_at_sync else now - event.seconds)
+        self._resume(lane, now)
+        if lane.story:
+            lane.story.heal = event
 
     def restored(self, event: events.CheckpointRestored) -> None:
         story = self._last_story
@@ -236,7 +238,7 @@ class JobState:
         if event.loss is not None:
             self._loss_sum += event.loss
             self._loss_count += 1
-            if self.first_step in (0, event.step):
+            if event.step == self.first_step or not self.first_step:
                 self.first_step, self.first_loss = event.step, self.loss
         lane = self.lanes.get(event.replica or 0)
         if lane and not lane.has_committed and lane.activity == "training":

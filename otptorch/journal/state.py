@@ -12,7 +12,7 @@ from otptorch.journal.jobs import JobState
 from otptorch.journal.nodes import Nodes
 from otptorch.journal.query import parse_time
 from otptorch.journal.reader import JournalError, Reader, is_held
-from otptorch.journal.stories import Stories, Story
+from otptorch.journal.stories import Stories, Story, replica_of
 
 # A host keeps failing if it has this many failures, and this many times the other hosts' mean.
 _SUSPECT_FAILURES, _SUSPECT_FACTOR = 3, 3.0
@@ -48,7 +48,7 @@ class RunState:
         self.fatal: Story | None = None
         self.slow: dict[str, Slowness] = {}
         self.hosts: set[str] = set()
-        # How many there were of each type of event, and the last.
+        # How many there were of each type of event but commits, and the last.
         self.counts: Counter[type[events.Event]] = Counter()
         self.last: dict[type[events.Event], events.Event] = {}
         self.steps_discarded = self.events_dropped = self.lines_dropped = 0
@@ -82,15 +82,24 @@ class RunState:
         return job
 
     def apply(self, event: events.Event) -> None:
-        moment = parse_time(event.timestamp)
-        # A clock that is set back must not make a duration negative.
-        if moment and _FIRST_YEAR <= moment.year <= _LAST_YEAR and (now := moment.timestamp()) > self.now:
-            self.now, self.started = now, self.started or now
+        if isinstance(event, events.StepCommitted):  # Nearly all of a long journal, so it takes a short way.
+            job = self._job_by_path.get(event.path) or self.job_of(event)
+            if event.step != job.step:
+                self._tick(event)
+            job.committed(event, self.now)
+            return
+        self._tick(event)
         kind = type(event)
         self.counts[kind] += 1
         self.last[kind] = event
         if handler := self._HANDLERS.get(kind):
             handler(self, event)
+
+    def _tick(self, event: events.Event) -> None:
+        moment = parse_time(event.timestamp)
+        # A clock that is set back must not make a duration negative.
+        if moment and _FIRST_YEAR <= moment.year <= _LAST_YEAR and (now := moment.timestamp()) > self.now:
+            self.now, self.started = now, self.started or now
 
     def _needs_quorum(self, job: JobState) -> bool:
         return f"{job.path}/lighthouse" in self.nodes or job.quorum_id > 0
@@ -107,12 +116,12 @@ class RunState:
         self.stories.started(event, self.now)
         if event.host:
             self.hosts.add(event.host)
-        if event.replica is not None:
+        if (replica := replica_of(event)) is not None:
             job = self.job_of(event)
             if event.rank is None:
-                job.replica_started(event.replica, self.now)
+                job.replica_started(replica, self.now)
             else:
-                job.rank_started(event.replica, self.now, needs_quorum=self._needs_quorum(job))
+                job.rank_started(replica, self.now, needs_quorum=self._needs_quorum(job))
 
     def _child_exited(self, event: events.ChildExited) -> None:
         self.nodes.exited(event, self.now)
@@ -120,8 +129,8 @@ class RunState:
             before = self.stories.count
             if (story := self.stories.failed(event, self.now)) and story.number > before:
                 self._failed(event, story)
-        elif event.replica is not None and event.rank is None:
-            self.job_of(event).stopped(event.replica, self.now, is_told_to=event.reason == "shutdown")
+        elif event.rank is None and (replica := replica_of(event)) is not None:
+            self.job_of(event).stopped(replica, self.now, is_told_to=event.reason == "shutdown")
 
     def _incident(self, event: events.Incident) -> None:
         self.steps_discarded += event.steps_discarded
@@ -130,7 +139,9 @@ class RunState:
             self._failed(event, story)
 
     def _failed(self, event: events.Event, story: Story) -> None:
-        job = self.jobs.get(event.path.rpartition("/")[0]) if event.replica is None else self.job_of(event)
+        job = (
+            self.jobs.get(event.path.rpartition("/")[0]) if replica_of(event) is None else self.job_of(event)
+        )
         if job:
             job.failed(story, needs_quorum=self._needs_quorum(job))
 
@@ -192,7 +203,6 @@ class RunState:
         events.OutputDropped: _output_dropped,
         events.FaultInjected: lambda run, event: run.stories.fault(event),
         events.QuorumChanged: lambda run, event: run.job_of(event).quorum(event, run.now),
-        events.StepCommitted: lambda run, event: run.job_of(event).committed(event, run.now),
         events.HealFinished: lambda run, event: run.job_of(event).healed(event, run.now),
         events.JobFinished: lambda run, event: run.job_of(event).finished(event, run.now),
     }

@@ -19,6 +19,15 @@ _HARMLESS = ("abort", "slow")
 Decision = events.RestartDecided | events.SupervisorGaveUp
 
 
+def replica_of(event: events.Event) -> int | None:
+    """The replica whose training this event bears on. What befalls a standby leaves it training."""
+    return (
+        None
+        if event.replica is None or "/standby" in event.path.rpartition("/replica-")[2]
+        else event.replica
+    )
+
+
 @dataclass(eq=False, slots=True)
 class Story:
     number: int
@@ -139,14 +148,15 @@ class Stories:
 
     def _open(self, event: events.Event, cause: Cause | None, now: float) -> Story:
         self.count += 1
-        story = Story(self.count, now, event.path, event.attempt, Party(event.path, event.replica), cause)
+        replica = replica_of(event)
+        story = Story(self.count, now, event.path, event.attempt, Party(event.path, replica), cause)
         fault = self._faults.pop(event.path, None)
         if fault and fault.attempt == event.attempt and not isinstance(cause, Preempted):
             story.injected = fault.kind
         self.recent.append(story)
         self._remember(event, story)
         self._group(story)
-        if event.replica is None:  # A replica is back only once it trains, which its job sees.
+        if replica is None:  # A replica is back only once it trains, which its job sees.
             if earlier := self._down.get(event.path):
                 earlier.overtaken_by = story.number
             self._down[event.path] = story

@@ -109,7 +109,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         order = channel.expect(link.Run, timeout=link.ORDER_SECONDS)
         sys.path[:] = order.sys_path
         channel.identity = order.identity
-        stamp_records(order.identity.path, order.identity.attempt, channel.send)
+        stamp_records(channel)
         pickle.loads(order.function)()
     except Shutdown:
         channel.send(link.ShuttingDown())

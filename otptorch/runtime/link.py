@@ -12,7 +12,7 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from otptorch.journal.causes import Cause, cause_of, clip
@@ -77,6 +77,14 @@ class AskUnwinding:
 @dataclass(frozen=True)
 class Unwinding:
     cause: Cause | None
+
+
+@dataclass(frozen=True)
+class Moved:
+    """The process now belongs to another child."""
+
+    path: str
+    attempt: int
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,9 @@ class Link:
         error = handled[1] if sys.version_info < (3, 12) and handled else handled
         self.send(Unwinding(cause_of(error) if isinstance(error, Exception) else None))
 
+    def _move(self, moved: Moved) -> None:
+        self.identity = replace(self.identity, path=moved.path, attempt=moved.attempt)
+
     def _tell_stack(self, _: AskStack) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         self.send(Stack(clip("".join(traceback.format_stack(frame))) if frame else ""))
@@ -162,6 +173,7 @@ def open_link(fd: int) -> Link:
     global _link
     _link = Link(socket.socket(fileno=fd))
     _link.on(AskUnwinding, _link._tell_unwinding)
+    _link.on(Moved, _link._move)
     _link.on(AskStack, _link._tell_stack)
     # A DataLoader worker must not speak for its parent.
     os.register_at_fork(after_in_child=_link._disown)

@@ -65,6 +65,7 @@ class Member:
         self.path = context.path + self.path.removeprefix(self._context.path)
         self._context, self._heard = context, heard
         self._program = replace(self._program, echo=echo)
+        self.tell(link.Moved(self.path, context.attempt))
 
     def emit(self, event: Event) -> None:
         event.path, event.host, event.pid, event.rank = self.path, self.host.name, self.pid, self.rank

@@ -16,6 +16,7 @@ import structlog
 from otptorch.journal.causes import clip
 from otptorch.journal.events import Level, Logged
 from otptorch.journal.thinning import Allowance
+from otptorch.runtime.link import Link
 
 _BURST, _SECONDS = 200, 1.0
 _TEXT_LIMIT, _FIELD_LIMIT, _FIELDS = 4096, 256, 32
@@ -34,10 +35,13 @@ _LIBRARIES = _libraries()
 _STRUCTLOG = f"{Path(structlog.__file__).parent}/"
 
 
-def stamp_records(path: str, attempt: int, send: Callable[[Logged], None]) -> None:
+def stamp_records(link: Link) -> None:
     """Neither library is configured: the user's own configuration would be ignored, or would undo ours."""
-    place, allowance, left_out = {"path": path, "attempt": attempt}, Allowance(_BURST, _SECONDS), 0
+    allowance, left_out = Allowance(_BURST, _SECONDS), 0
     make_record, process_event = logging.Logger.makeRecord, structlog.BoundLoggerBase._process_event
+
+    def place() -> dict[str, object]:
+        return {"path": link.identity.path, "attempt": link.identity.attempt}
 
     def copy(level: str, logger: str, text: Callable[[], str], fields: Mapping[str, Any], error: Any) -> None:
         nonlocal left_out
@@ -49,7 +53,7 @@ def stamp_records(path: str, attempt: int, send: Callable[[Logged], None]) -> No
             trace = "".join(traceback.format_exception(error)) if error else ""
             shown = {clip(key): clip(str(fields[key]), _FIELD_LIMIT) for key in list(fields)[:_FIELDS]}
             message, trace = clip(text(), _TEXT_LIMIT), clip(trace, _TEXT_LIMIT)
-            send(Logged(_LEVELS.get(level, "info"), clip(logger), message, shown, trace, left_out))
+            link.send(Logged(_LEVELS.get(level, "info"), clip(logger), message, shown, trace, left_out))
             left_out = 0
 
     # Not a record factory: `extra={"path": ...}` would then raise KeyError.
@@ -58,7 +62,7 @@ def stamp_records(path: str, attempt: int, send: Callable[[Logged], None]) -> No
         if record.levelno >= logging.INFO and not record.pathname.startswith(_LIBRARIES):
             extra = {key: value for key, value in vars(record).items() if key not in _RECORD_FIELDS}
             copy(record.levelname.lower(), record.name, record.getMessage, extra, record.exc_info)
-        for key, value in place.items():
+        for key, value in place().items():
             vars(record).setdefault(key, value)
         return record
 
@@ -68,7 +72,7 @@ def stamp_records(path: str, attempt: int, send: Callable[[Logged], None]) -> No
             return process_event(self, method_name, event, event_kw)
         fields = {**self._context, **event_kw}
         result = process_event(
-            self, method_name, event, place | fields
+            self, method_name, event, place() | fields
         )  # It raises if the record is dropped.
         # One that goes on to `logging` is copied from there.
         if method_name != "debug" and not isinstance(self._logger, logging.Logger):

@@ -24,7 +24,7 @@ _MEANINGS = {
     "stalled": "rounds far longer than usual, as when the healthy wait for a replica that hangs",
     "restarting": "stopping the old processes and starting new ones",
     "queued": "waiting for hosts",
-    "joining": "setting up, and waiting for the others' next sync",
+    "joining": "setting up, and waiting for a peer to give the state",
     "healing": "receiving the state from a peer",
     "redone": "steps that a return to a checkpoint undid",
     "starting": "a replica's first start, after others had begun",

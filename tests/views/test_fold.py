@@ -167,3 +167,31 @@ def test_a_restart_leaves_the_budget_when_its_window_has_passed(tmp_path):
     run = job.finish()
     node = run.nodes["job/replica-1"]
     assert [node.restarts_used(run.started + seconds) for seconds in (59, 61)] == [1, 0]
+
+
+def test_a_standbys_failure_is_told_and_costs_its_replica_nothing(tmp_path):
+    (job := MadeUp(tmp_path)).train(2)
+    job.emit(events.ChildExited("crash", Exited(1)), 1, "/standby")
+    job.emit(events.RestartDecided("standby", ["standby"], 0, 3, 0.0, False), 1, "")
+    job.emit(events.ChildStarted(), 1, "/standby")
+    job.emit(events.ChildExited("normal", None), 1, "/standby")
+    job.train(2)
+    run = job.finish()
+    (story,) = run.stories.recent
+    assert (str(story.culprit), story.recovered_at, story.cost) == ("job/replica-1/standby", story.at, 0)
+    assert run.jobs["job"].seconds(run.end) == {"training": 12}
+
+
+def test_a_replica_that_heals_between_syncs_is_back_before_its_quorum(tmp_path):
+    (job := MadeUp(tmp_path)).train(2)
+    job.leave(1)
+    job.incident(1)
+    job.restart(1)
+    job.start(1)
+    job.train(3)
+    job.emit(events.HealFinished(0, 5, 1, 1.0, {"transfer": 1.0}), 1)
+    job.train(1)
+    job.quorum(0, 1, 2)
+    (story,) = job.finish().stories.recent
+    assert (story.recovered_at - story.at, story.heal.donor) == (3, 0)
+    assert story.lost == {"discarded": 0, "joining": 2, "healing": 1}
