@@ -1,6 +1,7 @@
 """`otptorch demo`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import otptorch as otp
@@ -11,7 +12,7 @@ from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, 
 from otptorch.training.demo import small_llama
 from otptorch.training.faults import KINDS
 from otptorch.tree.checks import check_count
-from otptorch.views.lines import one_line
+from otptorch.views.lines import Line, show
 
 
 def add_to(commands: Commands) -> None:
@@ -82,5 +83,13 @@ def perform(options: argparse.Namespace) -> None:
         faults=faults,
         preload=["otptorch.training.demo.model"],
     )
-    otp.run(job, run_dir=run_dir)
-    print(f"The report is in {one_line(str(report(run_dir)))}")
+    try:
+        otp.run(job, run_dir=run_dir)
+    except (otp.GaveUp, SystemExit):  # It ran, so there is something to report.
+        _report(run_dir)
+        raise
+    _report(run_dir)
+
+
+def _report(run_dir: Path) -> None:
+    show([Line(f"The report is in {report(run_dir)}")], sys.stdout)

@@ -171,7 +171,7 @@ def _top(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    print(one_line(str(report(options.run_dir, options.out, options.run, options.compare))))
+    show([Line(str(report(options.run_dir, options.out, options.run, options.compare)))], sys.stdout)
 
 
 def report(
@@ -192,7 +192,8 @@ def _metrics(options: argparse.Namespace) -> None:
 
     run = (latest := _latest(options.run_dir))()
     if options.once:
-        return print(metrics.exposition(run), end="")
+        sys.stdout.buffer.write(metrics.exposition(run))
+        return
     try:
         port, server = metrics.serve(latest, options.address, options.port)
     except (OSError, OverflowError) as error:
@@ -202,4 +203,4 @@ def _metrics(options: argparse.Namespace) -> None:
         ) from None
     host = f"[{options.address}]" if ":" in options.address else options.address
     print(f"Serving http://{host}:{port}/metrics", flush=True)
-    return server.join()
+    server.join()

@@ -226,7 +226,10 @@ class History:
             run.apply(event)
         runs = list(self._runs.values())
         if not runs:
-            raise JournalError(f"The journal in {self.folder} has no events yet. Is it otptorch's?")
+            raise JournalError(
+                f"The journal in {self.folder} has no events that can be read. It must have a JSON "
+                "object on each line, as otptorch wrote it."
+            )
         for run in runs:
             run.is_live = is_live and run is runs[-1] and run.status is None
             run.read_at = read_at

@@ -94,8 +94,8 @@ def _registry(latest: Callable[[], RunState]) -> CollectorRegistry:
     return registry
 
 
-def exposition(run: RunState) -> str:
-    return generate_latest(_registry(lambda: run)).decode()
+def exposition(run: RunState) -> bytes:
+    return generate_latest(_registry(lambda: run))
 
 
 def serve(latest: Callable[[], RunState], address: str, port: int) -> tuple[int, threading.Thread]:

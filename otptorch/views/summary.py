@@ -56,7 +56,8 @@ def toll(run: RunState) -> Line:
         steps = f" and {count(run.steps_discarded, 'step')}" if run.steps_discarded else ""
         text += f" cost {duration(cost)} of replica time{steps}"
     if down := [f"#{story.number}" for story in run.stories.recent if is_unresolved(story)]:
-        return Line(f"{text}. Not recovered from: {some(down, 8)}.", "warning")
+        lead = "It has not recovered" if run.is_live else "It ended before it had recovered"
+        return Line(f"{text}. {lead} from {some(down, 8)}.", "warning")
     return Line(f"{text}. It recovered from {'it' if run.stories.count == 1 else 'all of them'}.")
 
 

@@ -1,5 +1,6 @@
 """The views of finished runs: choosing, odd files, and users' text."""
 
+import io
 import json
 import os
 import pty
@@ -229,3 +230,10 @@ assert main(["report", {str(folder)!r}]) == 0
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "") and (folder / "report.html").exists()
+
+
+def test_every_view_works_on_a_terminal_that_has_only_ascii(hostile, view, monkeypatch):
+    for name, *rest in VIEWS:
+        monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        view(name, hostile, *rest)
+        assert b"alert(1)" in stream.buffer.getvalue()
