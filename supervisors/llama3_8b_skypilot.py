@@ -47,6 +47,7 @@ job = TrainingJob(
         file_mounts={"~/dist": "dist", "/data/Llama-3.1-8B": f"{BUCKET}/Llama-3.1-8B"},
         setup=f"""
             set -e
+            PATH=~/.local/bin:$PATH  # Where SkyPilot puts uv.
             uv venv --python {sys.version_info.major}.{sys.version_info.minor} ~/otptorch
             uv pip install --python ~/otptorch "$(ls ~/dist/otptorch-*.whl)[titan]"
         """,

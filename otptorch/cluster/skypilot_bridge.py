@@ -35,6 +35,7 @@ _POLL_SECONDS = 2.0
 # A look at a job starts a Python on its host, and on Slurm spends one of the job's 40,000 steps.
 _SLOWEST_POLL_SECONDS = {"PENDING": 15.0, "RUNNING": 300.0}
 _RETRY_SECONDS = 30.0
+_LOG_SECONDS = 120.0
 _REMOVE_TRIES = 3
 _CLEAN_UP_SECONDS = 300.0
 _WORDS_LIMIT = 1500
@@ -65,6 +66,13 @@ def in_thread(call: Callable[[], Any]) -> Future[Any]:
 def plain(words: object) -> str:
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(words))
     return " ".join(text.split())[:_WORDS_LIMIT] or (repr(words) if isinstance(words, Exception) else "")
+
+
+def provisioning_error(log: str) -> str:
+    """What the infrastructure itself said, which is only in this log, under the last traceback's frames."""
+    _, found, rest = log.rpartition("failed. Stacktrace:")
+    text = re.sub(r"(?m)^[A-Z] [\d-]+ .*?\] ?", "", rest.partition("Terminating the failed cluster")[0])
+    return plain(re.split(r'(?m)^  File ".*\n(?:    .*\n)*', text)[-1]) if found else ""
 
 
 class Launch:
@@ -140,13 +148,10 @@ class Launch:
         tried = [each for each in error.failover_history if isinstance(each, type(error))]
         if not tried:
             raise Outcome("refused", error)
-        # What the infrastructure itself said is only in the log.
-        log = self._log(sky.client.sdk.tail_provision_logs, tail=200)
-        lines = re.split(r"failed\. Stacktrace:|Terminating the failed cluster", log)
-        cause = plain(re.sub(r"(?m)^[A-Z] [\d-]+ .*?\] ?", "", lines[-2])) if len(lines) > 2 else ""
+        cause = provisioning_error(self._log(sky.client.sdk.tail_provision_logs, tail=200))
         if "sbatch: error" in cause:
             raise Outcome("refused", cause[cause.index("sbatch: error") :])
-        return f"{tried[-1]} {cause[-300:]}"
+        return f"{tried[-1]} {cause}"
 
     def _watch(self, job: int) -> None:
         phase, pause = "PENDING", _POLL_SECONDS
@@ -182,8 +187,8 @@ class Launch:
     def _log(self, read: Callable[..., object], tail: int) -> str:
         output = io.StringIO()
         call = partial(read, self.name, follow=False, tail=tail, output_stream=output)
-        self._call(lambda: wait([in_thread(call)], _RETRY_SECONDS))
-        return output.getvalue()
+        self._call(lambda: wait([in_thread(call)], _LOG_SECONDS))
+        return output.getvalue() or "SkyPilot did not give its log"
 
 
 def remove_secrets(pattern: str) -> None:

@@ -156,11 +156,21 @@ def test_a_launch_that_is_cut_short_leaves_nothing(bed, otptorch, signum, has_no
     assert not run.events("allocation_granted")
 
 
+def test_a_cluster_that_is_lost_before_it_has_agents_is_noticed(bed, otptorch):
+    run = otptorch(loop_job(replicas=1, max_reallocations=0, on=on(setup="sleep 999")), prefix=bed.prefix)
+    run.wait_for("allocation_waiting", where=lambda event: "SETTING_UP" in event.reason)
+    node = bed.run("squeue", "-h", "-t", "running", "-o", "%N").strip()
+    bed.crash(node)
+    console = run.wait(1)
+    bed.boot(node)
+    assert "is gone" in console
+
+
 def test_no_capacity_is_a_wait(bed, full, otptorch):
     (otptorch.folder / ".sky.yaml").write_text("slurm: {provision_timeout: 1}")
     run = otptorch(loop_job({"steps": 5}, replicas=1, on=on()), prefix=bed.prefix)
     shortage = run.wait_for("allocation_waiting", where=lambda event: "Failed to acquire" in event.reason)
-    assert "did not get nodes allocated" in shortage.reason
+    assert "did not get nodes allocated within 1 s" in shortage.reason and "File" not in shortage.reason
     bed.run("scancel", "--name=other")
     run.wait()
 
