@@ -2,13 +2,14 @@
 
 import argparse
 import fcntl
+import socket
 import time
 from pathlib import Path
 
 import trio
 
 from otptorch.cli.options import Commands
-from otptorch.cluster.claims import claims_in, reap_claims
+from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
 from otptorch.controller import control
 from otptorch.training.faults import KINDS
 from otptorch.views.console import describe
@@ -41,15 +42,26 @@ def inject(options: argparse.Namespace) -> None:
 
 def stop(options: argparse.Namespace) -> None:
     folder = options.run_dir
-    if not (claims_in(folder) and _reap_if_ended(folder)):
+    try:
         print(control.ask(folder, control.Stop()), flush=True)
-        deadline = time.monotonic() + options.wait
-        while options.wait and not _reap_if_ended(folder):
-            if time.monotonic() > deadline:
-                raise control.ControlError(
-                    f"The run is still draining after {options.wait:g} s. Its grace bounds that."
-                )
-            time.sleep(0.05)
+    except control.ControlError:
+        if not claims_in(folder):
+            raise
+        if (host := recent_claimant(folder)) not in (None, socket.gethostname()):
+            raise control.ControlError(
+                f"The controller on {host} was alive a moment ago. Stop it there; or, if it has died, "
+                f"try again in {STALE_SECONDS:g} s."
+            ) from None
+        if not _reap_if_ended(folder):
+            raise
+        return
+    deadline = time.monotonic() + options.wait
+    while options.wait and not _reap_if_ended(folder):
+        if time.monotonic() > deadline:
+            raise control.ControlError(
+                f"The run is still draining after {options.wait:g} s. Its grace bounds that."
+            )
+        time.sleep(0.05)
 
 
 def _reap_if_ended(folder: Path) -> bool:
@@ -59,6 +71,9 @@ def _reap_if_ended(folder: Path) -> bool:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        except OSError:  # The file system has no locks.
+            if control.is_served(folder):
+                return False
         outcomes = trio.run(reap_claims, folder)
     for outcome in outcomes:
         if not outcome.error:

@@ -1,7 +1,6 @@
 """One job of a scheduler, from its submission until it has been given back."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -40,6 +39,8 @@ class Order:
     preempted: Callable[[], None]
     # What the scheduler calls it, if not `name`.
     id: str = ""
+    # The hosts that it was given, once they are known. Those whose agents never join become suspects.
+    hosts: Sequence[str] = ()
 
     def agent_argv(self, credentials_path: str) -> list[str]:
         """With "-", the agent reads its credentials from standard input."""
@@ -56,6 +57,9 @@ class Booking:
         self.reason = ""
         self.is_ready = False
         self.failure: Cause | None = None
+        # The hosts that kept it from becoming ready.
+        self.blamed: set[str] = set()
+        self.booked_at = trio.current_time()
         self._cluster = cluster
         self._scope = trio.CancelScope()
         self._boot = trio.CancelScope()
@@ -78,7 +82,7 @@ class Booking:
         tag: str,
         name: str,
         address: str,
-        equip: Callable[[Sequence[Host]], Awaitable[None]],
+        equip: Callable[[Host], Awaitable[None]],
     ) -> None:
         cluster = self._cluster
         with self._scope, unwrapped():
@@ -106,34 +110,48 @@ class Booking:
                             preempted=self._preempted,
                         )
                         nursery.start_soon(self._prepare, order, equip)
-                        self._end(LostHost(await cluster.hold(order)))
+                        self._end_short(order, await cluster.hold(order))
                 except (AllocationError, OSError) as error:
                     self._end(Refused(f"{type(cluster).__name__} says: {error}"))
 
     async def _serve(self, host: Host) -> None:
         await host.serve()
         if not self.is_ready and host.lost:
+            self.blamed |= {host.name} if host.name else set()
             self._end(Preempted() if host.preempted.is_set() else host.lost)
         self.changed()
 
-    async def _prepare(self, order: Order, equip: Callable[[Sequence[Host]], Awaitable[None]]) -> None:
-        with self._boot, suppress(Unavailable):
+    async def _prepare(self, order: Order, equip: Callable[[Host], Awaitable[None]]) -> None:
+        with self._boot:
             await self._complete.wait()
             self._started()
             for host in self.hosts:
                 await host.greeted.wait()
                 host.job = order.id or order.name
             self.hosts.sort(key=lambda host: host.name)
-            try:
-                await equip(self.hosts)
-            except AllocationError as error:
-                self._end(Refused(str(error)))
-            self.is_ready = self.failure is None
+            async with trio.open_nursery() as nursery:
+                for host in self.hosts:
+                    nursery.start_soon(self._equip, host, equip)
+            self.is_ready = self.failure is None and not any(host.lost for host in self.hosts)
             self.changed()
         if self._boot.cancelled_caught:
             joined = f"{len(self.hosts)} of {self._cluster.hosts} agents joined"
             limit = f"the boot_timeout of {self._cluster.boot_timeout:g} s"
-            self._end(LostHost(f"{order.id or order.name} started, but only {joined} within {limit}"))
+            self._end_short(order, f"{order.id or order.name} started, but only {joined} within {limit}")
+
+    async def _equip(self, host: Host, equip: Callable[[Host], Awaitable[None]]) -> None:
+        self.blamed.add(host.name)  # Until it is done: its file system may hang.
+        try:
+            await equip(host)
+            self.blamed.discard(host.name)
+        except Unavailable as error:
+            self._end(Preempted() if host.preempted.is_set() else error.cause)
+        except (AllocationError, OSError) as error:
+            self._end(Refused(str(error)))
+
+    def _end_short(self, order: Order, why: str) -> None:
+        self.blamed |= set(order.hosts) - set(self.names)
+        self._end(LostHost(why))
 
     def _waiting(self, reason: str) -> None:
         if reason != self.reason:

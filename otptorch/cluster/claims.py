@@ -4,6 +4,8 @@ import importlib
 import itertools
 import os
 import re
+import socket
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from otptorch.cluster.remote import Cluster
 
 _REAP_SECONDS = 600.0
+_TOUCH_SECONDS = 10.0
+STALE_SECONDS = 60.0
 
 
 class Claim(msgspec.Struct):
@@ -27,6 +31,8 @@ class Claim(msgspec.Struct):
     scheduler: str
     tag: str
     scope: dict[str, str]
+    # The controller's. It touches the file while it lives.
+    host: str = ""
 
     async def reap(self, kind: "type[Cluster]", file: Path | None) -> AllocationsReaped:
         count, error = 0, f"no answer in {_REAP_SECONDS:g} s"
@@ -55,7 +61,9 @@ class Claims:
     def start(self, cluster: "Cluster", booking: Callable[[str, str], Awaitable[None]]) -> None:
         """Run `booking(tag, name)`, once it is on record."""
         kind = type(cluster)
-        claim = Claim(f"{kind.__module__}:{kind.__qualname__}", self._tag, cluster.scope())
+        claim = Claim(
+            f"{kind.__module__}:{kind.__qualname__}", self._tag, cluster.scope(), socket.gethostname()
+        )
         if all(claim != known for known, _, _ in self._claims):
             folder = self._shared.journal.folder
             file = folder and folder / "claims" / f"{self._tag}-{len(self._claims)}.json"
@@ -76,7 +84,11 @@ class Claims:
 
     async def _sweep_at_the_end(self) -> None:
         try:
-            await trio.sleep_forever()
+            while True:
+                await trio.sleep(_TOUCH_SECONDS)
+                for path in [file for _, _, file in self._claims if file]:
+                    with suppress(OSError):
+                        await trio.to_thread.run_sync(os.utime, path, abandon_on_cancel=True)
         finally:
             with trio.CancelScope(shield=True):
                 while self._running:  # Each bounds its own clean-up.
@@ -92,6 +104,19 @@ def claims_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("claims/*.json"))
 
 
+def recent_claimant(folder: Path) -> str | None:
+    """The host of a controller that was alive a moment ago. A lock may not reach from one host to another."""
+    for file in claims_in(folder):
+        with suppress(OSError, ValueError):
+            if time.time() - file.stat().st_mtime < STALE_SECONDS:
+                return _read(file).host
+    return None
+
+
+def _read(file: Path) -> Claim:
+    return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Claim)
+
+
 async def reap_claims(folder: Path) -> list[AllocationsReaped]:
     """Remove what killed controllers left. The caller holds the folder's lock."""
     outcomes = []
@@ -99,7 +124,7 @@ async def reap_claims(folder: Path) -> list[AllocationsReaped]:
         try:
             if file.stat().st_uid != os.geteuid():  # It names code to import, and maybe a program to run.
                 raise PermissionError("it belongs to another user")
-            claim = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Claim)
+            claim = _read(file)
             module, _, name = claim.scheduler.partition(":")
             kind = getattr(importlib.import_module(module), name)
         except (OSError, ValueError, ImportError, AttributeError, msgspec.DecodeError) as error:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from otptorch.cluster.allocator import AllocationError, Request
+from otptorch.cluster.allocator import Request
 from otptorch.cluster.booking import Booking
 from otptorch.cluster.claims import Claims
+from otptorch.cluster.sharing import SharedFolders
 from otptorch.cluster.shipping import Cargo
 from otptorch.journal.causes import LostHost, Preempted, Refused
 from otptorch.journal.events import Event, SpareReady, SpareTaken
 from otptorch.runtime import wire
 from otptorch.runtime.host import Host, Unavailable
 from otptorch.runtime.placement import Machine
-from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Shared
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _RETRY_SECONDS = 5.0
 _SPARE_RETRY_SECONDS = 60.0
+# A refusal that comes later than this, while others train, is no reason to end them.
+_LATE_SECONDS = 300.0
 # Spares outlast the last holder by this much, since it may be about to ask again.
 _LINGER_SECONDS = 10.0
 
@@ -51,7 +53,9 @@ class _Wish:
     bell: _Bell = field(default_factory=_Bell)
     # The least exclusion that the scheduler has refused.
     refused: frozenset[str] | None = None
+    was_refused: bool = False
     not_before: float = 0.0
+    made_at: float = field(default_factory=trio.current_time)
 
 
 class Pool:
@@ -59,7 +63,9 @@ class Pool:
         self._cluster = cluster
         self._shared = shared
         self._address = cluster.controller_address()
-        self._cargo = Cargo([str(path) for path in cluster.ship])
+        folders = [str(path) for path in cluster.shared]
+        self._cargo = Cargo([str(path) for path in cluster.ship], folders)
+        self._shared_folders = SharedFolders(folders)
         self._wishes: dict[_Wish, None] = {}
         self._lent: set[Booking] = set()
         self._served: set[str] = set()
@@ -68,15 +74,13 @@ class Pool:
         self._spares: list[Booking] = []
         self._spares_bell = _Bell()
         self._preloads: list[tuple[Sequence[str], Mapping[str, str]]] = []
-        self._witness: Host | None = None
-        self._marking = trio.Lock()
         if cluster.spares:
             shared.spawn(self._keep_spares)
 
     @asynccontextmanager
     async def lend(self, request: Request) -> AsyncIterator[Sequence[Host]]:
         self._path = request.path.rpartition("/")[0] or request.path
-        self._suspect_until |= dict.fromkeys(request.suspects, trio.current_time() + self._cluster.quarantine)
+        self._suspect(request.suspects)
         self._wishes[wish := _Wish(request)] = None
         try:
             booking = await self._grant(wish)
@@ -96,6 +100,15 @@ class Pool:
             booking.cancel()
             self._spares_bell.ring()
 
+    def _suspect(self, names: Iterable[str]) -> None:
+        self._suspect_until |= dict.fromkeys(names, trio.current_time() + self._cluster.quarantine)
+
+    def _has_new_suspect(self, booking: Booking) -> bool:
+        """A host that a failed replica has just given back is the first that a waiting job is granted."""
+        since = booking.booked_at + self._cluster.quarantine
+        unknown = set(booking.names) - booking.exclude
+        return any(name in self._banned() or self._suspect_until.get(name, 0) > since for name in unknown)
+
     def _suspects(self) -> frozenset[str]:
         now = trio.current_time()
         self._suspect_until = {name: end for name, end in self._suspect_until.items() if end > now}
@@ -112,7 +125,7 @@ class Pool:
         while (now := trio.current_time()) < limit:
             for booking in [each for each in wish.bookings if each.failure or each.is_ready]:
                 wish.bookings.remove(booking)
-                if booking.is_usable:
+                if booking.is_usable and not self._has_new_suspect(booking):
                     return booking
                 booking.cancel()
                 self._bear(wish, booking)
@@ -141,17 +154,23 @@ class Pool:
 
     def _bear(self, wish: _Wish, booking: Booking) -> None:
         """Raises, unless another booking may do better than this one, which has failed."""
+        now = trio.current_time()
+        if not isinstance(booking.failure, Preempted):
+            self._suspect(booking.blamed)
+        is_late = bool(self._served) and now - wish.made_at > _LATE_SECONDS
         match booking.failure:
-            case Refused() if booking.exclude > self._banned():
-                wish.refused = booking.exclude
-            case Refused(message) if wish.request.path in self._served:
-                # These settings have worked, so a quota is full for now, or the scheduler is unwell.
+            case Refused() if booking.exclude > self._banned() and not booking.hosts:
+                # Not at the first refusal: the job that this one replaces may still fill a quota.
+                wish.refused = booking.exclude if wish.was_refused else None
+                wish.was_refused, wish.not_before = True, now if wish.was_refused else now + 1
+            case Refused(message) if wish.request.path in self._served or is_late:
+                # These settings have worked, so a quota is full for now, or one host is unfit.
                 wish.request.waiting(message)
-                wish.refused, wish.not_before = None, trio.current_time() + _RETRY_SECONDS
+                wish.refused, wish.not_before = None, now + _RETRY_SECONDS
             case Refused() | LostHost() as cause:
                 raise Unavailable(cause)
             case Preempted():
-                wish.not_before = trio.current_time() + 1
+                wish.not_before = now + 1
 
     def _book(self, exclude: frozenset[str], bell: _Bell) -> Booking:
         booking = Booking(self._cluster, exclude, bell.ring)
@@ -164,44 +183,10 @@ class Pool:
         event.path = self._path
         self._shared.journal.emit(event)
 
-    async def _equip(self, hosts: Sequence[Host]) -> None:
-        async def equip(host: Host) -> None:
-            if shipment := await self._cargo.deliver(host):
-                self._emit(shipment)
-            if self._cluster.shared:
-                await self._check_shared(host)
-
-        problems: list[Exception] = []
-
-        async def attempt(host: Host) -> None:
-            try:
-                await equip(host)
-            except (AllocationError, Unavailable) as error:
-                problems.append(error)
-
-        with unwrapped():
-            async with trio.open_nursery() as nursery:
-                for host in hosts:
-                    nursery.start_soon(attempt, host)
-        for problem in problems:
-            raise problem
-
-    async def _check_shared(self, host: Host) -> None:
-        """Against a host that is alive now, because the user may have replaced a folder during the run."""
-        question = wire.Mark(0, folders := [str(folder) for folder in self._cluster.shared])
-        async with self._marking:
-            if (ours := await host.ask(question, wire.Done)).error:
-                raise AllocationError(f"{host.name} cannot write to {', '.join(folders)}: {ours.error}")
-            witness, theirs = self._witness, wire.Done(0)
-            with suppress(Unavailable), trio.move_on_after(_RETRY_SECONDS):
-                theirs = await witness.ask(question, wire.Done) if witness else theirs
-            for folder, one, other in zip(folders, ours.paths, theirs.paths, strict=False):
-                if witness and one != other:
-                    raise AllocationError(
-                        f"{folder} is not the same folder on {host.name} and {witness.name}. "
-                        "Use one on a file system that all hosts mount"
-                    )
-            self._witness = host
+    async def _equip(self, host: Host) -> None:
+        if shipment := await self._cargo.deliver(host):
+            self._emit(shipment)
+        await self._shared_folders.check(host)
 
     async def _warm(self, host: Host, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
         if (preload, env) not in self._preloads:
@@ -219,6 +204,7 @@ class Pool:
             for spare in [each for each in self._spares if now > needed_until or not self._is_sound(each)]:
                 self._spares.remove(spare)
                 spare.cancel()
+                self._suspect(() if isinstance(spare.failure, Preempted | None) else spare.blamed)
                 not_before = not_before if spare in warmed else now + _SPARE_RETRY_SECONDS
             # Never ahead of a request, whose hosts it could take.
             while (

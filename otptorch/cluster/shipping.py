@@ -1,6 +1,7 @@
 """Getting the user's code to hosts that do not share the controller's files."""
 
 import itertools
+import math
 import os
 import site
 import sys
@@ -23,8 +24,9 @@ _SETTINGS = {".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".txt", ".sh"}
 _SETTINGS_LIMIT = 1 << 20
 # A folder with more entries than this holds data. The search ends after the second number in all.
 _CROWDED, _ENTRY_LIMIT = 2000, 20_000
-_NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE}
+_NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE, "fxgraph"}  # The last is in a compile cache.
 _FRESH_SECONDS = 1.0
+_COMPARISONS = 3
 
 
 def _is_installed(entry: str) -> bool:
@@ -37,7 +39,7 @@ def _is_installed(entry: str) -> bool:
     )
 
 
-def _code_under(root: Path) -> Iterator[Path]:
+def _code_under(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
     queue, seen = deque([root]), 0
     while queue and seen < _ENTRY_LIMIT:
         folder = queue.popleft()
@@ -49,6 +51,8 @@ def _code_under(root: Path) -> Iterator[Path]:
             for entry in entries:
                 path = Path(entry.path)
                 if entry.name.startswith(".") or entry.name == "__pycache__" or not entry.name.isprintable():
+                    continue
+                if entry.path in skipped:
                     continue
                 if entry.is_dir():
                     # Of a home folder, or of /, only packages count as the job's.
@@ -80,17 +84,20 @@ def _digest(path: Path, version: tuple[int, int]) -> bytes:
 class Cargo:
     """The working folder and the user's own part of sys.path, with whatever `ship` names."""
 
-    def __init__(self, ship: Sequence[str]) -> None:
+    def __init__(self, ship: Sequence[str], shared: Sequence[str]) -> None:
+        self._shared = shared
         self._ship = ship
         self._files: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, bytes]] = {}
-        self._stale_at = 0.0
+        self._surveyed_at = -math.inf
         self._lock = trio.Lock()
 
     def _survey(self) -> None:
         roots = {Path.cwd(), *(Path(entry).absolute() for entry in sys_path() if not _is_installed(entry))}
         roots |= {Path(named).parent for named in self._ship if named.endswith(".py")}  # It may import these.
-        files = {str(root): list(_code_under(root)) if root.is_dir() else [root] for root in roots}
+        files = {
+            str(root): list(_code_under(root, self._shared)) if root.is_dir() else [root] for root in roots
+        }
         # Settings do not count as a difference: a run may be writing some of them.
         compared = {root: [path for path in paths if path.suffix == ".py"] for root, paths in files.items()}
         for named in self._ship:
@@ -115,13 +122,25 @@ class Cargo:
                 files.append(wire.File(str(path), path.read_bytes(), os.access(path, os.X_OK)))
         return files
 
+    async def _survey_since(self, moment: float) -> dict[str, dict[str, bytes]]:
+        async with self._lock:
+            if self._surveyed_at < moment:
+                await trio.to_thread.run_sync(self._survey, abandon_on_cancel=True)
+                self._surveyed_at = trio.current_time()
+        return self._digests
+
+    async def _missing(self, host: Host) -> list[str]:
+        """A file that is saved meanwhile must not make a shared folder pass for another one."""
+        digests = await self._survey_since(trio.current_time() - _FRESH_SECONDS)
+        for _ in range(_COMPARISONS):
+            missing = (await host.ask(wire.Compare(0, digests), wire.Done)).paths
+            if not missing or digests == (digests := await self._survey_since(trio.current_time())):
+                break
+        return missing
+
     async def deliver(self, host: Host) -> CodeShipped | None:
         """Sets the host's working folder and sys.path, once it has the files that they need."""
-        async with self._lock:
-            if trio.current_time() > self._stale_at:
-                await trio.to_thread.run_sync(self._survey, abandon_on_cancel=True)
-                self._stale_at = trio.current_time() + _FRESH_SECONDS
-        missing = (await host.ask(wire.Compare(0, self._digests), wire.Done)).paths
+        missing = await self._missing(host)
         event = None
         if missing:
             files = await trio.to_thread.run_sync(self._pack, missing, host, abandon_on_cancel=True)

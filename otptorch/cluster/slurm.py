@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,32 +11,35 @@ import trio
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
 from otptorch.cluster.remote import Cluster
-from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run
+from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run, unfolded
 from otptorch.cluster.slurm_steps import hold_step
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
 
 _LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
-_TAKEN_AWAY = {"PREEMPTED", "TIMEOUT"}
+_TAKEN_AWAY = {"PREEMPTED", "TIMEOUT", "CANCELLED", "SUSPENDED"}
 # A job that waits for one of these reasons will wait for ever.
 _HOPELESS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|Invalid(Account|QOS)|BadConstraints|(Account|QOS)NotAllowed"
+    r"PartitionTimeLimit|InvalidQOS|BadConstraints|(Account|QOS)NotAllowed"
     r"|(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)"
 )
 # What these would change, otptorch relies on.
-_OURS = (
-    "--job-name",
-    "-J",
-    "--nodes",
-    "-N",
-    "--ntasks",
-    "-n",
-    "--signal",
-    "--requeue",
-    "--array",
-    "-a",
-    "--wrap",
-)
+_OURS = {
+    *(
+        "--job-name",
+        "-J",
+        "--nodes",
+        "-N",
+        "--ntasks",
+        "-n",
+        "--signal",
+        "--requeue",
+        "--array",
+        "-a",
+        "--wrap",
+    ),
+    *("--partition", "-p"),
+}
 _RETRY_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 60.0
 
@@ -81,7 +84,9 @@ class Slurm(Cluster):
             raise SpecError(f"Slurm: options is {options!r}. Use one word for each, such as ['--qos=high'].")
         for word in options:
             if (flag := word.partition("=")[0] if word.startswith("--") else word[:2]) in _OURS:
-                raise SpecError(f"Slurm: otptorch sets {flag} itself. Leave it out of options.")
+                raise SpecError(
+                    f"Slurm: otptorch sets {flag} itself, from its settings. Leave it out of options."
+                )
         if self.time and (limit := _seconds(self.time)) is None and self.time.lower() != "unlimited":
             raise SpecError(f"Slurm: time is {self.time!r}. Use a form such as '90', '4:00:00' or '2-12'.")
         # Slurm may send the warning up to a minute early.
@@ -108,14 +113,18 @@ class Slurm(Cluster):
                     await run("scancel", "--quiet", order.id)
 
     def arguments(self, order: Order, gpus: int) -> list[str]:
-        theirs = [word.partition("=")[2] for word in self.options if word.startswith("--exclude=")]
+        def joined(flag: str, ours: Iterable[str]) -> str:
+            """Slurm takes only the last of a flag."""
+            return ",".join(
+                [*(word.removeprefix(flag) for word in self.options if word.startswith(flag)), *ours]
+            )
+
         settings = {
             "job-name": order.tag,
             "comment": order.name,
             "nodes": self.hosts,
             "ntasks-per-node": 1,
             "cpus-per-task": self.cpus or max(self.procs, 1),
-            "gres": gpus and f"gpu:{gpus}",
             "mem": self.memory,
             "partition": self.partition,
             "account": self.account,
@@ -123,11 +132,13 @@ class Slurm(Cluster):
             "signal": f"USR1@{self.warning}",
             "output": "/dev/null",  # In a folder that the node lacks, a file would fail the job in silence.
         }
-        exclude = ",".join([*theirs, *sorted(order.exclude)])
+        exclude = joined("--exclude=", sorted(order.exclude))
+        gres = joined("--gres=", [f"gpu:{gpus}"] if gpus else [])
         return [
             *("--parsable", "--no-requeue"),
             *(f"--{name}={value}" for name, value in settings.items() if value),
             *self.options,
+            *([f"--gres={gres}"] if gres else []),
             *([f"--exclude={exclude}"] if exclude else []),
         ]
 
@@ -168,7 +179,7 @@ class Slurm(Cluster):
                 await trio.sleep(_RETRY_SECONDS)
 
     async def _gpus(self, order: Order) -> int:
-        asks_itself = any(word.startswith(("--gpus", "--gres", "-G")) for word in self.options)
+        asks_itself = any(re.match(r"--gpus|-G|--gres=.*gpu", word) for word in self.options)
         if self.gpus is not None or asks_itself or not self.procs:
             return self.gpus or 0
         return self.procs if await order.shared.service(Queue).has_gpus(self.partition) else 0
@@ -182,8 +193,12 @@ class Slurm(Cluster):
                     order.waiting(f"Slurm job {order.id} is pending: {row.reason}")
                 elif row.state in ("RUNNING", "COMPLETING"):
                     order.started()
+                    order.hosts = order.hosts or await unfolded(row.nodes)
+                elif row.state in _TAKEN_AWAY:
+                    order.preempted()
         if row.state in _TAKEN_AWAY:
             order.preempted()
+        order.hosts = order.hosts or await unfolded(row.nodes)
         words = "" if row.comment in ("(null)", order.name) else row.comment.strip()
         where = f" on {row.nodes}" if row.nodes else ""
         return f"Slurm job {order.id}{where} is {row.state}" + (f": {words}" if words else "")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import trio
@@ -75,10 +75,19 @@ class Row:
 async def jobs_named(tag: str) -> dict[str, Row]:
     """Also those that have just ended. Not by --json, which ignores filters; sacct may be absent."""
     text = await run(
-        "squeue", "--noheader", "--states=all", "--me", f"--name={tag}", "--format=%i|%T|%N|%r|%k"
+        "squeue", "--noheader", "--all", "--states=all", "--me", f"--name={tag}", "--format=%i|%T|%N|%r|%k"
     )
     rows = (line.split("|", 4) for line in text.splitlines())
     return {row[0]: Row(*row[1:]) for row in rows if len(row) == 5}
+
+
+async def unfolded(nodes: str) -> list[str]:
+    """n[1-2] as n1 and n2, or nothing if Slurm does not say."""
+    if "[" in nodes:
+        with suppress(AllocationError):
+            return (await run("scontrol", "show", "hostnames", nodes)).split()
+        return []
+    return list(filter(None, nodes.split(",")))
 
 
 class Watch:

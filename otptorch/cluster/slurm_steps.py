@@ -9,7 +9,7 @@ import trio
 
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
-from otptorch.cluster.slurm_commands import Unwell, outside_any_job, run
+from otptorch.cluster.slurm_commands import Unwell, outside_any_job, run, unfolded
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.node import Shared
 
@@ -40,7 +40,7 @@ class _Nodes:
             if trio.current_time() >= self._stale_at:
                 with suppress(Unwell):
                     folded = await run("squeue", "--noheader", f"--jobs={self.job}", "--format=%N")
-                    self._names = (await run("scontrol", "show", "hostnames", folded.strip())).split()
+                    self._names = await unfolded(folded.strip()) or self._names
                 self._stale_at = trio.current_time() + _FRESH_SECONDS
         return self._names
 
@@ -48,7 +48,7 @@ class _Nodes:
 async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
     while True:
         names = await nodes.now()
-        if names and len(names) < count:
+        if names and len(set(names) - order.exclude) < count:
             raise AllocationError(f"job {nodes.job} has {len(names)} nodes, and {count} are needed")
         if len(free := [name for name in names if name not in nodes.taken | order.exclude]) >= count:
             nodes.taken.update(free[:count])
@@ -61,7 +61,7 @@ async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
 
 async def hold_step(slurm: "Slurm", order: Order) -> str:
     nodes = order.shared.service(_Nodes)
-    names = await _take(nodes, slurm.hosts, order)
+    order.hosts = names = await _take(nodes, slurm.hosts, order)
     order.id = f"{nodes.job} on {','.join(names)}"
     settings = {"cpus-per-task": slurm.cpus, "mem": slurm.memory, "gres": slurm.gpus and f"gpu:{slurm.gpus}"}
     argv = [

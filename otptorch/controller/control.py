@@ -1,5 +1,6 @@
 """Talking to a live controller, through a Unix socket in its run folder that only its user can open."""
 
+import errno
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -86,6 +87,12 @@ def ask(folder: Path, request: Stop | InjectFault) -> str:
 def stacks(folder: Path) -> dict[str, str]:
     """Where each Python process is now, by path."""
     return {path: stack for stack, paths in _ask(folder, TakeStacks()).stacks.items() for path in paths}
+
+
+def is_served(folder: Path) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock, _address(folder) as address:
+        sock.setblocking(False)
+        return sock.connect_ex(address) in (0, errno.EAGAIN)
 
 
 def _jobs(handle: Handle) -> Iterator[JobHandle]:

@@ -154,6 +154,7 @@ class Group:
         try:
             with self._over, unwrapped():
                 async with trio.open_nursery() as nursery:
+                    self._hosts = await hosts_for(self.context)
                     await self.prepare()
                     await self._start()
                     for host in self._hosts:
@@ -179,7 +180,6 @@ class Group:
         return math.ceil((self._size or 1) / len(self._hosts))
 
     async def _start(self) -> None:
-        self._hosts = await hosts_for(self.context)
         if self.members:  # Adopted.
             return
         limit = self.context.node.spec.start_timeout
@@ -324,9 +324,11 @@ class Group:
             return self.context.exit("crash", culprit.cause, culprit.party)
         if self.context.scope.cancel_called:
             return self.context.exit("shutdown")
-        if cause := (Preempted() if culprit else self._refusal):
-            if not isinstance(cause, Preempted):
-                party = Party(self.context.path, self.context.node.labels.get("replica"))
-                self.report(Incident(party, [], cause, 0))
-            return self.context.exit("crash", cause)
+        if taken and (culprit or self._refusal):
+            return self.context.exit("crash", Preempted())
+        if self._refusal:
+            lost = next((host.name for host in self._hosts if host.lost), None)
+            party = Party(self.context.path, self.context.node.labels.get("replica"), host=lost)
+            self.report(Incident(party, [], self._refusal, 0))
+            return self.context.exit("crash", self._refusal, party if lost else None)
         return self.context.exit("shutdown" if any(member.shut_down for member in self.members) else "normal")

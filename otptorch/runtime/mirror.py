@@ -38,16 +38,26 @@ def differing(roots: Mapping[str, Mapping[str, bytes]]) -> list[str]:
     return [root for root in roots if not is_same(root)]
 
 
+def _is_here(file: wire.File) -> bool:
+    with suppress(OSError):
+        return Path(file.path).read_bytes() == file.data
+    return False
+
+
 def unpack(mirror: str, order: wire.Supply) -> None:
+    """A folder is copied only if something in it differs. All else that the host has there is linked."""
+    changed = [Path(file.path) for file in order.files if not _is_here(file)]
+    roots = [Path(folder) for folder in order.folders]
+    copied = {*roots, *(parent for path in [*changed, *roots] for parent in path.parents)}
+    for folder in copied:
+        Path(mirror + str(folder)).mkdir(parents=True, exist_ok=True)
     for file in order.files:
-        (copy := Path(mirror + file.path)).parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(file.data)
-        copy.chmod(0o700 if file.is_executable else 0o600)
-    for folder in order.folders:
-        Path(mirror + folder).mkdir(parents=True, exist_ok=True)
-    for folder in order.folders:
-        with suppress(OSError):  # What the host has there itself, such as a mounted data set, stays in reach.
-            for entry in Path(folder).iterdir():
+        if Path(file.path).parent in copied:
+            (copy := Path(mirror + file.path)).write_bytes(file.data)
+            copy.chmod(0o700 if file.is_executable else 0o600)
+    for folder in copied:
+        with suppress(OSError):
+            for entry in folder.iterdir() if any(map(folder.is_relative_to, roots)) else ():
                 with suppress(FileExistsError):
                     Path(mirror + str(entry)).symlink_to(entry)
 

@@ -25,8 +25,10 @@ class StandIn(Cluster):
 
     nodes: dict = field(default_factory=lambda: {f"n{number}": [] for number in range(1, 9)})
     address: str | None = "127.0.0.1"
+    submitted: list = field(default_factory=list, compare=False)
 
     async def hold(self, order):
+        self.submitted.append(order)
         if Path("refuse").exists():
             raise AllocationError(Path("refuse").read_text())
         if len(self.nodes.keys() - order.exclude) < self.hosts:
@@ -41,7 +43,7 @@ class StandIn(Cluster):
             order.waiting("Resources")
             await trio.sleep(0.05)
         async with AsyncExitStack() as stack:
-            names = free()[: self.hosts]
+            order.hosts = names = free()[: self.hosts]
             taken.update(names)
             stack.callback(taken.difference_update, names)
             agents = [await self._start(stack, order, name) for name in names]

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import otptorch as otp
-from otptorch.cluster import pool
+from otptorch.cli import main
+from otptorch.cluster import pool, shipping
+from otptorch.runtime import mirror, wire
 from otptorch.training import Checkpoints, Script, TrainingJob
 from tests.cluster.standin import StandIn
 from tests.support import events, is_gone, needs_namespaces, until
@@ -37,6 +39,11 @@ async def grant(number):
     return events("run", "allocation_granted")[number - 1]
 
 
+def set_down(is_down, *names):
+    for name in names:
+        (Path.touch if is_down else Path.unlink)(Path(f"down-{name}"))
+
+
 def lose(allocation):
     os.kill(allocation.agents[0], signal.SIGKILL)
 
@@ -50,7 +57,7 @@ async def test_a_suspect_is_avoided_until_there_is_no_other_host(no_leftovers):
 
 
 async def test_a_suspect_is_taken_again_once_its_quarantine_is_over(no_leftovers):
-    Path("down-n2").touch()
+    set_down(True, "n2")
     async with otp.open_tree(sleeper(StandIn(nodes=nodes(2), quarantine=1)), run_dir="run"):
         lose(await grant(1))
         assert (await grant(2)).hosts == ["n1"]
@@ -75,8 +82,84 @@ async def test_a_refusal_is_final_at_first_and_a_wait_once_the_settings_have_wor
             pass
 
 
+async def test_a_host_whose_agent_never_joins_is_not_tried_again(no_leftovers):
+    on = StandIn(nodes={"broken": ["false"], "sound": []})
+    set_down(True, "broken", "sound")  # In the queue, so that the tree has started.
+    async with otp.open_tree(sleeper(on), run_dir="run"):
+        set_down(False, "broken", "sound")
+        assert (await grant(1)).hosts == ["sound"]
+    assert len(events("run", "incident")) == 1
+
+
+async def test_a_waiting_request_does_not_get_the_host_that_another_has_just_blamed(no_leftovers):
+    on = StandIn(nodes=nodes(3))
+    set_down(True, "n2", "n3")
+    waiter = otp.Supervisor("waiter", [otp.Command("sleep", ["sleep", "600"])], on=on)
+    async with otp.open_tree(sleeper(on), run_dir="run") as tree:
+        first = await grant(1)
+        await tree["root"].start_child(waiter)
+        lose(first)
+        await until(lambda: len(on.submitted) == 4)
+        set_down(False, "n2", "n3")
+        await until(lambda: len(events("run", "allocation_granted")) == 3)
+    assert sorted(event.hosts for event in events("run", "allocation_granted")) == [["n1"], ["n2"], ["n3"]]
+
+
+async def test_trouble_with_the_controllers_own_files_ends_no_other_child(no_leftovers, monkeypatch):
+    def stale(self):
+        raise OSError("Stale file handle")
+
+    async with otp.open_tree(sleeper(StandIn()), run_dir="run") as tree:
+        first = await grant(1)
+        monkeypatch.setattr(shipping, "_FRESH_SECONDS", 0)
+        monkeypatch.setattr(shipping.Cargo, "_survey", stale)
+        lose(first)
+        await until(lambda: events("run", "allocation_waiting", reason="Stale file handle"))
+        assert tree["root"].running
+
+
+async def test_a_preemption_during_the_imports_spends_no_budget(no_leftovers, monkeypatch):
+    Path("slow_import.py").write_text("import os, time\nos.mkdir('importing')\ntime.sleep(600)")
+    monkeypatch.syspath_prepend(Path.cwd())
+    script = Script(Path("slow_import.py"))
+    job = TrainingJob(
+        "job", script, replicas=None, preload=["slow_import"], max_reallocations=0, on=StandIn()
+    )
+    async with otp.open_tree(job, run_dir="run") as tree:
+        await until(Path("importing").exists)
+        (host,) = tree["job/replica-0/trainers"]._node.context.allocation.granted
+        os.kill(host.agent_pid, signal.SIGTERM)
+        await host.preempted.wait()
+        os.kill(host.agent_pid, signal.SIGKILL)
+        (decision, *_) = await until(lambda: events("run", "restart_decided"))
+    assert not decision.counts and not events("run", "incident")
+
+
+def test_the_copy_hides_nothing_that_the_host_has(tmp_path):
+    real, copy = tmp_path / "project", Path(f"{tmp_path}/mirror{tmp_path}/project")
+    for name in ("data/train.bin", "out/config.json", "train.py"):
+        (real / name).parent.mkdir(parents=True, exist_ok=True)
+        (real / name).write_text("old")
+    sent = {"data/meta.json": b"new", "out/config.json": b"old", "train.py": b"new"}
+    files = [wire.File(str(real / name), data, False) for name, data in sent.items()]
+    mirror.unpack(f"{tmp_path}/mirror", wire.Supply(0, files, [str(real)]))
+    (copy / "out/result.pt").write_text("kept")
+    assert [(copy / name).read_text() for name in ("data/train.bin", "data/meta.json")] == ["old", "new"]
+    assert [(real / name).read_text() for name in ("out/result.pt", "train.py")] == ["kept", "old"]
+
+
+def test_stop_leaves_the_jobs_of_a_controller_that_lives_on_another_host(capsys):
+    (claim := Path("run/claims/tag-0.json")).parent.mkdir(parents=True)
+    claim.write_text(
+        '{"scheduler": "tests.cluster.standin:StandIn", "tag": "tag", "scope": {}, "host": "far"}'
+    )
+    assert main(["stop", "run"]) == 2 and "controller on far was alive" in capsys.readouterr().err
+    os.utime(claim, (0, 0))
+    assert main(["stop", "run"]) == 0 and not claim.exists()
+
+
 async def test_waits_for_the_queue_and_for_agents_are_bounded(no_leftovers):
-    Path("down-n1").touch()
+    set_down(True, "n1")
     with pytest.raises(otp.GaveUp, match=r"queue_timeout of 0.1 s: Resources"):
         async with otp.open_tree(sleeper(StandIn(nodes=nodes(1), queue_timeout=0.1))) as tree:
             await tree.wait()

@@ -5,7 +5,6 @@ import os
 import pickle
 import random
 import ssl
-from dataclasses import dataclass, field
 
 import msgspec
 import pytest
@@ -19,15 +18,8 @@ from tests.cluster.standin import StandIn
 from tests.support import events, until
 
 
-@dataclass(frozen=True, kw_only=True)
-class Leaky(StandIn):
-    """Lets the test see each allocation's credentials."""
-
-    seen: list = field(default_factory=list, compare=False)
-
-    async def hold(self, order):
-        self.seen.append(msgspec.json.decode(order.credentials, type=Credentials))
-        return await super().hold(order)
+def seen(on):
+    return [msgspec.json.decode(order.credentials, type=Credentials) for order in on.submitted]
 
 
 def sleeper(on):
@@ -66,39 +58,39 @@ async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatc
         framed(b'{"token": "\xff", "software": "", "agent": ""}'),
         framed(b'{"token": "guess", "software": "other", "agent": "a"}'),
     ]
-    async with otp.open_tree(sleeper(on := Leaky()), run_dir="run") as tree:
+    async with otp.open_tree(sleeper(on := StandIn()), run_dir="run") as tree:
         before = events("run", "child_started")
         for data, tls in [(data, tls) for data in attempts for tls in (False, True)]:
             with trio.fail_after(5), contextlib.suppress(trio.BrokenResourceError):
-                async with await connect(on.seen[0], tls=tls) as stream:
+                async with await connect(seen(on)[0], tls=tls) as stream:
                     await stream.send_all(data)
                     assert b"otptorch" not in b"".join([answer async for answer in stream])
         assert tree["root/held/sleep"].running and not events("run", "child_exited")
 
-        idlers = [await connect(on.seen[0], tls=False) for _ in range(64)]
+        idlers = [await connect(seen(on)[0], tls=False) for _ in range(64)]
         await tree["root"].terminate_child("held")
         with trio.fail_after(gateway.GREETING_SECONDS * 6):
             await tree["root"].restart_child("held")
         for idler in idlers:
             await idler.aclose()
     assert before and not (tmp_path / "unpickled").exists()
-    assert on.seen[0].token not in (tmp_path / "run/events.jsonl").read_text()
+    assert seen(on)[0].token not in (tmp_path / "run/events.jsonl").read_text()
 
 
 async def test_a_token_admits_only_its_own_hosts_and_only_while_its_allocation_lives():
-    async with otp.open_tree(sleeper(on := Leaky())) as tree:
+    async with otp.open_tree(sleeper(on := StandIn())) as tree:
         with pytest.raises(dial.TurnedAway, match="has all its hosts"):
-            await dial.Dialler(on.seen[0]).connect()
+            await dial.Dialler(seen(on)[0]).connect()
         with pytest.raises(dial.TurnedAway, match="not this job's controller"):
             await dial.Dialler(
-                msgspec.structs.replace(on.seen[0], certificate=gateway._identity()[0])
+                msgspec.structs.replace(seen(on)[0], certificate=gateway._identity()[0])
             ).connect()
         os.kill(tree["root/held/sleep"]._node.context.allocation.granted[0].agent_pid, 9)
-        await until(lambda: len(on.seen) == 2 and tree["root/held/sleep"].running)
+        await until(lambda: len(seen(on)) == 2 and tree["root/held/sleep"].running)
         with pytest.raises(dial.TurnedAway, match="has ended"):
-            await dial.Dialler(on.seen[0]).connect()
+            await dial.Dialler(seen(on)[0]).connect()
     with pytest.raises(dial.TurnedAway, match="the controller has gone"):
-        await dial.Dialler(on.seen[1]).connect()
+        await dial.Dialler(seen(on)[1]).connect()
 
 
 async def test_another_version_is_refused_with_both_versions_named(monkeypatch):

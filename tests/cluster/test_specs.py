@@ -88,6 +88,11 @@ def test_suspects_are_excluded_beside_the_users_own():
     assert Slurm(options=["--exclude=old[1-4]"]).arguments(order, 0)[-1] == "--exclude=old[1-4],n7"
 
 
+def test_gpus_are_asked_for_beside_other_resources():
+    order, slurm = SimpleNamespace(tag="tag", name="tag-1", exclude=set()), Slurm(options=["--gres=tmp:1G"])
+    assert slurm.arguments(order, 8)[-1] == "--gres=tmp:1G,gpu:8"
+
+
 def test_new_jobs_do_not_inherit_the_controllers_own(monkeypatch):
     ours = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_CPU": "9", "CUDA_VISIBLE_DEVICES": "", "SQUEUE_USERS": "x"}
     for name, value in (ours | {"SLURM_CONF": "c", "SBATCH_ACCOUNT": "a"}).items():
