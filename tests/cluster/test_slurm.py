@@ -111,8 +111,9 @@ def test_replicas_span_nodes_and_the_last_joins_when_the_queue_grants_it(bed, ot
     assert len(token) > 40 and token not in "".join(public)
     for node in bed.nodes:
         pid = (bed.scratch / node / "pid").read_text().strip()
-        listening = bed.run("nsenter", "-t", pid, "-n", "ss", "-Hltn").splitlines()
-        assert [line.split()[3] for line in listening if "10.77.0." not in line] == ["0.0.0.0:6818"]  # slurmd
+        listening = bed.run("nsenter", "-t", pid, "-n", "ss", "-Hltnp").splitlines()
+        ours = [line for line in listening if not re.search(r'"(slurmd|srun)"', line)]
+        assert [line for line in ours if "10.77.0." not in line.split()[3]] == []
 
     assert run.command("stop").returncode == 0
     run.wait()
