@@ -18,7 +18,7 @@ from otptorch.journal.events import ChildExited, ChildStarted, Incident
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.host import Host, Unavailable
-from otptorch.runtime.member import Member, warm_parent
+from otptorch.runtime.member import Member
 from otptorch.runtime.placement import hosts_for
 from otptorch.runtime.program import Program, pack
 from otptorch.runtime.store import serve_store
@@ -36,11 +36,6 @@ class Store:
 
     address: str | None = None
     port: int = 0
-
-
-async def _warm_ahead(host: Host, program: Program) -> None:
-    with suppress(Unavailable):  # The start of a member will meet it again.
-        await warm_parent(host, program)
 
 
 class Group:
@@ -185,8 +180,6 @@ class Group:
         limit = self.context.node.spec.start_timeout
         with trio.move_on_after(limit) as timer:
             if self._store:
-                for host in self._hosts[1:]:  # Or they would import torch only once the first host has.
-                    self.context.shared.spawn(_warm_ahead, host, self.program)
                 await self._start_store(self._store)
             lone = self._size is None or self._only is not None
             for rank in [self._only or 0] if lone else range(self._size or 1):

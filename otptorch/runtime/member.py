@@ -22,10 +22,6 @@ from otptorch.tree.node import Context
 _GROUPS_AT_ONCE = 16
 
 
-async def warm_parent(host: Host, program: Program) -> wire.Warmed:
-    return await (host.warm(program.preload, program.env) if program.is_forked else host.warm((), {}))
-
-
 class Member:
     """`heard` gets each message from the process, then `wire.Ended`, in the tree's thread."""
 
@@ -78,8 +74,9 @@ class Member:
     async def spawn(self, program: Program, env: Mapping[str, str], size: int) -> None:
         """Ask for the process. Its start is announced by `Ready`."""
         self._program, cold = program, program.cold
-        parent = await warm_parent(self.host, program)
-        if cold := cold or (parent.spoiled if program.is_forked and program.needs_clean_parent else ""):
+        is_fork = program.argv is None and not cold
+        parent = await (self.host.warm(program.preload, program.env) if is_fork else self.host.warm((), {}))
+        if cold := cold or (parent.spoiled if is_fork and program.needs_clean_parent else ""):
             self.emit(ColdStart(cold))
         launch = wire.Launch(
             self._context.node.spec.name,

@@ -29,10 +29,6 @@ class Program:
     # Whether its output goes to the console as well as to its file.
     echo: bool = True
 
-    @property
-    def is_forked(self) -> bool:
-        return self.argv is None and not self.cold
-
 
 def pack(owner: str, function: Callable[[], object]) -> bytes:
     try:
