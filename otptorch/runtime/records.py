@@ -1,6 +1,7 @@
 """What users log inside a supervised process: stamped with its place, and copied to the journal."""
 
 import logging
+import os
 import site
 import sys
 import sysconfig
@@ -45,6 +46,8 @@ def stamp_records(link: Link) -> None:
 
     def copy(level: str, logger: str, text: Callable[[], str], fields: Mapping[str, Any], error: Any) -> None:
         nonlocal left_out
+        if os.environ.get("OTPTORCH_COPY_RECORDS") == "0":
+            return
         if not allowance.take(time.monotonic()):
             left_out += 1
             return

@@ -60,6 +60,7 @@ def idle():
 
 def test_records_stacks_follow_top_and_metrics_of_a_live_tree(otptorch, view):
     children = [otp.Process(name, idle, shutdown=0) for name in ("a", "b", "frozen")]
+    children.append(otp.Process("private", chatter, env={"OTPTORCH_COPY_RECORDS": "0"}))
     run = otptorch(otp.Supervisor("root", [otp.Process("chatter", chatter), *children]))
     run.wait_for("logged", level="error")
     run.wait_for("child_started", path="root")
@@ -107,6 +108,7 @@ def test_records_stacks_follow_top_and_metrics_of_a_live_tree(otptorch, view):
             json.loads(line)["seq"] for line in follower.communicate(timeout=PATIENCE)[0].splitlines()
         ]
         assert followed == [event.seq for event in run.events()]
+        assert {event.path for event in run.events("logged")} == {"root/chatter"}
         printed = output.communicate(timeout=PATIENCE)[0]
     for line in (
         "root/chatter #2 loaded 3",
