@@ -52,7 +52,8 @@ class Vitals:
     def step(self, *, unsynced: bool) -> None:
         self.progress += 1
         self.unsynced_steps += unsynced
-        if unsynced or not self.stepped:  # At once, so that an incident can say exactly what was lost.
+        # At once, so that an incident can say exactly what was lost. One rank speaks for the replica.
+        if (unsynced and self._link and not self._link.identity.rank) or not self.stepped:
             self.stepped = True
             self._send()
 
