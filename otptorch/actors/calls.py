@@ -33,7 +33,7 @@ def own_rank(route: Route) -> int | None:
 def seal(route: Route, name: str, target: object, args: object, kwargs: object) -> Parcel:
     """`target` is an endpoint's name, or one of this package's functions for the actor to run."""
     what = f"the arguments of {name}()"
-    return pack((target, args, kwargs), what, limit=route.message_limit)
+    return pack((target, args, kwargs), what, limit=route.message_limit, key=route.directory.key)
 
 
 async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> list[Any]:

@@ -33,15 +33,28 @@ class Parcel(NamedTuple):
 EMPTY = Parcel()
 
 
+class Keyed:
+    """A value that holds a tree's key, which must not cross a network that others may read."""
+
+    key: bytes
+
+    def without_key(self) -> tuple[Any, ...]:
+        """How to pickle it for a process of that same tree."""
+        raise NotImplementedError
+
+
 class _TooLarge(Exception):
     pass
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     limit: int
+    key: bytes
     tensor_bytes = 0
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Keyed) and value.key == self.key:
+            return value.without_key()
         torch = sys.modules.get("torch")
         if isinstance(value, getattr(torch, "Tensor", ())):
             from otptorch.actors import tensors
@@ -66,13 +79,16 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     return not items or all(_is_plain(item, depth - 1) for item in items)
 
 
-def pack(value: object, what: str, *, limit: int) -> Parcel:
-    """`what` names the value in an error. A large one goes into shared memory, even on its way to TCP."""
+def pack(value: object, what: str, *, limit: int, key: bytes = b"") -> Parcel:
+    """`what` names the value in an error. A large one goes into shared memory, even on its way to TCP.
+
+    The receiver has `key` already, so handles that hold it are sent without it.
+    """
     if _is_plain(value) and len(data := pickle.dumps(value)) <= limit:
         return Parcel(len(data), data)
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append)
-    pickler.limit = limit
+    pickler.limit, pickler.key = limit, key
     try:
         pickler.dump(value)
         chunks = _lay_out(file.getbuffer(), buffers) if buffers else [file.getvalue()]

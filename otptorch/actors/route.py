@@ -10,10 +10,14 @@ import msgspec
 import trio
 
 from otptorch.actors.channel import DIAL_SECONDS, Address, Channel, Unreachable, dial
+from otptorch.actors.parcel import Keyed
 from otptorch.actors.place import identity
 
 # How long a question is held for news. The caller then asks again, and so notices a supervisor's decision.
 HOLD_SECONDS = 0.1
+
+# By directory, for each tree that this process has met.
+_keys: dict[str, bytes] = {}
 
 
 class TreeClosed(Exception):
@@ -21,11 +25,20 @@ class TreeClosed(Exception):
 
 
 @dataclass(frozen=True)
-class Contact:
+class Contact(Keyed):
     """A tree's directory, and the key that all its processes share."""
 
     address: Address
     key: bytes = field(repr=False)
+
+    def __post_init__(self) -> None:
+        _keys.setdefault(self.address.name, self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Contact, (self.address, self.key)
+
+    def without_key(self) -> tuple[Any, ...]:
+        return _with_known_key, (self.address,)
 
     async def dial(self) -> Channel:
         """A handle may be older than the tree's first cluster, so only the process knows the way there."""
@@ -38,6 +51,10 @@ class Contact:
             if isinstance(error.__cause__, ConnectionRefusedError) and not address.port:
                 raise TreeClosed from None
             raise
+
+
+def _with_known_key(address: Address) -> Contact:
+    return Contact(address, _keys[address.name])
 
 
 def given_contacts() -> list[Contact]:

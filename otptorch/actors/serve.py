@@ -177,7 +177,7 @@ class _Life:
     def _reply(self, letter: Letter, value: object) -> None:
         parcel = EMPTY
         if letter.is_call and value is not None:
-            parcel = pack(value, "the result", limit=self._route.message_limit)
+            parcel = pack(value, "the result", limit=self._route.message_limit, key=self._route.directory.key)
         self._inbox.finish(letter, Kind.VALUE, parcel)
 
     def _fail(self, letter: Letter, error: Exception) -> None:

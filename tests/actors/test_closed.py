@@ -82,3 +82,13 @@ async def test_the_directory_tells_nothing_to_a_handle_with_the_wrong_key():
         with pytest.raises(PermissionError, match="does not belong"):
             await forged.pid.call_one()
         assert await mesh.echo.call_one(1) == 1
+
+
+async def test_a_handle_travels_in_a_message_without_the_key(monkeypatch):
+    sent, write = [], channel.Channel.send
+    monkeypatch.setattr(channel.Channel, "send", lambda *args: sent.append(args[-1]) or write(*args))
+    async with open_mesh() as mesh:
+        returned = await mesh.echo.call_one(mesh)
+        assert await returned.echo.call_one(1) == 1
+    traffic = b"".join(bytes(parcel.data) for parcel in sent)
+    assert mesh.path.encode() in traffic and mesh._route.directory.key not in traffic
