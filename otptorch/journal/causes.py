@@ -147,6 +147,15 @@ class Preempted(_Cause, frozen=True, tag="preempted"):
         return "was preempted"
 
 
+class Other(_Cause, frozen=True, tag="other"):
+    """What a reader makes of a cause from a later release."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"failed ({self.name}; a later otptorch can say more)"
+
+
 Cause = (
     Raised
     | Signalled
@@ -160,6 +169,7 @@ Cause = (
     | BadGpu
     | Refused
     | Preempted
+    | Other
 )
 
 

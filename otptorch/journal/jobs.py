@@ -49,6 +49,14 @@ class Lane:
     # The failure that it is recovering from, or has just recovered from.
     story: Story | None = None
     leaving: Leaving | None = None
+    # How much of the current activity its story has been charged for.
+    charged: float = 0.0
+
+    def charge_until(self, now: float) -> None:
+        if self.story and self.activity not in ("training", "stalled", "stopped"):
+            if seconds := now - self.since - self.charged:
+                self.story.lose(self.activity, seconds)
+            self.charged = now - self.since
 
 
 class Curve:
@@ -246,6 +254,7 @@ class JobState:
 
     def finished(self, event: events.JobFinished, now: float) -> None:
         self.status = event.status
+        self.step = max(self.step, event.step)  # The last commits may have been thinned.
         for replica in self.lanes:
             self.stopped(replica, now, is_told_to=event.status != "finished")
 
@@ -320,13 +329,12 @@ class JobState:
         if now > lane.since:
             lane.spans.append(Span(lane.since, now, lane.activity))
             self._seconds[lane.activity] += self._counted(lane.since, now)
-            if lane.story and lane.activity not in ("training", "stalled", "stopped"):
-                lane.story.lose(lane.activity, now - lane.since)
+        lane.charge_until(now)
         working = ("training", "stalled", "healing")
         if change := (activity in working) - (lane.activity in working):
             self._training += change
             self.headcount.append((counted_at or now, self._training))
-        lane.activity, lane.since = activity, now
+        lane.activity, lane.since, lane.charged = activity, now, 0.0
 
     def _counted(self, start: float, end: float) -> float:
         return 0.0 if self.trained_from is None else max(0.0, end - max(start, self.trained_from))

@@ -10,10 +10,11 @@ from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, get_args
 
 import msgspec
 
+from otptorch.journal.causes import Cause, Other
 from otptorch.journal.events import EVENT_TYPES, FORMAT_VERSION, Event
 
 EVENTS_FILE = "events.jsonl"
@@ -129,6 +130,9 @@ def _no_journal(folder: Path) -> str:
     return f"{folder} has no {EVENTS_FILE}. Name the run folder that the job printed{hint}."
 
 
+_CAUSE_KINDS = {kind.__struct_config__.tag for kind in get_args(Cause)}
+
+
 def _decode_odd(raw: bytes, path: Path) -> Event | None:
     """A line that is not simply a known event. None if it is blank, or an event from a later release."""
     if raw.startswith((codecs.BOM_UTF16_LE + b"{\0", codecs.BOM_UTF16_BE + b"\0{")):
@@ -141,4 +145,10 @@ def _decode_odd(raw: bytes, path: Path) -> Event | None:
         raise JournalError(
             f"{path} is in format {head.v}, and this otptorch reads up to {FORMAT_VERSION}. Upgrade otptorch."
         )
-    return _decode_known(line) if head.event in EVENT_TYPES else None
+    if head.event not in EVENT_TYPES:
+        return None
+    fields = msgspec.json.decode(line)
+    match fields.get("cause"):
+        case {"kind": str(kind)} if kind not in _CAUSE_KINDS:
+            return _decode_known(msgspec.json.encode(fields | {"cause": Other(kind)}))
+    return _decode_known(line)

@@ -47,6 +47,6 @@ class Spool:
             size, write = item
             try:
                 write()
-            except Exception:  # A mistake in one write must not lose all those after it.
+            except BaseException:  # A mistake in one write must not lose all those after it.
                 traceback.print_exc()
             self._done += size

@@ -147,7 +147,7 @@ class RunState:
 
     def _restart_decided(self, event: events.RestartDecided) -> None:
         self.nodes.restarting(event, self.now)
-        self.stories.restarting(event)
+        self.stories.restarting(event, self.now)
         if self.fatal and self.fatal.decisions[-1] is event:
             self.fatal = None
 
@@ -233,6 +233,8 @@ class History:
         for run in runs:
             run.is_live = is_live and run is runs[-1] and run.status is None
             run.read_at = read_at
+            for lane in (lane for job in run.jobs.values() for lane in job.lanes.values()):
+                lane.charge_until(max(run.end, lane.since))  # An outage costs while it goes on.
         return runs
 
 

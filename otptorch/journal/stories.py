@@ -38,6 +38,7 @@ class Story:
     culprit: Party
     cause: Cause | None
     repeats: "Repeats" = field(init=False, repr=False)
+    has_returned: bool = False  # It has no cause, and is an incident only for costing a restart.
     injected: str | None = None
     step: int = 0  # Its job's last committed one.
     victims: list[Party] = field(default_factory=list)
@@ -124,8 +125,14 @@ class Stories:
             del undecided[next(iter(undecided))]
         return story
 
-    def restarting(self, event: events.RestartDecided) -> None:
-        if story := self._undecided.get(event.path, {}).pop(event.child, None):
+    def restarting(self, event: events.RestartDecided, now: float) -> None:
+        story = self._undecided.get(event.path, {}).pop(event.child, None)
+        if story is None and event.counts:  # A permanent child has ended by itself, without an error.
+            story = self._open(
+                events.ChildExited("normal", None, path=f"{event.path}/{event.child}"), None, now
+            )
+            story.has_returned = True
+        if story:
             story.decisions.append(event)
 
     def gave_up(self, event: events.SupervisorGaveUp, now: float) -> Story:

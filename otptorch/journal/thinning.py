@@ -9,7 +9,7 @@ from otptorch.journal import events
 SMALL_RUN_HOSTS = 16
 # Beyond that, a job writes one commit in this many seconds, and those that show a recovery.
 COMMIT_SECONDS = 1.0
-# Users' records, in any run: so many at once, and then one in so many seconds.
+# Users' errors, and their other records, in any run: so many at once, and then one in so many seconds.
 RECORD_BURST, RECORD_SECONDS = 10_000, 2.0
 
 
@@ -30,12 +30,12 @@ class Allowance:
 
 class Thinner:
     def __init__(self) -> None:
-        self._hosts: set[str] = set()
+        self._hosts: Counter[str] = Counter()
         self._next_commit: dict[str, float] = {}
         self._step: dict[str, int] = {}
         # The attempt in which each replica was last seen to commit.
         self._attempts: dict[str, int | None] = {}
-        self._records = Allowance(RECORD_BURST, RECORD_SECONDS)
+        self._records = {is_error: Allowance(RECORD_BURST, RECORD_SECONDS) for is_error in (False, True)}
         self._left_out: Counter[str | None] = Counter()
 
     def judge(self, event: events.Event, now: float) -> int | None:
@@ -45,9 +45,12 @@ class Thinner:
                 job = event.path.rpartition("/replica-")[0]
                 return self._count(job, is_kept=self._keeps(job, event, now))
             case events.Logged():
-                return self._count(None, is_kept=self._records.take(now), more=event.thinned)
+                is_kept = self._records[event.level == "error"].take(now)
+                return self._count(None, is_kept=is_kept, more=event.thinned)
             case events.AllocationGranted():
                 self._hosts.update(event.hosts)
+            case events.AllocationReleased():
+                self._hosts -= Counter(event.hosts)
             case events.QuorumChanged():
                 self._next_commit.pop(event.path, None)
         return 0

@@ -93,7 +93,7 @@ def output(
         places = {path: number for number, path in enumerate(run.nodes)}
         for path, attempt in sorted(files, key=lambda key: (places.get(key[0], len(places)), key)):
             node = run.nodes.get(path)
-            party = Party(path, node.replica, node.rank, node.host) if node else Party(path)
+            party = Party(path, node.replica, node.rank, node.host_of(attempt)) if node else Party(path)
             if not wanted.covers(party) or wanted.attempt not in (None, attempt):
                 continue
             source = open_files.setdefault((path, attempt), _Lines(files[path, attempt]))

@@ -146,4 +146,4 @@ def kind_row(repeats: Repeats) -> tuple[list[str], Tone]:
 
 
 def what_happened(story: Story) -> str:
-    return str(story.cause or "gave up")
+    return str(story.cause or ("ended, though it is permanent" if story.has_returned else "gave up"))

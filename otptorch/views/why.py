@@ -43,6 +43,8 @@ def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bo
                 yield from _latest(run, repeats, fatal)
         chosen = "" if run is runs[-1] else f" --run {run.run_id}"
         yield Line(f"One in full: otptorch why {shlex.quote(str(folder))} NUMBER{chosen}", "faint")
+    else:
+        yield from _time(run)
     if others := [each for each in runs if each is not run]:
         yield from _section(f"This folder has {count(len(others), 'other run')}. Choose one with --run")
         for other in others[-_RUNS_LISTED:]:

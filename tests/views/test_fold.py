@@ -7,6 +7,9 @@ import otptorch as otp
 from otptorch.journal import events, read_runs
 from otptorch.journal.causes import Exited, Hung, Preempted, Raised
 from otptorch.journal.jobs import Curve
+from otptorch.journal.output import output_file
+from otptorch.journal.reader import Reader
+from otptorch.journal.state import History
 from otptorch.journal.stories import STORIES_KEPT
 from tests.views.journals import MadeUp
 
@@ -163,7 +166,7 @@ def test_the_curve_is_bounded_and_keeps_its_shape():
 
 
 def test_a_restart_leaves_the_budget_when_its_window_has_passed(tmp_path):
-    (job := MadeUp(tmp_path)).failure(1)
+    MadeUp(tmp_path).failure(1)
     run = job.finish()
     node = run.nodes["job/replica-1"]
     assert [node.restarts_used(run.started + seconds) for seconds in (59, 61)] == [1, 0]
@@ -195,3 +198,50 @@ def test_a_replica_that_heals_between_syncs_is_back_before_its_quorum(tmp_path):
     (story,) = job.finish().stories.recent
     assert (story.recovered_at - story.at, story.heal.donor) == (3, 0)
     assert story.lost == {"discarded": 0, "joining": 2, "healing": 1}
+
+
+def test_an_outage_costs_while_it_goes_on(tmp_path):
+    job = MadeUp(tmp_path)
+    job.train(3)
+    job.leave(1)
+    job.incident(1)
+    job.restart(1)
+    job.emit(events.AllocationWaiting("Resources"), 1, "")
+    history = History(Reader(tmp_path))
+    for cost in (10, 20):
+        job.train(10)
+        assert [story.cost for story in history.refresh()[-1].stories.recent] == [cost]
+    job.rejoin(1)
+    assert [story.cost for story in history.refresh()[-1].stories.recent] == [20]
+
+
+def test_a_thinned_job_ends_at_its_own_last_step(tmp_path):
+    (job := MadeUp(tmp_path)).train(3)
+    job.step = 9
+    assert job.finish().jobs["job"].step == 9
+
+
+def test_a_cause_from_a_later_release_is_still_an_incident(tmp_path, view):
+    MadeUp(tmp_path).failure(1)
+    (file := tmp_path / "events.jsonl").write_text(
+        file.read_text().replace('"kind":"signal"', '"kind":"quake"')
+    )
+    assert "failed (quake" in view("why", tmp_path) and not view.errors
+
+
+def test_output_is_found_by_the_host_of_its_own_attempt(tmp_path, view):
+    job = MadeUp(tmp_path, replicas=1)
+    job.attempts[0] = 2
+    job.emit(events.ChildStarted(rank=0, host="new", pid=7), 0, "/trainers/0")
+    for attempt in (1, 2):
+        file = output_file(tmp_path, job.run_id, "job/replica-0/trainers/0", attempt)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"attempt {attempt}\n")
+    for host, attempt in {"n0": 1, "new": 2}.items():
+        assert view("logs", tmp_path, "--output", "--host", host).split("] ")[1:] == [f"attempt {attempt}\n"]
+
+
+def test_a_permanent_child_that_keeps_returning_is_named(tmp_path, view):
+    with pytest.raises(otp.GaveUp):
+        otp.run(otp.Supervisor("root", [otp.Worker("w", trio.sleep, 0)]), run_dir=tmp_path, console=False)
+    assert "root/w ended, though it is permanent" in view("why", tmp_path)

@@ -21,6 +21,7 @@ import structlog
 import trio
 
 import otptorch as otp
+from otptorch.controller import alerts
 from otptorch.journal import events, read_events, read_runs
 from otptorch.training import Timeouts
 from tests.support import OTPTORCH, PATIENCE, wait_for
@@ -189,3 +190,46 @@ def test_a_real_jobs_straggler_and_failure_are_told(otptorch, view):
         assert words in told
     (state,) = read_runs(run.run_dir)
     assert 0 < state.jobs["job"].goodput(state.end) < 1
+
+
+def discreet():
+    def hide(record):
+        record.args = ("***",)
+        return "dropped" not in record.msg
+
+    logging.basicConfig(level="INFO")
+    (log := logging.getLogger("mine")).addFilter(hide)
+    log.info("password %s", "hunter2")
+    log.info("dropped %s", "hunter2")
+    steps = [structlog.contextvars.merge_contextvars, lambda _, __, fields: fields | {"token": "***"}]
+    structlog.configure(processors=[*steps, structlog.processors.JSONRenderer()])
+    structlog.contextvars.bind_contextvars(path="/data")
+    structlog.get_logger().info("login", token="hunter2")
+    for _ in range(400):
+        log.info("chatter %s", 1)
+    log.log(45, "the real %s", "error")
+
+
+def test_the_copy_of_a_record_is_redacted_and_chatter_hides_no_error(tmp_path, no_leftovers):
+    otp.run(otp.Process("p", discreet, restart="temporary"), run_dir=tmp_path, console=False)
+    first, second, *_, last = read_events(tmp_path, events.Logged)
+    assert (first.message, second.fields) == ("password ***", {"token": "***", "path": "/data"})
+    assert (last.message, last.level) == ("the real ***", "error") and last.thinned > 100
+    assert "hunter2" not in (tmp_path / "events.jsonl").read_text()
+
+
+def test_a_slow_subscriber_gets_the_alerts_at_the_end_and_is_told_what_it_missed(tmp_path, monkeypatch):
+    monkeypatch.setattr(alerts, "_FLUSH_SECONDS", 0.01)
+    seen = []
+
+    def alert(event):
+        seen.append(event.event)
+        time.sleep(2 * (len(seen) == 1))
+        raise SystemExit
+
+    async def fail():
+        raise ValueError
+
+    with pytest.warns(match="missed"), pytest.raises(otp.GaveUp):
+        otp.run(otp.Supervisor("root", [otp.Worker("w", fail)]), run_dir=tmp_path, on_event=alert)
+    assert "incident" in seen and seen[-1] == "run_finished"
