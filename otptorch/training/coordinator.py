@@ -1,6 +1,7 @@
 """What the parts of one running job share."""
 
 import secrets
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,6 +45,8 @@ class Coordinator:
         self.loans = Loans(self.roster)
         self.benches = [Bench() for _ in range(replicas)]
         self.recoveries = [Recovery() for _ in range(replicas)]
+        # At each replica's last two commits. Its death may undo the very last.
+        self.batches = [deque([0], maxlen=2) for _ in range(replicas)]
         self._context = context
         self._secret = secrets.token_bytes(32)
         # Not under the job's own scope, because hangs must still be found while it drains.

@@ -121,7 +121,7 @@ class Parked:
 
 @dataclass(frozen=True)
 class Promoted:
-    pass
+    batches: int  # As in RankSettings.
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ class Timeouts:
     heal        for copying the state to a replica that joins.
     collective  for one collective between replicas. By default twice the longer of `heal` and `hang`.
     quorum      for the other replicas to reach a sync. By default a day, or twice `collective`.
+    standby     that a Script's standby waits, before a new one reads a newer checkpoint.
     """
 
     hang: float | None = None
@@ -85,10 +86,11 @@ class Timeouts:
     heal: float = 600.0
     collective: float | None = None
     quorum: float | None = None
+    standby: float = 900.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None or name in ("startup", "heal"):
+            if value is not None or name in ("startup", "heal", "standby"):
                 check_seconds("Timeouts", name, value)
                 if value == math.inf:
                     raise SpecError(f"Timeouts: {name} is infinite. Use a long time, such as 86400.")
@@ -154,5 +156,7 @@ class RankSettings:
     collectives: Collectives = "torchft"
     # Whether other replicas were training when this attempt began.
     has_peers: bool = False
+    # How many batches this replica is likely to have committed, at least. Only a heal tells for sure.
+    batches: int = 0
     # In a standby, the attempt that it is to become.
     standby_for: int | None = None

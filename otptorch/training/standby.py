@@ -94,12 +94,16 @@ class _Waiting(Group):
         job = coordinator.job
         super().__init__(context, replace(job.program, echo=False), size=job.ranks, store=job.store)
         self.gone = trio.Event()
-        self.is_released = False
+        self._is_finished = False
         self._coordinator = coordinator
         self._replica = replica
         self._attempt = attempt
         self._began = trio.current_time()
         self._parked: set[Member] = set()
+
+    @property
+    def is_released(self) -> bool:
+        return self._is_finished or trio.current_time() >= self._over.deadline
 
     def environment(self, rank: int) -> dict[str, str]:
         restarts = {"TORCHELASTIC_RESTART_COUNT": str(self._attempt - 1)}
@@ -113,6 +117,9 @@ class _Waiting(Group):
                 self._parked.add(member)
                 if len(self._parked) == len(self.members):
                     self.context.emit(events.StandbyReady(round(trio.current_time() - self._began, 3)))
+                    # No heal brings a script's place in its data, which is as old as the checkpoint it read.
+                    if self._coordinator.scripted:
+                        self._over.deadline = trio.current_time() + self._coordinator.job.timeouts.standby
 
     def report(self, incident: events.Incident) -> None:
         """By its path alone, since the replica has not failed."""
@@ -120,5 +127,5 @@ class _Waiting(Group):
         super().report(incident)
 
     def finish(self) -> None:
-        self.is_released = True
+        self._is_finished = True
         super().finish()

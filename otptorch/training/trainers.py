@@ -54,7 +54,9 @@ class _Ranks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
-        self._settings = replace(coordinator.settings(replica), has_peers=self._roster.is_training)
+        has_peers = self._roster.is_training
+        batches = coordinator.batches[replica][0] if has_peers else 0
+        self._settings = replace(coordinator.settings(replica), has_peers=has_peers, batches=batches)
         self._recovery = coordinator.recoveries[replica]
         self._heals: list[messages.Healed] = []
         self._heard_at: dict[Member, float] = {}
@@ -66,7 +68,7 @@ class _Ranks(Group):
     def adopt(self, other: Group) -> None:
         super().adopt(other)
         self._recovery.started()
-        self.seat.tell(messages.Promoted())
+        self.seat.tell(messages.Promoted(self._settings.batches))
         for member in self.members:  # One that froze while it waited will send none of its own.
             self._coordinator.hangs.hear(member, messages.Pulse())
 
@@ -118,6 +120,7 @@ class _Ranks(Group):
                 roster.committed(self.seat, event.step, event.round)
                 self._unsynced_steps = 0
                 self._recovery.clear()
+                self._coordinator.batches[self.seat.replica].append(event.batches or 0)
                 self._coordinator.benches[self.seat.replica].trains(self.context.attempt)
                 self._record.committed(event.step)
                 self._coordinator.incidents.synced(self.seat, discarded=0)

@@ -18,6 +18,7 @@ def lines(run, name):
 
 def assert_only_whole_states_were_committed(run):
     assert all(len(set(numbers)) == 1 for _, *numbers in lines(run, "commits"))
+    assert not (run.folder / "saw a mixture").exists()
 
 
 def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_phase(otptorch):
@@ -41,8 +42,11 @@ def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("is_saved", [True, False])
-def test_when_the_only_donor_dies_mid_transfer_the_half_healed_replica_never_trains(otptorch, is_saved):
+@pytest.mark.parametrize(("is_saved", "transport"), [(True, "our"), (False, "our"), (True, "own")])
+def test_when_the_only_donor_dies_mid_transfer_the_half_healed_replica_never_trains(
+    otptorch, is_saved, transport
+):
+    (otptorch.folder / f"{transport} transport").touch()
     run = otptorch("launch", "--replicas", 2, SCRIPT)
     run.wait_for("step_committed", replica=1, step=6)
     for name in ["die donating", *["saved"] * is_saved]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from otptorch.training import Script, Timeouts, TrainingJob
 from tests.support import is_gone
 from tests.training import probes
 from tests.training.loops import finish, loop_job
@@ -74,6 +75,18 @@ def test_a_scripts_standby_is_used_only_while_a_peer_has_the_state(otptorch):
         run.wait_for("step_committed", replica=replica, after=restored)
     finish(run)
     assert all(map(is_gone, stale))
+
+
+@pytest.mark.long
+def test_a_scripts_standby_is_renewed_so_that_its_checkpoint_is_never_old(otptorch):
+    job = TrainingJob("job", Script(str(SCRIPT)), replicas=2, standby=True, timeouts=Timeouts(standby=1))
+    run = otptorch(job)
+    first = run.wait_for("standby_ready", replica=1)
+    run.wait_for("standby_ready", replica=1, after=first)
+    old, new, *_ = (event.pid for event in run.events("child_started", path="job/replica-1/standby/0"))
+    assert old != new and is_gone(old)
+    finish(run)
+    assert run.events("incident") == run.events("restart_decided") == []
 
 
 @pytest.mark.long

@@ -66,6 +66,11 @@ def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
         assert counts == sorted(counts) and counts[-1] > counts[0]
 
 
+def adam_steps(state):
+    inner = state.stateful["optimizer"].optimizers
+    return {"adam": sorted({int(each["step"]) for one in inner for each in one.state.values()})}
+
+
 def upstream_experiment(demo, **changes):
     """TorchTitan's own fault-tolerant config, made small and pointed at local data."""
     from torchtitan.experiments.torchft.llama3.config_registry import llama3_torchft_debugmodel
@@ -79,6 +84,7 @@ def upstream_experiment(demo, **changes):
         True
     )
     config.checkpoint.interval = 4
+    probes.watch_state(adam_steps)
     return config
 
 
@@ -90,6 +96,9 @@ def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_t
     outputs = run.folder / "titan"
     assert (outputs / "checkpoint/step-6/.metadata").exists()  # TorchTitan's own export of the final weights.
     assert len(list(outputs.glob("replica-*/tb/events.out.tfevents.*"))) == 2
+    # Adam has counted the real steps alone, in the founder and in the replica that copied it.
+    counts = {(e["replica"], e["step"], *e["adam"]) for e in probes.notes(run.folder, "synced") if e["step"]}
+    assert {(0, 3, 3), (1, 3, 3)} <= counts and all(step == adam for _, step, adam in counts)
 
 
 def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):

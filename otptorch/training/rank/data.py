@@ -16,13 +16,22 @@ from otptorch.training.rank.vitals import vitals
 _SNAPSHOT_BATCHES = 100
 
 
+def _is_stateful(source: object) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def can_read_ahead(source: object) -> bool:
+    """On a guess at the position. An iterator could not go back, and a snapshot saves the reading."""
+    return not (_is_stateful(source) or isinstance(source, Iterator))
+
+
 class Cursor:
     """Iterates over `source` for `epochs` epochs, or for ever, from a position."""
 
     def __init__(self, source: Any, epochs: int | None, start: Position) -> None:
         self._source = source
         self._epochs = epochs
-        self._is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._is_stateful = _is_stateful(source)
         self._epoch = self._count = self._snapshot_count = self._offered_count = 0
         self._may_be_empty = False
         if start.snapshot:
@@ -33,9 +42,16 @@ class Cursor:
             self._epoch = start.batches // size
             self._count = self._epoch * size
         self._batches = self._read()
+        self.skip_to(start.batches)
+
+    def skip_to(self, batches: int) -> bool:
+        """False if it is past that already."""
+        if batches < self._count:
+            return False
         with vitals.slow(None):
-            for _ in itertools.islice(self._batches, start.batches - self._count):
+            for _ in itertools.islice(self._batches, batches - self._count):
                 pass
+        return True
 
     def _epoch_size(self) -> int | None:
         try:

@@ -2,16 +2,10 @@
 
 import torch
 
-from otptorch.training.rank.tensors import TensorSpec, named_tensors, raw_bytes, spec_of
+from otptorch.training.rank.tensors import TensorSpec, named_tensors, sample, spec_of
 
 # Smaller ones are not worth it, and they are the ones that a forward pass updates: counters and statistics.
 _SMALLEST = 256 << 10
-_SAMPLES = 4096
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    flat = raw_bytes(tensor)
-    return flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True)
 
 
 class Landing:
@@ -33,7 +27,7 @@ class Landing:
         self.bytes = sum(size for _, size in self._free)
         self._tensors = large
         self._used: list[torch.Tensor] = []
-        self._samples: list[torch.Tensor] = []
+        self._samples: list[bytes] = []
 
     def place(self, name: str, spec: TensorSpec) -> torch.Tensor:
         """Where to receive the donor's tensor of that name: in ours if it fits, or else in a new one."""
@@ -45,9 +39,9 @@ class Landing:
         return ours
 
     def seal(self) -> None:
-        self._samples = [*map(_sample, self._used)]
+        self._samples = [*map(sample, self._used)]
 
     @property
     def is_intact(self) -> bool:
         """Whether a sample of what arrived is still there. Code that clears before it loads would lose it."""
-        return all(map(torch.equal, self._samples, map(_sample, self._used)))
+        return self._samples == [*map(sample, self._used)]

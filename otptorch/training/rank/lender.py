@@ -5,8 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
+
+import torch
 
 from otptorch.runtime.link import current_link
 from otptorch.runtime.store import listen
@@ -22,6 +24,11 @@ from otptorch.training.settings import RankSettings
 
 # A sync may be waiting for this very joiner, so one that asks during a sync is soon sent away to think again.
 _SYNC_PATIENCE = 0.25
+
+
+def _side_stream(gpu: int | None) -> AbstractContextManager[object]:
+    """On the default stream, copies to the host would take turns with training."""
+    return nullcontext() if gpu is None else torch.cuda.stream(torch.cuda.Stream(gpu))
 
 
 @dataclass(eq=False)
@@ -107,9 +114,13 @@ class Lender:
 
     def _give_bulk(self, borrower: _Borrower) -> None:
         borrower.is_asking, borrower.loan = False, (loan := Loan(self._state, self._algorithm))
-        self._copies.append(copy := self._copier.submit(lambda: Parcel(loan.bulk(), self._gpu)))
+        self._copies.append(copy := self._copier.submit(self._snapshot, loan))
         borrower.bulk = copy
         borrower.news.set()
+
+    def _snapshot(self, loan: Loan) -> Parcel:
+        with _side_stream(self._gpu):
+            return Parcel(loan.bulk(), self._gpu)
 
     def _give_rest(self, borrower: _Borrower, steps_into_round: int) -> None:
         assert borrower.loan is not None
@@ -145,7 +156,8 @@ class Lender:
                 earlier.cancel()
             self._borrowers[replica] = borrower
         try:
-            self._lend(borrower)
+            with _side_stream(self._gpu):
+                self._lend(borrower)
         finally:
             with self._lock:
                 if self._borrowers.get(replica) is borrower:

@@ -14,9 +14,10 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_with_path
 
 from otptorch.training.rank.algorithms import OuterOptimizer, Weights
+from otptorch.training.rank.channel import current_gpu
 from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.state import OUTER, State, fill
-from otptorch.training.rank.tensors import local
+from otptorch.training.rank.tensors import checksum, local, sample, spec_of
 
 OCCASION = b"loan"
 
@@ -32,11 +33,9 @@ class Loan:
     def __init__(self, state: State, algorithm: Weights | OuterOptimizer) -> None:
         self._state = state
         self._fixed = _fixed(state, algorithm)
-        self._versions = [each._version for each in state.frozen]
-        leaves, _ = tree_flatten_with_path(state.export(weights=False)["objects"]["optimizer"])
-        tensors = {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
-        # A learning rate may be a tensor too.
-        self._inner = {name: tensor for name, tensor in tensors.items() if "param_groups" not in name}
+        self._inner = _inner_tensors(state.export(weights=False)["objects"]["optimizer"])
+        _settle()
+        self._marks = [*map(_mark, state.frozen)]
 
     def bulk(self) -> dict[str, Any]:
         """Safe on any thread until the optimizer's next step."""
@@ -50,18 +49,38 @@ class Loan:
         def unless_sent(path: Any, leaf: Any) -> Any:
             return _InBulk(name) if (name := keystr(path)) in self._inner else leaf
 
+        _settle()
         state = self._state.export(weights=False)
         objects = state["objects"]
         objects.pop(OUTER, None)
         objects["optimizer"] = tree_map_with_path(unless_sent, objects["optimizer"])
         # Such as a moving average of the model, which no optimizer trains.
         changed = {
-            place: local(each)
+            place: local(each).to("cpu", copy=True)
             for place, each in enumerate(self._state.frozen)
-            if each._version != self._versions[place]
+            if _mark(each) != self._marks[place]
         }
-        rest = {"state": state, "buffers": self._state.buffers, "frozen": changed}
-        return tree_map(_copy, rest)  # type: ignore[no-any-return]
+        copies = tree_map(_copy, {"state": state, "buffers": self._state.buffers})
+        _settle()
+        return {**copies, "frozen": changed}
+
+
+def _settle() -> None:
+    """Other threads read on streams of their own, and the loop may have used any number of others."""
+    if current_gpu() is not None:
+        torch.cuda.synchronize()
+
+
+def _mark(parameter: torch.Tensor) -> tuple[int, int, bytes]:
+    """A write through `.data` leaves the version as it was."""
+    return parameter._version, checksum(local(parameter)), sample(local(parameter))
+
+
+def _inner_tensors(optimizer_state: object) -> dict[str, torch.Tensor]:
+    leaves, _ = tree_flatten_with_path(optimizer_state)
+    tensors = {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    # A learning rate may be a tensor too.
+    return {name: tensor for name, tensor in tensors.items() if "param_groups" not in name}
 
 
 def _copy(leaf: Any) -> Any:
@@ -84,7 +103,11 @@ def load_bulk(
     for part in ours:
         fill(ours[part], bulk[part])
     algorithm.resume()
-    inner = {name: tensor.to(device) for name, (tensor, device) in bulk["inner"].items()}
+    # TorchTitan's optimizers make a state of their own before they load one, so use its room.
+    room, inner = _inner_tensors(state.export_object("optimizer")), {}
+    for name, (tensor, device) in bulk["inner"].items():
+        fits = name in room and spec_of(room[name]) == (*spec_of(tensor)[:2], device)
+        inner[name] = room[name].copy_(tensor) if fits else tensor.to(device)
 
     def load_rest(rest: dict[str, Any]) -> None:
         objects = rest["state"]["objects"]

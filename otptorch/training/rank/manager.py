@@ -8,7 +8,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar
 
+import torch
 import torchft
+from torchft.checkpointing.pg_transport import PGTransport
 from torchft.manager import QUORUM_RETRIES_ENV, QUORUM_TIMEOUT_SEC_ENV, REPLICA_ID_KEY, TIMEOUT_SEC_ENV
 
 from otptorch.journal.causes import raised
@@ -20,6 +22,7 @@ from otptorch.training.rank import sabotage
 from otptorch.training.rank.epoch import Epoch
 from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.quorum import RatifyingClient
+from otptorch.training.rank.tensors import named_tensors
 from otptorch.training.rank.transport import Transport
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
@@ -68,6 +71,10 @@ class Manager(_Upstream):  # type: ignore[misc]
                 transport.shutdown()
             transport = Transport(address, self.settings.secret, timeouts.heal, lambda: self.epoch)
             transport.landing = lambda: self._landing if self._is_whole_heal else None
+        # A script's own transport may write into live tensors at any heal, and we cannot see where.
+        self._overwrites = not (
+            isinstance(transport, Transport) or (type(transport) is PGTransport and not transport._state_dict)
+        )
         call.update(
             hostname=address,
             checkpoint_transport=transport,
@@ -132,25 +139,38 @@ class Manager(_Upstream):  # type: ignore[misc]
         with vitals.waiting():
             if self._quorum_future:
                 self._quorum_future.result()
-            if self._pending_state_dict:  # A step was abandoned. Upstream would keep only the donor's number.
-                self._apply_pending_state_dict()
+            self._complete_heal()  # Of an abandoned step. Upstream would keep only the donor's number.
             while True:
                 self._landing = self._own_tensors() if allow_heal and self.is_new else None
-                is_held = self._landing is not None or self.is_invalid
+                is_held = self._landing is not None or self.is_invalid or (allow_heal and self._overwrites)
                 # With shrink_only, an admitted replica could be kept out, and stall the rest.
                 super().start_quorum(allow_heal or self.is_invalid)
                 if is_held:
                     self.wait_quorum()
+                    self._complete_heal()
                 if not (is_held and self.is_invalid):
                     return
 
-    def _own_tensors(self) -> Landing | None:
-        if not (self.may_heal_first and isinstance(self._checkpoint_transport, Transport)):
-            return None
-        state = {}
+    def _complete_heal(self) -> None:
+        """Load what an asynchronous quorum leaves for the commit. We still sit that step out."""
+        if not self._pending_state_dict:
+            return
+        # A forward pass may have come first. Its gradients are dropped, so its backward pass need not object.
+        ours = tuple(each for _, each in named_tensors(self._own_state()) if not each.is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(ours):
+            self._apply_pending_state_dict()
+
+    def _own_state(self) -> dict[str, Any]:
         with suppress(Exception):  # It may need a first step. The heal then goes into new tensors.
-            state = {key: export() for key, export in self._user_state_dicts.items()}
-        landing = Landing({"user": state})
+            return {key: export() for key, export in self._user_state_dicts.items()}
+        return {}
+
+    def _own_tensors(self) -> Landing | None:
+        # Exporting can change a state: some optimizers take a step to create theirs.
+        may_heal = self.may_heal_first and self.settings.replicas != 1
+        if not (may_heal and isinstance(self._checkpoint_transport, Transport)):
+            return None
+        landing = Landing({"user": self._own_state()})
         # A replica's ranks must all act alike, whatever the size of each one's share.
         return landing if landing.bytes >= _IN_PLACE_FROM or self._group_world_size > 1 else None
 
@@ -176,14 +196,22 @@ class Manager(_Upstream):  # type: ignore[misc]
             self._landing = None
         # Upstream lets each rank take the donor's step number by itself, and the replica then reports
         # whichever rank asks last: half of a heal could pass for a whole one.
-        elif self._all_ranks(not self.errored()):
+        elif self._all_ranks(self._has_received()):
             self._healed()
         else:
             self._pending_state_dict = None
             self.load_state_dict(before)
-            if self._landing:
+            if self._landing or (self._overwrites and not self._all_ranks(not self._healing)):
                 self.invalidate()
             self.report_error(PeerError("another rank of this replica could not heal"))
+
+    def _has_received(self) -> bool:
+        if self._overwrites:  # On a GPU, a transport returns before its copies have ended or failed.
+            if self._recovery_event:
+                self._recovery_event.synchronize()
+            if error := self._pg.errored():
+                self.report_error(error)
+        return not self.errored()
 
     def _healed(self) -> None:
         self.is_invalid = self.is_new = False
@@ -200,8 +228,9 @@ class Manager(_Upstream):  # type: ignore[misc]
 
     def _apply_pending_state_dict(self) -> None:
         self.wait_quorum()
-        landing = self._landing if self._pending_state_dict else None
-        self._landing = None
+        landing, self._landing = self._landing, None
+        if not self._pending_state_dict:  # The heal failed, or it is loaded already.
+            return
         super()._apply_pending_state_dict()
         if landing and not self._all_ranks(landing.is_intact):
             self.invalidate()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
-from otptorch.training.rank.data import Cursor, ShardedLoader
+from otptorch.training.rank.data import Cursor, ShardedLoader, can_read_ahead
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.state import Position, State
@@ -119,10 +119,20 @@ class Replica:
             yield batch[0]
 
     def _read(self, source: Iterable[T], epochs: int | None) -> Iterator[T]:
-        """A generator, so that the position is looked up only once we have joined."""
-        start = self._rounds.state.progress.positions.get(self.index, Position())
-        self._rounds.cursor = Cursor(source, epochs, start)
-        yield from self._rounds.cursor
+        rounds = self._rounds
+        early: list[Cursor] = []
+        if can_read_ahead(source):
+            rounds.read_ahead = lambda batches: early.append(Cursor(source, epochs, Position(batches)))
+
+        def read() -> Iterator[T]:
+            """A generator, so that the position is looked up only once we have joined."""
+            start = rounds.state.progress.positions.get(self.index, Position())
+            if early and not early[0].skip_to(start.batches):
+                early.clear()
+            rounds.cursor = early.pop() if early else Cursor(source, epochs, start)
+            yield from rounds.cursor
+
+        return read()
 
     def _fresh_loop(self) -> Rounds:
         if self._rounds.is_over:

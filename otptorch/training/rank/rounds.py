@@ -55,6 +55,8 @@ class Rounds:
         # What the founder does when there is no checkpoint, and what the writer does after the last step.
         self.initialise: Callable[[], None] = lambda: None
         self.export: Callable[[], None] = lambda: None
+        # Called before we ask to join, with a number of batches that this replica has likely committed.
+        self.read_ahead: Callable[[int], None] = lambda batches: None
         self.is_over = False
         self._settings = settings
         self._orders = orders
@@ -204,8 +206,8 @@ class Rounds:
         return self._manager.should_commit()
 
     def _join(self) -> None:
-        if self._settings.standby_for:
-            park()
+        self.state.forget_warm_up()
+        self.read_ahead(park().batches if self._settings.standby_for else self._settings.batches)
         algorithm, steps = self._algorithm, None
         if not isinstance(algorithm, Gradients):
             steps = Borrower(self._settings, self.state, algorithm, self.ranks, self._manager).borrow()

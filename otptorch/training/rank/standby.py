@@ -1,7 +1,7 @@
 """Where a standby's rank waits, between its set-up and its first step."""
 
-import threading
 from functools import cache
+from queue import SimpleQueue
 
 from otptorch.native import linux
 from otptorch.runtime.link import current_link
@@ -9,10 +9,11 @@ from otptorch.training import messages
 
 
 @cache
-def park() -> None:
+def park() -> messages.Promoted:
     """Returns when this process has become its replica's running attempt. The tree ends it otherwise."""
-    link, promoted = current_link(), threading.Event()
-    link.on(messages.Promoted, lambda _: promoted.set())
+    link, promoted = current_link(), SimpleQueue[messages.Promoted]()
+    link.on(messages.Promoted, promoted.put)
     link.send(messages.Parked())
-    promoted.wait()
+    promotion = promoted.get()
     linux.set_name(b"trainers")
+    return promotion

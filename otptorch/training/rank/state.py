@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
@@ -53,6 +54,7 @@ class State:
         self.parts = parts
         self.progress = Progress()
         self.stateful = dict(stateful)
+        self._reshard()
         # Taken now, and not through state_dict(): its hooks may run collectives, which would deadlock when
         # a replica's ranks donate to different joiners, and FSDP swaps parameters while it computes.
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
@@ -67,6 +69,17 @@ class State:
         trained = set(self.trained)
         self.frozen = [each for each in self.parameters if each not in trained]
         self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
+
+    def _reshard(self) -> None:
+        """After a forward pass alone, FSDP keeps gathered weights, which no heal would reach."""
+        for module in (module for part in self.parts for module in part.modules()):
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def forget_warm_up(self) -> None:
+        self._reshard()
+        for parameter in self.parameters:
+            parameter.grad = None
 
     @property
     def buffers(self) -> list[torch.Tensor]:
@@ -90,9 +103,12 @@ class State:
 
     def export(self, *, weights: bool = True) -> dict[str, Any]:
         """Plain containers only, since checkpoints outlive this code. Tensors are not copied."""
-        objects = {name: tree_map(self._unwrap, each.state_dict()) for name, each in self.stateful.items()}
+        objects = {name: self.export_object(name) for name in self.stateful}
         state = {"progress": asdict(self.progress), "objects": objects}
         return state | ({"weights": [*map(local, self.parameters), *self.buffers]} if weights else {})
+
+    def export_object(self, name: str) -> Any:
+        return tree_map(self._unwrap, self.stateful[name].state_dict())
 
     def load(self, state: dict[str, Any]) -> None:
         if state["objects"].keys() != self.stateful.keys():

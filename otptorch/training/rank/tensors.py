@@ -10,6 +10,8 @@ import torch
 # (shape, dtype's name, device type)
 TensorSpec = tuple[tuple[int, ...], str, str]
 _NESTED = (torch.Tensor, Mapping, list, tuple)
+_SAMPLES = 4096
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -21,6 +23,17 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A flat uint8 view, or a copy if the tensor is not contiguous."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+
+
+def sample(tensor: torch.Tensor) -> bytes:
+    flat = raw_bytes(tensor)
+    return flat[:: len(flat) // _SAMPLES | 1].cpu().numpy().tobytes()
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Summed where it lies and at its own width, since a wider sum would make a wider copy."""
+    kind = _INTEGERS.get(tensor.element_size(), torch.int64)
+    return int(raw_bytes(tensor).view(kind).sum(dtype=kind)) if tensor.numel() else 0
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

@@ -13,7 +13,7 @@ import torch
 from otptorch.training.compat import titan_cpu, titan_pipeline, titan_timeout
 from otptorch.training.rank.replica import Replica
 from otptorch.training.rank.rounds import Rounds
-from otptorch.training.rank.tensors import local
+from otptorch.training.rank.tensors import local, named_tensors
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Checkpoints
 
@@ -92,6 +92,10 @@ def _join_loop(trainer: Any, replica: Replica, rounds: Rounds) -> None:
     load, save, batch_generator = checkpointer.load, checkpointer.save, trainer.batch_generator
 
     def initialise() -> None:
+        # Its state_dict takes a step to create Adam's state, which would shrink the first real updates.
+        trainer.optimizers.state_dict()
+        for _, tensor in named_tensors([[*each.state.values()] for each in trainer.optimizers.optimizers]):
+            tensor.zero_()
         load(step=trainer.config.checkpoint.load_step)
         rounds.state.progress.step = trainer.step
 

@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torchft
+from torchft.checkpointing.pg_transport import PGTransport
 
 replica = int(os.environ["REPLICA_GROUP_ID"])
 abandon = Path(f"abandon a step after {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts")
@@ -37,7 +39,26 @@ def die_half_way(send):
     return send_half
 
 
-manager = torchft.Manager(torchft.ProcessGroupGloo(), load, save, 1, replica_id=f"replica_{replica}")
+class DyingTransport(PGTransport):
+    def send_checkpoint(self, dst_ranks, step, state_dict, timeout):
+        def send_or_die(tensors, *args, **options):
+            if tensors[0].nbytes == count.nbytes and Path("die donating").exists():  # The weights have gone.
+                Path("die donating").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return type(group).send(group, tensors, *args, **options)
+
+        group.send = send_or_die
+        super().send_checkpoint(dst_ranks, step, state_dict, timeout)
+
+
+group, transport = torchft.ProcessGroupGloo(), None
+if Path("own transport").exists():
+    transport = DyingTransport(
+        group, timedelta(seconds=60), torch.device("cpu"), lambda: {"user": {"default": save()}}
+    )
+manager = torchft.Manager(
+    group, load, save, 1, replica_id=f"replica_{replica}", checkpoint_transport=transport
+)
 if Path("saved").exists():
     manager.load_state_dict({"step": 3, "batches_committed": 0})
     weights.fill_(3)
@@ -48,7 +69,11 @@ from otptorch.training.rank.stripes import Stripes  # noqa: E402  Only to choose
 Stripes.send = die_half_way(Stripes.send)
 
 while not Path("enough").exists():
+    loss = (torch.ones((), requires_grad=True) * count).sum()  # Some loops ask after their forward pass.
     manager.start_quorum()
+    if weights[0] != count:
+        Path("saw a mixture").touch()
+    loss.backward()
     time.sleep(0.02)
     if abandon.exists():
         abandon.unlink()
