@@ -1,5 +1,6 @@
 """Hosts from Slurm: a batch job for each allocation, or a step in the job that the controller runs in."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,35 +18,33 @@ from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
 
 _LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
+_HELD = {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _TAKEN_AWAY = {"PREEMPTED", "TIMEOUT", "CANCELLED", "SUSPENDED"}
 # A job that waits for one of these reasons will wait for ever.
 _HOPELESS = re.compile(
-    r"PartitionTimeLimit|InvalidQOS|BadConstraints|(Account|QOS)NotAllowed"
-    r"|(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)"
+    r"PartitionTimeLimit|InvalidQOS|BadConstraints|MaxMemPerLimit|DependencyNeverSatisfied"
+    r"|(Account|QOS)NotAllowed|(QOS|Assoc)(Max\w+Per(Job|Node)(Limit)?|Min\w+)"
 )
-# What these would change, otptorch relies on.
-_OURS = {
-    *(
-        "--job-name",
-        "-J",
-        "--nodes",
-        "-N",
-        "--ntasks",
-        "-n",
-        "--signal",
-        "--requeue",
-        "--array",
-        "-a",
-        "--wrap",
+# Options that would undo what otptorch relies on, and what to do without them.
+_BARRED = {
+    r"--(job-name|comment|nodes|ntasks|ntasks-per-node|partition|signal)|-[JNnp]": (
+        "otptorch sets {flag} itself, from its settings. Leave it out of options"
     ),
-    *("--partition", "-p"),
+    r"--(array|requeue|wrap|wait|test-only|quiet)|-[aWQ]": (
+        "otptorch could not follow a job that has {flag}. Leave it out of options"
+    ),
+    r"--clusters?|-M": "squeue and scancel would not get {flag}. Export SLURM_CLUSTERS, with one name",
+    r"-x": "otptorch adds its suspects to your list of nodes, so write {flag} as --exclude=NODES",
 }
+_LONGEST_WARNING = 65535
 _RETRY_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 60.0
 
 
 def _seconds(time: str) -> int | None:
-    """Of a time limit in any of Slurm's forms."""
+    """Of a time limit in any of Slurm's forms. As in Slurm, 0 is no limit."""
+    if time.lower() in ("unlimited", "infinite"):
+        return 0
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)):
         return None
     days, *parts = match.groups()
@@ -83,14 +82,17 @@ class Slurm(Cluster):
         ):
             raise SpecError(f"Slurm: options is {options!r}. Use one word for each, such as ['--qos=high'].")
         for word in options:
-            if (flag := word.partition("=")[0] if word.startswith("--") else word[:2]) in _OURS:
-                raise SpecError(
-                    f"Slurm: otptorch sets {flag} itself, from its settings. Leave it out of options."
-                )
-        if self.time and (limit := _seconds(self.time)) is None and self.time.lower() != "unlimited":
+            flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+            for flags, words in _BARRED.items():
+                if re.fullmatch(flags, flag):
+                    raise SpecError(f"Slurm: {words.format(flag=flag)}.")
+        if self.warning > _LONGEST_WARNING:
+            raise SpecError(f"Slurm: warning is {self.warning}. Use {_LONGEST_WARNING} seconds or fewer.")
+        limit = _seconds(self.time or "0")
+        if limit is None:
             raise SpecError(f"Slurm: time is {self.time!r}. Use a form such as '90', '4:00:00' or '2-12'.")
         # Slurm may send the warning up to a minute early.
-        if self.time and limit and limit <= self.warning + 60:
+        if 0 < limit <= self.warning + 60:
             raise SpecError(
                 f"Slurm: a time of {self.time} would be over as it began, since its warning comes "
                 f"{self.warning} s before the end, or a minute sooner. Raise time, or lower warning."
@@ -149,12 +151,15 @@ class Slurm(Cluster):
             "#!/bin/bash",
             "trap : TERM USR1",  # The agents drain, and the job must last until they have.
             # Since Slurm 22.05, srun does not inherit the job's CPUs for each task.
-            'srun --kill-on-bad-exit --cpu-bind=none --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" '
+            # It does inherit an --export=NONE, which would leave the agents without even a PATH.
+            "srun --kill-on-bad-exit --cpu-bind=none --export=ALL "
+            '--cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" '
             f"{agents} <<'CREDENTIALS' 2>&1 | {{",
             order.credentials.decode(),
             "CREDENTIALS",
             "trap '' TERM USR1",
-            "words=$(tee /dev/stderr | grep -v '^srun: ' | tail -n 2 | tr -c '[:print:]' ' ' | tail -c 600)",
+            "words=$(tee -a /dev/stderr | grep -v '^srun: ' | tail -n 2 |",
+            "    tr -c '[:print:]' ' ' | tail -c 600)",
             '[ -z "$words" ] || scontrol update JobId="$SLURM_JOB_ID" Comment="$words"',
             "}",
             'exit "${PIPESTATUS[0]}"',
@@ -172,7 +177,10 @@ class Slurm(Cluster):
                 argv = ["sbatch", *self.arguments(order, await self._gpus(order))]
                 with trio.CancelScope(shield=True):  # Or we would not learn which job to cancel.
                     answer = await run(*argv, stdin=self.script(order))
-                    order.id = answer.split()[-1].partition(";")[0]
+                    # A site's wrapper may print more than the "id" or "id;cluster" that was asked for.
+                    if not (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer)):
+                        raise AllocationError(f"sbatch named no job in its answer, {answer.strip()!r}")
+                    order.id = ids[-1]
             except Unwell as error:
                 is_in_doubt = True
                 order.waiting(str(error))
@@ -182,12 +190,20 @@ class Slurm(Cluster):
         asks_itself = any(re.match(r"--gpus|-G|--gres=.*gpu", word) for word in self.options)
         if self.gpus is not None or asks_itself or not self.procs:
             return self.gpus or 0
-        return self.procs if await order.shared.service(Queue).has_gpus(self.partition) else 0
+        return self.procs if await order.shared.service(Queue).has_gpus(self._partitions()) else 0
+
+    def _partitions(self) -> list[str]:
+        """Empty for the default one."""
+        return list(filter(None, (self.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")))
+
+    def _is_hopeless(self, reason: str) -> bool:
+        """Slurm gives the reason of one partition only, so another may yet take the job."""
+        return len(self._partitions()) <= 1 and bool(_HOPELESS.fullmatch(reason))
 
     async def _watch(self, order: Order) -> str:
         with order.shared.service(Queue).watching(order.tag, order.id) as watch:
             while (row := await watch.next()).state in (*_LIVE, "COMPLETING"):
-                if row.state == "PENDING" and _HOPELESS.fullmatch(row.reason):
+                if row.state == "PENDING" and self._is_hopeless(row.reason):
                     raise AllocationError(f"job {order.id} can never start: {row.reason}")
                 if row.state == "PENDING" and row.reason != "None":
                     order.waiting(f"Slurm job {order.id} is pending: {row.reason}")
@@ -208,6 +224,6 @@ class Slurm(Cluster):
 
     @classmethod
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
-        if left := [id for id, row in (await jobs_named(tag)).items() if row.state in _LIVE]:
+        if left := [id for id, row in (await jobs_named(tag)).items() if row.state in _LIVE | _HELD]:
             await run("scancel", "--quiet", *left)
         return len(left)

@@ -1,7 +1,8 @@
 """Slurm's commands, and one poll of its queue for all jobs of a run."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -14,7 +15,18 @@ _COMMAND_SECONDS = 120.0
 # A busy controller must not be asked often, so the poll slows down while nothing changes.
 _FASTEST_POLL, _SLOWEST_POLL = 0.25, 10.0
 # What Slurm says when it is unwell, and a later try may pass.
-_PASSING = ("unable to contact", "timed out", "temporarily", "try again", "zero bytes", "in standby")
+# Not "try again", with which a site's own refusals often end.
+_PASSING = re.compile(
+    r"unable to contact|timed out|temporarily|sleeping and retrying|zero bytes|in standby"
+    r"|(communication \w+|message (send|receive)) failure|connection (refused|reset)|unexpected message",
+    re.IGNORECASE,
+)
+# A user's defaults that would hide our jobs, spare them from scancel, or keep sbatch from answering.
+_MEDDLING = re.compile(r"(SQUEUE|SCANCEL|SINFO)_.*|SBATCH_(WAIT|ARRAY_INX)")
+# What describes the controller's own job, if it is in one. Not what says how to reach Slurm.
+_OF_THE_JOB = re.compile(
+    r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*|(SLURMD|SRUN|(CUDA|ROCR|HIP)_VISIBLE|GPU_DEVICE)_.*"
+)
 
 
 class Unwell(AllocationError):
@@ -22,23 +34,17 @@ class Unwell(AllocationError):
 
 
 def outside_any_job() -> dict[str, str]:
-    """Our environment without what describes the controller's own job, which a new one would inherit."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+    """The environment for Slurm's commands. A new job inherits it."""
     is_in_job = "SLURM_JOB_ID" in os.environ
-    of_the_job = (
-        "SLURM_",
-        "SLURMD_",
-        "SRUN_",
-        "CUDA_VISIBLE_",
-        "ROCR_VISIBLE_",
-        "HIP_VISIBLE_",
-        "GPU_DEVICE_",
-    )
-    return {
+    env = {
         name: value
         for name, value in os.environ.items()
-        if name in kept or not (name.startswith("SQUEUE_") or (is_in_job and name.startswith(of_the_job)))
+        if not (_MEDDLING.fullmatch(name) or (is_in_job and _OF_THE_JOB.fullmatch(name)))
     }
+    # Only sbatch reads this one, so scancel would look for the job's number on the wrong cluster.
+    if cluster := env.pop("SBATCH_CLUSTERS", None):
+        env.setdefault("SLURM_CLUSTERS", cluster)
+    return env
 
 
 async def run(*argv: str, stdin: bytes = b"") -> str:
@@ -60,7 +66,7 @@ async def run(*argv: str, stdin: bytes = b"") -> str:
         if done.returncode == 0:
             return done.stdout.decode(errors="replace")
         words = " ".join(done.stderr.decode(errors="replace").split())
-        raise (Unwell if any(sign in words.lower() for sign in _PASSING) else AllocationError)(words)
+        raise (Unwell if _PASSING.search(words) else AllocationError)(words)
     raise Unwell(f"{argv[0]} timed out")
 
 
@@ -114,14 +120,14 @@ class Queue:
         self._asking = trio.Lock()
         shared.spawn(self._poll)
 
-    async def has_gpus(self, partitions: str | None) -> bool:
+    async def has_gpus(self, partitions: Collection[str]) -> bool:
         """Whether any of these has any, or else the default one."""
         async with self._asking:
             if self._gpus is None:
                 rows = (line.split("|") for line in (await run("sinfo", "-ha", "-o", "%P|%G")).splitlines())
                 self._gpus = {row[0] for row in rows if "gpu" in row[-1]}
-        if names := partitions or os.environ.get("SBATCH_PARTITION"):
-            return any(name.removesuffix("*") in names.split(",") for name in self._gpus)
+        if partitions:
+            return any(name.removesuffix("*") in partitions for name in self._gpus)
         return any(name.endswith("*") for name in self._gpus)
 
     @contextmanager
@@ -139,9 +145,8 @@ class Queue:
             with trio.move_on_after(self._pause) as self._nap:
                 await trio.sleep_forever()
             self._pause = min(self._pause * 1.3, _SLOWEST_POLL)
-            if watches := dict(
-                self._watches
-            ):  # One that is submitted meanwhile may be missing from the answer.
+            # A copy, since a job that is submitted meanwhile may be missing from the answer.
+            if watches := dict(self._watches):
                 try:
                     self._tell(watches, await jobs_named(self._tag))
                 except (AllocationError, OSError):
