@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import trio
 
 from otptorch.cluster import kubernetes_pod as pods
+from otptorch.cluster import kubernetes_status as status
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
-from otptorch.cluster.kubernetes_api import Client, PodWatch, Refused, locate
+from otptorch.cluster.kubernetes_api import Client, Denied, PodWatch, locate
 from otptorch.cluster.kubernetes_pod import JOB_LABEL, RUN_LABEL, Json
 from otptorch.cluster.remote import Cluster
 from otptorch.tree.checks import check_seconds
@@ -31,9 +32,9 @@ _FORMS = {
 _PULL_SECONDS = 15  # The kubelet's second try at an image comes after 10 s.
 _QUOTA_SECONDS = 3  # A quota learns a moment late that a pod has gone.
 _EVENTS_SECONDS = 10
-_CLEANUP_SECONDS = 60
+_CLEAN_UP_SECONDS = 60
 
-_State = TypeVar("_State", bound=pods.State)
+_State = TypeVar("_State", bound=status.State)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +120,9 @@ class Kubernetes(Cluster):
         if importlib.util.find_spec("kr8s") is None:
             raise AllocationError(_INSTALL)
         client = Client(scope["context"] or None, scope["namespace"])
-        with trio.move_on_after(_CLEANUP_SECONDS):
+        with trio.move_on_after(_CLEAN_UP_SECONDS):
             return await client.remove_pods(f"{RUN_LABEL}={tag}")
-        raise AllocationError(f"the API server gave no answer in {_CLEANUP_SECONDS} s")
+        raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS} s")
 
 
 class _Place:
@@ -172,7 +173,7 @@ class _Place:
             try:
                 pod = await self.client.create("pods", manifest, order.waiting)
                 return pod or await self.client.call("GET", f"pods/{manifest['metadata']['name']}")
-            except Refused as error:
+            except Denied as error:
                 # The pods that this one replaces count against a quota until they are gone.
                 if "exceeded quota" not in str(error) or self.calm_since(began) > _QUOTA_SECONDS:
                     raise
@@ -186,7 +187,7 @@ class _Place:
 
     async def _remove(self, selector: str) -> None:
         # What this cannot remove is reaped at the end of the run.
-        with trio.move_on_after(_CLEANUP_SECONDS, shield=True), suppress(AllocationError):
+        with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(AllocationError):
             await self.client.remove_pods(selector)
         self._leaving -= 1
         self._last_left = trio.current_time()
@@ -226,7 +227,7 @@ class _Pods:
     async def place(self, patience: float) -> str:
         """Wait until each pod has a node. Returns why not, if that is not to be."""
         began = trio.current_time()
-        while self._those(pods.Unplaced):
+        while self._those(status.Unplaced):
             is_in_the_way = len(self.names) > 1 and self._place.is_turn_wanted
             if is_in_the_way and self._place.calm_since(began) > patience:
                 self._order.preempted()  # So it is asked for again, at no cost.
@@ -243,16 +244,16 @@ class _Pods:
 
     def _those(self, kind: type[_State]) -> list[tuple[Json, _State]]:
         current = (self._place.watch[name] for name in self.names)
-        return [(pod, state) for pod in current if isinstance(state := pods.state_of(pod), kind)]
+        return [(pod, state) for pod in current if isinstance(state := status.state_of(pod), kind)]
 
     async def _look(self) -> str:
         """Report on the pods. Unless one has ended, wait for something to change."""
         watch = self._place.watch
         changed = watch.changed
-        if not self._is_preempted and any(pods.is_preempted(watch[name]) for name in self.names):
+        if not self._is_preempted and any(status.is_preempted(watch[name]) for name in self.names):
             self._is_preempted = True
             self._order.preempted()
-        for pod, state in self._those(pods.Ended):
+        for pod, state in self._those(status.Ended):
             self._place.note_trouble(pod)
             return state.words
         if not self._has_started:
@@ -263,7 +264,7 @@ class _Pods:
 
     async def _report_start(self) -> None:
         now = trio.current_time()
-        failing = self._those(pods.Failing)
+        failing = self._those(status.Failing)
         self._failing_since = min(self._failing_since, now) if failing else math.inf
         for pod, state in failing:
             if state.hopeless or now > self._failing_since + _PULL_SECONDS:
@@ -271,9 +272,9 @@ class _Pods:
                 raise AllocationError(state.words)
         if failing:
             reason = failing[0][1].words
-        elif unplaced := self._those(pods.Unplaced):
+        elif unplaced := self._those(status.Unplaced):
             reason = unplaced[0][1].words
-        elif starting := self._those(pods.Starting):
+        elif starting := self._those(status.Starting):
             if now > self._next_warning:
                 self._warning = await self._place.client.last_warning(starting[0][0])
                 self._next_warning = now + _EVENTS_SECONDS

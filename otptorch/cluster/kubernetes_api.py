@@ -30,7 +30,7 @@ class Unreachable(AllocationError):
     """The server gave no verdict, so it is worth asking again."""
 
 
-class Refused(AllocationError):
+class Denied(AllocationError):
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message)
         self.reason = reason
@@ -58,8 +58,12 @@ def locate(context: str | None, namespace: str | None) -> tuple[str | None, str]
                 f"Kubernetes: cannot read the kubeconfig {name} ({type(error).__name__}). "
                 "Check it with `kubectl config view`."
             ) from None
+    known = ", ".join(map(repr, namespaces)) or "none"
+    if context is None and namespaces:  # kr8s would take the first, which may be any cluster.
+        raise SpecError(
+            f"Kubernetes: your kubeconfig has no current context. Set context= to one of {known}."
+        )
     if context is not None and context not in namespaces:
-        known = ", ".join(map(repr, namespaces)) or "none"
         raise SpecError(
             f"Kubernetes: there is no context {context!r}. Those in your kubeconfig are: {known}."
         )
@@ -83,7 +87,7 @@ class Client:
             try:
                 self._api = await kr8s.asyncio.api(context=self._context, namespace=self._namespace)
             except (ValueError, LookupError) as error:
-                raise Refused(f"{error}. Check that `kubectl get pods` works here.", "Config") from None
+                raise Denied(f"{error}. Check that `kubectl get pods` works here.", "Config") from None
         return self._api
 
     @asynccontextmanager
@@ -126,7 +130,7 @@ class Client:
         """None if it is there already: names are unique, so only the answer to an earlier try was lost."""
         try:
             return await self.call("POST", url, waiting, json=manifest, params={"fieldValidation": "Strict"})
-        except Refused as error:
+        except Denied as error:
             if error.reason != "AlreadyExists":
                 raise
             return None
@@ -190,7 +194,7 @@ def _verdict(error: "kr8s.ServerError") -> AllocationError:
     return (
         Unreachable(message)
         if code >= 500 or code == 429 or reason == "Conflict"
-        else Refused(message, reason)
+        else Denied(message, reason)
     )
 
 

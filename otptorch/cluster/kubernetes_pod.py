@@ -1,4 +1,4 @@
-"""A host's pod as plain data: its manifest, and what its status means."""
+"""A host's pod as plain data: its manifest, and its Secret's."""
 
 import base64
 import copy
@@ -19,13 +19,6 @@ AGENT = "agent"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
-# These two mean that the node is gone, which is a failure. If it is not, the agent reports its SIGTERM.
-_NOT_PREEMPTIONS = ("DeletionByTaintManager", "DeletionByPodGC")
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
-_DOUBTFUL = (
-    *("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable"),
-    *("CreateContainerConfigError", "CreateContainerError", "RunContainerError"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,87 +177,3 @@ def secret(pod: Json, credentials: bytes) -> Json:
         "immutable": True,
         "data": {CREDENTIALS_PATH.rpartition("/")[2]: base64.b64encode(credentials).decode()},
     }
-
-
-@dataclass(frozen=True)
-class Unplaced:
-    words: str
-
-
-@dataclass(frozen=True)
-class Starting:
-    words: str
-
-
-@dataclass(frozen=True)
-class Failing:
-    """A container cannot be made. The kubelet tries again, which may help unless it is `hopeless`."""
-
-    words: str
-    hopeless: bool
-
-
-@dataclass(frozen=True)
-class Running:
-    pass
-
-
-@dataclass(frozen=True)
-class Ended:
-    words: str
-
-
-State = Unplaced | Starting | Failing | Running | Ended
-
-
-def is_preempted(pod: Json) -> bool:
-    """An evicted pod can end as Succeeded, so its phase does not tell."""
-    disruption = _disruption(pod)
-    return bool(disruption) and disruption.get("reason") not in _NOT_PREEMPTIONS
-
-
-def state_of(pod: Json) -> State:
-    status, node = pod.get("status", {}), pod["spec"].get("nodeName")
-    where = f"pod {pod['metadata']['name']}" + (f" on {node}" if node else "")
-    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
-    agent: Json = next((each["state"] for each in containers if each["name"] == AGENT), {})
-    if agent.get("terminated", {}).get("reason") == "StartError":
-        return Failing(f"{where}: {_words(agent['terminated'])}. Check python=", hopeless=True)
-    # A node that has lost only the API server trains on, so while the agent runs, its lease decides.
-    leaving = pod["metadata"].get("deletionTimestamp") and "running" not in agent
-    if pod.get("gone") or leaving or "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
-        return Ended(f"{where} {_ending(pod, containers)}")
-    if "running" in agent:
-        return Running()
-    if not node:
-        return Unplaced(_words(_condition(pod, "PodScheduled")))
-    waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]
-    for wait in waits:
-        if wait.get("reason") in (*_HOPELESS, *_DOUBTFUL):
-            return Failing(f"{where}: {_words(wait)}", wait["reason"] in _HOPELESS)
-    return Starting(_words(waits[0]) if waits else "")
-
-
-def _ending(pod: Json, containers: list[Json]) -> str:
-    if cause := _words(_disruption(pod)) or _words(pod.get("status", {})):
-        return f"ended: {cause}"
-    if pod.get("gone") or pod["metadata"].get("deletionTimestamp"):
-        return "was deleted"
-    for container in containers:
-        end = container["state"].get("terminated")
-        if end and (end["exitCode"] or container["name"] == AGENT):
-            return f"ended: {container['name']} exited with {end['exitCode']}: {_words(end)}"
-    return "ended"
-
-
-def _disruption(pod: Json) -> Json:
-    condition = _condition(pod, "DisruptionTarget")
-    return condition if condition.get("status") == "True" else {}
-
-
-def _condition(pod: Json, kind: str) -> Json:
-    return next((each for each in pod.get("status", {}).get("conditions", []) if each["type"] == kind), {})
-
-
-def _words(status: Mapping[str, Any]) -> str:
-    return ": ".join(status[key].strip() for key in ("reason", "message") if status.get(key))

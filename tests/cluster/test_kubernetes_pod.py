@@ -10,7 +10,7 @@ import pytest
 from otptorch import SpecError
 from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes, Order
-from otptorch.cluster.kubernetes_pod import (
+from otptorch.cluster.kubernetes_status import (
     Ended,
     Failing,
     Running,
@@ -86,6 +86,12 @@ def test_the_context_and_its_namespace_are_fixed_when_the_spec_is_made(kubeconfi
     assert replace(east, hosts=2).scope() == {"context": "east", "namespace": "east-team"}
 
 
+def test_no_cluster_is_picked_for_a_user_who_has_chosen_none(kubeconfig):
+    kubeconfig.write_text(json.dumps({"contexts": [{"name": "production", "context": {}}]}))
+    with pytest.raises(SpecError, match="Set context= to one of 'production'"):
+        Kubernetes(image="a")
+
+
 def test_a_broken_kubeconfig_is_named_but_not_quoted(kubeconfig):
     kubeconfig.write_text("users: [{token: sesame")
     with pytest.raises(SpecError, match=str(kubeconfig)) as error:
@@ -149,7 +155,8 @@ def test_every_term_of_a_templates_affinity_avoids_the_excluded_nodes():
     ],
 )
 def test_the_controllers_pod_owns_only_those_beside_it(monkeypatch, kubeconfig, settings, owners):
-    kubeconfig.write_text(json.dumps({"contexts": [{"name": "far", "context": {}}]}))
+    if "context" in settings:
+        kubeconfig.write_text(json.dumps({"contexts": [{"name": "far", "context": {}}]}))
     for key, value in {"NAME": "boss", "UID": "1234", "NAMESPACE": "team"}.items():
         monkeypatch.setenv(f"OTPTORCH_POD_{key}", value)
     assert [each["name"] for each in pod_of(**settings)["metadata"].get("ownerReferences", [])] == owners
