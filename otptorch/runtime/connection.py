@@ -100,6 +100,12 @@ class Connection(Generic[In, Out]):
     def send(self, message: Out | Ping) -> None:
         self.outbox.put(msgspec.msgpack.encode(message))
 
+    def _message(self, payload: bytes) -> In:
+        try:
+            return self._decode(payload)
+        except (RecursionError, UnicodeDecodeError) as error:  # msgspec lets these two through.
+            raise FrameError(str(error)) from None
+
     async def serve(self, handle: Callable[[In], None]) -> str:
         """Pass on what arrives until the connection ends, and say why it did."""
         try:
@@ -133,7 +139,7 @@ class Connection(Generic[In, Out]):
                 while data := await self._stream.receive():
                     self._heard()
                     for payload in unframer.feed(data):
-                        handle(self._decode(payload))
+                        handle(self._message(payload))
             except (FrameError, msgspec.DecodeError) as error:
                 why = f"sent something that is not otptorch's protocol ({error})"
             nursery.cancel_scope.cancel()

@@ -1,5 +1,7 @@
 """What the controller and an agent say to each other. It is msgpack: an agent never unpickles."""
 
+from typing import Annotated
+
 import msgspec
 
 from otptorch.journal.causes import Cause
@@ -16,7 +18,7 @@ class Ping(Message):
 
 
 class Welcome(Message):
-    lease: float | None
+    lease: Annotated[float, msgspec.Meta(gt=0)] | None
 
 
 class Warm(Message):
