@@ -1,6 +1,6 @@
 """Every kind of line in events.jsonl. docs/journal.md describes them, and a test keeps the two in step."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
@@ -11,6 +11,9 @@ FORMAT_VERSION = 1
 Level = Literal["info", "warning", "error"]
 Reason = Literal["normal", "shutdown", "crash", "gave_up"]
 Status = Literal["finished", "stopped", "gave_up"]
+# For what the fold and the views reckon with. Beyond these a sum may overflow, so the line counts as damaged.
+Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event"):
@@ -94,7 +97,7 @@ class AllocationReleased(Event, tag="allocation_released"):
 class AllocationsReaped(Event, tag="allocations_reaped"):
     scheduler: str
     tag: str
-    count: int
+    count: Count
     error: str = ""
 
 
@@ -108,7 +111,7 @@ class SpareTaken(Event, tag="spare_taken"):
 
 class CodeShipped(Event, tag="code_shipped"):
     folders: list[str]
-    bytes: int
+    bytes: Count
 
 
 class GpuChecked(Event, tag="gpu_checked"):
@@ -130,7 +133,7 @@ class QuorumWaiting(Event, tag="quorum_waiting"):
 
 class StepCommitted(Event, tag="step_committed", gc=False):
     progress: ClassVar[bool] = True
-    step: int
+    step: Count
     round: int
     loss: float | None = None
     batches: int | None = None
@@ -138,7 +141,7 @@ class StepCommitted(Event, tag="step_committed", gc=False):
 
 
 class StepSkipped(Event, tag="step_skipped"):
-    step: int
+    step: Count
     reason: str
 
 
@@ -149,8 +152,8 @@ class DataEnded(Event, tag="data_ended"):
 
 class HealFinished(Event, tag="heal_finished"):
     donor: int
-    step: int
-    bytes: int
+    step: Count
+    bytes: Count
     seconds: float
     phases: dict[str, float]
     transport: str | None = None
@@ -176,13 +179,13 @@ class Incident(Event, tag="incident"):
     culprit: Party
     victims: list[Party]
     cause: Cause
-    steps_discarded: int
+    steps_discarded: Count
     stacks: dict[str, str] = {}
 
 
 class RankSlow(Event, tag="rank_slow"):
     share: float
-    seconds: float
+    seconds: Seconds
 
 
 class Logged(Event, tag="logged"):
@@ -196,43 +199,48 @@ class Logged(Event, tag="logged"):
 
 
 class DrainStarted(Event, tag="drain_started"):
-    seconds: float
+    seconds: float | None  # JSON has no infinity, so a drain with no limit is read back as None.
 
 
 class CheckpointSaved(Event, tag="checkpoint_saved"):
-    step: int
+    step: Count
     folder: str
     seconds: float
 
 
 class CheckpointFailed(Event, tag="checkpoint_failed"):
-    step: int
+    step: Count
     cause: Cause
 
 
 class CheckpointRestored(Event, tag="checkpoint_restored"):
-    step: int
-    steps_discarded: int
+    step: Count
+    steps_discarded: Count
     phases: dict[str, float] | None = None
 
 
 class JobFinished(Event, tag="job_finished"):
     status: Status
-    step: int
+    step: Count
 
 
 class EventsDropped(Event, tag="events_dropped"):
-    count: int
+    count: Count
 
 
 class OutputDropped(Event, tag="output_dropped"):
-    lines: int
+    lines: Count
     where: str
 
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind for kind in Event.__subclasses__()
 }
+
+
+def job_path(event: Event) -> str:
+    """The path of the job that a training event belongs to."""
+    return event.path if event.replica is None else event.path.rpartition("/replica-")[0]
 
 
 def level_of(event: Event) -> Level:

@@ -1,25 +1,24 @@
-"""Writing a run folder: its lock, events.jsonl, and each process's output."""
+"""Writing a run folder: events.jsonl, and each process's output."""
 
-import fcntl
 import math
 import os
 import threading
 import time
-import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 import structlog
 
+from otptorch.journal import lock
 from otptorch.journal.events import Event, EventsDropped, OutputDropped
 from otptorch.journal.journal import Journal, Output
 from otptorch.journal.output import OutputFiles
-from otptorch.journal.reader import EVENTS_FILE, LOCK_FILE, segments
+from otptorch.journal.reader import EVENTS_FILE, segments
 from otptorch.journal.spool import Spool
 from otptorch.journal.thinning import Thinner
 
@@ -27,7 +26,6 @@ SEGMENT_BYTES = 256 << 20
 _BACKLOG_BYTES = 16 << 20
 _FLUSH_SECONDS = 10.0
 _REPORT_SECONDS = 5.0
-_LOCK_TRIES = 5
 # How many events wait for room on a full disk.
 _HELD_EVENTS = 1024
 
@@ -188,42 +186,19 @@ class _Writer:
                 self._journal.emit(OutputDropped(count, "disk", path=path))
 
 
-def _take(lock: IO[str]) -> None:
-    """A view holds the lock for an instant, to learn whether the run is live."""
-    for _ in range(_LOCK_TRIES - 1):
-        with suppress(BlockingIOError):
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
-    return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-@contextmanager
-def _locked(lock: IO[str], folder: Path) -> Iterator[None]:
-    try:
-        _take(lock)
-    except BlockingIOError:
-        raise RunFolderError(
-            f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "
-            "or choose another run folder."
-        ) from None
-    except OSError as error:  # Some cluster file systems are mounted without locks.
-        warnings.warn(f"Cannot lock {folder} ({error.strerror}). Run only one job in it.", stacklevel=1)
-    try:
-        yield
-    finally:
-        # Closing is not enough: a fork of this process, such as a DataLoader's worker, would keep the lock.
-        with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_UN)
-
-
 @contextmanager
 def record(journal: Journal, folder: Path, *, segment_bytes: int = SEGMENT_BYTES) -> Iterator[None]:
     """Hold the folder's lock and append all that `journal` carries to what is already there."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(stack.enter_context((folder / LOCK_FILE).open("a")), folder))
+            stack.enter_context(lock.hold(folder))
             writer = _Writer(folder, journal, segment_bytes)
+        except BlockingIOError:
+            raise RunFolderError(
+                f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "
+                "or choose another run folder."
+            ) from None
         except OSError as error:
             raise RunFolderError(
                 f"Cannot write to {error.filename or folder} ({error.strerror}). Choose another run folder."

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from otptorch.journal import events
 from otptorch.journal.causes import Hung
+from otptorch.journal.curve import Curve
 from otptorch.journal.stories import Story
 
 # `discarded` is the time from a replica's last sync until its failure was found, which includes any hang.
@@ -15,7 +16,6 @@ Activity = Literal[
     "starting", "training", "stalled", "discarded", "restarting", "queued", "joining", "healing", "stopped"
 ]
 
-_CURVE_POINTS = 2000
 _PACES_KEPT = 15
 # A round is a stall once it takes this many times the usual. With no failure in it, it must be far longer.
 _STALL_FACTOR, _QUIET_STALL_FACTOR, _QUIET_STALL_SECONDS = 1.25, 3.0, 5.0
@@ -57,30 +57,6 @@ class Lane:
             if seconds := now - self.since - self.charged:
                 self.story.lose(self.activity, seconds)
             self.charged = now - self.since
-
-
-class Curve:
-    """The loss, in a bounded number of points. Whenever there are too many, neighbours are averaged."""
-
-    def __init__(self) -> None:
-        # Sums of the time, the step and the loss, and how many were summed.
-        self._sums: list[list[float]] = []
-        self._width = 1
-
-    def add(self, at: float, step: int, loss: float) -> None:
-        sums = self._sums
-        if sums and sums[-1][3] < self._width:
-            last = sums[-1]
-            last[:] = last[0] + at, last[1] + step, last[2] + loss, last[3] + 1
-            return
-        if len(sums) == _CURVE_POINTS:
-            pairs = zip(sums[::2], sums[1::2], strict=True)
-            sums[:] = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
-            self._width *= 2
-        sums.append([at, step, loss, 1])
-
-    def points(self) -> list[tuple[float, float, float]]:
-        return [(at / count, step / count, loss / count) for at, step, loss, count in self._sums]
 
 
 class JobState:

@@ -45,7 +45,7 @@ def find_output(folder: Path, run_id: str) -> dict[tuple[str, int], Path]:
     found = {}
     # The journal's run_id is only compared, so that a journal from elsewhere cannot lead out of its folder.
     for top in (each for each in (folder / "output").glob("*") if each.name == run_id):
-        for file in top.rglob("*.log"):
+        for file in filter(Path.is_file, top.rglob("*.log")):
             if match := re.fullmatch(r"(.+)\.(\d+)\.log", str(file.relative_to(top)), re.DOTALL):
                 found[match[1], int(match[2])] = file
     return found

@@ -10,12 +10,15 @@ from typing import TypedDict, TypeVar, Unpack, get_args, overload
 
 from otptorch.journal.causes import Party
 from otptorch.journal.events import Event, Incident, Level
-from otptorch.journal.reader import Reader, is_held
+from otptorch.journal.lock import is_held
+from otptorch.journal.reader import Reader
 
 E = TypeVar("E", bound=Event)
 
 POLL_SECONDS = 0.2
 _LEVELS = get_args(Level)
+# Beyond these years, Python cannot show a time in every zone.
+_FIRST_YEAR, _LAST_YEAR = 1971, 9998
 
 
 def parse_time(timestamp: str) -> datetime | None:
@@ -23,6 +26,8 @@ def parse_time(timestamp: str) -> datetime | None:
     try:
         moment = datetime.fromisoformat(timestamp)
     except ValueError:
+        return None
+    if not _FIRST_YEAR <= moment.year <= _LAST_YEAR:
         return None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 

@@ -1,12 +1,11 @@
 """Reading a run folder's events back, while the run goes on or after it."""
 
 import codecs
-import fcntl
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
@@ -18,7 +17,6 @@ from otptorch.journal.causes import Cause, Other
 from otptorch.journal.events import EVENT_TYPES, FORMAT_VERSION, Event
 
 EVENTS_FILE = "events.jsonl"
-LOCK_FILE = "lock"
 _LINE_LIMIT = 64 << 20
 
 
@@ -40,16 +38,6 @@ def segments(folder: Path) -> dict[int, Path]:
     """The full files, by number, oldest first."""
     matches = ((re.fullmatch(r"events\.(\d+)\.jsonl", path.name), path) for path in folder.glob("events.*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
-
-
-def is_held(folder: Path) -> bool:
-    """Whether a live controller has this folder. Of a copy, none has."""
-    with suppress(OSError), (folder / LOCK_FILE).open("rb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 class Reader:

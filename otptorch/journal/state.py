@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 
 from otptorch.journal import events
 from otptorch.journal.jobs import JobState
+from otptorch.journal.lock import is_held
 from otptorch.journal.nodes import Nodes
 from otptorch.journal.query import parse_time
-from otptorch.journal.reader import JournalError, Reader, is_held
+from otptorch.journal.reader import JournalError, Reader
 from otptorch.journal.stories import Stories, Story, replica_of
 
 # A host keeps failing if it has this many failures, and this many times the other hosts' mean.
 _SUSPECT_FAILURES, _SUSPECT_FACTOR = 3, 3.0
-# Beyond these years, Python cannot show a time in every zone.
-_FIRST_YEAR, _LAST_YEAR = 1971, 9998
 
 
 @dataclass
@@ -29,7 +28,10 @@ class Slowness:
 
 
 class RunState:
-    """One run of a controller, from `apply` of each of its events."""
+    """One run of a controller, from `apply` of each of its events.
+
+    Only the attributes that docs/inspection.md lists are public, here and in its jobs and incidents.
+    """
 
     def __init__(self, run_id: str = "") -> None:
         self.run_id = run_id
@@ -63,6 +65,11 @@ class RunState:
     def seconds(self) -> float:
         return self.end - self.started
 
+    @property
+    def incidents(self) -> list[Story]:
+        """The latest 1,000, oldest first."""
+        return list(self.stories.recent)
+
     def failing_hosts(self) -> list[tuple[str, int]]:
         """Those with many more than their share of failures, worst first."""
         failures = self.stories.hosts
@@ -73,10 +80,12 @@ class RunState:
             if others and count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * (total - count) / others)
         ]
 
+    def incidents_of(self, job: JobState) -> list[Story]:
+        return [story for story in self.stories.recent if f"{story.path}/".startswith(f"{job.path}/")]
+
     def job_of(self, event: events.Event) -> JobState:
-        """The job that a training event belongs to."""
         if not (job := self._job_by_path.get(event.path)):
-            path = event.path if event.replica is None else event.path.rpartition("/replica-")[0]
+            path = events.job_path(event)
             job = self._job_by_path[event.path] = self.jobs.get(path) or JobState(path)
             self.jobs[path] = job
         return job
@@ -98,7 +107,7 @@ class RunState:
     def _tick(self, event: events.Event) -> None:
         moment = parse_time(event.timestamp)
         # A clock that is set back must not make a duration negative.
-        if moment and _FIRST_YEAR <= moment.year <= _LAST_YEAR and (now := moment.timestamp()) > self.now:
+        if moment and (now := moment.timestamp()) > self.now:
             self.now, self.started = now, self.started or now
 
     def _needs_quorum(self, job: JobState) -> bool:

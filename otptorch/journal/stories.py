@@ -1,8 +1,9 @@
 """Each failure, followed from its culprit through the supervisors' decisions to its recovery."""
 
 import re
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from otptorch.journal import events
 from otptorch.journal.causes import Cause, Exited, Party, Preempted
@@ -11,11 +12,13 @@ from otptorch.journal.causes import Cause, Exited, Party, Preempted
 STORIES_KEPT = 1000
 _KINDS_KEPT = 200
 _VICTIMS_KEPT = 64
-_UNDECIDED_KEPT = 1024
+# Of failures that still wait for an incident, a decision or a start. For a temporary child, none may come.
+_PENDING_KEPT = 1024
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
 # Injected faults that end no process.
 _HARMLESS = ("abort", "slow")
 
+K = TypeVar("K")
 Decision = events.RestartDecided | events.SupervisorGaveUp
 
 
@@ -86,6 +89,13 @@ class Repeats:
     is_mixed: bool = False
 
 
+def _keep(pending: dict[K, Story], key: K, story: Story) -> None:
+    pending.pop(key, None)
+    pending[key] = story
+    if len(pending) > _PENDING_KEPT:
+        del pending[next(iter(pending))]
+
+
 class Stories:
     def __init__(self) -> None:
         self.count = 0
@@ -94,7 +104,7 @@ class Stories:
         # Failures by host, without those that were injected or announced.
         self.hosts: Counter[str] = Counter()
         # By path and attempt. An incident may come before its child's exit, or after its restart.
-        self._by_attempt: OrderedDict[tuple[str, int | None], Story] = OrderedDict()
+        self._by_attempt: dict[tuple[str, int | None], Story] = {}
         self._faults: dict[str, events.FaultInjected] = {}
         # By supervisor and then child: exits that it has not answered.
         self._undecided: dict[str, dict[str, Story]] = {}
@@ -119,10 +129,7 @@ class Stories:
             return None
         story = story or self._open(event, event.cause, now)
         parent, _, name = event.path.rpartition("/")
-        undecided = self._undecided.setdefault(parent, {})
-        undecided[name] = story
-        if len(undecided) > _UNDECIDED_KEPT:
-            del undecided[next(iter(undecided))]
+        _keep(self._undecided.setdefault(parent, {}), name, story)
         return story
 
     def restarting(self, event: events.RestartDecided, now: float) -> None:
@@ -138,7 +145,7 @@ class Stories:
     def gave_up(self, event: events.SupervisorGaveUp, now: float) -> Story:
         story = self._passed_up(event.path, event.cause) or self._open(event, event.cause, now)
         story.decisions.append(event)
-        self._remember(event, story)
+        _keep(self._by_attempt, (event.path, event.attempt), story)
         return story
 
     def started(self, event: events.ChildStarted, now: float) -> None:
@@ -161,18 +168,13 @@ class Stories:
         if fault and fault.attempt == event.attempt and not isinstance(cause, Preempted):
             story.injected = fault.kind
         self.recent.append(story)
-        self._remember(event, story)
+        _keep(self._by_attempt, (event.path, event.attempt), story)
         self._group(story)
         if replica is None:  # A replica is back only once it trains, which its job sees.
             if earlier := self._down.get(event.path):
                 earlier.overtaken_by = story.number
-            self._down[event.path] = story
+            _keep(self._down, event.path, story)
         return story
-
-    def _remember(self, event: events.Event, story: Story) -> None:
-        self._by_attempt[event.path, event.attempt] = story
-        if len(self._by_attempt) > _UNDECIDED_KEPT:
-            self._by_attempt.popitem(last=False)
 
     def _group(self, story: Story) -> None:
         cause = str(story.cause) if isinstance(story.cause, Exited) else _NUMBER.sub("#", str(story.cause))

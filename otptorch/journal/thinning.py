@@ -42,7 +42,7 @@ class Thinner:
         """None to leave the event out. Otherwise, how many like it have been left out since the last."""
         match event:
             case events.StepCommitted() if len(self._hosts) > SMALL_RUN_HOSTS:
-                job = event.path.rpartition("/replica-")[0]
+                job = events.job_path(event)
                 return self._count(job, is_kept=self._keeps(job, event, now))
             case events.Logged():
                 is_kept = self._records[event.level == "error"].take(now)

@@ -12,8 +12,6 @@ from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit, GaveUp, SpecError, StartFailed
 from otptorch.tree.node import Context, Handle, Node, Shared
 
-__all__ = ["Tree", "check_root", "open_root", "run_out", "unwrapped"]
-
 
 class Tree:
     """A live tree. `tree["root/child"]` gives a child's handle."""

@@ -35,7 +35,10 @@ _CODES = {name: number for number, name in enumerate(COLOURS)}
 _INK, _FAULT = "#1f3b57", "#d6453d"
 _OTHERS = ("#ee8f2e", "#2f9e6e", "#8458c9", "#8d99a6")
 _COLUMNS, _ROWS = 1000, 64
+_MOST_LOSS = 1e100  # Matplotlib overflows on a range near that of a float.
 _MARKS, _LABELS = 300, 40
+_METADATA = ("Creator", "Date", "Format", "Type")
+_LEGEND = {"fontsize": 9, "handlelength": 1, "columnspacing": 1.2, "borderaxespad": 0}
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A name with dollar signs is not a formula.
@@ -52,7 +55,7 @@ _STYLE = {
 
 def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) -> str:
     """`others` are named jobs whose loss is drawn beside this one's."""
-    stories = [each for each in run.stories.recent if f"{each.path}/".startswith(f"{job.path}/")][-_MARKS:]
+    stories = run.incidents_of(job)[-_MARKS:]
     has_loss = bool(job.curve()) or any(other.curve() for _, other in others)
     heights = [2.3] * has_loss + [0.9, min(0.35 + 0.3 * len(job.lanes), 3.6)]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -67,9 +70,6 @@ def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) 
         _faults(headcount, [axis.at(story.at) for story in stories], stories, labelled=not loss)
         figure.savefig(svg := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
     return svg.getvalue()[svg.getvalue().index("<svg") :]
-
-
-_METADATA = ("Creator", "Date", "Format", "Type")
 
 
 class _TimeAxis:
@@ -100,7 +100,12 @@ def _loss(axes: Axes, job: JobState, others: Sequence[tuple[str, JobState]], sto
             marker = "." if len(points) < 50 else ""
             top = 3 if each is job else 2
             (drawn[one_line(name)],) = axes.plot(
-                steps, losses, color=colour, lw=1.4, marker=marker, zorder=top
+                steps,
+                np.clip(losses, -_MOST_LOSS, _MOST_LOSS),
+                color=colour,
+                lw=1.4,
+                marker=marker,
+                zorder=top,
             )
     if others:
         axes.legend(list(drawn.values()), list(drawn), loc="best")
@@ -167,6 +172,3 @@ def _lanes(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
     if used:
         patches = [Patch(color=COLOURS[name], label=name) for name in used]
         axes.legend(handles=patches, ncols=len(used), loc="lower right", bbox_to_anchor=(1, 0.98), **_LEGEND)
-
-
-_LEGEND = {"fontsize": 9, "handlelength": 1, "columnspacing": 1.2, "borderaxespad": 0}

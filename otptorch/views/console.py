@@ -1,5 +1,6 @@
 """The live console: progress, a line for each failure and recovery, and a closing summary."""
 
+import math
 import shlex
 import sys
 
@@ -7,7 +8,7 @@ from otptorch.journal import events
 from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
 from otptorch.views.lines import LEVEL_TONES, Line, Tone, render, wants_colour
-from otptorch.views.summary import slow_one
+from otptorch.views.summary import loss_change, slow_one
 from otptorch.views.terminal import Terminal
 from otptorch.views.words import count, size
 
@@ -74,6 +75,8 @@ def describe(event: events.Event) -> str | None:
             return f"{who} starts cold: {event.reason}"
         case events.StopOverdue():
             return f"{who} has not stopped after {event.seconds:g} s; it needs a longer `shutdown`"
+        case events.DrainStarted(seconds=None | math.inf):
+            return f"{who} is draining, with no limit"
         case events.DrainStarted():
             return f"{who} is draining, for at most {event.seconds:g} s"
         case events.CheckpointSaved():
@@ -147,14 +150,13 @@ class Console:
 
     def _progress(self, event: events.StepCommitted) -> None:
         job = self._state.job_of(event)
-        key = event.path.rpartition("/replica-")[0]
-        step, participants = self._shown.get(key, (-1, []))
+        step, participants = self._shown.get(job.path, (-1, []))
         is_due = self._state.seconds >= self._next_progress or participants != job.participants
         if job.commits >= len(job.participants) and job.step != step and is_due:
-            self._shown[key] = job.step, job.participants
+            self._shown[job.path] = job.step, job.participants
             self._next_progress = self._state.seconds + _PROGRESS_SECONDS
             loss = "" if job.loss is None else f"  loss {job.loss:.3f}"
-            name = f"{key}  " if len(self._state.jobs) > 1 else ""
+            name = f"{job.path}  " if len(self._state.jobs) > 1 else ""
             self._say(f"{name}step {job.step:>5}{loss}  participants {_replicas(job.participants)}")
 
     def _summary(self, event: events.RunFinished) -> str:
@@ -163,11 +165,7 @@ class Console:
         parts = [count(counts[events.Incident], "failure"), count(counts[events.RestartDecided], "restart")]
         jobs = [job for job in state.jobs.values() if job.quorum_id]  # A plain script tells no steps.
         for job in jobs:
-            known = job.first_loss is not None and job.loss is not None
-            parts.insert(
-                0,
-                f"step {job.step}" + (f", loss {job.first_loss:.3f} -> {job.loss:.3f}" if known else ""),
-            )
+            parts.insert(0, f"step {job.step}" + (f", loss {loss}" if (loss := loss_change(job)) else ""))
         if jobs:
             parts += [
                 count(counts[events.HealFinished], "heal"),

@@ -8,7 +8,7 @@ from otptorch.journal import JournalError
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.journal.stories import Story
-from otptorch.views import frames, summary
+from otptorch.views import summary, tracebacks
 from otptorch.views.charts import chart
 from otptorch.views.lines import Line, render
 from otptorch.views.story import brief, facts
@@ -98,7 +98,7 @@ def _body(run: RunState, others: Sequence[tuple[str, RunState]]) -> Iterator[str
         yield _Markup(chart(run, job, rivals))
     if len(run.jobs) > _JOBS:
         yield _paragraph(Line(f"Only the first {_JOBS} of {len(run.jobs)} jobs are drawn.", "faint"))
-    stories = list(run.stories.recent)[-_STORIES:]
+    stories = run.incidents[-_STORIES:]
     if kinds := summary.kinds(run):
         yield _tag("h2", "What broke")
         rows = []
@@ -129,16 +129,11 @@ def _counterpart(other: RunState, job: JobState) -> JobState | None:
 
 
 def _tiles(run: RunState, job: JobState) -> Iterator[str]:
-    goodput, stories = (
-        job.goodput(run.end),
-        [s for s in run.stories.recent if s.path.startswith(f"{job.path}/")],
-    )
+    goodput, stories = job.goodput(run.end), run.incidents_of(job)
     times = sorted(story.recovered_at - story.at for story in stories if story.recovered_at is not None)
     tiles = {
         "steps": str(job.step) if job.quorum_id else "",
-        "loss": ""
-        if job.loss is None or job.first_loss is None
-        else f"{job.first_loss:.3f} → {job.loss:.3f}",
+        "loss": summary.loss_change(job, "→"),
         "goodput" if job.quorum_id else "up": "" if goodput is None else f"{goodput:.1%}",
         "replicas": str(len(job.lanes)),
         "median time to come back": duration(times[len(times) // 2]) if times else "",
@@ -152,7 +147,7 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], style: str) -> _
 
 
 def _story(run: RunState, story: Story, anchor: str = "", **attributes: str) -> _Markup:
-    evidence = frames.shorten(frames.evidence(story.cause), _EVIDENCE_LINES)
+    evidence = tracebacks.shorten(tracebacks.evidence(story.cause), _EVIDENCE_LINES)
     rows = (_tag("tr", _tag("th", label), _tag("td", text)) for label, text in facts(run, story))
     # A link to something inside a closed <details> opens it.
     inside = _tag("div", _tag("pre", evidence) if evidence else "", _tag("table", rows), id=anchor or "end")

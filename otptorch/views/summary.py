@@ -5,7 +5,7 @@ from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.journal.stories import Repeats, Story
 from otptorch.views.lines import Line, Tone
-from otptorch.views.words import clock, count, duration, ranges, some
+from otptorch.views.words import clock, count, cut, duration, ranges, some
 
 _NAMED = 5
 
@@ -24,12 +24,17 @@ def headline(run: RunState) -> Line:
     return Line(f"{name} {verb} after {took}, on {end}.", "error" if run.status == "gave_up" else "heading")
 
 
+def loss_change(job: JobState, arrow: str = "->") -> str:
+    first, last = job.first_loss, job.loss
+    return "" if first is None or last is None else f"{first:.3f} {arrow} {last:.3f}"
+
+
 def progress(run: RunState) -> list[Line]:
     lines = []
     for job in run.jobs.values():
         parts = [f"step {job.step}"] if job.quorum_id else []
-        if job.loss is not None and job.first_loss is not None:
-            parts.append(f"loss {job.first_loss:.3f} -> {job.loss:.3f}")
+        if loss := loss_change(job):
+            parts.append(f"loss {loss}")
         if job.status is None and job.quorum_id:
             members = f" ({ranges(job.participants)})" if job.participants else ""
             parts.append(f"{len(job.participants)} of {len(job.lanes)} replicas in the quorum{members}")
@@ -41,7 +46,7 @@ def progress(run: RunState) -> list[Line]:
             parts.append(f"last checkpoint at step {job.saved_step}")
         if (goodput := job.goodput(run.end)) is not None:
             parts.append(f"{'goodput' if job.quorum_id else 'up'} {goodput:.1%}")
-        text = ", ".join(parts) if job.trained_from else "no training yet"
+        text = ", ".join(parts) if job.trained_from and parts else "no training yet"
         lines.append(Line(f"{job.path}: {text}." if len(run.jobs) > 1 else f"{text[0].upper()}{text[1:]}."))
     return lines
 
@@ -138,7 +143,7 @@ def kind_row(repeats: Repeats) -> tuple[list[str], Tone]:
         str(repeats.count),
         duration(repeats.cost) if repeats.cost else "",
         str(repeats.steps_discarded or ""),
-        what if len(what) <= 60 else f"{what[:57]}...",
+        cut(what, 60),
         some(places, 3),
         f"#{repeats.last.number}",
     ]

@@ -9,9 +9,8 @@ from typing import TextIO
 from otptorch.journal.spool import Spool
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;]*[mKA]")
-_CONTROL = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-)  # And those that reorder text.
+# Control characters, and those that reorder text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
 

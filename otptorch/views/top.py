@@ -27,7 +27,7 @@ def frame(run: RunState, width: int, height: int) -> list[Line]:
     head = [summary.headline(run), *summary.progress(run)]
     head += [line for job in run.jobs.values() if (line := _sparkline(job, width))]
     head += [summary.toll(run), *summary.suspects(run)[:3], Line()]
-    recent = list(run.stories.recent)[-min(_INCIDENTS, max(height // 6, 1)) :]
+    recent = run.incidents[-min(_INCIDENTS, max(height // 6, 1)) :]
     foot = [
         Line(brief(each), "error" if summary.is_unresolved(each) else "plain") for each in reversed(recent)
     ]

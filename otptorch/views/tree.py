@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from otptorch.journal.nodes import NodeState
 from otptorch.journal.state import RunState
 from otptorch.views.lines import Line, Tone, table
-from otptorch.views.words import duration, some
+from otptorch.views.words import cut, duration, some
 
 _HEADS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
 _WORDS = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}
@@ -87,6 +87,6 @@ class _Drawing:
             str(node.pid or ""),
             str(node.attempt or ""),
             budget,
-            note if len(note) <= 80 else f"{note[:77]}...",
+            cut(note, 80),
         ]
         return cells, _TONES.get(state, "plain")

@@ -7,7 +7,7 @@ from pathlib import Path
 from otptorch.journal import JournalError
 from otptorch.journal.state import RunState
 from otptorch.journal.stories import Repeats, Story
-from otptorch.views import frames, summary
+from otptorch.views import summary, tracebacks
 from otptorch.views.lines import Line, block, table
 from otptorch.views.story import brief, facts, title
 from otptorch.views.words import count, duration, some
@@ -88,8 +88,8 @@ def _latest(run: RunState, repeats: Repeats, told: Story | None) -> Iterator[Lin
 
 def _tell(run: RunState, story: Story, *, limit: int | None) -> Iterator[Line]:
     yield Line(title(story), "error")
-    evidence = frames.evidence(story.cause)
-    yield from block(evidence if limit is None else frames.shorten(evidence, limit), 4)
+    evidence = tracebacks.evidence(story.cause)
+    yield from block(evidence if limit is None else tracebacks.shorten(evidence, limit), 4)
     for label, text in facts(run, story):
         yield Line(f"    {label:<10}{text}")
 
@@ -121,7 +121,7 @@ def in_full(run: RunState, story: Story, last_output: Sequence[str]) -> Iterator
 
 
 def stacks(by_path: Mapping[str, str], *, limit: int | None) -> Iterator[Line]:
-    for paths, stack in frames.alike(by_path):
+    for paths, stack in tracebacks.alike(by_path):
         yield Line(f"{count(len(paths), 'process', 'es')}: {some(paths, 8)}")
         text = stack or "It gave no stack."
-        yield from block(text if limit is None else frames.shorten(text, limit), 4)
+        yield from block(text if limit is None else tracebacks.shorten(text, limit), 4)

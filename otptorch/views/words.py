@@ -36,6 +36,10 @@ def some(names: Sequence[str], limit: int = 4) -> str:
     return ", ".join(names[:limit]) + more
 
 
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
 def ranges(numbers: Iterable[int], limit: int = 8) -> str:
     """As in 0-3, 5, 6."""
     parts = []

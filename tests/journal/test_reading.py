@@ -36,8 +36,11 @@ def test_crlf_byte_order_marks_and_blank_lines_are_harmless(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [b"\0\0\0\n", b"\xff\xfe\n", b"[1]\n", b"{}\n", line(2, pid="text"), line(2, event="child_exited")],
-    ids=["zeros", "not UTF-8", "no object", "no version", "wrong type", "missing field"],
+    [
+        *(b"\0\0\0\n", b"\xff\xfe\n", b"[1]\n", b"{}\n", line(2, pid="text"), line(2, event="child_exited")),
+        line(2, event="events_dropped", count=10**400),
+    ],
+    ids=["zeros", "not UTF-8", "no object", "no version", "wrong type", "missing field", "huge number"],
 )
 def test_a_damaged_line_is_a_warning(tmp_path, damage):
     with pytest.warns(UserWarning, match="Skipped line 2 of"):

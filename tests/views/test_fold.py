@@ -1,16 +1,21 @@
 """What a journal adds up to."""
 
+import gc
+import json
+import math
+
 import pytest
 import trio
 
 import otptorch as otp
-from otptorch.journal import events, read_runs
+from otptorch.journal import events, read_events, read_runs
 from otptorch.journal.causes import Exited, Hung, Preempted, Raised
-from otptorch.journal.jobs import Curve
+from otptorch.journal.curve import Curve
 from otptorch.journal.output import output_file
 from otptorch.journal.reader import Reader
-from otptorch.journal.state import History
-from otptorch.journal.stories import STORIES_KEPT
+from otptorch.journal.state import History, RunState
+from otptorch.journal.stories import STORIES_KEPT, Story
+from otptorch.views.console import describe
 from tests.views.journals import MadeUp
 
 
@@ -166,7 +171,7 @@ def test_the_curve_is_bounded_and_keeps_its_shape():
 
 
 def test_a_restart_leaves_the_budget_when_its_window_has_passed(tmp_path):
-    MadeUp(tmp_path).failure(1)
+    (job := MadeUp(tmp_path)).failure(1)
     run = job.finish()
     node = run.nodes["job/replica-1"]
     assert [node.restarts_used(run.started + seconds) for seconds in (59, 61)] == [1, 0]
@@ -245,3 +250,31 @@ def test_a_permanent_child_that_keeps_returning_is_named(tmp_path, view):
     with pytest.raises(otp.GaveUp):
         otp.run(otp.Supervisor("root", [otp.Worker("w", trio.sleep, 0)]), run_dir=tmp_path, console=False)
     assert "root/w ended, though it is permanent" in view("why", tmp_path)
+
+
+def test_a_script_whose_first_rank_has_only_just_started_can_be_shown(tmp_path, view):
+    start = {"v": 1, "timestamp": "2026-03-01T00:00:00Z", "event": "child_started", "replica": 0, "rank": 0}
+    (tmp_path / "events.jsonl").write_text(json.dumps(start | {"path": "job/replica-0/trainers/0"}))
+    assert "No training yet." in view("why", tmp_path)
+
+
+def test_a_drain_with_no_limit_is_read_back(tmp_path):
+    MadeUp(tmp_path).emit(drain := events.DrainStarted(math.inf, path="job"))
+    (read,) = read_events(tmp_path, events.DrainStarted)
+    assert describe(drain) == describe(read) == "job is draining, with no limit"
+
+
+def test_children_that_fail_and_never_come_back_are_not_all_remembered():
+    run = RunState()
+    for number in range(3 * STORIES_KEPT):
+        run.apply(events.ChildExited("crash", Exited(1), path=f"root/task-{number}", attempt=1))
+    stories = [each for each in gc.get_objects() if isinstance(each, Story) and each.path[:9] == "root/task"]
+    assert run.stories.count == 3 * STORIES_KEPT and len(stories) < 1.1 * STORIES_KEPT
+
+
+def test_a_loss_that_overflows_is_still_drawn(tmp_path, view, recwarn):
+    job = MadeUp(tmp_path, replicas=1)
+    for step, loss in enumerate([1.0, 1.7e308, -1.7e308], 1):
+        job.emit(events.StepCommitted(step, step, loss), 0)
+    view("report", tmp_path)
+    assert not [each for each in recwarn if each.category is RuntimeWarning]

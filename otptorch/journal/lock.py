@@ -1,0 +1,49 @@
+"""A run folder's lock. It keeps a second controller out, and tells a view that the run is live."""
+
+import fcntl
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+_FILE = "lock"
+_TRIES = 5
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a live controller has this folder. Of a copy, none has."""
+    with suppress(OSError), (folder / _FILE).open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@contextmanager
+def hold(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if another controller has the folder."""
+    with (folder / _FILE).open("a") as lock:
+        try:
+            _take(lock)
+        except BlockingIOError:
+            raise
+        except OSError as error:  # Some cluster file systems are mounted without locks.
+            warnings.warn(f"Cannot lock {folder} ({error.strerror}). Run only one job in it.", stacklevel=1)
+        try:
+            yield
+        finally:
+            # Closing is not enough: a fork of this process, such as a DataLoader's worker, would keep it.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def _take(lock: IO[str]) -> None:
+    """It tries again, because `is_held` has the lock for an instant."""
+    for _ in range(_TRIES - 1):
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
