@@ -103,6 +103,8 @@ cdef class Library:
         cdef ncclConfig_t config = non_blocking
         if not self.can_connect:
             raise errors.Unavailable(f"{self.path} has no non-blocking mode. Use NCCL 2.14 or later.")
+        if os.environ.get("NCCL_COMM_BLOCKING") == "1":  # It overrules the config.
+            raise errors.Unavailable("With NCCL_COMM_BLOCKING=1, no wait for a peer could be ended. Unset it.")
         if len(unique_id) != sizeof(id):
             raise ValueError(f"A unique id has {sizeof(id)} bytes. Pass what unique_id() returned.")
         memcpy(&id, <const char *>unique_id, sizeof(id))
@@ -223,7 +225,10 @@ cdef class Communicator:
         return rank
 
     def abort(self):
-        """End all work in flight, whose buffers then hold anything, and free the communicator."""
+        """End all work in flight, whose buffers then hold anything, and free the communicator.
+
+        The library opens the calling thread's device, so a new thread calls `Context.make_current` first.
+        """
         self.is_aborted = True
         with _holding(self.inside, self.timeout):
             self.release()
@@ -242,10 +247,7 @@ cdef class Communicator:
 
     def wait(self):
         """Until it is ready for an operation. After TimedOut, all that is left to do is `abort`."""
-        self._until(self.poll)
-
-    def _until(self, condition):
-        if not polling.until(condition, self.timeout):
+        if not polling.until(self.poll, self.timeout):
             raise errors.TimedOut(
                 f"Rank {self.rank} of {self.size} waited {self.timeout:g} s for the others. "
                 "Check that they are alive and can reach this host (NCCL_SOCKET_IFNAME)."
@@ -287,7 +289,13 @@ cdef class Communicator:
                 with nogil:
                     code = api.ncclGroupEnd()
             self.library.check(code, "ncclGroupEnd")
-        self.wait()
+        try:
+            self.wait()
+        except BaseException:
+            # The library's thread may yet launch the calls, on buffers that have been reused by then. Before
+            # 2.27 it also uses this thread's group state, which torch needs. Only an abort joins it.
+            self.abort()
+            raise
         return 0
 
     cdef size_t share(self, whole, part) except? 0:
@@ -314,7 +322,10 @@ cdef class Communicator:
         self.submit(_Call(RECEIVE, buffer, buffer, buffer.nbytes, self.peer(peer), stream))
 
     def shrink(self, without):
-        """A communicator of the other ranks, which must all call this. This one is aborted."""
+        """A communicator of the other ranks, which must all call this. This one is aborted.
+
+        The library refuses once this one has met an error. Abort then, and connect a new one.
+        """
         cdef ncclConfig_t config = non_blocking
         cdef array gone = array("i", sorted({self.peer(rank) for rank in without}))
         cdef int count = len(gone)
@@ -327,6 +338,7 @@ cdef class Communicator:
         cdef Communicator new = Communicator(self.library, rank, self.size - count, self.timeout)
         with _holding(self.turn, self.timeout):
             try:
+                self.wait()
                 with _holding(self.inside, self.timeout):
                     handle = self.live()
                     with nogil:
@@ -334,15 +346,10 @@ cdef class Communicator:
                             handle, gone.data.as_ints, count, &self.shrunk, &config, NCCL_SHRINK_ABORT
                         )
                 self.library.check(code, "ncclCommShrink")
-                self._until(lambda: self._hand_over(new))
-                new.wait()
+                self.wait()  # Progress and failure show only here. The new one says "ready" even if it failed.
+                with _holding(self.inside, self.timeout):
+                    self.live()
+                    new.handle, self.shrunk = self.shrunk, NULL
             finally:
                 self.abort()
         return new
-
-    def _hand_over(self, Communicator new not None):
-        with _holding(self.inside, self.timeout):
-            self.live()
-            if self.shrunk != NULL:
-                new.handle, self.shrunk = self.shrunk, NULL
-        return new.handle != NULL

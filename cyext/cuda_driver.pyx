@@ -202,21 +202,40 @@ cdef class Context:
         self.finish(previous, code, "cuMemGetInfo")
         return free, total
 
-    def export_dmabuf(self, uintptr_t address, size_t size):
-        """A descriptor for whole pages of device memory, which a NIC can register. The caller closes it."""
+    cdef tuple allocation_at(self, CUdeviceptr address):
+        cdef CUdeviceptr start = 0
+        cdef size_t size = 0
+        with nogil:
+            previous = self.enter()
+            code = self.api.cuMemGetAddressRange_v2(&start, &size, address)
+        self.finish(previous, code, "cuMemGetAddressRange")
+        return start, size
+
+    def export_dmabuf(self, CUdeviceptr address, size_t size):
+        """A descriptor that a NIC can register, and the offset of `address` in it. The caller closes it."""
         cdef int fd = -1
+        cdef size_t page = os.sysconf("SC_PAGE_SIZE")
+        cdef CUdeviceptr start = address - address % page
+        cdef size_t length = (address - start + size + page - 1) // page * page
         if self.api.cuMemGetHandleForAddressRange == NULL:
             raise errors.Unavailable(f"{self.device.driver.path} cannot export a dmabuf. Use a newer driver.")
-        page = os.sysconf("SC_PAGE_SIZE")
-        if not size or address % page or size % page:
-            raise ValueError(f"A dmabuf is made of whole pages. Round the address and the size to {page}.")
+        if not size:
+            raise ValueError("An empty range cannot be exported. It needs no transfer.")
+        # hip only: start, length = self.allocation_at(address)  # It exports no less, whatever it is asked.
         with nogil:
             previous = self.enter()
             code = self.api.cuMemGetHandleForAddressRange(
-                &fd, address, size, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0
+                &fd, start, length, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0
             )
         self.finish(previous, code, "cuMemGetHandleForAddressRange")
-        return fd
+        try:
+            # No call says where a larger one begins, and a NIC would move the wrong bytes without an error.
+            if os.lseek(fd, 0, os.SEEK_END) != length or address + size > start + length:
+                raise errors.Unavailable("This memory has no dmabuf of its own. Use peermem, or copy it.")
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd, address - start
 
 
 @cython.final
@@ -247,10 +266,9 @@ cdef class Memory:
         with nogil:
             previous = context.enter()
             code = context.api.cuIpcOpenMemHandle_v2(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-            if code == CUDA_SUCCESS:
-                self.address = address
-                code = context.api.cuMemGetAddressRange_v2(&address, &self.nbytes, self.address)
         context.finish(previous, code, "cuIpcOpenMemHandle")
+        self.address = address
+        self.nbytes = context.allocation_at(address)[1]
 
     def __dealloc__(self):
         if self.address and self.context.is_ours():

@@ -26,6 +26,7 @@ CORRECTIONS = {
     "cuda_collectives_abi": "hip_collectives_abi",
     "cuda_driver_abi": "hip_driver_abi",
     "cuMemAlloc": "hipMalloc",
+    "cuMemGetAddressRange": "hipMemGetAddressRange",
     "cuMemGetInfo": "hipMemGetInfo",
     "cuMemcpyDtoDAsync": "hipMemcpyDtoDAsync",
     "cuMemcpyDtoH": "hipMemcpyDtoH",

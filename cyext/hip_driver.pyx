@@ -196,21 +196,40 @@ cdef class Context:
         self.finish(previous, code, "hipMemGetInfo")
         return free, total
 
-    def export_dmabuf(self, uintptr_t address, size_t size):
-        """A descriptor for whole pages of device memory, which a NIC can register. The caller closes it."""
+    cdef tuple allocation_at(self, hipDeviceptr_t address):
+        cdef hipDeviceptr_t start = 0
+        cdef size_t size = 0
+        with nogil:
+            previous = self.enter()
+            code = self.api.hipMemGetAddressRange(&start, &size, address)
+        self.finish(previous, code, "hipMemGetAddressRange")
+        return start, size
+
+    def export_dmabuf(self, hipDeviceptr_t address, size_t size):
+        """A descriptor that a NIC can register, and the offset of `address` in it. The caller closes it."""
         cdef int fd = -1
+        cdef size_t page = os.sysconf("SC_PAGE_SIZE")
+        cdef hipDeviceptr_t start = address - address % page
+        cdef size_t length = (address - start + size + page - 1) // page * page
         if self.api.hipMemGetHandleForAddressRange == NULL:
             raise errors.Unavailable(f"{self.device.driver.path} cannot export a dmabuf. Use a newer driver.")
-        page = os.sysconf("SC_PAGE_SIZE")
-        if not size or address % page or size % page:
-            raise ValueError(f"A dmabuf is made of whole pages. Round the address and the size to {page}.")
+        if not size:
+            raise ValueError("An empty range cannot be exported. It needs no transfer.")
+        start, length = self.allocation_at(address)  # It exports no less, whatever it is asked.
         with nogil:
             previous = self.enter()
             code = self.api.hipMemGetHandleForAddressRange(
-                &fd, address, size, hipMemRangeHandleTypeDmaBufFd, 0
+                &fd, start, length, hipMemRangeHandleTypeDmaBufFd, 0
             )
         self.finish(previous, code, "hipMemGetHandleForAddressRange")
-        return fd
+        try:
+            # No call says where a larger one begins, and a NIC would move the wrong bytes without an error.
+            if os.lseek(fd, 0, os.SEEK_END) != length or address + size > start + length:
+                raise errors.Unavailable("This memory has no dmabuf of its own. Use peermem, or copy it.")
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd, address - start
 
 
 @cython.final
@@ -241,10 +260,9 @@ cdef class Memory:
         with nogil:
             previous = context.enter()
             code = context.api.hipIpcOpenMemHandle(&address, handle, hipIpcMemLazyEnablePeerAccess)
-            if code == hipSuccess:
-                self.address = address
-                code = context.api.hipMemGetAddressRange(&address, &self.nbytes, self.address)
         context.finish(previous, code, "hipIpcOpenMemHandle")
+        self.address = address
+        self.nbytes = context.allocation_at(address)[1]
 
     def __dealloc__(self):
         if self.address and self.context.is_ours():

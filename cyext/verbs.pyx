@@ -306,6 +306,7 @@ cdef class QueuePair:
                 uint8_t traffic_class=0):
         """`number`, `lid` and `gid` are the peer's. With a `lid` of 0, packets are routed by GID."""
         cdef ibv_qp_attr attr
+        cdef ibv_port_attr port
         if len(gid) != 16 or mtu not in (256, 512, 1024, 2048, 4096):
             raise ValueError("A GID has 16 bytes, and an MTU is a power of two from 256 to 4096.")
         memset(&attr, 0, sizeof(attr))
@@ -313,7 +314,10 @@ cdef class QueuePair:
         attr.dest_qp_num, attr.rq_psn, attr.sq_psn = number, receive_psn, send_psn
         attr.max_rd_atomic = attr.max_dest_rd_atomic = reads_at_once
         attr.min_rnr_timer, attr.timeout, attr.retry_cnt = 12, ACK_TIMEOUT, RETRIES
-        attr.ah_attr.port_num, attr.ah_attr.dlid, attr.ah_attr.is_global = self.port, lid, lid == 0
+        attr.ah_attr.port_num, attr.ah_attr.dlid = self.port, lid
+        self.device.query_port(self.port, &port)
+        # InfiniBand's virtual functions, as in a cloud, share a LID and refuse a route without a GID.
+        attr.ah_attr.is_global = lid == 0 or (port.flags & IBV_QPF_GRH_REQUIRED) != 0
         attr.ah_attr.grh.sgid_index, attr.ah_attr.grh.hop_limit = gid_index, 255
         attr.ah_attr.grh.traffic_class = traffic_class
         memcpy(attr.ah_attr.grh.dgid.raw, <const char *>gid, 16)

@@ -16,7 +16,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     enum ibv_wc_status:
         IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR
     enum:
-        IBV_TRANSPORT_IB, IBV_LINK_LAYER_ETHERNET, IBV_SEND_SIGNALED
+        IBV_TRANSPORT_IB, IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED, IBV_SEND_SIGNALED
         IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2
         IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ
         IBV_QP_STATE, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_ACCESS_FLAGS
@@ -40,6 +40,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         uint32_t max_msg_sz
         uint16_t lid
         uint8_t link_layer
+        uint8_t flags
     union ibv_gid:
         uint8_t raw[16]
     struct ibv_gid_entry:

@@ -1,6 +1,5 @@
 """A tensor or any contiguous buffer, as bytes that a NIC or a socket can move. It never imports torch."""
 
-import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -124,10 +123,8 @@ class GpuMemory(Memory):
                 remote_write=remote_write,
             )
 
-        offset = pointer % mmap.PAGESIZE
-        pages = -(-(offset + self.size) // mmap.PAGESIZE)
         try:
-            fd = _context(self.gpu).export_dmabuf(pointer - offset, pages * mmap.PAGESIZE)
+            fd, offset = _context(self.gpu).export_dmabuf(pointer, self.size)
             try:
                 return attempt(fd, offset)
             finally:

@@ -16,7 +16,9 @@
 typedef struct { char text[128]; } Id;
 typedef struct { char text[64]; } Ipc;
 typedef struct { size_t size; unsigned magic, version; int blocking; } Config;
-typedef struct { Id id; char *farewell; int rank, size, aborted, turn, sent[16], received[16]; } Comm;
+typedef struct Comm {
+    Id id; char *farewell; int rank, size, aborted, turn, sent[16], received[16], is_child; struct Comm *child;
+} Comm;
 enum Kind { REDUCE, SCATTER, BROADCAST, GATHER, SEND, RECEIVE };
 typedef struct Op {
     enum Kind kind; const char *source; char *target; size_t count; int type, argument; Comm *comm;
@@ -27,6 +29,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Op *first, **last = &first;
 static long issued;
 static _Atomic int contexts, allocations, ids;
+static size_t *newest;
 static __thread void *current;
 static __thread int depth;
 static const size_t WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
@@ -129,21 +132,28 @@ int ncclCommShrink(Comm *comm, int *gone, int count, Comm **shrunk, Config *conf
     int rank = comm->rank;
     for (int i = 0; i < count; i++) rank -= gone[i] < comm->rank;
     strcat(id.text, "s");
-    *shrunk = join(id, rank, comm->size - count);
+    *shrunk = comm->child = join(id, rank, comm->size - count);
+    comm->child->is_child = 1;
     return 7;
 }
-int ncclCommGetAsyncError(Comm *comm, int *state) {
-    *state = fault("remote error") ? 6 : 0;
+static int is_forming(Comm *comm) {
     for (int rank = 0; rank < comm->size; rank++)
-        if (!exists(path("%s.%d.joined", comm->id.text, rank))) *state = 7;
+        if (!exists(path("%s.%d.joined", comm->id.text, rank))) return 1;
+    return 0;
+}
+/* As in NCCL, only the parent says how a shrink is going. */
+int ncclCommGetAsyncError(Comm *comm, int *state) {
     if (comm->aborted) abort();
+    if (comm->child) *state = fault("failed shrink") ? 6 : is_forming(comm->child) ? 7 : 0;
+    else if ((!comm->is_child && is_forming(comm)) || (comm->turn && fault("slow launch"))) *state = 7;
+    else *state = fault("remote error") ? 6 : 0;
     return 0;
 }
 int ncclCommAbort(Comm *comm) {
     pthread_mutex_lock(&lock);
     if (comm->aborted++) abort();
     pthread_mutex_unlock(&lock);
-    put(comm->farewell, "", 0);
+    put(comm->farewell, "on its device", current ? 13 : 0);
     return 0;
 }
 int ncclGroupStart(void) { if (depth++) abort(); return 0; }
@@ -198,11 +208,16 @@ int cuMemAlloc_v2(size_t **address, size_t size) {
     IN_CONTEXT;
     if (size > 1 << 30) return 2;
     size_t *block = calloc(1, size + 16);
-    *block = size, *address = block + 2, allocations++;
+    *block = size, *address = newest = block + 2, allocations++;
     return 0;
 }
-int cuMemFree_v2(size_t *address) { free(address - 2); allocations--; return 0; }
+int cuMemFree_v2(size_t *address) {
+    if (address == newest) newest = NULL;
+    free(address - 2), allocations--;
+    return 0;
+}
 int cuMemGetAddressRange_v2(size_t **base, size_t *size, size_t *address) {
+    if (newest && (size_t)((char *)address - (char *)newest) < newest[-2]) address = newest;
     *base = address, *size = address[-2];
     return 0;
 }
@@ -237,6 +252,6 @@ int cuIpcOpenMemHandle_v2(void **address, Ipc handle, unsigned flags) {
 }
 int cuIpcCloseMemHandle(void *address) { return 0; }
 int cuMemGetHandleForAddressRange(int *fd, void *address, size_t size, int type, unsigned long long flags) {
-    *fd = open("/dev/null", O_RDONLY);
-    return 0;
+    *fd = open(path("dmabuf"), O_RDWR | O_CREAT, 0600);
+    return ftruncate(*fd, size << fault("shared block"));
 }

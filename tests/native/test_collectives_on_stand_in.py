@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from otptorch.native import gpu
-from otptorch.native.gpu.errors import Aborted, CollectiveError, PeerLost, TimedOut
+from otptorch.native.gpu.errors import Aborted, CollectiveError, PeerLost, TimedOut, Unavailable
 
 
 def connect(size, *, present=None, timeout=60):
@@ -94,6 +94,31 @@ def test_survivors_shrink_and_are_renumbered(either_stand_in):
         each.all_reduce(tensor)
     finish()
     assert tensors[0].item() == 2
+
+
+def test_a_shrink_that_fails_or_lacks_a_survivor_gives_no_communicator(either_stand_in):
+    first, _, _ = connect(3, timeout=0.05)
+    with pytest.raises(TimedOut):
+        first.shrink([1])
+    first, _ = connect(2)
+    either_stand_in.turn_on("failed shrink")
+    with pytest.raises(PeerLost):
+        first.shrink([1])
+    assert first.is_aborted
+
+
+def test_an_operation_that_has_raised_cannot_be_launched_later(either_stand_in):
+    [only] = connect(1, timeout=0.05)
+    either_stand_in.turn_on("slow launch")
+    with pytest.raises(TimedOut):
+        only.all_reduce(torch.zeros(1))
+    assert either_stand_in.count("aborted") == 1
+
+
+def test_the_variable_that_would_make_it_block_is_refused(either_stand_in, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    with pytest.raises(Unavailable, match="NCCL_COMM_BLOCKING"):
+        connect(1)
 
 
 def test_a_dropped_communicator_is_aborted_but_not_by_a_fork(stand_in):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from otptorch.native import gpu
-from otptorch.native.gpu.errors import FatalGpuError, GpuError, GpuOutOfMemory, TimedOut
+from otptorch.native.gpu.errors import FatalGpuError, GpuError, GpuOutOfMemory, TimedOut, Unavailable
 from tests.native.support import STAND_IN_GPU
 
 
@@ -47,11 +47,22 @@ def test_an_ipc_handle_opens_the_same_bytes_and_does_not_free_them(context):
     assert memory.read(4) == b"ours"
 
 
-def test_a_dmabuf_is_a_descriptor_for_whole_pages(context):
+def test_a_dmabuf_is_whole_pages_on_cuda_and_the_whole_allocation_on_hip(context):
     page = os.sysconf("SC_PAGE_SIZE")
-    os.close(context.export_dmabuf(page, page))
-    with pytest.raises(ValueError, match="whole pages"):
-        context.export_dmabuf(page + 1, page)
+    memory = context.allocate(8 * page)
+    address = (memory.data_ptr() // page + 4) * page - 1
+    fd, offset = context.export_dmabuf(address, 2)
+    with os.fdopen(fd, "rb") as file:
+        found = offset, file.seek(0, os.SEEK_END)
+    wanted = {"cuda": (page - 1, 2 * page), "hip": (address - memory.data_ptr(), 8 * page)}
+    assert found == wanted[gpu.platform()]
+
+
+def test_a_dmabuf_that_begins_at_an_unknown_place_is_refused(context, either_stand_in):
+    memory = context.allocate(8)
+    either_stand_in.turn_on("shared block")
+    with pytest.raises(Unavailable, match="no dmabuf of its own"):
+        context.export_dmabuf(memory.data_ptr(), 8)
 
 
 def test_misuse_raises(context):
@@ -62,6 +73,7 @@ def test_misuse_raises(context):
         (OverflowError, lambda: memory.read(-1)),
         (ValueError, lambda: context.stream().copy(memory, context.allocate(5))),
         (TypeError, lambda: context.stream().copy(memory, None)),
+        (ValueError, lambda: context.export_dmabuf(memory.data_ptr(), 0)),
         (ValueError, lambda: context.open_ipc(b"short")),
         (GpuError, lambda: context.open_ipc(bytes(64))),
         (IndexError, lambda: context.device.driver.device(1)),

@@ -103,6 +103,12 @@ def test_a_collective_past_its_deadline_is_aborted(replicas, stand_in):
     assert wait_for(lambda: stand_in.count("aborted")) == 1 and group.errored()
 
 
+def test_an_abort_runs_on_the_ranks_own_device(replicas, stand_in):
+    [group] = replicas.form([0])
+    group.shutdown()
+    assert [each.read_text() for each in stand_in.folder.glob("*.aborted")] == ["on its device"]
+
+
 def test_the_other_collectives(replicas):
     works, outputs, options = [], [], dist.BroadcastOptions()
     options.rootRank = 1

@@ -57,13 +57,13 @@ def test_another_process_reads_our_memory(context):
 def test_memory_is_exported_as_a_dmabuf(context):
     memory = context.allocate(2 << 20)
     try:
-        fd = context.export_dmabuf(memory.data_ptr(), memory.nbytes)
+        fd, offset = context.export_dmabuf(memory.data_ptr(), memory.nbytes)
     except GpuError as error:
         if error.code != 801:  # "Not supported", on both platforms.
             raise
         pytest.skip(f"this GPU or its kernel module has no dmabuf: {error}")
     with os.fdopen(fd, "rb") as file:
-        assert file.seek(0, os.SEEK_END) == memory.nbytes
+        assert (offset, file.seek(0, os.SEEK_END)) == (0, memory.nbytes)
 
 
 @pytest.mark.skipif(gpu.platform() == "hip", reason="on ROCm, a device-side assertion aborts the process")

@@ -20,7 +20,7 @@ from otptorch.training.settings import RankSettings
 
 if TYPE_CHECKING:
     from otptorch.native.gpu.cuda_collectives import Communicator
-    from otptorch.native.gpu.cuda_driver import Event
+    from otptorch.native.gpu.cuda_driver import Context, Event
 
 _Upstream: Any = torchft.process_group.ProcessGroup
 _OPS: dict[Any, str] = {
@@ -56,8 +56,9 @@ def _op(options: Any) -> Any:
 class _Connection:
     """One configuration's communicator, and the first thing that went wrong with it."""
 
-    def __init__(self, communicator: "Communicator") -> None:
+    def __init__(self, communicator: "Communicator", context: "Context") -> None:
         self.communicator = communicator
+        self._context = context
         self.error: Exception | None = None
         self.unsettled: list[_Work] = []
         self._aborter = threading.Thread(target=self._abort, name="otptorch-abort", daemon=True)
@@ -65,6 +66,9 @@ class _Connection:
         self.is_closed = False
 
     def _abort(self) -> None:
+        with suppress(GpuError):
+            # A new thread's device is the first, and NCCL would leave a context of this rank's there.
+            self._context.make_current()
         with suppress(GpuError):
             self.communicator.abort()
 
@@ -158,7 +162,7 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         unique_id = unless_dissolved(partial(self._share_id, store_addr, rank, epoch), epoch)
         self._context.make_current()
         communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
-        self._connection = connection = _Connection(communicator)
+        self._connection = connection = _Connection(communicator, self._context)
         epoch.on_dissolve(connection.close)
         with connection.watched():
             communicator.wait()
