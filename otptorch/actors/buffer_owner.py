@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from otptorch.actors import buffer_wire as wire
-from otptorch.actors.channel import STRANGERS_AT_ONCE, tune
 from otptorch.actors.place import here, identity
 from otptorch.actors.route import given_contacts
+from otptorch.actors.sockets import STRANGERS_AT_ONCE, cut, tune
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
@@ -92,8 +92,7 @@ class _Owner:
             self._strangers[sock] = None
             if len(self._strangers) > STRANGERS_AT_ONCE:
                 del self._strangers[oldest := next(iter(self._strangers))]
-                with suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)
+                cut(oldest)
 
     def _admit(self, stream: Stream) -> bool:
         try:
@@ -167,8 +166,7 @@ class _Owner:
 
             def is_idle() -> bool:
                 for sock in entry.movers:
-                    with suppress(OSError):
-                        sock.shutdown(socket.SHUT_RDWR)
+                    cut(sock)
                 return not entry.movers
 
             if not self._changed.wait_for(is_idle, wire.HANDSHAKE_SECONDS):

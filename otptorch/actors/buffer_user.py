@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import trio
 
 from otptorch.actors import buffer_wire as wire
-from otptorch.actors.channel import DIAL_SECONDS, Unreachable, connect, is_loopback, tune
 from otptorch.actors.route import HOLD_SECONDS, OpenDoor, ask, given_contacts
+from otptorch.actors.sockets import DIAL_SECONDS, Unreachable, connect, cut, is_loopback, tune
 from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
@@ -65,8 +65,7 @@ class Visit:
         try:
             return await trio.to_thread.run_sync(locked, abandon_on_cancel=True)
         except BaseException:
-            with suppress(OSError):
-                self.stream.socket.shutdown(socket.SHUT_RDWR)
+            cut(self.stream.socket)
             with self._working:  # Brief: whatever it waited for has just failed.
                 raise
 
@@ -77,9 +76,8 @@ class Visit:
     def introduce(self) -> None:
         door, nic, gpu = self.route
         try:
-            is_owner = self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner") and self.stream.hear(
-                bool
-            )
+            if is_owner := self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner"):
+                self.stream.hear(bool)  # Its word that we have been admitted.
         except ConnectionError:
             raise _TurnedAway("it hung up") from None
         if not is_owner:

@@ -6,7 +6,6 @@ Each side first sends a random challenge, then its answer to the other's. No fra
 import array
 import errno
 import hmac
-import ipaddress
 import os
 import secrets
 import select
@@ -22,12 +21,7 @@ import trio
 
 from otptorch.actors import segments
 from otptorch.actors.parcel import Parcel, Payload
-from otptorch.runtime import store
-
-# One try. A dial into silence then asks the directory again, which may know of a replacement.
-DIAL_SECONDS = 3.0
-# Connections that have proved nothing yet. Past this the oldest goes; a real caller just dials again.
-STRANGERS_AT_ONCE = 128
+from otptorch.actors.sockets import DIAL_SECONDS, Address, Unreachable, connect, cut, tune
 
 _HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
 _PROOF_BYTES = 32
@@ -35,13 +29,6 @@ _READ_BYTES = 64 << 10
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
 # As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
 _CLOEXEC, _TRUNCATED, _NO_SIGNAL = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_NOSIGNAL))
-_NO_WAY = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
-# A quarter of an hour, as for data that is not acknowledged. The tree notices a lost host long before.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 84}
-
-
-class Unreachable(ConnectionError):
-    """Nothing was sent, and another try may succeed."""
 
 
 class Kind(IntEnum):
@@ -60,42 +47,6 @@ class Frame(NamedTuple):
     kind: int
     id: int
     payload: Payload
-
-
-class Address(NamedTuple):
-    """`name` is new for each process that listens, and is its abstract Unix address if it has one."""
-
-    name: str
-    host: str = ""
-    port: int = 0
-
-    def __str__(self) -> str:
-        return f"{store.bracketed(self.host)}:{self.port}" if self.port else "its Unix socket"
-
-
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback
-
-
-def new_name() -> str:
-    return f"otptorch-{secrets.token_hex(12)}"
-
-
-def listen(name: str, host: str = "") -> tuple[socket.socket, Address]:
-    """On a free port of `host`, or without one on a Unix socket."""
-    if host:
-        listener = store.listen(host)
-    else:
-        listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-    listener.setblocking(False)
-    return listener, Address(name, host, listener.getsockname()[1] if host else 0)
-
-
-def tune(sock: socket.socket) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in _KEEPALIVE.items():
-        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Channel:
@@ -247,11 +198,10 @@ class Channel:
 
     def _shut(self) -> None:
         self.backlog.clear()
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        cut(self.socket)
 
     def close(self) -> None:
-        self._shut()  # A fork of this process may hold the socket too, and closing would not end it.
+        self._shut()
         self.socket.close()
         while self._fds:
             os.close(self._fds.pop())
@@ -260,19 +210,6 @@ class Channel:
 def _user_of(peer: socket.socket) -> int:
     _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return int(user)
-
-
-async def connect(target: str | tuple[str, int]) -> socket.socket:
-    """To an abstract Unix address, or to a host and port."""
-    family = socket.AF_UNIX if isinstance(target, str) else socket.AF_INET
-    with trio.socket.socket(socket.AF_INET6 if ":" in target[0] else family) as connecting:
-        try:
-            await connecting.connect(target)
-        except OSError as error:
-            if error.errno in _NO_WAY or isinstance(error, BlockingIOError | TimeoutError):
-                raise Unreachable(os.strerror(error.errno or 0)) from error
-            raise
-        return socket.socket(fileno=os.dup(connecting.fileno()))
 
 
 async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> Channel:

@@ -9,9 +9,10 @@ from contextlib import closing, suppress
 import trio
 
 from otptorch.actors import buffer_user, segments
-from otptorch.actors.channel import STRANGERS_AT_ONCE, Address, Channel, is_loopback, listen, new_name
+from otptorch.actors.channel import Channel
 from otptorch.actors.listing import Listing
 from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Find, OpenDoor, Question, Watch, Whereabouts
+from otptorch.actors.sockets import STRANGERS_AT_ONCE, Address, cut, is_loopback, listen, new_name
 from otptorch.actors.watch import LINGER_SECONDS
 from otptorch.runtime.host import Host
 from otptorch.runtime.placement import Machine
@@ -88,8 +89,7 @@ class Directory:
                     except OSError:  # Out of descriptors. The caller stays in the backlog meanwhile.
                         await trio.sleep(HOLD_SECONDS)
         finally:
-            with suppress(OSError):  # A fork of the controller may hold it too.
-                listener.shutdown(socket.SHUT_RDWR)
+            cut(listener)
             listener.close()
             segments.release_spares()
 

@@ -15,9 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from otptorch.actors.channel import STRANGERS_AT_ONCE, Address, Channel, Frame, Kind, is_loopback, listen
+from otptorch.actors.channel import Channel, Frame, Kind
 from otptorch.actors.parcel import EMPTY, Parcel, Payload, pack
 from otptorch.actors.route import Route
+from otptorch.actors.sockets import STRANGERS_AT_ONCE, Address, cut, is_loopback, listen
 
 _FAREWELL_SECONDS = 2.0
 
@@ -99,8 +100,7 @@ class Inbox:
         while self._listeners:
             _, listener = self._listeners.popitem()
             self._sockets.unregister(listener)
-            with suppress(OSError):  # A fork of this process may hold it too.
-                listener.shutdown(socket.SHUT_RDWR)
+            cut(listener)
             listener.close()
 
     @property

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import trio
 
 from otptorch.actors import segments
-from otptorch.actors.channel import Address, Channel, Kind, Unreachable, dial
+from otptorch.actors.channel import Channel, Kind, dial
 from otptorch.actors.errors import ActorDied
 from otptorch.actors.parcel import EMPTY, Parcel, Payload, unpack
 from otptorch.actors.place import here
 from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Route, TreeClosed, Whereabouts, ask
+from otptorch.actors.sockets import Address, Unreachable
 from otptorch.actors.watch import while_it_lives
 
 _PROBE_SECONDS = 0.25

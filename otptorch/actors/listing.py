@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import trio
 
-from otptorch.actors.channel import Address, is_loopback
 from otptorch.actors.route import TREE_CLOSED, Whereabouts
+from otptorch.actors.sockets import Address, is_loopback
 from otptorch.runtime.member import Member
 from otptorch.tree.node import Node
 

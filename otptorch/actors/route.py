@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 import trio
 
-from otptorch.actors.channel import DIAL_SECONDS, Address, Channel, Unreachable, dial
+from otptorch.actors.channel import Channel, dial
 from otptorch.actors.parcel import Keyed
 from otptorch.actors.place import identity
+from otptorch.actors.sockets import DIAL_SECONDS, Address, Unreachable
 
 # How long a question is held for news. The caller then asks again, and so notices a supervisor's decision.
 HOLD_SECONDS = 0.1
