@@ -12,6 +12,7 @@ from otptorch.cli.options import Commands
 from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
 from otptorch.controller import control
 from otptorch.training.faults import KINDS
+from otptorch.tree.checks import check_seconds
 from otptorch.views.console import describe
 from otptorch.views.terminal import plain
 
@@ -41,6 +42,7 @@ def inject(options: argparse.Namespace) -> None:
 
 
 def stop(options: argparse.Namespace) -> None:
+    check_seconds("stop", "--wait", options.wait, zero=True)
     folder = options.run_dir
     try:
         print(control.ask(folder, control.Stop()), flush=True)

@@ -18,7 +18,7 @@ from otptorch.tree.root import Tree
 from otptorch.tree.supervisor import SupervisorHandle
 
 _SOCKET = "control.sock"
-_PACKET_LIMIT = 1 << 16
+_REQUEST_LIMIT = 1 << 16
 _ANSWER_SECONDS = 10.0
 
 
@@ -90,7 +90,7 @@ def stacks(folder: Path) -> dict[str, str]:
 
 
 def is_served(folder: Path) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock, _address(folder) as address:
+    with socket.socket(socket.AF_UNIX) as sock, _address(folder) as address:
         sock.setblocking(False)
         return sock.connect_ex(address) in (0, errno.EAGAIN)
 
@@ -155,9 +155,13 @@ async def serve_control(
         task_status.started()
         try:
             while True:
-                client, _ = await listener.accept()
+                try:
+                    client, _ = await listener.accept()
+                except OSError:  # As when file descriptors have run out, which must not end the tree.
+                    await trio.sleep(1)
+                    continue
                 with client, trio.move_on_after(1) as patience, suppress(OSError, trio.BrokenResourceError):
-                    request = await client.recv(_PACKET_LIMIT)
+                    request = await client.recv(_REQUEST_LIMIT)
                     patience.deadline += _ANSWER_SECONDS
                     await trio.SocketStream(client).send_all(msgspec.json.encode(await perform(request)))
         finally:
