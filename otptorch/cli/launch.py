@@ -96,14 +96,25 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
 
 
-def _ranks_per_host(text: str) -> int:
-    gpus, cpus = len(visible_gpus()[1]), len(os.sched_getaffinity(0))
-    if text == "gpu" and not gpus:
-        raise SpecError("--nproc-per-node is gpu, but this host shows no GPU. Use a number, or auto.")
+def _check_environment(options: argparse.Namespace) -> None:
+    """torchrun takes each flag from PET_<FLAG> too. To ignore one would quietly run a job of another size."""
+    if found := [name for flag in vars(options) if (name := f"PET_{flag.upper()}") in os.environ]:
+        raise SpecError(
+            f"launch does not read {', '.join(found)}, as torchrun would. Unset each and give flags, to one "
+            "launch for all hosts."
+        )
+
+
+def _ranks_per_host(text: str, on: str) -> int:
     if text.isdecimal():
         return int(text)
     if text not in ("gpu", "cpu", "auto"):
         raise SpecError(f"--nproc-per-node is {text!r}. Use a number, gpu, cpu or auto.")
+    if on != "local":
+        raise SpecError(f"--nproc-per-node {text} counts on this host, not on those of {on}. Use a number.")
+    gpus, cpus = len(visible_gpus()[1]), len(os.sched_getaffinity(0))
+    if text == "gpu" and not gpus:
+        raise SpecError("--nproc-per-node is gpu, but this host shows no GPU. Use a number, or auto.")
     return cpus if text == "cpu" else gpus or cpus
 
 
@@ -126,7 +137,13 @@ def _script(words: Sequence[str], options: argparse.Namespace) -> Script:
     return Script(*words, kind=kind)
 
 
+def _job_name(script: Script) -> str:
+    name = script.target if script.kind == "module" else Path(script.target).stem
+    return re.sub(r"[^\w.-]", "_", name)[:50].strip(".") or "job"
+
+
 def perform(options: argparse.Namespace) -> None:
+    _check_environment(options)
     script = _script(options.command, options)
     is_plain = options.replicas is None
     restarts = (0 if is_plain else 3) if options.max_restarts is None else options.max_restarts
@@ -134,13 +151,12 @@ def perform(options: argparse.Namespace) -> None:
         (restarts if is_plain else 8) if options.max_reallocations is None else options.max_reallocations
     )
     job = TrainingJob(
-        re.sub(r"[^\w.-]", "_", script.target if options.module else Path(script.target).stem)[:50].strip(".")
-        or "job",
+        _job_name(script),
         script,
         replicas=options.replicas,
         min_replicas=options.min_replicas,
         hosts_per_replica=_hosts(options.nnodes),
-        procs_per_host=_ranks_per_host(options.nproc_per_node),
+        procs_per_host=_ranks_per_host(options.nproc_per_node, options.on),
         max_restarts=restarts,
         within=options.within,
         max_reallocations=reallocations,
