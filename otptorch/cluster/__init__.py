@@ -1,6 +1,6 @@
 """Allocators: where a supervisor's `on=` gets hosts from."""
 
-from otptorch.cluster.allocator import AllocationError, Allocator, Request
+from otptorch.cluster.allocator import AllocationError, Allocator
 from otptorch.cluster.booking import Order
 from otptorch.cluster.kubernetes import Kubernetes
 from otptorch.cluster.local import Local
@@ -16,7 +16,6 @@ __all__ = [
     "Kubernetes",
     "Local",
     "Order",
-    "Request",
     "SkyPilot",
     "Slurm",
     "shipped",

@@ -1,4 +1,4 @@
-"""`open_tree` and `run`."""
+"""`open_tree`, `start_tree` and `run`."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import trio
 
+from otptorch.actors.background import BackgroundTree
 from otptorch.cluster.claims import reap_claims
 from otptorch.controller.alerts import OnEvent, check_on_event, subscribed
 from otptorch.controller.control import serve_control
@@ -100,6 +101,13 @@ async def open_tree(
             yield tree
 
 
+def start_tree(
+    spec: Child, *, run_dir: RunDir | None = None, console: bool = False, on_event: OnEvent | None = None
+) -> BackgroundTree:
+    """`open_tree` for blocking code: run the tree on another thread, and return once it has started."""
+    return BackgroundTree(open_tree(spec, run_dir=run_dir, console=console, on_event=on_event))
+
+
 def default_run_dir(name: str) -> Path:
     return Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
@@ -138,8 +146,10 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
 
     async def watch(signals: AsyncIterator[int]) -> None:
         nonlocal stopped_by
+        interrupts = 0
         async for signum in signals:
-            if stopped_by == signum == signal.SIGINT:
+            interrupts += signum == signal.SIGINT
+            if interrupts > 1:
                 os._exit(128 + signum)  # The agents see their connections close, and kill everything.
             stopped_by = stopped_by or signum
             for tree in trees:

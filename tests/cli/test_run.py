@@ -8,11 +8,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import trio
 
+import otptorch as otp
 from otptorch.cli import main
 from otptorch.cli.run import load_spec
+from otptorch.controller import control
 from otptorch.training import TrainingJob
 from tests.support import ROOT, marked_processes, wait_for
+from tests.test_public import commands
 
 STUBBORN = """
 import itertools, pathlib, subprocess
@@ -53,8 +57,10 @@ def test_sigkill_leaves_no_process_within_five_seconds(otptorch, who):
     assert wait_for(lambda: not marked_processes(), timeout=5)
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_grace(otptorch):
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_ctrl_c_does_not_wait_for_the_grace_whatever_began_the_stop(otptorch, first):
     run = start_stubborn(otptorch, grace=600)
+    run.process.send_signal(first)
     wait_for(lambda: run.process.send_signal(signal.SIGINT) or run.process.poll())
     run.wait(130)
 
@@ -73,6 +79,37 @@ def test_a_used_run_folder_is_appended_to_and_a_busy_one_refused(otptorch):
     both = (run.run_dir / "events.jsonl").read_text()
     assert both.startswith(first) and len({json.loads(line)["run_id"] for line in both.splitlines()}) == 2
     assert run.command("stop").returncode == 2
+
+
+def test_a_live_controller_can_be_told_without_its_lock(tmp_path):
+    with otp.start_tree(otp.Worker("idle", trio.sleep_forever), run_dir=tmp_path):
+        assert wait_for(lambda: control.is_served(tmp_path), timeout=10)
+        assert control.stacks(tmp_path) == {}
+    assert not control.is_served(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "cure"),
+    [
+        ("stop . --wait nan", {}, "--wait"),
+        ("launch --on slurm --nproc-per-node auto -m train", {}, "Use a number"),
+        ("launch -m train", {"PET_NNODES": "2", "PET_NODE_RANK": "1"}, "PET_NNODES, PET_NODE_RANK"),
+    ],
+)
+def test_a_call_that_would_quietly_do_something_else_is_status_2(
+    tmp_path, capsys, monkeypatch, words, env, cure
+):
+    monkeypatch.chdir(tmp_path)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert main(words.split()) == 2 and cure in capsys.readouterr().err
+
+
+def test_launch_knows_every_flag_of_torchrun():
+    from torch.distributed.run import get_args_parser
+
+    ours = commands()["launch"]._option_string_actions
+    assert [flag for flag in get_args_parser()._option_string_actions if flag not in ours] == []
 
 
 @pytest.mark.parametrize(
