@@ -1,15 +1,38 @@
-"""Keeps the manual and the code in step."""
+"""Keeps the manual and the code in step, and runs the manual's examples."""
 
+import ast
+import inspect
+import itertools
+import os
 import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
+import trio
 
-from otptorch.cli.run import load_spec
+import otptorch as otp
+from otptorch import cluster, training
+from otptorch.cli import make_parser
+from otptorch.cli.options import allocator
+from otptorch.controller import control
 from otptorch.journal import causes, events
-from tests.support import ROOT
+from tests.native.support import StandIn, build_stand_in
+from tests.support import PATIENCE, ROOT
+from tests.views.journals import MadeUp
 
 README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Their examples start processes that import torch.
+LONG = {"actors.md", "monarch.md", "rdma.md"}
 
 
 def test_every_event_and_cause_is_documented_with_its_fields():
@@ -33,15 +56,164 @@ def test_the_readmes_diff_is_that_of_the_examples():
     assert {line[1:] for line in diff if line[0] == "-"} == before - after
 
 
-def test_the_readmes_spec_is_valid(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "spec.py").write_text(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1])
-    assert load_spec(str(tmp_path / "spec.py")).ranks == 4
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def blocks(page, *languages):
+    """Each is padded to its place in the page, so that an error gives the page's line."""
+    text = page.read_text()
+    return [
+        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
+        for match in re.finditer(r"^ *```(\w*)\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE)
+        if match[1] in languages
+    ]
+
+
+def commands_in(page):
+    """The arguments of each `otptorch` in a page's scripts."""
+    for line in "".join(blocks(page, "sh", "bash", "yaml")).replace("\\\n", " ").splitlines():
+        if "otptorch " in line:
+            lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+            lexer.whitespace_split = True
+            for word in lexer:
+                if Path(word).name == "otptorch":
+                    yield list(itertools.takewhile(lambda word: set(word) - set("();<>|&"), lexer))
+
+
+@pytest.mark.parametrize(
+    "words", [words for page in PAGES for words in commands_in(page) if words], ids=" ".join
+)
+def test_a_command_in_the_manual_is_understood(words):
+    options = make_parser().parse_args(words)
+    assert callable(options.perform)
+    if "on" in options:
+        assert type(allocator(options)).__name__.lower() == options.on
+
+
+# A page's prelude gives stand-ins for the names that its examples leave to the reader.
+
+
+@asynccontextmanager
+async def no_prelude(patch):
+    yield {}
+
+
+@asynccontextmanager
+async def supervision(patch):
+    async def fail_soon():
+        await trio.sleep(0.05)
+        raise OSError("a stand-in's failure")
+
+    await trio.Path("tensorboard").write_text("#!/bin/sh\nexec sleep 600\n")
+    await trio.Path("tensorboard").chmod(0o700)
+    patch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    children = [otp.Worker("flaky", fail_soon)]
+    async with otp.open_tree(otp.Supervisor("root", children, max_restarts=10_000)) as tree:
+        yield {
+            "feed": trio.sleep,
+            "queue": 600,
+            "evaluate": partial(print, "evaluated"),
+            "train": signal.pause,
+            "work": trio.sleep,
+            "children": children,
+            "tree": tree,
+            "handle": tree["root/flaky"],
+        }
+
+
+@asynccontextmanager
+async def actors(patch):
+    import torch
+
+    class Echo(otp.Actor):
+        @otp.endpoint
+        def add(self, n):
+            return n
+
+    counters = otp.Mesh("counters", Echo, shape={"gpus": 1})
+    grid = otp.Mesh("grid", otp.Actor, shape={"rows": 2, "inner": 2}, distributed="cpu")
+    async with otp.open_tree(otp.Supervisor("root", [counters, grid])) as tree:
+        spec = otp.Supervisor("root", [counters])
+        a, b = torch.ones(4, 6), torch.ones(6, 2)
+        yield {"tree": tree, "spec": spec, "Sampler": Echo, "torch": torch, "a": a, "b": b}
+
+
+@asynccontextmanager
+async def inspection(patch):
+    Path("runs").mkdir()
+    journal = MadeUp(Path("runs/llama"), name="llama")
+    journal.train(5)
+    journal.failure(2)
+    journal.finish()
+    yield {"job": otp.Worker("job", trio.sleep_forever), "page_someone": print}
+
+
+@asynccontextmanager
+async def native(patch):
+    import torch
+
+    for name, value in StandIn(build_stand_in(Path.cwd()), Path.cwd()).env.items():
+        patch.setenv(name, value)
+    yield {"config": SimpleNamespace(model_spec=None), "tensor": torch.ones(4)}
+
+
+PRELUDES = {f"{prelude.__name__}.md": prelude for prelude in (supervision, actors, inspection, native)}
+
+
+def run_briefly(spec, *, run=otp.run, run_dir="run", on_event=None, **options):
+    """`otp.run`, which lets a job train to its end, and stops any other tree once it has started."""
+
+    def hear(event):
+        if on_event:
+            on_event(event)
+        if (event.event, event.path) == ("child_started", spec.name):
+            control.ask(Path(run_dir), control.Stop())
+
+    is_job = isinstance(spec, training.TrainingJob)
+    run(spec, run_dir=run_dir, on_event=on_event if is_job else hear, **options)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.long] if page.name in LONG else [])
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+async def test_a_pages_python_runs(page, tmp_path, monkeypatch, no_leftovers):
+    """Blocks run in order and share their names. One may await, and its `main` is run if it has one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(otp, "run", run_briefly)
+    Path("train.py").touch()
+    names = {"__name__": "__main__", "otp": otp}
+    for package in (cluster, training):  # A fragment need not repeat these imports.
+        names |= {name: value for name, value in vars(package).items() if name in package.__all__}
+    with trio.fail_after(PATIENCE):
+        async with PRELUDES.get(page.name, no_prelude)(monkeypatch) as stand_ins:
+            for block in blocks(page, "python"):
+                names |= stand_ins
+                code = compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                if code.co_flags & inspect.CO_COROUTINE:
+                    await eval(code, names)
+                else:
+                    await trio.to_thread.run_sync(exec, code, names, abandon_on_cancel=True)
+                if main := names.pop("main", None):
+                    await main()
+
+
+def examples_without_a_test():
+    tests = "".join(test.read_text() for test in ROOT.glob("tests/*/test_*.py"))
+    return [path.name for path in sorted(ROOT.glob("examples/*.py")) if f'{path.name}"' not in tests]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", examples_without_a_test())
+def test_an_example_that_no_other_test_runs_ends_well(name, tmp_path, monkeypatch, no_leftovers):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # On a busy machine, more only wait for each other.
+    argv = [sys.executable, ROOT / "examples" / name]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
