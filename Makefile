@@ -46,6 +46,17 @@ bench: install build/peers/installed
 	$(BIN)/python -m compileall -q otptorch
 	$(BIN)/python -m benchmarks $(BENCH)
 
+# Training with faults beside training without; see docs/performance.md.
+.PHONY: convergence
+convergence: install
+	$(BIN)/python -m benchmarks.convergence
+
+# 1,000 faults, some at the worst moments. `make soak SOAK="--seed 7 --faults 100"` repeats one job.
+.PHONY: soak
+soak: install
+	$(BIN)/python -m compileall -q otptorch
+	$(BIN)/python -m tests.soak $(SOAK)
+
 build/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet --requirement benchmarks/peers.txt

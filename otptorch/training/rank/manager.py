@@ -90,7 +90,8 @@ class Manager(_Upstream):  # type: ignore[misc]
         joining = messages.Joining(self._store.get(REPLICA_ID_KEY).decode(), self._min_replica_size)
         self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining)
         torchft_abort.make_abortable(group, lambda: self.epoch)
-        sabotage.ACTIONS["abort"] = lambda: self.epoch.dissolve()
+        self._aborts_next = False
+        sabotage.ACTIONS["abort"] = lambda: setattr(self, "_aborts_next", True)
         self.has_committed = False
         # Set while the state is partly a donor's. Until it is whole, `start_quorum` does not return.
         self.is_invalid = False
@@ -242,6 +243,9 @@ class Manager(_Upstream):  # type: ignore[misc]
             inner = inner._work
         if inner is not work and inner is not None:
             vitals.issued.append(inner)
+        if self._aborts_next:
+            self._aborts_next = False
+            self.epoch.dissolve()
         return work
 
     def report_error(self, error: Exception) -> None:

@@ -1,0 +1,153 @@
+"""Does training through faults end where training without them does?
+
+Runs `otptorch demo` without faults under two seeds, and then under the first with a fault of a random kind at
+a fixed interval. Each final model is scored on files that it has never seen. The exit status is 1 unless
+the run with faults ends within 3% of its clean twin, met enough faults, and never restarted as a whole.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from matplotlib.figure import Figure
+from tokenizers import Tokenizer
+
+from otptorch.journal import read_events
+from otptorch.training.compat import titan_cpu
+from otptorch.training.rank.checkpoints import complete
+
+TOLERANCE, LEAST_FAULTS = 0.03, 15
+HELD_OUT_EVERY, HELD_OUT_WINDOWS = 20, 1024
+
+
+@dataclass
+class Run:
+    name: str
+    events: list
+    held_out: float
+
+    def named(self, name):
+        return [event for event in self.events if event.event == name]
+
+    def seconds(self, event):
+        first, then = (datetime.fromisoformat(each.timestamp) for each in (self.events[0], event))
+        return (then - first).total_seconds()
+
+    def curve(self):
+        losses = {}
+        for event in self.named("step_committed"):
+            if event.loss is not None:
+                losses.setdefault(event.step, []).append(event.loss)
+        return {step: sum(each) / len(each) for step, each in sorted(losses.items())}
+
+
+def split_corpus(path):
+    """Writes Python's own modules there as the training text, and returns those that it holds out."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    texts = [file.read_text(encoding="utf-8") for file in files]
+    kept = [text for number, text in enumerate(texts) if number % HELD_OUT_EVERY]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in kept))
+    return texts[::HELD_OUT_EVERY]
+
+
+def held_out_loss(run_dir, texts):
+    """Of the last checkpoint, on windows spread evenly over the texts."""
+    titan_cpu.use_cpu()
+    from otptorch.training.demo.model import small_llama_config
+
+    (corpus,) = run_dir.glob("corpus-*")
+    config = small_llama_config(corpus, run_dir, 1, 0)
+    titan_cpu.adapt_config(config)
+    config.model_spec.model.update_from_config(config=config)
+    model = config.model_spec.model.build()
+    model.init_weights()
+    contents = {"model": model.state_dict()}
+    dcp.load(contents, checkpoint_id=[*complete(run_dir / "checkpoints").values()][-1], no_dist=True)
+    model.load_state_dict(contents["model"])
+    tokens = torch.tensor(Tokenizer.from_file(str(corpus / "tokenizer.json")).encode("\n".join(texts)).ids)
+    windows = tokens.unfold(0, config.training.seq_len + 1, config.training.seq_len)
+    windows = windows[torch.linspace(0, len(windows) - 1, HELD_OUT_WINDOWS).long().unique()]
+    with torch.no_grad():
+        logits = torch.cat([model(batch[:, :-1]) for batch in windows.split(64)])
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item()
+
+
+def plot(clean, other, faulty, path):
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    loss, headcount = figure.subplots(2, 1, height_ratios=[2.2, 1])
+    for run, colour in ((other, "#b8c0c8"), (clean, "#1f3b57"), (faulty, "#d6453d")):
+        curve = run.curve()
+        label = f"{run.name}: held-out loss {run.held_out:.3f}"
+        loss.plot([*curve], [*curve.values()], color=colour, lw=1.4, label=label)
+    loss.set(xlabel="step", ylabel="training loss, mean of a round")
+    loss.legend(frameon=False)
+    changes = [*faulty.named("quorum_changed"), faulty.events[-1]]
+    counts = [len(event.participants) for event in changes[:-1]]
+    headcount.stairs(counts, [*map(faulty.seconds, changes)], fill=True, fc="#dfe8f1", ec="#1f3b57")
+    for fault in faulty.named("fault_injected"):
+        where = faulty.seconds(fault), max(counts) + 0.15
+        headcount.annotate(fault.kind, where, rotation=90, ha="center", fontsize=7, color="#d6453d")
+    headcount.set(xlabel="seconds, in the run with faults", ylabel="participants", ylim=(0, max(counts) + 3))
+    headcount.set_yticks(range(max(counts) + 1))
+    for axes in (loss, headcount):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def verdicts(clean, other, faulty):
+    kinds = Counter(event.kind for event in faulty.named("fault_injected"))
+    gap, spread = (run.held_out / clean.held_out - 1 for run in (faulty, other))
+    emptied = [event for event in faulty.named("quorum_changed") if not event.participants]
+    restarts = len(faulty.named("checkpoint_restored")) + len(emptied)
+    return {
+        f"Held-out loss is {gap:+.2%} from the clean run's; the other seed's is {spread:+.2%}.": (
+            abs(gap) <= TOLERANCE
+        ),
+        f"{kinds.total()} faults: {dict(kinds.most_common())}.": (
+            kinds.total() >= LEAST_FAULTS and "abort" in kinds
+        ),
+        f"{restarts} restarts of the whole job.": not restarts,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--fault-every", type=float, default=5, metavar="SECONDS")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path(f"build/convergence/{datetime.now():%Y%m%d-%H%M%S}"))
+    options = parser.parse_args()
+    options.out.mkdir(parents=True)
+    held_out = split_corpus(data := options.out / "train.jsonl")
+
+    def train(seed, fault_every):
+        name = f"seed {seed}, {'with' if fault_every else 'no'} faults"
+        run_dir = options.out / f"{'faults' if fault_every else 'clean'}-{seed}"
+        flags = {"replicas": 4, "sync-every": 20, "steps": options.steps, "checkpoint-every": options.steps}
+        flags |= {"seed": seed, "fault-every": fault_every, "faults": "all", "hang-timeout": 3}
+        words = [f"--{flag}={value}" for flag, value in (flags | {"data": data, "run-dir": run_dir}).items()]
+        subprocess.run([sys.executable, "-m", "otptorch", "demo", *words], check=True, stdout=sys.stderr)
+        return Run(name, list(read_events(run_dir)), held_out_loss(run_dir, held_out))
+
+    runs = train(options.seed, 0), train(options.seed + 1, 0), train(options.seed, options.fault_every)
+    plot(*runs, options.out / "convergence.png")
+    for run in runs:
+        discarded = sum(event.steps_discarded for event in run.named("incident"))
+        seconds = run.seconds(run.events[-1])
+        print(f"{run.name}: held-out loss {run.held_out:.4f}, {seconds:.0f} s, {discarded} steps discarded")
+    for line, holds in (checks := verdicts(*runs)).items():
+        print("ok    " if holds else "MISSED", line)
+    print(f"The plot is {options.out / 'convergence.png'}")
+    return int(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

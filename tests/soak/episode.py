@@ -1,0 +1,203 @@
+"""One job under a seeded series of faults, and all that must hold of it, judged from outside."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from otptorch.controller import control
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Timeouts
+from tests.soak import moments
+from tests.support import marked_processes, wait_for
+from tests.training import probes
+from tests.training.loops import loop_job
+
+# The slow ones are rare, so that a soak is not all waiting.
+KINDS = {"kill": 8, "abort": 6, "segfault": 4, "exception": 4, "exit": 4, "agent": 3, "oom": 2}
+KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5}
+# These come with a kill, which brings the moment about.
+IN_A_RECOVERY = ["donor", "joiner", "start-up", "restart", "two at once"]
+# The job gets a /dev/shm of its own, so that whatever is left there is the job's.
+_OWN_SHM = ["unshare", "-Urm", "sh", "-c", 'mount --bind shm /dev/shm && exec "$@"', "sh"]
+# Growth that still counts as flat, from a quarter of the way in.
+_MORE_BYTES, _MORE_DESCRIPTORS = 8 << 20, 4
+
+
+class Episode:
+    def __init__(self, start, chance, hang):
+        self.chance, self.faults = chance, Counter()
+        self.sync = chance.choice([EveryStep(), LocalSGD(5), DiLoCo(5)])
+        self.ranks, self.replicas, standby = chance.choice([(1, 4, False), (2, 3, False), (1, 3, True)])
+        self.name = f"{self.sync}, {self.replicas} x {self.ranks}{', standbys' * standby}"
+        loop = {"before": moments.before, "during": moments.during, "ballast": 100_000, "pause": 0.02}
+        limits = {
+            "max_restarts": 10,
+            "within": 5,
+            "max_reallocations": 10**6,
+            "timeouts": Timeouts(hang=hang),
+        }
+        sizes = {"replicas": self.replicas, "procs_per_host": self.ranks, "standby": standby}
+        saves = Checkpoints(start.folder / "saves", every=20)
+        for name in ("shm", "tmp"):
+            (start.folder / name).mkdir()
+        job = loop_job(loop, sync=self.sync, checkpoints=saves, **sizes, **limits)
+        self.run = start(job, prefix=_OWN_SHM, env={"TMPDIR": str(start.folder / "tmp")})
+        self.events, self._offset, self._unread, self._killed = [], 0, b"", set()
+        wait_for((self.run.run_dir / "events.jsonl").exists)
+
+    def _read(self):
+        with (self.run.run_dir / "events.jsonl").open("rb") as file:
+            file.seek(self._offset)
+            self._offset += len(data := file.read())
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        self.events += map(json.loads, lines)
+
+    def _named(self, name, since=0):
+        return [event for event in self.events[since:] if event["event"] == name]
+
+    def _wait(self, condition):
+        def look():
+            assert self.run.process.poll() is None, "the job has ended"
+            self._read()
+            return condition()
+
+        return wait_for(look)
+
+    def settle(self):
+        """Until every replica has committed twice since anything last went wrong."""
+
+        def is_whole():
+            commits = Counter()
+            for event in reversed(self.events[since:]):
+                if event["event"] in ("child_exited", "fault_injected"):
+                    break
+                commits[event.get("replica")] += event["event"] == "step_committed"
+            return all(commits[replica] >= 2 for replica in range(self.replicas))
+
+        self._read()
+        since = len(self.events)
+        self._wait(is_whole)
+
+    def _inject(self, kind, replica):
+        since, rank = len(self.events), self.chance.randrange(self.ranks)
+        control.ask(self.run.run_dir, control.InjectFault(kind, None, replica, rank))
+        self.faults[kind] += 1
+        (fault,) = self._wait(lambda: self._named("fault_injected", since))[-1:]
+        return fault
+
+    def _blamed(self, pid, since):
+        self._wait(lambda: pid in [each["culprit"].get("pid") for each in self._named("incident", since)])
+
+    def _armed(self, moment, cause):
+        """A moment may pass without being met, as when a joiner dies before it has a donor."""
+        (trigger := self.run.folder / f"armed-{moment}").touch()
+        cause()
+        with suppress(FileNotFoundError):
+            trigger.unlink()
+            return
+        self.faults[moment] += 1
+        self.settle()
+
+    def strike(self):
+        chance = self.chance
+        replica, other = chance.sample(range(self.replicas), 2)
+        moment = chance.choices([None, "save", "sync", *IN_A_RECOVERY], [14, *[1] * 7])[0]
+
+        since = len(self.events)
+
+        def fault(kind="kill"):
+            event = self._inject(kind, replica)
+            if kind == "agent":
+                self._wait(lambda: self._named("allocation_granted", since))
+            elif kind not in ("abort", "slow"):
+                self._blamed(event["pid"], since)
+            self.settle()
+
+        if moment is None:
+            fault(chance.choices(list(KINDS), KINDS.values())[0])
+        elif moment in ("save", "sync"):
+            self._armed(moment, lambda: self._wait(lambda: not list(self.run.folder.glob("armed-*"))))
+        elif moment == "two at once":
+            self._inject("kill", other)
+            fault()
+        elif moment == "restart":
+            self._inject("kill", replica)
+            self._kill_the_next(replica, since)
+            self.settle()
+        else:
+            self._armed(moment, fault)
+
+    def _kill_the_next(self, replica, since):
+        def started():
+            ranks = [each for each in self._named("child_started", since) if "/trainers/" in each["path"]]
+            return [each["pid"] for each in ranks if each["replica"] == replica]
+
+        self._killed.add(pid := self._wait(started)[0])
+        os.kill(pid, signal.SIGKILL)
+        self.faults["restart"] += 1
+
+    def machinery(self):
+        """Memory and descriptors of the controller and the agents, by pid."""
+        agents = [each for each in marked_processes() if each.name() == "otp-agent"]
+        return {
+            each.pid: (each.memory_info().rss, each.num_fds())
+            for each in [psutil.Process(self.run.process.pid), *agents]
+        }
+
+    def play(self, count):
+        self.settle()
+        early = None
+        while self.faults.total() < count - 1:
+            self.strike()
+            early = early or (self.faults.total() >= count / 4 and self.machinery())
+        late = self.machinery()
+        self._end()
+        self._check_journal()
+        probes.assert_synced_is_bit_equal(self.run.folder, inner=self.sync == EveryStep())
+        for pid in late.keys() & (early or {}).keys():
+            assert late[pid][0] - early[pid][0] < _MORE_BYTES, f"pid {pid} grew: {early[pid]}, {late[pid]}"
+            # A standby that is still starting holds fewer than one that is parked.
+            assert late[pid][1] - early[pid][1] <= _MORE_DESCRIPTORS + 12 * ("standby" in self.name)
+        wait_for(lambda: not marked_processes(), timeout=15)
+        assert not [*self.run.folder.glob("shm/*"), *filter(Path.is_socket, self.run.folder.rglob("*"))]
+
+    def _end(self):
+        if self.ranks == 1 and self.chance.random() < 0.5:
+            (self.run.folder / "armed-last step").touch()
+            (self.run.folder / "enough").touch()
+            self.faults["last step"] += 1
+        else:
+            replica = self.chance.randrange(self.replicas)
+            self._killed.add(pid := self.run.pid(replica))
+            control.ask(self.run.run_dir, control.Stop())
+            time.sleep(self.chance.random() / 20)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            self.faults["shutdown"] += 1
+        self.run.wait()
+        self._read()
+
+    def _check_journal(self):
+        faults, struck = self._named("fault_injected"), probes.notes(self.run.folder, "struck")
+        guilty = {each["pid"] for each in faults if each["kind"] not in ("abort", "slow")}
+        guilty |= self._killed | {each["pid"] for each in struck}
+        blamed = {each["culprit"].get("pid") for each in self._named("incident")}
+        assert {each["pid"] for each in struck if each["moment"] != "last step"} <= blamed
+        hostless = {each["replica"] for each in faults if each["kind"] == "agent"}
+        for incident in self._named("incident"):
+            is_host = incident["cause"]["kind"] == "lost_host" and incident["replica"] in hostless
+            assert is_host or incident["culprit"]["pid"] in guilty, f"an innocent is blamed: {incident}"
+        steps = {}
+        for event in self.events:
+            if event["event"] == "checkpoint_restored":
+                steps.clear()
+            elif event["event"] == "step_committed":
+                assert event["step"] >= steps.get(event["replica"], 0), f"a step went back: {event}"
+                steps[event["replica"]] = event["step"]
+        assert not self._named("checkpoint_restored"), "the whole job restarted"
+        assert not self._named("events_dropped")
