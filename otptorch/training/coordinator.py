@@ -1,5 +1,6 @@
 """What the parts of one running job share."""
 
+import math
 import secrets
 from collections import deque
 from pathlib import Path
@@ -77,6 +78,9 @@ class Coordinator:
             env["TORCHFT_LIGHTHOUSE"] = self.roster.beacon.address
             env["REPLICA_GROUP_ID"] = str(replica)
             env["NUM_REPLICA_GROUPS"] = str(self.replicas)
+            # TorchFT would make it 60 s, and a group's first call waits for a joiner's first step.
+            if (name := "TORCH_NCCL_NONBLOCKING_TIMEOUT") not in self.job.program.env:
+                env[name] = str(math.ceil(self.job.timeouts.for_collective))
         if self.job.compile_cache:  # One each, since many writers to a network folder trip each other.
             env["TORCHINDUCTOR_CACHE_DIR"] = str(Path(self.job.compile_cache) / f"replica-{replica}")
         return env

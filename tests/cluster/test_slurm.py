@@ -200,7 +200,16 @@ def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otpt
 
     run.wait_for("spare_ready", after=second)
     urgent = bed.run(
-        "sbatch", "--parsable", "-p", "urgent", "-w", *second.hosts, "-c4", "--wrap", "sleep 600"
+        "sbatch",
+        "--parsable",
+        "-o/dev/null",
+        "-p",
+        "urgent",
+        "-w",
+        *second.hosts,
+        "-c4",
+        "--wrap",
+        "sleep 600",
     )
     third = replaced(run, second)
     bed.run("scancel", urgent.strip())

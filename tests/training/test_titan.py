@@ -95,6 +95,7 @@ def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_t
     assert [event.step for event in run.events("checkpoint_saved")] == [4, 6]
     outputs = run.folder / "titan"
     assert (outputs / "checkpoint/step-6/.metadata").exists()  # TorchTitan's own export of the final weights.
+    assert (outputs / "checkpoint-otptorch/step-00000006/.metadata").exists()
     assert len(list(outputs.glob("replica-*/tb/events.out.tfevents.*"))) == 2
     # Adam has counted the real steps alone, in the founder and in the replica that copied it.
     counts = {(e["replica"], e["step"], *e["adam"]) for e in probes.notes(run.folder, "synced") if e["step"]}

@@ -139,7 +139,7 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
         while connections:
             with connections.pop() as sock:
                 cut(sock)
-        retired = [group._pg] if is_gloo else []
+        retired = [group._pg]
         group.abort(errored=False)
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
         threading.Thread(target=retired.clear, name="otptorch-retire", daemon=True).start()

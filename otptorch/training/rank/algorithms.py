@@ -76,7 +76,11 @@ class OuterOptimizer:
         )
 
     def offer(self) -> list[torch.Tensor]:
-        return [synced - local(each) for synced, each in zip(self._synced, self._parameters, strict=True)]
+        """From where the round began. For half precision, that is a rounding of `_synced`."""
+        return [
+            synced.to(each.dtype).to(synced.dtype) - local(each)
+            for synced, each in zip(self._synced, self._parameters, strict=True)
+        ]
 
     def apply(self, mean: Sequence[torch.Tensor]) -> None:
         lr, decay = self._sync.lr, self._sync.momentum

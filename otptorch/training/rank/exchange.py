@@ -28,15 +28,6 @@ class Row:
     present: int = 1
 
 
-def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    by_device = defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(
-            tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).real.float()
-        )
-    return all(torch.stack(sums).isfinite().all() for sums in by_device.values())
-
-
 class Exchange:
     """After a failure these return garbage, and the Manager refuses to commit."""
 

@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +18,7 @@ from otptorch.journal.causes import raised
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.link import Aside, current_link
 from otptorch.training import messages
-from otptorch.training.compat import torchft_abort, torchft_bind
+from otptorch.training.compat import torchft_abort, torchft_bind, torchft_nccl
 from otptorch.training.rank import sabotage
 from otptorch.training.rank.epoch import Epoch
 from otptorch.training.rank.landing import Landing
@@ -30,7 +31,6 @@ from otptorch.training.settings import RankSettings
 _Upstream: Any = torchft.Manager
 # TorchFT spreads its retries evenly over the quorum timeout, at this pace or slower.
 _LIGHTHOUSE_RETRY_SECONDS = 0.1
-NON_FINITE_LIMIT = 5
 # Below this, a second copy is no burden, and the joiner does better to compute while it arrives.
 _IN_PLACE_FROM = 8 << 20
 
@@ -39,17 +39,19 @@ class PeerError(RuntimeError):
     """A step cannot be committed, for a reason that lies with another rank."""
 
 
-class NonFinite(FloatingPointError):
-    def __init__(self) -> None:
-        super().__init__(f"The loss or the gradients were not finite {NON_FINITE_LIMIT} steps in a row.")
-
-
 class _ToOutputFile(logging.Handler):
     """TorchFT logs a traceback for each failure that it survives. Keep those off the console."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:
             current_link().send(Aside(f"{self.format(record)}\n"))
+
+
+def _is_done(work: Any, gpu: int | None) -> bool:
+    """Asked on another thread, where the query would otherwise make a context on the first GPU."""
+    with suppress(RuntimeError), torch.accelerator.device_index(gpu):
+        return bool(work.is_completed())
+    return True
 
 
 class Manager(_Upstream):  # type: ignore[misc]
@@ -86,6 +88,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         )
         logging.getLogger("torchft").addHandler(_ToOutputFile())
         torchft_bind.apply()
+        torchft_nccl.apply()
         super().__init__(**call)
         joining = messages.Joining(self._store.get(REPLICA_ID_KEY).decode(), self._min_replica_size)
         self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining)
@@ -237,12 +240,13 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.invalidate()
             self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
-    def allreduce(self, *args: Any, **kwargs: Any) -> Any:
-        work = inner = super().allreduce(*args, **kwargs)
+    def allreduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with vitals.waiting():  # NCCL connects to its peers in a group's first call.
+            work = inner = super().allreduce(tensor, *args, **kwargs)
         while hasattr(inner, "_work"):
             inner = inner._work
         if inner is not work and inner is not None:
-            vitals.issued.append(inner)
+            vitals.issued.append(partial(_is_done, inner, tensor.device.index if tensor.is_cuda else None))
         if self._aborts_next:
             self._aborts_next = False
             self.epoch.dissolve()

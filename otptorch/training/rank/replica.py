@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
-from otptorch.training.rank.data import Cursor, ShardedLoader, can_read_ahead
+from otptorch.training.rank.data import Cursor, can_read_ahead
+from otptorch.training.rank.loader import ShardedLoader
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.state import Position, State

@@ -17,10 +17,11 @@ from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, Weights
 from otptorch.training.rank.borrower import Borrower
 from otptorch.training.rank.checkpoints import Checkpointer
 from otptorch.training.rank.data import Cursor
-from otptorch.training.rank.exchange import Exchange, Row, is_finite
+from otptorch.training.rank.exchange import Exchange, Row
+from otptorch.training.rank.finite import Streak, is_finite
 from otptorch.training.rank.founding import heal_or_found
 from otptorch.training.rank.lender import Lender
-from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite
+from otptorch.training.rank.manager import Manager
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.ranks import Ranks
@@ -89,7 +90,7 @@ class Rounds:
         self._synced: dict[int, Row] | None = None  # The last sync, until a boundary has acted on it.
         self._writer = -1
         self._is_sound: bool | None = None  # Of this step's gradients, once they have been looked at.
-        self._non_finite = 0
+        self._streak = Streak()
         self._losses: list[float] = []
 
     def boundary(self, total: int | None) -> bool:
@@ -132,14 +133,13 @@ class Rounds:
             is_bad, loss or 0.0, loss is not None, self._orders.is_urgent
         )
         self._round.is_cut_short |= bool(urgent)
-        self._is_sound, self._non_finite = not bad, self._non_finite + 1 if bad else 0
+        self._is_sound = not bad
         if bad:
             self._tell(StepSkipped(self.state.progress.step + 1, "the loss or the gradients are not finite"))
             self._set_buffers(self._sound_buffers)  # The forward pass has spoilt any running statistics.
-            if self._non_finite >= NON_FINITE_LIMIT:
-                raise NonFinite
         elif count:
             self._losses.append(total / count)
+        self._streak.count(is_bad=bool(bad))
         if self._each_step:
             self._is_sound = self._sync(contribute=not bad)
 
@@ -200,6 +200,10 @@ class Rounds:
     def _quorum(self) -> None:
         self._manager.start_quorum()
         self._has_quorum = True
+        # Only some of our ranks may be donating. The rest wait here, not in a collective that times out.
+        if (quorum := self._manager.quorum).max_world_size < quorum.replica_world_size:
+            with vitals.waiting():
+                self.ranks.vote(0)
 
     def _commit(self) -> bool:
         self._has_quorum = False
@@ -256,6 +260,8 @@ class Rounds:
         self._recall()
         self._agree(rows, {} if is_void else rows, snapshots)
         if mean is not None and buffers is not None:
+            if not self._each_step:
+                self.state.reshard()
             self._algorithm.apply(mean)
             self._set_buffers(buffers)
             self.state.progress.round += 1

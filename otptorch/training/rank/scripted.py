@@ -9,7 +9,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from otptorch.journal.events import StepCommitted, StepSkipped
 from otptorch.training import messages
 from otptorch.training.compat import torchft_ddp, torchft_rounds
-from otptorch.training.rank.manager import NON_FINITE_LIMIT, Manager, NonFinite, PeerError
+from otptorch.training.rank.finite import Streak
+from otptorch.training.rank.manager import Manager, PeerError
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
@@ -25,7 +26,7 @@ class ScriptManager(Manager):
         self.will_retry = False
         # For each allreduce of this step: the sum of what we put in, and the tensor that gets the result.
         self._reduced: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._non_finite = 0
+        self._streak = Streak()
 
     def step_of(self, state: Any) -> int:
         return int(self.quorum.max_step) * self.steps_per_round
@@ -79,14 +80,12 @@ class ScriptManager(Manager):
             return
         with vitals.waiting():  # On a GPU, this is where the host meets the allreduce.
             if all(result.detach().sum(dtype=torch.float32).isfinite() for _, result in reduced):
-                self._non_finite = 0
+                self._streak.count(is_bad=False)
                 return
         if all(ours.isfinite() for ours, _ in reduced) or not self.is_participating():
             self.report_error(PeerError("a peer's gradients are not finite"))
             return
-        self._non_finite += 1
-        if self._non_finite >= NON_FINITE_LIMIT:
-            raise NonFinite
+        self._streak.count(is_bad=True)
         self.link.send(StepSkipped((self._step + 1) * self.steps_per_round, "the gradients are not finite"))
         self.report_error(PeerError("our gradients are not finite"))
 

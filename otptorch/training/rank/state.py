@@ -54,7 +54,7 @@ class State:
         self.parts = parts
         self.progress = Progress()
         self.stateful = dict(stateful)
-        self._reshard()
+        self.reshard()
         # Taken now, and not through state_dict(): its hooks may run collectives, which would deadlock when
         # a replica's ranks donate to different joiners, and FSDP swaps parameters while it computes.
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
@@ -70,14 +70,14 @@ class State:
         self.frozen = [each for each in self.parameters if each not in trained]
         self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
 
-    def _reshard(self) -> None:
-        """After a forward pass alone, FSDP keeps gathered weights, which no heal would reach."""
+    def reshard(self) -> None:
+        """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""
         for module in (module for part in self.parts for module in part.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def forget_warm_up(self) -> None:
-        self._reshard()
+        self.reshard()
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -116,6 +116,7 @@ class State:
                 f"The state to load has {sorted(state['objects'])}, and ours has {sorted(self.stateful)}. "
                 "Give manage() the same objects, and the job the same sync, as when it was made."
             )
+        self.reshard()
         if "weights" in state:
             fill([*map(local, self.parameters), *self.buffers], state["weights"])
         for name, each in self.stateful.items():

@@ -70,34 +70,41 @@ def names_of(tensors: Sequence[torch.Tensor], state: object) -> list[str]:
     return [names.get(_identity(tensor), "?") for tensor in tensors]
 
 
+# Not local classes: those are reference cycles, which would keep the tensors until a garbage collection.
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.tensors: list[torch.Tensor] = []
+        self._places: dict[Hashable, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        # A Parameter or a DTensor pickles itself around a plain tensor, which then comes here.
+        if not _is_plain(value):
+            return None
+        if (place := self._places.setdefault(_identity(value), len(self.tensors))) == len(self.tensors):
+            self.tensors.append(value)
+        return place
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> torch.Tensor:
+        return self._tensors[place]
+
+
 def flatten(state: object) -> tuple[bytes, list[torch.Tensor]]:
     """The skeleton, which includes the tensors' specs, and the tensors themselves, uncopied."""
-    tensors: list[torch.Tensor] = []
-    places: dict[Hashable, int] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            # A Parameter or a DTensor pickles itself around a plain tensor, which then comes here.
-            if not _is_plain(value):
-                return None
-            if (place := places.setdefault(_identity(value), len(tensors))) == len(tensors):
-                tensors.append(value)
-            return place
-
-    Pickler(body := io.BytesIO(), protocol=5).dump(state)
-    return pickle.dumps(([*map(spec_of, tensors)], body.getvalue()), protocol=5), tensors
+    (pickler := _Pickler(body := io.BytesIO())).dump(state)
+    return pickle.dumps(([*map(spec_of, pickler.tensors)], body.getvalue()), protocol=5), pickler.tensors
 
 
 def unflatten(skeleton: bytes, fill: Callable[[Sequence[TensorSpec]], Sequence[torch.Tensor]]) -> Any:
     """`fill` fetches the tensors that the skeleton describes."""
     specs, body = pickle.loads(skeleton)
-    tensors = fill(specs)
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: int) -> torch.Tensor:
-            return tensors[place]
-
-    return Unpickler(io.BytesIO(body)).load()
+    return _Unpickler(io.BytesIO(body), fill(specs)).load()
 
 
 def empty(spec: TensorSpec) -> torch.Tensor:

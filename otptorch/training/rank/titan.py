@@ -1,5 +1,6 @@
 """TorchTitan's own trainer, with a Replica at the few places where replicas meet."""
 
+import logging
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from otptorch.training.compat import titan_cpu, titan_pipeline, titan_timeout
+from otptorch.training.compat import titan_bf16_states, titan_cpu, titan_pipeline, titan_timeout
 from otptorch.training.rank.replica import Replica
 from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.tensors import local, named_tensors
@@ -43,6 +44,7 @@ def train(source: Any, replica: Replica) -> None:
             titan_cpu.adapt_model(part)
         if trainer.parallel_dims.pp_enabled:
             titan_pipeline.adapt(trainer.pp_schedule)
+        titan_bf16_states.adapt(config.optimizer, trainer.optimizers)
         stateful = {"optimizer": trainer.optimizers, "scheduler": trainer.lr_schedulers, "trainer": trainer}
         rounds = replica._manage(trainer.model_parts, SimpleNamespace(step=trainer.optimizers.step), stateful)
         _join_loop(trainer, replica, rounds)
@@ -56,14 +58,17 @@ def train(source: Any, replica: Replica) -> None:
 def _share_folders(config: Any, replica: Replica) -> None:
     """One place for checkpoints, and one for each replica's logs, traces and TensorBoard files."""
     dump, checkpoint = Path(config.dump_folder).absolute(), config.checkpoint
+    if checkpoint.create_seed_checkpoint:
+        raise ValueError("create_seed_checkpoint trains nothing. Run that config with TorchTitan itself.")
     if "://" not in checkpoint.folder:
         checkpoint.folder = str(dump / checkpoint.folder)
     checkpoint.exclude_from_loading = [*{*checkpoint.exclude_from_loading, "dataloader"}]
     config.dump_folder = str(dump / f"replica-{replica.index}")
     if checkpoint.enable and not checkpoint.load_only and not replica._settings.checkpoints:
-        ours = Checkpoints(
-            dump / "otptorch", every=checkpoint.interval, keep=checkpoint.keep_latest_k or None
-        )
+        if "://" in checkpoint.folder:
+            raise ValueError(f"Periodic saves cannot go to {checkpoint.folder}. Give the job `checkpoints=`.")
+        folder = f"{checkpoint.folder}-otptorch"
+        ours = Checkpoints(folder, every=checkpoint.interval, keep=checkpoint.keep_latest_k or None)
         replica._settings = replace(replica._settings, checkpoints=ours)
 
 
@@ -71,13 +76,14 @@ def _share_folders(config: Any, replica: Replica) -> None:
 def _sharded_data(loader_config: Any, replica: Replica) -> Iterator[None]:
     """The trainer shards its data over its own ranks. Widen that to all replicas' ranks."""
     kind = type(loader_config)
-    build = kind.build
+    build, built = kind.build, []
 
     def build_share(self: Any, **options: Any) -> Any:
         if self is loader_config:  # And not the validator's.
             options["dp_rank"] += replica.index * options["dp_world_size"]
             options["dp_world_size"] *= replica.count
             options["snapshot_every_n_steps"] = 1
+            built.append(self)
         return build(self, **options)
 
     kind.build = build_share
@@ -85,6 +91,11 @@ def _sharded_data(loader_config: Any, replica: Replica) -> Iterator[None]:
         yield
     finally:
         kind.build = build
+    if not built:
+        raise ValueError(
+            "The trainer did not build config.dataloader, so every replica would read the same data. "
+            "Set the loader in the config itself, and not by an override."
+        )
 
 
 def _join_loop(trainer: Any, replica: Replica, rounds: Rounds) -> None:
@@ -98,6 +109,12 @@ def _join_loop(trainer: Any, replica: Replica, rounds: Rounds) -> None:
             tensor.zero_()
         load(step=trainer.config.checkpoint.load_step)
         rounds.state.progress.step = trainer.step
+        if trainer.step:
+            logging.getLogger(__name__).warning(
+                "TorchTitan's checkpoint of step %d has no place in the data for each replica, "
+                "so the data starts again from its beginning.",
+                trainer.step,
+            )
 
     def export() -> None:
         save(rounds.state.progress.step, last_step=True)

@@ -6,9 +6,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from otptorch.runtime.link import Link
 from otptorch.training.messages import Pulse
@@ -34,8 +33,8 @@ class Vitals:
         self.progress = 0
         self.stepped = self.is_asking = False
         self.unsynced_steps = 0
-        # Collectives between replicas that have been issued in this step.
-        self.issued: list[Any] = []
+        # For each collective between replicas that has been issued in this step: whether it has ended.
+        self.issued: list[Callable[[], bool]] = []
         self._waits = 0
         self._is_exiting = threading.Event()
         self._allowances: list[float] = []
@@ -107,7 +106,7 @@ class Vitals:
         pulse = Pulse(
             self.progress,
             {name: count for name, (count, _) in groups.items()},
-            waiting=self.is_waiting or not all(work.is_completed() for work in list(self.issued)),
+            waiting=self.is_waiting or not all(is_done() for is_done in list(self.issued)),
             stepped=self.stepped,
             allowance=max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None),
             unsynced_steps=self.unsynced_steps,

@@ -1,0 +1,31 @@
+"""Steps whose numbers are not finite: finding them, and giving up when they keep coming."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+_LIMIT = 5
+
+
+class NonFinite(FloatingPointError):
+    pass
+
+
+class Streak:
+    def __init__(self) -> None:
+        self._length = 0
+
+    def count(self, *, is_bad: bool) -> None:
+        self._length = self._length + 1 if is_bad else 0
+        if self._length >= _LIMIT:
+            raise NonFinite(f"The loss or the gradients were not finite {_LIMIT} steps in a row.")
+
+
+def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        by_device[tensor.device].append(
+            tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).real.float()
+        )
+    return all(torch.stack(sums).isfinite().all() for sums in by_device.values())
