@@ -11,7 +11,8 @@ import msgspec
 import pytest
 import trio
 
-from otptorch.actors.channel import Address, Channel
+from otptorch.actors.channel import Channel
+from otptorch.actors.sockets import Address
 from otptorch.journal import JournalError, events
 from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time
@@ -176,6 +177,7 @@ def journal():
         events.GpuChecked({"0000:01:00.0": 1 << 30}, 0.5),
         events.QuorumWaiting([0], 2),
         events.StepSkipped(60, "its loss is NaN"),
+        events.SyncFailed("RuntimeError: aborted", True),
         events.DataEnded(60, 2),
         events.StandbyReady(1.5),
         events.BufferConnected("a", "b", "tcp"),

@@ -1,7 +1,6 @@
 """`otptorch inject` and `otptorch stop`: commands to a live run."""
 
 import argparse
-import fcntl
 import socket
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ import trio
 from otptorch.cli.options import Commands
 from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
 from otptorch.controller import control
+from otptorch.journal import lock
 from otptorch.training.faults import KINDS
 from otptorch.tree.checks import check_seconds
 from otptorch.views.console import describe
@@ -68,15 +68,13 @@ def stop(options: argparse.Namespace) -> None:
 
 def _reap_if_ended(folder: Path) -> bool:
     """Whether no controller holds the folder. If none does, what one left at a scheduler is removed."""
-    with (folder / "lock").open("a+") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # The file system has no locks.
-            if control.is_served(folder):
+    try:
+        with lock.keep_controllers_out(folder) as has_locks:
+            if not has_locks and control.is_served(folder):
                 return False
-        outcomes = trio.run(reap_claims, folder)
+            outcomes = trio.run(reap_claims, folder)
+    except BlockingIOError:
+        return False
     for outcome in outcomes:
         if not outcome.error:
             print(plain(describe(outcome) or ""))

@@ -145,6 +145,11 @@ class StepSkipped(Event, tag="step_skipped"):
     reason: str
 
 
+class SyncFailed(Event, tag="sync_failed"):
+    error: str
+    own: bool
+
+
 class DataEnded(Event, tag="data_ended"):
     batches: int
     unread: int | None = None
@@ -251,7 +256,9 @@ def level_of(event: Event) -> Level:
             return "error"
         case JobFinished(status="gave_up") | RunFinished(status="gave_up"):
             return "error"
-        case StopOverdue() | StepSkipped() | RankSlow() | FaultInjected() | EventsDropped() | OutputDropped():
+        case StopOverdue() | StepSkipped() | SyncFailed() | RankSlow() | FaultInjected():
+            return "warning"
+        case EventsDropped() | OutputDropped():
             return "warning"
         case AllocationsReaped(error=error) if error:
             return "error"

@@ -23,6 +23,20 @@ def is_held(folder: Path) -> bool:
 
 
 @contextmanager
+def keep_controllers_out(folder: Path) -> Iterator[bool]:
+    """Yields False on a file system with no locks. Raises BlockingIOError if a controller has the folder."""
+    with (folder / _FILE).open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            has_locks = True
+        except BlockingIOError:
+            raise
+        except OSError:
+            has_locks = False
+        yield has_locks
+
+
+@contextmanager
 def hold(folder: Path) -> Iterator[None]:
     """Raises BlockingIOError if another controller has the folder."""
     with (folder / _FILE).open("a") as lock:

@@ -53,7 +53,7 @@ class Stream:
         data = self.receive(*_SIZE.unpack(self.receive(_SIZE.size)))
         try:
             return msgspec.msgpack.decode(data, type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise ConnectionError(f"the peer seems to run another version of otptorch ({error})") from None
 
     def is_trusted(self, secret: bytes, *, ours: bytes, theirs: bytes) -> bool:

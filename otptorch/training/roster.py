@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from otptorch.journal.causes import LostState, NoProgress
-from otptorch.journal.events import CheckpointRestored, Event, QuorumChanged, QuorumWaiting
+from otptorch.journal.events import CheckpointRestored, Event, QuorumChanged, QuorumWaiting, SyncFailed
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member, announce, tell_all
 from otptorch.training import messages
@@ -212,6 +212,7 @@ class Roster:
         is_first = message.epoch == self._epoch and not self._is_dissolved
         seat.blame += _OWN_BLAME if message.own else is_first
         if is_first:
+            member.emit(SyncFailed(message.error, message.own))
             self.dissolve()
         if seat.blame >= _BLAME_LIMIT:
             seat.group.fail(member, NoProgress(f"its syncs keep failing, last with {message.error}"))

@@ -69,6 +69,8 @@ def describe(event: events.Event) -> str | None:
             return f"{slow_one(event)} is slow: the others wait for it {event.share:.0%} of the time"
         case events.StepSkipped():
             return f"{who} skipped step {event.step}: {event.reason}"
+        case events.SyncFailed(own=True):
+            return f"{who} broke a sync, which is done again: {event.error}"
         case events.DataEnded(unread=unread) if unread:
             return f"{who} leaves {count(unread, 'batch', 'es')} unread"
         case events.ColdStart() if not event.rank:

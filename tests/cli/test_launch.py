@@ -54,9 +54,8 @@ def test_a_script_runs_and_ends_as_it_does_under_python(tmp_path):
     (tmp_path / "code/neighbour.py").touch()
     (tmp_path / "code/script.py").write_text(AS_UNDER_PYTHON, encoding="utf-8-sig", newline="\r\n")
     words = ["code/script.py", "--replicas", "--", "a b", "-m"]
-    expected = subprocess.check_output(
-        [sys.executable, *words], cwd=tmp_path, text=True, stdin=subprocess.DEVNULL
-    )
+    python = ["env", "--default-signal=INT", sys.executable]  # A shell's `&` has us ignore it.
+    expected = subprocess.check_output([*python, *words], cwd=tmp_path, text=True, stdin=subprocess.DEVNULL)
     result = launch(tmp_path, *words)
     assert result.returncode == 0 and sorted(result.stdout.splitlines()) == sorted(expected.splitlines())
     assert result.stdout.endswith("atexit\n")

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,8 +58,9 @@ class StandIn(Cluster):
             start_new_session=True,
         )
         stack.push_async_callback(_outlive, agent)
-        async with agent.stdin:
-            await agent.stdin.send_all(order.credentials + b"\n")
+        with suppress(trio.BrokenResourceError):  # A broken node's agent may have ended already.
+            async with agent.stdin:
+                await agent.stdin.send_all(order.credentials + b"\n")
         return agent
 
     def scope(self):

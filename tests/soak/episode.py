@@ -114,7 +114,9 @@ class Episode:
             event = self._inject(kind, replica)
             if kind == "agent":
                 self._wait(lambda: self._named("allocation_granted", since))
-            elif kind not in ("abort", "slow"):
+            elif kind == "abort":
+                self._wait(lambda: self._named("sync_failed", since))
+            elif kind != "slow":
                 self._blamed(event["pid"], since)
             self.settle()
 

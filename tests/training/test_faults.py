@@ -80,6 +80,7 @@ def test_no_trainer_restarts(run, kind):
         kind == "lighthouse"
     )
     assert all(event.participants == [0, 1] for event in since(run, fault, "quorum_changed"))
+    assert len(since(run, fault, "sync_failed")) == 1 or kind != "abort"
 
 
 def test_a_stalled_lighthouse_drops_nobody(run):
