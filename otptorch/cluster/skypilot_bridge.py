@@ -39,6 +39,8 @@ _LOG_SECONDS = 120.0
 _REMOVE_TRIES = 3
 _CLEAN_UP_SECONDS = 300.0
 _WORDS_LIMIT = 1500
+# SkyPilot raises these as shortages, and only their words tell that no wait will end them.
+_HOPELESS = re.compile(r"invalid cloud (config|credentials)|InvalidCloudCredentials|Found no quota")
 
 
 class Released(BaseException):
@@ -136,9 +138,12 @@ class Launch:
             self.say("waiting", self._shortage(error))
             return None
         except Exception as error:
-            if isinstance(error, sky.exceptions.RequestCancelled) or self._status():
-                raise Outcome("ended", f"failed to start: {plain(error)}") from None
-            raise
+            if not isinstance(error, sky.exceptions.RequestCancelled):
+                if not self._status():
+                    raise
+                # A spot machine that is taken now shows only as a command that failed on it.
+                self._check_alive(error, may_be_init=True)
+            raise Outcome("ended", f"failed to start: {plain(error)}") from None
         finally:
             self.is_provisioning = False
             remove_secrets(self.name)
@@ -148,10 +153,12 @@ class Launch:
         tried = [each for each in error.failover_history if isinstance(each, type(error))]
         if not tried:
             raise Outcome("refused", error)
+        if not (shortages := [each for each in tried if not _HOPELESS.search(str(each))]):
+            raise Outcome("refused", tried[-1])
         cause = provisioning_error(self._log(sky.client.sdk.tail_provision_logs, tail=200))
         if "sbatch: error" in cause:
             raise Outcome("refused", cause[cause.index("sbatch: error") :])
-        return f"{tried[-1]} {cause}"
+        return f"{shortages[-1]} {cause}"
 
     def _watch(self, job: int) -> None:
         phase, pause = "PENDING", _POLL_SECONDS
@@ -169,15 +176,15 @@ class Launch:
                     phase, pause = "RUNNING", _POLL_SECONDS
                     self.say("started", "")
             except Exception as error:
-                self._check_alive(error, has_leases=phase == "RUNNING")
+                self._check_alive(error, may_be_init=phase == "RUNNING")  # Its leases decide then.
             self._sleep(pause)
             pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS[phase])
 
-    def _check_alive(self, error: Exception, *, has_leases: bool) -> None:
+    def _check_alive(self, error: Exception, *, may_be_init: bool) -> None:
         """An API server that does not answer, or a health check that fails once, must cost no replica."""
         with suppress(Exception):
             status = self._status(refresh=sky.StatusRefreshMode.FORCE)  # The cache says UP of a dead cluster.
-            if status != "UP" and not (status == "INIT" and has_leases):
+            if status != "UP" and not (status == "INIT" and may_be_init):
                 raise Outcome("lost", f"is {status or 'gone'}: {plain(error)}")
 
     def _status(self, **options: object) -> str | None:

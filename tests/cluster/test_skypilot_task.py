@@ -1,9 +1,12 @@
-"""What is handed to SkyPilot, checked without it. test_skypilot.py has the real one."""
+"""What SkyPilot is handed, and how its errors are read, without it. test_skypilot.py has the real one."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +17,9 @@ from otptorch.cluster.skypilot import cluster_name
 from tests.support import ROOT
 
 TAG = "otp-20260101-120000-ab12"
+# In the words of SkyPilot 0.14.1.
+TAKEN = "Failed to acquire resources in all zones in us-east-1 for {AWS()}."
+NO_QUOTA = "Found no quota for p5.48xlarge spot instances in region us-east-2 in AWS."
 
 
 def order(python="python", exclude=(), number=1):
@@ -149,3 +155,73 @@ def test_the_ready_spec_is_what_it_says(monkeypatch):
     task = job.on.fitted(hosts=job.hosts_per_replica, procs=job.procs_per_host).task_for(order())
     assert (job.replicas, task["num_nodes"], task["resources"]["accelerators"]) == (4, 1, "H100:8")
     assert (job.sync.every, job.faults.every, job.faults.kinds) == (20, 180, ["abort"])
+
+
+class Unavailable(Exception):
+    def __init__(self, words, history=()):
+        super().__init__(words)
+        self.failover_history = [Unavailable(each) for each in history]
+
+
+class Cancelled(Exception):
+    pass
+
+
+@pytest.fixture
+def launch(monkeypatch, tmp_path):
+    """Gives the first answer to a launch that raises this error."""
+
+    def first_answer(error, cached=None, real=None):
+        def get(request):
+            if request is error:
+                raise error
+            return request
+
+        def status(names, refresh=None):
+            value = real if refresh else cached
+            return [SimpleNamespace(status=SimpleNamespace(value=value))] if value else []
+
+        def say(kind, words):
+            answers.append((kind, str(words)))
+            ours.release()
+
+        sky = Mock(get=get, status=status, launch=Mock(return_value=error))
+        sky.exceptions = SimpleNamespace(ResourcesUnavailableError=Unavailable, RequestCancelled=Cancelled)
+        monkeypatch.setitem(sys.modules, "sky", sky)
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+        answers = []
+        ours = runpy.run_path(str(ROOT / "otptorch/cluster/skypilot_bridge.py"))["Launch"]("c1", say)
+        ours.run({}, {})
+        return answers[0]
+
+    return first_answer
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Failed to provision on cloud Kubernetes due to invalid cloud config: Invalid pod_config.",
+        "Failed to provision on cloud GCP due to invalid cloud credentials: RefreshError",
+        f"{TAKEN}\nReason: InvalidCloudCredentials: Failed to fetch IAM instance profile data",
+        NO_QUOTA,
+    ],
+    ids=["config", "gcp-credentials", "aws-credentials", "quota"],
+)
+def test_what_no_wait_can_cure_is_refused(launch, words):
+    assert launch(Unavailable("Failed to provision", [words])) == ("refused", words)
+
+
+def test_one_region_that_may_have_room_later_is_worth_a_wait(launch):
+    kind, words = launch(Unavailable("Failed to provision", [TAKEN, NO_QUOTA]))
+    assert (kind, words.strip()) == ("waiting", TAKEN)
+
+
+@pytest.mark.parametrize(
+    ("real", "kind"), [(None, "lost"), ("STOPPED", "lost"), ("INIT", "ended"), ("UP", "ended")]
+)
+def test_a_machine_that_is_taken_during_its_launch_is_lost(launch, real, kind):
+    assert launch(RuntimeError("ssh failed"), cached="INIT", real=real)[0] == kind
+
+
+def test_a_launch_that_someone_cancels_is_no_preemption(launch):
+    assert launch(Cancelled())[0] == "ended"
