@@ -83,8 +83,8 @@ class TrainingJob(ProcessChild):
         shares_host = self.procs_per_host > 1 or (
             isinstance(self.on, Local) and self.ranks * (self.replicas or 1) > 1
         )
-        if shares_host and "OMP_NUM_THREADS" not in os.environ:
-            env.setdefault("OMP_NUM_THREADS", "1")
+        if shares_host:  # Other hosts may not inherit the controller's own value.
+            env.setdefault("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS") or "1")
         self._set(compile_cache=self._cache_folder(env))
         preload = None if self.preload is None else check_preload(self.label, self.preload)
         torchft = self.replicas is not None

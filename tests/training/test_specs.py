@@ -63,3 +63,10 @@ def test_is_refused(make, cure):
 def test_derived_timeouts_are_in_an_order_that_works(given):
     timeouts = Timeouts(**given)
     assert max(timeouts.heal, timeouts.hang or 0) < timeouts.for_collective < timeouts.for_quorum
+
+
+@pytest.mark.parametrize(("ours", "given", "theirs"), [("", "", "1"), ("4", "", "4"), ("4", "2", "2")])
+def test_ranks_that_share_a_host_are_told_how_many_threads_to_use(monkeypatch, ours, given, theirs):
+    monkeypatch.setenv("OMP_NUM_THREADS", ours)
+    spec = job(procs_per_host=2, env={"OMP_NUM_THREADS": given} if given else {})
+    assert spec.program.env["OMP_NUM_THREADS"] == theirs
