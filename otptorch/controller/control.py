@@ -135,7 +135,7 @@ async def serve_control(
                     return _Answer(True, _inject(trees, request))
                 case TakeStacks():
                     return _Answer(True, stacks=await _stacks(trees))
-        except (LookupError, SpecError, msgspec.DecodeError) as error:
+        except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             return _Answer(False, str(error))
         if stop is None:
             return _Answer(False, "This tree belongs to the program that opened it. Stop that program.")

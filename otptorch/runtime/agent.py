@@ -13,13 +13,14 @@ from functools import partial
 from typing import NoReturn
 
 import msgspec
+import psutil
 import trio
 
-from otptorch.journal.causes import Exited
+from otptorch.journal.causes import Exited, cause_of
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import mirror, network, wire
-from otptorch.runtime.child import ignore_stop_signals, python_argv
+from otptorch.runtime.child import ignore_stop_signals, limit_files, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
@@ -30,6 +31,10 @@ from otptorch.runtime.watched import AgentConnection, OomKills, Watched
 Beside = Callable[[AgentConnection], Awaitable[None]]
 
 _WELCOME_SECONDS = 60.0
+# Each `env` has a fork server of its own, so children that come and go would leave ever more of them.
+_IDLE_SERVERS = 8
+# An address that was given out so lately may be about to be used.
+_IDLE_SECONDS = 5.0
 
 
 @dataclass
@@ -37,6 +42,13 @@ class _ForkServer:
     process: "subprocess.Popen[bytes]"
     ready: trio.Event = field(default_factory=trio.Event)
     answer: wire.Warmed = field(default_factory=lambda: wire.Warmed(0))
+    offered_at: float = 0.0
+    is_ending: bool = False
+    gone: trio.Event = field(default_factory=trio.Event)
+
+    def end(self) -> None:
+        self.is_ending = True
+        self.process.kill()
 
 
 class Agent:
@@ -49,6 +61,7 @@ class Agent:
         self._processes: dict[int, Watched] = {}
         self._oom_kills = OomKills()
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
+        self._file_limit = limit_files(None)  # It holds six descriptors for each process.
 
     async def serve(self, address: str, beside: Beside | None) -> None:
         # "=" makes it NCCL's exact name, and not a prefix.
@@ -62,6 +75,7 @@ class Agent:
             self._nursery.start_soon(beside, self._connection)
         self._nursery.start_soon(self._relay_preemption)
         self._nursery.start_soon(self._oom_kills.follow)
+        self._nursery.start_soon(self._end_idle_servers)
         await self._connection.serve(self._handle)
 
     async def end_processes(self) -> None:
@@ -133,20 +147,47 @@ class Agent:
 
     async def _warm(self, order: wire.Warm) -> None:
         key = msgspec.msgpack.encode([order.preload, order.env], order="sorted")
-        if key not in self._servers:
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs:
-                process = subprocess.Popen(
-                    python_argv("otptorch.runtime.forkserver:main", theirs.fileno()),
-                    env=os.environ | order.env,
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                )
-            self._servers[key] = _ForkServer(process)
-            self._nursery.start_soon(self._keep_server, key, trio.socket.from_stdlib_socket(ours), order)
-        server = self._servers[key]
+        while key in self._servers and self._servers[key].is_ending:
+            await self._servers[key].gone.wait()
+        try:
+            server = self._servers.get(key) or self._start_server(key, order)
+        except OSError as error:
+            problem = OSError(
+                f"Cannot start a warm parent ({error.strerror}). "
+                "Check the size of env, and this host's memory and its limits on processes and open files."
+            )
+            self._connection.send(wire.Warmed(order.id, error=cause_of(problem)))
+            return
         await server.ready.wait()
+        server.offered_at = trio.current_time()
         self._connection.send(msgspec.structs.replace(server.answer, id=order.id))
+
+    def _start_server(self, key: bytes, order: wire.Warm) -> _ForkServer:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours, theirs:
+            process = subprocess.Popen(
+                python_argv("otptorch.runtime.forkserver:main", theirs.fileno(), self._file_limit),
+                env=os.environ | order.env,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+            )
+            owner = trio.socket.socket(fileno=ours.detach())
+        self._servers[key] = server = _ForkServer(process)
+        self._nursery.start_soon(self._keep_server, key, owner, order)
+        return server
+
+    async def _end_idle_servers(self) -> None:
+        while True:
+            await trio.sleep(_IDLE_SECONDS)
+            lately = trio.current_time() - _IDLE_SECONDS
+            quiet = [server for server in self._servers.values() if 0 < server.offered_at < lately]
+            if len(quiet) > _IDLE_SERVERS:
+                # Asked of the kernel, since other agents on this machine fork from them too.
+                with suppress(OSError):  # Out of descriptors.
+                    parents = {each.info["ppid"] for each in psutil.process_iter(["ppid"])}
+                    idle = [server for server in quiet if server.process.pid not in parents]
+                    for server in sorted(idle, key=lambda each: each.offered_at)[:-_IDLE_SERVERS]:
+                        server.end()
 
     async def _keep_server(self, key: bytes, owner: trio.socket.SocketType, order: wire.Warm) -> None:
         server = self._servers[key]
@@ -156,10 +197,11 @@ class Agent:
                 server.answer = msgspec.msgpack.decode(answer, type=wire.Warmed)
                 server.ready.set()
                 await owner.recv(1)
-        server.process.kill()
+        server.end()
         while server.process.poll() is None:
             await trio.sleep(0.005)
         del self._servers[key]
+        server.gone.set()
         if not server.ready.is_set():
             died = Exited(server.process.returncode, f"The warm parent died importing {list(order.preload)}.")
             server.answer = wire.Warmed(order.id, error=died)

@@ -4,10 +4,12 @@ import faulthandler
 import io
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
 import traceback
+from contextlib import suppress
 from types import TracebackType
 from typing import NamedTuple, NoReturn
 
@@ -47,6 +49,14 @@ def ignore_stop_signals() -> None:
         signal.signal(signum, signal.SIG_IGN)
 
 
+def limit_files(count: int | None) -> int:
+    """Set the soft limit on open files, with None to the most allowed. Returns what it was."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # A hard limit above fs.nr_open makes the kernel refuse any change.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if count is None else count, hard))
+    return soft
+
+
 def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
     """Turn a fork of the warm parent into the process that `launch` describes."""
     linux.set_parent_death_signal(signal.SIGKILL)
@@ -56,6 +66,7 @@ def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
     os.setsid()
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     for source, target in ((fds.stdout, 1), (fds.stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -110,7 +121,12 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         sys.path[:] = order.sys_path
         channel.identity = order.identity
         stamp_records(channel)
-        pickle.loads(order.function)()
+        try:
+            pickle.loads(order.function)()
+        except BaseExceptionGroup as group:
+            if group.split(Shutdown)[1] is None:  # From a task in the function's own nursery.
+                raise Shutdown from None
+            raise
     except Shutdown:
         channel.send(link.ShuttingDown())
     except Terminated:

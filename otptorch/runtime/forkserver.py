@@ -162,21 +162,24 @@ def _spoiled() -> str:
 def _preload(order: wire.Warm) -> None:
     sys.path[:] = order.sys_path
     # Keeps torch.cuda.is_available() from starting the driver, which a child could then not use.
-    ours = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}.items() - os.environ.items()
-    os.environ.update(ours)
+    theirs = os.environ.get(name := "PYTORCH_NVML_BASED_CUDA_CHECK")
+    os.environ[name] = "1"
     for module in order.preload:
         importlib.import_module(module)
-    for name, _ in ours:
-        del os.environ[name]
+    os.environ.pop(name, None)
+    if theirs is not None:
+        os.environ[name] = theirs
     # Collections would otherwise copy, in every child, each page that holds an imported object.
     gc.freeze()
 
 
-def main(owner_fd: int) -> None:
+def main(owner_fd: int, file_limit: int) -> None:
+    """`file_limit` is the user's own, which each process gets back in place of the agent's."""
     linux.set_name(b"otp-forkserver")
     linux.become_subreaper()
     linux.set_parent_death_signal(signal.SIGKILL)  # While importing, we cannot watch the owner.
     child.ignore_stop_signals()
+    child.limit_files(file_limit)
     owner = socket.socket(fileno=owner_fd)
     order = msgspec.msgpack.decode(owner.recv(PACKET_LIMIT), type=wire.Warm)
     try:
@@ -184,13 +187,17 @@ def main(owner_fd: int) -> None:
     except BaseException as error:
         owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, error=cause_of(error))))
         return
+    file_limit = child.limit_files(None)  # A preloaded module may have changed it.
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address := f"\0otptorch-{secrets.token_hex(8)}")
     listener.listen(socket.SOMAXCONN)
     owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, address, _spoiled())))
     linux.set_parent_death_signal(0)
     sys.stdout.flush()
+    # A blocked signal is kept even while it is ignored, so a stop sent to a fresh fork is not lost.
+    signal.pthread_sigmask(signal.SIG_BLOCK, child.STOP_SIGNALS)
     server_pid = os.getpid()
     if (job := _Server(owner, listener).serve()) is None:
         os._exit(0)
+    child.limit_files(file_limit)
     child.become(job[0], child.Descriptors(*job[1]), server_pid)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import resource
 import secrets
 import socket
 import ssl
@@ -15,6 +14,7 @@ import msgspec
 import trio
 
 from otptorch.native import linux
+from otptorch.runtime.child import limit_files
 from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting, Reply, hear, software, tell
 from otptorch.runtime.frames import FrameError
 from otptorch.runtime.host import Host
@@ -92,8 +92,7 @@ class Gateway:
             (listener := listen(address, port)).setblocking(False)
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # A connection for each host.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            limit_files(None)  # A connection for each host.
             self._shared.spawn(self._accept, listener, context)
         token = secrets.token_urlsafe(32)
         self._tickets[key := _hash(token)] = ticket

@@ -1,5 +1,6 @@
 """One process, as its agent holds it: its pidfd, its output, its link and its stacks."""
 
+import errno
 import os
 import re
 import signal
@@ -123,6 +124,8 @@ class Watched:
         except ConnectionError:
             return Exited(1, "Its warm parent died before it could fork.")
         except OSError as error:
+            if error.errno == errno.EMFILE:
+                error = OSError("This host's agent has too many open files. Raise the limit, `ulimit -Hn`.")
             return cause_of(error)
         finally:
             self._pidfd = None
@@ -179,6 +182,8 @@ class Watched:
             raise OSError(
                 "The warm parent could not fork. Check this host's memory and its limit on processes."
             )
+        if not received:  # The kernel drops a descriptor that there is no room for.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._pid, self._pidfd = msgspec.msgpack.decode(packet, type=int), received[0]
 
     def _explain(self, status: Status) -> Cause | None:

@@ -47,6 +47,17 @@ async def test_shutdown_is_its_own_reason():
     assert (await exit_of(transient(work))).reason == "shutdown"
 
 
+async def test_shutdown_from_a_task_of_the_function_is_no_crash():
+    async def leave():
+        raise otp.Shutdown
+
+    async def work():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(leave)
+
+    assert (await exit_of(transient(work))).reason == "shutdown"
+
+
 async def test_exit_code_comes_with_the_last_of_stderr():
     exit = await exit_of(transient(sys.exit, "no such dataset"))
     assert (exit.reason, exit.cause) == ("crash", causes.Exited(1, "no such dataset\n"))
