@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -41,8 +41,16 @@ class BackgroundTree:
     def _main(self, opener: AbstractAsyncContextManager[Tree]) -> None:
         try:
             trio.run(self._hold, opener)
+        except BaseException as error:  # Such as a worker's KeyboardInterrupt, which ends the whole tree.
+            self._fail(error)
         finally:
             self._ended.set()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._started.done():
+            self._failure = error
+        else:
+            self._started.set_exception(error)
 
     async def _hold(self, opener: AbstractAsyncContextManager[Tree]) -> None:
         self._token.set_result(trio.lowlevel.current_trio_token())
@@ -52,10 +60,7 @@ class BackgroundTree:
                     self._started.set_result(tree)
                     await trio.sleep_forever()
             except Exception as error:
-                if self._started.done():
-                    self._failure = error
-                else:
-                    self._started.set_exception(error)
+                self._fail(error)
             await trio.sleep_forever()  # So that `run` still works, and gets the tree's own errors.
 
     def __getitem__(self, path: str) -> Any:
@@ -76,7 +81,8 @@ class BackgroundTree:
             return
         if not self._closed:
             self._closed = True
-            self._token.result().run_sync_soon(self._scope.cancel)
+            with suppress(trio.RunFinishedError):
+                self._token.result().run_sync_soon(self._scope.cancel)
         self._ended.wait()  # Bounded by the children's graces.
         atexit.unregister(self.close)
         failure, self._failure = self._failure, None

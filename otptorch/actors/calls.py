@@ -16,6 +16,7 @@ from otptorch.actors.place import here
 from otptorch.actors.portal import block_on
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
+from otptorch.journal.causes import raised
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,8 +44,7 @@ async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequen
     try:
         await answers.wait(len(lines))
     except BaseException:
-        if len(lines) == 1:  # Of several, some may have begun, and need the others for a collective.
-            answers.withdraw()
+        answers.withdraw()
         raise
     values: list[Any] = [None] * len(lines)
     # A death comes first: it is the likely cause of any error beside it.
@@ -56,7 +56,14 @@ async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequen
 def _open(name: str, line: Line, answer: Answer) -> Any:
     match answer.kind:
         case Kind.VALUE:
-            return unpack(answer.payload) if answer.payload else None
+            try:
+                return unpack(answer.payload) if answer.payload else None
+            except Exception as error:
+                error.add_note(
+                    "The endpoint ran, but the caller could not unpickle this result. "
+                    "Return plain data, or classes that the caller can import."
+                )
+                raise ActorError(line.path, name, raised(error)) from None
         case Kind.ERROR:
             raise ActorError(line.path, name, unpack(answer.payload))
         case Kind.REFUSED:
@@ -72,8 +79,12 @@ def _open(name: str, line: Line, answer: Answer) -> Any:
 
 
 async def _next(name: str, lines: Sequence[Line], answers: Answers) -> Any:
-    await trio.lowlevel.checkpoint_if_cancelled()
-    await answers.wait(1)
+    try:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await answers.wait(1)
+    except BaseException:
+        answers.withdraw()
+        raise
     answer = answers.arrived.popleft()
     return _open(name, lines[answer.position], answer)
 

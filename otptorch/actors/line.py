@@ -61,9 +61,10 @@ class Answers:
             connection.read()
 
     def withdraw(self) -> None:
-        for connection, id in self.sent:
-            if id in connection.pending:
-                connection.write(Kind.WITHDRAW, id, EMPTY)
+        """Only from a lone actor. Of several, some may have begun, and need the others for a collective."""
+        connection, id = self.sent[0]
+        if len(self.sent) == 1 and id in connection.pending:
+            connection.write(Kind.WITHDRAW, id, EMPTY)
 
 
 class _Connection:
@@ -150,8 +151,8 @@ class Line:
         # Limits unanswered messages, cancelled ones too. So an actor can always read all that is sent to it.
         self.window = trio.Semaphore(route.mailbox)
         self.connection: _Connection | None = None
-        self._route = route
-        self._rank = rank
+        self.route = route
+        self.rank = rank
         self._tried: Address | None = None
         self._obstacle = ""
         self._connecting = trio.Lock()
@@ -162,18 +163,18 @@ class Line:
 
     @property
     def claims(self) -> int:
-        return self._route.mailbox - self.window.value + self.window.statistics().tasks_waiting
+        return self.route.mailbox - self.window.value + self.window.statistics().tasks_waiting
 
     async def connect(self) -> None:
         """Wait for the actor, or for its replacement."""
-        with trio.move_on_after(self._route.patience):
+        with trio.move_on_after(self.route.patience):
             while not await self._try_to_connect(hold=True):
                 if here.stopping:  # The other one may be waiting for this one to stop.
                     raise ActorDied(self.path, "is not running, and an actor that is stopping does not wait.")
             return
         raise ActorDied(
             self.path,
-            f"could not be reached within its start_timeout of {self._route.patience:g} s. "
+            f"could not be reached within its start_timeout of {self.route.patience:g} s. "
             + (self._obstacle or "Its supervisor's events say whether it is still starting."),
         )
 
@@ -196,7 +197,7 @@ class Line:
 
     async def _look_up(self, *, hold: bool) -> Whereabouts:
         try:
-            question = Find(self._route.id, self._rank, self._tried, hold)
+            question = Find(self.route.id, self.rank, self._tried, hold)
             found: Whereabouts = await ask(self.directory, question, Whereabouts)
         except TreeClosed:
             return TREE_CLOSED
@@ -223,7 +224,8 @@ class Line:
             await answers.wait(1)
             _, kind, payload = answers.arrived[0]
             return math.inf if kind is None else float(unpack(payload))
-        if self.connection:
+        # Only an answer clears this, and the probe's may have come together with the deadline.
+        if self.connection and self.connection.pending:
             self.connection.silent = True
         return _SILENT
 
@@ -266,9 +268,11 @@ async def post(lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> 
             line.window.release()
         raise
     answers = Answers()
+    includes_self = kind == Kind.TELL_SELF  # Only its own mailbox may refuse. The others make it wait.
     for position, (line, parcel) in enumerate(zip(lines, parcels, strict=True)):
         assert line.connection is not None
-        line.connection.ask(kind, parcel, answers, position)
+        its_kind = Kind.TELL if includes_self and line.rank != here.rank else kind
+        line.connection.ask(its_kind, parcel, answers, position)
     return answers
 
 
@@ -284,8 +288,12 @@ async def least_loaded(lines: list[Line]) -> Line:
     best = min(loads, key=lambda line: loads[line] + line.claims)
     if math.isfinite(loads[best]):
         return best
+    deadline = trio.current_time() + best.route.patience
     for line in lines[:-1]:
-        with suppress(ActorDied):
+        try:
             await line.connect()
             return line
+        except ActorDied:  # One that has stopped for good says so at once, and the next may be on its way.
+            if trio.current_time() >= deadline:
+                raise
     return lines[-1]

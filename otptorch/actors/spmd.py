@@ -59,8 +59,7 @@ def forget(keys: Sequence[str]) -> None:
         _held.pop(key, None)
 
 
-def _keep(key: str, tensor: DTensor, garbage: Sequence[str]) -> Summary:
-    forget(garbage)
+def _keep(key: str, tensor: DTensor) -> Summary:
     _held[key] = tensor
     return tuple(tensor.shape), tensor.dtype, dict(zip(here.coordinates, tensor.placements, strict=True))
 
@@ -68,16 +67,18 @@ def _keep(key: str, tensor: DTensor, garbage: Sequence[str]) -> Summary:
 def place(
     key: str, garbage: Sequence[str], piece: torch.Tensor, shape: tuple[int, ...], axes: Mapping[str, int]
 ) -> Summary:
+    forget(garbage)
     placements = [Shard(axes[name]) if name in axes else Replicate() for name in here.coordinates]
     stride = torch.empty(shape, device="meta").stride()
     tensor = DTensor.from_local(
         piece.detach(), here.device_mesh, placements, shape=torch.Size(shape), stride=stride
     )
     tensor.requires_grad_(piece.requires_grad)
-    return _keep(key, tensor, garbage)
+    return _keep(key, tensor)
 
 
 def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any, kwargs: Any) -> Summary:
+    forget(garbage)  # First, or a function that needs their memory would fail on every try.
     with _in_step():
         result = fn(*args, **kwargs)
     if not isinstance(result, DTensor):
@@ -85,7 +86,7 @@ def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any
             f"{getattr(fn, '__name__', fn)} returned {type(result).__name__}, and apply needs one DTensor. "
             "For any other result, pass the sharded tensor to an endpoint."
         )
-    return _keep(key, result, garbage)
+    return _keep(key, result)
 
 
 @contextmanager

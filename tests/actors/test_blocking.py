@@ -98,3 +98,11 @@ def test_a_background_tree_reports_a_failed_start_and_giving_up():
         with pytest.raises(otp.ActorDied):
             tree["root/m"].do.blocking().call_one(die)
         wait_for(lambda: not tree["root"].running)
+
+
+def test_a_background_tree_reports_an_error_that_is_no_exception():
+    async def interrupted(task_status):
+        raise KeyboardInterrupt("from a worker")
+
+    with pytest.raises(KeyboardInterrupt, match="from a worker"):
+        otp.start_tree(otp.Supervisor("root", [otp.Worker("w", interrupted)]))

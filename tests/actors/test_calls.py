@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import types
 
 import pytest
@@ -84,6 +85,21 @@ async def test_choose_avoids_busy_and_frozen_actors_and_spreads_over_idle_ones(t
         gate.open()
 
 
+async def test_choose_does_not_give_up_on_an_actor_because_the_caller_stalled(monkeypatch):
+    async with open_mesh(2) as mesh:
+        unseen = set((await mesh.pid.call()).values())
+        monkeypatch.setattr(line, "_PROBE_SECONDS", 0.02)
+        for _ in range(30):  # Trio then takes the probe's answer and its deadline in a random order.
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(mesh.pid.choose)
+                await trio.lowlevel.checkpoint()
+                time.sleep(0.03)  # noqa: ASYNC251
+        monkeypatch.undo()
+        with trio.fail_after(PATIENCE / 2):
+            while unseen:
+                unseen.discard(await mesh.pid.choose())
+
+
 async def test_a_full_mailbox_holds_the_sender_back_and_a_cancelled_message_is_dropped(tmp_path):
     gate, sent = Gate(tmp_path), []
 
@@ -119,6 +135,17 @@ async def test_a_deadline_ends_the_wait_and_its_late_answer_reaches_nobody_else(
         with trio.CancelScope() as scope:
             scope.cancel()
             await mesh.note.broadcast("never sent")
+        gate.open()
+        assert await mesh.noted.call_one() == []
+
+
+async def test_a_cancelled_stream_from_one_actor_is_dropped(tmp_path):
+    gate = Gate(tmp_path)
+    async with open_mesh() as mesh:
+        await mesh.do.broadcast(gate.hold)
+        await gate.reached()
+        with pytest.raises(trio.TooSlowError), trio.fail_after(0.05):
+            await anext(mesh.note.stream("too late"))
         gate.open()
         assert await mesh.noted.call_one() == []
 
@@ -188,6 +215,11 @@ async def test_bad_input_fails_at_the_caller_and_the_actor_lives_on(monkeypatch)
     module = types.ModuleType("only_in_the_caller")
     module.Thing = type("Thing", (), {"__module__": module.__name__})
     monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    class OnlyInTheActor:
+        def __reduce__(self):
+            return __import__, ("only_in_the_actor",)
+
     async with open_mesh(2, message_limit=1 << 20) as mesh:
         pids, one = await mesh.pid.call(), mesh.slice(p=0)
         mistakes = [
@@ -208,6 +240,7 @@ async def test_bad_input_fails_at_the_caller_and_the_actor_lives_on(monkeypatch)
             (lambda: one.do.call_one(lambda _: threading.Lock()), otp.ActorError, "Cannot send the result"),
             (lambda: one.do.call_one(lambda _: bytes(2 << 20)), otp.ActorError, "message_limit"),
             (lambda: one.echo.call_one(module.Thing()), otp.ActorError, "could not unpickle"),
+            (lambda: one.do.call_one(lambda _: OnlyInTheActor()), otp.ActorError, "unpickle this result"),
         ]
         for mistake, kind, words in mistakes:
             with pytest.raises(kind, match=words):
@@ -229,6 +262,21 @@ async def test_an_actor_may_send_to_itself_but_never_waits_for_itself():
         with pytest.raises(otp.ActorError, match="mailbox is full"):
             await first.do.call_one(flood)
         assert await first.noted.call_one() == [0, 1]
+
+
+async def test_an_actors_broadcast_to_its_own_mesh_waits_for_room_at_the_others(tmp_path):
+    gate = Gate(tmp_path)
+    async with open_mesh(2, mailbox=1) as mesh:
+        first, second = mesh.slice(p=0), mesh.slice(p=1)
+        await first.do.call_one(lambda _: mesh.note.blocking().broadcast("connected"))
+        await second.do.broadcast(gate.hold)
+        await gate.reached()
+        await second.note.broadcast("full")
+        with pytest.raises(otp.ActorError, match="TimeoutError"):
+            await first.do.call_one(lambda _: mesh.note.blocking(timeout=0.2).broadcast("waits"))
+        gate.open()
+        notes = await mesh.noted.call()
+        assert list(notes.values()) == [["connected", "waits"], ["connected", "full", "waits"]]
 
 
 async def test_a_handle_in_another_actor_outlives_restarts():

@@ -146,6 +146,17 @@ async def test_the_wait_for_a_replacement_is_bounded():
             await mesh.pid.call_one()
 
 
+async def test_choose_waits_for_one_start_timeout_and_not_for_one_at_each_actor():
+    async with otp.open_tree(otp.Supervisor("root", [], backoff=otp.Backoff(600, 600))) as tree:
+        await tree["root"].start_child(otp.Process("warm-up", signal.pause))
+        mesh = await tree["root"].start_child(puppets(3, strategy="one_for_all", start_timeout=3))
+        with mesh.monitor() as exits:
+            await kill(mesh.pids()[0])
+            await exits.receive()
+        with pytest.raises(otp.ActorDied, match="start_timeout of 3 s"), trio.fail_after(3 * 3):
+            await mesh.pid.choose()
+
+
 @pytest.mark.parametrize("strategy", ["one_for_one", "one_for_all"])
 async def test_a_stop_on_purpose_is_no_error_no_restart_and_spends_nothing(strategy, tmp_path):
     def clean(actor):

@@ -43,6 +43,9 @@ async def check_lifetimes(mesh):
     for _ in range(5):
         kept = await otp.shard(mesh, torch.ones(4), x=0)
     assert max((await mesh.do.call(count_held)).values()) == 2  # The last, and the one that it replaced.
+    with pytest.raises(otp.ActorError, match="returned int"):
+        await kept.apply(len)
+    assert max((await mesh.do.call(count_held)).values()) == 1  # A function may fail for lack of that memory.
     await kept.free()
     with pytest.raises(otp.ActorError, match="was freed"):
         await kept.fetch()

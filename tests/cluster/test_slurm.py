@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import cloudpickle
@@ -18,6 +19,32 @@ from tests.training.loops import finish, loop_job
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
 WHOLE_NODE = {"cpus": 4}
+
+CALLER = """
+import os, sys
+import pytest, torch
+import otptorch as otp
+from otptorch.cluster import Slurm
+from tests.actors.support import die, puppets
+
+def answer(actor, tensor):
+    return os.environ["SLURMD_NODENAME"], os.getpid(), tensor + actor.rank
+
+def ask(mesh):
+    tensor = torch.arange(1 << 18)
+    nodes, pids, sums = zip(*mesh.do.blocking(120).call(answer, tensor).values())
+    assert len(set(nodes)) == 2 and all(torch.equal(sums[rank], tensor + rank) for rank in (0, 1))
+    return pids
+
+fleet = otp.Supervisor("fleet", [puppets({"hosts": 2}, preload=["torch"])], on=Slurm(hosts=2))
+with otp.start_tree(fleet, run_dir=sys.argv[1]) as tree:
+    mesh = tree["fleet/m"]
+    before = ask(mesh)
+    with pytest.raises(otp.ActorDied, match="fleet/m/1 died"):
+        mesh.slice(hosts=1).do.blocking(120).call_one(die)
+    after = ask(mesh)
+    assert after[0] == before[0] and after[1] != before[1]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +209,15 @@ def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch
     assert restored.step == events(run_dir, "job_finished")[0].step > 0
     (otptorch.folder / "enough").touch()
     wait_for(lambda: events(run_dir, "run_finished", status="finished"))
+
+
+def test_a_mesh_spans_two_nodes_and_answers_again_after_an_actor_is_killed(bed, otptorch):
+    (script := otptorch.folder / "caller.py").write_text(CALLER)
+    bed.run("env", "-C", otptorch.folder, sys.executable, script, run_dir := otptorch.folder / "run")
+    (allocation,) = events(run_dir, "allocation_granted")
+    (incident,) = events(run_dir, "incident")
+    assert (incident.culprit.rank, incident.culprit.host) == (1, allocation.hosts[1])
+    wait_for(lambda: not queue(bed))
 
 
 # Last, because it leaves a node down.
