@@ -93,7 +93,7 @@ async def test_choose_does_not_give_up_on_an_actor_because_the_caller_stalled(mo
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(mesh.pid.choose)
                 await trio.lowlevel.checkpoint()
-                time.sleep(0.03)  # noqa: ASYNC251
+                time.sleep(0.03)
         monkeypatch.undo()
         with trio.fail_after(PATIENCE / 2):
             while unseen:
