@@ -24,6 +24,7 @@ cdef extern from *:
         SYS_pidfd_open
         SYS_pidfd_send_signal
         SYS_memfd_create
+        SYS_tgkill
         CLOSE_ON_EXEC
 
 
@@ -59,6 +60,10 @@ def pidfd_open(long pid):
 
 def pidfd_send_signal(long pidfd, long signum):
     checked(syscall(SYS_pidfd_send_signal, pidfd, signum, NULL, <long>0))
+
+
+def signal_main_thread(long pid, long signum):
+    checked(syscall(SYS_tgkill, pid, pid, signum))
 
 
 def memfd_create(bytes name not None):

@@ -95,20 +95,24 @@ class Watched:
         return False
 
     async def stack(self) -> str:
-        """Every Python thread's stack, or nothing if the process cannot write it within 0.3 s."""
+        """Every Python thread's stack, or nothing if the process cannot write it within 0.7 s."""
         if self._order.launch.argv is not None or self._pidfd is None:
             return ""
         self._take_stacks()
-        self.signal(STACK_SIGNAL, whole_group=False)
-        self.signal(signal.SIGCONT, whole_group=False)
-        size = 0
-        with trio.move_on_after(0.3):
+        with trio.move_on_after(0.7), suppress(ProcessLookupError, FileNotFoundError, PermissionError):
+            # Only the thread that writes the stacks holds still meanwhile, and the main one matters most.
+            linux.signal_main_thread(self._pid, STACK_SIGNAL)
+            self.signal(signal.SIGCONT, whole_group=False)
             while self._pidfd is not None:
-                before, size = size, os.fstat(self._stacks).st_size
-                if size and size == before:
+                if os.fstat(self._stacks).st_size and not self._is_writing_stacks():
                     return self._take_stacks()
                 await trio.sleep(0.01)
         return ""
+
+    def _is_writing_stacks(self) -> bool:
+        """A signal is blocked for as long as its handler runs."""
+        status = Path(f"/proc/{self._pid}/status").read_bytes()
+        return bool(int(status.partition(b"\nSigBlk:")[2].split()[0], 16) >> (STACK_SIGNAL - 1) & 1)
 
     def _take_stacks(self) -> str:
         text = os.pread(self._stacks, _STACK_LIMIT, 0).decode(errors="replace")

@@ -13,6 +13,7 @@ import trio
 import otptorch as otp
 from otptorch.cluster import Local
 from otptorch.journal import causes
+from otptorch.runtime.stacks import Stacks
 from tests.support import ROOT, events, is_gone, until
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
@@ -69,6 +70,26 @@ async def test_a_segfault_comes_with_the_stack():
 
     cause = (await exit_of(transient(touch_nothing))).cause
     assert cause.signal == "SIGSEGV" and "touch_nothing" in cause.stack
+
+
+async def test_a_frozen_process_gives_the_whole_stack_of_its_main_thread(tmp_path):
+    def churn():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        for _ in range(8):
+            threading.Thread(target=park, daemon=True).start()
+        os.nice(3)  # This thread alone, so that the others wake before it.
+        (tmp_path / "ready").touch()
+        while True:
+            sum(number for number in range(10))
+
+    async with otp.open_tree(otp.Process("p", churn)) as tree:
+        await until((tmp_path / "ready").exists)
+        (member,) = tree._root.shared.service(Stacks).members
+        for _ in range(30):
+            os.kill(tree["p"].pid, signal.SIGSTOP)
+            await until(lambda: psutil.Process(tree["p"].pid).status() == psutil.STATUS_STOPPED)
+            stack = (await member.inspect(stack=True)).stack
+            assert "in churn" in stack.partition("Current thread")[2]
 
 
 async def test_running_out_of_memory_is_named():
