@@ -170,6 +170,7 @@ def test_the_rank_that_the_others_wait_for_is_found_by_its_collective_count(ddp,
         assert all("ddp.py" in stack for stack in incident.stacks.values())
 
 
+@pytest.mark.long
 def test_a_script_with_no_sign_of_progress_is_never_killed_on_a_guess_but_a_frozen_one_is(otptorch):
     (otptorch.folder / "s.py").write_text(
         "import itertools, os, time, torch\n"
@@ -187,6 +188,7 @@ def test_a_script_with_no_sign_of_progress_is_never_killed_on_a_guess_but_a_froz
     assert [(event.culprit.rank, event.cause.frozen) for event in run.events("incident")] == [(1, True)]
 
 
+@pytest.mark.long
 def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
     run = otptorch("launch", "--nproc-per-node", 3, "--shutdown-timeout", 100, DDP, "slow save")
     wait_until_training(run)

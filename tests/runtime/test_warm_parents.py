@@ -79,6 +79,7 @@ async def test_an_agent_out_of_descriptors_says_so_and_lives_on():
         assert tree["root/c"].attempt == 1
 
 
+@pytest.mark.long
 async def test_idle_warm_parents_do_not_pile_up():
     def child(name):
         return otp.Process(name, park, env={"NAME": name}, restart="temporary")

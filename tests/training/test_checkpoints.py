@@ -111,6 +111,7 @@ def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status)
     assert run.events("child_exited")[-2].path == "job/lighthouse"
 
 
+@pytest.mark.long
 def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
     def before(replica):
         from otptorch.training.rank.checkpoints import Checkpointer
@@ -146,6 +147,7 @@ def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
     assert run.events("incident") == [] and len(run.events("allocation_granted", replica=1)) == 2
 
 
+@pytest.mark.long
 def test_a_full_disk_stops_neither_training_nor_supervision_and_is_reported(otptorch):
     # A real file system of 64 KiB, in a mount namespace of its own, for the checkpoints and the journal.
     script = 'mkdir -p run && mount -t tmpfs -o size=64k tmpfs run && exec "$@"'
@@ -176,6 +178,7 @@ def test_a_checkpoint_of_format_1_opens_whole(otptorch):
     assert [(event.step, event.batches) for event in run.events("step_committed")] == [(12, 12), (12, 12)]
 
 
+@pytest.mark.long
 def test_a_drain_cuts_short_a_round_that_would_outlast_its_grace(otptorch):
     checkpoints = Checkpoints(otptorch.folder / "ckpt")
     run = otptorch(loop_job(replicas=2, sync=DiLoCo(10**6), checkpoints=checkpoints, shutdown=8))

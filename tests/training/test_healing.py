@@ -140,6 +140,7 @@ def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
+@pytest.mark.long
 def test_a_replica_killed_while_it_waits_for_the_first_quorum_is_not_in_it(otptorch):
     def before(replica):
         Path(f"set up {replica.index}").touch()
@@ -171,6 +172,7 @@ def test_below_min_replicas_the_rest_wait(otptorch):
 
 
 @pytest.mark.parametrize("sync", [EveryStep(), DiLoCo(7)], ids=repr)
+@pytest.mark.long
 def test_no_sample_is_committed_twice_and_those_left_over_are_counted(otptorch, sync):
     # Past 100 batches, so that the replacement starts from a snapshot of the loader and not from 0.
     during = die(lambda replica: replica.index == 1 and replica.steps_done == 110)

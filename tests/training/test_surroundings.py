@@ -15,6 +15,7 @@ from tests.support import OTPTORCH, ROOT, Controller, events, needs_namespaces, 
 from tests.training.loops import finish, loop_job
 
 
+@pytest.mark.long
 def test_a_slow_first_step_a_slow_transfer_and_a_marked_section_kill_nobody(otptorch):
     def before(replica):
         from otptorch.training.rank.channel import Channel
