@@ -296,8 +296,10 @@ class Group:
                 nursery.start_soon(
                     member.stop, 0 if isinstance(member.cause, Hung) else grace, self.stop_signal
                 )
-        if self._store_member:
+        if self._store_member and self._store and self._store.port:  # The next attempt needs its port.
             await self._store_member.stop(0, self.stop_signal)
+        elif self._store_member:  # It holds nothing else, so a restart need not wait for its memory to go.
+            self._store_member.kill()
 
     def _conclude(self, culprit: Member | None) -> Exit:
         culprit = next((member for member in self._failed if isinstance(member.cause, Unkillable)), culprit)

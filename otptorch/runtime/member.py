@@ -107,6 +107,11 @@ class Member:
     async def inspect(self, *, stack: bool) -> wire.Inspected:
         return await self.host.inspect(self._id, stack=stack)
 
+    def kill(self) -> None:
+        """Its fork server reaps it, whether or not anyone waits."""
+        self.told_to_stop |= self.alive and self.cause is None
+        self.signal(signal.SIGKILL)
+
     async def stop(self, grace: float, signum: int) -> None:
         """`signum`, then SIGKILL once `grace` is over. A process that has failed gets the grace to unwind."""
         if self.alive and grace > 0:
@@ -117,8 +122,7 @@ class Member:
             with trio.move_on_after(grace):
                 await self.ended.wait()
         if self.alive:
-            self.told_to_stop |= self.cause is None
-            self.signal(signal.SIGKILL)
+            self.kill()
             for is_last_chance in (False, True):
                 with trio.move_on_after(KILL_SECONDS + 1):
                     await self.ended.wait()

@@ -48,7 +48,7 @@ def _serve(own: str | None, port: int, heartbeat: float) -> None:
         for id in list(alive):
             with suppress(TimeoutError):
                 client.heartbeat(id)
-        time.sleep(heartbeat / 5)
+        time.sleep(heartbeat / 3)
 
 
 class Beacon:
@@ -56,7 +56,7 @@ class Beacon:
 
     def __init__(self, replicas: int, on_death: Callable[[], None]) -> None:
         # Survivors wait this long after a death. A round of vouching has to fit well within it.
-        self.heartbeat = max(0.1, 0.002 * replicas)
+        self.heartbeat = max(0.06, 0.002 * replicas)
         self.on_death = on_death
         self.address = ""
         self.member: Member | None = None

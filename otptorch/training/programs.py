@@ -11,7 +11,9 @@ from otptorch.training.workloads import Script, Titan, Workload
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _TORCH = ["torch", "torch._dynamo", "torch.distributed"]
-_TORCHFT = [*_TORCH, "otptorch.training.rank.manager"]
+# These take only milliseconds, but every store and rank would import them anew at every restart.
+_TORCH += ["encodings.idna", "otptorch.runtime.store", "otptorch.training.rank.entry"]
+_TORCHFT = [*_TORCH, "otptorch.training.rank.scripted"]
 
 
 def program_for(

@@ -1,4 +1,4 @@
-"""The heartbeat timeout is a tenth of a second, and no healthy replica is dropped for being late."""
+"""The heartbeat timeout is 60 ms, and no healthy replica is dropped for being late."""
 
 import itertools
 import os
