@@ -66,7 +66,7 @@ def listen(link: Link) -> None:
     def strike(signum: int, frame: FrameType | None) -> None:
         # A hang inside a wait or a slow section would be excused, and TorchFT swallows exceptions.
         modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
-        if due and not vitals.is_excused and not any(name.startswith("torchft.") for name in modules):
+        if due and not vitals.is_excused(frame) and not any(name.startswith("torchft.") for name in modules):
             ACTIONS[due.pop()]()
 
     def deliver(kind: str) -> None:

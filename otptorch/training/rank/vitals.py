@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 
 from otptorch.runtime.link import Link
 from otptorch.training.messages import Pulse
@@ -40,9 +41,13 @@ class Vitals:
         self._allowances: list[float] = []
         self._link: Link | None = None
         self._timeouts = Timeouts()
+        # The controller goes by the last pulse, so an older one must not overtake it.
+        self._sending = threading.RLock()
+        self._sent = Pulse()
 
     def start(self, link: Link, timeouts: Timeouts) -> None:
         self._link, self._timeouts = link, timeouts
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_link", None))
         (thread := threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True)).start()
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(thread.join, 5)
@@ -60,10 +65,10 @@ class Vitals:
     def is_waiting(self) -> bool:
         return self._waits > 0
 
-    @property
-    def is_excused(self) -> bool:
-        """Whether standing still now would not count as a hang."""
-        return self.is_waiting or bool(self._allowances)
+    def is_excused(self, frame: FrameType | None) -> bool:
+        """Whether standing still now, in that frame, would not count as a hang."""
+        is_allowed = self._sent.allowance is not None or self._allowance(_files(frame)) is not None
+        return self.is_waiting or is_allowed
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -100,27 +105,32 @@ class Vitals:
             self._send(round(time.time() / period - phase))
 
     def _send(self, beat: int = 0) -> None:
-        if not self._link:
-            return
-        files, groups = _main_thread_files(), _groups()
-        pulse = Pulse(
+        if self._link:
+            with self._sending:
+                self._link.send(pulse := self._pulse(beat))
+                self._sent = pulse
+
+    def _allowance(self, files: list[str]) -> float | None:
+        return max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None)
+
+    def _pulse(self, beat: int) -> Pulse:
+        files, groups = _files(sys._current_frames().get(threading.main_thread().ident or 0)), _groups()
+        return Pulse(
             self.progress,
             {name: count for name, (count, _) in groups.items()},
             waiting=self.is_waiting or not all(is_done() for is_done in list(self.issued)),
             stepped=self.stepped,
-            allowance=max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None),
+            allowance=self._allowance(files),
             unsynced_steps=self.unsynced_steps,
             asking=self.is_asking,
             communicating=bool(files) and files[0].endswith("torch/distributed/distributed_c10d.py"),
             patience=max((seconds for _, seconds in groups.values()), default=0.0),
             beat=beat,
         )
-        self._link.send(pulse)
 
 
-def _main_thread_files() -> list[str]:
+def _files(frame: FrameType | None) -> list[str]:
     """The file of each frame, innermost first."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
 
 
