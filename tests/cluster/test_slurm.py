@@ -203,8 +203,9 @@ def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch
     run_dir = otptorch.folder / "runs/llama"
     wait_for(lambda: events(run_dir, "step_committed"))
     bed.run("scancel", "--batch", "--signal=USR1", id)
-    wait_for(lambda: "BeginTime" in bed.run("squeue", "-j", id, "-o", "%r"))
-    bed.run("scontrol", "update", f"JobId={id}", "StartTime=now")  # Slurm would wait two minutes.
+    wait_for(lambda: "PENDING BeginTime" in bed.run("squeue", "-j", id, "-o", "%T %r"))
+    # Slurm would wait two minutes. A node refuses a job in the second in which it revoked its credential.
+    bed.run("scontrol", "update", f"JobId={id}", "StartTime=now+2")
     (restored,) = wait_for(lambda: events(run_dir, "checkpoint_restored"))
     assert restored.step == events(run_dir, "job_finished")[0].step > 0
     (otptorch.folder / "enough").touch()
