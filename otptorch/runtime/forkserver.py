@@ -28,6 +28,8 @@ from otptorch.runtime import child, wire
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 
 PACKET_LIMIT = 1 << 20
+# Imports make little garbage, and looking for it as often as usual takes a sixth of the time that torch's do.
+_IMPORT_THRESHOLD = 200_000
 
 
 class Status(msgspec.Struct):
@@ -164,8 +166,12 @@ def _preload(order: wire.Warm) -> None:
     # Keeps torch.cuda.is_available() from starting the driver, which a child could then not use.
     theirs = os.environ.get(name := "PYTORCH_NVML_BASED_CUDA_CHECK")
     os.environ[name] = "1"
+    usual = gc.get_threshold()
+    gc.set_threshold(_IMPORT_THRESHOLD)
     for module in order.preload:
         importlib.import_module(module)
+    if gc.get_threshold()[0] == _IMPORT_THRESHOLD:  # A module's own choice stands.
+        gc.set_threshold(usual[0])
     os.environ.pop(name, None)
     if theirs is not None:
         os.environ[name] = theirs

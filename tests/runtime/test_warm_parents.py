@@ -1,5 +1,6 @@
 """The agent and its fork servers at their limits, and what a fork inherits from them."""
 
+import gc
 import os
 import resource
 import threading
@@ -42,6 +43,19 @@ async def test_the_users_value_of_a_variable_set_for_preloading_is_put_back(monk
 
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "0")
     async with otp.open_tree(otp.Process("p", work)) as tree:
+        assert (await tree.wait()).reason == "normal"
+
+
+@pytest.mark.parametrize("chosen", [None, 12345])
+async def test_a_fork_collects_garbage_as_python_or_a_preloaded_module_chose(tmp_path, monkeypatch, chosen):
+    (tmp_path / "tuned.py").write_text(f"import gc\ngc.set_threshold({chosen})" if chosen else "")
+    monkeypatch.syspath_prepend(tmp_path)
+    expected = chosen or gc.get_threshold()[0]
+
+    def work():
+        assert gc.isenabled() and gc.get_threshold()[0] == expected
+
+    async with otp.open_tree(otp.Process("p", work, preload=["tuned"])) as tree:
         assert (await tree.wait()).reason == "normal"
 
 
