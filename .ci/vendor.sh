@@ -46,7 +46,7 @@ export -f pypi conda debian
 fetch() {
     [ -e "$1.done" ] && return
     rm -rf "$1"
-    timeout 150 bash -euo pipefail -c "$1" || { rm -rf "$1"; return 1; }  # Half a folder would fail, not skip.
+    timeout 300 bash -euo pipefail -c "$1" || { rm -rf "$1"; return 1; }  # Half a folder would fail, not skip.
     touch "$1.done"
 }
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import PATIENCE, ROOT
 
-pytestmark = pytest.mark.usefixtures("no_leftovers")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("no_leftovers")]
 
 
 def run(name, folder):
@@ -29,7 +29,6 @@ def test_sharded_matmul(tmp_path):
     assert "one shard: (128, 128)" in output and "equals a @ b: True" in output
 
 
-@pytest.mark.long
 def test_the_reward_rises_while_rollout_actors_are_killed(tmp_path):
     output = run("reinforcement_learning.py", tmp_path)
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]

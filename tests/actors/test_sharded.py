@@ -6,7 +6,7 @@ import otptorch as otp
 from tests.actors.support import kill, puppets
 from tests.support import PATIENCE
 
-pytestmark = pytest.mark.usefixtures("no_leftovers")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("no_leftovers")]
 
 
 def count_ranks(actor):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.training.loops import finish
 
+pytestmark = pytest.mark.long
+
 SCRIPT = Path(__file__).with_name("scripts") / "large.py"
 
 
@@ -41,7 +43,6 @@ def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_
     assert_only_whole_states_were_committed(run)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("is_saved", "transport"), [(True, "our"), (False, "our"), (True, "own")])
 def test_when_the_only_donor_dies_mid_transfer_the_half_healed_replica_never_trains(
     otptorch, is_saved, transport

@@ -9,6 +9,8 @@ import pytest
 
 from tests.training.loops import finish
 
+pytestmark = pytest.mark.long
+
 SCRIPT = Path(__file__).with_name("scripts") / "replicated.py"
 
 
@@ -27,7 +29,6 @@ def stop(run):
     run.wait()
 
 
-@pytest.mark.long
 def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighthouse(otptorch):
     run = otptorch("launch", "--replicas", 4, "--hang-timeout", 3, SCRIPT, "ddp", "die in a sync")
     last = run.wait_for("step_committed", replica=1, attempt=2)
@@ -53,7 +54,6 @@ def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mod
     assert all(event.step == 4 * event.round for event in run.events("step_committed"))
 
 
-@pytest.mark.long
 def test_gradients_that_are_not_finite_are_not_committed_and_their_replica_is_restarted(otptorch):
     run = otptorch("launch", "--replicas", 2, "--no-preload", SCRIPT, "ddp", "nan")
     run.wait_for("step_committed", replica=1, attempt=2)

@@ -16,6 +16,8 @@ from tests.support import events, is_gone, needs_namespaces, until
 from tests.training import probes
 from tests.training.loops import loop_job
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
@@ -216,7 +218,6 @@ dist.barrier()
 """
 
 
-@pytest.mark.long
 def test_row_4_two_hosts_restart_20_times_also_during_their_init(otptorch):
     (script := otptorch.folder / "train.py").write_text(RESTARTING)
     job = TrainingJob(

@@ -16,6 +16,8 @@ from tests.support import marked_processes, needs_namespaces, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
+pytestmark = pytest.mark.long
+
 SAMPLE = Path(__file__).parent.parent / "data/checkpoint-v1"
 
 
@@ -111,7 +113,6 @@ def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status)
     assert run.events("child_exited")[-2].path == "job/lighthouse"
 
 
-@pytest.mark.long
 def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
     def before(replica):
         from otptorch.training.rank.checkpoints import Checkpointer
@@ -147,7 +148,6 @@ def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
     assert run.events("incident") == [] and len(run.events("allocation_granted", replica=1)) == 2
 
 
-@pytest.mark.long
 def test_a_full_disk_stops_neither_training_nor_supervision_and_is_reported(otptorch):
     # A real file system of 64 KiB, in a mount namespace of its own, for the checkpoints and the journal.
     script = 'mkdir -p run && mount -t tmpfs -o size=64k tmpfs run && exec "$@"'
@@ -178,7 +178,6 @@ def test_a_checkpoint_of_format_1_opens_whole(otptorch):
     assert [(event.step, event.batches) for event in run.events("step_committed")] == [(12, 12), (12, 12)]
 
 
-@pytest.mark.long
 def test_a_drain_cuts_short_a_round_that_would_outlast_its_grace(otptorch):
     checkpoints = Checkpoints(otptorch.folder / "ckpt")
     run = otptorch(loop_job(replicas=2, sync=DiLoCo(10**6), checkpoints=checkpoints, shutdown=8))

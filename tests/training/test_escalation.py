@@ -12,6 +12,8 @@ from otptorch.training import Checkpoints, EveryStep, LocalSGD, TrainingJob
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
+pytestmark = pytest.mark.long
+
 
 def test_a_replica_that_keeps_failing_gets_new_allocations_until_the_job_gives_up_with_the_first_cause(
     otptorch,

@@ -12,7 +12,7 @@ from tests.support import wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
-long = pytest.mark.long
+pytestmark = pytest.mark.long
 
 
 def reads(run, replica):
@@ -44,9 +44,7 @@ def last_read(replica):
     return [entry["step"] for entry in probes.notes(Path(), "read") if entry["replica"] == replica][-1]
 
 
-@pytest.mark.parametrize(
-    ("sync", "ranks"), [(DiLoCo(200), 1), pytest.param(LocalSGD(200), 2, marks=long)], ids=str
-)
+@pytest.mark.parametrize(("sync", "ranks"), [(DiLoCo(200), 1), (LocalSGD(200), 2)], ids=str)
 def test_the_donor_steps_on_during_the_copy_and_the_joiner_works_in_that_round(otptorch, sync, ranks):
     def see_the_donor_take_steps(_):
         start = last_read(0)
@@ -72,7 +70,6 @@ def test_the_donor_steps_on_during_the_copy_and_the_joiner_works_in_that_round(o
     assert len(ended) == 2 * ranks and len({entry["weights"] for entry in ended}) == 1
 
 
-@long
 def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     def outlast(copy):
         Path(f"copy {copy}").touch()
@@ -92,7 +89,6 @@ def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[heal.step] == 2
 
 
-@long
 def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train(otptorch):
     def kill_the_donor(_):
         (pid,) = {entry["pid"] for entry in probes.notes(Path(), "read") if entry["replica"] == 0}
@@ -106,7 +102,6 @@ def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train(otptorch):
     assert len({entry["pid"] for entry in probes.notes(run.folder, "read")}) == 2
 
 
-@long
 def test_a_joiner_that_the_others_wait_for_in_a_sync_heals_there(otptorch):
     def before(replica):
         if replica.attempt > 1:

@@ -11,6 +11,8 @@ from tests.support import is_gone
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
+pytestmark = pytest.mark.long
+
 SCRIPT = Path(__file__).parent.parent / "cli/scripts/large.py"
 
 
@@ -24,7 +26,7 @@ def training(run, job, replica):
     return run.events("child_started", path=f"{job}/replica-{replica}/trainers/0")[-1].pid
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(otptorch, ranks):
     def before(replica):
         probes.note("set up", attempt=replica.attempt, restarts=os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -55,7 +57,6 @@ def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
-@pytest.mark.long
 def test_a_scripts_standby_is_used_only_while_a_peer_has_the_state(otptorch):
     run = otptorch("launch", "--replicas", 2, "--standby", SCRIPT)
     standby = parked(run, "large", 1)
@@ -77,7 +78,6 @@ def test_a_scripts_standby_is_used_only_while_a_peer_has_the_state(otptorch):
     assert all(map(is_gone, stale))
 
 
-@pytest.mark.long
 def test_a_scripts_standby_is_renewed_so_that_its_checkpoint_is_never_old(otptorch):
     job = TrainingJob("job", Script(str(SCRIPT)), replicas=2, standby=True, timeouts=Timeouts(standby=1))
     run = otptorch(job)
@@ -89,7 +89,6 @@ def test_a_scripts_standby_is_renewed_so_that_its_checkpoint_is_never_old(otptor
     assert run.events("incident") == run.events("restart_decided") == []
 
 
-@pytest.mark.long
 def test_a_standby_that_cannot_set_up_is_given_up_and_training_goes_on(otptorch):
     def before(replica):
         if replica.attempt > 1:

@@ -14,8 +14,9 @@ from otptorch.training import Timeouts, slow_section
 from tests.support import OTPTORCH, ROOT, Controller, events, needs_namespaces, wait_for
 from tests.training.loops import finish, loop_job
 
+pytestmark = pytest.mark.long
 
-@pytest.mark.long
+
 def test_a_slow_first_step_a_slow_transfer_and_a_marked_section_kill_nobody(otptorch):
     def before(replica):
         from otptorch.training.rank.channel import Channel

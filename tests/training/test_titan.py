@@ -10,6 +10,8 @@ from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, 
 from otptorch.training.demo import small_llama
 from tests.training import probes
 
+pytestmark = pytest.mark.long
+
 
 def probed(config):
     from otptorch.training.rank.data import Cursor
@@ -36,7 +38,6 @@ def titan_job(folder, *, steps=10_000, adjust=probed, **options):
 
 
 @pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(3), DiLoCo(3)], ids=repr)
-@pytest.mark.long
 def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     run = otptorch(titan_job(otptorch.folder, replicas=2, procs_per_host=2, sync=sync))
     last = run.wait_for("step_committed", replica=1)
@@ -89,7 +90,6 @@ def upstream_experiment(demo, **changes):
     return config
 
 
-@pytest.mark.long
 def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_tensorboard(otptorch):
     demo = small_llama(otptorch.folder, steps=6).config
     run = otptorch(TrainingJob("job", Titan(partial(upstream_experiment, demo)), replicas=2))
@@ -135,7 +135,6 @@ def pipelined(config):
     config.validator.dataloader.dataset = "demo"
 
 
-@pytest.mark.long
 def test_a_pipeline_heals_stage_by_stage(otptorch):
     faults = Faults(0, after_step=2, limit=1)
     options = {"replicas": 2, "min_replicas": 2, "procs_per_host": 2, "faults": faults}
