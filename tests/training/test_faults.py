@@ -83,6 +83,14 @@ def test_no_trainer_restarts(run, kind):
     assert len(since(run, fault, "sync_failed")) == 1 or kind != "abort"
 
 
+def test_every_abort_fails_one_sync_which_is_nobodys_own_error(run):
+    for rank in (0, 1, 0, 1):
+        fault = run.inject("abort", replica=1, rank=rank)
+        failed = run.wait_for("sync_failed", after=fault)
+        run.wait_for("step_committed", replica=1, after=run.wait_for("quorum_changed", after=failed))
+        assert since(run, fault, "sync_failed") == [failed] and not failed.own
+
+
 def test_a_stalled_lighthouse_drops_nobody(run):
     """Stopped for longer than its heartbeat timeout, it wakes up believing that everyone is dead."""
     lighthouse = run.events("child_started", path="job/lighthouse")[-1].pid

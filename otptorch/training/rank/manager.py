@@ -241,15 +241,16 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
     def allreduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._aborts_next and not self.errored():
+            self._aborts_next = False
+            self.wait_quorum()
+            self.epoch.dissolve()  # Once issued, a small collective may be over before it can be aborted.
         with vitals.waiting():  # NCCL connects to its peers in a group's first call.
             work = inner = super().allreduce(tensor, *args, **kwargs)
         while hasattr(inner, "_work"):
             inner = inner._work
         if inner is not work and inner is not None:
             vitals.issued.append(partial(_is_done, inner, tensor.device.index if tensor.is_cuda else None))
-        if self._aborts_next:
-            self._aborts_next = False
-            self.epoch.dissolve()
         return work
 
     def report_error(self, error: Exception) -> None:
