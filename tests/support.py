@@ -59,7 +59,10 @@ async def until(condition, timeout=PATIENCE):
 
 
 def events(run_dir, name=None, /, **fields):
-    """The journal's events with this name and these field values, so far."""
+    """The journal's events with this name and these field values, so far.
+
+    The file lags behind a live tree: wait for an event, or look once the tree has closed.
+    """
     try:
         return [
             event

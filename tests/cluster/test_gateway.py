@@ -59,13 +59,13 @@ async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatc
         framed(b'{"token": "guess", "software": "other", "agent": "a"}'),
     ]
     async with otp.open_tree(sleeper(on := StandIn()), run_dir="run") as tree:
-        before = events("run", "child_started")
+        pid = tree["root/held/sleep"].pid
         for data, tls in [(data, tls) for data in attempts for tls in (False, True)]:
             with trio.fail_after(5), contextlib.suppress(trio.BrokenResourceError):
                 async with await connect(seen(on)[0], tls=tls) as stream:
                     await stream.send_all(data)
                     assert b"otptorch" not in b"".join([answer async for answer in stream])
-        assert tree["root/held/sleep"].running and not events("run", "child_exited")
+        assert tree["root/held/sleep"].running and tree["root/held/sleep"].pid == pid
 
         idlers = [await connect(seen(on)[0], tls=False) for _ in range(64)]
         await tree["root"].terminate_child("held")
@@ -73,7 +73,8 @@ async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatc
             await tree["root"].restart_child("held")
         for idler in idlers:
             await idler.aclose()
-    assert before and not (tmp_path / "unpickled").exists()
+    assert pid and {event.reason for event in events("run", "child_exited")} == {"shutdown"}
+    assert not (tmp_path / "unpickled").exists()
     assert seen(on)[0].token not in (tmp_path / "run/events.jsonl").read_text()
 
 
