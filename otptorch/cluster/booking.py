@@ -53,6 +53,7 @@ class Booking:
     def __init__(self, cluster: "Cluster", exclude: frozenset[str], changed: Callable[[], None]) -> None:
         self.exclude = exclude
         self.changed = changed
+        self.name = ""
         self.hosts: list[Host] = []
         self.reason = ""
         self.is_ready = False
@@ -84,7 +85,7 @@ class Booking:
         address: str,
         equip: Callable[[Host], Awaitable[None]],
     ) -> None:
-        cluster = self._cluster
+        cluster, self.name = self._cluster, name
         with self._scope, unwrapped():
             async with trio.open_nursery() as nursery:
 

@@ -56,6 +56,14 @@ class _Wish:
     was_refused: bool = False
     not_before: float = 0.0
     made_at: float = field(default_factory=trio.current_time)
+    reason: str = ""
+    _gist: str = ""
+
+    def wait_because(self, booking: Booking, reason: str) -> None:
+        """Says so once, though each new booking is refused again, in words that may hold its own name."""
+        if (gist := reason.replace(booking.name, "")) not in ("", self._gist):
+            self.reason, self._gist = reason, gist
+            self.request.waiting(reason)
 
 
 class Pool:
@@ -121,7 +129,7 @@ class Pool:
         return spare.is_usable and (self._suspects() | self._banned()).isdisjoint(spare.names)
 
     async def _grant(self, wish: _Wish) -> Booking:
-        limit, reason = trio.current_time() + self._cluster.queue_timeout, ""
+        limit = trio.current_time() + self._cluster.queue_timeout
         while (now := trio.current_time()) < limit:
             for booking in [each for each in wish.bookings if each.failure or each.is_ready]:
                 wish.bookings.remove(booking)
@@ -139,12 +147,12 @@ class Pool:
                 for middle in wish.bookings[1:]:
                     middle.cancel()
                 wish.bookings[1:] = [self._book(exclude, wish.bell)]
-            if wish.bookings and wish.bookings[-1].reason not in ("", reason):
-                wish.request.waiting(reason := wish.bookings[-1].reason)
+            if wish.bookings:
+                wish.wait_because(wish.bookings[-1], wish.bookings[-1].reason)
             retry = wish.not_before if wish.not_before > now else math.inf
             await wish.bell.wait(min(limit, retry, *self._suspect_until.values()))
         waited = f"no hosts came within the queue_timeout of {self._cluster.queue_timeout:g} s"
-        raise Unavailable(Refused(f"{waited}: {reason}" if reason else waited))
+        raise Unavailable(Refused(f"{waited}: {wish.reason}" if wish.reason else waited))
 
     def _exclusion(self, wish: _Wish) -> frozenset[str]:
         """All suspects; or if the scheduler has refused that, only this request's own; or else none."""
@@ -165,7 +173,7 @@ class Pool:
                 wish.was_refused, wish.not_before = True, now if wish.was_refused else now + 1
             case Refused(message) if wish.request.path in self._served or is_late:
                 # These settings have worked, so a quota is full for now, or one host is unfit.
-                wish.request.waiting(message)
+                wish.wait_because(booking, message)
                 wish.refused, wish.not_before = None, now + _RETRY_SECONDS
             case Refused() | LostHost() as cause:
                 raise Unavailable(cause)

@@ -30,7 +30,7 @@ class StandIn(Cluster):
     async def hold(self, order):
         self.submitted.append(order)
         if Path("refuse").exists():
-            raise AllocationError(Path("refuse").read_text())
+            raise AllocationError(f"{order.name}: {Path('refuse').read_text()}")
         if len(self.nodes.keys() - order.exclude) < self.hosts:
             raise AllocationError("too few nodes")
         taken = order.shared.service(_Taken)

@@ -70,18 +70,31 @@ async def test_a_refusal_is_final_at_first_and_a_wait_once_the_settings_have_wor
     no_leftovers, monkeypatch
 ):
     monkeypatch.setattr(pool, "_RETRY_SECONDS", 0.1)
-    async with otp.open_tree(sleeper(StandIn()), run_dir="run"):
+    async with otp.open_tree(sleeper(on := StandIn()), run_dir="run"):
         first = await grant(1)
         Path("refuse").write_text("exceeded quota")
         lose(first)
-        (waiting, *_) = await until(lambda: events("run", "allocation_waiting"))
+        await until(lambda: len(on.submitted) > 8)
         Path("refuse").rename("refused")
         assert (await grant(2)).hosts == ["n2"]
-    assert "exceeded quota" in waiting.reason and len(events("run", "allocation_waiting")) == 1
+    (waiting,) = events("run", "allocation_waiting")
+    assert "exceeded quota" in waiting.reason
     Path("refused").rename("refuse")
-    with pytest.raises(otp.StartFailed, match="StandIn says: exceeded quota"):
+    with pytest.raises(otp.StartFailed, match=r"StandIn says: .* exceeded quota"):
         async with otp.open_tree(sleeper(StandIn())):
             pass
+
+
+async def test_a_refusal_that_outlasts_the_queue_timeout_is_its_reason(no_leftovers, monkeypatch):
+    monkeypatch.setattr(pool, "_LATE_SECONDS", 0)
+    on = StandIn()
+    late = otp.Supervisor("late", [otp.Command("sleep", ["sleep", "600"])], on=on, restart="temporary")
+    async with otp.open_tree(sleeper(on), run_dir="run") as tree:
+        await grant(1)
+        monkeypatch.setitem(vars(on), "queue_timeout", 3)  # Only now, so that the first agent may be slow.
+        Path("refuse").write_text("exceeded quota")
+        cause = (await (await tree["root"].start_child(late)).wait()).cause
+    assert "queue_timeout" in cause.message and "exceeded quota" in cause.message
 
 
 async def test_a_host_whose_agent_never_joins_is_not_tried_again(no_leftovers):
