@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 
 import cloudpickle
@@ -97,6 +98,10 @@ class Controller:
 
     def events(self, name=None, /, **fields):
         return events(self.run_dir, name, **fields)
+
+    def memberships(self):
+        """Who has trained together, in order. A late heartbeat may repeat a quorum, which is no change."""
+        return [members for members, _ in groupby(e.participants for e in self.events("quorum_changed"))]
 
     def wait_for(self, name, /, where=lambda event: True, after=None, **fields):
         """The first such event, later than the event `after` if that is given."""

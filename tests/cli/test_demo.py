@@ -12,7 +12,7 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     (incident,) = run.events("incident")
     (heal,) = run.events("heal_finished", attempt=2)
     assert incident.cause.signal == "SIGKILL" and heal.replica == incident.culprit.replica
-    assert [len(event.participants) for event in run.events("quorum_changed")][:2] == [4, 3]
+    assert [len(members) for members in run.memberships()][:2] == [4, 3]
     assert len({event.pid for event in run.events("child_started", rank=0)}) == 5
     losses = [event.loss for event in run.events("step_committed") if event.loss]
     assert {event.step for event in run.events("step_committed")} == {20, 40, 60, 80} and losses[-1] < losses[

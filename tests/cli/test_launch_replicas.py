@@ -34,7 +34,8 @@ def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighth
     last = run.wait_for("step_committed", replica=1, attempt=2)
     pids = [run.pid(replica) for replica in range(4)]
     for kind in ("lighthouse", "hang", "lighthouse"):
-        quorum = run.wait_for("quorum_changed", after=run.inject(kind, replica=1), participants=[0, 1, 2, 3])
+        replaced = run.wait_for("child_started", after=run.inject(kind, replica=1))
+        quorum = run.wait_for("quorum_changed", after=replaced, participants=[0, 1, 2, 3])
         last = run.wait_for("step_committed", replica=1, after=quorum)
     stop(run)
     assert [run.pid(replica) == pids[replica] for replica in range(4)] == [True, False, True, True]

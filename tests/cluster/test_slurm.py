@@ -100,7 +100,8 @@ def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otpto
     with bed.bad_wire(node, delay=0.02, loss=0.05):
         start = run.events("step_committed")[-1].step
         run.wait_for("step_committed", replica=1, where=lambda event: event.step > start + 25)
-    assert run.events("quorum_changed")[-1].seq == both.seq and not run.events("child_exited")
+    assert all(event.participants == [0, 1] for event in run.events("quorum_changed") if event.seq > both.seq)
+    assert run.events("sync_failed") == run.events("child_exited") == []
 
     there = [p for p in marked_processes() if p.environ().get("SLURMD_NODENAME") == node]
     ranks = [process for process in there if process.name() == "trainers"]

@@ -154,7 +154,7 @@ def test_a_replica_killed_while_it_waits_for_the_first_quorum_is_not_in_it(otpto
     run.wait_for("incident")
     (run.folder / "go").touch()
     run.wait_for("step_committed")
-    assert [event.participants for event in run.events("quorum_changed")] == [[0, 2]]
+    assert run.memberships() == [[0, 2]]
     finish(run)
 
 
@@ -166,7 +166,7 @@ def test_below_min_replicas_the_rest_wait(otptorch):
     (run.folder / "come back").touch()
     commit = run.wait_for("step_committed", replica=1, after=waiting)
     assert waiting.participants == [0] and commit.attempt == 2
-    assert [event.participants for event in run.events("quorum_changed")][:3] == [[0, 1], [0], [0, 1]]
+    assert run.memberships()[:3] == [[0, 1], [0], [0, 1]]
     assert commit.step <= run.events("step_committed", replica=1, attempt=1)[-1].step + 2
     finish(run)
 

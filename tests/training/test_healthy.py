@@ -39,5 +39,5 @@ def test_neither_crowded_cpus_nor_a_long_step_that_holds_the_gil_drop_a_replica(
     finish(run)
 
     assert run.events("incident") == run.events("heal_finished") == []
-    assert {tuple(event.participants) for event in run.events("quorum_changed")} == {(0, 1, 2)}
+    assert run.memberships() == [[0, 1, 2]]
     assert set(probes.assert_synced_is_bit_equal(run.folder, inner=True).values()) == {3}

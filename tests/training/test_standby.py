@@ -36,7 +36,7 @@ def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(
     death = run.wait_for("incident")
     standby = parked(run, "job", 1, after=death)
     os.kill(parked(run, "job", 0), signal.SIGSTOP)  # A quorum that waited for it would never form.
-    assert [event.participants for event in run.events("quorum_changed")] == [[0, 1]]
+    assert run.memberships() == [[0, 1]]
 
     os.kill(training(run, "job", 1), signal.SIGKILL)
     heal = run.wait_for("heal_finished", replica=1, attempt=2)
