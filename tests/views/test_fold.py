@@ -268,7 +268,7 @@ def test_children_that_fail_and_never_come_back_are_not_all_remembered():
     run = RunState()
     for number in range(3 * STORIES_KEPT):
         run.apply(events.ChildExited("crash", Exited(1), path=f"root/task-{number}", attempt=1))
-    stories = [each for each in gc.get_objects() if isinstance(each, Story) and each.path[:9] == "root/task"]
+    stories = [each for each in gc.get_objects() if type(each) is Story and each.path[:9] == "root/task"]
     assert run.stories.count == 3 * STORIES_KEPT and len(stories) < 1.1 * STORIES_KEPT
 
 
