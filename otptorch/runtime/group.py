@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 import trio
 
@@ -70,7 +69,7 @@ class Group:
         self._over = trio.CancelScope()
         self._preempted = trio.Event()
         self._news = trio.Event()
-        self._unwinding: dict[Member, Cause | None] = {}
+        self._unwinding: dict[Member, Cause] = {}
 
     def environment(self, rank: int) -> dict[str, str]:
         """Variables for one rank, set after the fork."""
@@ -249,7 +248,7 @@ class Group:
         match message:
             case link.Ready():
                 self._announce(member)
-            case link.Unwinding(cause):
+            case link.Unwinding(cause) if not is_secondhand(cause):
                 self._unwinding[member] = cause
             case wire.Ended() if all(other.ended.is_set() for other in self.members):
                 self._over.cancel()
@@ -274,20 +273,19 @@ class Group:
             return next((member for member in failed if not is_secondhand(member.cause)), None)
 
         def unwinding() -> Member | None:
-            return next(
-                (m for m, cause in self._unwinding.items() if cause and not is_secondhand(cause)), None
-            )
+            # One that has failed has given its reason. What it handles now is part of its exit.
+            return next((member for member in self._unwinding if not member.cause), None)
 
         if not self._failed or firsthand():
             return firsthand()
         for member in self.members:
-            member.tell(link.AskUnwinding())
+            member.tell(link.AskUnwinding(_BLAME_SECONDS))
         with trio.move_on_after(_BLAME_SECONDS):
             await self._until(
                 lambda: bool(firsthand() or unwinding()) or all(m.cause or not m.alive for m in self.members)
             )
         if not firsthand() and (slow := unwinding()):
-            self.fail(slow, cast(Cause, self._unwinding[slow]))
+            self.fail(slow, self._unwinding[slow])
         return firsthand() or self._failed[0]
 
     async def _stop_all(self, grace: float) -> None:

@@ -8,6 +8,7 @@ import pickle
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -22,6 +23,8 @@ M = TypeVar("M")
 
 ORDER_SECONDS = 600.0
 _UNCLAIMED_LIMIT = 64
+# Healthy code handles exceptions all the time, but not the same one for this long.
+_UNWINDING_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,14 @@ class ShuttingDown:
 
 @dataclass(frozen=True)
 class AskUnwinding:
-    """Is the main thread handling an exception that has not reached the top yet?"""
+    """Answer if, within `seconds`, the main thread lingers over an exception that has not reached the top."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Unwinding:
-    cause: Cause | None
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -149,10 +154,20 @@ class Link:
                 self._unclaimed[type(message)].append(message)
                 self._arrived.notify_all()
 
-    def _tell_unwinding(self, _: AskUnwinding) -> None:
-        handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-        error = handled[1] if sys.version_info < (3, 12) and handled else handled
-        self.send(Unwinding(cause_of(error) if isinstance(error, Exception) else None))
+    def _watch_unwinding(self, order: AskUnwinding) -> None:
+        def watch() -> None:
+            earlier, deadline = None, time.monotonic() + order.seconds
+            while time.monotonic() < deadline:
+                handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+                error = handled[1] if sys.version_info < (3, 12) and handled else handled
+                if isinstance(error, Exception) and error is earlier:
+                    self.send(Unwinding(cause_of(error)))
+                    return
+                earlier = error
+                time.sleep(_UNWINDING_SECONDS)
+
+        with suppress(RuntimeError):  # An interpreter that is shutting down starts no thread.
+            threading.Thread(target=watch, name="otptorch-unwinding", daemon=True).start()
 
     def _move(self, moved: Moved) -> None:
         self.identity = replace(self.identity, path=moved.path, attempt=moved.attempt)
@@ -172,7 +187,7 @@ _link: Link | None = None
 def open_link(fd: int) -> Link:
     global _link
     _link = Link(socket.socket(fileno=fd))
-    _link.on(AskUnwinding, _link._tell_unwinding)
+    _link.on(AskUnwinding, _link._watch_unwinding)
     _link.on(Moved, _link._move)
     _link.on(AskStack, _link._tell_stack)
     # A DataLoader worker must not speak for its parent.

@@ -145,6 +145,13 @@ def test_a_culprit_that_exits_slowly_comes_last_on_the_screen_and_the_rest_are_v
     assert "victims: ranks 0, 1, 3" in console
 
 
+def test_a_rank_is_not_blamed_for_an_exception_that_it_handles_in_passing_or_after_it_failed(otptorch):
+    run = otptorch("launch", "--nproc-per-node", 3, "--shutdown-timeout", 0.1, DDP.with_name("bystanders.py"))
+    run.wait(1)
+    (incident,) = run.events("incident")
+    assert (incident.culprit.rank, incident.cause.message) == (2, "a bad batch")
+
+
 @pytest.fixture(scope="module")
 def ddp(tmp_path_factory):
     with controllers(tmp_path_factory.mktemp("ddp")) as start:
