@@ -66,8 +66,13 @@ def listen(link: Link) -> None:
     def strike(signum: int, frame: FrameType | None) -> None:
         # A hang inside a wait or a slow section would be excused, and TorchFT swallows exceptions.
         modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
-        if due and not vitals.is_excused(frame) and not any(name.startswith("torchft.") for name in modules):
-            ACTIONS[due.pop()]()
+        if vitals.is_excused(frame) or any(name.startswith("torchft.") for name in modules):
+            return
+        try:
+            kind = due.pop()
+        except IndexError:  # Another signal has taken it, perhaps by interrupting this very handler.
+            return
+        ACTIONS[kind]()
 
     def deliver(kind: str) -> None:
         until = time.monotonic() + (_SLOW_SECONDS if kind == "slow" else 0)
