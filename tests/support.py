@@ -44,10 +44,10 @@ def is_gone(pid):
         return True
 
 
-def wait_for(condition, timeout=PATIENCE):
+def wait_for(condition, timeout=PATIENCE, detail=str):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        assert time.monotonic() < deadline, f"still not true after {timeout} s{detail()}"
         time.sleep(0.02)
     return result
 
@@ -114,7 +114,7 @@ class Controller:
             assert not ended, f"the controller ended without {name} {fields}:\n{self.console}"
             return None
 
-        return wait_for(look, PATIENCE)
+        return wait_for(look, PATIENCE, lambda: f": no {name} {fields}, after\n{self.console[-3000:]}")
 
     def pid(self, replica=None, rank=0):
         """The newest process of that rank."""

@@ -47,7 +47,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Broken:
-    """A sync failed on this rank. `own` if no peer can be the reason."""
+    """A sync failed on this rank. `own` if no peer can be the reason. The answer is a Dissolve."""
 
     epoch: int
     error: str

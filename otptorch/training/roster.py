@@ -214,6 +214,8 @@ class Roster:
         if is_first:
             member.emit(SyncFailed(message.error, message.own))
             self.dissolve()
+        if message.epoch != self._epoch or seat not in self.members:  # It waits for news that may not come.
+            member.tell(messages.Dissolve(message.epoch))
         if seat.blame >= _BLAME_LIMIT:
             seat.group.fail(member, NoProgress(f"its syncs keep failing, last with {message.error}"))
 

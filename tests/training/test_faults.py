@@ -2,13 +2,15 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
 from otptorch.journal import causes
 from otptorch.training import Faults, Timeouts
 from otptorch.training.faults import KINDS
-from tests.support import controllers
+from tests.support import controllers, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
@@ -26,10 +28,20 @@ FATAL = {
 HARMLESS = ["abort", "slow", "lighthouse"]
 
 
+def abort_on_cue(replica):
+    from otptorch.training.rank import sabotage
+
+    if (cue := Path(f"abort-{replica.index}-{replica.rank}")).exists():
+        cue.unlink()
+        sabotage.ACTIONS["abort"]()
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with controllers(tmp_path_factory.mktemp("faults")) as start:
-        run = start(loop_job(replicas=2, procs_per_host=2, timeouts=Timeouts(hang=4)))
+        run = start(
+            loop_job({"during": abort_on_cue}, replicas=2, procs_per_host=2, timeouts=Timeouts(hang=4))
+        )
         run.wait_for("step_committed", replica=1)
         yield run
         assert run.command("stop").returncode == 0
@@ -89,6 +101,25 @@ def test_every_abort_fails_one_sync_which_is_nobodys_own_error(run):
         failed = run.wait_for("sync_failed", after=fault)
         run.wait_for("step_committed", replica=1, after=run.wait_for("quorum_changed", after=failed))
         assert since(run, fault, "sync_failed") == [failed] and not failed.own
+
+
+def test_a_failed_sync_is_told_before_the_next_quorum_although_the_agents_are_late(run):
+    """The ranks that saw no error have no news to send ahead of their next request."""
+    agents = [run.events("allocation_granted", replica=replica)[-1].agents[0] for replica in (0, 1)]
+    for rank in (0, 1) * 4:
+        mark, cue = run.events()[-1], run.folder / f"abort-1-{rank}"
+        for agent in agents:
+            os.kill(agent, signal.SIGSTOP)
+        try:
+            cue.touch()
+            wait_for(lambda cue=cue: not cue.exists())
+            time.sleep(0.1)
+        finally:
+            for agent in agents:
+                os.kill(agent, signal.SIGCONT)
+        failed = run.wait_for("sync_failed", after=mark)
+        run.wait_for("step_committed", replica=1, after=run.wait_for("quorum_changed", after=failed))
+        assert since(run, mark, "sync_failed") == [failed]
 
 
 def test_a_stalled_lighthouse_drops_nobody(run):

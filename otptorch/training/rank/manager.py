@@ -257,6 +257,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         """Also frees our peers at once: they may be waiting for a collective that we will never issue."""
         if self.errored():
             return
+        self._client.reported = self.epoch.number  # Before another thread sees the error and moves on.
         super().report_error(error)
         cause = raised(error)
         is_theirs = isinstance(error, PeerError | ConnectionError) or is_secondhand(cause)

@@ -24,15 +24,18 @@ class RatifyingClient:
         self._link = link
         self._joining: messages.Joining | None = joining
         self._proposal: tuple[int, tuple[str, ...]] | None = None
-        self._lock = threading.Lock()
+        self._news = threading.Condition()
         self._dissolved_up_to = 0
+        # The last epoch that this rank has reported broken. The roster answers by dissolving it.
+        self.reported = 0
         link.on(messages.Dissolve, self._dissolve)
 
     def _dissolve(self, message: messages.Dissolve) -> None:
-        with self._lock:  # The news can overtake our own reading of the verdict.
+        with self._news:  # The news can overtake our own reading of the verdict.
             self._dissolved_up_to = max(self._dissolved_up_to, message.epoch)
             if self.epoch.number <= self._dissolved_up_to:
                 self.epoch.dissolve()
+            self._news.notify_all()
 
     def enter(self, timeout: timedelta) -> None:
         if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
@@ -50,6 +53,8 @@ class RatifyingClient:
     def _ask(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
         deadline = time.monotonic() + timeout.total_seconds()
         self.enter(timeout)
+        with self._news:  # Or another rank's word of the next quorum could overtake our report.
+            self._news.wait_for(lambda: self._dissolved_up_to >= self.reported, deadline - time.monotonic())
         # A commit failure makes the Lighthouse count a new quorum, even with the same members.
         is_stale = self.epoch.is_dissolved
         while time.monotonic() < deadline:
