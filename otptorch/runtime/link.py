@@ -160,7 +160,7 @@ class Link:
             while time.monotonic() < deadline:
                 handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
                 error = handled[1] if sys.version_info < (3, 12) and handled else handled
-                if isinstance(error, Exception) and error is earlier:
+                if error is earlier and isinstance(error, Exception):
                     self.send(Unwinding(cause_of(error)))
                     return
                 earlier = error
