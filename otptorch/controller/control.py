@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -120,14 +120,27 @@ async def _stacks(trees: Sequence[Tree]) -> dict[str, list[str]]:
     return shared
 
 
-async def serve_control(
-    folder: Path,
-    trees: Sequence[Tree],
-    stop: Callable[[], None] | None,
-    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+def serve_control(
+    spawn: Callable[..., None], folder: Path, trees: Sequence[Tree], stop: Callable[[], None] | None
 ) -> None:
-    """`trees` holds the tree once it has started."""
+    """The socket listens when this returns. `trees` holds the tree once it has started."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            (folder / _SOCKET).unlink(missing_ok=True)  # A killed controller's; we hold the lock now.
+            with _address(folder) as address:
+                listener.bind(address)
+            (folder / _SOCKET).chmod(0o600)
+        except OSError:  # Some file systems have no sockets. Signals still stop the run.
+            return
+        listener.listen()
+        spawn(_serve, trio.socket.from_stdlib_socket(listener), folder, trees, stop)
+        stack.pop_all()
 
+
+async def _serve(
+    listener: trio.socket.SocketType, folder: Path, trees: Sequence[Tree], stop: Callable[[], None] | None
+) -> None:
     async def perform(packet: bytes) -> _Answer:
         try:
             match request := msgspec.json.decode(packet, type=_Request):
@@ -142,17 +155,7 @@ async def serve_control(
         stop()
         return _Answer(True, "stopping")
 
-    with trio.socket.socket(socket.AF_UNIX) as listener:
-        try:
-            (folder / _SOCKET).unlink(missing_ok=True)  # A killed controller's; we hold the lock now.
-            with _address(folder) as address:
-                await listener.bind(address)
-            (folder / _SOCKET).chmod(0o600)
-        except OSError:  # Some file systems have no sockets. Signals still stop the run.
-            task_status.started()
-            return
-        listener.listen()
-        task_status.started()
+    with listener:
         try:
             while True:
                 try:

@@ -97,7 +97,7 @@ async def open_tree(
         await _reap_earlier_runs(spec, run.journal)
         async with open_root(spec, run.journal) as tree:
             if run.journal.folder:
-                tree._root.shared.spawn(serve_control, run.journal.folder, [tree], None)
+                serve_control(tree._root.shared.spawn, run.journal.folder, [tree], None)
             yield tree
 
 
@@ -164,7 +164,7 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
                     s for s in _STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
                 ]
                 nursery.start_soon(watch, stack.enter_context(trio.open_signal_receiver(*wanted)))
-            await nursery.start(serve_control, folder, trees, stop)
+            serve_control(nursery.start_soon, folder, trees, stop)
             with scope:
                 await _reap_earlier_runs(spec, run.journal)
                 async with open_root(spec, run.journal) as tree:

@@ -2,10 +2,15 @@ import socket
 
 import pytest
 import trio
-import trio.testing
 
 import otptorch as otp
-from tests.support import until
+from otptorch.controller import control
+
+
+async def test_the_controller_listens_for_exactly_as_long_as_the_block_runs(tmp_path):
+    async with otp.open_tree(otp.Worker("w", trio.sleep_forever), run_dir=tmp_path):
+        assert control.is_served(tmp_path)
+    assert not (tmp_path / "control.sock").exists()
 
 
 @pytest.mark.parametrize(
@@ -16,8 +21,6 @@ from tests.support import until
 async def test_a_garbled_control_request_is_refused(tmp_path, monkeypatch, request_bytes):
     monkeypatch.chdir(tmp_path)
     async with otp.open_tree(otp.Worker("w", trio.sleep_forever), run_dir=tmp_path):
-        await until((tmp_path / "control.sock").exists)
-        await trio.testing.wait_all_tasks_blocked()
         with trio.socket.socket(socket.AF_UNIX) as client:
             await client.connect("control.sock")
             await client.send(request_bytes)
