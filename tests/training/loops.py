@@ -22,6 +22,7 @@ def train(
     ballast=0,
     frozen=0,
     pause=0.01,
+    has_enough=lambda replica: Path("enough").exists() and replica.size == 1,
 ):
     """Without `steps` or `epochs` it trains until the file `enough` appears."""
     import torch
@@ -57,7 +58,7 @@ def train(
         loss.backward()
         replica.step(loss)
         scheduler.step()
-        if Path("enough").exists() and replica.size == 1:
+        if has_enough(replica):
             break
     replica.finish()
     probes.note(

@@ -40,11 +40,20 @@ def watch_state(describe):
         where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
         note(kind, step=state.progress.step, **where, **describe(state))
 
-    after_sync, export, load = Rounds._after_sync, State.export, State.load
+    after_sync, finish, export, load = Rounds._after_sync, Rounds.finish, State.export, State.load
+
+    def note_sync(self):
+        # Replicas come to the closing sync after different numbers of turns, so their schedules differ.
+        if self._synced and not self._arrived and not any(row.finishes for row in self._synced.values()):
+            noted("synced", self.state)
 
     def noting_after_sync(self, rows):
-        noted("synced", self.state)
+        note_sync(self)
         after_sync(self, rows)
+
+    def noting_finish(self):
+        note_sync(self)  # A `break` skips the boundary, and perhaps ours alone.
+        finish(self)
 
     def noting_export(self, **options):
         exported = export(self, **options)
@@ -55,7 +64,8 @@ def watch_state(describe):
         load(self, state)
         noted("taken", self)
 
-    Rounds._after_sync, State.export, State.load = noting_after_sync, noting_export, noting_load
+    Rounds._after_sync, Rounds.finish = noting_after_sync, noting_finish
+    State.export, State.load = noting_export, noting_load
 
 
 def describe(state):

@@ -41,3 +41,13 @@ def test_neither_crowded_cpus_nor_a_long_step_that_holds_the_gil_drop_a_replica(
     assert run.events("incident") == run.events("heal_finished") == []
     assert run.memberships() == [[0, 1, 2]]
     assert set(probes.assert_synced_is_bit_equal(run.folder, inner=True).values()) == {3}
+
+
+@pytest.mark.long
+def test_one_replica_that_breaks_out_of_its_loop_ends_them_all_at_that_step(otptorch):
+    run = otptorch(loop_job({"has_enough": lambda replica: (replica.index, replica.steps_done) == (1, 4)}))
+    run.wait()
+
+    ended = probes.notes(run.folder, "ended")
+    assert [each["step"] for each in ended] == [4, 4, 4] and len({each["weights"] for each in ended}) == 1
+    assert probes.assert_synced_is_bit_equal(run.folder, inner=True) == {1: 3, 2: 3, 3: 3, 4: 3}
