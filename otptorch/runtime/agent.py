@@ -19,7 +19,7 @@ import trio
 from otptorch.journal.causes import Exited, cause_of
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
-from otptorch.runtime import mirror, network, wire
+from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import ignore_stop_signals, limit_files, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.forkserver import PACKET_LIMIT
@@ -63,11 +63,8 @@ class Agent:
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
         self._file_limit = limit_files(None)  # It holds six descriptors for each process.
 
-    async def serve(self, address: str, beside: Beside | None) -> None:
-        # "=" makes it NCCL's exact name, and not a prefix.
-        interface = network.interface_of(address)
-        chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        env = {name: os.environ.get(name, value) for name, value in chosen.items()}
+    async def serve(self, address: str, beside: Beside | None, *, is_guess: bool) -> None:
+        env = interfaces.variables(network.interface_of(address), is_guess=is_guess)
         name = network.host_name() if beside else socket.gethostname()
         self._connection.send(wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path))
         if beside:
@@ -214,12 +211,15 @@ class Agent:
                 await trio.sleep(0.002)
 
 
-async def run(stream: Stream, address: str, beside: Beside | None = None) -> None:
-    """Serve one controller, and leave nothing running when it has gone."""
+async def run(stream: Stream, address: str, beside: Beside | None = None, *, is_guess: bool = False) -> None:
+    """Serve one controller, and leave nothing running when it has gone.
+
+    `is_guess` says that nobody chose the network of `address`, so the site may know a better one for NCCL.
+    """
     async with trio.open_nursery() as nursery:
         agent = Agent(stream, nursery)
         try:
-            await agent.serve(address, beside)
+            await agent.serve(address, beside, is_guess=is_guess)
         finally:
             with trio.CancelScope(shield=True):
                 await agent.end_processes()

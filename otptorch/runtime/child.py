@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from otptorch.journal.causes import cause_of
 from otptorch.native import linux
-from otptorch.runtime import link, wire
+from otptorch.runtime import interfaces, link, wire
 from otptorch.runtime.records import stamp_records
 from otptorch.tree.exits import Shutdown
 
@@ -71,6 +71,7 @@ def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
         os.dup2(source, target)
         os.close(source)
     os.environ.update(launch.env)
+    interfaces.apply_guess()
     try:
         os.chdir(launch.cwd)
         if launch.argv is not None:

@@ -96,7 +96,7 @@ async def _main(credentials: Credentials) -> None:
     chosen = network.address_of(credentials.interface) if credentials.interface else None
     stream = await dialler.connect()
     address = chosen or stream.socket.getsockname()[0]
-    await agent.run(stream, address, dialler.keep_lease)
+    await agent.run(stream, address, dialler.keep_lease, is_guess=chosen is None)
 
 
 def main(path: str) -> None:
