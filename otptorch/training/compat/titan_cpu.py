@@ -1,5 +1,7 @@
-"""torchtitan 0.3.0: it assumes an accelerator. `use_cpu` must come before any other TorchTitan import."""
+"""torchtitan 0.3.0: it assumes an accelerator."""
 
+import importlib
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,9 +35,13 @@ class _Cpu:
 
 
 def use_cpu() -> None:
-    from torchtitan.tools import utils
-
-    utils.device_type, utils.device_module = "cpu", _Cpu()
+    """Make the CPU TorchTitan's device, also in its modules that have already copied the choice."""
+    importlib.import_module("torchtitan.tools.utils")  # Modules that are imported later copy from this one.
+    replacements = {"device_type": "cpu", "device_module": _Cpu()}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torchtitan."):
+            for variable in replacements.keys() & vars(module).keys():
+                setattr(module, variable, replacements[variable])
 
 
 def adapt_config(config: Any) -> None:

@@ -10,41 +10,66 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torchtitan.distributed import utils as dist_utils
+from torchtitan.tools.logging import init_logger
 
-from otptorch.training.compat import titan_bf16_states, titan_cpu, titan_pipeline, titan_timeout
+from otptorch.training.compat import (
+    titan_bf16_states,
+    titan_cpu,
+    titan_experiment,
+    titan_pipeline,
+    titan_spmd,
+    titan_tensorboard,
+    titan_timeout,
+)
 from otptorch.training.rank.replica import Replica
 from otptorch.training.rank.rounds import Rounds
 from otptorch.training.rank.tensors import local, named_tensors
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Checkpoints
 
-ON_CPU = not torch.cuda.is_available()
-if ON_CPU:
-    titan_cpu.use_cpu()
 
-from torchtitan.distributed import utils as dist_utils  # noqa: E402
-from torchtitan.tools.logging import init_logger  # noqa: E402
+def configure(source: Any, device_type: str) -> Any:
+    """The config that a rank trains with, from what `Titan` was given. It touches no device.
 
-from otptorch.training.compat import titan_experiment, titan_tensorboard  # noqa: E402
+    `device_type` is "cuda" or "cpu". A GPU has no branch of its own: the CPU only adds to what both get.
+    """
+    if device_type == "cpu":
+        titan_cpu.use_cpu()
+    titan_timeout.apply()
+    titan_tensorboard.apply()
+    config = source
+    if isinstance(config, str):
+        config = pkgutil.resolve_name(config)
+    if callable(config):
+        config = config()
+    config = titan_experiment.ordinary(config)
+    titan_spmd.adapt_config(config)
+    if device_type == "cpu":
+        titan_cpu.adapt_config(config)
+    return config
+
+
+def build(config: Any) -> Any:
+    """TorchTitan's trainer for a config from `configure`, with its model sharded and its optimizers made."""
+    trainer = config.build()
+    if trainer.device.type == "cpu":
+        for part in trainer.model_parts:
+            titan_cpu.adapt_model(part)
+    if trainer.parallel_dims.pp_enabled:
+        titan_pipeline.adapt(trainer.pp_schedule)
+    titan_bf16_states.adapt(config.optimizer, trainer.optimizers)
+    return trainer
 
 
 def train(source: Any, replica: Replica) -> None:
+    """Run one rank of a `Titan` workload, until the job's training is over."""
     init_logger()
-    titan_timeout.apply()
-    titan_tensorboard.apply()
-    config = pkgutil.resolve_name(source) if isinstance(source, str) else source
-    config = titan_experiment.ordinary(config() if callable(config) else config)
-    if ON_CPU:
-        titan_cpu.adapt_config(config)
+    config = configure(source, replica.device.type)
     _share_folders(config, replica)
     with _sharded_data(config.dataloader, replica):
-        trainer = config.build()
+        trainer = build(config)
     try:
-        for part in trainer.model_parts if ON_CPU else ():
-            titan_cpu.adapt_model(part)
-        if trainer.parallel_dims.pp_enabled:
-            titan_pipeline.adapt(trainer.pp_schedule)
-        titan_bf16_states.adapt(config.optimizer, trainer.optimizers)
         stateful = {"optimizer": trainer.optimizers, "scheduler": trainer.lr_schedulers, "trainer": trainer}
         rounds = replica._manage(trainer.model_parts, SimpleNamespace(step=trainer.optimizers.step), stateful)
         _join_loop(trainer, replica, rounds)
