@@ -68,6 +68,10 @@ class Allocator(ABC):
         """For a replica of this size, which reads the files in `ship` and writes to the `shared` folders."""
         return replace(self, hosts=hosts, procs=procs)
 
+    async def gpus_asked(self, shared: Shared) -> int | None:
+        """How many GPUs each host must have, or None if a host's processes take whichever are there."""
+        return self.gpus
+
     def controller_address(self) -> str | None:
         """Where its hosts reach the controller's machine, if not on loopback."""
         return None

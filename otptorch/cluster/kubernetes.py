@@ -75,9 +75,16 @@ class Kubernetes(Cluster):
         object.__setattr__(self, "namespace", namespace)
         object.__setattr__(self, "template", pods.check_template(self.template))
 
+    async def gpus_asked(self, shared: Shared) -> int:
+        return self._gpus_per_pod
+
+    @property
+    def _gpus_per_pod(self) -> int:
+        return self.procs if self.gpus is None else self.gpus
+
     def manifests(self, order: Order, avoid: Collection[str] = ()) -> list[Json]:
         """The pods that `order` gets. They take a node in `avoid` only if there is no other."""
-        gpus = self.procs if self.gpus is None else self.gpus
+        gpus = self._gpus_per_pod
         job = pods.Job(
             tag=order.tag,
             name=order.name,

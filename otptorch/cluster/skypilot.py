@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shlex
 import shutil
@@ -20,6 +21,7 @@ from otptorch.cluster.skypilot_client import Bridge, Bridges
 from otptorch.tree.checks import check_count
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import SpecError
+from otptorch.tree.node import Shared
 
 _CREDENTIALS = "~/.otptorch/credentials"
 # An upload to a remote API server loses the file's mode.
@@ -106,6 +108,12 @@ class SkyPilot(Cluster):
         for given, ours in ((task, _TASK_FIELDS), (_section(task, "resources"), _RESOURCE_FIELDS)):
             for key in given.keys() & ours:
                 raise SpecError(f"SkyPilot: otptorch sets {key} itself. Leave it out, and use {ours[key]}=.")
+
+    async def gpus_asked(self, shared: Shared) -> int | None:
+        if not self.accelerators:
+            return self.gpus
+        _, _, count = self.accelerators.partition(":")
+        return math.ceil(float(count or self.gpus or self.procs or 1))  # A host may get part of a GPU.
 
     def task_for(self, order: Order) -> dict[str, Any]:
         """The task, as its YAML would read. The bridge adds the mount of the credentials."""

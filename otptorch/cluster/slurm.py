@@ -16,6 +16,7 @@ from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run, unfo
 from otptorch.cluster.slurm_steps import hold_step
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
+from otptorch.tree.node import Shared
 
 _LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
 _HELD = {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -174,7 +175,7 @@ class Slurm(Cluster):
                     if row.comment == order.name:
                         order.id = id
                         return
-                argv = ["sbatch", *self.arguments(order, await self._gpus(order))]
+                argv = ["sbatch", *self.arguments(order, await self._gres_gpus(order.shared))]
                 with trio.CancelScope(shield=True):  # Or we would not learn which job to cancel.
                     answer = await run(*argv, stdin=self.script(order))
                     # A site's wrapper may print more than the "id" or "id;cluster" that was asked for.
@@ -186,11 +187,20 @@ class Slurm(Cluster):
                 order.waiting(str(error))
                 await trio.sleep(_RETRY_SECONDS)
 
-    async def _gpus(self, order: Order) -> int:
-        asks_itself = any(re.match(r"--gpus|-G|--gres=.*gpu", word) for word in self.options)
-        if self.gpus is not None or asks_itself or not self.procs:
+    async def gpus_asked(self, shared: Shared) -> int | None:
+        if self.gpus is None and self._options_ask_for_gpus:
+            return 1  # They may count by the job, the node or the task, so only this much is sure.
+        return await self._gres_gpus(shared) or self.gpus
+
+    @property
+    def _options_ask_for_gpus(self) -> bool:
+        return any(re.match(r"--gpus|-G|--gres=.*gpu", word) for word in self.options)
+
+    async def _gres_gpus(self, shared: Shared) -> int:
+        """How many GPUs we ask for ourselves, with --gres."""
+        if self.gpus is not None or self._options_ask_for_gpus or not self.procs:
             return self.gpus or 0
-        return self.procs if await order.shared.service(Queue).has_gpus(self._partitions()) else 0
+        return self.procs if await shared.service(Queue).has_gpus(self._partitions()) else 0
 
     def _partitions(self) -> list[str]:
         """Empty for the default one."""

@@ -19,7 +19,7 @@ from otptorch.training.recovery import Recovery
 from otptorch.training.roster import Roster
 from otptorch.training.settings import JobTimeouts, RankSettings
 from otptorch.training.standby import STANDBY, Bench
-from otptorch.training.workloads import Script
+from otptorch.training.workloads import Script, Titan
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 
@@ -33,6 +33,12 @@ _GATHER_SECONDS = 10.0
 class Coordinator:
     def __init__(self, job: "TrainingJob", context: Context) -> None:
         self.job = job
+        self.allocator = job.on.fitted(
+            hosts=job.hosts_per_replica,
+            procs=job.procs_per_host,
+            ship=job.workload.files if isinstance(job.workload, Script | Titan) else (),
+            shared=[str(job.checkpoints.folder)] if job.checkpoints else [],
+        )
         self.scripted = isinstance(job.workload, Script)
         # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
         self.plain = job.replicas is None
@@ -66,10 +72,19 @@ class Coordinator:
     def close(self) -> None:
         self._scope.cancel()
 
-    def settings(self, replica: int) -> RankSettings:
+    async def settings(self, replica: int) -> RankSettings:
+        """Call it once the replica has its hosts, when the allocator knows what it asked for."""
         job = self.job
         return RankSettings(
-            replica, job.replicas, job.sync, self._timeouts, job.checkpoints, self._secret, job.collectives
+            replica,
+            job.replicas,
+            job.sync,
+            self._timeouts,
+            job.checkpoints,
+            self._secret,
+            job.collectives,
+            gpus=await self.allocator.gpus_asked(self._context.shared),
+            has_shared_compile_cache=job.compile_cache is not None,
         )
 
     def environment(self, replica: int) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -52,31 +52,35 @@ def _check_here(demands: Demands) -> None:
         current_link().send(_Report(skipped=str(error)))
 
 
-async def check_hosts(context: Context, job: "TrainingJob", fail: Callable[[Member, Cause], None]) -> None:
+async def check_hosts(
+    context: Context, job: "TrainingJob", gpus: int | None, fail: Callable[[Member, Cause], None]
+) -> None:
     """A host without a GPU has said so in its greeting, and nothing is started there."""
-    if not job.check_gpus or job.on.gpus == 0:
+    if not job.check_gpus or gpus == 0:
         return
     hosts = [host for host in await hosts_for(context) if host.has_gpu]
     with unwrapped():
         async with trio.open_nursery() as nursery:
             for host in hosts:
-                nursery.start_soon(_check_host, context, job, host, fail)
+                nursery.start_soon(_check_host, context, job, host, gpus or 0, fail)
 
 
-def demands_for(job: "TrainingJob", baseline: dict[str, float]) -> Demands:
+def demands_for(job: "TrainingJob", baseline: dict[str, float], granted: int) -> Demands:
+    """What a host must show. `granted` is how many GPUs its allocator asked for, or 0 if it named none."""
+    free_by_device = {device: free - _DRIFT for device, free in baseline.items()}
     if not isinstance(job.on, Local):
-        least = _FREE_WHEN_GRANTED
-    elif (job.replicas or 1) * job.hosts_per_replica > max(
-        len(visible_gpus()[1]) // (job.on.gpus or job.procs_per_host), 1
-    ):
-        return Demands(job.procs_per_host)  # Replicas share GPUs, so memory in use need not be a leak.
-    else:
-        least = 0.0
-    return Demands(job.procs_per_host, {device: free - _DRIFT for device, free in baseline.items()}, least)
+        devices = max(job.procs_per_host, granted)
+        return Demands(devices, free_by_device, _FREE_WHEN_GRANTED, granted=granted)
+    present = len(visible_gpus()[1])
+    wanted = job.on.gpus or job.procs_per_host
+    demands = Demands(max(job.procs_per_host, granted), granted=granted or min(wanted, present))
+    if (job.replicas or 1) * job.hosts_per_replica > max(present // wanted, 1):
+        return demands  # Replicas share GPUs, so memory in use need not be a leak.
+    return replace(demands, free_by_device=free_by_device)
 
 
 async def _check_host(
-    context: Context, job: "TrainingJob", host: Host, fail: Callable[[Member, Cause], None]
+    context: Context, job: "TrainingJob", host: Host, granted: int, fail: Callable[[Member, Cause], None]
 ) -> None:
     reports: list[_Report] = []
 
@@ -85,7 +89,8 @@ async def _check_host(
             reports.append(message)
 
     baseline = context.shared.service(_Baselines).setdefault(host, {})
-    program = Program(pack("GPU check", partial(_check_here, demands_for(job, baseline))), echo=False)
+    demands = demands_for(job, baseline, granted)
+    program = Program(pack("GPU check", partial(_check_here, demands)), echo=False)
     member, began = Member(context, host, f"{context.path}/gpu-check", None, heard), trio.current_time()
     try:
         with trio.move_on_after(ANSWER_SECONDS):

@@ -183,12 +183,7 @@ class TrainingJob(ProcessChild):
         return Store(self.master_addr, self.master_port)
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
-        on = self.on.fitted(
-            hosts=self.hosts_per_replica,
-            procs=self.procs_per_host,
-            ship=self.workload.files if isinstance(self.workload, Script | Titan) else (),
-            shared=[str(self.checkpoints.folder)] if self.checkpoints else [],
-        )
+        on = coordinator.allocator
 
         def replica(number: int) -> Child:
             trainers = Trainers(

@@ -154,6 +154,9 @@ class RankSettings:
     # Proves to a peer that we belong to this job. It travels on the link only.
     secret: bytes
     collectives: Collectives = "torchft"
+    # How many GPUs the allocator asked for on each host, or None if the ranks take whichever are there.
+    gpus: int | None = None
+    has_shared_compile_cache: bool = False
     # Whether other replicas were training when this attempt began.
     has_peers: bool = False
     # How many batches this replica is likely to have committed, at least. Only a heal tells for sure.

@@ -105,6 +105,9 @@ class _Waiting(Group):
     def is_released(self) -> bool:
         return self._is_finished or trio.current_time() >= self._over.deadline
 
+    async def prepare(self) -> None:
+        self._settings = replace(await self._coordinator.settings(self._replica), standby_for=self._attempt)
+
     def environment(self, rank: int) -> dict[str, str]:
         restarts = {"TORCHELASTIC_RESTART_COUNT": str(self._attempt - 1)}
         return super().environment(rank) | self._coordinator.environment(self._replica) | restarts
@@ -112,7 +115,7 @@ class _Waiting(Group):
     def heard(self, member: Member, message: object) -> None:
         match message:
             case link.Ready():
-                member.tell(replace(self._coordinator.settings(self._replica), standby_for=self._attempt))
+                member.tell(self._settings)
             case messages.Parked():
                 self._parked.add(member)
                 if len(self._parked) == len(self.members):

@@ -16,6 +16,7 @@ from otptorch.training import messages
 from otptorch.training.coordinator import Coordinator
 from otptorch.training.gpu_check import check_hosts
 from otptorch.training.roster import Seat
+from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 
@@ -54,9 +55,9 @@ class _Ranks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
-        has_peers = self._roster.is_training
-        batches = coordinator.batches[replica][0] if has_peers else 0
-        self._settings = replace(coordinator.settings(replica), has_peers=has_peers, batches=batches)
+        self._has_peers = self._roster.is_training
+        self._batches = coordinator.batches[replica][0] if self._has_peers else 0
+        self._settings: RankSettings
         self._recovery = coordinator.recoveries[replica]
         self._heals: list[messages.Healed] = []
         self._heard_at: dict[Member, float] = {}
@@ -68,13 +69,15 @@ class _Ranks(Group):
     def adopt(self, other: Group) -> None:
         super().adopt(other)
         self._recovery.started()
-        self.seat.tell(messages.Promoted(self._settings.batches))
+        self.seat.tell(messages.Promoted(self._batches))
         for member in self.members:  # One that froze while it waited will send none of its own.
             self._coordinator.hangs.hear(member, messages.Pulse())
 
     async def prepare(self) -> None:
+        settings = await self._coordinator.settings(self.seat.replica)
+        self._settings = replace(settings, has_peers=self._has_peers, batches=self._batches)
         if not self.members:  # A standby's memory would pass for a leak.
-            await check_hosts(self.context, self._coordinator.job, self.fail)
+            await check_hosts(self.context, self._coordinator.job, settings.gpus, self.fail)
 
     def environment(self, rank: int) -> dict[str, str]:
         return super().environment(rank) | self._coordinator.environment(self.seat.replica)
@@ -147,7 +150,7 @@ class _Ranks(Group):
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
             if self.context.shared.service(Machine).stopped_by == signal.SIGUSR1:
                 self.stop_signal = signal.SIGUSR1
-            if self._settings.has_peers and not self.seat.commits:
+            if self._has_peers and not self.seat.commits:
                 self.grace = 0  # It has nothing of its own to save, and may hold half of a heal.
             return
         if self.seat in self._roster.members or self.seat.has_left:

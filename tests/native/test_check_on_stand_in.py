@@ -43,6 +43,12 @@ def test_memory_that_comes_back_in_time_is_no_fault(stand_in):
     assert finding.problem == "" and finding.free > finding.total / 2
 
 
+def test_a_host_that_has_lost_one_of_its_gpus_fails(stand_in, tmp_path):
+    with pytest.raises(otp.GaveUp, match="sees 1 of the 2 GPUs granted"):
+        otp.run(job(on=Local(gpus=2), max_reallocations=0), run_dir=tmp_path)
+    assert not events(tmp_path, "child_started", rank=0)
+
+
 def test_hidden_gpus_are_not_checked(stand_in, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(Unavailable, match="hides every GPU"):
@@ -61,7 +67,7 @@ def test_memory_is_demanded_only_of_gpus_that_are_ours_alone(monkeypatch):
         allocate = None
 
     def demands(on, replicas):
-        found = gpu_check.demands_for(TrainingJob("job", print, on=on, replicas=replicas), {"gpu": 0.6})
+        found = gpu_check.demands_for(TrainingJob("job", print, on=on, replicas=replicas), {"gpu": 0.6}, 0)
         return found.least_free, dict(found.free_by_device)
 
     monkeypatch.setattr(gpu_check, "visible_gpus", lambda: ("CUDA_VISIBLE_DEVICES", ["0", "1"]))

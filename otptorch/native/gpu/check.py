@@ -9,14 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from otptorch.native import gpu
-from otptorch.native.gpu import polling
+from otptorch.native.gpu import discovery, polling
 from otptorch.native.gpu.errors import GpuError, GpuOutOfMemory, Unavailable
 
 if TYPE_CHECKING:
     from otptorch.native.gpu.cuda_driver import Context, Device, Driver
 
 _COPY_BYTES = 4 << 20
-_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Demands:
     least_free: float = 0.0
     # Seconds for a copy, and for the driver to take back the memory of a process that has just died.
     patience: float = 15.0
+    # How many devices the host was granted. The driver must see them all.
+    granted: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class Finding:
 
 def check_gpus(demands: Demands) -> list[Finding]:
     """Raises Unavailable if there is nothing to check with, which says nothing against the devices."""
-    if hidden := [name for name in _VISIBILITY if os.environ.get(name) in ("", "-1")]:
-        raise Unavailable(f"{hidden[0]} hides every GPU.")
+    hidden_by = discovery.hiding_variable()
+    if hidden_by:
+        raise Unavailable(f"{hidden_by} hides every GPU.")
     driver = gpu.driver()
     try:
         count = driver.device_count()
@@ -52,6 +54,8 @@ def check_gpus(demands: Demands) -> list[Finding]:
         return [Finding("driver", problem=str(error))]
     if not count:
         return [Finding("driver", problem="the driver sees no device")]
+    if count < demands.granted:
+        return [Finding("driver", problem=f"the driver sees {count} of the {demands.granted} GPUs granted")]
     with ThreadPoolExecutor(count) as pool:  # Making a context takes most of a second.
         return list(pool.map(partial(_examine, driver, demands), range(count)[: demands.devices]))
 

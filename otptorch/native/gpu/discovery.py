@@ -13,6 +13,7 @@ Part = Literal["driver", "collectives"]
 
 PLATFORMS: tuple[Platform, ...] = ("cuda", "hip")
 PLATFORM_VARIABLE = "OTPTORCH_GPU"
+VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # The last of each is WSL's.
 _DEVICE_FILES: dict[Platform, list[str]] = {
     "cuda": ["/dev/nvidiactl", "/dev/dxg"],
@@ -68,6 +69,11 @@ def has_gpu() -> bool:
         return platform() is not None
     except Unavailable:
         return True
+
+
+def hiding_variable() -> str | None:
+    """The environment variable that hides every GPU from this process, if one does."""
+    return next((name for name in VISIBILITY_VARIABLES if os.environ.get(name) in ("", "-1")), None)
 
 
 def variable_for(part: Part) -> str:

@@ -18,7 +18,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torchft.manager
 from torchft._torchft import ManagerClient
@@ -29,6 +28,7 @@ from torchft.process_group import (
     create_store_client,
 )
 
+from otptorch.training.rank.devices import on_this_gpu
 from otptorch.training.rank.epoch import Dissolved, Epoch, cut
 from otptorch.training.rank.vitals import vitals
 
@@ -120,9 +120,7 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
     is_gloo = isinstance(group, ProcessGroupGloo)
     connections: list[socket.socket] = []
 
-    def form(address: str, rank: int, size: int, device: int | None) -> Any:
-        if device is not None:
-            torch.accelerator.set_device_index(device)
+    def form(address: str, rank: int, size: int) -> Any:
         store = create_store_client(address, group._timeout)
         before = set(_open_sockets())
         formed = group._create_pg(store, rank, size)
@@ -142,23 +140,22 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
         retired = [group._pg]
         group.abort(errored=False)
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
-        threading.Thread(target=retired.clear, name="otptorch-retire", daemon=True).start()
-        device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
-        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size, device), epoch)
+        threading.Thread(target=on_this_gpu(retired.clear), name="otptorch-retire", daemon=True).start()
+        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size), epoch)
         for sock in connections:
             epoch.on_dissolve(partial(cut, sock))
         if not is_gloo:
-            epoch.on_dissolve(partial(_abort_nccl, group, group._pg))
+            epoch.on_dissolve(partial(_abort_nccl, group, group._pg, on_this_gpu(group._pg.abort)))
 
     group.configure = configure
     if is_gloo:
         group._wrap_work = wrap_work
 
 
-def _abort_nccl(group: Any, formed: Any) -> None:
+def _abort_nccl(group: Any, formed: Any, abort: Callable[[], None]) -> None:
     if group._pg is formed:
         group._errored = Dissolved()
-        threading.Thread(target=formed.abort, name="otptorch-abort", daemon=True).start()
+        threading.Thread(target=abort, name="otptorch-abort", daemon=True).start()
 
 
 def unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
@@ -177,5 +174,5 @@ def unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
 
     epoch.on_dissolve(abandon)
     if not future.done():
-        threading.Thread(target=run, name="otptorch-configure", daemon=True).start()
+        threading.Thread(target=on_this_gpu(run), name="otptorch-configure", daemon=True).start()
     return future.result()

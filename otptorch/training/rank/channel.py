@@ -15,6 +15,7 @@ import torch
 
 from otptorch.native.rdma_memory import Memory, memory_of
 from otptorch.native.rdma_stream import Stream
+from otptorch.training.rank.devices import current_gpu
 from otptorch.training.rank.epoch import cut
 from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.lane import SMALLEST, Lane
@@ -23,10 +24,6 @@ from otptorch.training.rank.tensors import TensorSpec, flatten, names_of, raw_by
 
 _SIZE = struct.Struct("!Q")
 HANDSHAKE_SECONDS = 10.0
-
-
-def current_gpu() -> int | None:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
 
 class Parcel:

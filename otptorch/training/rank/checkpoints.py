@@ -9,6 +9,7 @@ import warnings
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,14 +50,19 @@ class Checkpointer:
         self._link = current_link()
         self._rank, ranks = self._link.identity.rank, self._link.identity.size
         self._shape = {"replicas": settings.replicas, "ranks": ranks}
-        # A group of its own, because a save runs beside training.
-        self._where: dict[str, Any] = (
-            {"process_group": dist.new_group(backend="gloo")} if ranks > 1 else {"no_dist": True}
-        )
         warnings.filterwarnings(
             "ignore", "torch.distributed is disabled"
         )  # It says so even when told no_dist.
         self._writing: threading.Thread | None = None
+
+    @cached_property
+    def _where(self) -> dict[str, Any]:
+        """A group of its own, because a save runs beside training. A lone rank needs one too if it has a
+        default group: torch demands a CPU backend of that, even when it is told to use none.
+        """
+        if dist.is_initialized():
+            return {"process_group": dist.new_group(backend="gloo")}
+        return {"no_dist": True}
 
     def _model(self) -> dict[str, Any]:
         return {name: value for part in self._state.parts for name, value in part.state_dict().items()}

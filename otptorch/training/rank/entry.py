@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
+from otptorch.training.compat import triton_cache
 from otptorch.training.compat.imports import when_imported
 from otptorch.training.rank import sabotage
 from otptorch.training.rank.script import run_script
@@ -30,13 +31,19 @@ def run_rank(workload: Workload) -> None:
     port = int(os.environ["MASTER_PORT"])
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
     when_imported("torch", lambda: _load("compat.torch_rendezvous").apply(port))
+    if settings.has_shared_compile_cache:
+        triton_cache.keep_on_host()
     try:
         match workload:
             case Script():
                 if settings.replicas:
                     when_imported("torchft", lambda: _load("rank.scripted").take_over(settings))
+                when_imported(
+                    "torch", lambda: _load("rank.devices").require_gpus_at_first_step(settings.gpus)
+                )
                 run_script(workload)
             case Titan(config):
+                _load("rank.devices").require_gpus(settings.gpus)  # Before a large model is built.
                 _load("rank.replica").run(partial(_load("rank.titan").train, config), settings)
             case function:
                 _load("rank.replica").run(function, settings)

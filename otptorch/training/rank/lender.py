@@ -14,7 +14,8 @@ from otptorch.runtime.link import current_link
 from otptorch.runtime.store import listen
 from otptorch.training import messages
 from otptorch.training.rank.algorithms import OuterOptimizer, Weights
-from otptorch.training.rank.channel import Channel, Parcel, current_gpu
+from otptorch.training.rank.channel import Channel, Parcel
+from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.loan import OCCASION, Loan
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.state import State
@@ -71,7 +72,7 @@ class Lender:
         self._copies: list[Future[Parcel]] = []
         link = current_link()
         self._listener = listen(link.identity.address)
-        threading.Thread(target=self._accept, name="otptorch-lender", daemon=True).start()
+        threading.Thread(target=on_this_gpu(self._accept), name="otptorch-lender", daemon=True).start()
         link.send(messages.Lends(address_of(self._listener)))
 
     def between_steps(self, steps_into_round: int) -> None:
@@ -114,7 +115,7 @@ class Lender:
 
     def _give_bulk(self, borrower: _Borrower) -> None:
         borrower.is_asking, borrower.loan = False, (loan := Loan(self._state, self._algorithm))
-        self._copies.append(copy := self._copier.submit(self._snapshot, loan))
+        self._copies.append(copy := self._copier.submit(on_this_gpu(self._snapshot), loan))
         borrower.bulk = copy
         borrower.news.set()
 
@@ -145,7 +146,9 @@ class Lender:
                 room.release()
                 time.sleep(_SYNC_PATIENCE)
                 continue
-            threading.Thread(target=serve, args=[sock], name="otptorch-donor", daemon=True).start()
+            threading.Thread(
+                target=on_this_gpu(serve), args=[sock], name="otptorch-donor", daemon=True
+            ).start()
 
     def _serve(self, channel: Channel) -> None:
         channel.authenticate(OCCASION, time.monotonic() + self._settings.timeouts.heal, is_donor=True)

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_with_path
 
 from otptorch.training.rank.algorithms import OuterOptimizer, Weights
-from otptorch.training.rank.channel import current_gpu
+from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.state import OUTER, State, fill
 from otptorch.training.rank.tensors import checksum, local, sample, spec_of
@@ -34,7 +34,7 @@ class Loan:
         self._state = state
         self._fixed = _fixed(state, algorithm)
         self._inner = _inner_tensors(state.export(weights=False)["objects"]["optimizer"])
-        _settle()
+        wait_for_gpu()
         self._marks = [*map(_mark, state.frozen)]
 
     def bulk(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Loan:
         def unless_sent(path: Any, leaf: Any) -> Any:
             return _InBulk(name) if (name := keystr(path)) in self._inner else leaf
 
-        _settle()
+        wait_for_gpu()
         state = self._state.export(weights=False)
         objects = state["objects"]
         objects.pop(OUTER, None)
@@ -61,14 +61,8 @@ class Loan:
             if _mark(each) != self._marks[place]
         }
         copies = tree_map(_copy, {"state": state, "buffers": self._state.buffers})
-        _settle()
+        wait_for_gpu()
         return {**copies, "frozen": changed}
-
-
-def _settle() -> None:
-    """Other threads read on streams of their own, and the loop may have used any number of others."""
-    if current_gpu() is not None:
-        torch.cuda.synchronize()
 
 
 def _mark(parameter: torch.Tensor) -> tuple[int, int, bytes]:

@@ -20,6 +20,7 @@ from otptorch.runtime.link import Aside, current_link
 from otptorch.training import messages
 from otptorch.training.compat import torchft_abort, torchft_bind, torchft_nccl
 from otptorch.training.rank import sabotage
+from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.rank.epoch import Epoch
 from otptorch.training.rank.landing import Landing
 from otptorch.training.rank.quorum import RatifyingClient
@@ -164,6 +165,13 @@ class Manager(_Upstream):  # type: ignore[misc]
         with torch.autograd._unsafe_preserve_version_counter(ours):
             self._apply_pending_state_dict()
 
+    def _manager_state_dict(self) -> Any:
+        """Export a donor's state. TorchFT calls this on a stream of its own, which nothing waits for."""
+        wait_for_gpu()  # The last optimizer step must have ended before a state_dict copies its result.
+        state = super()._manager_state_dict()
+        wait_for_gpu()  # Those copies must have ended before a transport reads them.
+        return state
+
     def _own_state(self) -> dict[str, Any]:
         with suppress(Exception):  # It may need a first step. The heal then goes into new tensors.
             return {key: export() for key, export in self._user_state_dicts.items()}
@@ -175,6 +183,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         if not (may_heal and isinstance(self._checkpoint_transport, Transport)):
             return None
         landing = Landing({"user": self._own_state()})
+        wait_for_gpu()  # A kernel that is still queued would overwrite what has arrived.
         # A replica's ranks must all act alike, whatever the size of each one's share.
         return landing if landing.bytes >= _IN_PLACE_FROM or self._group_world_size > 1 else None
 

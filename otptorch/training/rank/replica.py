@@ -1,7 +1,6 @@
 """What a hand-written training loop sees of its job."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
 from otptorch.training.rank.data import Cursor, can_read_ahead
+from otptorch.training.rank.devices import choose_device, require_gpus
 from otptorch.training.rank.loader import ShardedLoader
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.rounds import Rounds
@@ -40,11 +40,8 @@ class Replica:
 
     @property
     def device(self) -> torch.device:
-        """This rank's GPU, made current, or the CPU if torch has none."""
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
-        torch.cuda.set_device(index := int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        return torch.device("cuda", index)
+        """This rank's GPU, made current, or the CPU in a job that is not meant for GPUs."""
+        return choose_device(self._settings.gpus)
 
     @property
     def steps_done(self) -> int:
@@ -66,6 +63,7 @@ class Replica:
     def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Rounds:
         if self._managed:
             raise RuntimeError("manage() was already called. Pass all the state in one call.")
+        require_gpus(self._settings.gpus)
         for name, each in stateful.items():
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
                 raise TypeError(

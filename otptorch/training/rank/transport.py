@@ -15,7 +15,8 @@ from typing import Any
 from torchft.checkpointing import CheckpointTransport
 
 from otptorch.runtime.store import listen
-from otptorch.training.rank.channel import Channel, Parcel, current_gpu
+from otptorch.training.rank.channel import Channel, Parcel
+from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.epoch import Dissolved, Epoch
 from otptorch.training.rank.landing import Landing
 
@@ -86,7 +87,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
                         channel = Channel(self._listener.accept()[0], self._secret)
                         channels = [*(other for other in channels if other.socket.fileno() >= 0), channel]
                         threading.Thread(
-                            target=serve, args=[channel], name="otptorch-donor", daemon=True
+                            target=on_this_gpu(serve), args=[channel], name="otptorch-donor", daemon=True
                         ).start()
             finally:
                 for channel in channels:
