@@ -22,7 +22,7 @@ from tokenizers import Tokenizer
 
 from otptorch.journal import read_events
 from otptorch.training.compat import titan_cpu
-from otptorch.training.rank.checkpoints import complete
+from otptorch.training.state.checkpoints import complete
 
 TOLERANCE, LEAST_FAULTS = 0.03, 15
 HELD_OUT_EVERY, HELD_OUT_WINDOWS = 20, 1024

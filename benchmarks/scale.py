@@ -32,7 +32,8 @@ from simulated_hosts import Simulated, World
 import otptorch as otp
 from otptorch.journal.causes import Signalled
 from otptorch.runtime import link
-from otptorch.training import TrainingJob, messages
+from otptorch.training import TrainingJob
+from otptorch.training.protocol import messages
 
 RANKS = 8
 

@@ -23,7 +23,7 @@ from otptorch.journal.events import StepCommitted
 from otptorch.runtime import link, wire
 from otptorch.runtime.credentials import Credentials, Greeting, software
 from otptorch.runtime.frames import HEADER, Unframer
-from otptorch.training import messages
+from otptorch.training.protocol import messages
 from otptorch.training.settings import RankSettings
 
 _DECODE = msgspec.msgpack.Decoder(wire.ToAgent).decode

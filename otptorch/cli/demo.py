@@ -9,8 +9,8 @@ from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.cli.views import report
 from otptorch.controller.session import default_run_dir
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
+from otptorch.training.control.faults import KINDS
 from otptorch.training.demo import small_llama
-from otptorch.training.faults import KINDS
 from otptorch.tree.checks import check_count
 from otptorch.views.lines import Line, show
 

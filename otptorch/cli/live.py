@@ -11,7 +11,7 @@ from otptorch.cli.options import Commands
 from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
 from otptorch.controller import control
 from otptorch.journal import lock
-from otptorch.training.faults import KINDS
+from otptorch.training.control.faults import KINDS
 from otptorch.tree.checks import check_seconds
 from otptorch.views.console import describe
 from otptorch.views.terminal import plain

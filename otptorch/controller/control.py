@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from otptorch.runtime.stacks import Stacks
-from otptorch.training.job import JobHandle
+from otptorch.training.control.job import JobHandle
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Handle
 from otptorch.tree.root import Tree

@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING
 
 from otptorch.training.compat import titan_triton
-from otptorch.training.faults import Faults
-from otptorch.training.job import JobHandle, TrainingJob
+from otptorch.training.control.faults import Faults
+from otptorch.training.control.job import JobHandle, TrainingJob
 from otptorch.training.rank.vitals import slow_section
 from otptorch.training.settings import Checkpoints, DiLoCo, EveryStep, LocalSGD, Timeouts
 from otptorch.training.workloads import Script, Titan
 
 if TYPE_CHECKING:
-    from otptorch.training.rank.replica import Replica
+    from otptorch.training.loop.replica import Replica
 
 __all__ = [
     "Checkpoints",
@@ -33,7 +33,7 @@ titan_triton.install()
 
 def __getattr__(name: str) -> object:
     if name == "Replica":
-        from otptorch.training.rank.replica import Replica
+        from otptorch.training.loop.replica import Replica
 
         return Replica
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

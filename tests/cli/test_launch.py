@@ -13,7 +13,7 @@ import pytest
 from otptorch.cli import main
 from otptorch.journal import causes
 from otptorch.training import Script
-from otptorch.training.cold import why_cold
+from otptorch.training.script.cold import why_cold
 from tests.support import OTPTORCH, controllers, wait_for
 
 DDP = Path(__file__).with_name("scripts") / "ddp.py"

@@ -10,7 +10,8 @@ from otptorch.cluster import Allocator, Local
 from otptorch.journal.causes import BadGpu
 from otptorch.native.gpu.check import Demands, check_gpus
 from otptorch.native.gpu.errors import Unavailable
-from otptorch.training import Script, TrainingJob, gpu_check
+from otptorch.training import Script, TrainingJob
+from otptorch.training.control import gpu_check
 from tests.native.support import STAND_IN_GPU
 from tests.support import events
 
@@ -107,6 +108,6 @@ def test_nothing_is_started_without_a_gpu_or_when_turned_off(
 ):
     monkeypatch.setenv("OTPTORCH_GPU", platform)
     stand_in.turn_on("crash")
-    monkeypatch.setattr("otptorch.training.job.TrainingJob.store", None)  # It would import torch.
+    monkeypatch.setattr("otptorch.training.control.job.TrainingJob.store", None)  # It would import torch.
     otp.run(job(check_gpus=check), run_dir=tmp_path)
     assert events(tmp_path, "child_started", rank=0) and not events(tmp_path, "gpu_checked")

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from otptorch import SpecError
 from otptorch.training import Script, Timeouts, TrainingJob
-from otptorch.training.rank.epoch import Epoch
 from otptorch.training.rank.native_group import NativeGroup, group_for
+from otptorch.training.rank.quorum import Quorum
 from otptorch.training.settings import EveryStep, RankSettings
 from tests.support import wait_for
 from tests.training import loops, probes
@@ -28,12 +28,12 @@ class GroupOnStandIn(NativeGroup):
 
 class Replicas:
     def __init__(self, port, count, timeout):
-        self.port, self.epoch = port, Epoch(0)
+        self.port, self.epoch = port, Quorum(0)
         self.groups = [GroupOnStandIn(torch.device("cpu"), timeout, lambda: self.epoch) for _ in range(count)]
         self.pool = ThreadPoolExecutor()
 
     def begin(self, members, size=None):
-        self.epoch = Epoch(self.epoch.number + 1)
+        self.epoch = Quorum(self.epoch.number + 1)
         address = f"127.0.0.1:{self.port}/{self.epoch.number}"
         return [
             self.pool.submit(self.groups[member].configure, address, "replica", rank, size or len(members))
@@ -134,11 +134,12 @@ def test_the_setting_is_checked():
         TrainingJob("job", Script(__file__), collectives="native")
     settings = RankSettings(0, 1, EveryStep(), Timeouts(), None, b"", collectives="native")
     with pytest.raises(ValueError, match="the model is on cpu"):
-        group_for(torch.device("cpu"), settings, lambda: Epoch(0))
+        group_for(torch.device("cpu"), settings, lambda: Quorum(0))
 
 
 def train_on_stand_in(replica):
-    from otptorch.training.rank import native_group, rounds
+    from otptorch.training.loop import rounds
+    from otptorch.training.rank import native_group
 
     def pretend_it_is_a_gpu(device, settings, epoch):
         return group_for(torch.device("cuda"), settings, epoch)

@@ -11,8 +11,8 @@ import pytest
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Connection, Remote
 from otptorch.native.rdma_memory import memory_of
-from otptorch.training.rank.epoch import Epoch, cut
 from otptorch.training.rank.lane import SMALLEST, Lane
+from otptorch.training.rank.quorum import Quorum, cut
 from tests.rdma.support import MIB, PATIENCE, exit_code, needs_device, noise, peer
 
 needs_device()
@@ -121,7 +121,7 @@ def test_a_donor_killed_with_a_piece_on_offer_fails_the_heal():
 
 
 def test_dissolving_the_epoch_interrupts_a_read(monkeypatch):
-    epoch, transfer, outcomes = Epoch(1), Connection.transfer, []
+    epoch, transfer, outcomes = Quorum(1), Connection.transfer, []
 
     def dissolve_during_the_third(self, region, *args, **options):
         if region.size != SIZES[2]:

@@ -16,8 +16,8 @@ from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address
 from otptorch.native.rdma_memory import GpuMemory
 from otptorch.training.rank import lane
-from otptorch.training.rank.epoch import Epoch
-from otptorch.training.rank.transport import Transport
+from otptorch.training.rank.quorum import Quorum
+from otptorch.training.script.transport import Transport
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
@@ -57,7 +57,7 @@ class StandInNic:
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("reads", "transport"), [(3, "rdma"), (1, "rdma+tcp"), (0, "tcp")])
 def test_a_heal_takes_large_tensors_by_the_lane(monkeypatch, device, reads, transport):
-    nic, epoch = StandInNic(reads), Epoch(1)
+    nic, epoch = StandInNic(reads), Quorum(1)
     monkeypatch.setattr(rdma, "is_wanted", lambda: True)
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.ECONNREFUSED)  # Another host.
     monkeypatch.setattr(lane, "port_for", lambda gpu: None)

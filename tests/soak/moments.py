@@ -29,9 +29,9 @@ def _after(kind, name, moment):
 
 
 def before(replica):
+    from otptorch.training.loop.exchange import Exchange
     from otptorch.training.rank.channel import Channel
-    from otptorch.training.rank.checkpoints import Checkpointer
-    from otptorch.training.rank.exchange import Exchange
+    from otptorch.training.state.checkpoints import Checkpointer
 
     _after(Channel, "send_tensor", "donor")
     _after(Channel, "receive_tensor", "joiner")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from otptorch.training.faults import KINDS
+from otptorch.training.control.faults import KINDS
 from tests.soak import episode
 from tests.support import needs_namespaces
 

@@ -33,8 +33,8 @@ def notes(folder, kind):
 
 def watch_state(describe):
     """Note `describe(state)` at each boundary that follows a sync, as a donor gives it, and after a heal."""
-    from otptorch.training.rank.rounds import Rounds
-    from otptorch.training.rank.state import State
+    from otptorch.training.loop.rounds import Rounds
+    from otptorch.training.state.state import State
 
     def noted(kind, state):
         where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}

@@ -115,7 +115,7 @@ def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status)
 
 def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
     def before(replica):
-        from otptorch.training.rank.checkpoints import Checkpointer
+        from otptorch.training.state.checkpoints import Checkpointer
 
         publish = Checkpointer._publish
         # Longer than the default grace of a process.

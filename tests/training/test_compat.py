@@ -14,7 +14,7 @@ import torchft
 
 from otptorch.runtime.store import listen
 from otptorch.training.compat.torchft_abort import make_abortable
-from otptorch.training.rank.epoch import Dissolved, Epoch
+from otptorch.training.rank.quorum import Dissolved, Quorum
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_collective_that_is_cut_at_any_moment_ends_long_before_its_timeout(sto
 
     with ThreadPoolExecutor(3) as pool:
         for number in range(12):
-            epochs.append(Epoch(number))
+            epochs.append(Quorum(number))
             list(pool.map(configure, groups, [f"{store}/{number}"] * 3, range(3)))
             waits = [pool.submit(reduce_until_it_fails, group) for group in groups]
             time.sleep(0.02 + 0.003 * number)  # Not a wait: it moves the cut through the transfer.
@@ -62,7 +62,7 @@ def test_a_collective_that_is_cut_at_any_moment_ends_long_before_its_timeout(sto
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_forming_a_group_with_a_peer_that_never_comes_can_be_given_up(store, is_wrapped):
-    group, epoch = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), Epoch(1)
+    group, epoch = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), Quorum(1)
     group = torchft.process_group.ErrorSwallowingProcessGroupWrapper(group) if is_wrapped else group
     make_abortable(group, lambda: epoch)
     with ThreadPoolExecutor(1) as pool:

@@ -11,7 +11,7 @@ from otptorch.cluster import Local, SkyPilot, Slurm
 from otptorch.journal.causes import BadGpu
 from otptorch.training import Checkpoints, Script, TrainingJob
 from otptorch.training.rank import devices
-from otptorch.training.rank.manager import Manager
+from otptorch.training.script.manager import Manager
 
 
 class StandInCuda:

@@ -65,7 +65,7 @@ def test_crashing_at_the_same_step_too_slowly_for_the_intensity_still_escalates(
 
 def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
     def before(replica):
-        from otptorch.training.rank.rounds import Rounds
+        from otptorch.training.loop.rounds import Rounds
 
         commit = Rounds._commit
 

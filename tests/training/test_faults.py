@@ -9,7 +9,7 @@ import pytest
 
 from otptorch.journal import causes
 from otptorch.training import Faults, Timeouts
-from otptorch.training.faults import KINDS
+from otptorch.training.control.faults import KINDS
 from tests.support import controllers, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job

@@ -8,8 +8,8 @@ import trio
 
 from otptorch.runtime import wire
 from otptorch.training import Timeouts
-from otptorch.training.hangs import HangWatch
-from otptorch.training.messages import Pulse
+from otptorch.training.control.hangs import HangWatch
+from otptorch.training.protocol.messages import Pulse
 
 
 class StandInHost:

@@ -67,7 +67,7 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
 @pytest.mark.parametrize("sync", [LocalSGD(5), DiLoCo(5)], ids=repr)
 def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, sync):
     def before(replica):
-        from otptorch.training.rank.exchange import Exchange
+        from otptorch.training.loop.exchange import Exchange
 
         mean, hook = Exchange.mean, die(lambda replica: replica.index == 2 and replica.steps_done == 10)
         Exchange.mean = lambda *args, **options: hook(replica) or mean(*args, **options)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from otptorch.training.rank.algorithms import Weights
+from otptorch.training.loop.algorithms import Weights
 from otptorch.training.rank.lender import _side_stream
 from otptorch.training.rank.loan import Loan, load_bulk
-from otptorch.training.rank.state import State
+from otptorch.training.state.state import State
 
 
 def side(device="cpu", dtype=torch.float32):

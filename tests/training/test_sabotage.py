@@ -8,7 +8,7 @@ from tests.support import PATIENCE
 HELD_UP = """
 import socket, threading, time
 from otptorch.runtime.link import Link
-from otptorch.training.messages import Inject
+from otptorch.training.protocol.messages import Inject
 from otptorch.training.rank import sabotage
 
 def held_up(frame):

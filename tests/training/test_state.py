@@ -14,9 +14,9 @@ from torch.distributed.fsdp import fully_shard
 
 from otptorch.training import DiLoCo
 from otptorch.training.compat import titan_bf16_states, torchft_nccl
-from otptorch.training.rank.algorithms import OuterOptimizer
-from otptorch.training.rank.state import State
-from otptorch.training.rank.tensors import flatten, local, unflatten
+from otptorch.training.loop.algorithms import OuterOptimizer
+from otptorch.training.state.state import State
+from otptorch.training.state.tensors import flatten, local, unflatten
 
 
 def test_rounding_to_half_precision_is_not_taken_for_training():

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from otptorch.training.messages import Pulse
-from otptorch.training.roster import Seat
-from otptorch.training.stragglers import WINDOW, WINDOWS, Stragglers
+from otptorch.training.control.roster import Seat
+from otptorch.training.control.stragglers import WINDOW, WINDOWS, Stragglers
+from otptorch.training.protocol.messages import Pulse
 
 
 class StandInRank:

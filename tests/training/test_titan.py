@@ -14,7 +14,7 @@ pytestmark = pytest.mark.long
 
 
 def probed(config):
-    from otptorch.training.rank.data import Cursor
+    from otptorch.training.loop.data import Cursor
 
     probes.watch_state(probes.describe)
     config.training.seq_len = 16

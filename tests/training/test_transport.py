@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from otptorch.training.rank.channel import Channel
-from otptorch.training.rank.epoch import Dissolved, Epoch
-from otptorch.training.rank.landing import Landing
-from otptorch.training.rank.transport import Transport
+from otptorch.training.rank.quorum import Dissolved, Quorum
+from otptorch.training.script.transport import Transport
+from otptorch.training.state.landing import Landing
 from tests.training.probes import digest
 
 UNUSED = timedelta(0)
@@ -30,7 +30,7 @@ def transport(pool):
     made = []
 
     def make(secret=b"ours", epoch=1):
-        made.append((epoch := Epoch(epoch), Transport("127.0.0.1", secret, 60, lambda: epoch)))
+        made.append((epoch := Quorum(epoch), Transport("127.0.0.1", secret, 60, lambda: epoch)))
         return made[-1][1], epoch
 
     yield make

@@ -29,7 +29,7 @@ from torchft.process_group import (
 )
 
 from otptorch.training.rank.devices import on_this_gpu
-from otptorch.training.rank.epoch import Dissolved, Epoch, cut
+from otptorch.training.rank.quorum import Dissolved, Quorum, cut
 from otptorch.training.rank.vitals import vitals
 
 _POLL = timedelta(milliseconds=50)
@@ -65,9 +65,9 @@ def _gloo_connections(before: set[int], store: Any, rank: int, size: int) -> lis
 
 
 class _AbortableWork(dist.Work):
-    def __init__(self, work: Any, group: Any, epoch: Epoch) -> None:
+    def __init__(self, work: Any, group: Any, quorum: Quorum) -> None:
         super().__init__()
-        self._work, self._epoch = work, epoch
+        self._work, self._quorum = work, quorum
         self._group, self._timeout = group, group._timeout
 
     def get_future(self) -> Any:
@@ -82,7 +82,7 @@ class _AbortableWork(dist.Work):
             if was_dissolved or time.monotonic() > deadline:
                 self._abandon()
                 raise Dissolved
-            was_dissolved = self._epoch.is_dissolved
+            was_dissolved = self._quorum.is_dissolved
             with suppress(RuntimeError):
                 self._work.wait(_POLL)
         return bool(self._work.wait())
@@ -97,8 +97,8 @@ class _AbortableWork(dist.Work):
 class _Client:
     """A ManagerClient that connects at its first use. A donor's host may have gone silent by then."""
 
-    def __init__(self, current_epoch: Callable[[], Epoch], *args: Any, **options: Any) -> None:
-        self._current_epoch = current_epoch
+    def __init__(self, current_quorum: Callable[[], Quorum], *args: Any, **options: Any) -> None:
+        self._current_quorum = current_quorum
         self._connect = cache(partial(ManagerClient, *args, **options))
 
     def __getattr__(self, name: str) -> Any:
@@ -106,13 +106,13 @@ class _Client:
 
     def _checkpoint_metadata(self, *args: Any, **options: Any) -> Any:
         return unless_dissolved(
-            lambda: self._connect()._checkpoint_metadata(*args, **options), self._current_epoch()
+            lambda: self._connect()._checkpoint_metadata(*args, **options), self._current_quorum()
         )
 
 
-def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
-    """Tie each configuration of `group` to its epoch, so that dissolving the one aborts the other."""
-    torchft.manager.ManagerClient = partial(_Client, current_epoch)
+def make_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
+    """Tie each configuration of `group` to its quorum, so that dissolving the one aborts the other."""
+    torchft.manager.ManagerClient = partial(_Client, current_quorum)
     while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
         group = group._pg
     if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):
@@ -128,10 +128,10 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
 
     def wrap_work(work: Any, options: object) -> Any:
         # A send or a receive has no options, and a wait for it that times out breaks the connection.
-        return work if options is None else _AbortableWork(work, group, current_epoch())
+        return work if options is None else _AbortableWork(work, group, current_quorum())
 
     def configure(address: str, replica_id: str, rank: int, size: int, *identity: Any) -> None:
-        epoch = current_epoch()
+        quorum = current_quorum()
         group._replica_id, group._rank = replica_id, rank
         group._quorum_id, group._group_rank, group._group_world_size, group._global_ranks = identity
         while connections:
@@ -141,11 +141,11 @@ def make_abortable(group: Any, current_epoch: Callable[[], Epoch]) -> None:
         group.abort(errored=False)
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
         threading.Thread(target=on_this_gpu(retired.clear), name="otptorch-retire", daemon=True).start()
-        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size), epoch)
+        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size), quorum)
         for sock in connections:
-            epoch.on_dissolve(partial(cut, sock))
+            quorum.on_dissolve(partial(cut, sock))
         if not is_gloo:
-            epoch.on_dissolve(partial(_abort_nccl, group, group._pg, on_this_gpu(group._pg.abort)))
+            quorum.on_dissolve(partial(_abort_nccl, group, group._pg, on_this_gpu(group._pg.abort)))
 
     group.configure = configure
     if is_gloo:
@@ -158,7 +158,7 @@ def _abort_nccl(group: Any, formed: Any, abort: Callable[[], None]) -> None:
         threading.Thread(target=abort, name="otptorch-abort", daemon=True).start()
 
 
-def unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
+def unless_dissolved(work: Callable[[], Any], quorum: Quorum) -> Any:
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -172,7 +172,7 @@ def unless_dissolved(work: Callable[[], Any], epoch: Epoch) -> Any:
         with suppress(InvalidStateError):
             future.set_exception(Dissolved())
 
-    epoch.on_dissolve(abandon)
+    quorum.on_dissolve(abandon)
     if not future.done():
         threading.Thread(target=on_this_gpu(run), name="otptorch-configure", daemon=True).start()
     return future.result()

@@ -6,15 +6,15 @@ from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 from otptorch.runtime.link import ORDER_SECONDS, current_link
-from otptorch.training import messages
-from otptorch.training.rank.algorithms import OuterOptimizer, Weights
+from otptorch.training.loop.algorithms import OuterOptimizer, Weights
+from otptorch.training.protocol import messages
 from otptorch.training.rank.channel import Channel
 from otptorch.training.rank.loan import OCCASION, landing_for, load_bulk
-from otptorch.training.rank.manager import Manager
 from otptorch.training.rank.ranks import Ranks
-from otptorch.training.rank.state import State
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.manager import Manager
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.state import State
 
 T = TypeVar("T")
 

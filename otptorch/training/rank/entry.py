@@ -10,8 +10,8 @@ from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
 from otptorch.training.compat import triton_cache
 from otptorch.training.compat.imports import when_imported
 from otptorch.training.rank import sabotage
-from otptorch.training.rank.script import run_script
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.run import run_script
 from otptorch.training.settings import RankSettings
 from otptorch.training.workloads import Script, Titan, Workload
 
@@ -37,15 +37,15 @@ def run_rank(workload: Workload) -> None:
         match workload:
             case Script():
                 if settings.replicas:
-                    when_imported("torchft", lambda: _load("rank.scripted").take_over(settings))
+                    when_imported("torchft", lambda: _load("script.scripted").take_over(settings))
                 when_imported(
                     "torch", lambda: _load("rank.devices").require_gpus_at_first_step(settings.gpus)
                 )
                 run_script(workload)
             case Titan(config):
                 _load("rank.devices").require_gpus(settings.gpus)  # Before a large model is built.
-                _load("rank.replica").run(partial(_load("rank.titan").train, config), settings)
+                _load("loop.replica").run(partial(_load("rank.titan").train, config), settings)
             case function:
-                _load("rank.replica").run(function, settings)
+                _load("loop.replica").run(function, settings)
     finally:
         vitals.exiting()

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from otptorch.journal.causes import LostState
 from otptorch.journal.events import CheckpointRestored
 from otptorch.runtime.link import Failed, current_link
-from otptorch.training.rank.checkpoints import Checkpointer
-from otptorch.training.rank.manager import Manager
-from otptorch.training.rank.state import State
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.manager import Manager
+from otptorch.training.state.checkpoints import Checkpointer
+from otptorch.training.state.state import State
 
 
 def heal_or_found(

@@ -12,16 +12,16 @@ import torch
 
 from otptorch.runtime.link import current_link
 from otptorch.runtime.store import listen
-from otptorch.training import messages
-from otptorch.training.rank.algorithms import OuterOptimizer, Weights
+from otptorch.training.loop.algorithms import OuterOptimizer, Weights
+from otptorch.training.protocol import messages
 from otptorch.training.rank.channel import Channel, Parcel
 from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.loan import OCCASION, Loan
 from otptorch.training.rank.ranks import Ranks
-from otptorch.training.rank.state import State
-from otptorch.training.rank.transport import STRANGERS_AT_ONCE, address_of
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.transport import STRANGERS_AT_ONCE, address_of
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.state import State
 
 # A sync may be waiting for this very joiner, so one that asks during a sync is soon sent away to think again.
 _SYNC_PATIENCE = 0.25

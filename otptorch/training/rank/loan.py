@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_with_path
 
-from otptorch.training.rank.algorithms import OuterOptimizer, Weights
+from otptorch.training.loop.algorithms import OuterOptimizer, Weights
 from otptorch.training.rank.devices import wait_for_gpu
-from otptorch.training.rank.landing import Landing
-from otptorch.training.rank.state import OUTER, State, fill
-from otptorch.training.rank.tensors import checksum, local, sample, spec_of
+from otptorch.training.state.landing import Landing
+from otptorch.training.state.state import OUTER, State, fill
+from otptorch.training.state.tensors import checksum, local, sample, spec_of
 
 OCCASION = b"loan"
 

@@ -15,7 +15,7 @@ from otptorch.native import gpu
 from otptorch.native.gpu import polling
 from otptorch.native.gpu.errors import GpuError, PeerLost
 from otptorch.training.compat.torchft_abort import unless_dissolved
-from otptorch.training.rank.epoch import Dissolved, Epoch
+from otptorch.training.rank.quorum import Dissolved, Quorum
 from otptorch.training.settings import RankSettings
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _OPS: dict[Any, str] = {
 Tensors = Sequence[torch.Tensor]
 
 
-def group_for(device: torch.device, settings: RankSettings, epoch: Callable[[], Epoch]) -> Any:
+def group_for(device: torch.device, settings: RankSettings, quorum: Callable[[], Quorum]) -> Any:
     """The process group between replicas, for a model on `device`."""
     if settings.collectives != "native":
         return torchft.ProcessGroupNCCL() if device.type == "cuda" else torchft.ProcessGroupGloo()
@@ -42,7 +42,7 @@ def group_for(device: torch.device, settings: RankSettings, epoch: Callable[[], 
             f"collectives='native' runs on NCCL or RCCL, and the model is on {device}. "
             "Move it to replica.device on a host with a GPU, or leave collectives out."
         )
-    return NativeGroup(device, settings.timeouts.for_collective, epoch)
+    return NativeGroup(device, settings.timeouts.for_collective, quorum)
 
 
 def _op(options: Any) -> Any:
@@ -142,39 +142,39 @@ class _Work(dist.Work):
 
 
 class NativeGroup(_Upstream):  # type: ignore[misc]
-    """Each configuration belongs to the epoch that is current then, and is aborted when that dissolves.
+    """Each configuration belongs to the quorum that is current then, and is aborted when that dissolves.
 
     Collectives go into the caller's current stream, so torch's allocator needs no telling.
     """
 
-    def __init__(self, device: torch.device, timeout: float, epoch: Callable[[], Epoch]) -> None:
+    def __init__(self, device: torch.device, timeout: float, quorum: Callable[[], Quorum]) -> None:
         super().__init__(0, 1)
         self._device = device
         self._timeout = timeout
-        self._epoch = epoch
+        self._quorum = quorum
         self._library = gpu.collectives()
         self._context = gpu.driver().device(device.index or 0).open()
         self._connection: _Connection | None = None
 
     def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *identity: Any) -> None:
-        epoch = self._epoch()
+        quorum = self._quorum()
         self.shutdown()
-        unique_id = unless_dissolved(partial(self._share_id, store_addr, rank, epoch), epoch)
+        unique_id = unless_dissolved(partial(self._share_id, store_addr, rank, quorum), quorum)
         self._context.make_current()
         communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
         self._connection = connection = _Connection(communicator, self._context)
-        epoch.on_dissolve(connection.close)
+        quorum.on_dissolve(connection.close)
         with connection.watched():
             communicator.wait()
 
-    def _share_id(self, address: str, rank: int, epoch: Epoch) -> bytes:
+    def _share_id(self, address: str, rank: int, quorum: Quorum) -> bytes:
         store = torchft.process_group.create_store_client(address, timedelta(seconds=self._timeout))
         if rank == 0:
             self._context.make_current()
             store.set("unique_id", self._library.unique_id())
-        if not polling.until(lambda: epoch.is_dissolved or store.check(["unique_id"]), self._timeout):
+        if not polling.until(lambda: quorum.is_dissolved or store.check(["unique_id"]), self._timeout):
             raise PeerLost(f"The quorum's first replica sent no unique id in {self._timeout:g} s.")
-        if epoch.is_dissolved:
+        if quorum.is_dissolved:
             raise Dissolved
         return bytes(store.get("unique_id"))
 

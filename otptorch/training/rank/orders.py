@@ -6,7 +6,7 @@ import signal
 import time
 
 from otptorch.runtime.link import current_link
-from otptorch.training import messages
+from otptorch.training.protocol import messages
 
 
 class Orders:

@@ -1,86 +1,42 @@
-"""Asking for a quorum: from the Lighthouse through TorchFT's client, and then from the roster."""
+"""One ratified quorum, as a rank sees it: everything that waits on a peer is tied to it."""
 
+import socket
 import threading
-import time
-from datetime import timedelta
-from typing import Any
-
-from otptorch.runtime.link import Link
-from otptorch.training import messages
-from otptorch.training.rank.epoch import Epoch
-from otptorch.training.rank.vitals import vitals
-
-_RETRY_SECONDS = 0.01
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 
-class RatifyingClient:
-    """Stands in for a Manager's `ManagerClient`, and hands it only quorums that the roster has ratified."""
+class Dissolved(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("the quorum was dissolved")
 
-    def __init__(self, client: Any, link: Link, joining: messages.Joining) -> None:
-        self.should_commit = client.should_commit
-        self.epoch = Epoch(0)
-        self.result: Any = None
-        self._client = client
-        self._link = link
-        self._joining: messages.Joining | None = joining
-        self._proposal: tuple[int, tuple[str, ...]] | None = None
-        self._news = threading.Condition()
-        self._dissolved_up_to = 0
-        # The last epoch that this rank has reported broken. The roster answers by dissolving it.
-        self.reported = 0
-        link.on(messages.Dissolve, self._dissolve)
 
-    def _dissolve(self, message: messages.Dissolve) -> None:
-        with self._news:  # The news can overtake our own reading of the verdict.
-            self._dissolved_up_to = max(self._dissolved_up_to, message.epoch)
-            if self.epoch.number <= self._dissolved_up_to:
-                self.epoch.dissolve()
-            self._news.notify_all()
+def cut(sock: socket.socket) -> None:
+    """Wake whoever is blocked on this connection, at both ends. Closing it would not."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
-    def enter(self, timeout: timedelta) -> None:
-        if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
-            self._link.send(self._joining)
-            self._link.expect(messages.Admitted, timeout=timeout.total_seconds())
-            self._joining = None
 
-    def _quorum(self, **request: Any) -> Any:
-        vitals.is_asking = True
-        try:
-            return self._ask(**request)
-        finally:
-            vitals.is_asking = False
+class Quorum:
+    def __init__(self, number: int, replicas: Sequence[int] = (), committed_step: int = 0) -> None:
+        self.number = number
+        # Replica numbers, in the order of TorchFT's replica ranks.
+        self.replicas = replicas
+        # How far the job had come when this quorum formed.
+        self.committed_step = committed_step
+        self.is_dissolved = False
+        self._lock = threading.RLock()
+        self._actions: list[Callable[[], None]] = []
 
-    def _ask(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
-        deadline = time.monotonic() + timeout.total_seconds()
-        self.enter(timeout)
-        with self._news:  # Or another rank's word of the next quorum could overtake our report.
-            self._news.wait_for(lambda: self._dissolved_up_to >= self.reported, deadline - time.monotonic())
-        # A commit failure makes the Lighthouse count a new quorum, even with the same members.
-        is_stale = self.epoch.is_dissolved
-        while time.monotonic() < deadline:
-            result = self._client._quorum(
-                commit_failures=commit_failures or int(is_stale), timeout=timeout, **request
-            )
-            if self._is_ratified(result, deadline):
-                # Store keys are named after it, and a new Lighthouse would count from 1 again.
-                result.quorum_id = self.epoch.number
-                self.result = result
-                return result
-            is_stale = True
-            time.sleep(_RETRY_SECONDS)
-        raise TimeoutError(
-            f"No quorum formed within {timeout}. If replicas take that long, raise Timeouts.quorum."
-        )
+    def on_dissolve(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self.is_dissolved:
+                action()
+            else:
+                self._actions.append(action)
 
-    def _is_ratified(self, result: Any, deadline: float) -> bool:
-        proposal = result.quorum_id, tuple(result.replica_ids)
-        if proposal != self._proposal:
-            self._link.send(messages.Ratify.of(*proposal, result.max_step))
-            verdict = self._link.expect(messages.Verdict, timeout=deadline - time.monotonic())
-            if verdict.epoch is None:
-                return False
-            self._proposal = proposal
-            if verdict.epoch != self.epoch.number:
-                self.epoch = Epoch(verdict.epoch, verdict.replicas, verdict.committed_step)
-            self._dissolve(messages.Dissolve(0))
-        return True
+    def dissolve(self) -> None:
+        with self._lock:
+            self.is_dissolved = True
+            while self._actions:
+                self._actions.pop()()

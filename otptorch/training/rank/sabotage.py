@@ -15,8 +15,8 @@ from types import FrameType
 import psutil
 
 from otptorch.runtime.link import Link
-from otptorch.training.messages import Inject
-from otptorch.training.rank.epoch import cut
+from otptorch.training.protocol.messages import Inject
+from otptorch.training.rank.quorum import cut
 from otptorch.training.rank.vitals import vitals
 
 _SIGNAL = signal.SIGRTMIN + 8

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 from otptorch.native import linux
 from otptorch.runtime.link import current_link
-from otptorch.training import messages
+from otptorch.training.protocol import messages
 
 
 @cache

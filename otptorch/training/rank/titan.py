@@ -22,11 +22,11 @@ from otptorch.training.compat import (
     titan_tensorboard,
     titan_timeout,
 )
-from otptorch.training.rank.replica import Replica
-from otptorch.training.rank.rounds import Rounds
-from otptorch.training.rank.tensors import local, named_tensors
+from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.rounds import Rounds
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Checkpoints
+from otptorch.training.state.tensors import local, named_tensors
 
 
 def configure(source: Any, device_type: str) -> Any:

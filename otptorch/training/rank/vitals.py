@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from otptorch.runtime.link import Link
-from otptorch.training.messages import Pulse
+from otptorch.training.protocol.messages import Pulse
 from otptorch.training.settings import Timeouts
 
 # While the main thread is in one of these it is compiling, saving or importing, which may take long.

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from otptorch.journal.events import RankSlow
 from otptorch.runtime.member import Member
-from otptorch.training.messages import Pulse
-from otptorch.training.roster import Roster, Seat
+from otptorch.training.control.roster import Roster, Seat
+from otptorch.training.protocol.messages import Pulse
 
 # In pulses. A rank is slow if the others wait for it this share of the time, in so many windows running.
 WINDOW, SHARE, WINDOWS = 40, 0.25, 3

@@ -7,7 +7,7 @@ import trio
 
 from otptorch.journal.causes import Party
 from otptorch.journal.events import Incident
-from otptorch.training.roster import Seat
+from otptorch.training.control.roster import Seat
 from otptorch.tree.node import Shared
 
 _WAIT_SECONDS = 1.0

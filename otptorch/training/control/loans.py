@@ -1,8 +1,8 @@
 """The controller's part in a loan: it finds a joiner a donor, and has the next sync wait for the joiner."""
 
 from otptorch.runtime.member import Member
-from otptorch.training import messages
-from otptorch.training.roster import Roster, Seat
+from otptorch.training.control.roster import Roster, Seat
+from otptorch.training.protocol import messages
 
 
 class Loans:

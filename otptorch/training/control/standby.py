@@ -14,13 +14,13 @@ from otptorch.runtime import link
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
-from otptorch.training import messages
+from otptorch.training.protocol import messages
 from otptorch.tree import policy
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 
 if TYPE_CHECKING:
-    from otptorch.training.coordinator import Coordinator
+    from otptorch.training.control.coordinator import Coordinator
 
 STANDBY = "standby"
 # Such as from having no room beside the ranks that train.

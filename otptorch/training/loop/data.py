@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from otptorch.journal.events import DataEnded
-from otptorch.training.rank.state import Position
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.state.state import Position
 
 # A loader's own state is shared with the peers this often. Batches since then are read again and dropped.
 _SNAPSHOT_BATCHES = 100

@@ -10,10 +10,10 @@ from otptorch.journal.causes import Hung
 from otptorch.runtime.host import Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.wire import Inspected
-from otptorch.training.messages import Pulse
-from otptorch.training.roster import Roster, Seat
+from otptorch.training.control.roster import Roster, Seat
+from otptorch.training.control.stragglers import Stragglers
+from otptorch.training.protocol.messages import Pulse
 from otptorch.training.settings import Timeouts
-from otptorch.training.stragglers import Stragglers
 
 # A learned deadline is this many times the longest step seen, and at least the floor. A wrong guess
 # costs a job with replicas one heal, but a plain script all since its last checkpoint.

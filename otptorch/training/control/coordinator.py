@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING
 import trio
 
 from otptorch.journal.events import DrainStarted
-from otptorch.training.escalation import Answer, Escalation
-from otptorch.training.faults import Injector
-from otptorch.training.hangs import HangWatch
-from otptorch.training.incidents import Incidents
-from otptorch.training.loans import Loans
-from otptorch.training.messages import Drain
-from otptorch.training.recovery import Recovery
-from otptorch.training.roster import Roster
+from otptorch.training.control.escalation import Answer, Escalation
+from otptorch.training.control.faults import Injector
+from otptorch.training.control.hangs import HangWatch
+from otptorch.training.control.incidents import Incidents
+from otptorch.training.control.loans import Loans
+from otptorch.training.control.recovery import Recovery
+from otptorch.training.control.roster import Roster
+from otptorch.training.control.standby import STANDBY, Bench
+from otptorch.training.protocol.messages import Drain
 from otptorch.training.settings import JobTimeouts, RankSettings
-from otptorch.training.standby import STANDBY, Bench
 from otptorch.training.workloads import Script, Titan
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 
 if TYPE_CHECKING:
-    from otptorch.training.job import TrainingJob
+    from otptorch.training.control.job import TrainingJob
 
 # Once enough replicas are ready, how long the first quorum waits for the rest, to spare them a heal.
 _GATHER_SECONDS = 10.0

@@ -12,10 +12,10 @@ from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import Machine
 from otptorch.runtime.process import ProcessChild
-from otptorch.training import messages
-from otptorch.training.coordinator import Coordinator
-from otptorch.training.gpu_check import check_hosts
-from otptorch.training.roster import Seat
+from otptorch.training.control.coordinator import Coordinator
+from otptorch.training.control.gpu_check import check_hosts
+from otptorch.training.control.roster import Seat
+from otptorch.training.protocol import messages
 from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context

@@ -7,12 +7,12 @@ import torchft
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from otptorch.journal.events import StepCommitted, StepSkipped
-from otptorch.training import messages
 from otptorch.training.compat import torchft_ddp, torchft_rounds
-from otptorch.training.rank.finite import Streak
-from otptorch.training.rank.manager import Manager, PeerError
+from otptorch.training.loop.finite import Streak
+from otptorch.training.protocol import messages
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.manager import Manager, PeerError
 from otptorch.training.settings import RankSettings
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import trio
 
 from otptorch.journal.causes import Exited, LostState, Raised, Refused
-from otptorch.training.roster import Roster
+from otptorch.training.control.roster import Roster
 from otptorch.tree import policy
 from otptorch.tree.exits import Exit
 

@@ -20,10 +20,10 @@ import torch.distributed.checkpoint as dcp
 from otptorch.journal.causes import raised
 from otptorch.journal.events import CheckpointFailed, CheckpointSaved
 from otptorch.runtime.link import current_link
-from otptorch.training.rank.state import State
-from otptorch.training.rank.tensors import empty, flatten, unflatten
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Checkpoints, RankSettings
+from otptorch.training.state.state import State
+from otptorch.training.state.tensors import empty, flatten, unflatten
 
 FORMAT_VERSION = 1
 _MANIFEST = "otptorch.json"

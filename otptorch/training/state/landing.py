@@ -2,7 +2,7 @@
 
 import torch
 
-from otptorch.training.rank.tensors import TensorSpec, named_tensors, sample, spec_of
+from otptorch.training.state.tensors import TensorSpec, named_tensors, sample, spec_of
 
 # Smaller ones are not worth it, and they are the ones that a forward pass updates: counters and statistics.
 _SMALLEST = 256 << 10

@@ -12,14 +12,14 @@ from otptorch.journal.events import JobFinished, Status, SupervisorGaveUp
 from otptorch.runtime.group import Store
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, check_env, check_preload
-from otptorch.training.coordinator import Coordinator
-from otptorch.training.escalation import EPILOGUE_FAILED
-from otptorch.training.faults import Faults
-from otptorch.training.lighthouse import Lighthouse
-from otptorch.training.programs import program_for
+from otptorch.training.control.coordinator import Coordinator
+from otptorch.training.control.escalation import EPILOGUE_FAILED
+from otptorch.training.control.faults import Faults
+from otptorch.training.control.lighthouse import Lighthouse
+from otptorch.training.control.programs import program_for
+from otptorch.training.control.standby import STANDBY, Standby
+from otptorch.training.control.trainers import Trainers
 from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
-from otptorch.training.standby import STANDBY, Standby
-from otptorch.training.trainers import Trainers
 from otptorch.training.workloads import Script, Titan, Workload
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.child import Child, Restart

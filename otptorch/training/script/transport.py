@@ -17,8 +17,8 @@ from torchft.checkpointing import CheckpointTransport
 from otptorch.runtime.store import listen
 from otptorch.training.rank.channel import Channel, Parcel
 from otptorch.training.rank.devices import current_gpu, on_this_gpu
-from otptorch.training.rank.epoch import Dissolved, Epoch
-from otptorch.training.rank.landing import Landing
+from otptorch.training.rank.quorum import Dissolved, Quorum
+from otptorch.training.state.landing import Landing
 
 STRANGERS_AT_ONCE = 32
 
@@ -28,7 +28,7 @@ def address_of(listener: socket.socket) -> str:
 
 
 class Transport(CheckpointTransport):  # type: ignore[misc]
-    def __init__(self, address: str, secret: bytes, seconds: float, epoch: Callable[[], Epoch]) -> None:
+    def __init__(self, address: str, secret: bytes, seconds: float, epoch: Callable[[], Quorum]) -> None:
         self.last_received = (0, 0.0)  # Bytes and seconds.
         self.last_path = "tcp"
         # Asked at each heal: where to receive in place, if that is safe now.

@@ -10,8 +10,8 @@ import trio
 
 from otptorch.journal.events import FaultInjected
 from otptorch.runtime import wire
-from otptorch.training.messages import Inject
-from otptorch.training.roster import Roster
+from otptorch.training.control.roster import Roster
+from otptorch.training.protocol.messages import Inject
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 

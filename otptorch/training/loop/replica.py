@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
-from otptorch.training.rank.data import Cursor, can_read_ahead
+from otptorch.training.loop.data import Cursor, can_read_ahead
+from otptorch.training.loop.loader import ShardedLoader
+from otptorch.training.loop.rounds import Rounds
 from otptorch.training.rank.devices import choose_device, require_gpus
-from otptorch.training.rank.loader import ShardedLoader
 from otptorch.training.rank.orders import Orders
-from otptorch.training.rank.rounds import Rounds
-from otptorch.training.rank.state import Position, State
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.state import Position, State
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from otptorch.training.rank.tensors import local
 from otptorch.training.settings import DiLoCo, EveryStep, LocalSGD, Sync
+from otptorch.training.state.tensors import local
 
 
 class Gradients:

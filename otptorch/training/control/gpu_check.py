@@ -23,7 +23,7 @@ from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Context, Shared
 
 if TYPE_CHECKING:
-    from otptorch.training.job import TrainingJob
+    from otptorch.training.control.job import TrainingJob
 
 ANSWER_SECONDS = 120.0
 # A scheduler gives GPUs to one job at a time, so much less than this means that an earlier one has leaked.

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from otptorch.runtime.program import Program, pack
-from otptorch.training.cold import why_cold
 from otptorch.training.rank.entry import run_rank
+from otptorch.training.script.cold import why_cold
 from otptorch.training.workloads import Script, Titan, Workload
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _TORCH = ["torch", "torch._dynamo", "torch.distributed"]
 # These take only milliseconds, but every store and rank would import them anew at every restart.
 _TORCH += ["encodings.idna", "otptorch.runtime.store", "otptorch.training.rank.entry"]
-_TORCHFT = [*_TORCH, "otptorch.training.rank.scripted"]
+_TORCHFT = [*_TORCH, "otptorch.training.script.scripted"]
 
 
 def program_for(
@@ -29,7 +29,7 @@ def program_for(
         case Titan():
             usual = [*_TORCHFT, *workload.preload]
         case _:
-            usual = [*_TORCHFT, "otptorch.training.rank.replica"]
+            usual = [*_TORCHFT, "otptorch.training.loop.replica"]
     function = pack(owner, partial(run_rank, workload))
     modules = [*usual, *(preload or ())]
     return Program(function, preload=modules, env=env, cold=cold, echo=not isinstance(workload, Titan))

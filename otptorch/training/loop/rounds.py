@@ -13,23 +13,23 @@ import torch
 
 from otptorch.journal.events import StepCommitted, StepSkipped
 from otptorch.runtime.link import current_link
-from otptorch.training.rank.algorithms import Gradients, OuterOptimizer, Weights, algorithm_for
+from otptorch.training.loop.algorithms import Gradients, OuterOptimizer, Weights, algorithm_for
+from otptorch.training.loop.data import Cursor
+from otptorch.training.loop.exchange import Exchange, Row
+from otptorch.training.loop.finite import Streak, is_finite
 from otptorch.training.rank.borrower import Borrower
-from otptorch.training.rank.checkpoints import Checkpointer
-from otptorch.training.rank.data import Cursor
-from otptorch.training.rank.exchange import Exchange, Row
-from otptorch.training.rank.finite import Streak, is_finite
 from otptorch.training.rank.founding import heal_or_found
 from otptorch.training.rank.lender import Lender
-from otptorch.training.rank.manager import Manager
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.orders import Orders
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.standby import park
-from otptorch.training.rank.state import OUTER, Position, State
-from otptorch.training.rank.tensors import local
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.manager import Manager
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.checkpoints import Checkpointer
+from otptorch.training.state.state import OUTER, Position, State
+from otptorch.training.state.tensors import local
 
 
 class _Manager(Manager):

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from otptorch.training.rank.tensors import local
+from otptorch.training.state.tensors import local
 
 OUTER = "outer optimizer"
 

@@ -11,8 +11,8 @@ from otptorch.journal.causes import LostState, NoProgress
 from otptorch.journal.events import CheckpointRestored, Event, QuorumChanged, QuorumWaiting, SyncFailed
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member, announce, tell_all
-from otptorch.training import messages
-from otptorch.training.lighthouse import Beacon
+from otptorch.training.control.lighthouse import Beacon
+from otptorch.training.protocol import messages
 
 # A replica fails once it has broken 5 syncs in a row by its own error, or been first to notice 20.
 _BLAME_LIMIT, _OWN_BLAME = 20, 4

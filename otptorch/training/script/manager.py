@@ -17,17 +17,17 @@ from torchft.manager import QUORUM_RETRIES_ENV, QUORUM_TIMEOUT_SEC_ENV, REPLICA_
 from otptorch.journal.causes import raised
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.link import Aside, current_link
-from otptorch.training import messages
 from otptorch.training.compat import torchft_abort, torchft_bind, torchft_nccl
+from otptorch.training.protocol import messages
 from otptorch.training.rank import sabotage
 from otptorch.training.rank.devices import wait_for_gpu
-from otptorch.training.rank.epoch import Epoch
-from otptorch.training.rank.landing import Landing
-from otptorch.training.rank.quorum import RatifyingClient
-from otptorch.training.rank.tensors import named_tensors
-from otptorch.training.rank.transport import Transport
+from otptorch.training.rank.quorum import Quorum
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.ratifying import RatifyingClient
+from otptorch.training.script.transport import Transport
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.landing import Landing
+from otptorch.training.state.tensors import named_tensors
 
 _Upstream: Any = torchft.Manager
 # TorchFT spreads its retries evenly over the quorum timeout, at this pace or slower.
@@ -107,7 +107,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         self._pending_state_dict: Any
 
     @property
-    def epoch(self) -> Epoch:
+    def epoch(self) -> Quorum:
         return self._client.epoch
 
     @property

@@ -1,0 +1,1 @@
+"""Running unchanged torchrun and TorchFT scripts."""

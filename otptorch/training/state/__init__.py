@@ -1,0 +1,1 @@
+"""What the training state is, and how it is healed and saved."""
