@@ -14,6 +14,7 @@ import os
 import threading
 from contextlib import contextmanager
 
+from otptorch.native import nccl_settings
 from otptorch.native.gpu import errors, polling
 
 _OPS = {"sum": ncclSum, "product": ncclProd, "max": ncclMax, "min": ncclMin, "avg": ncclAvg}
@@ -71,8 +72,9 @@ cdef class Library:
         if code == ncclSuccess or code == ncclInProgress:
             return 0
         detail = text_of(self.api.ncclGetLastError(NULL)).strip() or "Set NCCL_DEBUG=WARN for the reason."
-        # A dead peer shows as either, depending on which socket call met it.
-        kind = errors.PeerLost if code == ncclRemoteError or code == ncclSystemError else errors.CollectiveError
+        kind = errors.CollectiveError
+        if code == ncclRemoteError or (code == ncclSystemError and errors.names_network_fault(detail)):
+            kind = errors.PeerLost
         raise kind(f"{call} failed: {text_of(self.api.ncclGetErrorString(code))} ({code}). {detail}", code)
 
     @property
@@ -90,7 +92,7 @@ cdef class Library:
         return major, rest // 100, rest % 100
 
     def unique_id(self):
-        """One rank makes it, and all pass it to `connect`. This process then listens for them."""
+        """One rank makes it, and all pass it to `connect`. Use `bootstrap.listening` round that."""
         cdef ncclUniqueId id
         with nogil:
             code = self.api.ncclGetUniqueId(&id)
@@ -103,7 +105,7 @@ cdef class Library:
         cdef ncclConfig_t config = non_blocking
         if not self.can_connect:
             raise errors.Unavailable(f"{self.path} has no non-blocking mode. Use NCCL 2.14 or later.")
-        if os.environ.get("NCCL_COMM_BLOCKING") == "1":  # It overrules the config.
+        if nccl_settings.lookup("NCCL_COMM_BLOCKING") == "1":  # It overrules the config.
             raise errors.Unavailable("With NCCL_COMM_BLOCKING=1, no wait for a peer could be ended. Unset it.")
         if len(unique_id) != sizeof(id):
             raise ValueError(f"A unique id has {sizeof(id)} bytes. Pass what unique_id() returned.")

@@ -3,6 +3,7 @@
 import re
 
 from otptorch.journal.causes import Cause, Exited, Raised
+from otptorch.native.gpu.errors import names_network_fault
 
 # Searched for in the whole traceback, since a script may catch such an error and raise its own.
 _PEER_ERROR = re.compile(
@@ -16,5 +17,13 @@ _PEER_ERROR = re.compile(
 def is_secondhand(cause: Cause | None) -> bool:
     """Whether this is what a rank sees when another has left a collective."""
     if isinstance(cause, Exited):  # It printed the error in its own way, and chose its own exit code.
-        return bool(re.search(r"gloo/transport|Connection closed by peer|NCCL error", cause.stderr))
-    return isinstance(cause, Raised) and bool(_PEER_ERROR.search(cause.traceback))
+        found = re.search(r"gloo/transport|Connection closed by peer|NCCL error", cause.stderr)
+        return bool(found) and not _is_local_nccl_fault(cause.stderr)
+    if isinstance(cause, Raised):
+        return bool(_PEER_ERROR.search(cause.traceback)) and not _is_local_nccl_fault(cause.traceback)
+    return False
+
+
+def _is_local_nccl_fault(text: str) -> bool:
+    """torch raises the same type for a lost peer and for a fault of this host, such as a full /dev/shm."""
+    return "ncclSystemError" in text and not names_network_fault(text)

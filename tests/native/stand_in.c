@@ -5,6 +5,7 @@
  * named after a fault in that folder turns the fault on. Misuse that would crash the real thing aborts.
  */
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -119,9 +120,26 @@ static Comm *join(Id id, int rank, int size) {
 }
 
 int ncclGetVersion(int *code) { *code = 22703; return 0; }
-int ncclGetUniqueId(Id *id) { memset(id, 0, sizeof(Id)); sprintf(id->text, "%d-%d", getpid(), ids++); return 0; }
+/* As in NCCL, an id holds the address of a listener that no call ends. Nobody connects to this one. */
+int ncclGetUniqueId(Id *id) {
+    memset(id, 0, sizeof(Id));
+    sprintf(id->text, "%d-%d", getpid(), ids++);
+    if (!fault("listens")) return 0;
+    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof(address);
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (bind(fd, (void *)&address, size) || listen(fd, 1) || getsockname(fd, (void *)&address, &size)) return 2;
+    memcpy(id->text + 64, &address, size);
+    return 0;
+}
 const char *ncclGetErrorString(int code) { return "the stand-in's error"; }
-const char *ncclGetLastError(Comm *comm) { return ""; }
+const char *ncclGetLastError(Comm *comm) {
+    static __thread char text[256];
+    memset(text, 0, sizeof(text));
+    int fd = open(path("system error"), O_RDONLY); /* This fault's file holds its text. */
+    if (fd >= 0 && (read(fd, text, sizeof(text) - 1) < 0 || close(fd))) abort();
+    return text;
+}
 int ncclCommInitRankConfig(Comm **comm, int size, Id id, int rank, Config *config) {
     if (config->magic != 0xcafebeef || config->blocking) return 4;
     *comm = join(id, rank, size);
@@ -146,7 +164,7 @@ int ncclCommGetAsyncError(Comm *comm, int *state) {
     if (comm->aborted) abort();
     if (comm->child) *state = fault("failed shrink") ? 6 : is_forming(comm->child) ? 7 : 0;
     else if ((!comm->is_child && is_forming(comm)) || (comm->turn && fault("slow launch"))) *state = 7;
-    else *state = fault("remote error") ? 6 : 0;
+    else *state = fault("remote error") ? 6 : fault("system error") ? 2 : 0;
     return 0;
 }
 int ncclCommAbort(Comm *comm) {

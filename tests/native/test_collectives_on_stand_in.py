@@ -69,6 +69,23 @@ def test_an_error_in_the_background_is_raised(either_stand_in):
         only.poll()
 
 
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", CollectiveError),
+        ("Error while creating shared memory segment: No space left on device", CollectiveError),
+        ("", CollectiveError),
+        ("connect to 192.0.2.1<4000> failed : Software caused connection abort", PeerLost),
+    ],
+)
+def test_a_system_error_is_a_lost_peer_only_if_a_connection_failed(either_stand_in, text, kind):
+    [only] = connect(1)
+    (either_stand_in.folder / "system error").write_text(text)
+    with pytest.raises(CollectiveError) as caught:
+        only.poll()
+    assert type(caught.value) is kind and text in str(caught.value)
+
+
 def test_a_failure_leaves_no_group_open_and_a_failed_block_starts_nothing(either_stand_in):
     ranks, tensors = connect(2), [torch.ones(1), torch.ones(1)]
     either_stand_in.turn_on("refuse")

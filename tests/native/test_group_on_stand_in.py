@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -94,6 +95,32 @@ def test_forming_ends_with_its_epoch(replicas, stand_in, members):
     wait_for(lambda: stand_in.count("joined") if members[1] is None else forming.running())
     replicas.epoch.dissolve()
     assert isinstance(forming.exception(30), ConnectionError)
+
+
+def test_forming_that_is_abandoned_is_aborted_and_leaves_no_listener(replicas, stand_in):
+    def listeners():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    stand_in.turn_on("listens")
+    before = listeners()
+    [forming] = replicas.begin([0, None])
+    wait_for(lambda: stand_in.count("joined"))
+    assert len(listeners() - before) == 1
+    replicas.epoch.dissolve()
+    assert isinstance(forming.exception(30), ConnectionError)
+    assert listeners() == before
+    assert wait_for(lambda: stand_in.count("aborted")) == 1
+
+
+@pytest.mark.parametrize("fault", ["remote error", "system error"])
+def test_a_fault_with_no_death_ends_the_wait_for_a_collective(replicas, stand_in, fault):
+    group, _ = replicas.form([0, 1])
+    waiting = replicas.pool.submit(group.allreduce([torch.ones(1)], SUM).wait)
+    stand_in.turn_on(fault)
+    error = waiting.exception(30)  # The collective's own timeout is 60 s.
+    assert "the stand-in's error" in str(error)
+    assert isinstance(error, ConnectionError) == (fault == "remote error")
+    assert wait_for(lambda: stand_in.count("aborted")) == 1
 
 
 def test_a_collective_past_its_deadline_is_aborted(replicas, stand_in):

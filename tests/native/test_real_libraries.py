@@ -46,6 +46,36 @@ def test_nccl_gives_its_version_and_an_id_and_refuses_to_connect():
     assert refusal.startswith("CollectiveError 1 ") and "unhandled cuda error" in refusal
 
 
+ABANDON_AN_ID = """
+import psutil
+from otptorch.native.gpu import bootstrap, polling
+
+def held():
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds()
+
+library.unique_id()  # The first one also sets the library up.
+before = held()
+unique_id = library.unique_id()
+with bootstrap.listening(unique_id):
+    print(held()[0] - before[0])
+print(polling.until(lambda: held() == before, 30))
+"""
+
+
+def test_nccls_listener_and_its_thread_end_though_no_rank_came():
+    path = vendor("pypi/nvidia/nccl/lib/libnccl.so.2")
+    code = f"library = gpu.collectives('cuda'){ABANDON_AN_ID}"
+    assert answers(code, OTPTORCH_COLLECTIVES_LIBRARY=path) == ["1", "True"]
+
+
+def test_rccls_listener_and_its_thread_end_though_no_rank_came():
+    path = vendor("debian/usr/lib/*/librccl.so.1")
+    loader = [vendor("debian/usr/lib/*/ld-linux*"), "--library-path", path.parent]
+    code = f"library = gpu.collectives('hip'){ABANDON_AN_ID}"
+    assert answers(code, loader, OTPTORCH_COLLECTIVES_LIBRARY=path)[-2:] == ["1", "True"]
+
+
 def test_the_copy_of_nccl_that_is_already_loaded_is_the_one_used():
     path = vendor("pypi/nvidia/nccl/lib/libnccl.so.2")
     assert answers("print(gpu.collectives('cuda').path)", LD_PRELOAD=path) == [str(path.resolve())]

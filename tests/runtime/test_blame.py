@@ -30,5 +30,19 @@ def test_a_victims_error_is_told_from_a_culprits(error, expected):
     assert is_secondhand(raised(error)) == expected
 
 
+@pytest.mark.parametrize(
+    ("last_error", "expected"),
+    [
+        ("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", False),
+        ("connect to 192.0.2.1<4000> failed : Software caused connection abort", True),
+    ],
+)
+def test_nccls_system_error_is_a_victims_only_if_a_connection_failed(last_error, expected):
+    text = (
+        f"NCCL error: unhandled system error\nncclSystemError: System call failed.\nLast error:\n{last_error}"
+    )
+    assert is_secondhand(raised(RuntimeError(text))) == is_secondhand(Exited(1, text)) == expected
+
+
 def test_a_victim_may_print_its_error_and_exit():
     assert is_secondhand(Exited(1, f"oops: {GLOO}")) and not is_secondhand(Exited(1, "ValueError: a bug"))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torchft
 
 from otptorch.native import gpu
-from otptorch.native.gpu import polling
+from otptorch.native.gpu import bootstrap, polling
 from otptorch.native.gpu.errors import GpuError, PeerLost
 from otptorch.training.compat.torchft_abort import unless_dissolved
 from otptorch.training.rank.quorum import Dissolved, Quorum
@@ -159,19 +159,24 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
     def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *identity: Any) -> None:
         quorum = self._quorum()
         self.shutdown()
-        unique_id = unless_dissolved(partial(self._share_id, store_addr, rank, quorum), quorum)
         self._context.make_current()
-        communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
-        self._connection = connection = _Connection(communicator, self._context)
-        quorum.on_dissolve(connection.close)
-        with connection.watched():
-            communicator.wait()
+        with ExitStack() as stack:
+            own_id = None
+            if rank == 0:
+                own_id = self._library.unique_id()
+                stack.enter_context(bootstrap.listening(own_id))
+            unique_id = unless_dissolved(partial(self._share_id, store_addr, own_id, quorum), quorum)
+            communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
+            self._connection = connection = _Connection(communicator, self._context)
+            quorum.on_dissolve(connection.close)
+            with connection.watched():
+                communicator.wait()
 
-    def _share_id(self, address: str, rank: int, quorum: Quorum) -> bytes:
+    def _share_id(self, address: str, own_id: bytes | None, quorum: Quorum) -> bytes:
+        """The unique id of the quorum's first replica, which passes it as `own_id`."""
         store = torchft.process_group.create_store_client(address, timedelta(seconds=self._timeout))
-        if rank == 0:
-            self._context.make_current()
-            store.set("unique_id", self._library.unique_id())
+        if own_id is not None:
+            store.set("unique_id", own_id)
         if not polling.until(lambda: quorum.is_dissolved or store.check(["unique_id"]), self._timeout):
             raise PeerLost(f"The quorum's first replica sent no unique id in {self._timeout:g} s.")
         if quorum.is_dissolved:
