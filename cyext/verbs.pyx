@@ -22,10 +22,6 @@ from otptorch.native.rdma_errors import AccessDenied, PeerLost, RdmaError, Trans
 cdef enum:
     DEPTH = 16
     HUGE_PAGE = 1 << 21
-    # A lost peer is reported after 7 tries of 4.096 us * 2**17, about 4 s. Soft-RoCE takes 7 retries to
-    # mean for ever.
-    ACK_TIMEOUT = 17
-    RETRIES = 6
 
 QUEUE_DEPTH = DEPTH
 
@@ -58,7 +54,11 @@ def device_names():
 @cython.final
 @cython.no_gc
 cdef class Device:
-    """An open device, with one protection domain."""
+    """An open device, with one protection domain.
+
+    With `relaxed_ordering`, the writes of one transfer may reach memory in any order, which some processors
+    need for full speed. libibverbs drops the flag where the kernel does not know it.
+    """
 
     cdef ibv_context *context
     cdef ibv_pd *pd
@@ -66,13 +66,14 @@ cdef class Device:
     cdef uint64_t next_address
     cdef readonly str name, firmware
     cdef readonly int port_count, reads_at_once
-    cdef readonly bint has_ib_transport
+    cdef readonly bint has_ib_transport, relaxed_ordering
 
-    def __cinit__(self, str name not None):
+    def __cinit__(self, str name not None, *, bint relaxed_ordering=False):
         cdef int count = 0, index, code
         cdef ibv_device **found
         cdef ibv_device_attr attr
         self.name, self.pid = name, getpid()
+        self.relaxed_ordering = relaxed_ordering
         with nogil:
             found = ibv_get_device_list(&count)
         made(found, "ibv_get_device_list")
@@ -152,6 +153,7 @@ cdef class Device:
         """GPU memory, which `owner` keeps allocated: through a dmabuf, or without one through peermem."""
         cdef Region region = Region.__new__(Region)
         region.owner, region.writable = owner, True
+        region.is_on_gpu = True
         self.pin(region, pointer, size, dmabuf, dmabuf_offset, remote_read, remote_write)
         return region
 
@@ -164,6 +166,8 @@ cdef class Device:
         if remote_write and not region.writable:
             raise ValueError("A read-only buffer cannot take remote writes. Use a bytearray or a tensor.")
         access |= IBV_ACCESS_REMOTE_READ * remote_read | IBV_ACCESS_REMOTE_WRITE * remote_write
+        if self.relaxed_ordering:
+            access |= IBV_ACCESS_RELAXED_ORDERING
         # Devices reuse keys, and allocators reuse pointers. So each region gets addresses of its own, or a
         # peer that remembers a closed region could reach a new one.
         region.address = HUGE_PAGE + self.next_address + pointer % HUGE_PAGE
@@ -193,6 +197,7 @@ cdef class Region:
     cdef readonly uint64_t address
     cdef readonly size_t size
     cdef readonly uint32_t key
+    cdef readonly bint is_on_gpu
 
     cdef int release(self) noexcept:
         cdef ibv_mr *mr = self.mr
@@ -241,7 +246,7 @@ cdef class QueuePair:
     cdef object lock  # Held while the GIL is not, so that no other thread destroys the queue pair.
     cdef readonly uint32_t number
 
-    def __cinit__(self, Device device not None, uint8_t port):
+    def __cinit__(self, Device device not None, uint8_t port, uint16_t pkey_index=0):
         cdef ibv_qp_init_attr init
         cdef ibv_qp_attr attr
         self.device, self.port, self.regions, self.lock = device, port, [], threading.RLock()
@@ -264,6 +269,7 @@ cdef class QueuePair:
         self.number = self.qp.qp_num
         memset(&attr, 0, sizeof(attr))
         attr.port_num, attr.qp_access_flags = port, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE
+        attr.pkey_index = pkey_index
         self.move(&attr, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
 
     def __dealloc__(self):
@@ -303,7 +309,7 @@ cdef class QueuePair:
 
     def connect(self, *, uint32_t number, uint16_t lid, bytes gid not None, uint8_t gid_index,
                 unsigned int mtu, uint32_t send_psn, uint32_t receive_psn, uint8_t reads_at_once,
-                uint8_t traffic_class=0):
+                uint8_t traffic_class=0, uint8_t service_level=0, uint8_t ack_timeout=20, uint8_t retries=7):
         """`number`, `lid` and `gid` are the peer's. With a `lid` of 0, packets are routed by GID."""
         cdef ibv_qp_attr attr
         cdef ibv_port_attr port
@@ -313,7 +319,8 @@ cdef class QueuePair:
         attr.path_mtu = <ibv_mtu><int>(int(mtu).bit_length() - 8)
         attr.dest_qp_num, attr.rq_psn, attr.sq_psn = number, receive_psn, send_psn
         attr.max_rd_atomic = attr.max_dest_rd_atomic = reads_at_once
-        attr.min_rnr_timer, attr.timeout, attr.retry_cnt = 12, ACK_TIMEOUT, RETRIES
+        attr.min_rnr_timer, attr.timeout, attr.retry_cnt = 12, ack_timeout, retries
+        attr.ah_attr.sl = service_level
         attr.ah_attr.port_num, attr.ah_attr.dlid = self.port, lid
         self.device.query_port(self.port, &port)
         # InfiniBand's virtual functions, as in a cloud, share a LID and refuse a route without a GID.

@@ -18,7 +18,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     enum:
         IBV_TRANSPORT_IB, IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED, IBV_SEND_SIGNALED
         IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2
-        IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ
+        IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_RELAXED_ORDERING
         IBV_QP_STATE, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_ACCESS_FLAGS
         IBV_QP_AV, IBV_QP_PATH_MTU, IBV_QP_DEST_QPN, IBV_QP_RQ_PSN
         IBV_QP_MAX_DEST_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER
@@ -73,6 +73,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     struct ibv_ah_attr:
         ibv_global_route grh
         uint16_t dlid
+        uint8_t sl
         uint8_t is_global
         uint8_t port_num
     struct ibv_qp_attr:
@@ -83,6 +84,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         uint32_t dest_qp_num
         unsigned int qp_access_flags
         ibv_ah_attr ah_attr
+        uint16_t pkey_index
         uint8_t max_rd_atomic
         uint8_t max_dest_rd_atomic
         uint8_t min_rnr_timer

@@ -63,7 +63,7 @@ class _Owner:
         entry = _Entry(memory, writable)
         ticket = wire.Ticket(self._door, next(self._ids), memory.size, writable)
         if not memory.size or not rdma.is_wanted():
-            ticket = replace(ticket, why_not="the owner has no RDMA device, or OTPTORCH_RDMA is off")
+            ticket = replace(ticket, why_not="the owner has no RDMA device, or RDMA is turned off there")
         else:
             try:
                 port = port_for(memory.gpu)
@@ -128,6 +128,7 @@ class _Owner:
                         stream.tell(True)
 
     def _connect(self, request: wire.Connect, held: ExitStack) -> Address | str:
+        held.close()  # A user connects again only after its last connection has failed.
         try:
             connection = held.enter_context(closing(Connection(self._ports[request.nic])))
             connection.connect(request.address)

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 _IDLE_LIMIT = 64
 _HANDSHAKE_TRIES = 8
+# After each RDMA failure in a row, transfers keep to TCP for this many seconds. The last value repeats.
+_RDMA_PAUSES = (0.0, 10.0, 60.0, 600.0)
 # The owner, its port, and the GPU that our own port is nearest to.
 _Route = tuple[wire.Door, str, int | None]
 
@@ -42,6 +44,8 @@ class Visit:
         self.stream = Stream(sock, 0)
         self._connection: Connection | None = None
         self._why_not = ""
+        self._rdma_failures = 0
+        self._try_rdma_at = 0.0
         self._working = threading.Lock()
 
     @property
@@ -64,6 +68,8 @@ class Visit:
 
         try:
             return await trio.to_thread.run_sync(locked, abandon_on_cancel=True)
+        except rdma.RdmaError:  # The work is over, and the socket is still in step with the owner.
+            raise
         except BaseException:
             cut(self.stream.socket)
             with self._working:  # Brief: whatever it waited for has just failed.
@@ -74,7 +80,7 @@ class Visit:
         return self.stream.hear(answer)
 
     def introduce(self) -> None:
-        door, nic, gpu = self.route
+        door, _, _ = self.route
         try:
             if is_owner := self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner"):
                 self.stream.hear(bool)  # Its word that we have been admitted.
@@ -82,33 +88,59 @@ class Visit:
             raise _TurnedAway("it hung up") from None
         if not is_owner:
             raise ConnectionRefusedError("another process has its port")
-        if not nic:
-            return
+
+    def _connect_rdma(self) -> None:
+        _, nic, gpu = self.route
         if not rdma.is_wanted():
-            self._why_not = "the user has no RDMA device, or OTPTORCH_RDMA is off"
-            return
+            raise rdma.Unavailable("the user has no RDMA device, or RDMA is turned off there")
+        connection = Connection(port_for(gpu))
+        answer = self.ask(wire.Connect(nic, connection.address), Address | str)
+        if isinstance(answer, str):
+            raise rdma.Unavailable(answer)
+        connection.connect(answer)
+        self._connection = connection
+
+    def _pause_rdma(self, error: rdma.RdmaError) -> None:
+        """A link that flapped comes back, but each try at one that is missing costs seconds."""
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+        self._why_not = str(error)
+        self._try_rdma_at = time.monotonic() + _RDMA_PAUSES[min(self._rdma_failures, len(_RDMA_PAUSES) - 1)]
+        self._rdma_failures += 1
+
+    async def _move_by_rdma(self, remote: Remote, memory: Memory, write: bool) -> str | None:
+        """Returns our port, or None if the bytes have not all crossed."""
+        if self._connection is None and time.monotonic() >= self._try_rdma_at:
+            try:
+                await self.in_thread(self._connect_rdma)
+            except rdma.RdmaError as error:
+                self._pause_rdma(error)
+        connection = self._connection
+        if connection is None:
+            return None
+        is_pinned = False
         try:
-            connection = Connection(port_for(gpu))
-            if isinstance(answer := self.ask(wire.Connect(nic, connection.address), Address | str), str):
-                self._why_not = answer
-            else:
-                connection.connect(answer)
-                self._connection = connection
+            with memory.pinned(connection.device, incoming=not write) as region:
+                is_pinned = True
+                await connection.transfer_async(
+                    region, remote, write=write, watch=self.stream.socket, flush=write or region.is_on_gpu
+                )
         except rdma.RdmaError as error:
             self._why_not = str(error)
+            if is_pinned:  # Memory that cannot be pinned says nothing against the connection.
+                self._pause_rdma(error)
+            return None
+        self._rdma_failures = 0
+        return str(connection.port)
 
     async def move(self, ticket: wire.Ticket, memory: Memory, offset: int, *, write: bool) -> str:
         """Returns the transport. After any RDMA failure TCP does it all again, or learns what is wrong."""
-        why_not, nic = ticket.why_not or self._why_not, None
-        if (connection := self._connection) and ticket.remote and memory.size:
+        nic = None
+        if ticket.remote and memory.size:
             remote = Remote(ticket.remote.address + offset, ticket.remote.key)
-            try:
-                with memory.pinned(connection.device, incoming=not write) as region:
-                    self._connection = None  # Only a transfer that fails spoils it, not memory we cannot pin.
-                    await connection.transfer_async(region, remote, write=write)
-                    self._connection, nic = connection, str(connection.port)
-            except rdma.RdmaError as error:
-                why_not = self._why_not = str(error)
+            nic = await self._move_by_rdma(remote, memory, write)
+        why_not = ticket.why_not or self._why_not
         if nic is None:
             await self.in_thread(partial(self._move_by_tcp, ticket.id, memory, offset, write))
         transport = "rdma" if nic else "tcp"

@@ -3,12 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from importlib import import_module
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from otptorch.native import rdma_settings
 from otptorch.native.rdma_errors import RdmaError, Unavailable
 
 if TYPE_CHECKING:
@@ -18,10 +20,20 @@ __all__ = ["Gid", "Port", "RdmaError", "Unavailable", "describe", "nearest", "op
 
 SYSFS = Path("/sys")
 _MODULE = "otptorch.native.verbs"
+# A root complex or a device, as sysfs names their folders.
+_PCI_NAME = re.compile(r"pci\w+:\w\w|\w+:\w\w:\w\w\.\d")
 _NO_DEVICE = (
     "This host has no RDMA device, so heals and RDMA buffers use TCP. If it has a NIC for InfiniBand or "
     "RoCE, load its driver and ib_uverbs, install ibverbs-providers, and give a container /dev/infiniband."
 )
+
+
+class Distance(IntEnum):
+    """How far traffic between two PCI devices has to go."""
+
+    SAME_SWITCH = 1
+    SAME_NUMA_NODE = 2
+    SAME_HOST = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,8 @@ class Port:
     @property
     def gid(self) -> Gid | None:
         """The one to send from. RoCE v2 with a routable address is what reaches other racks."""
-        if (index := setting("OTPTORCH_RDMA_GID_INDEX")) is not None:
+        index = rdma_settings.gid_index(is_roce=self.link == "RoCE")
+        if index is not None:
             return next((gid for gid in self.gids if gid.index == index), None)
 
         def merit(gid: Gid) -> tuple[int, bool, bool]:
@@ -62,24 +75,19 @@ class Port:
 
     @property
     def problem(self) -> str | None:
-        wanted = os.environ.get("OTPTORCH_RDMA", "").replace(",", " ").split()
-        if wanted and self.device not in wanted and str(self) not in wanted:
-            return "is not named in OTPTORCH_RDMA"
+        left_out = rdma_settings.why_left_out(self.device, self.number)
+        if left_out:
+            return left_out
         if self.link == "other":
             return "is neither InfiniBand nor RoCE"
         if self.state != "active":
             return f"is {self.state}: check its cable, and its interface or subnet manager"
         if self.gid is None:
-            return "has no usable GID: give its interface an address, or correct OTPTORCH_RDMA_GID_INDEX"
+            return (
+                "has no usable GID: give its interface an address, "
+                "or correct OTPTORCH_RDMA_GID_INDEX or NCCL_IB_GID_INDEX"
+            )
         return None
-
-
-def setting(name: str) -> int | None:
-    if not (text := os.environ.get(name)):
-        return None
-    if not text.isdecimal() or int(text) > 255:
-        raise Unavailable(f"{name} is {text!r}. Set it to a number from 0 to 255, or unset it.")
-    return int(text)
 
 
 def _load() -> None:
@@ -104,7 +112,8 @@ def open_device(name: str) -> "Device":
     _load()
     from otptorch.native.verbs import Device
 
-    return Device(name)
+    is_relaxed = rdma_settings.number("NCCL_IB_PCI_RELAXED_ORDERING", 255) != 0
+    return Device(name, relaxed_ordering=is_relaxed)
 
 
 def _ports_of(device: "Device") -> list[Port]:
@@ -137,8 +146,8 @@ def ports() -> list[Port]:
 
 def is_wanted() -> bool:
     """Whether RDMA is worth a try. This is all that a host without a device pays: no library is loaded."""
-    is_off = os.environ.get("OTPTORCH_RDMA") == "off"
-    return not is_off and any((SYSFS / "class/infiniband_verbs").glob("uverbs*"))
+    has_device = any((SYSFS / "class/infiniband_verbs").glob("uverbs*"))
+    return has_device and rdma_settings.why_off() is None
 
 
 def _usable(found: list[Port], failures: list[str]) -> list[Port]:
@@ -149,7 +158,7 @@ def _usable(found: list[Port], failures: list[str]) -> list[Port]:
 
 
 def _closeness(device: str, pci_id: str) -> tuple[int, bool]:
-    """How many PCI bridges the two share, and whether they are on one NUMA node."""
+    """How many levels of the PCI tree the two share, and whether they are on one NUMA node."""
     nic = (SYSFS / "class/infiniband" / device / "device").resolve()
     # CUDA may write the domain with eight digits, and sysfs writes at least four.
     gpu = (SYSFS / "bus/pci/devices" / re.sub(r"^0+(?=\w{4}:)", "", pci_id.lower())).resolve()
@@ -157,7 +166,18 @@ def _closeness(device: str, pci_id: str) -> tuple[int, bool]:
         same_node = (nic / "numa_node").read_text() == (gpu / "numa_node").read_text()
     except OSError:  # A software device is on no bus.
         return 0, False
-    return len(Path(os.path.commonpath([nic, gpu])).parts), same_node
+    shared = Path(os.path.commonpath([nic, gpu])).parts
+    return sum(bool(_PCI_NAME.fullmatch(part)) for part in shared), same_node
+
+
+def distance(device: str, pci_id: str) -> Distance:
+    """From an RDMA device to the GPU with this PCI id. What sysfs does not know counts as far."""
+    shared, same_node = _closeness(device, pci_id)
+    if shared >= 3:  # The root complex, one of its ports, and the upstream port of a switch.
+        return Distance.SAME_SWITCH
+    if same_node:
+        return Distance.SAME_NUMA_NODE
+    return Distance.SAME_HOST
 
 
 def nearest(pci_id: str | None = None, *, turn: int = 0) -> Port:
@@ -177,8 +197,10 @@ def _library_version() -> str:
 
 def describe() -> str:
     """The library and each port, on one line. Raises Unavailable, with the cure, if no port can be used."""
-    if os.environ.get("OTPTORCH_RDMA") == "off":
-        raise Unavailable("OTPTORCH_RDMA is off, so heals and RDMA buffers use TCP. Unset it to use RDMA.")
+    why_off = rdma_settings.why_off()
+    if why_off:
+        raise Unavailable(why_off)
+    rdma_settings.path_settings()  # A malformed setting would otherwise show only at the first heal.
     try:
         found, failures = _survey()
     except Unavailable:

@@ -41,7 +41,7 @@ class AccessDenied(TransferFailed):
 
 
 class PeerLost(TransferFailed):
-    advice = "The peer has died or cannot be reached. If it lives, check OTPTORCH_RDMA and its GID index."
+    advice = "The peer has died or cannot be reached. If it lives, compare `otptorch doctor` on both hosts."
 
 
 _LOCKED_MEMORY = "Raise the limit on locked memory: `ulimit -l unlimited`, or IPC_LOCK in a container."

@@ -4,10 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from otptorch.native import gpu, rdma
+from otptorch.native import gpu, gpu_direct, rdma
 from otptorch.native.gpu.errors import FatalGpuError, GpuError
 
 if TYPE_CHECKING:
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 def _context(gpu_index: int) -> "Context":
     """Kept, because finding the driver takes milliseconds and a heal registers thousands of tensors."""
     return gpu.driver().device(gpu_index).open()
+
+
+@cache
+def _registrations(gpu_index: int, nic: str) -> list[gpu_direct.Registration]:
+    return gpu_direct.registrations(gpu.platform() or "cuda", _context(gpu_index).device.pci_id, nic)
 
 
 def port_for(gpu_index: int | None) -> rdma.Port:
@@ -111,28 +116,33 @@ class GpuMemory(Memory):
         if self.gpu is None:
             raise rdma.Unavailable(f"A NIC cannot reach memory on {self._flat.device}. Use a CPU tensor.")
         pointer = self._flat.data_ptr()
-
-        def attempt(dmabuf: int, offset: int) -> "Region":
-            return device.register_gpu(
-                pointer,
-                self.size,
-                self._flat,
-                dmabuf=dmabuf,
-                dmabuf_offset=offset,
-                remote_read=remote_read,
-                remote_write=remote_write,
-            )
-
+        register = partial(
+            device.register_gpu,
+            pointer,
+            self.size,
+            self._flat,
+            remote_read=remote_read,
+            remote_write=remote_write,
+        )
         try:
-            fd, offset = _context(self.gpu).export_dmabuf(pointer, self.size)
+            ways = _registrations(self.gpu, device.name)
+        except GpuError as error:
+            raise rdma.Unavailable(str(error)) from None
+        failures = []
+        for way in ways:
             try:
-                return attempt(fd, offset)
-            finally:
-                os.close(fd)  # The region holds the dmabuf itself.
-        except FatalGpuError:
-            raise
-        except (GpuError, rdma.RdmaError):  # An older driver, kernel or NIC may still have peermem.
-            return attempt(-1, 0)
+                if way == "peermem":
+                    return register()
+                fd, offset = _context(self.gpu).export_dmabuf(pointer, self.size)
+                try:
+                    return register(dmabuf=fd, dmabuf_offset=offset)
+                finally:
+                    os.close(fd)  # The region holds the dmabuf itself.
+            except FatalGpuError:
+                raise
+            except (GpuError, rdma.RdmaError) as error:
+                failures.append(f"By {way}: {error}")
+        raise rdma.Unavailable(f"{device.name} cannot register GPU memory. {' '.join(failures)}")
 
     @contextmanager
     def on_host(self, *, incoming: bool = False) -> Iterator[memoryview]:
@@ -148,6 +158,7 @@ class GpuMemory(Memory):
     ) -> Iterator["Region"]:
         direct = None
         with suppress(rdma.RdmaError):
-            direct = self.register(device, remote_read=remote_read)
+            # A flush reads incoming bytes back, as a peer would.
+            direct = self.register(device, remote_read=remote_read or incoming)
         with direct or super().pinned(device, incoming=incoming, remote_read=remote_read) as region:
             yield region

@@ -6,15 +6,25 @@ import random
 import socket
 import time
 from contextlib import contextmanager
+from dataclasses import replace
+from ipaddress import IPv6Address
 
 import pytest
 
+from otptorch.native.rdma import Gid, Port
 from otptorch.native.rdma_stream import Stream
 
 PATIENCE = 120
 MIB = 1 << 20
 # Asked for, not detected: a guest whose device is broken must fail, not skip.
 HAS_DEVICE = os.environ.get("OTPTORCH_TEST_RDMA") == "1"
+
+
+LINK_LOCAL = Gid(0, IPv6Address("fe80::1"), 1)
+
+
+def port(device, **changes):
+    return replace(Port(device, 1, "active", "RoCE", 0, 1024, 1 << 30, (LINK_LOCAL,)), **changes)
 
 
 def needs_device():

@@ -173,3 +173,19 @@ async def test_where_rdma_fails_tcp_takes_over(monkeypatch):
             patch.setenv("OTPTORCH_RDMA", setting)
             assert await handle.read_into(data := bytearray(4096)) == "tcp" and data == noise(4096)
             idle.pop().close()
+
+
+@pytest.mark.skipif(not HAS_DEVICE, reason="needs an RDMA device; `make test-rdma` runs it on Soft-RoCE")
+async def test_rdma_is_tried_again_after_a_failure_but_not_at_once_after_two(monkeypatch):
+    from otptorch.actors import buffer_user
+
+    monkeypatch.setattr(buffer_user, "_idle", idle := [])
+    monkeypatch.setattr(buffer_user, "_RDMA_PAUSES", (0, 1000))
+    buffer = otp.RdmaBuffer(noise(64))
+    address, key = buffer._ticket.remote
+    broken = altered(buffer, remote=Remote(address, key ^ 1))
+    ways = [await each.read_into(bytearray(64)) for each in (broken, buffer, broken, broken, buffer)]
+    assert ways == ["tcp", "rdma", "tcp", "tcp", "tcp"]
+    idle[0]._try_rdma_at -= 1000
+    assert await read(buffer) == noise(64)
+    idle.pop().close()

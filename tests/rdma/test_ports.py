@@ -2,42 +2,14 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from ipaddress import IPv6Address
 
 import pytest
 
 from otptorch.native import rdma
-from otptorch.native.rdma import Gid, Port
-
-LINK_LOCAL = Gid(0, IPv6Address("fe80::1"), 1)
-
-
-def port(device, **changes):
-    return replace(Port(device, 1, "active", "RoCE", 0, 1024, 1 << 30, (LINK_LOCAL,)), **changes)
-
-
-@pytest.fixture
-def host(tmp_path, monkeypatch):
-    """Gives a function that plugs a device into a made-up sysfs, at a PCI path."""
-    monkeypatch.delenv("OTPTORCH_RDMA", raising=False)
-    monkeypatch.delenv("OTPTORCH_RDMA_GID_INDEX", raising=False)
-    monkeypatch.setattr(rdma, "SYSFS", tmp_path)
-    monkeypatch.setattr(rdma, "_survey", lambda: (found, []))
-    found = []
-
-    def plug(path, node=0, nic=None):
-        (folder := tmp_path / "devices" / path).mkdir(parents=True)
-        (folder / "numa_node").write_text(f"{node}\n")
-        link = tmp_path / (
-            f"class/infiniband/{nic.device}/device" if nic else f"bus/pci/devices/{folder.name}"
-        )
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(folder)
-        found.extend([nic] if nic else [])
-
-    return plug
+from otptorch.native.rdma import Gid
+from tests.rdma.support import port
 
 
 def test_the_nearest_port_shares_a_switch_or_else_a_numa_node(host, monkeypatch):

@@ -26,7 +26,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 class StandInNic:
     """Stands in for a Device and for every Connection on it, by copying within this process."""
 
-    address = Address(0, 0, bytes(16), 0, 1024, 1)
+    address = Address(0, 0, bytes(16), 0, 1024, 1, "RoCE")
 
     def __init__(self, reads_before_failing=100):
         self.device = self
@@ -35,7 +35,8 @@ class StandInNic:
         self._limit = reads_before_failing
 
     def register(self, view, **access):
-        self.regions.append(SimpleNamespace(view=view, size=len(view), address=0, key=len(self.regions)))
+        key = len(self.regions)
+        self.regions.append(SimpleNamespace(view=view, size=len(view), address=0, key=key, is_on_gpu=False))
         return nullcontext(self.regions[-1])
 
     def register_gpu(self, *args, **options):

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from array import array
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -160,10 +161,70 @@ def test_a_deadline_ends_a_transfer_and_frees_its_memory(unanswered):
     data.clear()  # A BufferError if it were still pinned.
 
 
-def test_a_transfer_that_moves_nothing_ends_before_its_deadline(unanswered, monkeypatch):
-    monkeypatch.setattr(rdma_connection, "STALL_SECONDS", 0.05)
+def test_a_path_that_has_never_worked_is_given_up_early(unanswered, monkeypatch):
+    monkeypatch.setattr(rdma_connection, "FIRST_CONTACT_SECONDS", 0.05)
     with pytest.raises(Stalled, match="moved nothing"):
         move(unanswered, bytearray(64), Remote(0, 0))
+
+
+def test_a_path_that_has_worked_gets_all_the_nics_retries(port, device, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_TIMEOUT", "15")
+    ours, theirs = Connection(port), Connection(port)
+    ours.connect(theirs.address)
+    theirs.connect(ours.address)
+    with device.register(noise(64), remote_read=True) as region:
+        move(ours, bytearray(64), place(region))
+        theirs.close()
+        monkeypatch.setattr(rdma_connection, "FIRST_CONTACT_SECONDS", 0.01)
+        with pytest.raises(PeerLost):
+            move(ours, bytearray(64), place(region))
+
+
+def test_nccls_marks_are_given_to_the_queue_pair(port, device, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_TC", "106")
+    monkeypatch.setenv("NCCL_IB_SL", "3")
+    connection = Connection(port)
+    connection._pair = spy = Mock(wraps=connection._pair)
+    connection.connect(connection.address)
+    assert spy.connect.call_args.kwargs.items() >= {"traffic_class": 106, "service_level": 3}.items()
+    with device.register(noise(64), remote_read=True) as region:
+        assert move(connection, bytearray(64), place(region)) == noise(64)
+    assert device.relaxed_ordering
+
+
+def test_a_peer_on_another_kind_of_link_is_refused(port):
+    connection = Connection(port)
+    other = {"RoCE": "InfiniBand", "InfiniBand": "RoCE"}[port.link]
+    with pytest.raises(rdma.Unavailable, match="one fabric"):
+        connection.connect(connection.address._replace(link=other))
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_a_flush_reads_the_target_back(connection, device, write):
+    """Only a target that is closed to reads can tell that it is read."""
+
+    def flushed(is_readable):
+        source, target = noise(9000), bytearray(9000)
+        with (
+            device.register(source, remote_read=True) as origin,
+            device.register(target, remote_read=is_readable, remote_write=True) as destination,
+        ):
+            ours, theirs = (origin, destination) if write else (destination, origin)
+            connection.transfer(
+                ours, place(theirs), write=write, deadline=time.monotonic() + PATIENCE, flush=True
+            )
+        return target
+
+    assert flushed(is_readable=True) == flushed(is_readable=True) == noise(9000)
+    with pytest.raises(AccessDenied):
+        flushed(is_readable=False)
+
+
+async def test_cutting_the_watched_socket_ends_an_awaited_transfer(unanswered, device):
+    ours, theirs = socket.socketpair()
+    with ours, device.register(bytearray(64)) as region, pytest.raises(ConnectionResetError):
+        theirs.close()
+        await unanswered.transfer_async(region, Remote(0, 0), write=True, watch=ours)
 
 
 def test_cutting_the_watched_socket_ends_a_transfer(unanswered):
@@ -276,6 +337,7 @@ def test_the_calls_for_gpu_memory_with_host_memory_in_its_place(connection, devi
     """Peermem is an ordinary registration by pointer. No GPU, and so no real dmabuf, is involved."""
     data = array("B", noise(4096))
     with device.register_gpu(*data.buffer_info(), data, remote_read=True) as region:
+        assert region.is_on_gpu
         assert move(connection, bytearray(4096), place(region)) == noise(4096)
     with pytest.raises(Refused, match="peermem") as unmapped:
         device.register_gpu(mmap.PAGESIZE, 4096, data)

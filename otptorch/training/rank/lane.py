@@ -91,7 +91,12 @@ class Lane:
             with memory.pinned(self._connection.device, incoming=True) as region:
                 failure = "closed"
                 self._connection.transfer(
-                    region, remote, write=False, deadline=stream.deadline, watch=stream.socket
+                    region,
+                    remote,
+                    write=False,
+                    deadline=stream.deadline,
+                    watch=stream.socket,
+                    flush=region.is_on_gpu,
                 )
         except rdma.RdmaError as error:
             self._note(error)
