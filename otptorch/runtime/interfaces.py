@@ -5,14 +5,12 @@ and the interface of the host's address.
 """
 
 import os
-import pwd
-from contextlib import suppress
-from pathlib import Path
+
+from otptorch.native import nccl_settings
 
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 # Carries our guess to a new process, since only there is it known whether the job sets NCCL_CONF_FILE.
 _GUESS = "OTPTORCH_NCCL_IFNAME_GUESS"
-_SITE_FOLDER = Path("/etc")
 
 
 def variables(interface: str, *, is_guess: bool) -> dict[str, str]:
@@ -32,23 +30,5 @@ def apply_guess() -> None:
     NCCL lets a variable outrank its files, so setting one would override the site's choice.
     """
     guess = os.environ.pop(_GUESS, None)
-    if guess and not any(_names_an_interface(path) for path in _configuration_files()):
+    if guess and nccl_settings.lookup(_NCCL) is None:
         os.environ.setdefault(_NCCL, guess)
-
-
-def _configuration_files() -> list[Path]:
-    files = [_SITE_FOLDER / "nccl.conf", _SITE_FOLDER / "rccl.conf"]
-    if os.environ.get("NCCL_CONF_FILE"):
-        return [*files, Path(os.environ["NCCL_CONF_FILE"])]
-    with suppress(KeyError):  # A container's user may have no entry.
-        home = Path(pwd.getpwuid(os.getuid()).pw_dir)  # NCCL does not look at $HOME.
-        files += [home / ".nccl.conf", home / ".rccl.conf"]
-    return files
-
-
-def _names_an_interface(path: Path) -> bool:
-    try:
-        lines = path.read_text(errors="replace").splitlines()
-    except OSError:
-        return False  # NCCL too passes over a file that it cannot read.
-    return any(line.startswith(f"{_NCCL}=") for line in lines)

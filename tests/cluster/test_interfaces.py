@@ -7,6 +7,8 @@ import pytest
 
 import otptorch as otp
 from otptorch.cluster import Local
+from otptorch.native import nccl_settings
+from otptorch.native.gpu import discovery
 from otptorch.runtime import interfaces
 from tests.cluster.standin import StandIn
 from tests.support import until
@@ -54,8 +56,9 @@ async def test_the_sites_file_outranks_a_guess_but_not_a_choice(tmp_path, monkey
 def test_the_guess_applies_only_where_no_file_names_an_interface(tmp_path, monkeypatch, file, text, expected):
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(text)
-    monkeypatch.setattr(interfaces, "_SITE_FOLDER", tmp_path / "etc")
-    monkeypatch.setattr(interfaces.pwd, "getpwuid", lambda uid: SimpleNamespace(pw_dir=tmp_path / "home"))
+    monkeypatch.setattr(nccl_settings, "SITE_FOLDER", tmp_path / "etc")
+    monkeypatch.setattr(nccl_settings.pwd, "getpwuid", lambda uid: SimpleNamespace(pw_dir=tmp_path / "home"))
+    monkeypatch.setattr(discovery, "torch_platform", lambda: "hip" if "rccl" in file else "cuda")
     for name, value in interfaces.variables("eth0", is_guess=True).items():
         monkeypatch.setenv(name, value)
     interfaces.apply_guess()
