@@ -11,8 +11,8 @@ import msgspec
 import pytest
 import trio
 
+from otptorch.actors.address import Address
 from otptorch.actors.channel import Channel
-from otptorch.actors.sockets import Address
 from otptorch.journal import JournalError, events
 from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import trio
 
+from otptorch.actors.address import Address
 from otptorch.actors.directory import Directory
 from otptorch.actors.listing import Listing
 from otptorch.actors.serve import Drain, Leaving
-from otptorch.actors.sockets import Address
 from otptorch.journal.events import BufferConnected
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group, Store

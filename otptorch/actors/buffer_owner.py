@@ -6,21 +6,20 @@ import secrets
 import socket
 import threading
 import time
-import weakref
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from otptorch.actors import buffer_wire as wire
 from otptorch.actors.place import here, identity
 from otptorch.actors.route import given_contacts
-from otptorch.actors.sockets import STRANGERS_AT_ONCE, cut, tune
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.native.rdma_stream import Stream
+from otptorch.net.accept import Admit, ThreadedServer
+from otptorch.net.sockets import cut, listen, tune
 from otptorch.runtime.network import loopback
-from otptorch.runtime.store import listen
 
 if TYPE_CHECKING:
     from otptorch.native.verbs import Region
@@ -41,9 +40,7 @@ class _Owner:
         self._entries: dict[int, _Entry] = {}
         self._ports: dict[str, rdma.Port] = {}
         self._changed = threading.Condition()
-        self._strangers: dict[socket.socket, None] = {}
-        self._listening: dict[str, int] = {}
-        self.sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._servers: dict[str, ThreadedServer] = {}
         host = who.address if (who := identity()) else loopback()
         # A fork of an actor is watched under its name too: it does not outlive that actor.
         watch = next(((contact, here.name) for contact in given_contacts() if here.name), None)
@@ -51,13 +48,9 @@ class _Owner:
 
     def _listen(self, host: str) -> int:
         with self._changed:
-            if host not in self._listening:
-                self.sockets.add(listener := listen(host))
-                self._listening[host] = listener.getsockname()[1]
-                threading.Thread(
-                    target=self._accept, args=[listener], name="otptorch-buffers", daemon=True
-                ).start()
-            return self._listening[host]
+            if host not in self._servers:
+                self._servers[host] = ThreadedServer(listen(host), self._serve, name="otptorch-buffers")
+            return self._servers[host].port
 
     def add(self, memory: Memory, writable: bool) -> wire.Ticket:
         entry = _Entry(memory, writable)
@@ -77,36 +70,13 @@ class _Owner:
             self._entries[ticket.id] = entry
         return ticket
 
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                sock, _ = listener.accept()
-                self._make_room(sock)
-                threading.Thread(target=self._serve, args=[sock], name="otptorch-buffer", daemon=True).start()
-            except (OSError, RuntimeError):  # Out of descriptors or threads, which may pass.
-                time.sleep(0.1)
-
-    def _make_room(self, sock: socket.socket) -> None:
-        with self._changed:
-            self.sockets.add(sock)
-            self._strangers[sock] = None
-            if len(self._strangers) > STRANGERS_AT_ONCE:
-                del self._strangers[oldest := next(iter(self._strangers))]
-                cut(oldest)
-
-    def _admit(self, stream: Stream) -> bool:
-        try:
-            tune(stream.socket)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
-            return stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user")
-        finally:
-            with self._changed:
-                self._strangers.pop(stream.socket, None)
-
-    def _serve(self, sock: socket.socket) -> None:
+    def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        tune(sock)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
         stream = Stream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
-        with sock, ExitStack() as held, suppress(OSError):
-            if not self._admit(stream):
+        with ExitStack() as held:
+            if not stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user"):
                 return
+            admit()
             stream.tell(True)  # From here on, it is not dropped to make room.
             while True:
                 sock.settimeout(None)
@@ -187,10 +157,8 @@ def lend(memory: Memory, writable: bool) -> wire.Ticket:
 
 
 def _forget() -> None:
-    """A fork that kept the sockets would hide the owner's death from its users."""
+    """A fork has none of the owner's threads or sockets. It starts its own if it lends a buffer."""
     global _owner, _starting
-    for sock in list(_owner.sockets) if _owner else ():
-        sock.close()
     _owner, _starting = None, threading.Lock()
 
 

@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 import trio
 
 from otptorch.actors import buffer_wire as wire
+from otptorch.actors.address import DIAL_SECONDS
 from otptorch.actors.route import HOLD_SECONDS, OpenDoor, ask, given_contacts
-from otptorch.actors.sockets import DIAL_SECONDS, Unreachable, connect, cut, is_loopback, tune
 from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.native.rdma_stream import Stream
+from otptorch.net.sockets import Unreachable, connect, cut, is_loopback, tune
 
 T = TypeVar("T")
 

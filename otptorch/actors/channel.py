@@ -20,8 +20,9 @@ import msgspec
 import trio
 
 from otptorch.actors import segments
+from otptorch.actors.address import DIAL_SECONDS, Address
 from otptorch.actors.parcel import Parcel, Payload
-from otptorch.actors.sockets import DIAL_SECONDS, Address, Unreachable, connect, cut, tune
+from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
 
 _HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
 _PROOF_BYTES = 32
@@ -74,7 +75,7 @@ class Channel:
         sock.setblocking(False)
         if not self._is_unix:
             tune(sock)
-        elif _user_of(sock) != os.geteuid():  # No file mode guards an abstract address.
+        elif not is_same_user(sock):
             raise PermissionError("the peer belongs to another user")
         self._write(self._challenge)
 
@@ -207,11 +208,6 @@ class Channel:
             os.close(self._fds.pop())
 
 
-def _user_of(peer: socket.socket) -> int:
-    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return int(user)
-
-
 async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> Channel:
     sock = await connect(target)
     try:
@@ -230,7 +226,7 @@ async def dial(address: Address, key: bytes) -> Channel:
     try:
         with trio.move_on_after(DIAL_SECONDS):
             with suppress(*(ConnectionRefusedError, PermissionError) if address.port else ()):
-                return await _open(f"\0{address.name}", address, key)
+                return await _open(address.name, address, key)
             return await _open((address.host, address.port), address, key)
     except ConnectionError as error:
         raise Unreachable(f"{address}: {os.strerror(error.errno) if error.errno else error}") from error

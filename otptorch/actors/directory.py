@@ -4,16 +4,19 @@ import itertools
 import secrets
 import socket
 import weakref
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 
 import trio
 
 from otptorch.actors import buffer_user, segments
+from otptorch.actors.address import Address, listen, new_name
 from otptorch.actors.channel import Channel
 from otptorch.actors.listing import Listing
 from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Find, OpenDoor, Question, Watch, Whereabouts
-from otptorch.actors.sockets import STRANGERS_AT_ONCE, Address, cut, is_loopback, listen, new_name
 from otptorch.actors.watch import LINGER_SECONDS
+from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.sockets import is_loopback
 from otptorch.runtime.host import Host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.exceptions import unwrapped
@@ -51,7 +54,6 @@ class Directory:
         self._listings: weakref.WeakValueDictionary[str, Listing] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._contacts: dict[str, Contact] = {}
-        self._strangers: dict[trio.CancelScope, None] = {}
         self._subscribers: set[_Subscriber] = set()
         self._ended: Ended = {}
         self.contact = self._contact_at("")
@@ -81,26 +83,18 @@ class Directory:
 
     async def _serve(self, listener: socket.socket, address: Address) -> None:
         try:
-            async with trio.open_nursery() as nursery:
-                while True:
-                    await trio.lowlevel.wait_readable(listener)
-                    try:
-                        nursery.start_soon(self._receive, listener.accept()[0], address)
-                    except OSError:  # Out of descriptors. The caller stays in the backlog meanwhile.
-                        await trio.sleep(HOLD_SECONDS)
+            await serve_in_tasks(listener, partial(self._answer, address))
         finally:
-            cut(listener)
-            listener.close()
             segments.release_spares()
 
-    async def _receive(self, sock: socket.socket, address: Address) -> None:
+    async def _answer(self, address: Address, sock: socket.socket, admit: Admit) -> None:
         with (
             sock,
-            suppress(OSError),
             closing(Channel(sock, address, self._key, dialled=False)) as channel,
             trio.move_on_after(_VISIT_SECONDS) as visit,
         ):
-            await self._admit(channel, visit)
+            await channel.prove()
+            admit()
             via = address.host or None
             match question := await channel.hear(Question):
                 case Find():
@@ -110,16 +104,6 @@ class Directory:
                 case Watch():
                     visit.deadline = float("inf")  # Its keep-alive probes bound it now.
                     await self._subscribe(channel, question)
-
-    async def _admit(self, channel: Channel, visit: trio.CancelScope) -> None:
-        self._strangers[visit] = None
-        if len(self._strangers) > STRANGERS_AT_ONCE:
-            del self._strangers[oldest := next(iter(self._strangers))]
-            oldest.cancel()
-        try:
-            await channel.prove()
-        finally:
-            self._strangers.pop(visit, None)
 
     async def _find(self, question: Find, via: str | None) -> Whereabouts:
         if (listing := self._listings.get(question.mesh)) is None:

@@ -15,10 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from otptorch.actors.address import Address, listen
 from otptorch.actors.channel import Channel, Frame, Kind
 from otptorch.actors.parcel import EMPTY, Parcel, Payload, pack
 from otptorch.actors.route import Route
-from otptorch.actors.sockets import STRANGERS_AT_ONCE, Address, cut, is_loopback, listen
+from otptorch.net.accept import RETRY_SECONDS, Strangers
+from otptorch.net.sockets import cut, is_loopback
 
 _FAREWELL_SECONDS = 2.0
 
@@ -46,7 +48,7 @@ class Inbox:
         self._listeners: dict[int, socket.socket] = {}
         self._addresses: dict[str, Address] = {}
         self._callers: dict[int, _Caller] = {}
-        self._unproven: dict[_Caller, None] = {}
+        self._strangers = Strangers(self._drop)
         # The first `mailbox` of these are the mailbox. The senders of the rest are still waiting.
         self._letters: deque[Letter] = deque()
         self._running: Letter | None = None
@@ -156,18 +158,20 @@ class Inbox:
     def _accept(self, listener: socket.socket) -> None:
         try:
             sock, _ = listener.accept()
-        except OSError:  # Out of descriptors, and the listener stays readable: do not spin.
-            time.sleep(0.01)
+        except (BlockingIOError, ConnectionError):  # Whoever connected has gone already.
+            return
+        except OSError:
+            self._strangers.drop_oldest()
+            time.sleep(RETRY_SECONDS)
             return
         try:
             caller = _Caller(Channel(sock, self.address, self._route.directory.key, dialled=False))
         except OSError:
             sock.close()
             return
-        self._callers[sock.fileno()], self._unproven[caller] = caller, None
+        self._callers[sock.fileno()] = caller
         self._sockets.register(sock, select.EPOLLIN)
-        if len(self._unproven) > STRANGERS_AT_ONCE:
-            self._drop(next(iter(self._unproven)))
+        self._strangers.add(caller)
 
     def _serve(self, caller: _Caller, events: int) -> None:
         if events & select.EPOLLOUT:
@@ -179,7 +183,7 @@ class Inbox:
             self._drop(caller)
             return
         if caller.channel.trusted:
-            self._unproven.pop(caller, None)
+            self._strangers.discard(caller)
         for frame in frames:
             self._hear(caller, frame)
 
@@ -227,7 +231,7 @@ class Inbox:
         """What it has sent still runs: the same message may have reached the rest of the mesh."""
         self._sockets.unregister(caller.channel.socket)
         del self._callers[caller.channel.socket.fileno()]
-        self._unproven.pop(caller, None)
+        self._strangers.discard(caller)
         caller.owed.clear()
         caller.channel.close()
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import trio
 
+from otptorch.actors.address import Address
 from otptorch.actors.route import TREE_CLOSED, Whereabouts
-from otptorch.actors.sockets import Address, is_loopback
+from otptorch.net.sockets import is_loopback
 from otptorch.runtime.member import Member
 from otptorch.tree.node import Node
 

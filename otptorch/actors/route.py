@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 import trio
 
+from otptorch.actors.address import DIAL_SECONDS, Address
 from otptorch.actors.channel import Channel, dial
 from otptorch.actors.parcel import Keyed
 from otptorch.actors.place import identity
-from otptorch.actors.sockets import DIAL_SECONDS, Address, Unreachable
+from otptorch.net.sockets import Unreachable
 
 # How long a question is held for news. The caller then asks again, and so notices a supervisor's decision.
 HOLD_SECONDS = 0.1

@@ -13,6 +13,7 @@ from typing import Any
 import trio
 
 from otptorch.actors.actor import Actor
+from otptorch.actors.address import new_name
 from otptorch.actors.channel import Kind
 from otptorch.actors.handle import Actors
 from otptorch.actors.inbox import Inbox, Letter
@@ -21,7 +22,6 @@ from otptorch.actors.parcel import EMPTY, Parcel, pack, unpack
 from otptorch.actors.place import here
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
-from otptorch.actors.sockets import new_name
 from otptorch.journal.causes import Exited, cause_of, raised
 from otptorch.runtime.child import Terminated
 from otptorch.runtime.link import Failed, Ready, ShuttingDown, current_link

@@ -13,9 +13,9 @@ from typing import Self
 from otptorch.cluster.allocator import Allocator, Request
 from otptorch.cluster.booking import Order
 from otptorch.cluster.pool import Pools
+from otptorch.net.sockets import listen
 from otptorch.runtime import network
 from otptorch.runtime.host import Host
-from otptorch.runtime.store import listen
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
 

@@ -12,7 +12,6 @@ from otptorch.runtime.streams import Stream
 
 # All that is read from a peer before it has proved anything.
 GREETING_LIMIT = 4096
-GREETING_SECONDS = 10.0
 
 
 class Credentials(msgspec.Struct, frozen=True):

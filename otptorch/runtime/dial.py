@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import ssl
 import sys
 from contextlib import ExitStack, suppress
@@ -12,8 +11,10 @@ from pathlib import Path
 import msgspec
 import trio
 
+from otptorch.net.accept import HANDSHAKE_SECONDS
+from otptorch.net.sockets import connect
 from otptorch.runtime import agent, network
-from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting, Reply, hear, software, tell
+from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
 from otptorch.runtime.streams import Stream
 from otptorch.runtime.watched import AgentConnection
 
@@ -39,7 +40,7 @@ class Dialler:
         with trio.move_on_after(_DIAL_SECONDS):
             while True:
                 try:
-                    with trio.move_on_after(GREETING_SECONDS):
+                    with trio.move_on_after(HANDSHAKE_SECONDS):
                         return await self._greet(renews=False)
                 except OSError as error:
                     problem = str(error)
@@ -62,13 +63,10 @@ class Dialler:
                     nursery.start_soon(renew)
 
     async def _greet(self, *, renews: bool) -> Stream:
-        address = self._credentials.address
-        with trio.socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as connecting:
-            try:
-                await connecting.connect((address, self._credentials.port))
-            except ConnectionRefusedError:
-                raise TurnedAway("nothing listens there, so the controller has gone") from None
-            stream = Stream(socket.socket(fileno=os.dup(connecting.fileno())))
+        try:
+            stream = Stream(await connect((self._credentials.address, self._credentials.port)))
+        except ConnectionRefusedError:
+            raise TurnedAway("nothing listens there, so the controller has gone") from None
         with ExitStack() as on_failure:
             on_failure.callback(stream.close)
             try:

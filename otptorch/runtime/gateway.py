@@ -6,23 +6,24 @@ import secrets
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import msgspec
-import trio
 
 from otptorch.native import linux
+from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.sockets import listen
 from otptorch.runtime.child import limit_files
-from otptorch.runtime.credentials import GREETING_SECONDS, Credentials, Greeting, Reply, hear, software, tell
+from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
 from otptorch.runtime.frames import FrameError
 from otptorch.runtime.host import Host
-from otptorch.runtime.store import listen
 from otptorch.runtime.streams import Stream
 from otptorch.tree.node import Shared
 
-# Connections that have proved nothing yet. Past this the oldest goes, so idlers cannot keep an agent out.
+# More than other listeners allow, because all the hosts of a large job dial at once.
 _STRANGERS_AT_ONCE = 512
 
 
@@ -81,7 +82,6 @@ class Gateway:
         self._identity: tuple[str, ssl.SSLContext] | None = None
         # By the token's hash, so that the time of a look-up tells nothing about a token.
         self._tickets: dict[bytes, Ticket] = {}
-        self._strangers: dict[trio.CancelScope, None] = {}
 
     @contextmanager
     def admitting(
@@ -89,11 +89,12 @@ class Gateway:
     ) -> Iterator[Credentials]:
         self._identity = certificate, context = self._identity or _identity()
         if (address, port) not in self._ports:
-            (listener := listen(address, port)).setblocking(False)
+            listener = listen(address, port)
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
             limit_files(None)  # A connection for each host.
-            self._shared.spawn(self._accept, listener, context)
+            serve = partial(serve_in_tasks, strangers=_STRANGERS_AT_ONCE)
+            self._shared.spawn(serve, listener, partial(self._greet, context))
         token = secrets.token_urlsafe(32)
         self._tickets[key := _hash(token)] = ticket
         try:
@@ -101,37 +102,16 @@ class Gateway:
         finally:
             del self._tickets[key]
 
-    async def _accept(self, listener: socket.socket, context: ssl.SSLContext) -> None:
-        with listener:
-            async with trio.open_nursery() as nursery:
-                while True:
-                    try:
-                        await trio.lowlevel.wait_readable(listener)
-                        stream = Stream(listener.accept()[0])
-                    except OSError:  # Out of descriptors, or the peer has gone already.
-                        self._drop_oldest()
-                        await trio.sleep(0.01)
-                        continue
-                    if len(self._strangers) >= _STRANGERS_AT_ONCE:
-                        self._drop_oldest()
-                    self._strangers[scope := trio.move_on_after(GREETING_SECONDS)] = None
-                    nursery.start_soon(self._greet, stream, context, scope)
-
-    def _drop_oldest(self) -> None:
-        if oldest := next(iter(self._strangers), None):
-            del self._strangers[oldest]
-            oldest.cancel()
-
-    async def _greet(self, stream: Stream, context: ssl.SSLContext, scope: trio.CancelScope) -> None:
-        is_kept = False
-        try:
-            with scope, suppress(OSError, FrameError, msgspec.DecodeError):
+    async def _greet(self, context: ssl.SSLContext, sock: socket.socket, admit: Admit) -> None:
+        """It never calls `admit`, because it passes an agent's connection on as soon as it is known."""
+        with ExitStack() as unless_kept:
+            unless_kept.callback(sock.close)
+            stream = Stream(sock)
+            unless_kept.callback(stream.close)
+            with suppress(FrameError, msgspec.DecodeError):
                 await stream.start_tls(context, server_side=True)
-                is_kept = await self._admit(stream, stream.socket.getsockname()[0])
-        finally:
-            self._strangers.pop(scope, None)
-            if not is_kept:
-                stream.close()
+                if await self._admit(stream, stream.socket.getsockname()[0]):
+                    unless_kept.pop_all()
 
     async def _admit(self, stream: Stream, own_address: str) -> bool:
         try:

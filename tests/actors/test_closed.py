@@ -12,7 +12,8 @@ import pytest
 import trio
 
 import otptorch as otp
-from otptorch.actors import channel, sockets
+from otptorch.actors import channel
+from otptorch.actors.address import Address, listen, new_name
 from tests.actors.support import Touch, open_mesh
 from tests.support import PATIENCE
 
@@ -54,7 +55,7 @@ async def test_nothing_from_a_peer_without_the_key_is_unpickled(tmp_path):
 
 
 async def test_a_caller_does_not_trust_a_listener_without_the_key():
-    listener, address = sockets.listen(sockets.new_name(), "127.0.0.1")
+    listener, address = listen(new_name(), "127.0.0.1")
 
     async def impostor():
         await trio.lowlevel.wait_readable(listener)
@@ -72,7 +73,7 @@ def test_another_users_process_is_refused(monkeypatch):
     ours, theirs = socket.socketpair()
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with ours, theirs, pytest.raises(PermissionError, match="another user"):
-        channel.Channel(ours, sockets.Address("test"), b"key", dialled=False)
+        channel.Channel(ours, Address("test"), b"key", dialled=False)
 
 
 async def test_the_directory_tells_nothing_to_a_handle_with_the_wrong_key():

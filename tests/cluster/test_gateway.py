@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import otptorch as otp
+from otptorch.net.accept import HANDSHAKE_SECONDS
 from otptorch.runtime import dial, gateway
 from otptorch.runtime.credentials import Credentials
 from otptorch.runtime.frames import HEADER
@@ -69,7 +70,7 @@ async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatc
 
         idlers = [await connect(seen(on)[0], tls=False) for _ in range(64)]
         await tree["root"].terminate_child("held")
-        with trio.fail_after(gateway.GREETING_SECONDS * 6):
+        with trio.fail_after(HANDSHAKE_SECONDS * 6):
             await tree["root"].restart_child("held")
         for idler in idlers:
             await idler.aclose()

@@ -11,8 +11,9 @@ import pytest
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Connection, Remote
 from otptorch.native.rdma_memory import memory_of
+from otptorch.net.sockets import cut
 from otptorch.training.rank.lane import SMALLEST, Lane
-from otptorch.training.rank.quorum import Quorum, cut
+from otptorch.training.rank.quorum import Quorum
 from tests.rdma.support import MIB, PATIENCE, exit_code, needs_device, noise, peer
 
 needs_device()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torchft
 
-from otptorch.runtime.store import listen
+from otptorch.net.sockets import listen
 from otptorch.training.compat.torchft_abort import make_abortable
 from otptorch.training.rank.quorum import Dissolved, Quorum
 

@@ -28,8 +28,9 @@ from torchft.process_group import (
     create_store_client,
 )
 
+from otptorch.net.sockets import cut
 from otptorch.training.rank.devices import on_this_gpu
-from otptorch.training.rank.quorum import Dissolved, Quorum, cut
+from otptorch.training.rank.quorum import Dissolved, Quorum
 from otptorch.training.rank.vitals import vitals
 
 _POLL = timedelta(milliseconds=50)

@@ -5,7 +5,7 @@ from typing import Any
 import torchft.manager
 from torchft._torchft import ManagerServer
 
-from otptorch.runtime.store import bracketed
+from otptorch.net.sockets import bracketed
 
 
 def _confined(*, hostname: str, bind: str, **options: Any) -> Any:

@@ -9,13 +9,13 @@ from functools import partial
 
 import trio
 
+from otptorch.net.sockets import bracketed, check_reachable
 from otptorch.runtime.child import ignore_stop_signals
 from otptorch.runtime.group import Group
 from otptorch.runtime.link import Ready, current_link
 from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, pack
-from otptorch.runtime.store import bracketed, check_reachable
 from otptorch.training.compat.torchft_import import load_extension
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context

@@ -15,9 +15,9 @@ import torch
 
 from otptorch.native.rdma_memory import Memory, memory_of
 from otptorch.native.rdma_stream import Stream
+from otptorch.net.sockets import cut
 from otptorch.training.rank.devices import current_gpu
 from otptorch.training.rank.lane import SMALLEST, Lane
-from otptorch.training.rank.quorum import cut
 from otptorch.training.rank.stripes import Stripes, accept_nearby, offer_nearby
 from otptorch.training.state.landing import Landing
 from otptorch.training.state.tensors import TensorSpec, flatten, names_of, raw_bytes, unflatten

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from otptorch.net.sockets import listen
 from otptorch.runtime.link import current_link
-from otptorch.runtime.store import listen
 from otptorch.training.loop.algorithms import OuterOptimizer, Weights
 from otptorch.training.protocol import messages
 from otptorch.training.rank.channel import Channel, Parcel

@@ -1,20 +1,12 @@
 """One ratified quorum, as a rank sees it: everything that waits on a peer is tied to it."""
 
-import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 
 class Dissolved(ConnectionError):
     def __init__(self) -> None:
         super().__init__("the quorum was dissolved")
-
-
-def cut(sock: socket.socket) -> None:
-    """Wake whoever is blocked on this connection, at both ends. Closing it would not."""
-    with suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
 
 
 class Quorum:

@@ -14,9 +14,9 @@ from types import FrameType
 
 import psutil
 
+from otptorch.net.sockets import cut
 from otptorch.runtime.link import Link
 from otptorch.training.protocol.messages import Inject
-from otptorch.training.rank.quorum import cut
 from otptorch.training.rank.vitals import vitals
 
 _SIGNAL = signal.SIGRTMIN + 8

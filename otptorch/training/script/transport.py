@@ -14,7 +14,7 @@ from typing import Any
 
 from torchft.checkpointing import CheckpointTransport
 
-from otptorch.runtime.store import listen
+from otptorch.net.sockets import listen
 from otptorch.training.rank.channel import Channel, Parcel
 from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.quorum import Dissolved, Quorum

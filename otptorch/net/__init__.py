@@ -1,0 +1,1 @@
+"""What every connection of a job has in common: listening, proving membership, and moving bytes."""
