@@ -34,6 +34,7 @@ from tests.support import ROOT
 MESSAGES = [
     wire.Ping(),
     wire.Welcome(30.0),
+    wire.Dismiss(),
     wire.Warm(1, ("torch",), {"LANG": "C"}, ["/code"]),
     wire.Spawn(2, "server", wire.Launch("job/a", "/work", {"RANK": "0"}, ["sleep", "1"], cold=False)),
     wire.Signal(2, 15),

@@ -127,8 +127,9 @@ class Kubernetes(Cluster):
         if importlib.util.find_spec("kr8s") is None:
             raise AllocationError(_INSTALL)
         client = Client(scope["context"] or None, scope["namespace"])
-        with trio.move_on_after(_CLEAN_UP_SECONDS):
-            return await client.remove_pods(f"{RUN_LABEL}={tag}")
+        # The pods of a killed controller may still be saving. Each goes as soon as its agent has exited.
+        with trio.move_on_after(_CLEAN_UP_SECONDS + pods.TERMINATION_SECONDS):
+            return await client.remove_pods(f"{RUN_LABEL}={tag}", extra_grace=pods.TERMINATION_SECONDS)
         raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS} s")
 
 

@@ -139,10 +139,10 @@ class Client:
         answer = await self.call("DELETE", "pods", params={"labelSelector": selector}, json=options)
         return answer.get("items") or []
 
-    async def remove_pods(self, selector: str) -> int:
+    async def remove_pods(self, selector: str, *, extra_grace: int = 0) -> int:
         """Returns how many there were, once they are gone."""
-        pods = await self.delete_pods(selector, gracePeriodSeconds=_GRACE_SECONDS)
-        count, deadline = len(pods), trio.current_time() + _FORCE_AFTER
+        pods = await self.delete_pods(selector, gracePeriodSeconds=_GRACE_SECONDS + extra_grace)
+        count, deadline = len(pods), trio.current_time() + _FORCE_AFTER + extra_grace
         while pods and trio.current_time() < deadline:
             await trio.sleep(0.3)
             pods = (await self.call("GET", "pods", params={"labelSelector": selector}))["items"]

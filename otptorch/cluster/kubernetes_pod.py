@@ -15,6 +15,7 @@ Json = dict[str, Any]
 RUN_LABEL, JOB_LABEL = "otptorch/run", "otptorch/job"
 CREDENTIALS_PATH = "/run/otptorch/credentials"
 AGENT = "agent"
+TERMINATION_SECONDS = 150  # A training job's drain may take 120.
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -90,7 +91,7 @@ def manifest(template: Json, job: Job, number: int) -> Json:
         "enableServiceLinks": False,
         # A process 1 cannot be killed from inside its container.
         "shareProcessNamespace": not template["spec"].get("hostPID"),
-        "terminationGracePeriodSeconds": 150,  # A training job's drain may take 120.
+        "terminationGracePeriodSeconds": TERMINATION_SECONDS,
     }
     volumes: list[Json] = [
         {"name": "otptorch-credentials", "secret": {"secretName": job.name, "defaultMode": 0o444}}

@@ -6,7 +6,8 @@ launch   answers `waiting` any number of times, then `started`, and at last one 
          `ended` (its job is over) or `lost` (the cluster is).
 remove   answers `removed` with a count, or `refused`.
 
-When its input ends, the controller is gone. It then removes all that it launched, and exits.
+When its input ends, the controller is gone. It then removes all that it launched, and exits. A cluster whose
+job is running is left until that job ends, because its processes may be saving their work.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ _RETRY_SECONDS = 30.0
 _LOG_SECONDS = 120.0
 _REMOVE_TRIES = 3
 _CLEAN_UP_SECONDS = 300.0
+_ORPHAN_SECONDS = 900.0
 _WORDS_LIMIT = 1500
 # SkyPilot raises these as shortages, and only their words tell that no wait will end them.
 _HOPELESS = re.compile(r"invalid cloud (config|credentials)|InvalidCloudCredentials|Found no quota")
@@ -84,6 +86,7 @@ class Launch:
         self.name = name
         self.say = say
         self.is_provisioning = False
+        self._running_job: int | None = None
         self._released: Future[None] = Future()
         self._submitting = threading.Lock()
 
@@ -102,6 +105,16 @@ class Launch:
             self.say(*outcome.args)
         except Released:
             pass
+
+    def outlast_job(self) -> None:
+        """Wait for a running job to end, as it does by itself once its agents have lost the controller."""
+        job = self._running_job
+        deadline = time.monotonic() + _ORPHAN_SECONDS
+        with suppress(Exception):  # A cluster that cannot be asked is not worth keeping.
+            while job is not None and time.monotonic() < deadline:
+                if sky.get(sky.job_status(self.name, [job]))[job].is_terminal():
+                    return
+                time.sleep(_POLL_SECONDS)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         future = in_thread(call)
@@ -174,6 +187,7 @@ class Launch:
                     self.say("waiting", f"its job is {status.value}")
                 elif phase != "RUNNING":
                     phase, pause = "RUNNING", _POLL_SECONDS
+                    self._running_job = job
                     self.say("started", "")
             except Exception as error:
                 self._check_alive(error, may_be_init=phase == "RUNNING")  # Its leases decide then.
@@ -227,7 +241,13 @@ class Bridge:
         with suppress(ValueError):  # The controller died in the middle of a line.
             for line in requests:
                 self._begin(*json.loads(line))
-        wait([in_thread(partial(self._remove, name)) for name in list(self._launches)], _CLEAN_UP_SECONDS)
+        removals = [in_thread(partial(self._remove_orphan, each)) for each in list(self._launches.values())]
+        wait(removals, _ORPHAN_SECONDS + _CLEAN_UP_SECONDS)
+
+    def _remove_orphan(self, launch: Launch) -> None:
+        launch.release()
+        wait([in_thread(launch.outlast_job)], _ORPHAN_SECONDS)
+        self._remove(launch.name)
 
     def _begin(self, number: int, verb: str, arguments: dict[str, Any]) -> None:
         def say(kind: str, words: object) -> None:

@@ -20,6 +20,7 @@ from otptorch.controller.control import serve_control
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
 from otptorch.journal.journal import Journal
+from otptorch.runtime.host import dismiss_all_agents
 from otptorch.runtime.placement import Machine
 from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
@@ -150,7 +151,8 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
         async for signum in signals:
             interrupts += signum == signal.SIGINT
             if interrupts > 1:
-                os._exit(128 + signum)  # The agents see their connections close, and kill everything.
+                dismiss_all_agents()
+                os._exit(128 + signum)
             stopped_by = stopped_by or signum
             for tree in trees:
                 tree._root.shared.service(Machine).stopped_by = stopped_by

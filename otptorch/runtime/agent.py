@@ -20,7 +20,7 @@ from otptorch.journal.causes import Exited, cause_of
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.runtime import interfaces, mirror, network, wire
-from otptorch.runtime.child import ignore_stop_signals, limit_files, python_argv
+from otptorch.runtime.child import DISMISS_SIGNAL, ignore_stop_signals, limit_files, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
@@ -60,20 +60,51 @@ class Agent:
         self._servers: dict[bytes, _ForkServer] = {}
         self._processes: dict[int, Watched] = {}
         self._oom_kills = OomKills()
+        # Cancelled when the controller lets this host go on purpose.
+        self._orphan_grace = trio.CancelScope()
+        self._serving = trio.CancelScope()
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
         self._file_limit = limit_files(None)  # It holds six descriptors for each process.
 
     async def serve(self, address: str, beside: Beside | None, *, is_guess: bool) -> None:
         env = interfaces.variables(network.interface_of(address), is_guess=is_guess)
         name = network.host_name() if beside else socket.gethostname()
+        await self._nursery.start(self._watch_signals)
         self._connection.send(wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path))
         if beside:
-            self._connection.lease = _WELCOME_SECONDS
+            self._connection.set_lease(_WELCOME_SECONDS)
             self._nursery.start_soon(beside, self._connection)
-        self._nursery.start_soon(self._relay_preemption)
         self._nursery.start_soon(self._oom_kills.follow)
         self._nursery.start_soon(self._end_idle_servers)
-        await self._connection.serve(self._handle)
+        with self._serving:
+            await self._connection.serve(self._handle)
+        with self._orphan_grace:
+            async with trio.open_nursery() as nursery:
+                for process in self._processes.values():
+                    nursery.start_soon(self._end_orphan, process)
+
+    async def follow_controller(self, pid: int) -> None:
+        """Notice the death of a controller on this machine, even if a fork of it holds its socket open."""
+        with suppress(ProcessLookupError):
+            pidfd = linux.pidfd_open(pid)
+            await trio.lowlevel.wait_readable(pidfd)
+        # The controller's last message may be a dismissal that is still unread.
+        self._serving.deadline = trio.current_time() + 1
+
+    async def _end_orphan(self, process: Watched) -> None:
+        await process.orphan()
+        process.signal(signal.SIGKILL, whole_group=False)
+
+    def _dismiss(self) -> None:
+        self._orphan_grace.cancel()
+        self._serving.cancel()
+
+    async def outlast_servers(self) -> None:
+        """Other agents' processes may be using their grace, and would die with their fork server."""
+        while not self._orphan_grace.cancel_called and any(
+            server.ready.is_set() and server.process.poll() is None for server in self._servers.values()
+        ):
+            await trio.sleep(0.02)
 
     async def end_processes(self) -> None:
         for process in self._processes.values():
@@ -84,8 +115,10 @@ class Agent:
 
     def _handle(self, message: wire.ToAgent) -> None:
         match message:
-            case wire.Welcome(lease):
-                self._connection.lease = lease
+            case wire.Welcome(lease, is_mutual):
+                self._connection.set_lease(lease, enforce=is_mutual)
+            case wire.Dismiss():
+                self._dismiss()
             case wire.Warm():
                 self._nursery.start_soon(self._warm, message)
             case wire.Spawn(id):
@@ -126,10 +159,14 @@ class Agent:
         if self._mirror:
             self._mirror.cleanup()
 
-    async def _relay_preemption(self) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGUSR1) as signals:
-            async for _ in signals:
-                self._connection.send(wire.Preempt())
+    async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGUSR1, DISMISS_SIGNAL) as signals:
+            task_status.started()
+            async for signum in signals:
+                if signum == DISMISS_SIGNAL:
+                    self._dismiss()
+                else:
+                    self._connection.send(wire.Preempt())
 
     async def _watch(self, id: int) -> None:
         cause = await self._processes[id].run()
@@ -211,19 +248,30 @@ class Agent:
                 await trio.sleep(0.002)
 
 
-async def run(stream: Stream, address: str, beside: Beside | None = None, *, is_guess: bool = False) -> None:
+async def run(
+    stream: Stream,
+    address: str,
+    beside: Beside | None = None,
+    *,
+    is_guess: bool = False,
+    controller_pid: int | None = None,
+) -> None:
     """Serve one controller, and leave nothing running when it has gone.
 
     `is_guess` says that nobody chose the network of `address`, so the site may know a better one for NCCL.
+    `controller_pid` is given if the controller is on this machine.
     """
     async with trio.open_nursery() as nursery:
         agent = Agent(stream, nursery)
+        if controller_pid:
+            nursery.start_soon(agent.follow_controller, controller_pid)
         try:
             await agent.serve(address, beside, is_guess=is_guess)
         finally:
             with trio.CancelScope(shield=True):
                 await agent.end_processes()
         nursery.cancel_scope.cancel()
+    await agent.outlast_servers()
     await agent.sweep(servers_too=True)
     agent.drop_copy()
 
@@ -232,15 +280,16 @@ def live(work: Callable[[], Awaitable[None]]) -> NoReturn:
     linux.set_name(b"otp-agent")
     linux.become_subreaper()
     ignore_stop_signals()
+    signal.signal(DISMISS_SIGNAL, lambda *_: None)  # Not SIG_IGN, which every process would inherit.
     trio.run(work)
     os._exit(0)
 
 
-def main(fd: int) -> None:
+def main(fd: int, controller_pid: int) -> None:
     """The start of an agent on the controller's own machine."""
 
     async def work() -> None:
-        await run(Stream(socket.socket(fileno=fd)), network.loopback())
+        await run(Stream(socket.socket(fileno=fd)), network.loopback(), controller_pid=controller_pid)
 
     os.set_inheritable(fd, False)
     live(work)

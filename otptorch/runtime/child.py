@@ -22,6 +22,8 @@ from otptorch.tree.exits import Shutdown
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # faulthandler answers it in C, so a stack arrives even when the GIL is held.
 STACK_SIGNAL = signal.SIGRTMIN + 7
+# To an agent it means the same as wire.Dismiss, but it cannot be held up behind other messages.
+DISMISS_SIGNAL = signal.SIGRTMIN + 8
 
 
 class Descriptors(NamedTuple):

@@ -29,8 +29,17 @@ class Outbox:
         self._stream: Stream | None = None
         self._wakeup = trio.lowlevel.ParkingLot()
         self._overflow = trio.CancelScope()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Drop what is waiting, and all that is put from now on."""
+        self._is_closed = True
+        self._frames.clear()
+        self.backlog = 0
 
     def put(self, payload: bytes) -> None:
+        if self._is_closed:
+            return
         if self.backlog > self.LIMIT:
             self._overflow.cancel()
             return
@@ -46,16 +55,14 @@ class Outbox:
     async def pump(self, stream: Stream) -> None:
         """Send until the stream breaks or the limit is passed."""
         self._stream = stream
-        try:
-            with self._overflow, suppress(OSError):
-                while True:
-                    if not self._frames:
-                        await self._wakeup.park()
-                    data, self._frames = b"".join(self._frames), []
-                    await stream.send(data)
-                    self.backlog -= len(data)
-        finally:
-            self._stream = None
+        with self._overflow, suppress(OSError):
+            while True:
+                if not self._frames:
+                    await self._wakeup.park()
+                data = b"".join(self._frames)
+                self._frames.clear()
+                await stream.send(data)
+                self.backlog -= len(data)
 
 
 class Connection(Generic[In, Out]):
@@ -64,6 +71,8 @@ class Connection(Generic[In, Out]):
     def __init__(self, stream: Stream, decode: Callable[[bytes], In]) -> None:
         self.outbox = Outbox()
         self.lease: float | None = None
+        self._enforces_lease = True
+        self._this_tick = trio.CancelScope()
         self._stream = stream
         self._decode = decode
         # Counted in ticks, so that our own stall is not held against the other side.
@@ -87,14 +96,23 @@ class Connection(Generic[In, Out]):
             self.quiet_for > _LATE * self.tick or trio.current_time() < self._shaky_until
         )
 
+    def set_lease(self, seconds: float | None, *, enforce: bool = True) -> None:
+        """Without `enforce`, this side pings for the other's sake, but never gives up on a silence."""
+        self.lease = seconds
+        self._enforces_lease = enforce
+        self._this_tick.cancel()  # The tick that is under way may be longer than the whole new lease.
+
     def renew(self) -> None:
         """The other side has shown by another way that it is there. This stream gets three leases at most."""
         self._excused = min(self.silence, 2 * (self.lease or 0))
 
     def _heard(self) -> None:
         now = trio.current_time()
-        if (gap := now - self._heard_at) > _LATE * self.tick:
-            self._shaky_until = max(self._shaky_until, now + gap)
+        gap = now - self._heard_at
+        if gap > _LATE * self.tick:
+            # Time for which this process was itself paused says nothing about the network.
+            cut = min(gap, self.silence + self.tick)
+            self._shaky_until = max(self._shaky_until, now + cut)
         self._heard_at, self.silence, self._excused = now, 0.0, 0.0
 
     def send(self, message: Out | Ping) -> None:
@@ -106,11 +124,23 @@ class Connection(Generic[In, Out]):
         except (RecursionError, UnicodeDecodeError) as error:  # msgspec lets these two through.
             raise FrameError(str(error)) from None
 
-    async def serve(self, handle: Callable[[In], None]) -> str:
-        """Pass on what arrives until the connection ends, and say why it did."""
+    def _has_expired(self) -> bool:
+        if self.lease is None or not self._enforces_lease:
+            return False
+        # Two ticks more: a cut may begin just before a ping, and end just after one.
+        return self.silence - self._excused >= self.lease + 2 * self.tick
+
+    async def serve(self, handle: Callable[[In], None], *, farewell: Out | None = None) -> str:
+        """Pass on what arrives until the connection ends, and say why it did.
+
+        `farewell` is sent as the stream is closed, if the stream can take it without waiting.
+        """
         try:
             return await self._serve(handle)
         finally:
+            if farewell:
+                self.send(farewell)
+            self.outbox.close()
             self._stream.close()
 
     async def _serve(self, handle: Callable[[In], None]) -> str:
@@ -123,11 +153,12 @@ class Connection(Generic[In, Out]):
 
             async def hold_lease() -> None:
                 nonlocal why
-                # Two ticks more: a cut may begin just before a ping, and end just after one.
-                while self.lease is None or self.silence - self._excused < self.lease + 2 * self.tick:
-                    await trio.sleep(tick := self.tick)
-                    self.silence += tick
-                    if self.lease:
+                while not self._has_expired():
+                    tick = self.tick
+                    with trio.CancelScope() as self._this_tick:
+                        await trio.sleep(tick)
+                        self.silence += tick
+                    if self.lease and not self.outbox.backlog:  # Whatever is waiting renews the lease too.
                         self.send(Ping())
                 why = f"was silent for {self.lease:g} s"
                 nursery.cancel_scope.cancel()

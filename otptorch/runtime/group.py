@@ -213,7 +213,9 @@ class Group:
         self._store_member = member = Member(
             self.context, host, f"{self.context.path}/store", None, self._hear
         )
-        program = replace(program, function=function, argv=None, echo=False, needs_clean_parent=False)
+        program = replace(
+            program, function=function, argv=None, echo=False, needs_clean_parent=False, orphan_grace=0.0
+        )
         await member.spawn(program, {}, 1)
         await self._until(lambda: member.ready is not None)
         self._store_env = {

@@ -1,6 +1,7 @@
 """A host, as the controller sees it: the connection to its agent."""
 
 import itertools
+import os
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import trio
 
 from otptorch.journal.causes import Cause, LostHost
 from otptorch.runtime import wire
-from otptorch.runtime.child import python_argv
+from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
@@ -28,6 +29,8 @@ _Answer = wire.Warmed | wire.Inspected | wire.Done
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 
 _HELLO_SECONDS = 120.0
+# Every host that this run of Trio is connected to.
+_connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
 
 
 class Unavailable(Exception):
@@ -39,7 +42,20 @@ class Unavailable(Exception):
 
 
 class Host:
-    def __init__(self, stream: Stream, *, controller_address: str, lease: float | None) -> None:
+    """One agent, and the processes on its host.
+
+    The host is lost if its agent is silent for `lease` seconds. `local_agent` is the agent's process, if it
+    is on this machine. The kernel tells such an agent of the controller's death, so it holds no lease.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        *,
+        controller_address: str,
+        lease: float | None,
+        local_agent: trio.Process | None = None,
+    ) -> None:
         self.name = ""
         self.agent_pid = 0
         self.has_gpu = False
@@ -65,15 +81,21 @@ class Host:
             stream, msgspec.msgpack.Decoder(wire.ToController).decode
         )
         self._lease = lease
+        self._local_agent = local_agent
         self._ids = itertools.count(1)
         self._listeners: dict[int, Callable[[ProcessNews], None]] = {}
         self._questions: dict[int, trio.MemorySendChannel[_Answer]] = {}
 
     async def serve(self) -> None:
         why = "was released"
+        connected = _connected.get(set())
+        _connected.set(connected)
+        connected.add(self)
         try:
-            why = await self._connection.serve(self._handle)
+            why = await self._connection.serve(self._handle, farewell=wire.Dismiss())
         finally:
+            connected.remove(self)
+            self._dismiss()
             self.lost = self.lost or LostHost(f"the agent on {self.name or 'a new host'} {why}")
             self.greeted.set()
             self.gone.set()
@@ -81,6 +103,11 @@ class Host:
                 question.close()
             for id in list(self._listeners):
                 self._handle(wire.Ended(id, self.lost))
+
+    def _dismiss(self) -> None:
+        self._connection.send(wire.Dismiss())
+        if self._local_agent:
+            self._local_agent.send_signal(DISMISS_SIGNAL)
 
     def give_up(self, why: str) -> None:
         """The scheduler has the better reason for the loss that is about to follow."""
@@ -121,8 +148,8 @@ class Host:
                     message.sys_path,
                 )
                 self.env |= message.env
-                self._connection.lease = self._lease
-                self.send(wire.Welcome(self._lease))
+                self._connection.set_lease(self._lease)
+                self.send(wire.Welcome(self._lease, is_mutual=self._local_agent is None))
                 self.greeted.set()
             case wire.Preempt():
                 self.preempted.set()
@@ -170,6 +197,12 @@ class Host:
             self._questions.pop(question.id, None)
 
 
+def dismiss_all_agents() -> None:
+    """Have every agent kill its processes at once, with no orphan grace. It does not wait."""
+    for host in _connected.get(set()):
+        host._dismiss()
+
+
 def sys_path() -> list[str]:
     return [str(entry) for entry in sys.path]
 
@@ -178,15 +211,15 @@ def sys_path() -> list[str]:
 async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
     """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
     ours, theirs = socket.socketpair()
-    host = Host(Stream(ours), controller_address=loopback(), lease=lease)
     with ours, theirs:
         agent = await trio.lowlevel.open_process(
-            python_argv("otptorch.runtime.agent:main", theirs.fileno()),
+            python_argv("otptorch.runtime.agent:main", theirs.fileno(), os.getpid()),
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the controller, which stops things in order.
         )
         theirs.close()
+        host = Host(Stream(ours), controller_address=loopback(), lease=lease, local_agent=agent)
         try:
             with unwrapped():
                 async with trio.open_nursery() as nursery:

@@ -114,9 +114,11 @@ class Link:
         self._arrived = threading.Condition()
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._unclaimed: dict[type, deque[Any]] = defaultdict(lambda: deque(maxlen=_UNCLAIMED_LIMIT))
+        self._has_ended = False
+        self._on_lost: Callable[[], object] | None = None
 
     def send(self, message: object) -> None:
-        """Safe from any thread. If the agent is gone, this process is about to be killed anyway."""
+        """Safe from any thread. Once the link has ended, the message is dropped."""
         payload = pickle.dumps(message)
         with self._sending, suppress(OSError):
             self._socket.sendall(HEADER.pack(len(payload)) + payload)
@@ -127,6 +129,18 @@ class Link:
             self._handlers[kind] = handler
             for message in self._unclaimed.pop(kind, ()):
                 handler(message)
+
+    def on_lost(self, handler: Callable[[], object]) -> None:
+        """Call `handler` once, on a thread, when the link ends, or now if it has ended already.
+
+        The link ends when the agent loses the controller. The process then has its program's
+        `orphan_grace` to exit, and the handler may block for that long. A later handler replaces an earlier
+        one. A process that has set none exits as soon as its link ends.
+        """
+        with self._arrived:
+            self._on_lost = handler
+            if self._has_ended:
+                threading.Thread(target=handler, name="otptorch-lost", daemon=True).start()
 
     def expect(self, kind: type[M], *, timeout: float) -> M:
         """Wait for the next message of a kind that has no handler."""
@@ -145,6 +159,15 @@ class Link:
                         self._deliver(pickle.loads(payload))
                     except Exception:  # Going deaf would be worse.
                         traceback.print_exc()
+        self._end()
+
+    def _end(self) -> None:
+        with self._arrived:
+            self._has_ended = True
+            handler = self._on_lost
+            if handler is None:
+                os._exit(1)
+        handler()
 
     def _deliver(self, message: object) -> None:
         with self._arrived:

@@ -84,6 +84,7 @@ class Member:
             {**self.host.env, **program.env, **env},
             None if program.argv is None else [self._executable(program.argv[0]), *program.argv[1:]],
             bool(cold),
+            program.orphan_grace,
         )
         self._id = self.host.spawn(parent.address, launch, self._hear)
         if program.function is not None:

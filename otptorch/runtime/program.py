@@ -28,6 +28,8 @@ class Program:
     needs_clean_parent: bool = True
     # Whether its output goes to the console as well as to its file.
     echo: bool = True
+    # Seconds that the process gets to exit by itself if its agent loses the controller. See Link.on_lost.
+    orphan_grace: float = 0.0
 
 
 def pack(owner: str, function: Callable[[], object]) -> bytes:

@@ -73,6 +73,7 @@ class Watched:
         self._pid = 0
         self._pidfd: int | None = None
         self._stacks = -1
+        self._link: socket.socket | None = None
         self._signals: list[tuple[int, bool]] = []  # Those that came before the process did.
         self._killed = False
         self._stderr = b""
@@ -87,6 +88,18 @@ class Watched:
                     os.killpg(self._pid, signum)
                 else:
                     linux.pidfd_send_signal(self._pidfd, signum)
+
+    async def orphan(self) -> None:
+        """The controller is lost. End the link, and wait out the process's grace if it has one."""
+        grace = self._order.launch.orphan_grace
+        if not grace or self._link is None:
+            return
+        # Only our half is closed. We go on reading, so that the process never blocks in a send.
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_WR)
+        self.signal(signal.SIGCONT, whole_group=True)
+        with trio.move_on_after(grace):
+            await self.gone.wait()
 
     @property
     def frozen(self) -> bool:
@@ -156,6 +169,7 @@ class Watched:
         for signum, whole_group in self._signals:
             self.signal(signum, whole_group=whole_group)
 
+        self._link = link
         stream = Stream(link)
         owned.callback(stream.close)
         async with trio.open_nursery() as sender:

@@ -6,7 +6,7 @@ import msgspec
 
 from otptorch.journal.causes import Cause
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -18,7 +18,15 @@ class Ping(Message):
 
 
 class Welcome(Message):
+    """The answer to Hello. The agent pings often enough to renew a lease of `lease` seconds."""
+
     lease: Annotated[float, msgspec.Meta(gt=0)] | None
+    # False if the agent is to wait for a silent controller however long it takes.
+    is_mutual: bool = True
+
+
+class Dismiss(Message):
+    """The controller is ending the connection on purpose, so no process gets its orphan grace."""
 
 
 class Warm(Message):
@@ -39,6 +47,7 @@ class Launch(msgspec.Struct):
     # A program to exec. Without one, the process stays Python and takes its orders from its link.
     argv: list[str] | None
     cold: bool
+    orphan_grace: float = 0.0
 
 
 class Spawn(Message):
@@ -163,5 +172,5 @@ class Preempt(Message):
     """The agent has been told that its host is about to be taken away."""
 
 
-ToAgent = Ping | Welcome | Warm | Spawn | Signal | Inspect | Die | Tell | Compare | Supply | Mark
+ToAgent = Ping | Welcome | Dismiss | Warm | Spawn | Signal | Inspect | Die | Tell | Compare | Supply | Mark
 ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | Done

@@ -225,3 +225,21 @@ def test_a_machine_that_is_taken_during_its_launch_is_lost(launch, real, kind):
 
 def test_a_launch_that_someone_cancels_is_no_preemption(launch):
     assert launch(Cancelled())[0] == "ended"
+
+
+def test_a_lost_controllers_cluster_is_taken_down_only_when_its_job_has_ended(monkeypatch, tmp_path):
+    answers = [False, False, True]
+    unasked_at_removal = []
+    sky = Mock(get=lambda request: request, api_status=list, status=lambda: [SimpleNamespace(name="c1")])
+    sky.job_status = lambda name, jobs: {7: Mock(is_terminal=lambda: answers.pop(0))}
+    sky.down = lambda name: unasked_at_removal.append(len(answers))
+    monkeypatch.setitem(sys.modules, "sky", sky)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    module = runpy.run_path(str(ROOT / "otptorch/cluster/skypilot_bridge.py"))
+    module["Bridge"].serve.__globals__["_POLL_SECONDS"] = 0.01
+    bridge, running = module["Bridge"](None), module["Launch"]("c1", print)
+    running._running_job = 7
+    bridge._launches["c1"] = running
+    bridge._report_waits = list
+    bridge.serve([])
+    assert unasked_at_removal == [0]
