@@ -1,24 +1,32 @@
-"""What only a real GPU can show. One is enough: replicas share it, each under its own NCCL_HOSTID."""
+"""What only a real GPU can show. One is enough: replicas share it, each under its own NCCL_HOSTID.
 
+`make gpu-kit` runs several of these at once, so none may count on having the GPU to itself.
+"""
+
+import ctypes
 import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
+import otptorch as otp
 from otptorch.native import gpu
 from otptorch.native.gpu.check import Demands, check_gpus
 from otptorch.native.gpu.errors import Aborted, GpuError, GpuOutOfMemory, TimedOut
-from otptorch.training import TrainingJob
+from otptorch.training import Checkpoints, DiLoCo, TrainingJob
 from tests.training import probes
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.timeout(600),
     pytest.mark.skipif(gpu.platform() is None, reason="this host has no GPU that its torch can use"),
 ]
+
+CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124
+NOT_SUPPORTED = 801  # The same code on both platforms.
 
 
 @pytest.fixture
@@ -54,16 +62,28 @@ def test_another_process_reads_our_memory(context):
     assert result.stdout == "shared\n", result.stderr
 
 
+def cuda_has_dmabuf():
+    """Asked first, so that the test does not depend on which error a driver without it gives."""
+    answer = ctypes.c_int()
+    library = ctypes.CDLL(gpu.driver().path)
+    assert library.cuDeviceGetAttribute(ctypes.byref(answer), CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 0) == 0
+    return bool(answer.value)
+
+
 def test_memory_is_exported_as_a_dmabuf(context):
+    if gpu.platform() == "cuda" and not cuda_has_dmabuf():
+        pytest.skip("this GPU or its kernel module has no dmabuf")
     memory = context.allocate(2 << 20)
     try:
         fd, offset = context.export_dmabuf(memory.data_ptr(), memory.nbytes)
     except GpuError as error:
-        if error.code != 801:  # "Not supported", on both platforms.
+        if error.code != NOT_SUPPORTED:
             raise
         pytest.skip(f"this GPU or its kernel module has no dmabuf: {error}")
-    with os.fdopen(fd, "rb") as file:
-        assert (offset, file.seek(0, os.SEEK_END)) == (0, memory.nbytes)
+    # A dmabuf refuses SEEK_CUR, so a Python file object would take it for unseekable.
+    size = os.lseek(fd, 0, os.SEEK_END)
+    os.close(fd)
+    assert (offset, size) == (0, memory.nbytes)
 
 
 @pytest.mark.skipif(gpu.platform() == "hip", reason="on ROCm, a device-side assertion aborts the process")
@@ -104,32 +124,77 @@ def test_a_peer_that_never_comes_is_timed_out_and_aborted(context):
         lonely.poll()
 
 
-def train(replica):
+class Doubler(otp.Actor):
+    @otp.endpoint
+    def double(self, tensor):
+        doubled = tensor.cuda() * 2
+        torch.distributed.all_reduce(doubled)
+        return doubled
+
+
+async def test_an_actor_of_a_distributed_mesh_takes_and_returns_gpu_tensors(no_leftovers):
+    mesh = otp.Mesh("doublers", Doubler, shape={"gpus": 1}, distributed="cuda")
+    async with otp.open_tree(otp.Supervisor("root", [mesh])) as tree:
+        doubled = await tree["root/doublers"].double.call_one(torch.arange(3.0, device="cuda"))
+    assert doubled.tolist() == [0, 2, 4]
+
+
+def train(replica, steps=10**9, has_default_group=False):
+    """The weight is large enough to be healed in place, and the bias is small enough to come as a copy."""
     probes.watch_state(probes.describe)
     assert replica.device.type == "cuda"
-    model = torch.nn.Linear(8, 1).to(replica.device)
-    replica.manage(model, optimizer := torch.optim.AdamW(model.parameters()))
-    for _ in replica.steps(10**9):
+    if has_default_group:
+        torch.distributed.init_process_group("nccl")
+    model = torch.nn.Linear(2048, 1024).to(replica.device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    replica.manage(model, optimizer)
+    for _ in replica.steps(steps):
         optimizer.zero_grad()
-        (loss := model(torch.randn(4, 8, device=replica.device)).square().mean()).backward()
+        loss = model(torch.randn(4, 2048, device=replica.device)).square().mean()
+        loss.backward()
         replica.step(loss)
+
+
+def kill_and_wait_for_the_heal(run, replicas, steps_after):
+    """Kills replica 1, and stops the job once that has trained again. No other replica may restart."""
+    for replica in range(replicas):
+        run.wait_for("step_committed", replica=replica, where=lambda event: event.step >= 5)
+    os.kill(run.pid(1), signal.SIGKILL)
+    heal = run.wait_for("heal_finished", replica=1, after=run.wait_for("incident"))
+    run.wait_for("step_committed", replica=1, where=lambda event: event.step >= heal.step + steps_after)
+    assert run.command("stop").returncode == 0
+    assert [incident.culprit.replica for incident in run.events("incident")] == [1]
+    return heal
 
 
 @pytest.mark.parametrize("collectives", ["torchft", "native"])
 def test_a_replica_is_killed_and_heals(otptorch, collectives):
-    run = otptorch(TrainingJob("job", train, replicas=2, collectives=collectives))
-    for replica in (0, 1):
-        run.wait_for("step_committed", replica=replica, where=lambda event: event.step >= 5)
-    survivor = run.pid(0)
-    os.kill(run.pid(1), signal.SIGKILL)
-    heal = run.wait_for("heal_finished", replica=1, after=run.wait_for("incident"))
-    run.wait_for("step_committed", replica=1, where=lambda event: event.step >= heal.step + 5)
-    assert run.command("stop").returncode == 0
-    assert run.pid(0) == survivor
+    """With three, the survivors must abort a communicator and form another between themselves."""
+    run = otptorch(TrainingJob("job", train, replicas=3, collectives=collectives))
+    heal = kill_and_wait_for_the_heal(run, replicas=3, steps_after=5)
     assert [bool(each.free) for each in run.events("gpu_checked", replica=1)] == [True, True]
-    assert probes.assert_synced_is_bit_equal(run.folder, inner=True)[heal.step + 2] == 2
+    assert probes.assert_synced_is_bit_equal(run.folder, inner=True)[heal.step + 2] == 3
 
 
+def test_a_replica_heals_under_diloco(otptorch):
+    run = otptorch(TrainingJob("job", train, replicas=2, sync=DiLoCo(every=20)))
+    heal = kill_and_wait_for_the_heal(run, replicas=2, steps_after=60)
+    participants = probes.assert_synced_is_bit_equal(run.folder, inner=False)
+    assert 2 in [count for step, count in participants.items() if step > heal.step]
+
+
+def test_a_lone_rank_whose_default_group_is_nccl_saves_and_resumes(otptorch):
+    checkpoints = Checkpoints(otptorch.folder / "checkpoints", every=2)
+    for steps in (3, 5):
+        workload = partial(train, steps=steps, has_default_group=True)
+        run = otptorch(TrainingJob("job", workload, checkpoints=checkpoints))
+        run.wait()
+    assert not run.events("incident")
+    assert [each.step for each in run.events("checkpoint_restored")] == [3]
+    assert [each.step for each in run.events("checkpoint_saved")] == [2, 3, 4, 5]
+
+
+@pytest.mark.timeout(600)
 def test_the_demo_trains_through_its_fault(otptorch):
     pytest.importorskip("torchtitan")
     run = otptorch("demo", "--replicas", 2, "--steps", 90, "--sync-every", 5, "--hang-timeout", 120)
