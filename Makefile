@@ -40,6 +40,11 @@ test-rdma: install
 		$(BIN)/python -m pytest -p pytest_trio.plugin -p pytest_timeout -p no:cacheprovider --color=no \
 		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_lane.py tests/rdma/test_buffer.py
 
+# An acceptance test to carry to a GPU host with no network, in build/gpu-kit; see docs/native.md.
+.PHONY: gpu-kit
+gpu-kit:
+	$(PYTHON) -m gpu_kit.build $(KIT)
+
 # otptorch beside its peers. `make bench BENCH="actors kill-5s"` runs some rows; see benchmarks/README.md.
 .PHONY: bench
 bench: install build/peers/installed

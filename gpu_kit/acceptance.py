@@ -1,0 +1,190 @@
+"""The kit's one command: its parts in order, each with a share of the time."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+import tarfile
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gpu_kit import environment, gpu_tests
+from gpu_kit.processes import CommandFailed, Shell
+from gpu_kit.report import Result, failure, notes_in, render, summary
+
+# The rest of the 8 minutes is for ending the last part's processes, and for packing the logs.
+TOTAL_SECONDS = 460.0
+# A GPU gets a model whose state is large enough to be healed in place, as real ones are.
+GPU_MODEL = ["--width=384", "--layers=4", "--context=256", "--lr=1e-3"]
+NATIVE_NEEDS_A_GPU = "the native group needs a GPU"
+LOG_SUFFIXES = {".log", ".txt", ".jsonl"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """`check` takes the name and a deadline. A part with a reason to `skip` leaves its time to the rest."""
+
+    name: str
+    weight: float
+    check: Callable[[str, float], Iterable[Result]]
+    skip: str = ""
+
+
+def run_parts(parts: Sequence[Part], end: float) -> Iterator[Result]:
+    """Each part gets its weight's share of the time that is left, so one that hangs starves no other."""
+    for index, part in enumerate(parts):
+        if part.skip:
+            yield Result(part.name, "skipped", [part.skip])
+            continue
+        remaining_weight = sum(later.weight for later in parts[index:] if not later.skip)
+        now = time.monotonic()
+        deadline = now + (end - now) * part.weight / remaining_weight
+        try:
+            yield from part.check(part.name, deadline)
+        except CommandFailed as error:
+            yield failure(part.name, error)
+        except Exception as error:
+            yield Result(part.name, "failed", [repr(error)], traceback.format_exc())
+
+
+class Acceptance:
+    """One run of the kit. All that it installs and writes is under `work`."""
+
+    def __init__(self, kit: Path, manifest: dict, work: Path) -> None:
+        self.kit = kit
+        self.manifest = manifest
+        self.logs = work / "logs"
+        self.logs.mkdir()
+        self.python = environment.create(kit, work)
+        self.shell = Shell(work / "project", environment.variables(work), self.logs)
+        self.has_gpu = False
+        self.is_installed = False
+
+    def results(self, end: float) -> Iterator[Result]:
+        # Which parts can run is known only after these two, which may take up to half of the time.
+        halfway = (time.monotonic() + end) / 2
+        yield from run_parts([Part("Versions", 1, self.versions), Part("Install", 2, self.install)], halfway)
+
+        skip = ""
+        skip_native = ""
+        if not self.is_installed:
+            skip = skip_native = "otptorch could not be installed"
+        elif not self.has_gpu:
+            skip_native = NATIVE_NEEDS_A_GPU
+        faults = partial(self.script, "faults")
+        step_time = partial(self.script, "step_time")
+        parts = [
+            Part("otptorch doctor", 1.5, self.doctor, skip),
+            Part("GPU tests", 5, self.tests, skip),
+            Part("gpt.py through faults, TorchFT's group", 3, partial(faults, "torchft"), skip),
+            Part("gpt.py through faults, native group", 3, partial(faults, "native"), skip_native),
+            Part("A step under DDP", 1.2, partial(step_time, "ddp"), skip),
+            Part("A step on TorchFT's group", 1.2, partial(step_time, "torchft"), skip),
+            Part("A step on the native group", 1.2, partial(step_time, "native"), skip_native),
+        ]
+        yield from run_parts(parts, end)
+
+    def versions(self, name: str, deadline: float) -> Iterator[Result]:
+        output = self.shell.run("versions", [self.python, "-m", "gpu_kit.versions"], deadline)
+        notes = notes_in(output)
+        self.has_gpu = "GPUs: 0" not in notes
+        yield Result(name, "passed", notes)
+
+    def install(self, name: str, deadline: float) -> Iterator[Result]:
+        began = time.monotonic()
+        environment.install(self.shell, self.python, self.kit / "wheels", deadline)
+        self.is_installed = True
+        notes = [f"{time.monotonic() - began:.0f} s"]
+        if not list(self.shell.folder.glob("otptorch/native/verbs.*.so")):
+            notes.append("without RDMA, which needs verbs.h")
+        yield Result(name, "passed", notes)
+
+    def doctor(self, name: str, deadline: float) -> Iterator[Result]:
+        try:
+            output = self.shell.run("doctor", [self.python, "-m", "otptorch", "doctor"], deadline)
+        except CommandFailed as error:
+            problems = set(re.findall(r"^problem +(\S+)", error.output, re.MULTILINE))
+            if not problems or not problems <= set(self.manifest["left_out"]):
+                raise
+            missing = f"it misses only {', '.join(sorted(problems))}, which the kit does not bring or need"
+            yield Result(name, "passed", [missing], error.output)
+        else:
+            yield Result(name, "passed", detail=output)
+
+    def tests(self, name: str, deadline: float) -> Iterator[Result]:
+        tests = gpu_tests.collect(self.shell, self.python, deadline)
+        if self.has_gpu:
+            yield from gpu_tests.run_all(self.shell, self.python, tests, deadline)
+        else:
+            yield Result(name, "skipped", [f"all {len(tests)} need a GPU"])
+
+    def script(self, module: str, group: str, name: str, deadline: float) -> Iterator[Result]:
+        argv = [self.python, "-m", f"gpu_kit.{module}", group, self.logs]
+        if self.has_gpu:
+            argv += GPU_MODEL
+        output = self.shell.run(f"{module}-{group}", argv, deadline)
+        yield Result(name, "passed", notes_in(output))
+
+    def headline(self, results: Sequence[Result], seconds: float) -> str:
+        text = f"otptorch {self.manifest['revision']}: {summary(results)} in {seconds:.0f} s."
+        if not self.has_gpu:
+            text += " **torch found no GPU that it can use, so nothing here ran on one.**"
+        return text
+
+
+def pack_logs(logs: Path, archive: Path) -> None:
+    """Each command's output and each run's journal, without the checkpoints and exports beside them."""
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        for path in sorted(logs.rglob("*")):
+            if path.suffix in LOG_SUFFIXES and path.is_file():
+                tar.add(path, path.relative_to(logs.parent))
+
+
+def check_host(manifest: dict) -> None:
+    """Exits unless the kit's wheels suit this Python."""
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if (python, platform.machine()) != (manifest["python"], manifest["machine"]):
+        sys.exit(
+            f"This kit is for Python {manifest['python']} on {manifest['machine']}, and this is "
+            f"{python} on {platform.machine()}. Run it with the Python that has torch, or make another: "
+            f'make gpu-kit KIT="--python {python} --machine {platform.machine()}"'
+        )
+
+
+def main(kit: Path) -> int:
+    """Returns the exit status: 0 if nothing failed."""
+    began = time.monotonic()
+    parser = argparse.ArgumentParser(description="Tests otptorch on this host, in under 8 minutes.")
+    parser.add_argument("--out", type=Path, default=Path("gpu-kit-report"), help="the folder for the report")
+    out = parser.parse_args().out
+    manifest = json.loads((kit / "kit.json").read_text())
+    check_host(manifest)
+    report = out / "report.md"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        report.write_text("")
+    except OSError as error:
+        parser.error(f"cannot write {report} ({error.strerror}). Name another folder with --out.")
+
+    results = []
+    with tempfile.TemporaryDirectory(prefix="gpu-kit-", ignore_cleanup_errors=True) as work:
+        acceptance = Acceptance(kit, manifest, Path(work))
+        try:
+            for result in acceptance.results(began + TOTAL_SECONDS):
+                results.append(result)
+                seconds = time.monotonic() - began
+                print(f"[{seconds:4.0f} s] {result}", flush=True)
+                # It is written after each result, so that a run that is cut short leaves what it found.
+                report.write_text(render(f"Unfinished. {acceptance.headline(results, seconds)}", results))
+        finally:
+            pack_logs(acceptance.logs, out / "logs.tar.gz")
+    headline = acceptance.headline(results, time.monotonic() - began)
+    report.write_text(render(headline, results))
+    print(f"{headline}\nThe report is {report}.")
+    return int(any(result.status == "failed" for result in results))
