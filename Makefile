@@ -62,6 +62,39 @@ soak: install
 	$(BIN)/python -m compileall -q otptorch
 	$(BIN)/python -m tests.soak $(SOAK)
 
+# Heals, a resume, launch and actors on the oldest and the newest versions. It downloads about 6 GB.
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+VERSION_TESTS := \
+	tests/training/test_healing.py::test_survivors_train_on_and_the_joiner_equals_them \
+	tests/training/test_checkpoints.py::test_after_every_replica_or_the_controller_dies_training_resumes_from_the_newest_whole_checkpoint \
+	tests/training/test_checkpoints.py::test_a_checkpoint_of_format_1_opens_whole \
+	tests/training/test_compat.py \
+	tests/cli/test_launch.py \
+	tests/cli/test_launch_replicas.py::test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighthouse \
+	tests/actors/test_tensors.py \
+	tests/actors/test_sharded.py
+TITAN_TESTS := tests/cli/test_demo.py tests/training/test_titan.py tests/training/test_titan_releases.py
+
+.PHONY: test-versions test-oldest test-newest
+test-versions: test-oldest test-newest
+
+test-oldest: build/versions/oldest/installed
+	build/versions/oldest/bin/pytest --tb=short $(VERSION_TESTS)
+
+test-newest: build/versions/newest/installed
+	build/versions/newest/bin/pytest --tb=short $(VERSION_TESTS) $(TITAN_TESTS)
+
+build/versions/oldest/installed: pyproject.toml setup.py $(wildcard cyext/*)
+	test -d $(@D) || $(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "torch==2.11.*" --editable ".[dev]"
+	touch $@
+
+build/versions/newest/installed: pyproject.toml setup.py $(wildcard cyext/*)
+	test -d $(@D) || $(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "torch==2.16.*" --editable ".[titan04,dev]"
+	touch $@
+
 build/peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet --requirement benchmarks/peers.txt

@@ -21,7 +21,6 @@ from matplotlib.figure import Figure
 from tokenizers import Tokenizer
 
 from otptorch.journal import read_events
-from otptorch.training.compat import titan_cpu
 from otptorch.training.state.checkpoints import complete
 
 TOLERANCE, LEAST_FAULTS = 0.03, 15
@@ -60,12 +59,11 @@ def split_corpus(path):
 
 def held_out_loss(run_dir, texts):
     """Of the last checkpoint, on windows spread evenly over the texts."""
-    titan_cpu.use_cpu()
     from otptorch.training.demo.model import small_llama_config
+    from otptorch.training.rank import titan
 
     (corpus,) = run_dir.glob("corpus-*")
-    config = small_llama_config(corpus, run_dir, 1, 0)
-    titan_cpu.adapt_config(config)
+    config = titan.configure(small_llama_config(corpus, run_dir, 1, 0), "cpu")
     config.model_spec.model.update_from_config(config=config)
     model = config.model_spec.model.build()
     model.init_weights()

@@ -157,7 +157,7 @@ async def native(patch):
 
     for name, value in StandIn(build_stand_in(Path.cwd()), Path.cwd()).env.items():
         patch.setenv(name, value)
-    yield {"config": SimpleNamespace(model_spec=None), "tensor": torch.ones(4)}
+    yield {"config": SimpleNamespace(dataloader=None), "tensor": torch.ones(4)}
 
 
 PRELUDES = {f"{prelude.__name__}.md": prelude for prelude in (supervision, actors, inspection, native)}

@@ -1,7 +1,9 @@
 """`otptorch demo`."""
 
 import argparse
+import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import otptorch as otp
@@ -11,6 +13,7 @@ from otptorch.controller.session import default_run_dir
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
 from otptorch.training.control.faults import KINDS
 from otptorch.training.demo import small_llama
+from otptorch.training.demo.pacing import Pacing
 from otptorch.tree.checks import check_count
 from otptorch.views.lines import Line, show
 
@@ -58,8 +61,10 @@ def perform(options: argparse.Namespace) -> None:
     run_dir = options.run_dir or default_run_dir("llama")
     kinds = KINDS if options.faults == "all" else options.faults.split(",")
     faults: Faults | None
+    before_step = None
     if options.fault_every is None:
         faults = Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
+        before_step = _pace(run_dir, options.steps, options.sync_every, faults)
     else:
         faults = Faults(options.fault_every, kinds=kinds, seed=options.seed) if options.fault_every else None
     # A lone replica has no peer to heal from.
@@ -69,7 +74,9 @@ def perform(options: argparse.Namespace) -> None:
     rounds = DiLoCo if options.sync == "diloco" else LocalSGD
     job = TrainingJob(
         "llama",
-        small_llama(run_dir, steps=options.steps, data=options.data, seed=options.seed),
+        small_llama(
+            run_dir, steps=options.steps, data=options.data, seed=options.seed, before_step=before_step
+        ),
         replicas=options.replicas,
         procs_per_host=options.nproc_per_node,
         sync=EveryStep() if options.sync_every == 1 else rounds(options.sync_every),
@@ -89,6 +96,14 @@ def perform(options: argparse.Namespace) -> None:
         _report(run_dir)
         raise
     _report(run_dir)
+
+
+def _pace(run_dir: Path, steps: int, sync_every: int, faults: Faults) -> Callable[[int], None]:
+    """What holds the ranks back, if the run would otherwise end before the recovery from its one fault."""
+    # A fault waits for a committed sync, so pausing before that sync would only delay it.
+    syncs_before_fault = max(1, math.ceil(faults.after_step / sync_every))
+    first_step = max(syncs_before_fault * sync_every, steps // 2)
+    return Pacing(Path(run_dir).absolute(), first_step, steps).before_step
 
 
 def _report(run_dir: Path) -> None:

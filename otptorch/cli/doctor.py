@@ -1,9 +1,9 @@
 """`otptorch doctor`: what this host has, and what to do about what it lacks."""
 
 import argparse
+import importlib.util
 import ipaddress
 import os
-import re
 import resource
 import shutil
 import socket
@@ -15,6 +15,8 @@ from importlib import metadata
 from typing import Literal
 
 import msgspec
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from otptorch.cli.options import Commands
 from otptorch.native import gpu, linux, rdma
@@ -22,6 +24,8 @@ from otptorch.native.gpu import discovery
 from otptorch.native.gpu.check import Demands, check_gpus
 from otptorch.native.gpu.errors import GpuError
 from otptorch.runtime.child import python_argv
+from otptorch.training.compat import titan_releases
+from otptorch.tree.exits import SpecError
 from otptorch.views.terminal import plain
 
 _PROBE_SECONDS = 60.0
@@ -45,7 +49,13 @@ def add_to(commands: Commands) -> None:
 def perform(options: argparse.Namespace) -> None:
     with ThreadPoolExecutor() as pool:
         apart = pool.map(_ask, _PROBES)
-        lines = [*_packages(), *(line for lines in apart for line in lines), *_shared_memory(), *_limits()]
+        lines = [
+            *_packages(),
+            _titan(),
+            *(line for lines in apart for line in lines),
+            *_shared_memory(),
+            *_limits(),
+        ]
     for line in lines:
         text = "\n".join(map(plain, line.text.splitlines())).replace("\n", "\n" + " " * 25)
         print(f"{line.status:8} {line.subject:15} {text}")
@@ -77,20 +87,38 @@ def probe(subject: str) -> None:
 def _packages() -> Iterator[Line]:
     yield Line("ok", "python", f"{sys.version.split()[0]}, {sys.executable}")
     yield Line("ok", "otptorch", metadata.version("otptorch"))
+    requirements = [Requirement(text) for text in metadata.requires("otptorch") or ()]
     found = []
-    for requirement in metadata.requires("otptorch") or ():
-        name = re.split(r"[^\w.-]", requirement)[0]
-        extra = re.search(r"extra == .(\w+)", requirement)
-        if extra and extra[1] == "dev":
-            continue
+    for requirement in requirements:
+        is_optional = requirement.marker is not None
+        if requirement.marker and not requirement.marker.evaluate({"extra": "kubernetes"}):
+            continue  # It is for development, or for TorchTitan, which has a line of its own.
+        name = requirement.name
+        cure = f"Run pip install '{name}{requirement.specifier}'."
         try:
-            found.append(f"{name} {metadata.version(name)}")
+            version = metadata.version(name)
         except metadata.PackageNotFoundError:
-            if extra:
-                yield Line("absent", name, f'For it, run pip install ".[{extra[1]}]" in otptorch\'s folder.')
+            if is_optional:
+                yield Line("absent", name, 'For it, run pip install ".[kubernetes]" in otptorch\'s folder.')
             else:
-                yield Line("problem", name, f"It is not installed. Run pip install '{requirement}'.")
+                yield Line("problem", name, f"It is not installed. {cure}")
+            continue
+        found.append(f"{name} {version}")
+        # By its base, so that a nightly or a vendor's build counts as the release that it leads to.
+        if Version(version).base_version not in requirement.specifier:
+            yield Line("warning", name, f"otptorch does not support {version}. {cure}")
     yield Line("ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3)))
+
+
+def _titan() -> Line:
+    try:
+        release = titan_releases.installed()
+    except SpecError as error:
+        if importlib.util.find_spec("torchtitan") is None:
+            return Line("absent", "torchtitan", str(error))
+        return Line("warning", "torchtitan", f"`Titan` and the demo will not start. {error}")
+    torch = " or ".join(release.torch)
+    return Line("ok", "torchtitan", f"{metadata.version('torchtitan')}, which runs on torch {torch}")
 
 
 def _platform() -> Iterator[Line]:

@@ -1,6 +1,5 @@
 """What a job's ranks run: a TorchTitan config, a script, or a function of a Replica."""
 
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from otptorch.runtime.program import check_words
+from otptorch.training.compat import titan_releases
 from otptorch.tree.exits import SpecError
 
 
@@ -18,30 +18,46 @@ class Titan:
 
     The config describes one replica. With a function or a name, the controller need not import torch.
     `files` are shipped to hosts that lack them, where `otptorch.cluster.shipped` finds them.
+
+    Raises SpecError, with the pair to install, if the installed TorchTitan cannot run on the installed torch.
     """
 
     config: Any
     files: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if importlib.util.find_spec("torchtitan") is None:
-            raise SpecError(
-                'Titan: TorchTitan is not installed. In the checkout, run: pip install ".[titan]"'
-            )
+        release = titan_releases.installed()
+        example = f"'{release.llama_configs}:llama3_8b'"
         is_name = isinstance(self.config, str) and self.config.count(":") == 1
-        if not (is_name or callable(self.config) or hasattr(self.config, "model_spec")):
+        if not (is_name or callable(self.config) or hasattr(self.config, "dataloader")):
             raise SpecError(
                 f"Titan: {self.config!r} is not a config. Pass a Trainer.Config, a function that returns "
-                "one, or a name such as 'torchtitan.models.llama3.config_registry:llama3_8b'."
+                f"one, or a name such as {example}."
+            )
+        if is_name and self._is_from_torchtitan and not titan_releases.has_module(self._module):
+            raise SpecError(
+                f"Titan: TorchTitan {release.version} has no module {self._module}. "
+                f"Its configs have names such as {example}."
             )
 
     @property
-    def preload(self) -> list[str]:
+    def _module(self) -> str:
+        """The module that the config comes from."""
         config = getattr(self.config, "func", self.config)
-        module = config.partition(":")[0] if isinstance(config, str) else getattr(config, "__module__", "")
+        if isinstance(config, str):
+            return config.partition(":")[0]
+        return getattr(config, "__module__", None) or ""
+
+    @property
+    def _is_from_torchtitan(self) -> bool:
+        return self._module.partition(".")[0] in ("torchtitan", "torchtitan_recipes")
+
+    @property
+    def preload(self) -> list[str]:
         # A user's own module may do anything at import, so only those known to be harmless are preloaded.
-        known = module.partition(".")[0] in ("torchtitan", "otptorch")
-        return ["otptorch.training.rank.titan", module if known else "torchtitan.models.llama3"]
+        if self._is_from_torchtitan or self._module.startswith("otptorch."):
+            return ["otptorch.training.rank.titan", self._module]
+        return ["otptorch.training.rank.titan", "torchtitan.models.llama3"]
 
 
 @dataclass(frozen=True, init=False)

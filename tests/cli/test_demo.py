@@ -3,7 +3,8 @@ import json
 import pytest
 
 from otptorch.cli import main
-from otptorch.training.demo import corpus
+from otptorch.journal.events import CheckpointRestored, FaultInjected, RunStarted
+from otptorch.training.demo import corpus, pacing
 
 
 def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
@@ -27,8 +28,34 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     ):
         assert words in console
     assert "The report is in" in console and 'id="incident-1"' in (run.run_dir / "report.html").read_text()
+    assert "WARNING" not in console
     assert "[titan]" not in console and len(console.splitlines()) < 20
     assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))
+
+
+@pytest.mark.long
+def test_the_demo_shows_its_heal_when_all_its_steps_take_less_time_than_a_restart(otptorch):
+    run = otptorch("demo", "--replicas", 2, "--steps", 4, "--sync-every", 1)
+    assert "healed from" in run.wait()
+    (heal,) = run.events("heal_finished", attempt=2)
+    assert run.events("step_committed", replica=heal.replica)[-1].step == 4
+
+
+START, KILL, RESTORE = RunStarted([]), FaultInjected("kill"), CheckpointRestored(20, 0)
+
+
+@pytest.mark.parametrize(
+    ("events", "has_recovered"),
+    [
+        ([START, KILL, RESTORE], True),
+        ([START, FaultInjected("lighthouse")], True),
+        ([START, RESTORE, KILL], False),
+        ([START, KILL, RESTORE, START], False),
+    ],
+    ids=["restored", "nobody died", "resumed before the fault", "an earlier run"],
+)
+def test_the_demo_slows_down_until_this_run_has_got_over_its_fault(events, has_recovered):
+    assert pacing.has_recovered(events) == has_recovered
 
 
 TEXT = "".join(f"Line {number} of a café's menu.\n" for number in range(400))

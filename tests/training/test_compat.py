@@ -84,10 +84,11 @@ def test_the_lighthouse_loads_without_torch():
 
 _TENSORBOARD = """
 import os, sys
-from torchtitan.components import metrics
 from otptorch.training.compat import titan_tensorboard
+from otptorch.training.rank.titan import release
 
-titan_tensorboard.apply()
+metrics = release.metrics
+titan_tensorboard.apply(metrics)
 for minute, steps in [("0100", [1, 2, 3, 4]), ("0107", [3, 4, 5])]:
     if (pid := os.fork()) == 0:
         logger = metrics.TensorBoardLogger(f"tb/20260301-{minute}")
@@ -100,6 +101,7 @@ for minute, steps in [("0100", [1, 2, 3, 4]), ("0107", [3, 4, 5])]:
 
 @pytest.mark.long
 def test_tensorboard_shows_one_unbroken_run_across_kills(tmp_path):
+    pytest.importorskip("torchtitan")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     subprocess.run([sys.executable, "-c", _TENSORBOARD], cwd=tmp_path, check=True)

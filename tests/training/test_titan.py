@@ -1,5 +1,6 @@
-"""The real TorchTitan trainer, under the real Lighthouse."""
+"""The real TorchTitan trainer, of whichever release is installed, under the real Lighthouse."""
 
+import copy
 import os
 import signal
 from functools import partial
@@ -7,26 +8,49 @@ from functools import partial
 import pytest
 
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Titan, TrainingJob
+from otptorch.training.compat import titan_releases
 from otptorch.training.demo import small_llama
 from tests.training import probes
 
 pytestmark = pytest.mark.long
 
 
+def is_0_3():
+    return titan_releases.installed().version == "0.3"
+
+
+def model_of(config):
+    return config.model_spec.model if is_0_3() else config.model
+
+
+def shorten(config):
+    if is_0_3():
+        config.training.seq_len = 16
+    else:
+        config.training.max_context_length = config.model.max_context_length = 16
+        config.training.num_tokens_per_microbatch_per_dp_rank = 32
+
+
 def probed(config):
     from otptorch.training.loop.data import Cursor
 
     probes.watch_state(probes.describe)
-    config.training.seq_len = 16
-    config.model_spec.model.layers = config.model_spec.model.layers[:1]
-    config.lr_scheduler.warmup_steps = config.training.steps  # Every heal falls in the warm-up.
+    shorten(config)
+    model_of(config).layers = model_of(config).layers[:1]
+    schedule = config.lr_scheduler if is_0_3() else config.optim.lr_scheduler
+    schedule.warmup_steps = config.training.steps  # Every heal falls in the warm-up.
     config.debug.seed = None
+    if not is_0_3():
+        from torchtitan.components.optim import EMA
+
+        config.optim.ema = EMA.Config(decays=[0.9])
     read = Cursor._read
 
     def noting_read(self):
         for batch in read(self):
             where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
-            probes.note("read", count=self._count, batch=probes.digest(batch), **where)
+            tensors = batch if is_0_3() else batch.as_input_dict()
+            probes.note("read", count=self._count, batch=probes.digest(tensors), **where)
             yield batch
 
     Cursor._read = noting_read
@@ -75,17 +99,26 @@ def adam_steps(state):
 
 def upstream_experiment(demo, **changes):
     """TorchTitan's own fault-tolerant config, made small and pointed at local data."""
-    from torchtitan.experiments.torchft.llama3.config_registry import llama3_torchft_debugmodel
+    if is_0_3():
+        from torchtitan.experiments.torchft.llama3.config_registry import llama3_torchft_debugmodel
 
-    config, local = llama3_torchft_debugmodel(), demo()
+        config = llama3_torchft_debugmodel()
+        checkpoint = config.checkpoint
+        checkpoint.enable = True
+    else:
+        from torchtitan.experiments.torchft.checkpoint import TorchFTCheckpointManager
+        from torchtitan_recipes.tests.torchft.llama3 import llama3_torchft_debugmodel
+
+        config = llama3_torchft_debugmodel(seq_len=64)
+        checkpoint = config.checkpointer = TorchFTCheckpointManager.Config()
+    local = demo()
     for name in ("hf_assets_path", "dump_folder", "dataloader", "training"):
         setattr(config, name, getattr(local, name))
     config.profiler.enable_profiling = False
-    config.model_spec.model.layers = config.model_spec.model.layers[:1]
-    config.metrics.enable_tensorboard = config.checkpoint.enable = config.checkpoint.last_save_model_only = (
-        True
-    )
-    config.checkpoint.interval = 4
+    model_of(config).layers = model_of(config).layers[:1]
+    config.metrics.enable_tensorboard = True
+    checkpoint.last_save_model_only = True
+    checkpoint.interval = 4
     probes.watch_state(adam_steps)
     return config
 
@@ -128,11 +161,17 @@ def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
 
 def pipelined(config):
     probes.watch_state(probes.describe)
-    config.training.seq_len = 16
+    shorten(config)
     config.parallelism.pipeline_parallel_degree = 2
     config.parallelism.pipeline_parallel_schedule = "1F1B"
-    config.validator.enable, config.validator.freq, config.validator.steps = True, 2, 1
-    config.validator.dataloader.dataset = "demo"
+    if is_0_3():
+        config.validator.enable, config.validator.freq, config.validator.steps = True, 2, 1
+        config.validator.dataloader.dataset = "demo"
+    else:
+        from torchtitan.components.validator import Validator
+
+        config.parallelism.num_pp_microbatches = 2
+        config.validator = Validator.Config(freq=2, steps=1, dataloader=copy.copy(config.dataloader))
 
 
 def test_a_pipeline_heals_stage_by_stage(otptorch):
@@ -143,3 +182,27 @@ def test_a_pipeline_heals_stage_by_stage(otptorch):
     probes.assert_joiner_equals_donor(run.folder, run.events("heal_finished", attempt=2)[0], ranks=2)
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
     assert 6 < run.events("step_committed")[0].loss < 8.5 and len(run.events("incident")) == 1
+
+
+def spoil_the_second_step(config):
+    import torch
+
+    shorten(config)
+    config.metrics.log_freq = 1
+    calls = []
+
+    def spoil(module, inputs, output):
+        if isinstance(module, torch.nn.RMSNorm) and module is (calls or [module])[0]:
+            calls.append(module)
+            if len(calls) == 2:
+                return output * torch.nan
+        return output
+
+    torch.nn.modules.module.register_module_forward_hook(spoil)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_torchtitan_does_not_stop_at_it(otptorch):
+    run = otptorch(titan_job(otptorch.folder, steps=4, adjust=spoil_the_second_step))
+    run.wait()
+    assert [event.step for event in run.events("step_skipped")] == [2] and not run.events("incident")
+    assert 5 < run.events("step_committed")[-1].loss < 8.5

@@ -1,4 +1,4 @@
-"""torchtitan 0.3.0: it assumes an accelerator."""
+"""torchtitan 0.3.0 and 0.4.0: it assumes an accelerator."""
 
 import importlib
 import sys
@@ -42,17 +42,6 @@ def use_cpu() -> None:
         if name.startswith("torchtitan."):
             for variable in replacements.keys() & vars(module).keys():
                 setattr(module, variable, replacements[variable])
-
-
-def adapt_config(config: Any) -> None:
-    from torchtitan.models.common.attention import FlexAttention, ScaledDotProductAttention, VarlenAttention
-
-    config.training.disable_cuda_graphs = True
-    config.parallelism.spmd_backend = "partial_dtensor"
-    # Neither has a backward pass on the CPU. Attention is then causal across documents, not within each.
-    for kind in (FlexAttention.Config, VarlenAttention.Config):
-        for _, _, parent, field in list(config.model_spec.model.traverse(kind)):
-            setattr(parent, field, ScaledDotProductAttention.Config())
 
 
 def adapt_model(model: torch.nn.Module) -> None:

@@ -1,32 +1,35 @@
-"""torchtitan 0.3.0: each start writes TensorBoard files to a folder named after the minute, and flushes them
-every two minutes. A replica's curve would break into a run for each restart, with holes before each kill.
+"""torchtitan 0.3.0 and 0.4.0: each start writes TensorBoard files to a folder named after the minute, and
+flushes them every two minutes. A replica's curve would break into a run for each restart, with holes before
+each kill.
 """
 
 import re
 from typing import Any
 
-from torchtitan.components import metrics
+from torch.utils.tensorboard import SummaryWriter
 
 _STAMP = re.compile(r"/\d{8}-\d{4}(?=(/(replica|rank)_\d+)*$)")
 
 
-class _Continuous(metrics.TensorBoardLogger):  # type: ignore[misc]
+class _ContinuousLogger:
     def __init__(self, log_dir: str, tag: str | None = None) -> None:
-        self.tag, self.writer = tag, None
         self._folder = _STAMP.sub("", log_dir)
+        self._prefix = f"{tag}/" if tag else ""
+        self._writer: SummaryWriter | None = None
 
     def log(self, values: dict[str, Any], step: int) -> None:
-        # Only now is the step known. An earlier attempt's points from there on were never committed.
-        self.writer = writer = self.writer or metrics.SummaryWriter(
-            self._folder, purge_step=step, max_queue=1000
-        )
-        super().log(values, step)
-        writer.flush()
+        if self._writer is None:
+            # Only now is the step known. An earlier attempt's points from there on were never committed.
+            self._writer = SummaryWriter(self._folder, purge_step=step, max_queue=1000)
+        for name, value in values.items():
+            self._writer.add_scalar(self._prefix + name, value, step)
+        self._writer.flush()
 
     def close(self) -> None:
-        if self.writer:
-            super().close()
+        if self._writer is not None:
+            self._writer.close()
 
 
-def apply() -> None:
-    metrics.TensorBoardLogger = _Continuous
+def apply(metrics: Any) -> None:
+    """`metrics` is TorchTitan's module of that name, which each release keeps in another package."""
+    metrics.TensorBoardLogger = _ContinuousLogger

@@ -11,12 +11,21 @@ from otptorch.training.demo.corpus import prepare
 from otptorch.training.workloads import Titan
 
 
-def _config(folder: Path, outputs: Path, steps: int, seed: int, adjust: Callable[[Any], None] | None) -> Any:
-    from otptorch.training.demo.model import small_llama_config
+def _config(
+    folder: Path,
+    outputs: Path,
+    steps: int,
+    seed: int,
+    adjust: Callable[[Any], None] | None,
+    before_step: Callable[[int], None] | None,
+) -> Any:
+    from otptorch.training.demo.model import small_llama_config, with_hook
 
     config = small_llama_config(shipped(folder), outputs, steps, seed)
     if adjust:
         adjust(config)
+    if before_step:
+        config = with_hook(config, before_step)
     return config
 
 
@@ -27,12 +36,14 @@ def small_llama(
     data: str | os.PathLike[str] | None = None,
     seed: int = 0,
     adjust: Callable[[Any], None] | None = None,
+    before_step: Callable[[int], None] | None = None,
 ) -> Titan:
     """The demo's workload. Its corpus, tokenizer and outputs go under `folder`.
 
     `data` is a text or JSON Lines file. `adjust` may change the TorchTitan config, in each rank.
+    Each rank calls `before_step` with the number of steps done.
     """
     Titan(_config)  # Says what to install, before the tokenizer needs it.
     root = Path(folder).absolute()
     corpus = prepare(root, Path(data) if data else None)
-    return Titan(partial(_config, corpus, root / "titan", steps, seed, adjust), [str(corpus)])
+    return Titan(partial(_config, corpus, root / "titan", steps, seed, adjust, before_step), [str(corpus)])

@@ -1,41 +1,57 @@
 """The demo's TorchTitan config: the first layers of TorchTitan's debug Llama."""
 
-import json
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
-from torchtitan.hf_datasets import DatasetConfig
-from torchtitan.hf_datasets.text_datasets import DATASETS
-from torchtitan.models.llama3.config_registry import llama3_debugmodel_ce_loss
+from torchtitan.trainer import Trainer
 
+from otptorch.training.compat import titan_releases
+from otptorch.training.compat.titan_experiment import convert
 from otptorch.training.demo.corpus import VOCABULARY
 
 _LAYERS = 2
+_SEQUENCE_LENGTH = 64
+_SEQUENCES_IN_A_BATCH = 2
 
-
-def _load(path: str) -> Any:
-    # In memory: load_dataset would keep a cache in the home folder, and report the use to the Hub.
-    return datasets.Dataset.from_dict({"text": json.loads(Path(path).read_bytes())})
+_release = importlib.import_module(f"{__name__}_{titan_releases.installed().suffix}")
 
 
 def small_llama_config(corpus: Path, outputs: Path, steps: int, seed: int) -> Any:
-    DATASETS["demo"] = DatasetConfig(str(corpus / "corpus.json"), _load, lambda sample: sample["text"])
-    config = llama3_debugmodel_ce_loss()
-    model = config.model_spec.model
+    config, model, schedule = _release.debug_llama(
+        corpus / "corpus.json", _SEQUENCE_LENGTH, _SEQUENCES_IN_A_BATCH
+    )
     model.layers = model.layers[:_LAYERS]
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = VOCABULARY
+    schedule.warmup_steps = min(20, steps)
+    schedule.decay_ratio = 0.5
+    schedule.min_lr_factor = 0.1
     config.loss.global_vocab_size = VOCABULARY
-    config.hf_assets_path, config.dump_folder = str(corpus), str(outputs)
-    config.dataloader.dataset = "demo"
-    config.activation_checkpoint = None
+    config.hf_assets_path = str(corpus)
+    config.dump_folder = str(outputs)
     config.debug.seed = seed
-    config.metrics.log_freq, config.metrics.disable_color_printing = 10, True
-    config.lr_scheduler.warmup_steps, config.lr_scheduler.min_lr_factor = min(20, steps), 0.1
-    config.lr_scheduler.decay_ratio = 0.5
-    config.training.steps, config.training.seq_len, config.training.local_batch_size = steps, 64, 2
+    config.metrics.log_freq = 10
+    config.metrics.disable_color_printing = True
+    config.training.steps = steps
     config.training.disable_cuda_graphs = True
     if not torch.cuda.is_available():
         config.training.mixed_precision_param = "float32"  # Most CPUs only emulate bfloat16.
     return config
+
+
+def with_hook(config: Any, before_step: Callable[[int], None]) -> Any:
+    """The same config, for a trainer that first calls `before_step` with the number of steps done."""
+
+    class HookedTrainer(Trainer):  # type: ignore[misc]
+        @dataclass(kw_only=True, slots=True)
+        class Config(Trainer.Config):  # type: ignore[misc]
+            pass
+
+        def train_step(self, batches: Any) -> None:
+            before_step(_release.steps_done(self))
+            super().train_step(batches)
+
+    return convert(config, HookedTrainer.Config)
