@@ -20,9 +20,9 @@ import trio
 from otptorch.cluster import Cluster
 from otptorch.journal.causes import Signalled
 from otptorch.journal.events import StepCommitted
+from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime import link, wire
 from otptorch.runtime.credentials import Credentials, Greeting, software
-from otptorch.runtime.frames import HEADER, Unframer
 from otptorch.training.protocol import messages
 from otptorch.training.settings import RankSettings
 

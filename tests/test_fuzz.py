@@ -18,11 +18,11 @@ from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time
 from otptorch.journal.reader import Reader
 from otptorch.journal.state import History
-from otptorch.native import rdma_stream
+from otptorch.net.blocking import BlockingStream
+from otptorch.net.frames import FrameError, Unframer, framed
+from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.connection import Connection
-from otptorch.runtime.frames import HEADER, FrameError, Unframer
-from otptorch.runtime.streams import Stream
 from otptorch.views import logs, metrics, why
 from otptorch.views.lines import render
 from otptorch.views.report import write_report
@@ -55,10 +55,6 @@ MESSAGES = [
     wire.Preempt(),
 ]
 REFUSAL = "sent something that is not otptorch's protocol"
-
-
-def framed(payload):
-    return HEADER.pack(len(payload)) + payload
 
 
 async def served(data):
@@ -159,7 +155,7 @@ def test_a_heals_handshake_trusts_no_noise_and_no_echo():
 
     for chance in chances(300):
         peer = Echo(chance.choice([bytes, lambda data, chance=chance: with_bad_bytes(chance, data)]))
-        stream = rdma_stream.Stream(peer, time.monotonic() + 10)
+        stream = BlockingStream(peer, time.monotonic() + 10)
         with suppress(ConnectionError):
             assert not stream.is_trusted(b"key", ours=b"donor", theirs=b"joiner")
 

@@ -16,8 +16,8 @@ from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
-from otptorch.native.rdma_stream import Stream
 from otptorch.net.accept import Admit, ThreadedServer
+from otptorch.net.blocking import BlockingStream
 from otptorch.net.sockets import cut, listen, tune
 from otptorch.runtime.network import loopback
 
@@ -72,7 +72,7 @@ class _Owner:
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
         tune(sock)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
-        stream = Stream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
+        stream = BlockingStream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
         with ExitStack() as held:
             if not stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user"):
                 return
@@ -106,7 +106,7 @@ class _Owner:
             return f"at the owner: {error}"
         return connection.address
 
-    def _move(self, move: wire.Move, stream: Stream) -> None:
+    def _move(self, move: wire.Move, stream: BlockingStream) -> None:
         stream.deadline = time.monotonic() + move.seconds
         with self._changed:
             if entry := self._entries.get(move.id):

@@ -20,7 +20,7 @@ from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
-from otptorch.native.rdma_stream import Stream
+from otptorch.net.blocking import BlockingStream
 from otptorch.net.sockets import Unreachable, connect, cut, is_loopback, tune
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Visit:
 
     def __init__(self, route: _Route, sock: socket.socket) -> None:
         self.route = route
-        self.stream = Stream(sock, 0)
+        self.stream = BlockingStream(sock, 0)
         self._connection: Connection | None = None
         self._why_not = ""
         self._rdma_failures = 0

@@ -19,12 +19,12 @@ import trio
 from otptorch.journal.causes import Exited, cause_of
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
+from otptorch.net.streams import Stream
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, ignore_stop_signals, limit_files, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.forkserver import PACKET_LIMIT
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
-from otptorch.runtime.streams import Stream
 from otptorch.runtime.watched import AgentConnection, OomKills, Watched
 
 # What a remote agent runs beside its connection.

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 import msgspec
 import trio
 
-from otptorch.runtime.frames import HEADER, FrameError, Unframer
-from otptorch.runtime.streams import Stream
+from otptorch.net.frames import HEADER, FrameError, Unframer
+from otptorch.net.streams import Stream
 from otptorch.runtime.wire import Message, Ping
 
 # In ticks: a ping that takes longer than this has met a cut.

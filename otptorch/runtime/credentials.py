@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import msgspec
 
+from otptorch.net.frames import HEADER, framed, payload_size
+from otptorch.net.streams import Stream
 from otptorch.runtime import wire
-from otptorch.runtime.frames import HEADER, FrameError
-from otptorch.runtime.streams import Stream
 
 # All that is read from a peer before it has proved anything.
 GREETING_LIMIT = 4096
@@ -45,22 +45,11 @@ def software() -> str:
 
 
 async def tell(stream: Stream, message: Greeting | Reply) -> None:
-    data = msgspec.json.encode(message)
-    await stream.send(HEADER.pack(len(data)) + data)
+    """Send a greeting or its reply."""
+    await stream.send(framed(msgspec.json.encode(message)))
 
 
 async def hear(stream: Stream) -> bytes:
-    """One small frame, and not a byte more."""
-    (size,) = HEADER.unpack(await _exactly(stream, HEADER.size))
-    if size > GREETING_LIMIT:
-        raise FrameError(f"a greeting of {size} bytes is over the limit of {GREETING_LIMIT}")
-    return await _exactly(stream, size)
-
-
-async def _exactly(stream: Stream, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := await stream.receive(size - len(data))):
-            raise ConnectionResetError("the connection was closed")
-        data += more
-    return data
+    """One small frame, and not a byte more. Raises FrameError if it is over GREETING_LIMIT."""
+    header = await stream.receive_exactly(HEADER.size)
+    return await stream.receive_exactly(payload_size(header, GREETING_LIMIT))

@@ -13,9 +13,9 @@ import trio
 
 from otptorch.net.accept import HANDSHAKE_SECONDS
 from otptorch.net.sockets import connect
+from otptorch.net.streams import Stream
 from otptorch.runtime import agent, network
 from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
-from otptorch.runtime.streams import Stream
 from otptorch.runtime.watched import AgentConnection
 
 _DIAL_SECONDS = 60.0

@@ -15,12 +15,12 @@ import msgspec
 
 from otptorch.native import linux
 from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.frames import FrameError
 from otptorch.net.sockets import listen
+from otptorch.net.streams import Stream
 from otptorch.runtime.child import limit_files
 from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
-from otptorch.runtime.frames import FrameError
 from otptorch.runtime.host import Host
-from otptorch.runtime.streams import Stream
 from otptorch.tree.node import Shared
 
 # More than other listeners allow, because all the hosts of a large job dial at once.

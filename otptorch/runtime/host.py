@@ -15,12 +15,12 @@ import msgspec
 import trio
 
 from otptorch.journal.causes import Cause, LostHost
+from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
 from otptorch.runtime.connection import Connection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
-from otptorch.runtime.streams import Stream
 from otptorch.tree.exceptions import unwrapped
 
 Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.Done)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from otptorch.journal.causes import Cause, cause_of, clip
-from otptorch.runtime.frames import HEADER, Unframer
+from otptorch.net.frames import HEADER, Unframer
 
 M = TypeVar("M")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import cloudpickle
 
-from otptorch.runtime.frames import FRAME_LIMIT
+from otptorch.net.frames import FRAME_LIMIT
 from otptorch.tree.exits import SpecError
 
 _FUNCTION_LIMIT = FRAME_LIMIT // 2

@@ -23,12 +23,12 @@ from otptorch.journal.causes import (
     clip,
 )
 from otptorch.native import linux
+from otptorch.net.frames import FrameError, Unframer
+from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.connection import Connection, Outbox
 from otptorch.runtime.forkserver import PACKET_LIMIT, Status
-from otptorch.runtime.frames import FrameError, Unframer
-from otptorch.runtime.streams import Stream
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20

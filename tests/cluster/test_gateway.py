@@ -12,9 +12,9 @@ import trio
 
 import otptorch as otp
 from otptorch.net.accept import HANDSHAKE_SECONDS
+from otptorch.net.frames import HEADER, framed
 from otptorch.runtime import dial, gateway
 from otptorch.runtime.credentials import Credentials
-from otptorch.runtime.frames import HEADER
 from tests.cluster.standin import StandIn
 from tests.support import events, until
 
@@ -37,10 +37,6 @@ async def connect(credentials, *, tls):
     context = ssl.create_default_context()
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return trio.SSLStream(stream, context, https_compatible=True) if tls else stream
-
-
-def framed(data):
-    return HEADER.pack(len(data)) + data
 
 
 @pytest.fixture(autouse=True)

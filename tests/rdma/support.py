@@ -12,7 +12,7 @@ from ipaddress import IPv6Address
 import pytest
 
 from otptorch.native.rdma import Gid, Port
-from otptorch.native.rdma_stream import Stream
+from otptorch.net.blocking import BlockingStream
 
 PATIENCE = 120
 MIB = 1 << 20
@@ -39,7 +39,7 @@ def noise(size, seed=0):
 
 
 def stream_on(sock):
-    return Stream(sock, time.monotonic() + PATIENCE)
+    return BlockingStream(sock, time.monotonic() + PATIENCE)
 
 
 @contextmanager

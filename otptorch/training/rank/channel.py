@@ -5,7 +5,6 @@ and a closing count shows that all of them arrived.
 """
 
 import socket
-import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from otptorch.native.rdma_memory import Memory, memory_of
-from otptorch.native.rdma_stream import Stream
+from otptorch.net.blocking import BlockingStream
 from otptorch.net.sockets import cut
 from otptorch.training.rank.devices import current_gpu
 from otptorch.training.rank.lane import SMALLEST, Lane
@@ -22,7 +21,6 @@ from otptorch.training.rank.stripes import Stripes, accept_nearby, offer_nearby
 from otptorch.training.state.landing import Landing
 from otptorch.training.state.tensors import TensorSpec, flatten, names_of, raw_bytes, unflatten
 
-_SIZE = struct.Struct("!Q")
 HANDSHAKE_SECONDS = 10.0
 
 
@@ -35,7 +33,7 @@ class Parcel:
         self.gpu = gpu  # The training thread's. A new thread's is always the first.
 
 
-class Channel(Stream):
+class Channel(BlockingStream):
     purpose = "a heal"
 
     def __init__(self, sock: socket.socket, secret: bytes) -> None:
@@ -76,18 +74,18 @@ class Channel(Stream):
 
     def give(self, parcel: Parcel) -> None:
         has_large = any(tensor.nbytes >= SMALLEST for tensor in parcel.tensors)
-        self.tell((parcel.names, has_large))
-        self.send(_SIZE.pack(len(parcel.skeleton)) + parcel.skeleton)
+        self.tell((parcel.names, has_large, len(parcel.skeleton)))
+        self.send(parcel.skeleton)
         with self._paths(offer_nearby(self, self._secret) if has_large else []):
             self._lane.answer(parcel.gpu)
             for tensor in parcel.tensors:
                 self.send_tensor(tensor)
-        self.send(_SIZE.pack(self.count))
+        self.tell(self.count)
         self.receive(1)
 
     def take(self, landing: Landing | None = None) -> Any:
-        names, has_large = self.hear(tuple[list[str], bool])
-        skeleton = self.receive(*_SIZE.unpack(self.receive(_SIZE.size)))
+        names, has_large, skeleton_size = self.hear(tuple[list[str], bool, int])
+        skeleton = self.receive(skeleton_size)
         place = (landing or Landing(None)).place
 
         def fill(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
@@ -99,7 +97,8 @@ class Channel(Stream):
         with self._paths(accept_nearby(self, self._secret) if has_large else []):
             self._lane.ask(current_gpu())
             state = unflatten(skeleton, fill)
-        if (self.count,) != _SIZE.unpack(self.receive(_SIZE.size)):
+        received = self.count
+        if self.hear(int) != received:
             raise ConnectionError("the donor sent another number of bytes than we received")
         self.send(b"!")
         return state

@@ -11,7 +11,7 @@ from typing import Literal
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
 from otptorch.native.rdma_memory import Memory, port_for
-from otptorch.native.rdma_stream import Stream
+from otptorch.net.blocking import BlockingStream
 
 # Below this, two registrations and a round trip cost more than the socket's copies.
 SMALLEST = 256 << 10
@@ -22,7 +22,7 @@ _log = logging.getLogger("otptorch.rdma")
 
 
 class Lane:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: BlockingStream) -> None:
         self._stream = stream
         self._connection: Connection | None = None
         self._is_open = False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from otptorch.native.rdma_stream import Stream
+from otptorch.net.blocking import BlockingStream
 
 _MOST_STRIPES = 8
 _SMALLEST_STRIPE = 1 << 20
@@ -68,7 +68,7 @@ class Stripes:
                 view = view[size:]
 
 
-def offer_nearby(stream: Stream, secret: bytes) -> list[socket.socket]:
+def offer_nearby(stream: BlockingStream, secret: bytes) -> list[socket.socket]:
     """The donor's sockets to the other end of `stream`, or none if that is on another host.
 
     Names and boot ids can be shared by hosts that cannot reach each other's sockets, so the test is to try.
@@ -91,7 +91,7 @@ def offer_nearby(stream: Stream, secret: bytes) -> list[socket.socket]:
     return [ours for ours, _ in pairs]
 
 
-def accept_nearby(stream: Stream, secret: bytes) -> list[socket.socket]:
+def accept_nearby(stream: BlockingStream, secret: bytes) -> list[socket.socket]:
     """The joiner's half."""
     name = stream.hear(str)
     with socket.socket(socket.AF_UNIX) as sock:
@@ -107,5 +107,7 @@ def accept_nearby(stream: Stream, secret: bytes) -> list[socket.socket]:
 
 
 def _prove(sock: socket.socket, secret: bytes, *, ours: bytes, theirs: bytes) -> None:
-    if not Stream(sock, time.monotonic() + _PROOF_SECONDS).is_trusted(secret, ours=ours, theirs=theirs):
+    if not BlockingStream(sock, time.monotonic() + _PROOF_SECONDS).is_trusted(
+        secret, ours=ours, theirs=theirs
+    ):
         raise ConnectionRefusedError("the other end of a heal does not belong to this job")

@@ -3,17 +3,17 @@
 import hmac
 import secrets
 import socket
-import struct
 import time
 from typing import Any
 
 import msgspec
 
-_SIZE = struct.Struct("!I")
+from otptorch.net.frames import HEADER, FrameError, framed, payload_size
+
 _NONCE_BYTES = _PROOF_BYTES = 32
 
 
-class Stream:
+class BlockingStream:
     """Blocking, until `deadline` on time.monotonic's clock. `count` is the bytes moved, either way."""
 
     purpose = "a transfer"
@@ -45,15 +45,14 @@ class Stream:
             view, self.count = view[size:], self.count + size
 
     def tell(self, message: object) -> None:
-        data = msgspec.msgpack.encode(message)
-        self.send(_SIZE.pack(len(data)) + data)
+        self.send(framed(msgspec.msgpack.encode(message)))
 
     def hear(self, kind: Any) -> Any:
         """The next message, which must be of this type."""
-        data = self.receive(*_SIZE.unpack(self.receive(_SIZE.size)))
         try:
+            data = self.receive(payload_size(self.receive(HEADER.size)))
             return msgspec.msgpack.decode(data, type=kind)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        except (FrameError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise ConnectionError(f"the peer seems to run another version of otptorch ({error})") from None
 
     def is_trusted(self, secret: bytes, *, ours: bytes, theirs: bytes) -> bool:

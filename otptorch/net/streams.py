@@ -18,7 +18,7 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Stream:
-    """It owns the socket."""
+    """A connection for Trio tasks. It owns the socket. Threads use `BlockingStream` instead."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -27,6 +27,7 @@ class Stream:
         self.socket = sock
 
     async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
+        """Shake hands, after which all is encrypted. Raises ssl.SSLError if the two do not agree."""
         self.socket = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False)
         await self._when_ready(self.socket.do_handshake)
 
@@ -40,7 +41,7 @@ class Stream:
                 await trio.lowlevel.wait_readable(self.socket)
 
     async def receive(self, most: int = _READ_BYTES) -> bytes:
-        """Nothing, once the stream has ended or broken."""
+        """Up to `most` bytes, or none once the stream has ended or broken."""
         is_tls = isinstance(self.socket, ssl.SSLSocket)
         if isinstance(self.socket, ssl.SSLSocket) and self.socket.pending():
             await trio.lowlevel.checkpoint()
@@ -50,8 +51,21 @@ class Stream:
         with suppress(OSError):
             data = await self._when_ready(lambda: self.socket.recv(most))
             # TLS gives one record a call. At one for each turn of a busy loop, a backlog would never clear.
-            while is_tls and 0 < len(data) < most and (more := self.socket.recv(most - len(data))):
+            while is_tls and 0 < len(data) < most:
+                more = self.socket.recv(most - len(data))
+                if not more:
+                    break
                 data += more
+        return data
+
+    async def receive_exactly(self, size: int) -> bytes:
+        """Raises ConnectionResetError if the stream ends before `size` bytes have come."""
+        data = b""
+        while len(data) < size:
+            more = await self.receive(size - len(data))
+            if not more:
+                raise ConnectionResetError("the connection was closed")
+            data += more
         return data
 
     def send_now(self, data: bytes | memoryview) -> int:
@@ -62,11 +76,16 @@ class Stream:
             return 0
 
     async def send(self, data: bytes) -> None:
+        """Send all of `data`. It is a checkpoint only if it has to wait."""
         view = memoryview(data)
-        while view := view[self.send_now(view) :]:
+        while True:
+            view = view[self.send_now(view) :]
+            if not view:
+                return
             await trio.lowlevel.wait_writable(self.socket)
 
     def close(self) -> None:
+        """Tasks that are waiting on the stream get trio.ClosedResourceError."""
         if self.socket.fileno() >= 0:
             trio.lowlevel.notify_closing(self.socket)
             self.socket.close()
