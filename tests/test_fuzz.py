@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-import time
 from contextlib import suppress
 from typing import get_args
 
@@ -18,7 +17,6 @@ from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time
 from otptorch.journal.reader import Reader
 from otptorch.journal.state import History
-from otptorch.net.blocking import BlockingStream
 from otptorch.net.frames import FrameError, Unframer, framed
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
@@ -133,31 +131,6 @@ def test_an_actors_channel_trusts_no_damaged_handshake():
     for chance in chances(300):
         is_trusted, is_whole = shake(lambda data, chance=chance: with_bad_bytes(chance, data))
         assert is_trusted == is_whole
-
-
-def test_a_heals_handshake_trusts_no_noise_and_no_echo():
-    class Echo:
-        """A stand-in for a socket, whose peer sends back what it gets, damaged or not."""
-
-        def __init__(self, damage):
-            self.damage, self.unread = damage, b""
-
-        def settimeout(self, seconds):
-            assert 0 < seconds <= 10
-
-        def sendall(self, data, flags):
-            self.unread += self.damage(data)
-
-        def recv_into(self, view):
-            data, self.unread = self.unread[: len(view)], self.unread[len(view) :]
-            view[: len(data)] = data
-            return len(data)
-
-    for chance in chances(300):
-        peer = Echo(chance.choice([bytes, lambda data, chance=chance: with_bad_bytes(chance, data)]))
-        stream = BlockingStream(peer, time.monotonic() + 10)
-        with suppress(ConnectionError):
-            assert not stream.is_trusted(b"key", ours=b"donor", theirs=b"joiner")
 
 
 def journal():

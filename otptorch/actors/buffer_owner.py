@@ -72,16 +72,14 @@ class _Owner:
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
         tune(sock)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
-        stream = BlockingStream(sock, time.monotonic() + wire.HANDSHAKE_SECONDS)
+        stream = BlockingStream(sock)
         with ExitStack() as held:
-            if not stream.is_trusted(self._door.key, ours=b"owner", theirs=b"user"):
-                return
+            stream.prove(self._door.key, wire.PURPOSE, dialled=False)
             admit()
             stream.tell(True)  # From here on, it is not dropped to make room.
             while True:
-                sock.settimeout(None)
-                sock.recv(1, socket.MSG_PEEK)
-                stream.deadline = time.monotonic() + wire.HANDSHAKE_SECONDS
+                stream.wait_for_peer()
+                stream.deadline = time.monotonic() + wire.REQUEST_SECONDS
                 match request := stream.hear(wire.Request):
                     case wire.Connect():
                         stream.tell(self._connect(request, held))
@@ -89,7 +87,7 @@ class _Owner:
                         self._move(request, stream)
                     case wire.Drop():
                         self._drop(request.id)
-                        stream.deadline = time.monotonic() + wire.HANDSHAKE_SECONDS
+                        stream.deadline = time.monotonic() + wire.REQUEST_SECONDS
                         stream.tell(True)
                     case wire.Open():
                         stream.tell(self._listen(request.host))
@@ -140,7 +138,7 @@ class _Owner:
                     cut(sock)
                 return not entry.movers
 
-            if not self._changed.wait_for(is_idle, wire.HANDSHAKE_SECONDS):
+            if not self._changed.wait_for(is_idle, wire.REQUEST_SECONDS):
                 raise TimeoutError
             self._entries.pop(id, None)
 

@@ -83,12 +83,12 @@ class Visit:
     def introduce(self) -> None:
         door, _, _ = self.route
         try:
-            if is_owner := self.stream.is_trusted(door.key, ours=b"user", theirs=b"owner"):
-                self.stream.hear(bool)  # Its word that we have been admitted.
+            self.stream.prove(door.key, wire.PURPOSE, dialled=True)
+            self.stream.hear(bool)  # Its word that we have been admitted.
+        except ConnectionRefusedError:
+            raise ConnectionRefusedError("another process has its port") from None
         except ConnectionError:
             raise _TurnedAway("it hung up") from None
-        if not is_owner:
-            raise ConnectionRefusedError("another process has its port")
 
     def _connect_rdma(self) -> None:
         _, nic, gpu = self.route
@@ -202,7 +202,7 @@ async def open_door(question: OpenDoor, via: str | None) -> tuple[str, int] | No
         return question.host, question.port
     door = wire.Door("", question.host, question.port, question.key)
     with suppress(ConnectionError):
-        async with visiting(door, "", None, wire.HANDSHAKE_SECONDS) as visit:
+        async with visiting(door, "", None, wire.REQUEST_SECONDS) as visit:
             return via, await visit.in_thread(partial(visit.ask, wire.Open(via), int))
     return None
 

@@ -11,7 +11,9 @@ from otptorch.journal.events import BufferConnected
 from otptorch.native.rdma_connection import Address, Remote
 from otptorch.runtime.link import current_link
 
-HANDSHAKE_SECONDS = 10.0
+PURPOSE = b"buffers"
+# For a request or an answer that moves none of a buffer's bytes.
+REQUEST_SECONDS = 10.0
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 """Frames on a socket that never blocks, between two processes that have proved they share a key.
 
-Each side first sends a random challenge, then its answer to the other's. No frame is read before that.
+The two first exchange the proofs of `net/proof.py`, and no frame is read before that. The frames are not
+those of `net/frames.py`: a call needs a kind and an id, may be over 4 GiB, and may be in shared memory.
 """
 
 import array
 import errno
-import hmac
 import os
-import secrets
 import select
 import socket
 import struct
@@ -22,10 +21,10 @@ import trio
 from otptorch.actors import segments
 from otptorch.actors.address import DIAL_SECONDS, Address
 from otptorch.actors.parcel import Parcel, Payload
+from otptorch.net.proof import Handshake
 from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
 
 _HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
-_PROOF_BYTES = 32
 _READ_BYTES = 64 << 10
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
 # As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
@@ -60,10 +59,7 @@ class Channel:
         self.socket = sock
         self.trusted = False
         self.backlog: deque[tuple[Payload, segments.Loan | None]] = deque()
-        self._key = key
-        # The role keeps a proof from being reflected, and the name from being used at another listener.
-        self._ours, self._theirs = (f"{role} {address.name}".encode() for role in (dialled, not dialled))
-        self._challenge = secrets.token_bytes(_PROOF_BYTES)
+        self._handshake = Handshake(key, address.name.encode(), dialled=dialled)
         self._unread = b""
         self._fds: deque[int] = deque()
         self._large: tuple[int, int, memoryview] | None = None
@@ -77,7 +73,7 @@ class Channel:
             tune(sock)
         elif not is_same_user(sock):
             raise PermissionError("the peer belongs to another user")
-        self._write(self._challenge)
+        self._write(self._handshake.challenge)
 
     @property
     def hung_up(self) -> bool:
@@ -166,18 +162,12 @@ class Channel:
         return [Frame(kind, id, view)]
 
     def _shake_hands(self) -> None:
-        before = len(self._unread)
-        if not (data := self.socket.recv(2 * _PROOF_BYTES - before)):
-            raise ConnectionResetError("it hung up")
-        self._unread += data
-        challenge, proof = self._unread[:_PROOF_BYTES], self._unread[_PROOF_BYTES:]
-        if before < len(challenge) == _PROOF_BYTES:
-            self._write(hmac.digest(self._key, self._ours + challenge + self._challenge, "sha256"))
-        if len(proof) == _PROOF_BYTES:
-            expected = hmac.digest(self._key, self._theirs + self._challenge + challenge, "sha256")
-            if not hmac.compare_digest(proof, expected):
-                raise PermissionError("the peer does not belong to this tree")
-            self.trusted, self._unread = True, b""
+        """Raises BlockingIOError while the rest has yet to come."""
+        while not self._handshake.is_proven:
+            reply = self._handshake.feed(self.socket.recv(self._handshake.missing))
+            if reply:
+                self._write(reply)
+        self.trusted = True
 
     async def prove(self) -> None:
         while not self.trusted:

@@ -5,7 +5,6 @@ and a closing count shows that all of them arrived.
 """
 
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from otptorch.native.rdma_memory import Memory, memory_of
+from otptorch.net.accept import HANDSHAKE_SECONDS
 from otptorch.net.blocking import BlockingStream
 from otptorch.net.sockets import cut
 from otptorch.training.rank.devices import current_gpu
@@ -20,8 +20,6 @@ from otptorch.training.rank.lane import SMALLEST, Lane
 from otptorch.training.rank.stripes import Stripes, accept_nearby, offer_nearby
 from otptorch.training.state.landing import Landing
 from otptorch.training.state.tensors import TensorSpec, flatten, names_of, raw_bytes, unflatten
-
-HANDSHAKE_SECONDS = 10.0
 
 
 class Parcel:
@@ -37,7 +35,7 @@ class Channel(BlockingStream):
     purpose = "a heal"
 
     def __init__(self, sock: socket.socket, secret: bytes) -> None:
-        super().__init__(sock, time.monotonic() + HANDSHAKE_SECONDS)
+        super().__init__(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._secret = secret
         self._ways: set[str] = set()
@@ -57,10 +55,11 @@ class Channel(BlockingStream):
 
     def authenticate(self, occasion: bytes, deadline: float, *, is_donor: bool) -> None:
         """The proofs name the occasion too, so a connection left from an earlier heal fails."""
-        ours, theirs = (b"donor ", b"joiner ") if is_donor else (b"joiner ", b"donor ")
-        self.deadline = min(self.deadline, deadline) if is_donor else deadline
-        if not self.is_trusted(self._secret, ours=ours + occasion, theirs=theirs + occasion):
-            raise ConnectionRefusedError("the other end of a heal does not belong to this quorum")
+        if is_donor:
+            self.deadline = min(self.deadline, deadline)
+        else:  # The donor may be busy with its step, and accept only later.
+            self.deadline = deadline
+        self.prove(self._secret, b"heal " + occasion, dialled=not is_donor)
         self.deadline = deadline
 
     def cut(self) -> None:

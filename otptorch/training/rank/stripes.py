@@ -82,7 +82,7 @@ def offer_nearby(stream: BlockingStream, secret: bytes) -> list[socket.socket]:
             return []
         sock, _ = listener.accept()
     with sock:
-        _prove(sock, secret + name.encode(), ours=b"near donor", theirs=b"near joiner")
+        BlockingStream(sock).prove(secret, name.encode(), dialled=False)
         pairs = [socket.socketpair() for _ in range(min(len(os.sched_getaffinity(0)), _MOST_STRIPES))]
         socket.send_fds(sock, [b"!"], [theirs.fileno() for _, theirs in pairs])
     for ours, theirs in pairs:
@@ -99,15 +99,8 @@ def accept_nearby(stream: BlockingStream, secret: bytes) -> list[socket.socket]:
         stream.tell(is_near := sock.connect_ex(name) == 0)
         if not is_near:
             return []
-        _prove(sock, secret + name.encode(), ours=b"near joiner", theirs=b"near donor")
+        BlockingStream(sock).prove(secret, name.encode(), dialled=True)
         _, fds, _, _ = socket.recv_fds(sock, 1, _MOST_STRIPES)
     if not fds:
         raise ConnectionError("the peer went away in the middle of a heal")
     return [socket.socket(fileno=fd) for fd in fds]
-
-
-def _prove(sock: socket.socket, secret: bytes, *, ours: bytes, theirs: bytes) -> None:
-    if not BlockingStream(sock, time.monotonic() + _PROOF_SECONDS).is_trusted(
-        secret, ours=ours, theirs=theirs
-    ):
-        raise ConnectionRefusedError("the other end of a heal does not belong to this job")
