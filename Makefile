@@ -38,7 +38,7 @@ test-rdma: install
 	$(BIN)/python -m compileall -q otptorch
 	tests/rdma/guest.sh build/rdma-guest env OTPTORCH_TEST_RDMA=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/python -m pytest -p pytest_trio.plugin -p pytest_timeout -p no:cacheprovider --color=no \
-		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_lane.py tests/rdma/test_buffer.py
+		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_path.py tests/rdma/test_buffer.py
 
 # An acceptance test to carry to a GPU host with no network, in build/gpu-kit; see docs/native.md.
 .PHONY: gpu-kit

@@ -9,7 +9,7 @@ import trio
 from otptorch.actors import buffer_owner, buffer_wire
 from otptorch.actors.buffer_user import Visit, visiting
 from otptorch.actors.portal import block_on
-from otptorch.native.rdma_memory import Memory, memory_of
+from otptorch.net.memory import Memory, memory_of
 
 _SECONDS = 300.0
 _LONGEST = 7 * 24 * 3600.0

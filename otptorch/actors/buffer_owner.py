@@ -15,9 +15,9 @@ from otptorch.actors.place import here, identity
 from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
-from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.net.accept import Admit, ThreadedServer
 from otptorch.net.blocking import BlockingStream
+from otptorch.net.memory import Memory, port_for
 from otptorch.net.sockets import cut, listen, tune
 from otptorch.runtime.network import loopback
 

@@ -19,8 +19,8 @@ from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
-from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.net.blocking import BlockingStream
+from otptorch.net.memory import Memory, port_for
 from otptorch.net.sockets import Unreachable, connect, cut, is_loopback, tune
 
 T = TypeVar("T")

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import msgspec
 import trio
 
-from otptorch.actors import segments
 from otptorch.actors.address import DIAL_SECONDS, Address
 from otptorch.actors.parcel import Parcel, Payload
+from otptorch.net import segments
 from otptorch.net.proof import Handshake
 from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
 
@@ -58,7 +58,7 @@ class Channel:
     def __init__(self, sock: socket.socket, address: Address, key: bytes, *, dialled: bool) -> None:
         self.socket = sock
         self.trusted = False
-        self.backlog: deque[tuple[Payload, segments.Loan | None]] = deque()
+        self.backlog: deque[tuple[Payload, segments.SharedCopy | None]] = deque()
         self._handshake = Handshake(key, address.name.encode(), dialled=dialled)
         self._unread = b""
         self._fds: deque[int] = deque()
@@ -82,28 +82,28 @@ class Channel:
 
     def send(self, kind: Kind, id: int, parcel: Parcel) -> None:
         """Queue a whole frame. A failure shows as the end of the stream in `receive`."""
-        size, data, loan = parcel
-        if loan and self._is_unix:
-            self._write(_HEADER.pack(kind, True, id, size), loan)
+        size, data, shared = parcel
+        if shared and self._is_unix:
+            self._write(_HEADER.pack(kind, True, id, size), shared)
         elif size < _READ_BYTES:
             self._write(_HEADER.pack(kind, False, id, size) + data)
         else:
             self._write(_HEADER.pack(kind, False, id, size))
-            self._write(loan.contents if loan else data, loan)
+            self._write(shared.contents if shared else data, shared)
 
-    def _write(self, data: Payload, loan: segments.Loan | None = None) -> None:
-        """A Unix socket carries the loan itself. For TCP it is only held, until its contents have gone."""
-        self.backlog.append((data, loan))
+    def _write(self, data: Payload, shared: segments.SharedCopy | None = None) -> None:
+        """A Unix socket carries the descriptor of `shared`. TCP holds it until its contents have gone."""
+        self.backlog.append((data, shared))
         self.flush()
 
     def flush(self) -> None:
         while self.backlog:
-            data, loan = self.backlog[0]
+            data, shared = self.backlog[0]
             try:
-                if loan is None or not self._is_unix:
+                if shared is None or not self._is_unix:
                     sent = self.socket.send(data, _NO_SIGNAL)
                 else:
-                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [loan.fd]))
+                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [shared.fd]))
                     sent = self.socket.sendmsg([data], [rights], _NO_SIGNAL)
             except BlockingIOError:
                 return
@@ -113,7 +113,7 @@ class Channel:
             if sent == len(data):
                 self.backlog.popleft()
             else:
-                self.backlog[0] = (memoryview(data)[sent:], None if self._is_unix else loan)
+                self.backlog[0] = (memoryview(data)[sent:], None if self._is_unix else shared)
 
     def receive(self) -> list[Frame]:
         """The frames that one read completes. Raises OSError at the end of the stream, or for a stranger."""

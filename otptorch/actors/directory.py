@@ -9,12 +9,13 @@ from functools import partial
 
 import trio
 
-from otptorch.actors import buffer_user, segments
+from otptorch.actors import buffer_user
 from otptorch.actors.address import Address, listen, new_name
 from otptorch.actors.channel import Channel
 from otptorch.actors.listing import Listing
 from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Find, OpenDoor, Question, Watch, Whereabouts
 from otptorch.actors.watch import LINGER_SECONDS
+from otptorch.net import segments
 from otptorch.net.accept import Admit, serve_in_tasks
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.host import Host

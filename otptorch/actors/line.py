@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import trio
 
-from otptorch.actors import segments
 from otptorch.actors.address import Address
 from otptorch.actors.channel import Channel, Kind, dial
 from otptorch.actors.errors import ActorDied
@@ -18,6 +17,7 @@ from otptorch.actors.parcel import EMPTY, Parcel, Payload, unpack
 from otptorch.actors.place import here
 from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Route, TreeClosed, Whereabouts, ask
 from otptorch.actors.watch import while_it_lives
+from otptorch.net import segments
 from otptorch.net.sockets import Unreachable
 
 _PROBE_SECONDS = 0.25

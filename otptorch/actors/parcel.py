@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from otptorch.actors import segments
+from otptorch.net import segments
 
 Payload = bytes | memoryview
 
@@ -27,7 +27,7 @@ _FEW = 16
 class Parcel(NamedTuple):
     size: int = 0
     data: bytes = b""
-    loan: segments.Loan | None = None
+    shared: segments.SharedCopy | None = None
 
 
 EMPTY = Parcel()
@@ -104,8 +104,8 @@ def pack(value: object, what: str, *, limit: int, key: bytes = b"") -> Parcel:
             f"Cannot send {what} to another process ({type(error).__name__}: {error}). Pass data, tensors, "
             "functions or mesh handles; make locks, files and connections where they are used."
         ) from None
-    if size >= _SHARE_FROM and (loan := segments.share(chunks, size)):
-        return Parcel(size, loan=loan)
+    if size >= _SHARE_FROM and (shared := segments.share(chunks, size)):
+        return Parcel(size, shared=shared)
     return Parcel(size, b"".join(chunks))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from otptorch.net.tensors import raw_bytes
+
 # A small tensor gets memory of its own, or keeping it would keep the whole message.
 _COPY_BELOW = 64 << 10
 
@@ -19,12 +20,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Only the tensor's own elements travel, not the rest of a storage that it is a view of."""
     buffer = None
-    if count := tensor.numel():
-        data = tensor.detach().resolve_conj().resolve_neg()
-        # As integers, because some dtypes have no copy kernel.
-        data = data.view(_SAME_SIZE.get(data.element_size(), data.dtype)).contiguous().cpu()
-        # A contiguous tensor may still have any stride in a dimension of size 1.
-        flat: Any = data.as_strided((count,), (1,)).view(torch.uint8).numpy()
+    if tensor.numel():
+        flat: Any = raw_bytes(tensor).cpu().numpy()
         buffer = pickle.PickleBuffer(flat)
     is_parameter = type(tensor) is torch.nn.Parameter
     details = (tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter, vars(tensor))

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from otptorch.native import gpu_direct, nccl_settings, rdma, rdma_memory, rdma_settings
+from otptorch.native import gpu_direct, nccl_settings, rdma, rdma_settings
 from otptorch.native.gpu import discovery
 from otptorch.native.rdma_errors import refusal
 from otptorch.native.rdma_settings import PathSettings
+from otptorch.net import memory
 from tests.rdma.support import port
 
 GPU = "0000:0a:00.0"
@@ -139,11 +140,11 @@ def test_gpu_memory_is_registered_by_those_rules(gpu_host, monkeypatch, platform
         device=SimpleNamespace(pci_id=GPU), export_dmabuf=lambda *_: (os.memfd_create("stand-in"), 0)
     )
     monkeypatch.setenv("OTPTORCH_GPU", platform)
-    monkeypatch.setattr(rdma_memory, "_context", lambda index: context)
-    monkeypatch.setattr(rdma_memory, "_registrations", rdma_memory._registrations.__wrapped__)
+    monkeypatch.setattr(memory, "_context", lambda index: context)
+    monkeypatch.setattr(memory, "_registrations", memory._registrations.__wrapped__)
     flat = type("Flat", (bytes,), {"is_cuda": True, "device": SimpleNamespace(index=0), "data_ptr": int})(8)
     with pytest.raises(rdma.Unavailable):
-        rdma_memory.GpuMemory(flat).register(
+        memory.GpuMemory(flat).register(
             SimpleNamespace(name=nic, register_gpu=register_gpu), remote_read=True
         )
     assert calls == tried

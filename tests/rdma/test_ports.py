@@ -63,7 +63,7 @@ def test_a_missing_module_or_library_is_explained(monkeypatch, error, cure):
 def test_a_host_without_a_device_loads_neither_verbs_nor_torch(tmp_path, monkeypatch):
     monkeypatch.delenv("OTPTORCH_RDMA", raising=False)
     program = f"""
-import pathlib, sys, otptorch, otptorch.training.rank.lane
+import pathlib, sys, otptorch, otptorch.net.bulk
 otptorch.native.rdma.SYSFS = pathlib.Path({str(tmp_path)!r})
 assert otptorch.RdmaBuffer(b"data").blocking().read_into(bytearray(4)) == "tcp"
 assert not {{"torch", "otptorch.native.verbs"}} & set(sys.modules)

@@ -14,8 +14,8 @@ import torch
 import otptorch as otp
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address
-from otptorch.native.rdma_memory import GpuMemory
-from otptorch.training.rank import lane
+from otptorch.net import rdma_path
+from otptorch.net.memory import GpuMemory
 from otptorch.training.rank.quorum import Quorum
 from otptorch.training.script.transport import Transport
 
@@ -57,12 +57,12 @@ class StandInNic:
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("reads", "transport"), [(3, "rdma"), (1, "rdma+tcp"), (0, "tcp")])
-def test_a_heal_takes_large_tensors_by_the_lane(monkeypatch, device, reads, transport):
+def test_a_heal_takes_large_tensors_by_rdma(monkeypatch, device, reads, transport):
     nic, epoch = StandInNic(reads), Quorum(1)
     monkeypatch.setattr(rdma, "is_wanted", lambda: True)
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.ECONNREFUSED)  # Another host.
-    monkeypatch.setattr(lane, "port_for", lambda gpu: None)
-    monkeypatch.setattr(lane, "Connection", lambda port: nic)
+    monkeypatch.setattr(rdma_path, "port_for", lambda gpu: None)
+    monkeypatch.setattr(rdma_path, "Connection", lambda port: nic)
     state = [
         torch.randn(400, 300, device=device).T,
         torch.randn(3, device=device),

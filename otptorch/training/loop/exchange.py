@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass, fields
 import torch
 from torch.distributed import ReduceOp
 
+from otptorch.net.tensors import raw_bytes
 from otptorch.training.script.manager import Manager
-from otptorch.training.state.tensors import raw_bytes
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,21 @@ and a closing count shows that all of them arrived.
 """
 
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from otptorch.native.rdma_memory import Memory, memory_of
 from otptorch.net.accept import HANDSHAKE_SECONDS
 from otptorch.net.blocking import BlockingStream
-from otptorch.net.sockets import cut
+from otptorch.net.bulk import Bulk
+from otptorch.net.memory import memory_of
+from otptorch.net.rdma_path import SMALLEST
+from otptorch.net.sockets import tune
+from otptorch.net.tensors import raw_bytes
 from otptorch.training.rank.devices import current_gpu
-from otptorch.training.rank.lane import SMALLEST, Lane
-from otptorch.training.rank.stripes import Stripes, accept_nearby, offer_nearby
 from otptorch.training.state.landing import Landing
-from otptorch.training.state.tensors import TensorSpec, flatten, names_of, raw_bytes, unflatten
+from otptorch.training.state.tensors import TensorSpec, flatten, names_of, unflatten
 
 
 class Parcel:
@@ -32,29 +32,32 @@ class Parcel:
 
 
 class Channel(BlockingStream):
+    """One end of a heal. Call `authenticate`, and then `give` at the donor and `take` at the joiner."""
+
     purpose = "a heal"
 
     def __init__(self, sock: socket.socket, secret: bytes) -> None:
         super().__init__(sock)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(sock)
         self._secret = secret
-        self._ways: set[str] = set()
-        self._nearby: list[socket.socket] = []
-        self._lane: Lane
-        self._stripes: Stripes
+        self._bulk = Bulk(self, secret)
 
     @classmethod
     def dial(cls, address: str, secret: bytes) -> "Channel":
+        """Connect to a donor. `address` is its host and port, with a space between them."""
         host, port = address.split()
         return cls(socket.create_connection((host, int(port)), timeout=HANDSHAKE_SECONDS), secret)
 
     @property
     def transport(self) -> str:
         """How the large tensors crossed."""
-        return "+".join(sorted(self._ways)) or "tcp"
+        return self._bulk.transport
 
     def authenticate(self, occasion: bytes, deadline: float, *, is_donor: bool) -> None:
-        """The proofs name the occasion too, so a connection left from an earlier heal fails."""
+        """Exchange proofs of the job's secret. `deadline` then bounds all that follows.
+
+        The proofs name the occasion too, so a connection left from an earlier heal raises ConnectionError.
+        """
         if is_donor:
             self.deadline = min(self.deadline, deadline)
         else:  # The donor may be busy with its step, and accept only later.
@@ -63,26 +66,27 @@ class Channel(BlockingStream):
         self.deadline = deadline
 
     def cut(self) -> None:
-        """From any thread. Sockets that come later do no harm: no transfer ends well without the first."""
-        for sock in (self.socket, *self._nearby):
-            cut(sock)
+        """From any thread: make the heal fail at both ends."""
+        self._bulk.cut()
 
     def close(self) -> None:
-        cut(self.socket)  # A DataLoader worker may have been forked with a copy.
+        """End the connection, even if a DataLoader's worker has been forked with a copy of it."""
+        self.cut()
         self.socket.close()
 
     def give(self, parcel: Parcel) -> None:
+        """Send a state. It returns once the joiner has said that it has all of it."""
         has_large = any(tensor.nbytes >= SMALLEST for tensor in parcel.tensors)
         self.tell((parcel.names, has_large, len(parcel.skeleton)))
         self.send(parcel.skeleton)
-        with self._paths(offer_nearby(self, self._secret) if has_large else []):
-            self._lane.answer(parcel.gpu)
+        with self._bulk.sending(parcel.gpu, has_large=has_large):
             for tensor in parcel.tensors:
                 self.send_tensor(tensor)
         self.tell(self.count)
-        self.receive(1)
+        self.hear(bool)
 
     def take(self, landing: Landing | None = None) -> Any:
+        """Receive a state, into the tensors of `landing` where they fit and into new ones otherwise."""
         names, has_large, skeleton_size = self.hear(tuple[list[str], bool, int])
         skeleton = self.receive(skeleton_size)
         place = (landing or Landing(None)).place
@@ -93,46 +97,18 @@ class Channel(BlockingStream):
                 self.receive_tensor(tensor)
             return tensors
 
-        with self._paths(accept_nearby(self, self._secret) if has_large else []):
-            self._lane.ask(current_gpu())
+        with self._bulk.receiving(current_gpu(), has_large=has_large):
             state = unflatten(skeleton, fill)
         received = self.count
         if self.hear(int) != received:
             raise ConnectionError("the donor sent another number of bytes than we received")
-        self.send(b"!")
+        self.tell(True)
         return state
 
     def send_tensor(self, tensor: torch.Tensor) -> None:
-        memory = memory_of(raw_bytes(tensor))
-        if not (is_rdma := self._suits_lane(memory) and self._lane.give(memory)):
-            with memory.on_host() as view:
-                self._stripes.send(view)
-        self._crossed(memory, is_rdma=is_rdma)
+        """One tensor of a `give`."""
+        self._bulk.send(memory_of(raw_bytes(tensor)))
 
     def receive_tensor(self, tensor: torch.Tensor) -> None:
-        memory = memory_of(tensor)
-        if not (is_rdma := self._suits_lane(memory) and self._lane.take(memory)):
-            with memory.on_host(incoming=True) as view:
-                self._stripes.fill(view)
-        self._crossed(memory, is_rdma=is_rdma)
-
-    def _suits_lane(self, memory: Memory) -> bool:
-        """Within a host, a NIC is the better way only for a GPU's memory, which it need not stage."""
-        return self._lane.suits(memory.size) and not (self._nearby and memory.gpu is None)
-
-    def _crossed(self, memory: Memory, *, is_rdma: bool) -> None:
-        self.count += 0 if is_rdma else memory.size  # The lane counts for itself.
-        if memory.size >= SMALLEST:
-            self._ways.add("rdma" if is_rdma else "local" if self._nearby else "tcp")
-
-    @contextmanager
-    def _paths(self, nearby: list[socket.socket]) -> Iterator[None]:
-        with ExitStack() as stack:
-            self._nearby = [*map(stack.enter_context, nearby)]
-            self._lane = stack.enter_context(closing(Lane(self)))
-            self._stripes = stack.enter_context(closing(Stripes(nearby or [self.socket], self.deadline)))
-            try:
-                yield
-            except BaseException:
-                self.cut()
-                raise
+        """One tensor of a `take`."""
+        self._bulk.receive(memory_of(tensor))

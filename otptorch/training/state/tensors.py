@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from otptorch.net.tensors import raw_bytes
+
 # (shape, dtype's name, device type)
 TensorSpec = tuple[tuple[int, ...], str, str]
 _NESTED = (torch.Tensor, Mapping, list, tuple)
@@ -18,11 +20,6 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a tensor that is in this process. It shares the tensor's memory."""
     shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return shard.detach()
-
-
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat uint8 view, or a copy if the tensor is not contiguous."""
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
 def sample(tensor: torch.Tensor) -> bytes:

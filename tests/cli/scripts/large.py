@@ -64,7 +64,7 @@ if Path("saved").exists():
     weights.fill_(3)
     count.fill_(3)
 
-from otptorch.training.rank.stripes import Stripes  # noqa: E402  Only to choose the moment of a death.
+from otptorch.net.stripes import Stripes  # noqa: E402  Only to choose the moment of a death.
 
 Stripes.send = die_half_way(Stripes.send)
 

@@ -10,9 +10,9 @@ import pytest
 
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Connection, Remote
-from otptorch.native.rdma_memory import memory_of
+from otptorch.net.memory import memory_of
+from otptorch.net.rdma_path import SMALLEST, RdmaPath
 from otptorch.net.sockets import cut
-from otptorch.training.rank.lane import SMALLEST, Lane
 from otptorch.training.rank.quorum import Quorum
 from tests.rdma.support import MIB, PATIENCE, exit_code, needs_device, noise, peer
 
@@ -22,17 +22,17 @@ SIZES = [SMALLEST, 100, 5 * MIB + 1, SMALLEST + 7]
 PIECES = [noise(size, seed) for seed, size in enumerate(SIZES)]
 
 
-def donor(before=lambda: None, at_third=lambda lane, stream: None):
+def donor(before=lambda: None, at_third=lambda path, stream: None):
     """It does with bytes what the transport does with tensors."""
 
     def serve(stream):
         before()
-        with closing(Lane(stream)) as lane:
-            lane.answer(None)
+        with closing(RdmaPath(stream)) as path:
+            path.answer(None)
             for number, piece in enumerate(PIECES):
                 if number == 2:
-                    at_third(lane, stream)
-                if not (lane.suits(len(piece)) and lane.give(memory_of(piece))):
+                    at_third(path, stream)
+                if not (path.suits(len(piece)) and path.give(memory_of(piece))):
                     stream.send(piece)
             stream.tell(stream.count)
 
@@ -42,11 +42,11 @@ def donor(before=lambda: None, at_third=lambda lane, stream: None):
 def join(stream):
     """Returns which pieces came by RDMA."""
     by_rdma = []
-    with closing(Lane(stream)) as lane:
-        lane.ask(None)
+    with closing(RdmaPath(stream)) as path:
+        path.ask(None)
         for expected in PIECES:
             piece = bytearray(len(expected))
-            by_rdma.append(lane.suits(len(piece)) and lane.take(memory_of(piece)))
+            by_rdma.append(path.suits(len(piece)) and path.take(memory_of(piece)))
             if not by_rdma[-1]:
                 stream.fill(memoryview(piece))
             assert piece == expected
@@ -81,7 +81,7 @@ def test_if_the_joiner_cannot_connect_both_use_tcp(monkeypatch, caplog):
 
 
 def test_after_a_wrong_key_the_rest_crosses_by_tcp(caplog):
-    def spoil_keys(lane, stream):
+    def spoil_keys(path, stream):
         def tell(message, tell=stream.tell):
             if isinstance(message, tuple):
                 message = Remote(message[0].address, message[0].key ^ 1), message[1]
@@ -95,7 +95,7 @@ def test_after_a_wrong_key_the_rest_crosses_by_tcp(caplog):
 
 
 def test_when_the_fabric_stops_delivering_the_rest_crosses_by_tcp(caplog):
-    with peer(donor(at_third=lambda lane, _: lane._connection.close())) as (stream, _):
+    with peer(donor(at_third=lambda path, _: path._connection.close())) as (stream, _):
         assert join(stream) == [True, False, False, False]
     assert "cannot be reached" in caplog.text
 
@@ -112,7 +112,7 @@ def test_a_piece_over_the_limit_on_locked_memory_alone_crosses_by_tcp():
 
 
 def test_a_donor_killed_with_a_piece_on_offer_fails_the_heal():
-    def die_after_the_offer(lane, stream):
+    def die_after_the_offer(path, stream):
         stream.hear = lambda kind: signal.raise_signal(signal.SIGKILL)
 
     with peer(donor(at_third=die_after_the_offer)) as (stream, process):
@@ -136,7 +136,7 @@ def test_dissolving_the_epoch_interrupts_a_read(monkeypatch):
         finally:
             timer.join(PATIENCE)
 
-    with peer(donor(at_third=lambda lane, _: lane._connection.close())) as (stream, _):
+    with peer(donor(at_third=lambda path, _: path._connection.close())) as (stream, _):
         monkeypatch.setattr(Connection, "transfer", dissolve_during_the_third)
         epoch.on_dissolve(lambda: cut(stream.socket))
         with pytest.raises(ConnectionError):

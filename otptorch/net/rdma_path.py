@@ -1,7 +1,13 @@
-"""The RDMA lane of one heal, beside its authenticated socket. It knows bytes, and nothing of torch.
+"""RDMA beside a stream whose ends have proved themselves, for a series of pieces that go one way.
 
-The joiner reads, so nobody can ever write to a donor. Each piece is open only until the joiner says that it
-has it. Both ends always agree whether a piece crossed here; if it did not, they send it on the socket.
+The receiver reads, so nobody can ever write to a sender. For each piece:
+
+    sender:   registers it, and offers its place (or None, if it cannot)
+    receiver: reads it, and answers "taken", "declined" (only this piece failed) or "closed" (RDMA failed)
+    sender:   closes the region
+
+So a piece is open only until the receiver has it, and both ends always agree whether it crossed here. If it
+did not, the caller sends it another way.
 """
 
 import logging
@@ -10,8 +16,8 @@ from typing import Literal
 
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
-from otptorch.native.rdma_memory import Memory, port_for
 from otptorch.net.blocking import BlockingStream
+from otptorch.net.memory import Memory, port_for
 
 # Below this, two registrations and a round trip cost more than the socket's copies.
 SMALLEST = 256 << 10
@@ -21,7 +27,9 @@ _Answer = Literal["taken", "declined", "closed"]
 _log = logging.getLogger("otptorch.rdma")
 
 
-class Lane:
+class RdmaPath:
+    """The receiver calls `ask` and then `take`, and the sender `answer` and then `give`."""
+
     def __init__(self, stream: BlockingStream) -> None:
         self._stream = stream
         self._connection: Connection | None = None
@@ -29,23 +37,25 @@ class Lane:
         self._has_failed = False
 
     def ask(self, gpu: int | None) -> None:
-        """The joiner's half of the set-up. Without a device it is one small message, and no wait."""
+        """The receiver's half of the set-up. Without a device it is one small message, and no wait."""
         self._prepare(gpu)
         self._stream.tell(self._connection and self._connection.address)
         if self._connection is None:
             return
-        if (donor := self._stream.hear(Address | None)) is None:
-            self._note("the donor cannot use RDMA")
+        sender = self._stream.hear(Address | None)
+        if sender is None:
+            self._note("the sender cannot use RDMA")
             return
-        self._is_open = True  # Even if we cannot connect: the donor learns that from our first answer.
-        self._connect(donor)
+        self._is_open = True  # Even if we cannot connect: the sender learns that from our first answer.
+        self._connect(sender)
 
     def answer(self, gpu: int | None) -> None:
-        """The donor's half."""
-        if (joiner := self._stream.hear(Address | None)) is None:
+        """The sender's half."""
+        receiver = self._stream.hear(Address | None)
+        if receiver is None:
             return
         self._prepare(gpu)
-        self._connect(joiner)
+        self._connect(receiver)
         self._stream.tell(self._connection and self._connection.address)
         self._is_open = self._connection is not None
 
@@ -54,7 +64,7 @@ class Lane:
         return self._is_open and size >= SMALLEST
 
     def give(self, memory: Memory) -> bool:
-        """Whether the joiner has read it."""
+        """Whether the receiver has read it."""
         assert self._connection is not None
         with ExitStack() as stack:
             offer: _Offer = None
@@ -64,23 +74,28 @@ class Lane:
             except rdma.RdmaError as error:
                 self._note(error)
             self._stream.tell(offer)
-            return self._settle(self._stream.hear(_Answer) if offer else "declined", memory)
+            if offer is None:
+                return False
+            return self._settle(self._stream.hear(_Answer), memory)
 
     def take(self, memory: Memory) -> bool:
         """Whether it has been filled."""
-        if (offer := self._stream.hear(_Offer)) is None:
-            self._note("the donor cannot register its memory; its own output says why")
+        offer = self._stream.hear(_Offer)
+        if offer is None:
+            self._note("the sender cannot register its memory; its own output says why")
             return False
         remote, size = offer
         if size != memory.size:
-            raise ConnectionError(f"the donor offered {size} bytes for a tensor of {memory.size}")
-        self._stream.tell(answer := self._read(remote, memory))
+            raise ConnectionError(f"the sender offered {size} bytes for a tensor of {memory.size}")
+        answer = self._read(remote, memory)
+        self._stream.tell(answer)
         return self._settle(answer, memory)
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
+        """Once this returns, the NIC touches no memory for this series."""
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
     def _read(self, remote: Remote, memory: Memory) -> _Answer:
         if self._connection is None:
@@ -128,5 +143,5 @@ class Lane:
 
     def _note(self, reason: object) -> None:
         if not self._has_failed:
-            _log.warning("This heal falls back to TCP: %s", reason)
+            _log.warning("%s falls back to TCP: %s", self._stream.purpose.capitalize(), reason)
         self._has_failed = True

@@ -1,4 +1,4 @@
-"""A tensor or any contiguous buffer, as bytes that a NIC or a socket can move. It never imports torch."""
+"""A tensor or any contiguous buffer, as bytes that a NIC or a socket can move. It needs no torch."""
 
 import os
 import sys
@@ -37,7 +37,10 @@ def port_for(gpu_index: int | None) -> rdma.Port:
 
 
 def memory_of(data: Any) -> "Memory":
-    """Never a copy: what is written there shows in `data`."""
+    """The bytes of a contiguous tensor, array or buffer. Never a copy: what is written there shows in `data`.
+
+    Raises TypeError for anything else, and ValueError if its elements do not lie in order.
+    """
     torch: Any = sys.modules.get("torch")
     if isinstance(data, getattr(torch, "Tensor", ())):
         return _of_tensor(torch, data)
@@ -55,8 +58,9 @@ def _of_tensor(torch: Any, tensor: Any) -> "Memory":
         raise TypeError("Expected a plain tensor with data. For a DTensor, pass its to_local().")
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         raise ValueError("This tensor's elements do not lie in order in memory. Pass a contiguous copy.")
-    # A contiguous tensor may still have any stride in a dimension of size 1.
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    from otptorch.net.tensors import raw_bytes
+
+    flat = raw_bytes(tensor)
     if flat.is_cpu:
         return Memory(flat.numpy().data)
     memory = GpuMemory(flat)
@@ -75,9 +79,11 @@ class Memory:
         self.readonly = view.readonly
 
     def part(self, offset: int, size: int) -> "Memory":
+        """A range of these same bytes."""
         return Memory(self._view[offset : offset + size])
 
     def register(self, device: "Device", *, remote_read: bool, remote_write: bool = False) -> "Region":
+        """Open these very bytes to a NIC, until the region is closed. Raises RdmaError if it cannot."""
         return device.register(self._view, remote_read=remote_read, remote_write=remote_write)
 
     @contextmanager
@@ -107,6 +113,7 @@ class GpuMemory(Memory):
         self.gpu = flat.device.index if flat.is_cuda else None
 
     def settle(self) -> None:
+        """Wait for the kernels that this thread has queued on the device."""
         sys.modules["torch"].accelerator.current_stream(self._flat.device).synchronize()
 
     def part(self, offset: int, size: int) -> Memory:

@@ -1,9 +1,11 @@
 """Shared memory for large messages. A segment is a memfd: it has no name, so nothing can be left behind.
 
-New pages cost six times as much as copying into old ones, so a sender reuses its segments. It lends one as a
+New pages cost six times as much as copying into old ones, so a sender reuses its segments. It sends one as a
 new open file that holds a shared lock. The kernel keeps that lock for as long as the file is on its way
 through a socket or mapped by any receiver, and drops it however they end. So an unlocked segment is free,
 and nobody has to say so.
+
+This is for actors' messages, which are copies anyway. A heal must not copy its state, and uses `bulk.py`.
 """
 
 import fcntl
@@ -17,11 +19,11 @@ from otptorch.native import linux
 
 _POOL_SEGMENTS = 8
 _POOL_BYTES = 1 << 30
-# Loans and mappings hold descriptors, and a replay buffer may keep thousands of messages.
+# Copies and mappings hold descriptors, and a replay buffer may keep thousands of messages.
 _DESCRIPTOR_LIMIT = 128
 
 
-class Loan:
+class SharedCopy:
     """A filled segment, which is not written again while this or any receiver refers to it."""
 
     def __init__(self, fd: int, contents: memoryview) -> None:
@@ -45,12 +47,12 @@ class _Segment:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         return True
 
-    def lend(self, size: int) -> Loan:
+    def reserve(self, size: int) -> SharedCopy:
         # Not dup: a lock belongs to the open file, which duplicates share.
         fd = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC)
-        loan = Loan(fd, memoryview(self.memory)[:size])
-        fcntl.flock(loan.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return loan
+        shared = SharedCopy(fd, memoryview(self.memory)[:size])
+        fcntl.flock(shared.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return shared
 
 
 class _Pool:
@@ -60,24 +62,25 @@ class _Pool:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._segments: list[_Segment] = []  # The most recently used comes last.
-        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
+        self._copies: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
 
     def clear(self) -> None:
         with self._lock:
             self._segments.clear()
 
-    def take(self, size: int) -> Loan | None:
+    def take(self, size: int) -> SharedCopy | None:
         with self._lock:
-            if len(self._loans) >= _DESCRIPTOR_LIMIT:
+            if len(self._copies) >= _DESCRIPTOR_LIMIT:
                 return None
             fitting = (s for s in reversed(self._segments) if size <= len(s.memory) <= 2 * size)
             segment = next(filter(_Segment.is_free, fitting), None) or _Segment(size)
-            self._loans.add(loan := segment.lend(size))
+            shared = segment.reserve(size)
+            self._copies.add(shared)
             kept = [other for other in self._segments if other is not segment] + [segment]
             while len(kept) > _POOL_SEGMENTS or sum(len(other.memory) for other in kept) > _POOL_BYTES:
                 del kept[0]
             self._segments = kept
-            return loan
+            return shared
 
 
 _pool = _Pool()
@@ -85,18 +88,18 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_pool.reset)
 
 
-def share(chunks: Iterable[bytes | memoryview], size: int) -> Loan | None:
+def share(chunks: Iterable[bytes | memoryview], size: int) -> SharedCopy | None:
     """Copy `chunks` into a segment, one after another. None if there is no segment to be had."""
     try:
-        loan = _pool.take(size)
+        shared = _pool.take(size)
     except OSError:
         return None
-    if loan:
+    if shared:
         offset = 0
         for chunk in chunks:
-            loan.contents[offset : offset + len(chunk)] = chunk
+            shared.contents[offset : offset + len(chunk)] = chunk
             offset += len(chunk)
-    return loan
+    return shared
 
 
 def attach(fd: int, size: int) -> memoryview:
