@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from otptorch.actors import buffer_owner, buffer_wire
-from otptorch.actors.buffer_user import Visit, visiting
+from otptorch.actors.buffer_user import OwnerConnection, connected_to
 from otptorch.actors.portal import block_on
 from otptorch.net.memory import Memory, memory_of
 
@@ -28,15 +28,15 @@ class RdmaBuffer:
 
     def __init__(self, data: object, *, readonly: bool = False) -> None:
         memory = memory_of(data)
-        self._ticket = buffer_owner.lend(memory, writable=not (readonly or memory.readonly))
+        self._info = buffer_owner.register(memory, writable=not (readonly or memory.readonly))
 
     def __repr__(self) -> str:
-        return f"<RdmaBuffer of {self.size:,} bytes in {self._ticket.door.name}>"
+        return f"<RdmaBuffer of {self.size:,} bytes in {self._info.owner.name}>"
 
     @property
     def size(self) -> int:
         """In bytes."""
-        return self._ticket.size
+        return self._info.size
 
     async def read_into(self, target: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
         """Fill all of `target` with the buffer's bytes, from byte `offset` on."""
@@ -49,15 +49,15 @@ class RdmaBuffer:
     async def drop(self, *, timeout: float = _SECONDS) -> None:
         """End every holder's access, and let go of the memory. It may be gone already."""
         with suppress(BufferLost):
-            async with self._visit("", None, timeout) as visit:
-                await visit.in_thread(partial(visit.ask, buffer_wire.Drop(self._ticket.id)))
+            async with self._connected("", None, timeout) as connection:
+                await connection.in_thread(partial(connection.ask, buffer_wire.Drop(self._info.id)))
 
     def blocking(self, timeout: float = _SECONDS) -> "BlockingBuffer":
         """The same three methods, for code outside Trio, such as a plain endpoint."""
         return BlockingBuffer(self, timeout)
 
     async def _move(self, memory: Memory, offset: int, timeout: float, *, write: bool) -> str:
-        if write and not self._ticket.writable:
+        if write and not self._info.writable:
             raise ValueError(f"{self} is read-only. Its owner must lend writable memory, without readonly=.")
         if not write and memory.readonly:
             raise ValueError("Cannot read into read-only memory. Pass a tensor, an array or a bytearray.")
@@ -65,17 +65,17 @@ class RdmaBuffer:
             raise ValueError(
                 f"{memory.size:,} bytes at offset {offset!r} are not within {self}. Both count bytes."
             )
-        async with self._visit(self._ticket.nic, memory.gpu, timeout) as visit:
-            return await visit.move(self._ticket, memory, offset, write=write)
+        async with self._connected(self._info.nic, memory.gpu, timeout) as connection:
+            return await connection.move(self._info, memory, offset, write=write)
 
     @asynccontextmanager
-    async def _visit(self, nic: str, gpu: int | None, timeout: float) -> AsyncIterator[Visit]:
+    async def _connected(self, nic: str, gpu: int | None, timeout: float) -> AsyncIterator[OwnerConnection]:
         if not 0 < timeout <= _LONGEST:
             raise ValueError(f"timeout is {timeout!r}. Give a number of seconds above 0, and at most a week.")
         try:
             with trio.fail_after(timeout):
-                async with visiting(self._ticket.door, nic, gpu, timeout) as visit:
-                    yield visit
+                async with connected_to(self._info.owner, nic, gpu, timeout) as connection:
+                    yield connection
         except (trio.TooSlowError, TimeoutError):
             raise TimeoutError(
                 f"{self} did not answer within {timeout:g} s. If its owner is only slow, raise timeout=."

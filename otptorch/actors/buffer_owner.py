@@ -34,17 +34,24 @@ class _Entry:
     movers: set[socket.socket] = field(default_factory=set)
 
 
-class _Owner:
+class _BufferServer:
+    """All of this process's buffers, and a listener on each address at which they have been asked for."""
+
     def __init__(self) -> None:
         self._ids = itertools.count()
         self._entries: dict[int, _Entry] = {}
         self._ports: dict[str, rdma.Port] = {}
         self._changed = threading.Condition()
         self._servers: dict[str, ThreadedServer] = {}
-        host = who.address if (who := identity()) else loopback()
+        actor = identity()
+        host = loopback()
+        if actor:
+            host = actor.address
         # A fork of an actor is watched under its name too: it does not outlive that actor.
         watch = next(((contact, here.name) for contact in given_contacts() if here.name), None)
-        self._door = wire.Door(wire.own_name(), host, self._listen(host), secrets.token_bytes(32), watch)
+        self._address = wire.OwnerAddress(
+            wire.own_name(), host, self._listen(host), secrets.token_bytes(32), watch
+        )
 
     def _listen(self, host: str) -> int:
         with self._changed:
@@ -52,35 +59,36 @@ class _Owner:
                 self._servers[host] = ThreadedServer(listen(host), self._serve, name="otptorch-buffers")
             return self._servers[host].port
 
-    def add(self, memory: Memory, writable: bool) -> wire.Ticket:
+    def add(self, memory: Memory, writable: bool) -> wire.BufferInfo:
         entry = _Entry(memory, writable)
-        ticket = wire.Ticket(self._door, next(self._ids), memory.size, writable)
+        info = wire.BufferInfo(self._address, next(self._ids), memory.size, writable)
         if not memory.size or not rdma.is_wanted():
-            ticket = replace(ticket, why_not="the owner has no RDMA device, or RDMA is turned off there")
+            info = replace(info, why_not="the owner has no RDMA device, or RDMA is turned off there")
         else:
             try:
                 port = port_for(memory.gpu)
                 device = rdma.open_device(port.device)
                 region = entry.region = memory.register(device, remote_read=True, remote_write=writable)
                 self._ports[str(port)] = port
-                ticket = replace(ticket, nic=str(port), remote=Remote(region.address, region.key))
+                info = replace(info, nic=str(port), remote=Remote(region.address, region.key))
             except rdma.RdmaError as error:
-                ticket = replace(ticket, why_not=f"at the owner: {error}")
+                info = replace(info, why_not=f"at the owner: {error}")
         with self._changed:
-            self._entries[ticket.id] = entry
-        return ticket
+            self._entries[info.id] = entry
+        return info
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
         tune(sock)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
         stream = BlockingStream(sock)
         with ExitStack() as held:
-            stream.prove(self._door.key, wire.PURPOSE, dialled=False)
+            stream.prove(self._address.key, wire.PURPOSE, dialled=False)
             admit()
             stream.tell(True)  # From here on, it is not dropped to make room.
             while True:
                 stream.wait_for_peer()
                 stream.deadline = time.monotonic() + wire.REQUEST_SECONDS
-                match request := stream.hear(wire.Request):
+                request = stream.hear(wire.Request)
+                match request:
                     case wire.Connect():
                         stream.tell(self._connect(request, held))
                     case wire.Move():
@@ -107,10 +115,11 @@ class _Owner:
     def _move(self, move: wire.Move, stream: BlockingStream) -> None:
         stream.deadline = time.monotonic() + move.seconds
         with self._changed:
-            if entry := self._entries.get(move.id):
+            entry = self._entries.get(move.id)
+            if entry:
                 is_inside = 0 <= move.offset <= move.offset + move.size <= entry.memory.size
                 if not is_inside or (move.write and not entry.writable):
-                    raise PermissionError  # The user's own checks come first, so its ticket was altered.
+                    raise PermissionError  # The user's own checks come first, so its info was altered.
                 entry.movers.add(stream.socket)
         if entry is None:
             stream.tell(False)
@@ -128,7 +137,8 @@ class _Owner:
     def _drop(self, id: int) -> None:
         """The entry stays until nothing can touch its memory, so that a second drop waits for that too."""
         with self._changed:
-            if (entry := self._entries.get(id)) is None:
+            entry = self._entries.get(id)
+            if entry is None:
                 return
             if entry.region:
                 entry.region.close()
@@ -143,21 +153,25 @@ class _Owner:
             self._entries.pop(id, None)
 
 
-_owner: _Owner | None = None
+_server: _BufferServer | None = None
 _starting = threading.Lock()
 
 
-def lend(memory: Memory, writable: bool) -> wire.Ticket:
-    global _owner
+def register(memory: Memory, writable: bool) -> wire.BufferInfo:
+    """Make `memory` a buffer of this process. The first call starts the threads that serve them all."""
+    global _server
     with _starting:
-        owner = _owner = _owner or _Owner()
-    return owner.add(memory, writable)
+        if _server is None:
+            _server = _BufferServer()
+        server = _server
+    return server.add(memory, writable)
 
 
 def _forget() -> None:
-    """A fork has none of the owner's threads or sockets. It starts its own if it lends a buffer."""
-    global _owner, _starting
-    _owner, _starting = None, threading.Lock()
+    """A fork has none of the owner's threads or sockets. It starts its own if it makes a buffer."""
+    global _server, _starting
+    _server = None
+    _starting = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -1,4 +1,8 @@
-"""The user's side of RDMA buffers: connections to owners, kept for reuse, each serving one task at a time."""
+"""The user's side of RDMA buffers: connections to owners, kept for reuse, each serving one task at a time.
+
+A transfer goes by RDMA if it can, and the owner's threads take no part in that. After any RDMA failure it is
+done again over the socket, which either succeeds or learns that the buffer has been dropped.
+"""
 
 import os
 import select
@@ -6,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +18,7 @@ import trio
 
 from otptorch.actors import buffer_wire as wire
 from otptorch.actors.address import DIAL_SECONDS
-from otptorch.actors.route import HOLD_SECONDS, OpenDoor, ask, given_contacts
+from otptorch.actors.route import HOLD_SECONDS, ExposeOwner, ask, given_contacts
 from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
@@ -30,20 +34,20 @@ _HANDSHAKE_TRIES = 8
 # After each RDMA failure in a row, transfers keep to TCP for this many seconds. The last value repeats.
 _RDMA_PAUSES = (0.0, 10.0, 60.0, 600.0)
 # The owner, its port, and the GPU that our own port is nearest to.
-_Route = tuple[wire.Door, str, int | None]
+_PoolKey = tuple[wire.OwnerAddress, str, int | None]
 
 
-class _TurnedAway(ConnectionError):
-    """Which a live owner does too, when it has many new connections at once."""
+class _HungUp(ConnectionError):
+    """The owner hung up during the proofs. A live one does that too, when many connect at once."""
 
 
-class Visit:
+class OwnerConnection:
     """A socket to an owner, and beside it an RDMA connection if both ends could make one."""
 
-    def __init__(self, route: _Route, sock: socket.socket) -> None:
-        self.route = route
+    def __init__(self, pool_key: _PoolKey, sock: socket.socket) -> None:
+        self.pool_key = pool_key
         self.stream = BlockingStream(sock, 0)
-        self._connection: Connection | None = None
+        self._rdma: Connection | None = None
         self._why_not = ""
         self._rdma_failures = 0
         self._try_rdma_at = 0.0
@@ -51,14 +55,15 @@ class Visit:
 
     @property
     def hung_up(self) -> bool:
+        """Whether the kernel knows that the owner has gone."""
         poller = select.poll()
         poller.register(self.stream.socket, select.POLLRDHUP)
         return bool(poller.poll(0))
 
     def close(self) -> None:
         self.stream.socket.close()
-        if self._connection:
-            self._connection.close()
+        if self._rdma:
+            self._rdma.close()
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Cancellation cuts the socket and waits for `work`, which must not touch memory after we return."""
@@ -77,54 +82,56 @@ class Visit:
                 raise
 
     def ask(self, request: wire.Request, answer: Any = bool) -> Any:
+        """Send a request, and return the answer, which is of the type `answer`. It blocks."""
         self.stream.tell(request)
         return self.stream.hear(answer)
 
-    def introduce(self) -> None:
-        door, _, _ = self.route
+    def authenticate(self) -> None:
+        """Exchange proofs of the owner's key. It blocks."""
+        owner, _, _ = self.pool_key
         try:
-            self.stream.prove(door.key, wire.PURPOSE, dialled=True)
+            self.stream.prove(owner.key, wire.PURPOSE, dialled=True)
             self.stream.hear(bool)  # Its word that we have been admitted.
         except ConnectionRefusedError:
             raise ConnectionRefusedError("another process has its port") from None
         except ConnectionError:
-            raise _TurnedAway("it hung up") from None
+            raise _HungUp("it hung up") from None
 
     def _connect_rdma(self) -> None:
-        _, nic, gpu = self.route
+        _, nic, gpu = self.pool_key
         if not rdma.is_wanted():
             raise rdma.Unavailable("the user has no RDMA device, or RDMA is turned off there")
-        connection = Connection(port_for(gpu))
-        answer = self.ask(wire.Connect(nic, connection.address), Address | str)
+        rdma_connection = Connection(port_for(gpu))
+        answer = self.ask(wire.Connect(nic, rdma_connection.address), Address | str)
         if isinstance(answer, str):
             raise rdma.Unavailable(answer)
-        connection.connect(answer)
-        self._connection = connection
+        rdma_connection.connect(answer)
+        self._rdma = rdma_connection
 
     def _pause_rdma(self, error: rdma.RdmaError) -> None:
         """A link that flapped comes back, but each try at one that is missing costs seconds."""
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        if self._rdma:
+            self._rdma.close()
+        self._rdma = None
         self._why_not = str(error)
         self._try_rdma_at = time.monotonic() + _RDMA_PAUSES[min(self._rdma_failures, len(_RDMA_PAUSES) - 1)]
         self._rdma_failures += 1
 
     async def _move_by_rdma(self, remote: Remote, memory: Memory, write: bool) -> str | None:
         """Returns our port, or None if the bytes have not all crossed."""
-        if self._connection is None and time.monotonic() >= self._try_rdma_at:
+        if self._rdma is None and time.monotonic() >= self._try_rdma_at:
             try:
                 await self.in_thread(self._connect_rdma)
             except rdma.RdmaError as error:
                 self._pause_rdma(error)
-        connection = self._connection
-        if connection is None:
+        rdma_connection = self._rdma
+        if rdma_connection is None:
             return None
         is_pinned = False
         try:
-            with memory.pinned(connection.device, incoming=not write) as region:
+            with memory.pinned(rdma_connection.device, incoming=not write) as region:
                 is_pinned = True
-                await connection.transfer_async(
+                await rdma_connection.transfer_async(
                     region, remote, write=write, watch=self.stream.socket, flush=write or region.is_on_gpu
                 )
         except rdma.RdmaError as error:
@@ -133,22 +140,22 @@ class Visit:
                 self._pause_rdma(error)
             return None
         self._rdma_failures = 0
-        return str(connection.port)
+        return str(rdma_connection.port)
 
-    async def move(self, ticket: wire.Ticket, memory: Memory, offset: int, *, write: bool) -> str:
+    async def move(self, info: wire.BufferInfo, memory: Memory, offset: int, *, write: bool) -> str:
         """Returns the transport. After any RDMA failure TCP does it all again, or learns what is wrong."""
         nic = None
-        if ticket.remote and memory.size:
-            remote = Remote(ticket.remote.address + offset, ticket.remote.key)
+        if info.remote and memory.size:
+            remote = Remote(info.remote.address + offset, info.remote.key)
             nic = await self._move_by_rdma(remote, memory, write)
-        why_not = ticket.why_not or self._why_not
+        why_not = info.why_not or self._why_not
         if nic is None:
-            await self.in_thread(partial(self._move_by_tcp, ticket.id, memory, offset, write))
+            await self.in_thread(partial(self._move_by_tcp, info.id, memory, offset, write))
         transport = "rdma" if nic else "tcp"
-        if memory.size and (ticket.door, transport) not in _recorded:
-            _recorded.add((ticket.door, transport))
+        if memory.size and (info.owner, transport) not in _recorded:
+            _recorded.add((info.owner, transport))
             event = BufferConnected(
-                ticket.door.name, wire.own_name(), transport, nic, None if nic else why_not
+                info.owner.name, wire.own_name(), transport, nic, None if nic else why_not
             )
             if not wire.record(event):
                 await self.in_thread(partial(self.ask, wire.Record(event)))
@@ -163,85 +170,99 @@ class Visit:
         stream.hear(bool)
 
 
-_idle: list[Visit] = []  # The most recently used comes last.
-_recorded: set[tuple[wire.Door, str]] = set()
+_idle: list[OwnerConnection] = []  # The most recently used comes last.
+_recorded: set[tuple[wire.OwnerAddress, str]] = set()
 _lock = threading.Lock()
 
 
-def _take(route: _Route) -> Visit | None:
+def _take(pool_key: _PoolKey) -> OwnerConnection | None:
+    """The most recently used idle connection that fits, and whose owner has not hung up."""
     with _lock:
-        while found := next((visit for visit in reversed(_idle) if visit.route == route), None):
-            _idle.remove(found)
-            if not found.hung_up:
-                return found
-            found.close()
+        for connection in _idle[::-1]:
+            if connection.pool_key == pool_key:
+                _idle.remove(connection)
+                if not connection.hung_up:
+                    return connection
+                connection.close()
     return None
 
 
-def _keep(visit: Visit) -> None:
+def _keep(connection: OwnerConnection) -> None:
     with _lock:
-        _idle.append(visit)
+        _idle.append(connection)
         if len(_idle) > _IDLE_LIMIT:
             _idle.pop(0).close()
 
 
-async def _way_to(door: wire.Door) -> tuple[str, int]:
+async def _reachable_address(owner: wire.OwnerAddress) -> tuple[str, int]:
     """A loopback address is the controller's, so another host asks the controller for a better one."""
-    if not is_loopback(door.host) or not (contacts := given_contacts()):
-        return door.host, door.port
-    question = OpenDoor(door.host, door.port, door.key)
+    contacts = given_contacts()
+    if not is_loopback(owner.host) or not contacts:
+        return owner.host, owner.port
+    question = ExposeOwner(owner.host, owner.port, owner.key)
     way: tuple[str, int] | None = await ask(contacts[0], question, tuple[str, int] | None)
     if way is None:
         raise ConnectionRefusedError("nothing answers at its port on the controller's machine")
     return way
 
 
-async def open_door(question: OpenDoor, via: str | None) -> tuple[str, int] | None:
-    """The controller's part of `_way_to`."""
+async def expose_owner(question: ExposeOwner, via: str | None) -> tuple[str, int] | None:
+    """The controller's part of `_reachable_address`."""
     if via is None:
         return question.host, question.port
-    door = wire.Door("", question.host, question.port, question.key)
+    owner = wire.OwnerAddress("", question.host, question.port, question.key)
     with suppress(ConnectionError):
-        async with visiting(door, "", None, wire.REQUEST_SECONDS) as visit:
-            return via, await visit.in_thread(partial(visit.ask, wire.Open(via), int))
+        async with connected_to(owner, "", None, wire.REQUEST_SECONDS) as connection:
+            return via, await connection.in_thread(partial(connection.ask, wire.Open(via), int))
     return None
 
 
-async def _dial(door: wire.Door) -> socket.socket:
+async def _dial(owner: wire.OwnerAddress) -> socket.socket:
     """Tries for as long as the network is cut. The caller bounds that."""
     while True:
         with suppress(Unreachable), trio.move_on_after(2 * DIAL_SECONDS):
-            tune(sock := await connect(await _way_to(door)))
+            sock = await connect(await _reachable_address(owner))
+            tune(sock)
             return sock
         await trio.sleep(HOLD_SECONDS)
 
 
-async def _meet(route: _Route, deadline: float, tries: int = _HANDSHAKE_TRIES) -> Visit:
-    visit = Visit(route, await _dial(route[0]))
-    visit.stream.deadline = deadline
+async def _connect(pool_key: _PoolKey, deadline: float, tries: int = _HANDSHAKE_TRIES) -> OwnerConnection:
+    connection = OwnerConnection(pool_key, await _dial(pool_key[0]))
+    connection.stream.deadline = deadline
     try:
-        await visit.in_thread(visit.introduce)
+        await connection.in_thread(connection.authenticate)
     except BaseException as error:
-        visit.close()
-        if not isinstance(error, _TurnedAway) or tries == 1:
+        connection.close()
+        if not isinstance(error, _HungUp) or tries == 1:
             raise
         await trio.sleep(HOLD_SECONDS)
-        return await _meet(route, deadline, tries - 1)
-    return visit
+        return await _connect(pool_key, deadline, tries - 1)
+    return connection
 
 
 @asynccontextmanager
-async def visiting(door: wire.Door, nic: str, gpu: int | None, seconds: float) -> AsyncIterator[Visit]:
-    route, deadline = (door, nic, gpu), time.monotonic() + seconds
-    with while_it_lives(*door.watch) if door.watch else nullcontext():
-        visit = _take(route) or await _meet(route, deadline)
-        visit.stream.deadline = deadline
+async def connected_to(
+    owner: wire.OwnerAddress, nic: str, gpu: int | None, seconds: float
+) -> AsyncIterator[OwnerConnection]:
+    """A connection that is the block's alone, for `seconds`. It is kept for reuse unless the block raises.
+
+    `nic` is the owner's RDMA port and `gpu` is where our side of the transfer lies. Raises ConnectionError
+    if the owner has ended or its host is lost.
+    """
+    pool_key = (owner, nic, gpu)
+    deadline = time.monotonic() + seconds
+    with ExitStack() as stack:
+        if owner.watch:
+            stack.enter_context(while_it_lives(*owner.watch))
+        connection = _take(pool_key) or await _connect(pool_key, deadline)
+        connection.stream.deadline = deadline
         try:
-            yield visit
+            yield connection
         except BaseException:
-            visit.close()
+            connection.close()
             raise
-        _keep(visit)
+        _keep(connection)
         return
     raise ConnectionAbortedError("its host has gone silent")
 

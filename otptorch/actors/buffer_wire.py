@@ -17,7 +17,7 @@ REQUEST_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Door:
+class OwnerAddress:
     """Where a process serves its buffers. Only those who were handed one of them have the key."""
 
     name: str
@@ -29,8 +29,10 @@ class Door:
 
 
 @dataclass(frozen=True)
-class Ticket:
-    door: Door
+class BufferInfo:
+    """All that a user needs in order to reach one buffer. It is what an RdmaBuffer pickles."""
+
+    owner: OwnerAddress
     id: int
     size: int
     writable: bool
@@ -58,6 +60,8 @@ class Move(msgspec.Struct, tag=True):
 
 
 class Drop(msgspec.Struct, tag=True):
+    """Answered with True, once nothing can touch the buffer's memory any more."""
+
     id: int
 
 
@@ -77,7 +81,11 @@ Request = Connect | Move | Drop | Open | Record
 
 
 def own_name() -> str:
-    return who.path if (who := identity()) else f"process {os.getpid()}"
+    """This process, as the journal and errors name it."""
+    actor = identity()
+    if actor:
+        return actor.path
+    return f"process {os.getpid()}"
 
 
 def record(event: BufferConnected) -> bool:

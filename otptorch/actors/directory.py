@@ -13,7 +13,16 @@ from otptorch.actors import buffer_user
 from otptorch.actors.address import Address, listen, new_name
 from otptorch.actors.channel import Channel
 from otptorch.actors.listing import Listing
-from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Find, OpenDoor, Question, Watch, Whereabouts
+from otptorch.actors.route import (
+    HOLD_SECONDS,
+    Contact,
+    Ended,
+    ExposeOwner,
+    Find,
+    Question,
+    Watch,
+    Whereabouts,
+)
 from otptorch.actors.watch import LINGER_SECONDS
 from otptorch.net import segments
 from otptorch.net.accept import Admit, serve_in_tasks
@@ -100,8 +109,8 @@ class Directory:
             match question := await channel.hear(Question):
                 case Find():
                     await channel.say(await self._find(question, via))
-                case OpenDoor():
-                    await channel.say(await buffer_user.open_door(question, via))
+                case ExposeOwner():
+                    await channel.say(await buffer_user.expose_owner(question, via))
                 case Watch():
                     visit.deadline = float("inf")  # Its keep-alive probes bound it now.
                     await self._subscribe(channel, question)

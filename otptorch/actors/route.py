@@ -96,7 +96,7 @@ class Whereabouts(msgspec.Struct):
     gone: str = ""
 
 
-class OpenDoor(msgspec.Struct, tag=True):
+class ExposeOwner(msgspec.Struct, tag=True):
     """Have a buffer's owner on the controller's machine listen where the asker reaches it.
 
     Answered with the host and port, or with None if the owner has ended.
@@ -115,12 +115,12 @@ class Watch(msgspec.Struct, tag=True):
 
 # The seconds for which an answer that is on its way may still come, by the actor's name.
 Ended = dict[str, float]
-Question = Find | OpenDoor | Watch
+Question = Find | ExposeOwner | Watch
 
 TREE_CLOSED = Whereabouts(gone="has stopped with its tree. Call it while the tree is open.")
 
 
-async def ask(directory: Contact, question: Find | OpenDoor, answer: Any) -> Any:
+async def ask(directory: Contact, question: Find | ExposeOwner, answer: Any) -> Any:
     """Raises TreeClosed, or Unreachable if another try may do better."""
     with closing(await directory.dial()) as channel, trio.move_on_after(DIAL_SECONDS):
         try:

@@ -1,4 +1,8 @@
-"""Where agents on other hosts dial in: TLS with a key made for this run, then their allocation's token."""
+"""Where agents on other hosts dial in: TLS with a key made for this run, then their allocation's token.
+
+Other listeners use the proof in `net/proof.py`, which needs a key at both ends and encrypts nothing. An
+agent's connection is how keys and the user's code get to a host, so it needs TLS.
+"""
 
 import hashlib
 import os

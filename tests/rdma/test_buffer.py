@@ -30,7 +30,7 @@ def lend(actor):
 
 def altered(buffer, **changes):
     other = copy.copy(buffer)
-    other._ticket = replace(buffer._ticket, **changes)
+    other._info = replace(buffer._info, **changes)
     return other
 
 
@@ -148,11 +148,11 @@ async def test_mistakes_are_refused_with_the_cure():
 async def test_the_owner_enforces_the_key_the_bounds_and_readonly():
     data = noise(64)
     buffer = otp.RdmaBuffer(memoryview(data)[:32], readonly=True)
-    door = buffer._ticket.door
-    assert door.key.hex() not in repr(buffer._ticket) and repr(door.key) not in repr(buffer._ticket)
-    with socket.create_connection((door.host, door.port)):  # A silent stranger holds nobody up.
+    owner = buffer._info.owner
+    assert owner.key.hex() not in repr(buffer._info) and repr(owner.key) not in repr(buffer._info)
+    with socket.create_connection((owner.host, owner.port)):  # A silent stranger holds nobody up.
         for attempt in [
-            lambda: altered(buffer, door=replace(door, key=b"wrong")).read_into(bytearray(8)),
+            lambda: altered(buffer, owner=replace(owner, key=b"wrong")).read_into(bytearray(8)),
             lambda: altered(buffer, size=64).read_into(bytearray(64)),
             lambda: altered(buffer, writable=True).write_from(bytes(8)),
         ]:
@@ -166,7 +166,7 @@ async def test_where_rdma_fails_tcp_takes_over(monkeypatch):
     from otptorch.actors import buffer_user
 
     buffer = otp.RdmaBuffer(noise(4096))
-    address, key = buffer._ticket.remote
+    address, key = buffer._info.remote
     for handle, setting in [(altered(buffer, remote=Remote(address, key ^ 1)), ""), (buffer, "off")]:
         with monkeypatch.context() as patch:
             patch.setattr(buffer_user, "_idle", idle := [])
@@ -182,7 +182,7 @@ async def test_rdma_is_tried_again_after_a_failure_but_not_at_once_after_two(mon
     monkeypatch.setattr(buffer_user, "_idle", idle := [])
     monkeypatch.setattr(buffer_user, "_RDMA_PAUSES", (0, 1000))
     buffer = otp.RdmaBuffer(noise(64))
-    address, key = buffer._ticket.remote
+    address, key = buffer._info.remote
     broken = altered(buffer, remote=Remote(address, key ^ 1))
     ways = [await each.read_into(bytearray(64)) for each in (broken, buffer, broken, broken, buffer)]
     assert ways == ["tcp", "rdma", "tcp", "tcp", "tcp"]
