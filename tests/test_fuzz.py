@@ -195,7 +195,7 @@ def test_every_text_view_bears_a_damaged_journal(tmp_path):
         for run in runs:
             lines += [*tree(run, siblings=2), *frame(run, 80, 24)]
             lines += [*why.overview(run, runs, tmp_path, every=told % 2 == 0)]
-            lines += [line for story in run.incidents for line in why.in_full(run, story, [])]
+            lines += [line for incident in run.incidents for line in why.in_full(run, incident, [])]
             assert b"otptorch_run_info" in metrics.exposition(run)
             told += len(run.incidents)
         assert not re.search(r"[\x00-\x08\x0a-\x1f]", "".join(render(line, colour=False) for line in lines))

@@ -32,7 +32,7 @@ HANDED_OUT = {
     "otptorch.actors.buffer": ["BlockingBuffer"],
     "otptorch.actors.calls": ["BlockingEndpoint"],
     "otptorch.journal.jobs": ["JobState"],
-    "otptorch.journal.stories": ["Story"],
+    "otptorch.journal.incidents": ["IncidentState"],
     "otptorch.native.gpu.cuda_collectives": ["Communicator", "Library"],
     "otptorch.native.gpu.cuda_driver": ["Context", "Device", "Driver", "Event", "Memory", "Stream"],
 }

@@ -15,7 +15,7 @@ from otptorch.training.control.faults import KINDS
 from otptorch.training.demo import small_llama
 from otptorch.training.demo.pacing import Pacing
 from otptorch.tree.checks import check_count
-from otptorch.views.lines import Line, show
+from otptorch.views.lines import StyledLine, show
 
 
 def add_to(commands: Commands) -> None:
@@ -107,4 +107,4 @@ def _pace(run_dir: Path, steps: int, sync_every: int, faults: Faults) -> Callabl
 
 
 def _report(run_dir: Path) -> None:
-    show([Line(f"The report is in {report(run_dir)}")], sys.stdout)
+    show([StyledLine(f"The report is in {report(run_dir)}")], sys.stdout)

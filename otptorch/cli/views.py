@@ -18,10 +18,10 @@ from otptorch.journal.state import History, RunState
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 from otptorch.views import logs, summary, why
-from otptorch.views.lines import Line, one_line, show
+from otptorch.views.formatting import some
+from otptorch.views.lines import StyledLine, one_line, show
 from otptorch.views.top import top
 from otptorch.views.tree import tree
-from otptorch.views.words import some
 
 _DAMAGE_TOLD = 5
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -114,19 +114,19 @@ def _why(options: argparse.Namespace) -> None:
     folder = options.run_dir
     if options.stacks:
         stacks = control.stacks(folder)
-        lines: Iterable[Line] = why.stacks(stacks, limit=None if options.all else 16)
-        return show(lines if stacks else [Line("No Python process is running.")], sys.stdout)
+        lines: Iterable[StyledLine] = why.stacks(stacks, limit=None if options.all else 16)
+        return show(lines if stacks else [StyledLine("No Python process is running.")], sys.stdout)
     run = _choose(runs := History(_reader(folder)).refresh(), options.run)
     if options.number is None:
         return show(why.overview(run, runs, folder, every=options.all), sys.stdout)
-    story = why.find(run, options.number)
-    last_output = logs.last_output(folder, run, story.culprit.path, story.attempt, 10)
-    return show(why.in_full(run, story, last_output), sys.stdout)
+    incident = why.find(run, options.number)
+    last_output = logs.last_output(folder, run, incident.culprit.path, incident.attempt, 10)
+    return show(why.in_full(run, incident, last_output), sys.stdout)
 
 
 def _tree(options: argparse.Namespace) -> None:
     run = _choose(History(_reader(options.run_dir)).refresh(), options.run)
-    show([summary.headline(run), Line(), *tree(run, siblings=None if options.all else 16)], sys.stdout)
+    show([summary.headline(run), StyledLine(), *tree(run, siblings=None if options.all else 16)], sys.stdout)
 
 
 def _logs(options: argparse.Namespace) -> None:
@@ -171,7 +171,7 @@ def _top(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    show([Line(str(report(options.run_dir, options.out, options.run, options.compare)))], sys.stdout)
+    show([StyledLine(str(report(options.run_dir, options.out, options.run, options.compare)))], sys.stdout)
 
 
 def report(

@@ -16,6 +16,8 @@ def clip(text: str, limit: int = TEXT_LIMIT) -> str:
 
 
 class _Cause(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
+    """As a string, a cause completes a sentence that begins with its culprit."""
+
     needs_new_hosts: ClassVar[bool] = False
 
     @property
@@ -25,6 +27,8 @@ class _Cause(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
 
 
 class Raised(_Cause, frozen=True, tag="exception"):
+    """An exception that nothing caught."""
+
     type: str
     message: str
     traceback: str
@@ -37,10 +41,14 @@ class Raised(_Cause, frozen=True, tag="exception"):
 
     def __str__(self) -> str:
         headline = clip(self.message.strip().partition("\n")[0], 400)
-        return f"raised {self.type}: {headline}" if headline else f"raised {self.type}"
+        if not headline:
+            return f"raised {self.type}"
+        return f"raised {self.type}: {headline}"
 
 
 class Signalled(_Cause, frozen=True, tag="signal"):
+    """The process was killed by a signal."""
+
     signal: str
     stack: str = ""
 
@@ -53,6 +61,8 @@ class Signalled(_Cause, frozen=True, tag="signal"):
 
 
 class Exited(_Cause, frozen=True, tag="exit_code"):
+    """The process exited with a code other than 0."""
+
     code: int
     stderr: str = ""
 
@@ -65,6 +75,8 @@ class Exited(_Cause, frozen=True, tag="exit_code"):
 
 
 class Hung(_Cause, frozen=True, tag="hang"):
+    """The process made no progress for `seconds`. If `frozen`, it was not being run at all."""
+
     seconds: float
     stack: str = ""
     frozen: bool = False
@@ -74,10 +86,14 @@ class Hung(_Cause, frozen=True, tag="hang"):
         return self.stack
 
     def __str__(self) -> str:
-        return f"{'was frozen' if self.frozen else 'hung'} for {self.seconds:.1f} s"
+        if self.frozen:
+            return f"was frozen for {self.seconds:.1f} s"
+        return f"hung for {self.seconds:.1f} s"
 
 
 class OutOfMemory(_Cause, frozen=True, tag="out_of_memory"):
+    """The memory of the host or of a GPU ran out."""
+
     traceback: str = ""
 
     @property
@@ -89,6 +105,8 @@ class OutOfMemory(_Cause, frozen=True, tag="out_of_memory"):
 
 
 class NoProgress(_Cause, frozen=True, tag="no_progress"):
+    """The process ran, but training got no further."""
+
     message: str
 
     def __str__(self) -> str:
@@ -96,6 +114,8 @@ class NoProgress(_Cause, frozen=True, tag="no_progress"):
 
 
 class LostState(_Cause, frozen=True, tag="lost_state"):
+    """No live replica and no checkpoint has the state of `step`."""
+
     step: int
 
     def __str__(self) -> str:
@@ -107,6 +127,8 @@ class LostState(_Cause, frozen=True, tag="lost_state"):
 
 
 class LostHost(_Cause, frozen=True, tag="lost_host"):
+    """The process's host, or the agent on it, has died or gone silent."""
+
     needs_new_hosts: ClassVar[bool] = True
     message: str
 
@@ -115,6 +137,8 @@ class LostHost(_Cause, frozen=True, tag="lost_host"):
 
 
 class Unkillable(_Cause, frozen=True, tag="unkillable"):
+    """A process has outlived SIGKILL, so nothing new may start on its host."""
+
     needs_new_hosts: ClassVar[bool] = True
     pid: int
     host: str
@@ -124,6 +148,8 @@ class Unkillable(_Cause, frozen=True, tag="unkillable"):
 
 
 class BadGpu(_Cause, frozen=True, tag="bad_gpu"):
+    """A device has failed the GPU check."""
+
     needs_new_hosts: ClassVar[bool] = True
     device: str
     message: str
@@ -133,6 +159,8 @@ class BadGpu(_Cause, frozen=True, tag="bad_gpu"):
 
 
 class Refused(_Cause, frozen=True, tag="refused"):
+    """The allocator gave no hosts."""
+
     needs_new_hosts: ClassVar[bool] = True
     message: str
 
@@ -141,6 +169,8 @@ class Refused(_Cause, frozen=True, tag="refused"):
 
 
 class Preempted(_Cause, frozen=True, tag="preempted"):
+    """The scheduler has asked for the hosts back."""
+
     needs_new_hosts: ClassVar[bool] = True
 
     def __str__(self) -> str:
@@ -181,6 +211,7 @@ def raised(error: BaseException) -> Raised:
 
 
 def cause_of(error: BaseException) -> Raised | OutOfMemory:
+    """Like `raised`, but it tells running out of memory from other exceptions."""
     cause = raised(error)
     # torch's CPU allocator raises a bare RuntimeError.
     if (
@@ -204,7 +235,12 @@ class Party(msgspec.Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         name = self.path
         if self.rank is not None:
-            group = self.path.rpartition("/")[0] if self.replica is None else f"replica-{self.replica}"
+            group = self.path.rpartition("/")[0]
+            if self.replica is not None:
+                group = f"replica-{self.replica}"
             name = f"{group} rank {self.rank}"
-        pid = "" if self.pid is None else f" (pid {self.pid})"
-        return f"{name} on {self.host}{pid}" if self.host else name
+        if not self.host:
+            return name
+        if self.pid is None:
+            return f"{name} on {self.host}"
+        return f"{name} on {self.host} (pid {self.pid})"

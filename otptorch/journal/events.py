@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 Level = Literal["info", "warning", "error"]
 Reason = Literal["normal", "shutdown", "crash", "gave_up"]
 Status = Literal["finished", "stopped", "gave_up"]
-# For what the fold and the views reckon with. Beyond these a sum may overflow, so the line counts as damaged.
+# The fold adds these up. A number beyond their bounds could overflow a sum, so its line counts as damaged.
 Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
@@ -36,29 +36,40 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event")
 
     @property
     def event(self) -> str:
+        """Its name in the journal, such as "child_exited"."""
         return str(self.__struct_config__.tag)
 
 
 class RunStarted(Event, tag="run_started"):
+    """A controller has started, with this command line."""
+
     argv: list[str]
 
 
 class RunFinished(Event, tag="run_finished"):
+    """The controller is about to end. A run without this event was killed, or is still live."""
+
     status: Status
 
 
 class ChildStarted(Event, tag="child_started"):
+    """A child has started an attempt. Each rank of a group has one too, with its pid."""
+
     # A supervisor's budget. With no `within`, restarts count for ever.
     max_restarts: int | None = None
     within: float | None = None
 
 
 class ChildExited(Event, tag="child_exited"):
+    """A child's attempt has ended. `cause` says why, if it failed."""
+
     reason: Reason
     cause: Cause | None
 
 
 class RestartDecided(Event, tag="restart_decided"):
+    """A supervisor will restart `group` because `child` ended. If `counts`, that spends of its budget."""
+
     child: str
     group: list[str]
     restarts: int
@@ -68,33 +79,47 @@ class RestartDecided(Event, tag="restart_decided"):
 
 
 class SupervisorGaveUp(Event, tag="supervisor_gave_up"):
+    """A supervisor will restart no more, and fails itself. `reason` is a sentence."""
+
     reason: str
     cause: Cause | None
 
 
 class StopOverdue(Event, tag="stop_overdue"):
+    """A worker or a drain has outlasted its grace of `seconds`."""
+
     seconds: float
 
 
 class ColdStart(Event, tag="cold_start"):
+    """A process starts in a new interpreter, and is not forked from the warm parent."""
+
     reason: str
 
 
 class AllocationWaiting(Event, tag="allocation_waiting"):
+    """A wait for hosts has begun, or its reason has changed."""
+
     reason: str
 
 
 class AllocationGranted(Event, tag="allocation_granted"):
+    """A supervisor has its hosts. `agents` are pids, and `job` is the scheduler's name for it."""
+
     hosts: list[str]
     agents: list[int]
     job: str | None = None
 
 
 class AllocationReleased(Event, tag="allocation_released"):
+    """A supervisor has given its hosts back."""
+
     hosts: list[str]
 
 
 class AllocationsReaped(Event, tag="allocations_reaped"):
+    """What a killed controller left at a scheduler was removed or, with `error`, could not be."""
+
     scheduler: str
     tag: str
     count: Count
@@ -102,19 +127,27 @@ class AllocationsReaped(Event, tag="allocations_reaped"):
 
 
 class SpareReady(Event, tag="spare_ready"):
+    """A spare allocation has done its imports."""
+
     hosts: list[str]
 
 
 class SpareTaken(Event, tag="spare_taken"):
+    """A supervisor takes a spare allocation, in place of waiting for the scheduler."""
+
     hosts: list[str]
 
 
 class CodeShipped(Event, tag="code_shipped"):
+    """A host lacked these folders, and works in a copy of them."""
+
     folders: list[str]
     bytes: Count
 
 
 class GpuChecked(Event, tag="gpu_checked"):
+    """A host's GPUs have passed the check before a start, or `skipped` says why there was none."""
+
     # Free bytes by PCI id.
     free: dict[str, int]
     seconds: float
@@ -122,16 +155,22 @@ class GpuChecked(Event, tag="gpu_checked"):
 
 
 class QuorumChanged(Event, tag="quorum_changed"):
+    """A quorum has formed, or has lost a replica."""
+
     quorum_id: int
     participants: list[int]
 
 
 class QuorumWaiting(Event, tag="quorum_waiting"):
+    """Fewer than `min_replicas` are ready, so these participants wait."""
+
     participants: list[int]
     min_replicas: int
 
 
 class StepCommitted(Event, tag="step_committed", gc=False):
+    """A replica has committed a sync. `thinned` counts the job's commits left out before this one."""
+
     progress: ClassVar[bool] = True
     step: Count
     round: int
@@ -141,21 +180,29 @@ class StepCommitted(Event, tag="step_committed", gc=False):
 
 
 class StepSkipped(Event, tag="step_skipped"):
+    """A replica's work on a step was left out, as when its loss was not finite."""
+
     step: Count
     reason: str
 
 
 class SyncFailed(Event, tag="sync_failed"):
+    """A sync broke before any death was known, and is done again. With `own`, it broke in this rank."""
+
     error: str
     own: bool
 
 
 class DataEnded(Event, tag="data_ended"):
+    """At the end of training, a replica had read `batches` and had `unread` left."""
+
     batches: int
     unread: int | None = None
 
 
 class HealFinished(Event, tag="heal_finished"):
+    """A replica has copied the state of `donor`. `phases` are the seconds of its recovery's parts."""
+
     donor: int
     step: Count
     bytes: Count
@@ -165,10 +212,14 @@ class HealFinished(Event, tag="heal_finished"):
 
 
 class StandbyReady(Event, tag="standby_ready"):
+    """A replica's standby has set up, in that many seconds."""
+
     seconds: float
 
 
 class BufferConnected(Event, tag="buffer_connected"):
+    """A process has connected to a buffer's owner, by this transport."""
+
     owner: str
     user: str
     transport: str
@@ -177,10 +228,14 @@ class BufferConnected(Event, tag="buffer_connected"):
 
 
 class FaultInjected(Event, tag="fault_injected"):
+    """A fault was done to this process on purpose."""
+
     kind: str
 
 
 class Incident(Event, tag="incident"):
+    """One failure: its culprit, its cause, and the victims that only failed because of it."""
+
     culprit: Party
     victims: list[Party]
     cause: Cause
@@ -189,11 +244,15 @@ class Incident(Event, tag="incident"):
 
 
 class RankSlow(Event, tag="rank_slow"):
+    """The others waited for this rank, or replica, for `share` of the last `seconds`."""
+
     share: float
     seconds: Seconds
 
 
 class Logged(Event, tag="logged"):
+    """A record that the user's code logged. `thinned` counts those left out before it."""
+
     progress: ClassVar[bool] = True
     severity: Level
     logger: str
@@ -204,36 +263,50 @@ class Logged(Event, tag="logged"):
 
 
 class DrainStarted(Event, tag="drain_started"):
+    """A job has begun to stop in order, and has `seconds` for that."""
+
     seconds: float | None  # JSON has no infinity, so a drain with no limit is read back as None.
 
 
 class CheckpointSaved(Event, tag="checkpoint_saved"):
+    """A checkpoint is whole, in `folder`."""
+
     step: Count
     folder: str
     seconds: float
 
 
 class CheckpointFailed(Event, tag="checkpoint_failed"):
+    """A checkpoint could not be saved."""
+
     step: Count
     cause: Cause
 
 
 class CheckpointRestored(Event, tag="checkpoint_restored"):
+    """A job has resumed from the checkpoint of `step`."""
+
     step: Count
     steps_discarded: Count
     phases: dict[str, float] | None = None
 
 
 class JobFinished(Event, tag="job_finished"):
+    """A training job has ended, at `step`."""
+
     status: Status
     step: Count
 
 
 class EventsDropped(Event, tag="events_dropped"):
+    """The journal has lost events, because its disk is full or slow."""
+
     count: Count
 
 
 class OutputDropped(Event, tag="output_dropped"):
+    """Lines that a process wrote were lost. `where` is the agent, the disk or the console."""
+
     lines: Count
     where: str
 
@@ -245,10 +318,13 @@ EVENT_TYPES: dict[str, type[Event]] = {
 
 def job_path(event: Event) -> str:
     """The path of the job that a training event belongs to."""
-    return event.path if event.replica is None else event.path.rpartition("/replica-")[0]
+    if event.replica is None:
+        return event.path
+    return event.path.rpartition("/replica-")[0]
 
 
 def level_of(event: Event) -> Level:
+    """The level that the journal gives this event."""
     match event:
         case Logged():
             return event.severity

@@ -1,4 +1,12 @@
-"""Writing a run folder: events.jsonl, and each process's output."""
+"""Writing a run folder: events.jsonl, and each process's output.
+
+The tree's thread only queues a write, and a spool's thread does it. So a slow or full disk costs records,
+and never holds up the job. These rules hold:
+
+- Events are written in order, and a line is written whole or not at all.
+- When room runs short, progress events (commits and log records) are dropped before any other.
+- Whatever is dropped is counted, and the count is reported in an event of its own.
+"""
 
 import math
 import os
@@ -54,45 +62,52 @@ class _EventsFile:
         try:
             size = os.fstat(fd).st_size
             # A killed controller can leave half a line; ours must not be glued to it.
-            torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
-            data = b"\n" * torn + line + b"\n"
+            data = line + b"\n"
+            if size > 0 and os.pread(fd, 1, size - 1) != b"\n":
+                data = b"\n" + data
             try:
                 while data:
-                    data = data[os.write(fd, data) :]
+                    written = os.write(fd, data)
+                    data = data[written:]
             except OSError:
                 os.ftruncate(fd, size)  # Take back the part that fitted.
                 raise
         finally:
             os.close(fd)
 
-    info = warning = error = append
+    # structlog calls the method that is named after the event's level.
+    info = append
+    warning = append
+    error = append
 
 
-def _plain(value: object) -> object:
+def _jsonable(value: object) -> object:
     """A stand-in for what JSON has no form for, such as a loss that is still a tensor."""
     with suppress(Exception):
         return value.item()  # type: ignore[attr-defined]
     return str(value)
 
 
-def _valid(value: object) -> Any:
+def _without_surrogates(value: object) -> Any:
     """`value` without lone surrogates, which is how Python holds a file name that is not UTF-8."""
     match value:
         case str():
             return value.encode(errors="backslashreplace").decode()
         case dict():
-            return {_valid(key): _valid(item) for key, item in value.items()}
+            return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
         case list() | tuple():
-            return [_valid(item) for item in value]
+            return [_without_surrogates(item) for item in value]
     return value
 
 
-class _Writer:
+class _FolderWriter:
+    """Subscribes to a journal's events and output. Methods named `_write...` run on the spools' threads."""
+
     def __init__(self, folder: Path, journal: Journal, segment_bytes: int) -> None:
         self._files = OutputFiles(folder, journal.run_id)
         self._thinner = Thinner()
         self._journal = journal
-        # Built directly, so that the application's structlog.configure() neither reaches it nor is touched.
+        # The logger is built directly, so that ours and the application's structlog settings stay apart.
         self._log = structlog.BoundLogger(
             _EventsFile(folder, segment_bytes),
             processors=[structlog.processors.JSONRenderer(lambda line, **_: msgspec.json.encode(line))],
@@ -103,25 +118,35 @@ class _Writer:
         # Lines that the disk has refused, each with the number of events that it stands for.
         self._held: deque[tuple[dict[str, Any], int]] = deque()
         self._lock = threading.Lock()
-        self._lost: Counter[str | None] = Counter()  # Lines by process; None stands for the events.
+        # Lost lines of output are counted by their process's path, and lost events under None.
+        self._lost: Counter[str | None] = Counter()
         self._next_report = 0.0
 
     def event(self, event: Event) -> None:
-        if (thinned := self._thinner.judge(event, time.monotonic())) is None:
+        thinned = self._thinner.judge(event, time.monotonic())
+        if thinned is None:
             return
-        # A copy, because the caller may change a list in the event before the disk is ready for it.
-        line = msgspec.to_builtins(event, enc_hook=_plain)
+        # We make a copy, because the caller may change a list in the event before the disk is ready for it.
+        line = msgspec.to_builtins(event, enc_hook=_jsonable)
         line["path"] = event.path
         if thinned:
             line["thinned"] = thinned
         try:
             size = len(msgspec.json.encode(line))
         except UnicodeEncodeError:
-            size = len(msgspec.json.encode(line := _valid(line)))
-        # The count of a loss is small and rare, and must get past the backlog that caused the loss.
-        count, share = (event.count, math.inf) if isinstance(event, EventsDropped) else (1, 1.0)
+            line = _without_surrogates(line)
+            size = len(msgspec.json.encode(line))
+
+        count = 1
+        share_of_backlog = 1.0
+        if isinstance(event, EventsDropped):
+            # The count of a loss is small and rare, and must get past the backlog that caused the loss.
+            count = event.count
+            share_of_backlog = math.inf
+        elif event.progress:
+            share_of_backlog = 0.5
         write = partial(self._write_event, line, count, progress=event.progress)
-        if not self._events.offer(write, size, share=0.5 if event.progress else share):
+        if not self._events.offer(write, size, share=share_of_backlog):
             self._lose(None, count)
         self._report_losses_if_due()
 
@@ -134,7 +159,8 @@ class _Writer:
         self._output.close(_FLUSH_SECONDS)
         deadline = time.monotonic() + _FLUSH_SECONDS
         self._events.offer(self._write_held_or_lose, 0, share=math.inf)
-        self._events.flush(_FLUSH_SECONDS)  # Only then are all losses known.
+        # All losses are known only once every accepted write has been tried.
+        self._events.flush(_FLUSH_SECONDS)
         self._next_report = math.inf
         self._report_losses()
         self._events.close(max(deadline - time.monotonic(), _FLUSH_SECONDS / 10))
@@ -144,7 +170,7 @@ class _Writer:
         self._held.append((line, count))
         self._write_held()
         if self._held and (progress or len(self._held) > _HELD_EVENTS):
-            self._lose(None, self._held.pop()[1])
+            self._lose_newest_held()
 
     def _write_held(self) -> None:
         with suppress(OSError):
@@ -156,7 +182,11 @@ class _Writer:
     def _write_held_or_lose(self) -> None:
         self._write_held()
         while self._held:
-            self._lose(None, self._held.pop()[1])
+            self._lose_newest_held()
+
+    def _lose_newest_held(self) -> None:
+        _, count = self._held.pop()
+        self._lose(None, count)
 
     def _write_output(self, output: Output) -> None:
         try:
@@ -178,7 +208,8 @@ class _Writer:
 
     def _report_losses(self) -> None:
         with self._lock:
-            lost, self._lost = self._lost, Counter()
+            lost = self._lost
+            self._lost = Counter()
         for path, count in lost.items():
             if path is None:
                 self._journal.emit(EventsDropped(count, path="."))
@@ -188,12 +219,15 @@ class _Writer:
 
 @contextmanager
 def record(journal: Journal, folder: Path, *, segment_bytes: int = SEGMENT_BYTES) -> Iterator[None]:
-    """Hold the folder's lock and append all that `journal` carries to what is already there."""
+    """Holds the folder's lock, and appends all that `journal` carries to what is already there.
+
+    Raises RunFolderError if another controller has the folder, or if it cannot be written.
+    """
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock.hold(folder))
-            writer = _Writer(folder, journal, segment_bytes)
+            writer = _FolderWriter(folder, journal, segment_bytes)
         except BlockingIOError:
             raise RunFolderError(
                 f"Another controller is using {folder}. End it with `otptorch stop {folder}`, "

@@ -1,316 +1,353 @@
-"""The fold's picture of a training job: its quorum, its loss, and where each replica's time went."""
+"""The fold's picture of a training job: its quorum, its loss, and where each replica's time went.
+
+A replica's time first counts as whatever its timeline (replicas.py) says. Some training turns out later to
+have been wasted, and is then moved: to `stalled` if a round took far too long, and to `redone` if the job
+went back to a checkpoint. Moving never changes the total.
+"""
 
 import math
 import statistics
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from otptorch.journal import events
 from otptorch.journal.causes import Hung
-from otptorch.journal.curve import Curve
-from otptorch.journal.stories import Story
-
-# `discarded` is the time from a replica's last sync until its failure was found, which includes any hang.
-Activity = Literal[
-    "starting", "training", "stalled", "discarded", "restarting", "queued", "joining", "healing", "stopped"
-]
+from otptorch.journal.incidents import IncidentState
+from otptorch.journal.loss import LossHistory, Point
+from otptorch.journal.replicas import Activity, Departure, ReplicaTimeline, Span
 
 _PACES_KEPT = 15
-# A round is a stall once it takes this many times the usual. With no failure in it, it must be far longer.
-_STALL_FACTOR, _QUIET_STALL_FACTOR, _QUIET_STALL_SECONDS = 1.25, 3.0, 5.0
-
-
-class Span(NamedTuple):
-    start: float
-    end: float
-    activity: Activity
-
-
-@dataclass(slots=True)
-class Leaving:
-    """What is known from when a replica leaves the quorum until its failure is told."""
-
-    at: float
-    step: int
-    discarded: float
-    stall: float = 0.0
-    stall_cost: float = 0.0
-
-
-@dataclass(slots=True)
-class Lane:
-    """One replica, across its attempts and allocations."""
-
-    since: float
-    activity: Activity = "starting"
-    spans: list[Span] = field(default_factory=list)
-    has_committed: bool = False  # Since it last joined.
-    # The failure that it is recovering from, or has just recovered from.
-    story: Story | None = None
-    leaving: Leaving | None = None
-    # How much of the current activity its story has been charged for.
-    charged: float = 0.0
-
-    def charge_until(self, now: float) -> None:
-        if self.story and self.activity not in ("training", "stalled", "stopped"):
-            if seconds := now - self.since - self.charged:
-                self.story.lose(self.activity, seconds)
-            self.charged = now - self.since
+# A round with a failure or a new quorum in it is a stall once it takes this many times the usual.
+_STALL_FACTOR = 1.25
+# Any other round must be far longer, both in proportion and in seconds, since steps do vary.
+_QUIET_STALL_FACTOR = 3.0
+_QUIET_STALL_SECONDS = 5.0
+# A replica counts in the job's headcount during these activities.
+_PRESENT = ("training", "stalled", "healing")
 
 
 class JobState:
+    """One training job, as far as its events have told. `RunState.jobs` has them by path.
+
+    `step`, `loss`, `participants`, `goodput` and `seconds` are public:
+
+        run = read_runs("runs/llama")[-1]
+        job = run.jobs["llama"]
+        print(job.step, job.loss, job.goodput(run.end))
+    """
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.status: events.Status | None = None
         self.participants: list[int] = []
         self.quorum_id = 0
-        self.step = self.first_step = 0
-        self.first_loss: float | None = None
-        self.saved_step: int | None = None
-        # How many replicas have committed `step`.
+        # The last committed step, how many replicas have committed it, and when the first did.
+        self.step = 0
         self.commits = 0
-        self.lanes: dict[int, Lane] = {}
-        # When the number of replicas that train changed, and to what.
-        self.headcount: list[tuple[float, int]] = []
-        # When healthy replicas stood still.
-        self.stalls: list[tuple[float, float]] = []
-        # How long it had stood still when it was stopped.
-        self.stuck_for = 0.0
-        self.trained_from: float | None = None
         self.committed_at: float | None = None
-        self._curve = Curve()
-        self._loss_sum, self._loss_count, self._earlier_loss = 0.0, 0, math.nan
+        self.saved_step: int | None = None
+        self.losses = LossHistory()
+        self.replicas: dict[int, ReplicaTimeline] = {}
+        # Each moment when the number of replicas that train changed, with the new number.
+        self.headcount: list[tuple[float, int]] = []
+        # The start and end of each time that healthy replicas stood still.
+        self.stalls: list[tuple[float, float]] = []
+        # How long the job had stood still when it was stopped.
+        self.stuck_for = 0.0
+        # Time counts towards goodput only from this moment, when the first replica began to train.
+        self.trained_from: float | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._training = 0
-        # Seconds a step, in the latest rounds that nothing disturbed.
+        # The seconds that a step took, in each of the latest rounds that nothing disturbed.
         self._paces: deque[float] = deque(maxlen=_PACES_KEPT)
         self._round_steps = 0
+        # Whether the round under way has seen a failure or a new quorum, and which incident pays for it.
         self._is_disturbed = False
-        self._disturber: Story | None = None
-        self._last_story: Story | None = None
+        self._disturbed_by: IncidentState | None = None
+        self._last_incident: IncidentState | None = None
 
     @property
     def loss(self) -> float | None:
-        """The replicas' mean, at the latest step for which any gave one."""
-        loss = self._loss_sum / self._loss_count if self._loss_count else self._earlier_loss
-        return None if math.isnan(loss) else loss
+        """The replicas' mean, at the latest step for which any gave one. None if none has."""
+        return self.losses.latest
 
     @property
     def pace(self) -> float | None:
-        """Seconds a step, when nothing is wrong."""
-        return statistics.median(self._paces) if self._paces else None
+        """The seconds that a step takes when nothing is wrong."""
+        if not self._paces:
+            return None
+        return statistics.median(self._paces)
 
-    def curve(self) -> list[tuple[float, float, float]]:
-        """Time, step and loss."""
-        is_known = self._loss_count and self.committed_at is not None
-        newest = [(self.committed_at or 0.0, float(self.step), self.loss or 0.0)] if is_known else []
-        return self._curve.points() + newest
+    def curve(self) -> list[Point]:
+        """The moment, the step and the loss, from the first step to the latest."""
+        return self.losses.points(self.committed_at, self.step)
 
     def seconds(self, now: float) -> dict[str, float]:
-        """The replicas' time since the job first trained, by what it went into."""
+        """The replicas' time by activity, from when the job first trained until `now`, such as `run.end`."""
         totals: dict[str, float] = dict(self._seconds)
-        for lane in self.lanes.values():
-            totals[lane.activity] = totals.get(lane.activity, 0.0) + self._counted(lane.since, now)
-        if overdue := self.overdue(now):
+        for timeline in self.replicas.values():
+            current = self._counted_seconds(timeline.since, now)
+            totals[timeline.activity] = totals.get(timeline.activity, 0.0) + current
+        overdue = self.overdue(now)
+        if overdue:
             cost = overdue * self._survivors()
-            totals["training"], totals["stalled"] = totals["training"] - cost, totals.get("stalled", 0) + cost
+            totals["training"] -= cost
+            totals["stalled"] = totals.get("stalled", 0) + cost
         return {name: seconds for name, seconds in totals.items() if name != "stopped" and seconds > 0}
 
-    def overdue(self, now: float) -> float:
-        """How long the job has been standing still, if its next sync is very late."""
-        return self._stall(now, self._round_steps, is_disturbed=False) if self._survivors() else 0.0
-
     def goodput(self, now: float) -> float | None:
-        """The share of that time which went into steps that were kept."""
+        """The share of `seconds(now)` that went into steps that were kept. None until it has trained."""
         seconds = self.seconds(now)
-        return seconds.get("training", 0.0) / sum(seconds.values()) if seconds else None
+        if not seconds:
+            return None
+        return seconds.get("training", 0.0) / sum(seconds.values())
 
-    def rank_started(self, replica: int, now: float, *, needs_quorum: bool) -> None:
-        lane = self.lane(replica, now)
-        if not needs_quorum and lane.activity != "training":
-            self._resume(lane, now)
-        elif lane.activity in ("restarting", "queued"):
-            self._turn(lane, "joining" if lane.story else "starting", now)
+    def overdue(self, now: float) -> float:
+        """How long the job has been standing still, if its next sync is very late. Otherwise 0."""
+        if not self._survivors():
+            return 0.0
+        return self._stall(now, self._round_steps, is_disturbed=False)
 
-    def replica_started(self, replica: int, now: float) -> None:
-        lane = self.lane(replica, now)
+    def on_rank_started(self, replica: int, now: float, *, needs_quorum: bool) -> None:
+        timeline = self._timeline(replica, now)
+        if not needs_quorum and timeline.activity != "training":
+            # A plain script reports no quorum, so it counts as training as soon as it runs.
+            self._resume_training(timeline, now)
+        elif timeline.activity in ("restarting", "queued"):
+            if timeline.incident:
+                self._switch(timeline, "joining", now)
+            else:
+                self._switch(timeline, "starting", now)
+
+    def on_replica_started(self, replica: int, now: float) -> None:
+        timeline = self._timeline(replica, now)
         self.status = None
-        if lane.activity == "stopped":
-            lane.story = None
-            self._turn(lane, "restarting", now)
+        if timeline.activity == "stopped":
+            timeline.incident = None
+            self._switch(timeline, "restarting", now)
 
-    def queued(self, replica: int, now: float) -> None:
-        if (lane := self.lane(replica, now)).activity in ("starting", "restarting"):
-            self._turn(lane, "queued", now)
+    def on_allocation_waiting(self, replica: int, now: float) -> None:
+        timeline = self._timeline(replica, now)
+        if timeline.activity in ("starting", "restarting"):
+            self._switch(timeline, "queued", now)
 
-    def granted(self, replica: int, hosts: list[str], now: float) -> None:
-        lane = self.lane(replica, now)
-        if lane.story:
-            lane.story.new_hosts = hosts
-        if lane.activity == "queued":
-            self._turn(lane, "restarting" if lane.story else "starting", now)
+    def on_allocation_granted(self, replica: int, hosts: list[str], now: float) -> None:
+        timeline = self._timeline(replica, now)
+        activity: Activity = "starting"
+        if timeline.incident:
+            timeline.incident.new_hosts = hosts
+            activity = "restarting"
+        if timeline.activity == "queued":
+            self._switch(timeline, activity, now)
 
-    def quorum(self, event: events.QuorumChanged, now: float) -> None:
-        before, after = set(self.participants), set(event.participants)
-        self.participants, self.quorum_id, self._is_disturbed = event.participants, event.quorum_id, True
+    def on_quorum_changed(self, event: events.QuorumChanged, now: float) -> None:
+        before = set(self.participants)
+        after = set(event.participants)
+        self.participants = event.participants
+        self.quorum_id = event.quorum_id
+        self._is_disturbed = True
         for replica in before - after:
-            if (lane := self.lane(replica, now)).activity == "training":
-                self._leave(lane, now, self.committed_at or 0.0)
+            timeline = self._timeline(replica, now)
+            if timeline.activity == "training":
+                self._leave_quorum(timeline, now, kept_until=self.committed_at or 0.0)
         for replica in after - before:
-            if (lane := self.lane(replica, now)).activity != "training":
-                self._resume(lane, now)
+            timeline = self._timeline(replica, now)
+            if timeline.activity != "training":
+                self._resume_training(timeline, now)
 
-    def failed(self, story: Story, *, needs_quorum: bool) -> None:
-        """A failure of one of its replicas, or of its Lighthouse."""
-        self._is_disturbed, self._disturber, story.step = True, story, self.step
-        if (replica := story.culprit.replica) is None:
+    def on_failure(self, incident: IncidentState, *, needs_quorum: bool) -> None:
+        """Takes a new incident of one of the job's replicas, or of its Lighthouse."""
+        self._is_disturbed = True
+        self._disturbed_by = incident
+        incident.step = self.step
+        replica = incident.culprit.replica
+        if replica is None:
             return
-        self._last_story, lane, now = story, self.lane(replica, story.at), story.at
+        self._last_incident = incident
         self.participants = [other for other in self.participants if other != replica]
-        if lane.activity == "training":
-            # Of a plain script's work, only the length of a hang is known.
-            stuck = story.cause.seconds if isinstance(story.cause, Hung) else 0.0
-            self._leave(lane, now, self.committed_at or 0.0 if needs_quorum else now - stuck)
-        if leaving := lane.leaving:
-            story.at, story.step, story.stall, lane.leaving = leaving.at, leaving.step, leaving.stall, None
-            story.lose("discarded", leaving.discarded)
-            story.charge(leaving.stall_cost)
+        timeline = self._timeline(replica, incident.at)
+        if timeline.activity == "training":
+            self._leave_quorum(timeline, incident.at, self._kept_until(incident, needs_quorum=needs_quorum))
+
+        departure = timeline.departure
+        if departure:
+            timeline.departure = None
+            incident.at = departure.at
+            incident.step = departure.step
+            incident.stall = departure.stall
+            incident.add_lost_time("discarded", departure.discarded_seconds)
+            incident.add_cost(departure.stall_cost)
         else:
-            self._turn(lane, "restarting", now)
-            if lane.story:
-                lane.story.overtaken_by = story.number
-        lane.story = story
+            # It was not training, so it has failed on its way in, perhaps from an earlier failure.
+            self._switch(timeline, "restarting", incident.at)
+            if timeline.incident:
+                timeline.incident.overtaken_by = incident.number
+        timeline.incident = incident
 
-    def stopped(self, replica: int, now: float, *, is_told_to: bool) -> None:
-        lane = self.lane(replica, now)
-        if is_told_to and lane.activity == "training" and (stall := self.overdue(now)):
-            # The round that it was stuck in never ended.
-            self._turn(lane, "stalled", now - stall)
-            self.stuck_for = stall
-        self._turn(lane, "stopped", now)
-        lane.story = lane.leaving = None
+    def on_replica_stopped(self, replica: int, now: float, *, was_told_to: bool) -> None:
+        timeline = self._timeline(replica, now)
+        if was_told_to and timeline.activity == "training":
+            stall = self.overdue(now)
+            if stall:
+                # The round that it was stuck in never ended, so no commit will count this stall.
+                self._switch(timeline, "stalled", now - stall)
+                self.stuck_for = stall
+        self._switch(timeline, "stopped", now)
+        timeline.incident = None
+        timeline.departure = None
 
-    def healed(self, event: events.HealFinished, now: float) -> None:
-        lane = self.lane(event.replica or 0, now)
-        if lane.activity not in ("training", "joining", "starting"):
+    def on_heal_finished(self, event: events.HealFinished, now: float) -> None:
+        timeline = self._timeline(event.replica or 0, now)
+        if timeline.activity not in ("training", "joining", "starting"):
             return
-        # A heal between two syncs comes before its quorum. One at a sync began with it.
-        is_at_sync = lane.activity == "training" and not lane.has_committed
-        if lane.story and lane.story.heal:  # This one is no part of that recovery.
-            lane.story, is_at_sync = None, False
-        self._turn(lane, "healing", lane.since if is_at_sync else now - event.seconds)
-        self._resume(lane, now)
-        if lane.story:
-            lane.story.heal = event
+        began = now - event.seconds
+        if timeline.incident and timeline.incident.heal:
+            # That recovery has had its heal already. This time a live replica has only fallen behind.
+            timeline.incident = None
+        elif timeline.activity == "training" and not timeline.has_committed:
+            # It entered a quorum in order to heal at a sync, so all its time in there was healing.
+            began = timeline.since
+        self._switch(timeline, "healing", began)
+        self._resume_training(timeline, now)
+        if timeline.incident:
+            timeline.incident.heal = event
 
-    def restored(self, event: events.CheckpointRestored) -> None:
-        story = self._last_story
-        if story:
-            story.restored = event
-            story.discard(event.steps_discarded)
-        redone = self._reclassify("redone", event.steps_discarded * (self.pace or 0.0) * len(self.lanes))
-        if story:
-            story.charge(redone)
-        self._close_step()
-        self.step, self.commits = event.step, 0
+    def on_checkpoint_restored(self, event: events.CheckpointRestored) -> None:
+        redone = event.steps_discarded * (self.pace or 0.0) * len(self.replicas)
+        self._move_from_training("redone", redone)
+        incident = self._last_incident
+        if incident:
+            incident.restored = event
+            incident.add_discarded_steps(event.steps_discarded)
+            incident.add_cost(redone)
+        self.losses.close_step(self.committed_at or 0.0, self.step)
+        self.step = event.step
+        self.commits = 0
 
-    def committed(self, event: events.StepCommitted, now: float) -> None:
+    def on_step_committed(self, event: events.StepCommitted, now: float) -> None:
         if event.step != self.step:
             self._advance(event.step, now)
         self.commits += 1
         if event.loss is not None:
-            self._loss_sum += event.loss
-            self._loss_count += 1
-            if event.step == self.first_step or not self.first_step:
-                self.first_step, self.first_loss = event.step, self.loss
-        lane = self.lanes.get(event.replica or 0)
-        if lane and not lane.has_committed and lane.activity == "training":
-            lane.has_committed = True
+            self.losses.add(event.step, event.loss)
+        timeline = self.replicas.get(event.replica or 0)
+        if timeline and not timeline.has_committed and timeline.activity == "training":
+            timeline.has_committed = True
 
-    def finished(self, event: events.JobFinished, now: float) -> None:
+    def on_job_finished(self, event: events.JobFinished, now: float) -> None:
         self.status = event.status
-        self.step = max(self.step, event.step)  # The last commits may have been thinned.
-        for replica in self.lanes:
-            self.stopped(replica, now, is_told_to=event.status != "finished")
+        # A large job's journal is thinned, and may lack its last commits.
+        self.step = max(self.step, event.step)
+        for replica in self.replicas:
+            self.on_replica_stopped(replica, now, was_told_to=event.status != "finished")
 
-    def lane(self, replica: int, now: float) -> Lane:
-        return self.lanes.get(replica) or self.lanes.setdefault(replica, Lane(now))
+    def _timeline(self, replica: int, now: float) -> ReplicaTimeline:
+        if replica not in self.replicas:
+            self.replicas[replica] = ReplicaTimeline(now)
+        return self.replicas[replica]
+
+    def _kept_until(self, incident: IncidentState, *, needs_quorum: bool) -> float:
+        """The moment up to which the failed replica's work was of use."""
+        if needs_quorum:
+            return self.committed_at or 0.0
+        # A plain script reports no steps, so all that we know to be lost is the length of a hang.
+        if isinstance(incident.cause, Hung):
+            return incident.at - incident.cause.seconds
+        return incident.at
 
     def _advance(self, step: int, now: float) -> None:
+        """Ends the round under way, at the first commit of another step."""
         if self.committed_at is not None and step > self.step:
-            steps = self._round_steps = step - self.step
-            self._charge_stall(now, self._stall(now, steps, is_disturbed=self._is_disturbed))
+            self._round_steps = step - self.step
+            self._charge_stall(now, self._stall(now, self._round_steps, is_disturbed=self._is_disturbed))
             if not self._is_disturbed:
-                self._paces.append((now - self.committed_at) / steps)
-        self._close_step()
-        self.step, self.commits, self.committed_at = step, 0, now
-        self._is_disturbed, self._disturber, self.stuck_for = False, None, 0.0
-
-    def _close_step(self) -> None:
-        if self._loss_count:
-            self._earlier_loss = self._loss_sum / self._loss_count
-            self._curve.add(self.committed_at or 0.0, self.step, self._earlier_loss)
-            self._loss_sum, self._loss_count = 0.0, 0
+                self._paces.append((now - self.committed_at) / self._round_steps)
+        self.losses.close_step(self.committed_at or 0.0, self.step)
+        self.step = step
+        self.commits = 0
+        self.committed_at = now
+        self._is_disturbed = False
+        self._disturbed_by = None
+        self.stuck_for = 0.0
 
     def _stall(self, now: float, steps: int, *, is_disturbed: bool) -> float:
-        """What the round under way has taken beyond the usual, if that is a stall."""
+        """What the round under way has taken beyond the usual, if that is enough for a stall. Otherwise 0."""
         took = now - (self.committed_at or now)
-        if not is_disturbed and took <= _QUIET_STALL_SECONDS:
-            return 0.0
+        factor = _STALL_FACTOR
+        if not is_disturbed:
+            if took <= _QUIET_STALL_SECONDS:
+                return 0.0
+            factor = _QUIET_STALL_FACTOR
         usual = (self.pace or math.inf) * steps
-        return (
-            took - usual if took > (_STALL_FACTOR if is_disturbed else _QUIET_STALL_FACTOR) * usual else 0.0
-        )
+        if took > factor * usual:
+            return took - usual
+        return 0.0
 
     def _survivors(self) -> int:
-        """The replicas that have been in this round from its start."""
+        """How many replicas have been in this round from its start."""
         began = self.committed_at or 0.0
-        return sum(lane.activity == "training" and lane.since <= began for lane in self.lanes.values())
+        return sum(each.activity == "training" and each.since <= began for each in self.replicas.values())
 
     def _charge_stall(self, now: float, stall: float) -> None:
-        if stall and (survivors := self._survivors()):
-            self.stalls.append((now - stall, now))
-            cost = self._reclassify("stalled", stall * survivors)
-            if leaving := next((lane.leaving for lane in self.lanes.values() if lane.leaving), None):
-                leaving.stall += stall
-                leaving.stall_cost += cost
-            elif self._disturber:
-                self._disturber.stall += stall
-                self._disturber.charge(cost)
+        """Counts the survivors' wait against the failure that caused it, whether or not that is told yet."""
+        if not stall:
+            return
+        survivors = self._survivors()
+        if not survivors:
+            return
+        cost = stall * survivors
+        self.stalls.append((now - stall, now))
+        self._move_from_training("stalled", cost)
+        departures = [each.departure for each in self.replicas.values() if each.departure]
+        if departures:
+            departures[0].stall += stall
+            departures[0].stall_cost += cost
+        elif self._disturbed_by:
+            self._disturbed_by.stall += stall
+            self._disturbed_by.add_cost(cost)
 
-    def _reclassify(self, activity: str, seconds: float) -> float:
+    def _move_from_training(self, activity: str, seconds: float) -> None:
         self._seconds["training"] -= seconds
         self._seconds[activity] += seconds
-        return seconds
 
-    def _leave(self, lane: Lane, now: float, kept_until: float) -> None:
-        lane.story = None
-        began = min(max(lane.since, kept_until), now)
-        self._turn(lane, "discarded", began, counted_at=now)
-        self._turn(lane, "restarting", now)
-        lane.leaving, lane.has_committed = Leaving(now, self.step, now - began), False
+    def _leave_quorum(self, timeline: ReplicaTimeline, now: float, kept_until: float) -> None:
+        timeline.incident = None
+        discarded_from = min(max(timeline.since, kept_until), now)
+        self._switch(timeline, "discarded", discarded_from, noticed_at=now)
+        self._switch(timeline, "restarting", now)
+        timeline.departure = Departure(now, self.step, now - discarded_from)
+        timeline.has_committed = False
 
-    def _resume(self, lane: Lane, now: float) -> None:
+    def _resume_training(self, timeline: ReplicaTimeline, now: float) -> None:
         if self.trained_from is None:
             self.trained_from = now
-        self._turn(lane, "training", now)
-        lane.leaving = None
-        if lane.story:
-            lane.story.recovered_at = now
-            self._disturber = self._disturber or lane.story
+        self._switch(timeline, "training", now)
+        timeline.departure = None
+        if timeline.incident:
+            timeline.incident.recovered_at = now
+            # The others may wait for its heal or its first step, and that is a cost of its failure too.
+            self._disturbed_by = self._disturbed_by or timeline.incident
 
-    def _turn(self, lane: Lane, activity: Activity, now: float, counted_at: float | None = None) -> None:
-        now = max(now, lane.since)
-        if now > lane.since:
-            lane.spans.append(Span(lane.since, now, lane.activity))
-            self._seconds[lane.activity] += self._counted(lane.since, now)
-        lane.charge_until(now)
-        working = ("training", "stalled", "healing")
-        if change := (activity in working) - (lane.activity in working):
-            self._training += change
-            self.headcount.append((counted_at or now, self._training))
-        lane.activity, lane.since, lane.charged = activity, now, 0.0
+    def _switch(
+        self, timeline: ReplicaTimeline, activity: Activity, at: float, noticed_at: float | None = None
+    ) -> None:
+        """Ends the current activity at `at`. The headcount changes then too, or else at `noticed_at`."""
+        at = max(at, timeline.since)
+        if at > timeline.since:
+            timeline.spans.append(Span(timeline.since, at, timeline.activity))
+            self._seconds[timeline.activity] += self._counted_seconds(timeline.since, at)
+        timeline.charge_until(at)
 
-    def _counted(self, start: float, end: float) -> float:
-        return 0.0 if self.trained_from is None else max(0.0, end - max(start, self.trained_from))
+        change = int(activity in _PRESENT) - int(timeline.activity in _PRESENT)
+        if change:
+            present = 0
+            if self.headcount:
+                _, present = self.headcount[-1]
+            self.headcount.append((noticed_at or at, present + change))
+        timeline.activity = activity
+        timeline.since = at
+        timeline.charged = 0.0
+
+    def _counted_seconds(self, start: float, end: float) -> float:
+        """The part of that time which came after the job first trained."""
+        if self.trained_from is None:
+            return 0.0
+        return max(0.0, end - max(start, self.trained_from))

@@ -26,7 +26,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        # Where it is being written, if anywhere.
+        # The run folder, or None if nothing is written to disk.
         self.folder: Path | None = None
         self.subscribers: list[Callable[[Event], None]] = []
         self.output_subscribers: list[Callable[[Output], None]] = []
@@ -35,16 +35,16 @@ class Journal:
         self._delivering = False
 
     def emit(self, event: Event) -> None:
+        """Fills in the event's number, time and level. Every subscriber sees all events in that order."""
         self._seq += 1
-        event.v, event.run_id, event.seq, event.level = (
-            FORMAT_VERSION,
-            self.run_id,
-            self._seq,
-            level_of(event),
-        )
+        event.v = FORMAT_VERSION
+        event.run_id = self.run_id
+        event.seq = self._seq
+        event.level = level_of(event)
         event.timestamp = datetime.now(UTC).isoformat(timespec="microseconds")
         self._undelivered.append(event)
-        if self._delivering:  # A subscriber emitted this. The others have yet to see the event before it.
+        if self._delivering:
+            # A subscriber emitted this event. It waits until the others have seen the one before it.
             return
         self._delivering = True
         try:
@@ -56,5 +56,6 @@ class Journal:
             self._delivering = False
 
     def output(self, output: Output) -> None:
+        """Passes on what a process wrote."""
         for subscriber in self.output_subscribers:
             subscriber(output)

@@ -1,4 +1,8 @@
-"""A run folder's lock. It keeps a second controller out, and tells a view that the run is live."""
+"""A run folder's lock. It keeps a second controller out, and tells a view that the run is live.
+
+A controller holds it exclusively for as long as it runs, and the kernel frees it if the controller dies.
+Everyone else takes it shared, and briefly. On a file system without locks, no run looks live.
+"""
 
 import fcntl
 import time
@@ -13,7 +17,7 @@ _TRIES = 5
 
 
 def is_held(folder: Path) -> bool:
-    """Whether a live controller has this folder. Of a copy, none has."""
+    """Whether a live controller has this folder. A copy of a live run's folder is not held."""
     with suppress(OSError), (folder / _FILE).open("rb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -55,7 +59,7 @@ def hold(folder: Path) -> Iterator[None]:
 
 
 def _take(lock: IO[str]) -> None:
-    """It tries again, because `is_held` has the lock for an instant."""
+    """Tries a few times, because `is_held` has the lock for an instant."""
     for _ in range(_TRIES - 1):
         with suppress(BlockingIOError):
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,17 +4,21 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from otptorch.journal.journal import Output
 
 # A file may have its process's share of this, within the two limits. Then it replaces its `.old` file.
 RUN_BYTES = 1 << 30
-LEAST_FILE_BYTES, MOST_FILE_BYTES = 128 << 10, 64 << 20
+LEAST_FILE_BYTES = 128 << 10
+MOST_FILE_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 16
 
 
 def output_file(folder: Path, run_id: str, path: str, attempt: int) -> Path:
+    """The file for one attempt of the process at `path`."""
     return folder / "output" / run_id / f"{path}.{attempt}.log"
 
 
@@ -23,8 +27,11 @@ def _old(file: Path) -> Path:
 
 
 class OutputFiles:
+    """Appends to the files of one run, and rotates each one that is full."""
+
     def __init__(self, folder: Path, run_id: str) -> None:
-        self._folder, self._run_id = folder, run_id
+        self._folder = folder
+        self._run_id = run_id
         self._writers: set[str] = set()
 
     def append(self, output: Output) -> None:
@@ -44,15 +51,18 @@ def find_output(folder: Path, run_id: str) -> dict[tuple[str, int], Path]:
     """A run's files, by process and attempt."""
     found = {}
     # The journal's run_id is only compared, so that a journal from elsewhere cannot lead out of its folder.
-    for top in (each for each in (folder / "output").glob("*") if each.name == run_id):
+    for top in (folder / "output").glob("*"):
+        if top.name != run_id:
+            continue
         for file in filter(Path.is_file, top.rglob("*.log")):
-            if match := re.fullmatch(r"(.+)\.(\d+)\.log", str(file.relative_to(top)), re.DOTALL):
+            match = re.fullmatch(r"(.+)\.(\d+)\.log", str(file.relative_to(top)), re.DOTALL)
+            if match:
                 found[match[1], int(match[2])] = file
     return found
 
 
 class OutputTail:
-    """Keeps its place in one attempt's output, across the turning over of its file."""
+    """Keeps its place in one attempt's output, even when its file is rotated."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -64,13 +74,25 @@ class OutputTail:
         with suppress(FileNotFoundError), self._file.open("rb") as newest:
             inode = os.fstat(newest.fileno()).st_ino
             if inode != self._inode:
-                with suppress(FileNotFoundError), _old(self._file).open("rb") as old:
-                    old_inode = os.fstat(old.fileno()).st_ino
-                    if old_inode != inode:
-                        old.seek(self._offset if old_inode == self._inode else 0)
-                        yield from iter(lambda: old.read(_CHUNK_BYTES), b"")
-                self._inode, self._offset = inode, 0
+                yield from self._read_old(inode)
+                self._inode = inode
+                self._offset = 0
             newest.seek(self._offset)
-            while data := newest.read(_CHUNK_BYTES):
+            for data in _chunks(newest):
                 self._offset += len(data)
                 yield data
+
+    def _read_old(self, newest_inode: int) -> Iterator[bytes]:
+        """What we have not read of the `.old` file, which may be the one that we were reading last time."""
+        with suppress(FileNotFoundError), _old(self._file).open("rb") as old:
+            inode = os.fstat(old.fileno()).st_ino
+            if inode == newest_inode:
+                # The file was rotated just after our caller opened it, and the caller will read it.
+                return
+            if inode == self._inode:
+                old.seek(self._offset)
+            yield from _chunks(old)
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    return iter(partial(file.read, _CHUNK_BYTES), b"")

@@ -18,21 +18,26 @@ E = TypeVar("E", bound=Event)
 POLL_SECONDS = 0.2
 _LEVELS = get_args(Level)
 # Beyond these years, Python cannot show a time in every zone.
-_FIRST_YEAR, _LAST_YEAR = 1971, 9998
+_FIRST_YEAR = 1971
+_LAST_YEAR = 9998
 
 
 def parse_time(timestamp: str) -> datetime | None:
-    """None for what is no time. One without a zone is in UTC."""
+    """Returns None if the text is not a usable time. A time without a zone is taken to be in UTC."""
     try:
         moment = datetime.fromisoformat(timestamp)
     except ValueError:
         return None
     if not _FIRST_YEAR <= moment.year <= _LAST_YEAR:
         return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if moment.tzinfo is None:
+        return moment.replace(tzinfo=UTC)
+    return moment
 
 
 class Criteria(TypedDict, total=False):
+    """The keywords of `read_events`."""
+
     path: str | None
     level: Level
     replica: int | None
@@ -46,6 +51,8 @@ class Criteria(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
+    """Call it with an event to learn whether that meets all the criteria. One that is None is met."""
+
     kinds: tuple[type[Event], ...] = ()
     path: str | None = None
     level: Level = "info"
@@ -79,12 +86,13 @@ class Filter:
         # An incident is the group's event, but whoever asks about the culprit wants it too.
         return self.covers(event) or (isinstance(event, Incident) and self.covers(event.culprit))
 
-    def covers(self, place: Event | Party) -> bool:
+    def covers(self, source: Event | Party) -> bool:
+        """Whether it has the path, replica, rank and host that are asked for."""
         return (
-            self.replica in (None, place.replica)
-            and self.rank in (None, place.rank)
-            and self.host in (None, place.host, *getattr(place, "hosts", ()))
-            and (self.path is None or _is_under(place.path, self.path.rstrip("/")))
+            self.replica in (None, source.replica)
+            and self.rank in (None, source.rank)
+            and self.host in (None, source.host, *getattr(source, "hosts", ()))
+            and (self.path is None or _is_under(source.path, self.path.rstrip("/")))
         )
 
 
@@ -95,7 +103,8 @@ def _is_under(path: str, top: str) -> bool:
 def follow_run(reader: Reader) -> Iterator[Event]:
     """All events, and then each new one, until no controller holds the folder."""
     while True:
-        is_live = is_held(reader.folder)  # Asked first, so that its last words are read.
+        # We ask before we read. The other way round, we would miss what it wrote just before it ended.
+        is_live = is_held(reader.folder)
         yield from reader.read()
         if not is_live:
             return
@@ -117,10 +126,20 @@ def read_events(
     follow: bool = False,
     **criteria: Unpack[Criteria],
 ) -> Iterator[Event]:
-    """The events of every run in the folder, oldest first. A damaged line is a warning.
+    """The events of every run in the folder `run_dir`, oldest first.
 
-    `kinds` are event types. `path` is a child with all below it, or a glob; `level` is the least level.
-    With `follow`, new events are awaited until the run's controller has ended.
+        for incident in read_events("runs/llama", Incident, replica=2, follow=True):
+            print(incident.culprit, incident.cause)
+
+    `kinds` are event types. With `follow`, new events are awaited until the run's controller has ended.
+    `path` is a child with all below it, or a glob; `level` is the least level; `since` and `until` are times
+    with a zone; `replica`, `rank`, `host`, `attempt` and `run_id` must match.
+
+    A damaged line is a warning. Reading raises JournalError if the folder has no journal that can be read.
+    A criterion that makes no sense raises TypeError or ValueError at once.
     """
     reader = Reader(run_dir)
-    return filter(Filter(kinds=kinds, **criteria), follow_run(reader) if follow else reader.read())
+    is_wanted = Filter(kinds=kinds, **criteria)
+    if follow:
+        return filter(is_wanted, follow_run(reader))
+    return filter(is_wanted, reader.read())

@@ -1,4 +1,8 @@
-"""Reading a run folder's events back, while the run goes on or after it."""
+"""Reading a run folder's events back, while the run goes on or after it.
+
+The newest events are in events.jsonl. When that is full, the writer renames it to the next *segment*,
+events.N.jsonl, which it may do while we read. A reader still gives each event once, in order.
+"""
 
 import codecs
 import os
@@ -24,12 +28,14 @@ class JournalError(Exception):
     """The folder holds no journal that this version can read."""
 
 
-class _Head(msgspec.Struct):
+class _Envelope(msgspec.Struct):
+    """The fields that a line has in every version of the format."""
+
     v: int
     event: str = ""
 
 
-_decode_head = msgspec.json.Decoder(_Head).decode
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
 _decode_known: Callable[[bytes | str], Event] = msgspec.json.Decoder(reduce(or_, EVENT_TYPES.values())).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -47,14 +53,18 @@ class Reader:
         self.folder = Path(run_dir)
         self._damaged = damaged
         # The file is known by the number that it has as a segment, or will have.
-        self._segment = self._offset = self._lines = 0
+        self._segment = 0
+        self._offset = 0
+        self._lines = 0
 
     def read(self) -> Iterator[Event]:
         """The known events that have been written since the last call, oldest first."""
         try:
             for number, path, file in self._files():
                 if number != self._segment:
-                    self._segment, self._offset, self._lines = number, 0, 0
+                    self._segment = number
+                    self._offset = 0
+                    self._lines = 0
                 file.seek(self._offset)
                 yield from self._read(path, file)
         except OSError as error:
@@ -62,36 +72,35 @@ class Reader:
 
     def _read(self, path: Path, file: BinaryIO) -> Iterator[Event]:
         for line in iter(partial(file.readline, _LINE_LIMIT), b""):
-            is_whole = line[-1] == 10
-            event: Event | None
+            is_whole = line.endswith(b"\n")
             try:
-                event = _decode_known(line)
-            except _UNREADABLE:
+                event = _decode(line, path)
+            except _UNREADABLE as error:
+                if len(line) == _LINE_LIMIT:
+                    raise JournalError(
+                        f"Line {self._lines + 1} of {path} is over {_LINE_LIMIT >> 20} MiB long, so it "
+                        "is no event. Delete that line."
+                    ) from None
+                if not is_whole:
+                    # This is the last line, and it is still being written. The next call reads it again.
+                    return
+                self._damaged(f"Skipped line {self._lines + 1} of {path}: {error}")
                 event = None
-            if event is None or event.v != FORMAT_VERSION:
-                try:
-                    event = _decode_odd(line, path)
-                except _UNREADABLE as error:
-                    if len(line) == _LINE_LIMIT:
-                        raise JournalError(
-                            f"Line {self._lines + 1} of {path} is over {_LINE_LIMIT >> 20} MiB long, so it "
-                            "is no event. Delete that line."
-                        ) from None
-                    if not is_whole:  # It is the last, and still being written.
-                        return
-                    self._damaged(f"Skipped line {self._lines + 1} of {path}: {error}")
-                    event = None
             self._offset += len(line)
-            self._lines += is_whole
+            if is_whole:
+                self._lines += 1
             if event is not None:
                 yield event
-            if not is_whole:  # Reading on would take the rest of it for a line of its own.
+            if not is_whole:
+                # If more of this line has arrived meanwhile, reading on would take it for another line.
                 return
 
     def _files(self) -> Iterator[tuple[int, Path, BinaryIO]]:
+        """The open files from the one that we were last reading, each with its number and path."""
         folder = self.folder
         with ExitStack() as stack:
-            # Opened first: a live run may make it a segment at any time, and it is then the last to read.
+            # We open the newest file before we list the segments. If it becomes a segment in between,
+            # we recognise it in the list, and read it only once.
             try:
                 newest = stack.enter_context((folder / EVENTS_FILE).open("rb"))
             except (FileNotFoundError, NotADirectoryError):
@@ -112,28 +121,45 @@ class Reader:
 
 
 def _no_journal(folder: Path) -> str:
-    below = [path.parent for path in sorted(folder.glob(f"*/{EVENTS_FILE}"))]
-    near = [folder.parent] if folder.name == EVENTS_FILE and folder.is_file() else below
-    hint = f", such as {near[-1]}" if near else ""
+    """The message for a folder without a journal. It suggests a run folder that is near."""
+    if folder.name == EVENTS_FILE and folder.is_file():
+        run_folders = [folder.parent]
+    else:
+        run_folders = [path.parent for path in sorted(folder.glob(f"*/{EVENTS_FILE}"))]
+    hint = ""
+    if run_folders:
+        hint = f", such as {run_folders[-1]}"
     return f"{folder} has no {EVENTS_FILE}. Name the run folder that the job printed{hint}."
 
 
 _CAUSE_KINDS = {kind.__struct_config__.tag for kind in get_args(Cause)}
 
 
-def _decode_odd(raw: bytes, path: Path) -> Event | None:
+def _decode(line: bytes, path: Path) -> Event | None:
+    """Tries the fast way first, which reads nearly every line."""
+    try:
+        event = _decode_known(line)
+    except _UNREADABLE:
+        return _decode_unusual(line, path)
+    if event.v != FORMAT_VERSION:
+        return _decode_unusual(line, path)
+    return event
+
+
+def _decode_unusual(raw: bytes, path: Path) -> Event | None:
     """A line that is not simply a known event. None if it is blank, or an event from a later release."""
     if raw.startswith((codecs.BOM_UTF16_LE + b"{\0", codecs.BOM_UTF16_BE + b"\0{")):
         raise JournalError(f"{path} has been saved as UTF-16. Save it as UTF-8, or copy the original.")
     line = raw.removeprefix(codecs.BOM_UTF8).decode(errors="replace")
     if not line.strip():
         return None
-    head = _decode_head(line)
-    if head.v > FORMAT_VERSION:
+    envelope = _decode_envelope(line)
+    if envelope.v > FORMAT_VERSION:
         raise JournalError(
-            f"{path} is in format {head.v}, and this otptorch reads up to {FORMAT_VERSION}. Upgrade otptorch."
+            f"{path} is in format {envelope.v}, and this otptorch reads up to {FORMAT_VERSION}. "
+            "Upgrade otptorch."
         )
-    if head.event not in EVENT_TYPES:
+    if envelope.event not in EVENT_TYPES:
         return None
     fields = msgspec.json.decode(line)
     match fields.get("cause"):

@@ -1,4 +1,4 @@
-"""Slow writes, kept away from supervision."""
+"""Slow writes, done on a thread so that a slow disk or terminal never holds up supervision."""
 
 import queue
 import threading
@@ -14,7 +14,7 @@ class Spool:
 
     def __init__(self, name: str, limit: int) -> None:
         self._limit = limit
-        # Each counter has one writer, so neither needs a lock.
+        # The bytes waiting are the difference of these two. One thread writes each, so they need no lock.
         self._accepted = 0
         self._done = 0
         self._abandoned = False
@@ -43,7 +43,10 @@ class Spool:
         self._abandoned = True
 
     def _work(self) -> None:
-        while (item := self._writes.get()) and not self._abandoned:
+        while True:
+            item = self._writes.get()
+            if item is None or self._abandoned:
+                return
             size, write = item
             try:
                 write()

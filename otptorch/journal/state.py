@@ -1,4 +1,8 @@
-"""The fold: what a run's events add up to. Every view reads this. Times are seconds since the epoch."""
+"""The fold: what a run's events add up to. Every view reads this. Times are seconds since the epoch.
+
+`RunState.apply` takes each event in turn, and hands it to the parts that it concerns: the tree's nodes, the
+incidents, and the training job that it belongs to.
+"""
 
 import os
 import time
@@ -8,19 +12,22 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from otptorch.journal import events
+from otptorch.journal.incidents import IncidentLog, IncidentState, replica_of
 from otptorch.journal.jobs import JobState
 from otptorch.journal.lock import is_held
-from otptorch.journal.nodes import Nodes
+from otptorch.journal.nodes import NodeStates
 from otptorch.journal.query import parse_time
 from otptorch.journal.reader import JournalError, Reader
-from otptorch.journal.stories import Stories, Story, replica_of
 
 # A host keeps failing if it has this many failures, and this many times the other hosts' mean.
-_SUSPECT_FAILURES, _SUSPECT_FACTOR = 3, 3.0
+_SUSPECT_FAILURES = 3
+_SUSPECT_FACTOR = 3.0
 
 
 @dataclass
-class Slowness:
+class SlowRank:
+    """The sum of one rank's `rank_slow` events."""
+
     last: events.RankSlow
     # How long it has been watched while slow, and for how much of that the others waited.
     seconds: float = 0.0
@@ -28,9 +35,16 @@ class Slowness:
 
 
 class RunState:
-    """One run of a controller, from `apply` of each of its events.
+    """One run of a controller. `read_runs` makes them.
 
-    Only the attributes that docs/inspection.md lists are public, here and in its jobs and incidents.
+    These attributes are public, as are `end`, `incidents` and `failing_hosts`. Any other may change.
+
+    run_id, name      the run's id, and its root's name
+    status            "finished", "stopped", "gave_up", or None if the journal has no end
+    is_live           whether its controller was alive when the journal was read
+    started           the moment of its first event
+    jobs              a JobState for each training job, by path
+    steps_discarded   the steps lost to all failures and returns to checkpoints
     """
 
     def __init__(self, run_id: str = "") -> None:
@@ -39,162 +53,194 @@ class RunState:
         self.argv: list[str] = []
         self.host: str | None = None
         self.status: events.Status | None = None
-        # Whether its controller was alive when the journal was last read.
         self.is_live = False
-        # `now` is the time of its latest event.
-        self.started = self.now = self.read_at = 0.0
-        self.nodes = Nodes()
+        # The moments of the first event, of the latest event, and of the latest reading of the journal.
+        self.started = 0.0
+        self.now = 0.0
+        self.read_at = 0.0
+        self.nodes = NodeStates()
         self.jobs: dict[str, JobState] = {}
-        self.stories = Stories()
-        # The failure that its root, or failing that any supervisor, last gave up over.
-        self.fatal: Story | None = None
-        self.slow: dict[str, Slowness] = {}
+        self.incident_log = IncidentLog()
+        # The failure that a supervisor last gave up over, unless the one above it then restarted it.
+        self.fatal: IncidentState | None = None
+        self.slow: dict[str, SlowRank] = {}
         self.hosts: set[str] = set()
-        # How many there were of each type of event but commits, and the last.
+        # For each type of event but commits: how many there were, and the last.
         self.counts: Counter[type[events.Event]] = Counter()
         self.last: dict[type[events.Event], events.Event] = {}
-        self.steps_discarded = self.events_dropped = self.lines_dropped = 0
-        self._job_by_path: dict[str, JobState] = {}
+        self.steps_discarded = 0
+        self.events_dropped = 0
+        self.lines_dropped = 0
+        # This spares us from taking the path of each commit apart to find its job.
+        self._job_by_event_path: dict[str, JobState] = {}
 
     @property
     def end(self) -> float:
-        """How far the run is known to have got. A live one goes on while its journal is silent."""
-        return max(self.now, self.read_at) if self.is_live else self.now
+        """The moment of its last event. For a live run, which goes on in silence too, that of the reading."""
+        if self.is_live:
+            return max(self.now, self.read_at)
+        return self.now
 
     @property
     def seconds(self) -> float:
         return self.end - self.started
 
     @property
-    def incidents(self) -> list[Story]:
+    def incidents(self) -> list[IncidentState]:
         """The latest 1,000, oldest first."""
-        return list(self.stories.recent)
+        return list(self.incident_log.recent)
 
     def failing_hosts(self) -> list[tuple[str, int]]:
-        """Those with many more than their share of failures, worst first."""
-        failures = self.stories.hosts
-        total, others = failures.total(), len(self.hosts | failures.keys()) - 1
+        """The hosts with many more than their share of failures, each with its count, worst first."""
+        failures = self.incident_log.failures_by_host
+        total = failures.total()
+        other_hosts = len(self.hosts | failures.keys()) - 1
+        if not other_hosts:
+            return []
         return [
             (host, count)
             for host, count in failures.most_common()
-            if others and count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * (total - count) / others)
+            if count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * (total - count) / other_hosts)
         ]
 
-    def incidents_of(self, job: JobState) -> list[Story]:
-        return [story for story in self.stories.recent if f"{story.path}/".startswith(f"{job.path}/")]
+    def incidents_of(self, job: JobState) -> list[IncidentState]:
+        return [each for each in self.incident_log.recent if f"{each.path}/".startswith(f"{job.path}/")]
 
     def job_of(self, event: events.Event) -> JobState:
-        if not (job := self._job_by_path.get(event.path)):
+        """The job that a training event belongs to. Its first event creates it."""
+        job = self._job_by_event_path.get(event.path)
+        if job is None:
             path = events.job_path(event)
-            job = self._job_by_path[event.path] = self.jobs.get(path) or JobState(path)
-            self.jobs[path] = job
+            if path not in self.jobs:
+                self.jobs[path] = JobState(path)
+            job = self.jobs[path]
+            self._job_by_event_path[event.path] = job
         return job
 
     def apply(self, event: events.Event) -> None:
-        if isinstance(event, events.StepCommitted):  # Nearly all of a long journal, so it takes a short way.
-            job = self._job_by_path.get(event.path) or self.job_of(event)
+        """Takes the run's next event."""
+        if isinstance(event, events.StepCommitted):
+            # Commits are nearly all of a long journal, so only a step's first has its time parsed.
+            job = self.job_of(event)
             if event.step != job.step:
-                self._tick(event)
-            job.committed(event, self.now)
+                self._advance_clock(event)
+            job.on_step_committed(event, self.now)
             return
-        self._tick(event)
+        self._advance_clock(event)
         kind = type(event)
         self.counts[kind] += 1
         self.last[kind] = event
-        if handler := self._HANDLERS.get(kind):
+        handler = self._HANDLERS.get(kind)
+        if handler:
             handler(self, event)
 
-    def _tick(self, event: events.Event) -> None:
+    def _advance_clock(self, event: events.Event) -> None:
+        """Never goes back, because a host's clock that is set back must not make a duration negative."""
         moment = parse_time(event.timestamp)
-        # A clock that is set back must not make a duration negative.
-        if moment and (now := moment.timestamp()) > self.now:
-            self.now, self.started = now, self.started or now
+        if moment is None:
+            return
+        self.now = max(self.now, moment.timestamp())
+        if not self.started:
+            self.started = self.now
 
     def _needs_quorum(self, job: JobState) -> bool:
+        """False for a plain script, which has no Lighthouse."""
         return f"{job.path}/lighthouse" in self.nodes or job.quorum_id > 0
 
     def _run_started(self, event: events.RunStarted) -> None:
-        self.name, self.argv, self.host = event.path, event.argv, event.host
+        self.name = event.path
+        self.argv = event.argv
+        self.host = event.host
 
     def _run_finished(self, event: events.RunFinished) -> None:
         self.status = event.status
 
     def _child_started(self, event: events.ChildStarted) -> None:
         self.name = self.name or event.path.partition("/")[0]
-        self.nodes.started(event, self.now)
-        self.stories.started(event, self.now)
+        self.nodes.on_child_started(event, self.now)
+        self.incident_log.on_child_started(event, self.now)
         if event.host:
             self.hosts.add(event.host)
-        if (replica := replica_of(event)) is not None:
-            job = self.job_of(event)
-            if event.rank is None:
-                job.replica_started(replica, self.now)
-            else:
-                job.rank_started(replica, self.now, needs_quorum=self._needs_quorum(job))
+        replica = replica_of(event)
+        if replica is None:
+            return
+        job = self.job_of(event)
+        if event.rank is None:
+            job.on_replica_started(replica, self.now)
+        else:
+            job.on_rank_started(replica, self.now, needs_quorum=self._needs_quorum(job))
 
     def _child_exited(self, event: events.ChildExited) -> None:
-        self.nodes.exited(event, self.now)
+        self.nodes.on_child_exited(event, self.now)
+        replica = replica_of(event)
         if event.reason in ("crash", "gave_up"):
-            before = self.stories.count
-            if (story := self.stories.failed(event, self.now)) and story.number > before:
-                self._failed(event, story)
-        elif event.rank is None and (replica := replica_of(event)) is not None:
-            self.job_of(event).stopped(replica, self.now, is_told_to=event.reason == "shutdown")
+            known = self.incident_log.count
+            incident = self.incident_log.on_child_failed(event, self.now)
+            if incident and incident.number > known:
+                self._tell_job_of_failure(event, incident)
+        elif event.rank is None and replica is not None:
+            self.job_of(event).on_replica_stopped(replica, self.now, was_told_to=event.reason == "shutdown")
 
     def _incident(self, event: events.Incident) -> None:
         self.steps_discarded += event.steps_discarded
-        before = self.stories.count
-        if (story := self.stories.incident(event, self.now)).number > before:
-            self._failed(event, story)
+        known = self.incident_log.count
+        incident = self.incident_log.on_incident(event, self.now)
+        if incident.number > known:
+            self._tell_job_of_failure(event, incident)
 
-    def _failed(self, event: events.Event, story: Story) -> None:
-        job = (
-            self.jobs.get(event.path.rpartition("/")[0]) if replica_of(event) is None else self.job_of(event)
-        )
+    def _tell_job_of_failure(self, event: events.Event, incident: IncidentState) -> None:
+        """A failure outside a replica concerns a job only if it is that job's own child: its Lighthouse."""
+        if replica_of(event) is None:
+            job = self.jobs.get(event.path.rpartition("/")[0])
+        else:
+            job = self.job_of(event)
         if job:
-            job.failed(story, needs_quorum=self._needs_quorum(job))
+            job.on_failure(incident, needs_quorum=self._needs_quorum(job))
 
     def _restart_decided(self, event: events.RestartDecided) -> None:
-        self.nodes.restarting(event, self.now)
-        self.stories.restarting(event, self.now)
+        self.nodes.on_restart_decided(event, self.now)
+        self.incident_log.on_restart_decided(event, self.now)
         if self.fatal and self.fatal.decisions[-1] is event:
             self.fatal = None
 
     def _gave_up(self, event: events.SupervisorGaveUp) -> None:
-        self.fatal = self.stories.gave_up(event, self.now)
+        self.fatal = self.incident_log.on_gave_up(event, self.now)
 
     def _allocation_waiting(self, event: events.AllocationWaiting) -> None:
         self.nodes[event.path].waiting_for = event.reason
         if event.replica is not None:
-            self.job_of(event).queued(event.replica, self.now)
+            self.job_of(event).on_allocation_waiting(event.replica, self.now)
 
     def _allocation_granted(self, event: events.AllocationGranted) -> None:
         node = self.nodes[event.path]
-        node.hosts, node.waiting_for = event.hosts, ""
+        node.hosts = event.hosts
+        node.waiting_for = ""
         self.hosts.update(event.hosts)
         if event.replica is not None:
-            self.job_of(event).granted(event.replica, event.hosts, self.now)
+            self.job_of(event).on_allocation_granted(event.replica, event.hosts, self.now)
 
     def _restored(self, event: events.CheckpointRestored) -> None:
         self.steps_discarded += event.steps_discarded
-        self.job_of(event).restored(event)
+        self.job_of(event).on_checkpoint_restored(event)
 
     def _saved(self, event: events.CheckpointSaved) -> None:
         self.job_of(event).saved_step = event.step
 
     def _rank_slow(self, event: events.RankSlow) -> None:
-        slowness = self.slow.setdefault(event.path, Slowness(event))
-        slowness.last = event
-        slowness.seconds += event.seconds
-        slowness.waited += event.seconds * event.share
+        slow_rank = self.slow.setdefault(event.path, SlowRank(event))
+        slow_rank.last = event
+        slow_rank.seconds += event.seconds
+        slow_rank.waited += event.seconds * event.share
 
     def _events_dropped(self, event: events.EventsDropped) -> None:
         self.events_dropped += event.count
 
     def _output_dropped(self, event: events.OutputDropped) -> None:
-        self.lines_dropped += event.lines if event.where != "console" else 0
+        # Lines that only the console missed are still in the output files.
+        if event.where != "console":
+            self.lines_dropped += event.lines
 
-    # A table, because a `match` would try each case in turn for every one of millions of events.
+    # This is a table, because a `match` would try each case in turn for every one of millions of events.
     _HANDLERS: ClassVar[dict[type[events.Event], Callable[["RunState", Any], None]]] = {
         events.RunStarted: _run_started,
         events.RunFinished: _run_finished,
@@ -210,10 +256,10 @@ class RunState:
         events.RankSlow: _rank_slow,
         events.EventsDropped: _events_dropped,
         events.OutputDropped: _output_dropped,
-        events.FaultInjected: lambda run, event: run.stories.fault(event),
-        events.QuorumChanged: lambda run, event: run.job_of(event).quorum(event, run.now),
-        events.HealFinished: lambda run, event: run.job_of(event).healed(event, run.now),
-        events.JobFinished: lambda run, event: run.job_of(event).finished(event, run.now),
+        events.FaultInjected: lambda run, event: run.incident_log.on_fault_injected(event),
+        events.QuorumChanged: lambda run, event: run.job_of(event).on_quorum_changed(event, run.now),
+        events.HealFinished: lambda run, event: run.job_of(event).on_heal_finished(event, run.now),
+        events.JobFinished: lambda run, event: run.job_of(event).on_job_finished(event, run.now),
     }
 
 
@@ -227,7 +273,9 @@ class History:
 
     def refresh(self) -> list[RunState]:
         """Read what is new. Returns the runs, oldest first."""
-        is_live, read_at, run = is_held(self.folder), time.time(), None
+        is_live = is_held(self.folder)
+        read_at = time.time()
+        run = None
         for event in self._reader.read():
             if run is None or event.run_id != run.run_id:
                 run = self._runs.get(event.run_id) or RunState(event.run_id)
@@ -242,11 +290,19 @@ class History:
         for run in runs:
             run.is_live = is_live and run is runs[-1] and run.status is None
             run.read_at = read_at
-            for lane in (lane for job in run.jobs.values() for lane in job.lanes.values()):
-                lane.charge_until(max(run.end, lane.since))  # An outage costs while it goes on.
+            for job in run.jobs.values():
+                for timeline in job.replicas.values():
+                    # A replica that is still away costs time even while no event says so.
+                    timeline.charge_until(max(run.end, timeline.since))
         return runs
 
 
 def read_runs(run_dir: str | os.PathLike[str]) -> list[RunState]:
-    """What each run in the folder adds up to, oldest first. A damaged line is a warning."""
+    """What each run in the folder `run_dir` adds up to, oldest first.
+
+        run = read_runs("runs/llama")[-1]
+        print(run.status, [incident.cost for incident in run.incidents])
+
+    A damaged line is a warning. Raises JournalError if the folder has no journal that can be read.
+    """
     return History(Reader(run_dir)).refresh()

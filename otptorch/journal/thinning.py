@@ -9,33 +9,43 @@ from otptorch.journal import events
 SMALL_RUN_HOSTS = 16
 # Beyond that, a job writes one commit in this many seconds, and those that show a recovery.
 COMMIT_SECONDS = 1.0
-# Users' errors, and their other records, in any run: so many at once, and then one in so many seconds.
-RECORD_BURST, RECORD_SECONDS = 10_000, 2.0
+# In any run, so many of users' log records are written at once, and then one in so many seconds.
+RECORD_BURST = 10_000
+RECORD_SECONDS = 2.0
 
 
-class Allowance:
-    """A token bucket: `burst` at once, refilled by one in every `seconds`."""
+class TokenBucket:
+    """A rate limit: `burst` at once, and then one in every `seconds`."""
 
     def __init__(self, burst: int, seconds: float) -> None:
-        self._burst, self._seconds = burst, seconds
-        self._tokens, self._at = float(burst), -math.inf
+        self._burst = burst
+        self._seconds = seconds
+        self._tokens = float(burst)
+        self._at = -math.inf
 
     def take(self, now: float) -> bool:
+        """Whether one more is allowed at the moment `now`."""
         self._tokens = min(self._burst, self._tokens + (now - self._at) / self._seconds)
         self._at = now
-        if is_allowed := self._tokens >= 1:
-            self._tokens -= 1
-        return is_allowed
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
 class Thinner:
+    """Decides which commits and log records are written. Every other event always is."""
+
     def __init__(self) -> None:
         self._hosts: Counter[str] = Counter()
+        # For each job: when its next commit is due to be written, and the last step that we saw.
         self._next_commit: dict[str, float] = {}
         self._step: dict[str, int] = {}
         # The attempt in which each replica was last seen to commit.
         self._attempts: dict[str, int | None] = {}
-        self._records = {is_error: Allowance(RECORD_BURST, RECORD_SECONDS) for is_error in (False, True)}
+        # Errors have a limit of their own, so that chatter cannot crowd them out.
+        self._records = {is_error: TokenBucket(RECORD_BURST, RECORD_SECONDS) for is_error in (False, True)}
+        # Commits are counted by their job's path, and log records under None.
         self._left_out: Counter[str | None] = Counter()
 
     def judge(self, event: events.Event, now: float) -> int | None:
@@ -56,11 +66,12 @@ class Thinner:
         return 0
 
     def _keeps(self, job: str, event: events.StepCommitted, now: float) -> bool:
-        # Only a step's first commit, so that its time is when the step ended.
+        # Of a step's commits only the first can be due, so that its time is when the step ended.
         is_due = event.step != self._step.get(job) and now >= self._next_commit.get(job, now)
         self._step[job] = event.step
         if is_due:
             self._next_commit[job] = now + COMMIT_SECONDS
+        # An attempt's first commit is always kept, because it shows that the replica has recovered.
         is_first = self._attempts.get(event.path, 0) != event.attempt
         self._attempts[event.path] = event.attempt
         return is_due or is_first

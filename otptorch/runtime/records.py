@@ -17,7 +17,7 @@ import structlog
 
 from otptorch.journal.causes import clip
 from otptorch.journal.events import Level, Logged
-from otptorch.journal.thinning import Allowance
+from otptorch.journal.thinning import TokenBucket
 from otptorch.runtime.link import Link
 
 _BURST, _SECONDS = 200, 1.0
@@ -42,7 +42,7 @@ def stamp_records(link: Link) -> None:
     make_record, call_handlers = logging.Logger.makeRecord, logging.Logger.callHandlers
     process_event = structlog.BoundLoggerBase._process_event
     # Errors have their own, so that chatter cannot crowd them out.
-    allowances, left_out = {is_error: Allowance(_BURST, _SECONDS) for is_error in (False, True)}, 0
+    allowances, left_out = {is_error: TokenBucket(_BURST, _SECONDS) for is_error in (False, True)}, 0
 
     def place() -> dict[str, object]:
         return {"path": link.identity.path, "attempt": link.identity.attempt}

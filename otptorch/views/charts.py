@@ -1,10 +1,14 @@
-"""The report's chart of one job, drawn by Matplotlib as SVG."""
+"""The report's chart of one job, drawn by Matplotlib as SVG.
+
+It has up to three panels: the loss by step, how many replicas train, and a timeline of each replica.
+The last two are drawn on a fixed grid of columns, so that the file's size is bounded however long the run.
+"""
 
 import io
 import math
 import warnings
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import matplotlib
 import numpy as np
@@ -13,10 +17,12 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
-from otptorch.journal.jobs import JobState, Span
+from otptorch.journal.incidents import IncidentState
+from otptorch.journal.jobs import JobState
+from otptorch.journal.replicas import Span
 from otptorch.journal.state import RunState
-from otptorch.journal.stories import Story
 from otptorch.views.lines import one_line
 
 # Where several share a pixel, the later of these is drawn, so that no short failure vanishes.
@@ -32,11 +38,16 @@ COLOURS = {
     "healing": "#1f66d0",
 }
 _CODES = {name: number for number, name in enumerate(COLOURS)}
-_INK, _FAULT = "#1f3b57", "#d6453d"
-_OTHERS = ("#ee8f2e", "#2f9e6e", "#8458c9", "#8d99a6")
-_COLUMNS, _ROWS = 1000, 64
+_MAIN_COLOUR = "#1f3b57"
+_INCIDENT_COLOUR = "#d6453d"
+_OTHER_COLOURS = ("#ee8f2e", "#2f9e6e", "#8458c9", "#8d99a6")
+_COLUMNS = 1000
+_MOST_ROWS = 64
 _MOST_LOSS = 1e100  # Matplotlib overflows on a range near that of a float.
-_MARKS, _LABELS = 300, 40
+# Each incident is marked by a line. Their numbers are shown only while there are few.
+_MOST_MARKS = 300
+_MOST_LABELS = 40
+# Matplotlib leaves each of these out of the file if it is set to None.
 _METADATA = ("Creator", "Date", "Format", "Type")
 _LEGEND = {"fontsize": 9, "handlelength": 1, "columnspacing": 1.2, "borderaxespad": 0}
 _STYLE = {
@@ -54,121 +65,172 @@ _STYLE = {
 
 
 def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) -> str:
-    """`others` are named jobs whose loss is drawn beside this one's."""
-    stories = run.incidents_of(job)[-_MARKS:]
+    """The chart as an <svg> element. `others` are named jobs whose loss is drawn beside this one's."""
+    incidents = run.incidents_of(job)[-_MOST_MARKS:]
     has_loss = bool(job.curve()) or any(other.curve() for _, other in others)
-    heights = [2.3] * has_loss + [0.9, min(0.35 + 0.3 * len(job.lanes), 3.6)]
+    heights = [0.9, min(0.35 + 0.3 * len(job.replicas), 3.6)]
+    if has_loss:
+        heights.insert(0, 2.3)
+    file = io.StringIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with fonts of its own.
         figure = Figure(figsize=(11, sum(heights) + 0.6 * len(heights) + 0.4), layout="constrained")
-        *loss, headcount, lanes = figure.subplots(len(heights), 1, height_ratios=heights)
-        if loss:
-            _loss(loss[0], job, others, stories)
+        panels = figure.subplots(len(heights), 1, height_ratios=heights)
+        headcount, timelines = panels[-2:]
+        if has_loss:
+            _draw_loss(panels[0], job, others, incidents)
         axis = _TimeAxis(run)
-        _headcount(headcount, job, axis)
-        _lanes(lanes, job, axis)
-        _faults(headcount, [axis.at(story.at) for story in stories], stories, labelled=not loss)
-        figure.savefig(svg := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+        _draw_headcount(headcount, job, axis)
+        _draw_timelines(timelines, job, axis)
+        positions = [axis.position(incident.at) for incident in incidents]
+        _mark_incidents(headcount, positions, incidents, labelled=not has_loss)
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(_METADATA))
+    # The XML declaration that comes first does not belong inside an HTML page.
+    svg = file.getvalue()
+    return svg[svg.index("<svg") :]
+
+
+def _unit_for(seconds: float) -> tuple[int, str]:
+    """The largest unit of which that is more than 5: its length in seconds, and its name."""
+    for length, name in ((86400, "days"), (3600, "hours"), (60, "minutes")):
+        if seconds > 5 * length:
+            return length, name
+    return 1, "seconds"
 
 
 class _TimeAxis:
-    def __init__(self, run: RunState) -> None:
-        self.start, self.end = run.started, max(run.end, run.started + 0.001)
-        units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
-        self._unit, self.name = next((each for each in units if run.seconds > 5 * each[0]), (1, "seconds"))
+    """Turns moments of a run into positions on an axis, and into columns of the grid."""
 
-    def at(self, moment: float) -> float:
+    def __init__(self, run: RunState) -> None:
+        self.start = run.started
+        self.end = max(run.end, run.started + 0.001)
+        self._unit, self.unit_name = _unit_for(run.seconds)
+        self.length = self.position(self.end)
+
+    def position(self, moment: float) -> float:
         return (moment - self.start) / self._unit
 
     def columns(self, start: float, end: float) -> slice:
-        """At least one."""
-        first, last = (_COLUMNS * (moment - self.start) / (self.end - self.start) for moment in (start, end))
-        left = min(max(round(first), 0), _COLUMNS - 1)
-        return slice(left, max(round(last), left + 1))
+        """The columns between two moments. There is always at least one, so that nothing brief vanishes."""
+        left = min(max(self._column(start), 0), _COLUMNS - 1)
+        return slice(left, max(self._column(end), left + 1))
+
+    def _column(self, moment: float) -> int:
+        return round(_COLUMNS * (moment - self.start) / (self.end - self.start))
 
 
-def _loss(axes: Axes, job: JobState, others: Sequence[tuple[str, JobState]], stories: list[Story]) -> None:
-    curves = [
-        ("this run", job, _INK),
-        *((n, j, _OTHERS[i % len(_OTHERS)]) for i, (n, j) in enumerate(others)),
-    ]
+def _draw_loss(
+    axes: Axes, job: JobState, others: Sequence[tuple[str, JobState]], incidents: list[IncidentState]
+) -> None:
+    curves = [("this run", job, _MAIN_COLOUR)]
+    for (name, other), colour in zip(others, cycle(_OTHER_COLOURS)):
+        curves.append((name, other, colour))
     drawn = {}
     for name, each, colour in curves:
-        if points := each.curve():
-            _, steps, losses = zip(*points, strict=True)
-            marker = "." if len(points) < 50 else ""
-            top = 3 if each is job else 2
-            (drawn[one_line(name)],) = axes.plot(
-                steps,
-                np.clip(losses, -_MOST_LOSS, _MOST_LOSS),
-                color=colour,
-                lw=1.4,
-                marker=marker,
-                zorder=top,
-            )
+        points = each.curve()
+        if not points:
+            continue
+        _, steps, losses = zip(*points, strict=True)
+        [line] = axes.plot(steps, np.clip(losses, -_MOST_LOSS, _MOST_LOSS), color=colour, lw=1.4)
+        if len(points) < 50:
+            line.set_marker(".")
+        if each is job:
+            line.set_zorder(3)  # Lines are at 2 by default, so this one is drawn over the others.
+        drawn[one_line(name)] = line
     if others:
         axes.legend(list(drawn.values()), list(drawn), loc="best")
-    _faults(axes, [story.step for story in stories], stories, labelled=True)
+    _mark_incidents(axes, [incident.step for incident in incidents], incidents, labelled=True)
     axes.set(title="Loss, with each incident's number", xlabel="step")
     axes.grid(axis="y", color="#e8ebee")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _faults(axes: Axes, places: Sequence[float], stories: list[Story], *, labelled: bool) -> None:
-    alpha = 0.45 if len(places) <= _LABELS else 0.2
-    axes.vlines(
-        places, 0, 1, transform=axes.get_xaxis_transform(), colors=_FAULT, lw=0.7, alpha=alpha, zorder=1
-    )
-    if not labelled or len(places) > _LABELS:
+def _mark_incidents(
+    axes: Axes, positions: Sequence[float], incidents: list[IncidentState], *, labelled: bool
+) -> None:
+    is_crowded = len(positions) > _MOST_LABELS
+    alpha = 0.45
+    if is_crowded:
+        alpha = 0.2
+    # In this transform, x is in the data's units and y goes from 0 to 1.
+    transform = axes.get_xaxis_transform()
+    axes.vlines(positions, 0, 1, transform=transform, colors=_INCIDENT_COLOUR, lw=0.7, alpha=alpha, zorder=1)
+    if not labelled or is_crowded:
         return
+
     left, right = axes.get_xlim()
-    row, before = 0, -math.inf
-    for place, story in sorted(zip(places, stories, strict=True), key=lambda pair: pair[0]):
-        row, before = (row + 1) % 5 if place - before < (right - left) / 50 else 0, place
-        label = axes.text(place, 0.99 - 0.07 * row, f" {story.number}", transform=axes.get_xaxis_transform())
-        label.set(color=_FAULT, fontsize=8, va="top", url=f"#incident-{story.number}", in_layout=False)
+    row = 0
+    previous = -math.inf
+    for position, incident in sorted(zip(positions, incidents, strict=True), key=lambda pair: pair[0]):
+        # A label that would overlap the one before it goes a row lower. Any other goes at the top.
+        row = (row + 1) % 5
+        if position - previous >= (right - left) / 50:
+            row = 0
+        previous = position
+        label = axes.text(position, 0.99 - 0.07 * row, f" {incident.number}", transform=transform)
+        label.set(color=_INCIDENT_COLOUR, fontsize=8, va="top", in_layout=False)
+        label.set_url(f"#incident-{incident.number}")
 
 
-def _headcount(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
-    least = np.full(_COLUMNS, len(job.lanes))
+def _draw_headcount(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
+    """Each column shows the fewest replicas that trained at any moment in it."""
+    fewest = np.full(_COLUMNS, len(job.replicas))
     changes = [(axis.start, 0), *job.headcount, (axis.end, 0)]
     for (start, number), (end, _) in pairwise(changes):
         if end > start:
-            columns = least[axis.columns(start, end)]
+            columns = fewest[axis.columns(start, end)]
             np.minimum(columns, number, out=columns)
-    starts = np.flatnonzero(np.diff(least, prepend=-1))
-    edges = np.append(starts, _COLUMNS) * axis.at(axis.end) / _COLUMNS
-    axes.stairs(least[starts], edges, fill=True, facecolor="#dfe8f1", edgecolor=_INK, lw=1.2)
-    axes.set(title="Replicas training", xlim=(0, axis.at(axis.end)), ylim=(0, 1.15 * max(len(job.lanes), 1)))
+    # Neighbouring columns with the same number become one stair.
+    starts = np.flatnonzero(np.diff(fewest, prepend=-1))
+    edges = np.append(starts, _COLUMNS) * axis.length / _COLUMNS
+    axes.stairs(fewest[starts], edges, fill=True, facecolor="#dfe8f1", edgecolor=_MAIN_COLOUR, lw=1.2)
+    axes.set(title="Replicas training", xlim=(0, axis.length), ylim=(0, 1.15 * max(len(job.replicas), 1)))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
 
 
-def _lanes(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
-    replicas = sorted(job.lanes)
-    share = max(math.ceil(len(replicas) / _ROWS), 1)
-    grid = np.zeros((max(math.ceil(len(replicas) / share), 1), _COLUMNS), dtype=np.uint8)
-    for position, replica in enumerate(replicas):
-        lane = job.lanes[replica]
-        for span in (*lane.spans, Span(lane.since, axis.end, lane.activity)):
-            cells = grid[position // share, axis.columns(span.start, span.end)]
+def _activity_grid(job: JobState, axis: _TimeAxis, replicas_per_row: int) -> NDArray[np.uint8]:
+    """The code of the activity to show in each row and column."""
+    rows = max(math.ceil(len(job.replicas) / replicas_per_row), 1)
+    grid = np.zeros((rows, _COLUMNS), dtype=np.uint8)
+    for index, replica in enumerate(sorted(job.replicas)):
+        timeline = job.replicas[replica]
+        for span in (*timeline.spans, Span(timeline.since, axis.end, timeline.activity)):
+            cells = grid[index // replicas_per_row, axis.columns(span.start, span.end)]
             np.maximum(cells, _CODES[span.activity], out=cells)
+
+    # Stalls belong to the whole job, so they are painted over the training of every row.
+    stalls = list(job.stalls)
     overdue = job.overdue(axis.end)
-    for start, end in job.stalls + [(axis.end - overdue, axis.end)] * bool(overdue):
+    if overdue:
+        stalls.append((axis.end - overdue, axis.end))
+    for start, end in stalls:
         cells = grid[:, axis.columns(start, end)]
         cells[cells == _CODES["training"]] = _CODES["stalled"]
-    palette, extent = ListedColormap(list(COLOURS.values())), (0, axis.at(axis.end), len(grid), 0)
+    return grid
+
+
+def _draw_timelines(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
+    replicas = sorted(job.replicas)
+    replicas_per_row = max(math.ceil(len(replicas) / _MOST_ROWS), 1)
+    grid = _activity_grid(job, axis, replicas_per_row)
+    palette = ListedColormap(list(COLOURS.values()))
+    extent = (0, axis.length, len(grid), 0)
     axes.imshow(
         grid, palette, vmin=0, vmax=len(COLOURS) - 1, aspect="auto", interpolation="none", extent=extent
     )
-    axes.hlines(range(len(grid) + 1), *extent[:2], colors="white", lw=min(4, 24 / len(grid)))
-    rows = range(0, math.ceil(len(replicas) / share), math.ceil(len(grid) / 16))
-    axes.set_yticks([row + 0.5 for row in rows], [f"replica-{replicas[row * share]}" for row in rows])
+    axes.hlines(range(len(grid) + 1), 0, axis.length, colors="white", lw=min(4, 24 / len(grid)))
+
+    # At most 16 rows have a label, which names the first replica in that row.
+    rows = range(0, math.ceil(len(replicas) / replicas_per_row), math.ceil(len(grid) / 16))
+    labels = [f"replica-{replicas[row * replicas_per_row]}" for row in rows]
+    axes.set_yticks([row + 0.5 for row in rows], labels)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    title = "What each replica did" + (f", {share} to a row" if share > 1 else "")
-    axes.set(title=title, xlabel=f"{axis.name} since the start")
-    used = [name for name, code in _CODES.items() if code and (grid == code).any()]
+    title = "What each replica did"
+    if replicas_per_row > 1:
+        title += f", {replicas_per_row} to a row"
+    axes.set(title=title, xlabel=f"{axis.unit_name} since the start")
+    used = [name for name, code in _CODES.items() if name != "stopped" and (grid == code).any()]
     if used:
         patches = [Patch(color=COLOURS[name], label=name) for name in used]
         axes.legend(handles=patches, ncols=len(used), loc="lower right", bbox_to_anchor=(1, 0.98), **_LEGEND)

@@ -2,48 +2,66 @@
 
 import math
 import shlex
-import sys
 
 from otptorch.journal import events
 from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
-from otptorch.views.lines import LEVEL_TONES, Line, Tone, render, wants_colour
-from otptorch.views.summary import loss_change, slow_one
-from otptorch.views.terminal import Terminal
-from otptorch.views.words import count, size
+from otptorch.views.formatting import count, plural, size
+from otptorch.views.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
+from otptorch.views.summary import loss_change, slow_rank_name
+from otptorch.views.terminal import Terminal, stream_of
 
 _PROGRESS_SECONDS = 1.0
 
 
 def _replicas(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers)) if len(numbers) <= 12 else count(len(numbers), "replica")
+    if len(numbers) > 12:
+        return count(len(numbers), "replica")
+    return ", ".join(map(str, numbers))
 
 
 def _who(event: events.Event) -> str:
-    return event.path if event.replica is None else f"replica-{event.replica}"
+    if event.replica is None:
+        return event.path
+    return f"replica-{event.replica}"
+
+
+def _describe_incident(event: events.Incident) -> str:
+    text = f"{event.culprit} {event.cause}"
+    ranks = [str(victim.rank) for victim in event.victims if victim.replica == event.culprit.replica]
+    if ranks:
+        text += f" (victims: {plural(len(ranks), 'rank')} {', '.join(ranks[:16])})"
+    return text
+
+
+def _describe_restart(event: events.RestartDecided) -> str:
+    if event.replica is not None and event.child != "standby":
+        text = f"restarting {_who(event)} in place"
+    else:
+        text = f"restarting {event.path}/{event.child}"
+    if event.delay:
+        text += f" in {event.delay:.1f} s"
+    if event.counts:
+        text += f" ({event.restarts} of {event.max_restarts} restarts used)"
+    return text
 
 
 def describe(event: events.Event) -> str | None:
-    """One line for an event that a person following the run should see."""
+    """One line for an event that a person following the run should see, and None for any other."""
     who = _who(event)
     match event:
         case events.Incident():
-            ranks = [str(victim.rank) for victim in event.victims if victim.replica == event.culprit.replica]
-            victims = f" (victims: rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:16])})" if ranks else ""
-            return f"{event.culprit} {event.cause}{victims}"
+            return _describe_incident(event)
         case events.ChildExited(cause=Preempted()) if event.rank is None and event.path.endswith("/trainers"):
             return f"{who} was preempted, and has drained"
         case events.RestartDecided():
-            wait = f" in {event.delay:.1f} s" if event.delay else ""
-            is_replica = event.replica is not None and event.child != "standby"
-            child = f"{who} in place" if is_replica else f"{event.path}/{event.child}"
-            budget = f" ({event.restarts} of {event.max_restarts} restarts used)" if event.counts else ""
-            return f"restarting {child}{wait}{budget}"
+            return _describe_restart(event)
         case events.SupervisorGaveUp():
             return f"{who} gave up: {event.reason}"
+        case events.FaultInjected(rank=None):
+            return f"injecting a fault into {who}: {event.kind}"
         case events.FaultInjected():
-            target = Party(event.path, event.replica, event.rank) if event.rank is not None else who
-            return f"injecting a fault into {target}: {event.kind}"
+            return f"injecting a fault into {Party(event.path, event.replica, event.rank)}: {event.kind}"
         case events.AllocationWaiting():
             return f"{who} is waiting for hosts: {event.reason}"
         case events.AllocationGranted(attempt=attempt) if attempt != 1:
@@ -66,7 +84,7 @@ def describe(event: events.Event) -> str | None:
             moved = f"{size(event.bytes)} in {event.seconds:.2f} s"
             return f"{who} healed from replica-{event.donor} at step {event.step} ({moved}) and rejoined"
         case events.RankSlow():
-            return f"{slow_one(event)} is slow: the others wait for it {event.share:.0%} of the time"
+            return f"{slow_rank_name(event)} is slow: the others wait for it {event.share:.0%} of the time"
         case events.StepSkipped():
             return f"{who} skipped step {event.step}: {event.reason}"
         case events.SyncFailed(own=True):
@@ -85,9 +103,11 @@ def describe(event: events.Event) -> str | None:
             return f"saved step {event.step} to {event.folder}"
         case events.CheckpointFailed():
             return f"could not save step {event.step}, and trains on: the writer {event.cause}"
+        case events.CheckpointRestored(steps_discarded=0):
+            return f"resumed from the checkpoint of step {event.step}"
         case events.CheckpointRestored():
-            lost = f", discarding {count(event.steps_discarded, 'step')}" if event.steps_discarded else ""
-            return f"resumed from the checkpoint of step {event.step}{lost}"
+            discarded = count(event.steps_discarded, "step")
+            return f"resumed from the checkpoint of step {event.step}, discarding {discarded}"
         case events.EventsDropped():
             return f"the journal lost {count(event.count, 'event')}: its disk is full or slow"
         case events.OutputDropped():
@@ -98,19 +118,25 @@ def describe(event: events.Event) -> str | None:
 
 
 class Console:
+    """Subscribes to a journal's events, and keeps a fold of its own to know the step and the loss."""
+
     def __init__(self, terminal: Terminal, fd: int, run_dir: str | None) -> None:
         self._terminal = terminal
         self._fd = fd
         self._run_dir = run_dir
-        self._colour = wants_colour(sys.stdout if fd == 1 else sys.stderr)
+        self._colour = wants_colour(stream_of(fd))
         self._state = RunState()
         self._next_progress = 0.0
+        # These two pair each replica's incident with its restart, whichever comes first.
         self._explained: set[str] = set()
         self._unexplained: dict[str, events.RestartDecided] = {}
+        # For each job, the step and the participants in its last line of progress.
         self._shown: dict[str, tuple[int, list[int]]] = {}
 
     def __call__(self, event: events.Event) -> None:
-        before = self._state.job_of(event).participants if isinstance(event, events.QuorumChanged) else []
+        before = []
+        if isinstance(event, events.QuorumChanged):
+            before = self._state.job_of(event).participants
         self._state.apply(event)
         match event:
             case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
@@ -124,59 +150,74 @@ class Console:
                 self._progress(event)
             case events.RunFinished():
                 self._say(self._summary(event))
-                if self._run_dir and self._state.stories.count:
+                if self._run_dir and self._state.incident_log.count:
                     self._say(f"for what broke and what it cost: otptorch why {shlex.quote(self._run_dir)}")
             case events.Incident() | events.RestartDecided() if event.replica is not None:
-                self._in_order(event)
+                self._cause_first(event)
             case _:
                 self._describe(event)
 
     def _describe(self, event: events.Event) -> None:
-        if line := describe(event):
-            self._say(line, "good" if isinstance(event, events.HealFinished) else LEVEL_TONES[event.level])
+        line = describe(event)
+        if not line:
+            return
+        if isinstance(event, events.HealFinished):
+            self._say(line, "good")
+        else:
+            self._say(line, LEVEL_TONES[event.level])
 
-    def _in_order(self, event: events.Incident | events.RestartDecided) -> None:
-        """An incident may wait to count its cost while the restart goes ahead. Show the cause first."""
-        child = event.path if isinstance(event, events.Incident) else f"{event.path}/{event.child}"
+    def _cause_first(self, event: events.Incident | events.RestartDecided) -> None:
+        """An incident may wait to count its cost while the restart goes ahead. We still show it first."""
         if isinstance(event, events.Incident):
             self._describe(event)
-            if restart := self._unexplained.pop(child, None):
-                self._describe(restart)
+            if event.path in self._unexplained:
+                self._describe(self._unexplained.pop(event.path))
             else:
-                self._explained.add(child)
-        elif child in self._explained:
+                self._explained.add(event.path)
+            return
+        child = f"{event.path}/{event.child}"
+        if child in self._explained:
             self._explained.remove(child)
             self._describe(event)
         else:
             self._unexplained[child] = event
 
     def _progress(self, event: events.StepCommitted) -> None:
+        """Shows a step that all participants have committed: about one a second, or when they change."""
         job = self._state.job_of(event)
         step, participants = self._shown.get(job.path, (-1, []))
         is_due = self._state.seconds >= self._next_progress or participants != job.participants
-        if job.commits >= len(job.participants) and job.step != step and is_due:
-            self._shown[job.path] = job.step, job.participants
-            self._next_progress = self._state.seconds + _PROGRESS_SECONDS
-            loss = "" if job.loss is None else f"  loss {job.loss:.3f}"
-            name = f"{job.path}  " if len(self._state.jobs) > 1 else ""
-            self._say(f"{name}step {job.step:>5}{loss}  participants {_replicas(job.participants)}")
+        if not is_due or job.step == step or job.commits < len(job.participants):
+            return
+        self._shown[job.path] = job.step, job.participants
+        self._next_progress = self._state.seconds + _PROGRESS_SECONDS
+        parts = []
+        if len(self._state.jobs) > 1:
+            parts.append(job.path)
+        parts.append(f"step {job.step:>5}")
+        if job.loss is not None:
+            parts.append(f"loss {job.loss:.3f}")
+        parts.append(f"participants {_replicas(job.participants)}")
+        self._say("  ".join(parts))
 
     def _summary(self, event: events.RunFinished) -> str:
         state = self._state
-        counts = state.counts
-        parts = [count(counts[events.Incident], "failure"), count(counts[events.RestartDecided], "restart")]
-        jobs = [job for job in state.jobs.values() if job.quorum_id]  # A plain script tells no steps.
-        for job in jobs:
-            parts.insert(0, f"step {job.step}" + (f", loss {loss}" if (loss := loss_change(job)) else ""))
+        # A plain script has no quorum, and reports no steps.
+        jobs = [job for job in state.jobs.values() if job.quorum_id]
+        parts = []
+        for job in reversed(jobs):
+            parts.append(f"step {job.step}")
+            loss = loss_change(job)
+            if loss:
+                parts.append(f"loss {loss}")
+        parts.append(count(state.counts[events.Incident], "failure"))
+        parts.append(count(state.counts[events.RestartDecided], "restart"))
         if jobs:
-            parts += [
-                count(counts[events.HealFinished], "heal"),
-                f"{count(state.steps_discarded, 'step')} discarded",
-            ]
-        return (
-            f"{event.path} {event.status.replace('_', ' ')} after {state.seconds:.1f} s: {', '.join(parts)}"
-        )
+            parts.append(count(state.counts[events.HealFinished], "heal"))
+            parts.append(f"{count(state.steps_discarded, 'step')} discarded")
+        status = event.status.replace("_", " ")
+        return f"{event.path} {status} after {state.seconds:.1f} s: {', '.join(parts)}"
 
     def _say(self, line: str, tone: Tone = "plain") -> None:
-        line = render(Line(line, tone), colour=self._colour)
+        line = render(StyledLine(line, tone), colour=self._colour)
         self._terminal.write(f"[{self._state.seconds:7.1f}s] {line}\n", self._fd, urgent=True)

@@ -15,32 +15,38 @@ from otptorch.journal.output import OutputTail, find_output
 from otptorch.journal.query import POLL_SECONDS, Filter, parse_time
 from otptorch.journal.state import History, RunState
 from otptorch.views.console import describe
-from otptorch.views.lines import LEVEL_TONES, Line
+from otptorch.views.lines import LEVEL_TONES, StyledLine
 
-_ENVELOPE = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}
+# A line of text shows these in its first columns, or not at all.
+_COMMON_FIELDS = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}
 _LINE_LIMIT = 1 << 16
 
 
-def as_json(event: events.Event) -> Line:
-    """In ASCII, so that no character of it can steer a terminal."""
-    return Line(json.dumps({"path": ""} | msgspec.to_builtins(event), separators=(",", ":")))
+def as_json(event: events.Event) -> StyledLine:
+    """The event as a JSON object. It is in ASCII, so that no character of it can steer a terminal."""
+    return StyledLine(json.dumps({"path": ""} | msgspec.to_builtins(event), separators=(",", ":")))
 
 
-def as_text(event: events.Event) -> Line:
+def as_text(event: events.Event) -> StyledLine:
+    """The event's time, level, name and path, and then its own fields."""
     moment = parse_time(event.timestamp)
-    when = f"{moment.astimezone():%m-%d %H:%M:%S.%f}"[:-3] if moment else "?"
+    when = "?"
+    if moment:
+        when = f"{moment.astimezone():%m-%d %H:%M:%S}.{moment.microsecond // 1000:03}"
     text = f"{when}  {event.level:<7}  {event.event:<19}  {event.path}  {_details(event)}"
-    return Line(text, LEVEL_TONES.get(event.level, "plain"))
+    return StyledLine(text, LEVEL_TONES.get(event.level, "plain"))
 
 
 def _details(event: events.Event) -> str:
     if isinstance(event, events.Logged):
         fields = "".join(f" {name}={value}" for name, value in event.fields.items())
-        error = f" ({event.traceback.splitlines()[-1]})" if event.traceback else ""
-        return f"attempt={event.attempt} {event.message}{fields}{error}"
+        text = f"attempt={event.attempt} {event.message}{fields}"
+        if event.traceback:
+            text += f" ({event.traceback.splitlines()[-1]})"
+        return text
     if isinstance(event, events.Incident | events.RestartDecided | events.HealFinished):
         return describe(event) or ""
-    names = [name for name in msgspec.to_builtins(event) if name not in _ENVELOPE]
+    names = [name for name in msgspec.to_builtins(event) if name not in _COMMON_FIELDS]
     values = {name: getattr(event, name) for name in names}
     return " ".join(f"{name}={_value(value)}" for name, value in values.items() if value is not None)
 
@@ -51,11 +57,13 @@ def _value(value: object) -> str:
             return f"{value:.6g}"
         case list():
             return ",".join(map(str, value))
-        case _:
-            return json.dumps(text, ensure_ascii=False) if " " in (text := str(value)) else text
+    text = str(value)
+    if " " in text:
+        return json.dumps(text, ensure_ascii=False)
+    return text
 
 
-class _Lines:
+class _OutputLines:
     """One attempt's output, a whole line at a time."""
 
     def __init__(self, file: Path) -> None:
@@ -73,34 +81,52 @@ class _Lines:
             yield self._rest()
 
     def _rest(self) -> str:
-        rest, self._unfinished = self._unfinished, b""
+        rest = self._unfinished
+        self._unfinished = b""
         return rest.removesuffix(b"\r").decode(errors="replace")
 
 
 def last_output(folder: Path, run: RunState, path: str, attempt: int | None, lines: int) -> list[str]:
+    """The last `lines` lines that one attempt of a process wrote."""
     file = find_output(folder, run.run_id).get((path, attempt or 0))
-    return list(deque(_Lines(file).read(to_the_end=True), lines)) if file else []
+    if file is None:
+        return []
+    return list(deque(_OutputLines(file).read(to_the_end=True), lines))
+
+
+def _in_tree_order(run: RunState, attempts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Sorts paths and attempts by when each process first appeared. Unknown processes come last."""
+    positions = {path: number for number, path in enumerate(run.nodes)}
+    return sorted(attempts, key=lambda each: (positions.get(each[0], len(positions)), each))
+
+
+def _writer_of(run: RunState, path: str, attempt: int) -> Party:
+    node = run.nodes.get(path)
+    if node is None:
+        return Party(path)
+    return Party(path, node.replica, node.rank, node.host_of(attempt))
 
 
 def output(
     history: History, run: RunState, wanted: Filter, *, tail: int | None, follow: bool, as_objects: bool
-) -> Iterator[Line]:
+) -> Iterator[StyledLine]:
     """Each chosen attempt's output in turn; with `follow`, then each new line as it comes."""
-    open_files: dict[tuple[str, int], _Lines] = {}
+    open_files: dict[tuple[str, int], _OutputLines] = {}
     while True:
         goes_on = follow and run.is_live
         files = find_output(history.folder, run.run_id)
-        places = {path: number for number, path in enumerate(run.nodes)}
-        for path, attempt in sorted(files, key=lambda key: (places.get(key[0], len(places)), key)):
-            node = run.nodes.get(path)
-            party = Party(path, node.replica, node.rank, node.host_of(attempt)) if node else Party(path)
-            if not wanted.covers(party) or wanted.attempt not in (None, attempt):
+        for path, attempt in _in_tree_order(run, files):
+            if not wanted.covers(_writer_of(run, path, attempt)) or wanted.attempt not in (None, attempt):
                 continue
-            source = open_files.setdefault((path, attempt), _Lines(files[path, attempt]))
+            source = open_files.setdefault((path, attempt), _OutputLines(files[path, attempt]))
             lines: Iterable[str] = source.read(to_the_end=not goes_on)
-            for text in lines if tail is None else deque(lines, tail):
-                record = {"path": path, "attempt": attempt, "line": text}
-                yield Line(json.dumps(record) if as_objects else f"[{path} #{attempt}] {text}")
+            if tail is not None:
+                lines = deque(lines, tail)
+            for text in lines:
+                if as_objects:
+                    yield StyledLine(json.dumps({"path": path, "attempt": attempt, "line": text}))
+                else:
+                    yield StyledLine(f"[{path} #{attempt}] {text}")
         if not goes_on:
             return
         tail = None

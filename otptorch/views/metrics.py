@@ -10,28 +10,46 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from otptorch.journal import events
+from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.views.lines import one_line
 
-_Samples = Mapping[Any, float | None]  # By the tuple of label values.
+# Each sample is under the tuple of its label values. One that is None is not known yet, and is left out.
+_Samples = Mapping[Any, float | None]
 
 
 def _family(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"otptorch_{name}", text, labels=labels)
+    """A counter if its name ends in `_total`, as Prometheus has it, and otherwise a gauge."""
+    family: CounterMetricFamily | GaugeMetricFamily
+    if name.endswith("_total"):
+        family = CounterMetricFamily(f"otptorch_{name}", text, labels=labels)
+    else:
+        family = GaugeMetricFamily(f"otptorch_{name}", text, labels=labels)
     for values, sample in samples.items():
         if sample is not None:
             family.add_metric([one_line(value) for value in values], sample)
     return family
 
 
+def _incidents_by_cause(run: RunState) -> _Samples:
+    counts: Counter[tuple[str]] = Counter()
+    for group in run.incident_log.groups.values():
+        kind = "other"
+        if group.first.cause and not group.is_mixed:
+            kind = str(group.first.cause.__struct_config__.tag)
+        counts[(kind,)] += group.count
+    return counts
+
+
+def _status(run: RunState) -> str:
+    if run.status:
+        return run.status
+    if run.is_live:
+        return "running"
+    return "unknown"
+
+
 def _families(run: RunState) -> Iterator[Metric]:
-    causes: Counter[tuple[str, ...]] = Counter()
-    for repeats in run.stories.repeats.values():
-        cause = repeats.first.cause
-        causes["other" if repeats.is_mixed or not cause else str(cause.__struct_config__.tag),] += (
-            repeats.count
-        )
     for name, text, value in (
         ("live", "1 while the run's controller is alive.", run.is_live),
         ("last_event_timestamp_seconds", "When the journal was last written.", run.now),
@@ -42,10 +60,11 @@ def _families(run: RunState) -> Iterator[Metric]:
         ("events_dropped_total", "Events that the disk did not take.", run.events_dropped),
     ):
         yield _family(name, text, [], {(): value})
-    status = run.status or ("running" if run.is_live else "unknown")
-    yield _family("run_info", "The run.", ["name", "run_id", "status"], {(run.name, run.run_id, status): 1})
+    info = {(run.name, run.run_id, _status(run)): 1}
+    yield _family("run_info", "The run.", ["name", "run_id", "status"], info)
+    causes = _incidents_by_cause(run)
     yield _family("incidents_total", "Incidents, by the kind of their cause.", ["cause"], causes)
-    hosts: _Samples = {(host,): failures for host, failures in run.stories.hosts.items()}
+    hosts: _Samples = {(host,): failures for host, failures in run.incident_log.failures_by_host.items()}
     yield _family("host_failures_total", "Failures that began on a host.", ["host"], hosts)
     slow: _Samples = {(path,): each.waited for path, each in run.slow.items()}
     yield _family("slow_seconds_total", "Time that others waited for a slow rank.", ["path"], slow)
@@ -55,27 +74,22 @@ def _families(run: RunState) -> Iterator[Metric]:
 
 
 def _job_families(run: RunState) -> Iterator[Metric]:
-    # Not `job`, which is Prometheus's own label.
-    jobs = [((path,), job) for path, job in run.jobs.items()]
-    for name, text, samples in (
-        ("step", "The last committed step.", {key: job.step for key, job in jobs}),
-        ("loss", "The replicas' mean loss.", {key: job.loss for key, job in jobs}),
-        ("replicas", "Replicas in the job.", {key: len(job.lanes) for key, job in jobs}),
-        ("participants", "Replicas in the quorum.", {key: len(job.participants) for key, job in jobs}),
-        (
-            "goodput_ratio",
-            "The share of time in kept steps.",
-            {key: job.goodput(run.end) for key, job in jobs},
-        ),
-        (
-            "last_sync_timestamp_seconds",
-            "When it last committed.",
-            {key: job.committed_at for key, job in jobs},
-        ),
-        ("checkpoint_step", "The last saved step.", {key: job.saved_step for key, job in jobs}),
-    ):
-        yield _family(name, text, ["path"], samples)
-    spent = {(*key, name): each for key, job in jobs for name, each in job.seconds(run.end).items()}
+    """A job's label is `path`, since Prometheus sets `job` itself."""
+
+    def for_each_job(name: str, text: str, measure: Callable[[JobState], float | None]) -> Metric:
+        return _family(name, text, ["path"], {(path,): measure(job) for path, job in run.jobs.items()})
+
+    yield for_each_job("step", "The last committed step.", lambda job: job.step)
+    yield for_each_job("loss", "The replicas' mean loss.", lambda job: job.loss)
+    yield for_each_job("replicas", "Replicas in the job.", lambda job: len(job.replicas))
+    yield for_each_job("participants", "Replicas in the quorum.", lambda job: len(job.participants))
+    yield for_each_job("goodput_ratio", "The share of time in kept steps.", lambda job: job.goodput(run.end))
+    yield for_each_job("last_sync_timestamp_seconds", "When it last committed.", lambda job: job.committed_at)
+    yield for_each_job("checkpoint_step", "The last saved step.", lambda job: job.saved_step)
+    spent = {}
+    for path, job in run.jobs.items():
+        for activity, seconds in job.seconds(run.end).items():
+            spent[path, activity] = seconds
     yield _family("replica_seconds", "What the replicas' time went into.", ["path", "activity"], spent)
 
 
@@ -90,11 +104,13 @@ class _Collector(Collector):
 
 
 def _registry(latest: Callable[[], RunState]) -> CollectorRegistry:
-    (registry := CollectorRegistry()).register(_Collector(latest))
+    registry = CollectorRegistry()
+    registry.register(_Collector(latest))
     return registry
 
 
 def exposition(run: RunState) -> bytes:
+    """All the metrics once, in Prometheus's text format."""
     return generate_latest(_registry(lambda: run))
 
 

@@ -1,22 +1,28 @@
 """`otptorch report`: one HTML file that needs nothing else, and has no script."""
 
 import html
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from otptorch.journal import JournalError
+from otptorch.journal.incidents import IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
-from otptorch.journal.stories import Story
 from otptorch.views import summary, tracebacks
 from otptorch.views.charts import chart
-from otptorch.views.lines import Line, render
-from otptorch.views.story import brief, facts
+from otptorch.views.formatting import duration
+from otptorch.views.incidents import brief, facts
+from otptorch.views.lines import StyledLine, render
 from otptorch.views.terminal import plain
 from otptorch.views.tree import tree
-from otptorch.views.words import duration
 
-_STORIES, _JOBS, _EVIDENCE_LINES = 300, 8, 24
+# These bound the size of the page.
+_MOST_INCIDENTS = 300
+_MOST_JOBS = 8
+_MOST_TREE_LINES = 500
+_EVIDENCE_LINES = 24
+# A browser then runs no script and fetches nothing, even if a user's text did get past the escaping.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MEANINGS = {
     "training": "steps that were kept",
@@ -52,15 +58,30 @@ class _Markup(str):
     """HTML of our own. Any other string is text."""
 
 
+def _escaped(part: str) -> str:
+    if isinstance(part, _Markup):
+        return part
+    return html.escape(plain(part))
+
+
 def _tag(name: str, *children: str | Iterable[str], **attributes: str) -> _Markup:
-    parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
-    inside = "".join(part if isinstance(part, _Markup) else html.escape(plain(part)) for part in parts)
+    """An element whose children are escaped, unless they are markup. Write `class_` for `class`."""
+    parts: list[str] = []
+    for child in children:
+        if isinstance(child, str):
+            parts.append(child)
+        else:
+            parts += child
+    inside = "".join(map(_escaped, parts))
     pairs = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
     return _Markup(f"<{name}{pairs}>{inside}</{name}>")
 
 
 def write_report(file: Path, run: RunState, others: Sequence[tuple[str, RunState]] = ()) -> None:
-    """`others` are named runs whose loss is drawn beside this one's."""
+    """Writes the page for `run`. `others` are named runs whose loss is drawn beside its own.
+
+    Raises JournalError if the file cannot be written.
+    """
     head = _Markup(
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
@@ -78,77 +99,111 @@ def write_report(file: Path, run: RunState, others: Sequence[tuple[str, RunState
         raise JournalError(f"Cannot write {file} ({error.strerror}). Name another file with --out.") from None
 
 
-def _paragraph(line: Line) -> _Markup:
+def _paragraph(line: StyledLine) -> _Markup:
     return _tag("p", line.text, class_=line.tone)
 
 
 def _body(run: RunState, others: Sequence[tuple[str, RunState]]) -> Iterator[str]:
     headline = summary.headline(run)
     yield _tag("h1", headline.text, class_=headline.tone)
-    yield from map(_paragraph, [summary.toll(run), *summary.suspects(run)])
+    yield from map(_paragraph, [summary.total_cost(run), *summary.warnings(run)])
     if run.fatal and run.status == "gave_up":
         yield _tag("h2", "What ended it")
-        yield _story(run, run.fatal, open="")
-    jobs = list(run.jobs.values())[:_JOBS]
+        yield _incident(run, run.fatal, open="")
+    jobs = list(run.jobs.values())[:_MOST_JOBS]
     for job in jobs:
-        if len(run.jobs) > 1:
-            yield _tag("h2", job.path)
-        yield _tag("div", _tiles(run, job), class_="tiles")
-        rivals = [(name, rival) for name, other in others if (rival := _counterpart(other, job))]
-        yield _Markup(chart(run, job, rivals))
-    if len(run.jobs) > _JOBS:
-        yield _paragraph(Line(f"Only the first {_JOBS} of {len(run.jobs)} jobs are drawn.", "faint"))
-    stories = run.incidents[-_STORIES:]
-    if kinds := summary.kinds(run):
-        yield _tag("h2", "What broke")
-        rows = []
-        for repeats in kinds:
-            *cells, latest = summary.kind_row(repeats)[0]
-            is_told = repeats.last.number >= stories[0].number
-            rows.append(
-                [*cells, _tag("a", latest, href=f"#incident-{repeats.last.number}") if is_told else latest]
-            )
-        yield _table(summary.KIND_HEADS, rows, "list")
-    for job in jobs:
-        if shares := summary.time_shares(run, job):
-            yield _tag("h2", f"Where the time of {job.path}'s replicas went")
-            rows = [[name, f"{share:.1%}", duration(each), _MEANINGS[name]] for name, each, share in shares]
-            yield _table(("", "share", "replica time", ""), rows, "list wide")
-    if stories:
-        yield _tag(
-            "h2", "Incidents" if len(stories) == run.stories.count else f"The latest {_STORIES} incidents"
+        yield from _job(run, job, others)
+    if len(run.jobs) > _MOST_JOBS:
+        yield _paragraph(
+            StyledLine(f"Only the first {_MOST_JOBS} of {len(run.jobs)} jobs are drawn.", "faint")
         )
-        yield from (_story(run, story, anchor=f"incident-{story.number}") for story in stories)
+    incidents = run.incidents[-_MOST_INCIDENTS:]
+    yield from _what_broke(run, incidents)
+    for job in jobs:
+        yield from _where_time_went(run, job)
+    yield from _incidents(run, incidents)
     yield _tag("h2", "The tree")
-    yield _tag("pre", "\n".join(render(line, colour=False) for line in tree(run, siblings=8)[:500]))
-    yield _paragraph(Line(f"Run {run.run_id} on {run.host or 'an unknown host'}.", "faint"))
+    lines = tree(run, siblings=8)[:_MOST_TREE_LINES]
+    yield _tag("pre", "\n".join(render(line, colour=False) for line in lines))
+    yield _paragraph(StyledLine(f"Run {run.run_id} on {run.host or 'an unknown host'}.", "faint"))
 
 
-def _counterpart(other: RunState, job: JobState) -> JobState | None:
-    return other.jobs.get(job.path) or next(iter(other.jobs.values()), None)
+def _job(run: RunState, job: JobState, others: Sequence[tuple[str, RunState]]) -> Iterator[str]:
+    if len(run.jobs) > 1:
+        yield _tag("h2", job.path)
+    yield _tag("div", _tiles(run, job), class_="tiles")
+    # From each other run we take the job with the same path, or else its first.
+    compared = []
+    for name, other in others:
+        if other.jobs:
+            first = next(iter(other.jobs.values()))
+            compared.append((name, other.jobs.get(job.path, first)))
+    yield _Markup(chart(run, job, compared))
 
 
 def _tiles(run: RunState, job: JobState) -> Iterator[str]:
-    goodput, stories = job.goodput(run.end), run.incidents_of(job)
-    times = sorted(story.recovered_at - story.at for story in stories if story.recovered_at is not None)
-    tiles = {
-        "steps": str(job.step) if job.quorum_id else "",
-        "loss": summary.loss_change(job, "→"),
-        "goodput" if job.quorum_id else "up": "" if goodput is None else f"{goodput:.1%}",
-        "replicas": str(len(job.lanes)),
-        "median time to come back": duration(times[len(times) // 2]) if times else "",
-    }
-    return (_tag("div", _tag("b", value), _tag("span", name)) for name, value in tiles.items() if value)
+    """The job's main figures, as far as they are known."""
+    if job.quorum_id:
+        yield _tile("steps", str(job.step))
+    loss = summary.loss_change(job, "→")
+    if loss:
+        yield _tile("loss", loss)
+    goodput = job.goodput(run.end)
+    if goodput is not None:
+        yield _tile(summary.goodput_label(job), f"{goodput:.1%}")
+    yield _tile("replicas", str(len(job.replicas)))
+    times = [each.recovered_at - each.at for each in run.incidents_of(job) if each.recovered_at is not None]
+    if times:
+        yield _tile("median time to come back", duration(statistics.median_high(times)))
 
 
-def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], style: str) -> _Markup:
+def _tile(name: str, value: str) -> _Markup:
+    return _tag("div", _tag("b", value), _tag("span", name))
+
+
+def _what_broke(run: RunState, on_page: Sequence[IncidentState]) -> Iterator[str]:
+    """A row for each kind of failure. It links to the latest of them, if that is among those `on_page`."""
+    rows = []
+    for group in summary.costliest_groups(run):
+        cells, _ = summary.group_row(group)
+        latest = cells[-1]
+        if group.last.number >= on_page[0].number:
+            latest = _tag("a", latest, href=f"#incident-{group.last.number}")
+        rows.append([*cells[:-1], latest])
+    if rows:
+        yield _tag("h2", "What broke")
+        yield _table(summary.GROUP_HEADINGS, rows, "list")
+
+
+def _where_time_went(run: RunState, job: JobState) -> Iterator[str]:
+    shares = summary.time_shares(run, job)
+    if shares:
+        yield _tag("h2", f"Where the time of {job.path}'s replicas went")
+        rows = [[name, f"{share:.1%}", duration(seconds), _MEANINGS[name]] for name, seconds, share in shares]
+        yield _table(("", "share", "replica time", ""), rows, "list wide")
+
+
+def _incidents(run: RunState, incidents: Sequence[IncidentState]) -> Iterator[str]:
+    if not incidents:
+        return
+    if len(incidents) == run.incident_log.count:
+        yield _tag("h2", "Incidents")
+    else:
+        yield _tag("h2", f"The latest {_MOST_INCIDENTS} incidents")
+    for incident in incidents:
+        yield _incident(run, incident, anchor=f"incident-{incident.number}")
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], style: str) -> _Markup:
     lines = (_tag("tr", (_tag("td", cell) for cell in row)) for row in rows)
-    return _tag("table", _tag("tr", (_tag("th", head) for head in heads)), lines, class_=style)
+    return _tag("table", _tag("tr", (_tag("th", heading) for heading in headings)), lines, class_=style)
 
 
-def _story(run: RunState, story: Story, anchor: str = "", **attributes: str) -> _Markup:
-    evidence = tracebacks.shorten(tracebacks.evidence(story.cause), _EVIDENCE_LINES)
-    rows = (_tag("tr", _tag("th", label), _tag("td", text)) for label, text in facts(run, story))
-    # A link to something inside a closed <details> opens it.
-    inside = _tag("div", _tag("pre", evidence) if evidence else "", _tag("table", rows), id=anchor or "end")
-    return _tag("details", _tag("summary", brief(story)), inside, **attributes)
+def _incident(run: RunState, incident: IncidentState, anchor: str = "", **attributes: str) -> _Markup:
+    evidence = tracebacks.shorten(tracebacks.evidence(incident.cause), _EVIDENCE_LINES)
+    rows = (_tag("tr", _tag("th", label), _tag("td", text)) for label, text in facts(run, incident))
+    if evidence:
+        evidence = _tag("pre", evidence)
+    # The anchor goes inside, because a link to something within a closed <details> opens it.
+    inside = _tag("div", evidence, _tag("table", rows), id=anchor or "end")
+    return _tag("details", _tag("summary", brief(incident)), inside, **attributes)

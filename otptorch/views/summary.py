@@ -1,154 +1,243 @@
 """A run in a few sentences. `why`, `top`, `tree` and the report all begin with these."""
 
+from collections.abc import Iterable, Iterator
+
 from otptorch.journal import events
+from otptorch.journal.incidents import IncidentGroup, IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
-from otptorch.journal.stories import Repeats, Story
-from otptorch.views.lines import Line, Tone
-from otptorch.views.words import clock, count, cut, duration, ranges, some
+from otptorch.views.formatting import clock, count, cut, duration, ranges, some
+from otptorch.views.lines import Row, StyledLine
 
-_NAMED = 5
+GROUP_HEADINGS = ("count", "cost", "steps", "what", "where", "latest")
+# Of warnings that are alike, such as those about slow ranks, this many are spelt out.
+_WARNINGS_NAMED = 5
 
 
-def headline(run: RunState) -> Line:
-    name, took, end = run.name or "The run", duration(run.seconds), clock(run.now, "%b %d %H:%M:%S %Z")
+def headline(run: RunState) -> StyledLine:
+    """Whether the run is live or how it ended, and how long it took."""
+    name = run.name or "The run"
+    took = duration(run.seconds)
+    end = clock(run.now, "%b %d %H:%M:%S %Z")
     if run.is_live:
-        return Line(f"{name} has been running for {took}.", "heading")
-    if run.status is None:
-        return Line(
-            f"{name} has no end in its journal, which stops after {took}, on {end}. Its controller was "
-            "killed, or this is a copy of a live run.",
-            "warning",
-        )
-    verb = {"finished": "finished", "stopped": "was stopped", "gave_up": "gave up"}[run.status]
-    return Line(f"{name} {verb} after {took}, on {end}.", "error" if run.status == "gave_up" else "heading")
+        return StyledLine(f"{name} has been running for {took}.", "heading")
+    match run.status:
+        case "finished":
+            return StyledLine(f"{name} finished after {took}, on {end}.", "heading")
+        case "stopped":
+            return StyledLine(f"{name} was stopped after {took}, on {end}.", "heading")
+        case "gave_up":
+            return StyledLine(f"{name} gave up after {took}, on {end}.", "error")
+    return StyledLine(
+        f"{name} has no end in its journal, which stops after {took}, on {end}. Its controller was "
+        "killed, or this is a copy of a live run.",
+        "warning",
+    )
 
 
 def loss_change(job: JobState, arrow: str = "->") -> str:
-    first, last = job.first_loss, job.loss
-    return "" if first is None or last is None else f"{first:.3f} {arrow} {last:.3f}"
+    """The first loss and the latest, or nothing if the job has given none."""
+    if job.losses.first is None or job.loss is None:
+        return ""
+    return f"{job.losses.first:.3f} {arrow} {job.loss:.3f}"
 
 
-def progress(run: RunState) -> list[Line]:
+def goodput_label(job: JobState) -> str:
+    """A plain script reports no steps, so all that we know of it is the share of time that it was up."""
+    if job.quorum_id:
+        return "goodput"
+    return "up"
+
+
+def progress(run: RunState) -> list[StyledLine]:
+    """A sentence for each job, on how far it has got."""
     lines = []
     for job in run.jobs.values():
-        parts = [f"step {job.step}"] if job.quorum_id else []
-        if loss := loss_change(job):
-            parts.append(f"loss {loss}")
-        if job.status is None and job.quorum_id:
-            members = f" ({ranges(job.participants)})" if job.participants else ""
-            parts.append(f"{len(job.participants)} of {len(job.lanes)} replicas in the quorum{members}")
-        if job.status is None and job.committed_at:
-            parts.append(
-                f"last sync {duration(run.end - job.committed_at)} {'ago' if run.is_live else 'before'}"
-            )
-        if job.saved_step is not None:
-            parts.append(f"last checkpoint at step {job.saved_step}")
-        if (goodput := job.goodput(run.end)) is not None:
-            parts.append(f"{'goodput' if job.quorum_id else 'up'} {goodput:.1%}")
-        text = ", ".join(parts) if job.trained_from and parts else "no training yet"
-        lines.append(Line(f"{job.path}: {text}." if len(run.jobs) > 1 else f"{text[0].upper()}{text[1:]}."))
+        text = _progress_of(run, job)
+        if len(run.jobs) > 1:
+            lines.append(StyledLine(f"{job.path}: {text}."))
+        else:
+            lines.append(StyledLine(f"{text[0].upper()}{text[1:]}."))
     return lines
 
 
-def toll(run: RunState) -> Line:
-    kinds = run.stories.repeats.values()
-    if not kinds:
-        return Line("Nothing failed.", "good")
-    injected, cost = sum(each.injected for each in kinds), sum(each.cost for each in kinds)
-    text = count(run.stories.count, "incident") + (f" ({injected} injected)" if injected else "")
+def _progress_of(run: RunState, job: JobState) -> str:
+    parts = []
+    if job.quorum_id:
+        parts.append(f"step {job.step}")
+    loss = loss_change(job)
+    if loss:
+        parts.append(f"loss {loss}")
+    if job.status is None and job.quorum_id:
+        quorum = f"{len(job.participants)} of {len(job.replicas)} replicas in the quorum"
+        if job.participants:
+            quorum += f" ({ranges(job.participants)})"
+        parts.append(quorum)
+    if job.status is None and job.committed_at:
+        since_sync = duration(run.end - job.committed_at)
+        if run.is_live:
+            parts.append(f"last sync {since_sync} ago")
+        else:
+            parts.append(f"last sync {since_sync} before")
+    if job.saved_step is not None:
+        parts.append(f"last checkpoint at step {job.saved_step}")
+    goodput = job.goodput(run.end)
+    if goodput is not None:
+        parts.append(f"{goodput_label(job)} {goodput:.1%}")
+    if not job.trained_from or not parts:
+        return "no training yet"
+    return ", ".join(parts)
+
+
+def total_cost(run: RunState) -> StyledLine:
+    """How many incidents there were, what they cost, and whether the run has recovered from them."""
+    log = run.incident_log
+    if not log.groups:
+        return StyledLine("Nothing failed.", "good")
+    text = count(log.count, "incident")
+    injected = sum(group.injected for group in log.groups.values())
+    if injected:
+        text += f" ({injected} injected)"
     if run.jobs:
-        steps = f" and {count(run.steps_discarded, 'step')}" if run.steps_discarded else ""
-        text += f" cost {duration(cost)} of replica time{steps}"
-    if down := [f"#{story.number}" for story in run.stories.recent if is_unresolved(story)]:
-        lead = "It has not recovered" if run.is_live else "It ended before it had recovered"
-        return Line(f"{text}. {lead} from {some(down, 8)}.", "warning")
-    return Line(f"{text}. It recovered from {'it' if run.stories.count == 1 else 'all of them'}.")
+        cost = sum(group.cost for group in log.groups.values())
+        text += f" cost {duration(cost)} of replica time"
+        if run.steps_discarded:
+            text += f" and {count(run.steps_discarded, 'step')}"
+
+    unresolved = some([f"#{incident.number}" for incident in log.recent if is_unresolved(incident)], 8)
+    if unresolved and run.is_live:
+        return StyledLine(f"{text}. It has not recovered from {unresolved}.", "warning")
+    if unresolved:
+        return StyledLine(f"{text}. It ended before it had recovered from {unresolved}.", "warning")
+    if log.count == 1:
+        return StyledLine(f"{text}. It recovered from it.")
+    return StyledLine(f"{text}. It recovered from all of them.")
 
 
-def is_unresolved(story: Story) -> bool:
-    return story.recovered_at is None and story.overtaken_by is None
+def is_unresolved(incident: IncidentState) -> bool:
+    """Whether its child is still down, with no later incident to answer for that."""
+    return incident.recovered_at is None and incident.overtaken_by is None
 
 
 def time_shares(run: RunState, job: JobState) -> list[tuple[str, float, float]]:
     """What the replicas' time went into, with its seconds and its share, largest first."""
     seconds = job.seconds(run.end)
     total = sum(seconds.values())
-    return [(name, each, each / total) for name, each in sorted(seconds.items(), key=lambda item: -item[1])]
+    largest_first = sorted(seconds, key=lambda activity: -seconds[activity])
+    return [(activity, seconds[activity], seconds[activity] / total) for activity in largest_first]
 
 
-def suspects(run: RunState) -> list[Line]:
+def warnings(run: RunState) -> list[StyledLine]:
     """What deserves a look, though no single incident shows it."""
-    total = run.stories.hosts.total()
-    hosts = [
-        f"Host {host} keeps failing: {failures} of the {total} failures that began on a host."
-        for host, failures in run.failing_hosts()
+    texts = [
+        *_standstills(run),
+        *_first_few(_failing_hosts(run), "hosts"),
+        *_first_few(_slow_ranks(run), "ranks"),
+        *_first_few(_waits_for_hosts(run), "waits"),
+        *_mishaps(run),
     ]
-    slow = []
-    for slowness in sorted(run.slow.values(), key=lambda each: -each.waited):
-        share = slowness.waited / slowness.seconds if slowness.seconds else 0.0
-        slow.append(
-            f"{slow_one(slowness.last)} is slow: the others waited for it {share:.0%} of the time, "
-            f"over {duration(slowness.seconds)}."
+    return [StyledLine(text, "warning") for text in texts]
+
+
+def _first_few(texts: Iterable[str], noun: str) -> list[str]:
+    listed = list(texts)
+    rest = len(listed) - _WARNINGS_NAMED
+    if rest <= 0:
+        return listed
+    return [*listed[:_WARNINGS_NAMED], f"And {rest} more such {noun}."]
+
+
+def _standstills(run: RunState) -> Iterator[str]:
+    for job in run.jobs.values():
+        seconds = job.overdue(run.end) or job.stuck_for
+        if not seconds:
+            continue
+        took = duration(seconds)
+        if run.is_live:
+            yield f"{job.path} has stood still for {took}. `why --stacks` shows where each rank is."
+        else:
+            yield f"{job.path} stood still at step {job.step} for its last {took}."
+
+
+def _failing_hosts(run: RunState) -> Iterator[str]:
+    total = run.incident_log.failures_by_host.total()
+    for host, failures in run.failing_hosts():
+        yield f"Host {host} keeps failing: {failures} of the {total} failures that began on a host."
+
+
+def _slow_ranks(run: RunState) -> Iterator[str]:
+    for slow in sorted(run.slow.values(), key=lambda each: -each.waited):
+        share = 0.0
+        if slow.seconds:
+            share = slow.waited / slow.seconds
+        yield (
+            f"{slow_rank_name(slow.last)} is slow: the others waited for it {share:.0%} of the time, "
+            f"over {duration(slow.seconds)}."
         )
-    texts = [text for job in run.jobs.values() if (text := _standstill(run, job))]
-    texts += _first(hosts, "hosts") + _first(slow, "ranks")
-    waiting = [node for node in run.nodes.values() if node.waiting_for]
-    texts += _first([f"{node.path} is waiting for hosts: {node.waiting_for}" for node in waiting], "waits")
-    if isinstance(failed := run.last.get(events.CheckpointFailed), events.CheckpointFailed):
+
+
+def _waits_for_hosts(run: RunState) -> Iterator[str]:
+    for node in run.nodes.values():
+        if node.waiting_for:
+            yield f"{node.path} is waiting for hosts: {node.waiting_for}"
+
+
+def _mishaps(run: RunState) -> Iterator[str]:
+    """Things that went wrong without making any child fail."""
+    failed = run.last.get(events.CheckpointFailed)
+    if isinstance(failed, events.CheckpointFailed):
         saves = count(run.counts[events.CheckpointFailed], "checkpoint")
-        texts.append(f"{saves} could not be saved. At step {failed.step}, the writer {failed.cause}.")
-    if isinstance(skip := run.last.get(events.StepSkipped), events.StepSkipped):
+        yield f"{saves} could not be saved. At step {failed.step}, the writer {failed.cause}."
+    skip = run.last.get(events.StepSkipped)
+    if isinstance(skip, events.StepSkipped):
         skips = count(run.counts[events.StepSkipped], "step")
-        texts.append(f"Replicas skipped {skips}, last step {skip.step}: {skip.reason}.")
-    if overdue := run.last.get(events.StopOverdue):
+        yield f"Replicas skipped {skips}, last step {skip.step}: {skip.reason}."
+    overdue = run.last.get(events.StopOverdue)
+    if overdue:
         stops = count(run.counts[events.StopOverdue], "stop")
-        texts.append(f"{stops} outlasted the grace, last that of {overdue.path}.")
+        yield f"{stops} outlasted the grace, last that of {overdue.path}."
     if run.events_dropped:
-        texts.append(f"The journal lost {count(run.events_dropped, 'event')}, so this account may have gaps.")
+        yield f"The journal lost {count(run.events_dropped, 'event')}, so this account may have gaps."
     if run.lines_dropped:
-        texts.append(f"The output files lack {count(run.lines_dropped, 'line')} that came too fast.")
-    return [Line(text, "warning") for text in texts]
+        yield f"The output files lack {count(run.lines_dropped, 'line')} that came too fast."
 
 
-def _standstill(run: RunState, job: JobState) -> str:
-    if not (seconds := job.overdue(run.end) or job.stuck_for):
-        return ""
-    if run.is_live:
-        return f"{job.path} has stood still for {duration(seconds)}. `why --stacks` shows where each rank is."
-    return f"{job.path} stood still at step {job.step} for its last {duration(seconds)}."
+def slow_rank_name(event: events.RankSlow) -> str:
+    name = f"replica-{event.replica}"
+    if event.rank is not None:
+        name += f" rank {event.rank}"
+    if event.host:
+        name += f" on {event.host}"
+    return name
 
 
-def _first(texts: list[str], noun: str) -> list[str]:
-    return texts[:_NAMED] + ([f"And {len(texts) - _NAMED} more such {noun}."] if texts[_NAMED:] else [])
+def costliest_groups(run: RunState) -> list[IncidentGroup]:
+    """Every kind of failure in the run, the costliest first."""
+    return sorted(run.incident_log.groups.values(), key=lambda group: (-group.cost, -group.count))
 
 
-def slow_one(event: events.RankSlow) -> str:
-    rank = "" if event.rank is None else f" rank {event.rank}"
-    return f"replica-{event.replica}{rank}" + (f" on {event.host}" if event.host else "")
+def group_row(group: IncidentGroup) -> Row:
+    """One kind of failure, as the cells under GROUP_HEADINGS."""
+    cost = ""
+    if group.cost:
+        cost = duration(group.cost)
+    what = what_happened(group.last)
+    if group.is_mixed:
+        what = "failed in other ways"
+    places = []
+    for place, times in group.places.most_common():
+        if times > 1:
+            places.append(f"{place} ({times})")
+        else:
+            places.append(place)
+    steps = str(group.steps_discarded or "")
+    return [str(group.count), cost, steps, cut(what, 60), some(places, 3), f"#{group.last.number}"], "plain"
 
 
-KIND_HEADS = ("count", "cost", "steps", "what", "where", "latest")
-
-
-def kinds(run: RunState) -> list[Repeats]:
-    """The costliest first."""
-    return sorted(run.stories.repeats.values(), key=lambda each: (-each.cost, -each.count))
-
-
-def kind_row(repeats: Repeats) -> tuple[list[str], Tone]:
-    what = "failed in other ways" if repeats.is_mixed else what_happened(repeats.last)
-    places = [f"{name} ({n})" if n > 1 else name for name, n in repeats.places.most_common()]
-    cells = [
-        str(repeats.count),
-        duration(repeats.cost) if repeats.cost else "",
-        str(repeats.steps_discarded or ""),
-        cut(what, 60),
-        some(places, 3),
-        f"#{repeats.last.number}",
-    ]
-    return cells, "plain"
-
-
-def what_happened(story: Story) -> str:
-    return str(story.cause or ("ended, though it is permanent" if story.has_returned else "gave up"))
+def what_happened(incident: IncidentState) -> str:
+    """The words that follow the culprit's name."""
+    if incident.cause:
+        return str(incident.cause)
+    if incident.has_returned:
+        return "ended, though it is permanent"
+    return "gave up"

@@ -9,7 +9,7 @@ from typing import TextIO
 from otptorch.journal.spool import Spool
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;]*[mKA]")
-# Control characters, and those that reorder text.
+# These are the control characters, and those that make a terminal show text in another order.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
@@ -17,26 +17,41 @@ _FLUSH_SECONDS = 10.0
 
 def plain(text: str) -> str:
     """Text that cannot steer a terminal: colours are removed, and other control characters shown."""
-    return _CONTROL.sub(_spelt, _ESCAPE_SEQUENCE.sub("", text))
+    return _CONTROL.sub(_escaped, _ESCAPE_SEQUENCE.sub("", text))
 
 
-def _spelt(match: re.Match[str]) -> str:
-    return f"\\x{code:02x}" if (code := ord(match[0])) < 256 else f"\\u{code:04x}"
+def _escaped(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    if code < 256:
+        return f"\\x{code:02x}"
+    return f"\\u{code:04x}"
 
 
 def encodable(text: str, stream: TextIO) -> str:
+    """`text`, with escapes for the characters that the stream's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def stream_of(fd: int) -> TextIO:
+    """Looked up at each use, since a program or a test may replace `sys.stdout`."""
+    if fd == 1:
+        return sys.stdout
+    return sys.stderr
+
+
 class Terminal:
+    """Standard output and standard error, written in order on a thread of their own."""
+
     def __init__(self) -> None:
         self._spool = Spool("console", _BACKLOG_BYTES)
 
     def write(self, text: str, fd: int, *, urgent: bool) -> bool:
         """False if the reader is too far behind. Half of the room is kept for urgent text."""
-        stream = sys.stdout if fd == 1 else sys.stderr
-        return self._spool.offer(partial(self._write, stream, text), len(text), share=1.0 if urgent else 0.5)
+        share = 0.5
+        if urgent:
+            share = 1.0
+        return self._spool.offer(partial(self._write, stream_of(fd), text), len(text), share=share)
 
     @staticmethod
     def _write(stream: TextIO, text: str) -> None:

@@ -7,9 +7,12 @@ from otptorch.journal.causes import Cause, Hung, Signalled
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+ .*\n", re.MULTILINE)
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
+# A frame in a file that matches this is not in the user's own code.
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|^<|/otptorch/[a-z]+/")
+# The part of a path up to site-packages, which only makes a line longer.
 _PACKAGES = re.compile(r'(?<![^" ])/[^" ]*/(site|dist)-packages/')
 _LINE_LIMIT = 300
+# The lines of carets with which Python underlines a part of the line above.
 _MARKERS = re.compile(r"^ *[\^~]+ *\n", re.MULTILINE)
 
 
@@ -27,37 +30,60 @@ def evidence(cause: Cause | None) -> str:
         return ""
     if isinstance(cause, Hung):
         return main_thread(cause.detail)
-    if isinstance(cause, Signalled):  # A signal may have struck any thread.
-        _, mark, rest = cause.detail.partition("Current thread")
-        return main_thread(mark + rest.partition("\n\n")[0]) if mark else main_thread(cause.detail)
+    if isinstance(cause, Signalled):
+        # A signal may have struck any thread. The dump calls that one the current thread, so we keep it.
+        _, heading, rest = cause.detail.partition("Current thread")
+        if heading:
+            return main_thread(heading + rest.partition("\n\n")[0])
+        return main_thread(cause.detail)
     return _MARKERS.sub("", cause.detail).rstrip()
 
 
 def shorten(text: str, limit: int) -> str:
-    """Its end, and before that the innermost frame of the user's own code if the end lacks it."""
+    """The last `limit` lines, and before them the innermost frame of the user's own code if they lack it."""
     lines = text.splitlines()
     if len(lines) <= limit + 1:
         return _trim(lines)
     start = len(lines) - limit
-    own = [
-        n for n, line in enumerate(lines) if (frame := _FRAME.match(line)) and not _LIBRARY.search(frame[1])
-    ]
-    start += lines[start].startswith("    ") and bool(_FRAME.match(lines[start - 1]))
+    if _is_source(lines[start]) and _FRAME.match(lines[start - 1]):
+        # A line of source means little without the line above it, which names its file.
+        start += 1
+
     kept = ["..."]
-    if own and own[-1] < start:
-        first = own[-1]
-        after = first + 1 + lines[first + 1].startswith("    ")
-        kept += [*lines[first:after], "..."] if after < start else lines[first:start]
+    own_frames = [number for number, line in enumerate(lines) if _is_users_frame(line)]
+    if own_frames and own_frames[-1] < start:
+        first = own_frames[-1]
+        end = first + 1
+        if _is_source(lines[end]):
+            end += 1
+        if end < start:
+            kept += [*lines[first:end], "..."]
+        else:
+            kept += lines[first:start]
     return _trim([*kept, *lines[start:]])
 
 
+def _is_source(line: str) -> bool:
+    return line.startswith("    ")
+
+
+def _is_users_frame(line: str) -> bool:
+    frame = _FRAME.match(line)
+    return frame is not None and not _LIBRARY.search(frame[1])
+
+
 def _trim(lines: list[str]) -> str:
-    short = (_PACKAGES.sub("", line[:_LINE_LIMIT]) + "..." * (len(line) > _LINE_LIMIT) for line in lines)
-    return "\n".join(short)
+    trimmed = []
+    for line in lines:
+        short = _PACKAGES.sub("", line[:_LINE_LIMIT])
+        if len(line) > _LINE_LIMIT:
+            short += "..."
+        trimmed.append(short)
+    return "\n".join(trimmed)
 
 
-def alike(stacks: Mapping[str, str]) -> list[tuple[list[str], str]]:
-    """Processes whose main threads are at the same place, the odd ones out first."""
+def group_by_stack(stacks: Mapping[str, str]) -> list[tuple[list[str], str]]:
+    """The paths whose main threads are at the same place, with that stack. The smallest group is first."""
     groups: dict[str, list[str]] = {}
     for path, stack in stacks.items():
         groups.setdefault(main_thread(stack), []).append(path)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from otptorch.journal.nodes import NodeState
 from otptorch.journal.state import RunState
-from otptorch.views.lines import Line, Tone, table
-from otptorch.views.words import cut, duration, some
+from otptorch.views.formatting import cut, duration, some
+from otptorch.views.lines import Row, StyledLine, Tone, table
 
-_HEADS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
-_WORDS = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}
+_HEADINGS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
+_STATE_NAMES = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("crashed", "gave up"), "error"),
     **dict.fromkeys(("restarting", "queued", "joining", "healing", "starting"), "warning"),
@@ -19,74 +19,125 @@ _TONES: dict[str, Tone] = {
 _DEPTH_LIMIT = 100
 
 
-def tree(run: RunState, *, siblings: int | None, processes: bool = True) -> list[Line]:
+def tree(run: RunState, *, siblings: int | None, processes: bool = True) -> list[StyledLine]:
     """Of more than `siblings` children, the troubled are shown first, and the rest are counted."""
-    return table(_HEADS, list(_Drawing(run, siblings, processes).rows("", "", 0)))
+    return table(_HEADINGS, list(_TreeRows(run, siblings, processes).rows("", "", 0)))
 
 
-def _in_order(node: NodeState) -> list[str | int]:
-    return [
-        int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d{1,9})", node.path))
-    ]
+def _natural_order(node: NodeState) -> list[str | int]:
+    """A key by which replica-2 comes before replica-10."""
+    key: list[str | int] = []
+    # The split gives text and digits in turn.
+    for position, part in enumerate(re.split(r"(\d{1,9})", node.path)):
+        if position % 2:
+            key.append(int(part))
+        else:
+            key.append(part)
+    return key
 
 
-class _Drawing:
+def _parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+class _TreeRows:
+    """Arranges a run's nodes under their parents, and makes a row of the table for each."""
+
     def __init__(self, run: RunState, siblings: int | None, processes: bool) -> None:
-        self._run, self._siblings = run, siblings
+        self._run = run
+        self._siblings = siblings
         self._children: dict[str, dict[str, NodeState]] = {}
         for node in run.nodes.values():
-            if not processes and node.rank is not None:
-                continue
-            path = node.path
-            while path:  # A supervisor is in the journal only once all its children have started.
-                parent = path.rpartition("/")[0]
-                self._children.setdefault(parent, {})[path] = run.nodes.get(path) or NodeState(path)
-                path = "" if parent in self._children.get(parent.rpartition("/")[0], ()) else parent
+            if processes or node.rank is None:
+                self._add(node.path)
 
-    def rows(self, parent: str, stem: str, depth: int) -> Iterator[tuple[list[str], Tone]]:
-        nodes = list(self._children.get(parent, {}).values()) if depth < _DEPTH_LIMIT else []
-        if any(node.replica is not None or node.rank is not None for node in nodes):
-            nodes.sort(key=_in_order)
-        ranked = sorted(nodes, key=self._calm) if self._siblings else nodes
-        hidden = ranked[self._siblings :] if self._siblings and len(nodes) > self._siblings + 1 else []
-        left_out = {node.path for node in hidden}
-        for node in (shown := [node for node in nodes if node.path not in left_out]):
-            is_last = node is shown[-1] and not hidden
-            branch, below = ("", "") if not parent else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
-            yield self._row(node, stem + branch)
-            yield from self.rows(node.path, stem + below, depth + 1)
+    def _add(self, path: str) -> None:
+        """Adds its ancestors too, since a supervisor is in the journal only once its children run."""
+        while path:
+            parent = _parent_of(path)
+            self._children.setdefault(parent, {})[path] = self._run.nodes.get(path) or NodeState(path)
+            if parent in self._children.get(_parent_of(parent), ()):
+                return
+            path = parent
+
+    def rows(self, parent: str, prefix: str, depth: int) -> Iterator[Row]:
+        """All that is below `parent`. Each row begins with `prefix`, the lines of the levels above."""
+        if depth >= _DEPTH_LIMIT:
+            return
+        shown, hidden = self._choose_children(parent)
+        for node in shown:
+            if not parent:
+                branch = ""
+                below = ""
+            elif node is shown[-1] and not hidden:
+                branch = "└─ "
+                below = "   "
+            else:
+                branch = "├─ "
+                below = "│  "
+            yield self._row(node, prefix + branch)
+            yield from self.rows(node.path, prefix + below, depth + 1)
         if hidden:
             states = sorted({self._state(node)[0] for node in hidden})
-            yield [f"{stem}└─ {len(hidden)} more", some(states, 2), *[""] * (len(_HEADS) - 2)], "faint"
+            blanks = [""] * (len(_HEADINGS) - 2)
+            yield [f"{prefix}└─ {len(hidden)} more", some(states, 2), *blanks], "faint"
 
-    def _calm(self, node: NodeState) -> tuple[bool, int]:
-        is_troubled = _TONES.get(self._state(node)[0]) in ("error", "warning") or node.path in self._run.slow
+    def _choose_children(self, parent: str) -> tuple[list[NodeState], list[NodeState]]:
+        """Those to show, in order, and those only to count. Counting a single one would save no row."""
+        nodes = list(self._children.get(parent, {}).values())
+        if any(node.replica is not None or node.rank is not None for node in nodes):
+            nodes.sort(key=_natural_order)
+        if not self._siblings or len(nodes) <= self._siblings + 1:
+            return nodes, []
+        hidden = sorted(nodes, key=self._troubled_first)[self._siblings :]
+        hidden_paths = {node.path for node in hidden}
+        return [node for node in nodes if node.path not in hidden_paths], hidden
+
+    def _troubled_first(self, node: NodeState) -> tuple[bool, int]:
+        state, _ = self._state(node)
+        is_troubled = _TONES.get(state) in ("error", "warning") or node.path in self._run.slow
         return not is_troubled, -node.restarts_used(self._run.end)
 
     def _state(self, node: NodeState) -> tuple[str, float]:
-        """A replica that runs says what it is doing."""
+        """Its state and when that began. For a replica that runs, the state is what it is doing."""
         if node.state == "running" and node.replica is not None and node.max_restarts is not None:
-            job = self._run.jobs.get(node.path.rpartition("/")[0])
-            if job and (lane := job.lanes.get(node.replica)) and lane.activity != "stopped":
-                return lane.activity, lane.since
-        return _WORDS.get(node.state, node.state), node.since
+            job = self._run.jobs.get(_parent_of(node.path))
+            if job and node.replica in job.replicas:
+                timeline = job.replicas[node.replica]
+                if timeline.activity != "stopped":
+                    return timeline.activity, timeline.since
+        return _STATE_NAMES.get(node.state, node.state), node.since
 
-    def _row(self, node: NodeState, stem: str) -> tuple[list[str], Tone]:
-        run = self._run
+    def _budget(self, node: NodeState) -> str:
+        if node.max_restarts is None:
+            return ""
+        text = f"{node.restarts_used(self._run.end)} of {node.max_restarts}"
+        if node.within != math.inf:
+            text += f" in {node.within:g} s"
+        return text
+
+    def _note(self, node: NodeState) -> str:
+        if node.waiting_for:
+            return node.waiting_for
+        if node.cause:
+            return str(node.cause)
+        if node.path in self._run.slow:
+            return "slow"
+        return ""
+
+    def _row(self, node: NodeState, prefix: str) -> Row:
         state, since = self._state(node)
-        budget = ""
-        if node.max_restarts is not None:
-            window = "" if node.within == math.inf else f" in {node.within:g} s"
-            budget = f"{node.restarts_used(run.end)} of {node.max_restarts}{window}"
-        note = node.waiting_for or str(node.cause or "") or ("slow" if node.path in run.slow else "")
+        age = ""
+        if since and self._run.status is None:
+            age = duration(self._run.end - since)
         cells = [
-            stem + node.path.rpartition("/")[2],
+            prefix + node.path.rpartition("/")[2],
             state,
-            duration(run.end - since) if since and run.status is None else "",
+            age,
             node.host or some(node.hosts, 2),
             str(node.pid or ""),
             str(node.attempt or ""),
-            budget,
-            cut(note, 80),
+            self._budget(node),
+            cut(self._note(node), 80),
         ]
         return cells, _TONES.get(state, "plain")

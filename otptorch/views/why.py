@@ -5,123 +5,176 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from otptorch.journal import JournalError
+from otptorch.journal.incidents import IncidentGroup, IncidentState
 from otptorch.journal.state import RunState
-from otptorch.journal.stories import Repeats, Story
 from otptorch.views import summary, tracebacks
-from otptorch.views.lines import Line, block, table
-from otptorch.views.story import brief, facts, title
-from otptorch.views.words import count, duration, some
+from otptorch.views.formatting import count, duration, some
+from otptorch.views.incidents import brief, facts, title
+from otptorch.views.lines import StyledLine, block, table
 
-_KINDS_TOLD = 12
-_REPEATS_LISTED = 4
+_GROUPS_SHOWN = 12
+_EARLIER_LISTED = 4
 _EVIDENCE_LINES = 6
 _RUNS_LISTED = 5
 
 
-def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bool) -> Iterator[Line]:
+def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bool) -> Iterator[StyledLine]:
+    """The whole of `run`, one of the folder's `runs`: the latest incident of each kind, or `every` one."""
     yield summary.headline(run)
     yield from summary.progress(run)
-    yield summary.toll(run)
-    yield from summary.suspects(run)
-    fatal = run.fatal if run.status == "gave_up" else None
+    yield summary.total_cost(run)
+    yield from summary.warnings(run)
+    fatal = None
+    if run.status == "gave_up":
+        fatal = run.fatal
     if fatal:
         yield from _section("What ended it")
-        yield from _tell(run, fatal, limit=5 * _EVIDENCE_LINES)
-    if kinds := summary.kinds(run):
-        yield from _section("What broke")
-        yield from table(summary.KIND_HEADS, [summary.kind_row(each) for each in kinds[:_KINDS_TOLD]], 2)
-        if rest := kinds[_KINDS_TOLD:]:
-            yield Line(
-                f"  and {count(sum(each.count for each in rest), 'incident')} of {len(rest)} other kinds"
-            )
-        yield from _time(run)
+        yield from _explain(run, fatal, limit=5 * _EVIDENCE_LINES)
+
+    groups = summary.costliest_groups(run)
+    if groups:
+        yield from _what_broke(groups)
+    yield from _where_time_went(run)
+    if groups:
         if every:
-            yield from _every(run)
-        elif untold := [each for each in kinds[:_KINDS_TOLD] if each.last is not fatal or each.count > 1]:
-            yield from _section("The latest of each kind")
-            for repeats in untold:
-                yield from _latest(run, repeats, fatal)
-        chosen = "" if run is runs[-1] else f" --run {run.run_id}"
-        yield Line(f"One in full: otptorch why {shlex.quote(str(folder))} NUMBER{chosen}", "faint")
-    else:
-        yield from _time(run)
-    if others := [each for each in runs if each is not run]:
-        yield from _section(f"This folder has {count(len(others), 'other run')}. Choose one with --run")
-        for other in others[-_RUNS_LISTED:]:
-            incidents = count(other.stories.count, "incident")
-            yield Line(f"  {other.run_id}  {incidents}. {summary.headline(other).text}")
+            yield from _every_incident(run)
+        else:
+            yield from _latest_of_each(run, groups[:_GROUPS_SHOWN], fatal)
+        command = f"otptorch why {shlex.quote(str(folder))} NUMBER"
+        if run is not runs[-1]:
+            command += f" --run {run.run_id}"
+        yield StyledLine(f"One in full: {command}", "faint")
+    yield from _other_runs([each for each in runs if each is not run])
 
 
-def _section(name: str) -> list[Line]:
-    return [Line(), Line(name, "heading")]
+def _section(name: str) -> list[StyledLine]:
+    return [StyledLine(), StyledLine(name, "heading")]
 
 
-def _time(run: RunState) -> Iterator[Line]:
+def _what_broke(groups: Sequence[IncidentGroup]) -> Iterator[StyledLine]:
+    yield from _section("What broke")
+    rows = [summary.group_row(group) for group in groups[:_GROUPS_SHOWN]]
+    yield from table(summary.GROUP_HEADINGS, rows, 2)
+    rest = groups[_GROUPS_SHOWN:]
+    if rest:
+        incidents = count(sum(group.count for group in rest), "incident")
+        yield StyledLine(f"  and {incidents} of {len(rest)} other kinds")
+
+
+def _where_time_went(run: RunState) -> Iterator[StyledLine]:
     for job in run.jobs.values():
-        if shares := summary.time_shares(run, job):
+        shares = summary.time_shares(run, job)
+        if shares:
             yield from _section(f"Where the time of {job.path}'s replicas went")
-            yield Line(
-                "  " + ", ".join(f"{name} {share:.1%}" for name, _, share in shares if share >= 0.0005)
-            )
+            # A smaller share would be printed as 0.0%.
+            parts = [f"{name} {share:.1%}" for name, _, share in shares if share >= 0.0005]
+            yield StyledLine("  " + ", ".join(parts))
 
 
-def _every(run: RunState) -> Iterator[Line]:
-    kept = len(run.stories.recent)
-    yield from _section("Every incident" if kept == run.stories.count else f"The latest {kept} incidents")
-    for story in run.stories.recent:
-        yield from _tell(run, story, limit=_EVIDENCE_LINES)
-        yield Line()
+def _other_runs(others: Sequence[RunState]) -> Iterator[StyledLine]:
+    if others:
+        yield from _section(f"This folder has {count(len(others), 'other run')}. Choose one with --run")
+    for other in others[-_RUNS_LISTED:]:
+        incidents = count(other.incident_log.count, "incident")
+        yield StyledLine(f"  {other.run_id}  {incidents}. {summary.headline(other).text}")
 
 
-def _latest(run: RunState, repeats: Repeats, told: Story | None) -> Iterator[Line]:
-    if repeats.last is told:
-        yield Line(f"{title(told)}, told above", "error")
+def _every_incident(run: RunState) -> Iterator[StyledLine]:
+    incidents = run.incidents
+    if len(incidents) == run.incident_log.count:
+        yield from _section("Every incident")
     else:
-        yield from _tell(run, repeats.last, limit=_EVIDENCE_LINES)
-    earlier = [each for each in run.stories.recent if each.repeats is repeats and each is not repeats.last]
-    for number, story in enumerate(reversed(earlier[-_REPEATS_LISTED:])):
-        yield Line(f"    {'' if number else 'earlier':<10}{brief(story)}")
-    if unlisted := repeats.count - 1 - min(len(earlier), _REPEATS_LISTED):
-        yield Line(f"    {'':<10}and {unlisted} more, from #{repeats.first.number} on")
-    yield Line()
+        yield from _section(f"The latest {len(incidents)} incidents")
+    for incident in incidents:
+        yield from _explain(run, incident, limit=_EVIDENCE_LINES)
+        yield StyledLine()
 
 
-def _tell(run: RunState, story: Story, *, limit: int | None) -> Iterator[Line]:
-    yield Line(title(story), "error")
-    evidence = tracebacks.evidence(story.cause)
-    yield from block(evidence if limit is None else tracebacks.shorten(evidence, limit), 4)
-    for label, text in facts(run, story):
-        yield Line(f"    {label:<10}{text}")
+def _latest_of_each(
+    run: RunState, groups: Sequence[IncidentGroup], fatal: IncidentState | None
+) -> Iterator[StyledLine]:
+    """The `fatal` incident has been explained already, so it is not explained again."""
+    groups = [group for group in groups if group.last is not fatal or group.count > 1]
+    if groups:
+        yield from _section("The latest of each kind")
+    for group in groups:
+        if group.last is fatal:
+            yield StyledLine(f"{title(group.last)}, told above", "error")
+        else:
+            yield from _explain(run, group.last, limit=_EVIDENCE_LINES)
+        yield from _earlier_in(run, group)
+        yield StyledLine()
 
 
-def find(run: RunState, number: int) -> Story:
-    ends = (story for each in run.stories.repeats.values() for story in (each.first, each.last))
-    if story := next((each for each in (*run.stories.recent, *ends) if each.number == number), None):
-        return story
-    if 0 < number <= run.stories.count:
+def _earlier_in(run: RunState, group: IncidentGroup) -> Iterator[StyledLine]:
+    earlier = [each for each in run.incidents if each.group is group and each is not group.last]
+    listed = earlier[-_EARLIER_LISTED:]
+    label = "earlier"
+    for incident in reversed(listed):
+        yield _labelled(label, brief(incident))
+        label = ""
+    unlisted = group.count - 1 - len(listed)
+    if unlisted:
+        yield _labelled("", f"and {unlisted} more, from #{group.first.number} on")
+
+
+def _labelled(label: str, text: str) -> StyledLine:
+    return StyledLine(f"    {label:<10}{text}")
+
+
+def _quoted(text: str, limit: int | None) -> list[StyledLine]:
+    """A traceback or a stack, shortened to about `limit` lines unless that is None."""
+    if limit is not None:
+        text = tracebacks.shorten(text, limit)
+    return block(text, 4)
+
+
+def _explain(run: RunState, incident: IncidentState, *, limit: int | None) -> Iterator[StyledLine]:
+    yield StyledLine(title(incident), "error")
+    yield from _quoted(tracebacks.evidence(incident.cause), limit)
+    for label, text in facts(run, incident):
+        yield _labelled(label, text)
+
+
+def find(run: RunState, number: int) -> IncidentState:
+    """The incident with that number. Raises JournalError if there was none, or it is no longer kept."""
+    log = run.incident_log
+    kept = list(log.recent)
+    for group in log.groups.values():
+        # A group keeps these two, however old they are.
+        kept += [group.first, group.last]
+    for incident in kept:
+        if incident.number == number:
+            return incident
+    if 0 < number <= log.count:
         raise JournalError(
-            f"Only the latest {len(run.stories.recent)} incidents are told. See this one with "
+            f"Only the latest {len(log.recent)} incidents are told. See this one with "
             "`otptorch logs RUN_DIR --event incident`."
         )
-    raise JournalError(f"There is no incident {number}: this run had {count(run.stories.count, 'incident')}.")
+    raise JournalError(f"There is no incident {number}: this run had {count(log.count, 'incident')}.")
 
 
-def in_full(run: RunState, story: Story, last_output: Sequence[str]) -> Iterator[Line]:
-    yield from _tell(run, story, limit=None)
-    if others := {path: stack for path, stack in story.stacks.items() if path != story.culprit.path}:
+def in_full(run: RunState, incident: IncidentState, last_output: Sequence[str]) -> Iterator[StyledLine]:
+    """One incident with its whole traceback, the other ranks' stacks, and its culprit's `last_output`."""
+    yield from _explain(run, incident, limit=None)
+    others = {path: stack for path, stack in incident.stacks.items() if path != incident.culprit.path}
+    if others:
         yield from _section("Where the other ranks were")
         yield from stacks(others, limit=2 * _EVIDENCE_LINES)
     if last_output:
-        yield from _section(f"The last output of {story.culprit.path}")
+        yield from _section(f"The last output of {incident.culprit.path}")
         yield from block("\n".join(last_output), 4)
-    if story.recovered_at is not None and story.repeats.count > 1:
-        repeats = story.repeats
-        cost = f", which cost {duration(repeats.cost)} in all" if repeats.cost else ""
-        yield from (Line(), Line(f"It is one of {repeats.count} like it{cost}.", "faint"))
+    group = incident.group
+    if incident.recovered_at is not None and group.count > 1:
+        text = f"It is one of {group.count} like it"
+        if group.cost:
+            text += f", which cost {duration(group.cost)} in all"
+        yield StyledLine()
+        yield StyledLine(f"{text}.", "faint")
 
 
-def stacks(by_path: Mapping[str, str], *, limit: int | None) -> Iterator[Line]:
-    for paths, stack in tracebacks.alike(by_path):
-        yield Line(f"{count(len(paths), 'process', 'es')}: {some(paths, 8)}")
-        text = stack or "It gave no stack."
-        yield from block(text if limit is None else tracebacks.shorten(text, limit), 4)
+def stacks(by_path: Mapping[str, str], *, limit: int | None) -> Iterator[StyledLine]:
+    """Each different stack once, under the processes that share it."""
+    for paths, stack in tracebacks.group_by_stack(by_path):
+        yield StyledLine(f"{count(len(paths), 'process', 'es')}: {some(paths, 8)}")
+        yield from _quoted(stack or "It gave no stack.", limit)

@@ -10,11 +10,11 @@ import trio
 import otptorch as otp
 from otptorch.journal import events, read_events, read_runs
 from otptorch.journal.causes import Exited, Hung, Preempted, Raised
-from otptorch.journal.curve import Curve
+from otptorch.journal.incidents import INCIDENTS_KEPT, IncidentState
+from otptorch.journal.loss import LossCurve
 from otptorch.journal.output import output_file
 from otptorch.journal.reader import Reader
 from otptorch.journal.state import History, RunState
-from otptorch.journal.stories import STORIES_KEPT, Story
 from otptorch.views.console import describe
 from tests.views.journals import MadeUp
 
@@ -33,10 +33,15 @@ def test_a_hang_costs_its_replica_and_those_that_waited(tmp_path, order):
     job.rejoin(1)
     job.train(6)
     run = job.finish()
-    (story,) = run.stories.recent
-    assert (story.culprit.host, story.step, story.steps_discarded, story.heal.donor) == ("n1", 10, 1, 0)
-    assert (story.lost, story.stall, story.cost) == ({"discarded": 10, "restarting": 4}, 10, 34)
-    assert [decision.child for decision in story.decisions] == ["trainers"]
+    (incident,) = run.incident_log.recent
+    assert (incident.culprit.host, incident.step, incident.steps_discarded, incident.heal.donor) == (
+        "n1",
+        10,
+        1,
+        0,
+    )
+    assert (incident.lost, incident.stall, incident.cost) == ({"discarded": 10, "restarting": 4}, 10, 34)
+    assert [decision.child for decision in incident.decisions] == ["trainers"]
     assert run.jobs["job"].seconds(run.end) == {
         "training": 56,
         "discarded": 10,
@@ -49,7 +54,7 @@ def test_a_hang_costs_its_replica_and_those_that_waited(tmp_path, order):
 def test_a_run_without_failures_has_all_of_its_time(tmp_path):
     (job := MadeUp(tmp_path)).train(5)
     run = job.finish()
-    assert (run.jobs["job"].goodput(run.end), run.jobs["job"].loss, run.stories.count) == (
+    assert (run.jobs["job"].goodput(run.end), run.jobs["job"].loss, run.incident_log.count) == (
         1,
         pytest.approx(0.2),
         0,
@@ -78,8 +83,11 @@ def test_a_preemption_is_told_up_the_tree_with_its_wait_for_hosts(tmp_path, view
     assert "replica-2 is waiting for hosts: Priority" in view("why", tmp_path)
     job.emit(events.AllocationGranted(["n9"], [1]), 2, "")
     job.rejoin(2)
-    (story,) = job.finish().stories.recent
-    assert ([each.path for each in story.decisions], story.lost["queued"]) == (["job/replica-2", "job"], 7)
+    (incident,) = job.finish().incident_log.recent
+    assert ([each.path for each in incident.decisions], incident.lost["queued"]) == (
+        ["job/replica-2", "job"],
+        7,
+    )
     told = view("why", tmp_path)
     assert "was preempted" in told and "new hosts n9" in told and "no budget spent" in told
 
@@ -96,7 +104,7 @@ def test_a_return_to_a_checkpoint_costs_the_steps_that_it_undid(tmp_path):
     job.train(6)
     run = job.finish()
     assert run.jobs["job"].seconds(run.end) == {"training": 12, "redone": 4}
-    assert (run.stories.recent[0].restored.step, run.stories.recent[0].cost) == (6, 4)
+    assert (run.incident_log.recent[0].restored.step, run.incident_log.recent[0].cost) == (6, 4)
 
 
 def test_repeats_are_grouped_and_a_host_that_keeps_failing_is_named(tmp_path, view):
@@ -106,7 +114,7 @@ def test_repeats_are_grouped_and_a_host_that_keeps_failing_is_named(tmp_path, vi
     job.failure(0, Exited(1))
     job.failure(1, Exited(2))
     run = job.finish()
-    assert ([each.count for each in run.stories.repeats.values()], run.failing_hosts()) == (
+    assert ([each.count for each in run.incident_log.groups.values()], run.failing_hosts()) == (
         [6, 1, 1],
         [("n2", 6)],
     )
@@ -134,7 +142,7 @@ async def test_a_real_escalation_is_one_story_from_the_worker_to_the_root(tmp_pa
     with pytest.raises(otp.GaveUp):
         async with otp.open_tree(root, run_dir=tmp_path):
             await trio.sleep_forever()
-    first, last = read_runs(tmp_path)[0].stories.recent
+    first, last = read_runs(tmp_path)[0].incident_log.recent
     assert first.recovered_at and [each.event for each in first.decisions] == ["restart_decided"]
     assert [(each.event, each.path) for each in last.decisions] == [
         ("supervisor_gave_up", "root/inner"),
@@ -147,13 +155,13 @@ async def test_a_real_escalation_is_one_story_from_the_worker_to_the_root(tmp_pa
     assert "1 of 1 in" in next(line for line in view("tree", tmp_path).splitlines() if "inner" in line)
 
 
-def test_totals_outlast_the_stories_that_are_kept(tmp_path, view):
+def test_totals_outlast_the_incidents_that_are_kept(tmp_path, view):
     job = MadeUp(tmp_path, replicas=2)
-    for _ in range(STORIES_KEPT + 5):
+    for _ in range(INCIDENTS_KEPT + 5):
         job.failure(1)
     run = job.finish()
-    (repeats,) = run.stories.repeats.values()
-    assert (len(run.stories.recent), repeats.count, repeats.cost) == (STORIES_KEPT, 1005, 2010)
+    (group,) = run.incident_log.groups.values()
+    assert (len(run.incident_log.recent), group.count, group.cost) == (INCIDENTS_KEPT, 1005, 2010)
     assert "#1 " in view("why", tmp_path, 1)
     view("why", tmp_path, 2, status=2)
     assert "otptorch logs" in view.errors
@@ -162,7 +170,7 @@ def test_totals_outlast_the_stories_that_are_kept(tmp_path, view):
 
 
 def test_the_curve_is_bounded_and_keeps_its_shape():
-    curve = Curve()
+    curve = LossCurve()
     for step in range(100_000):
         curve.add(step, step, 2 * step)
     points = curve.points()
@@ -185,8 +193,12 @@ def test_a_standbys_failure_is_told_and_costs_its_replica_nothing(tmp_path):
     job.emit(events.ChildExited("normal", None), 1, "/standby")
     job.train(2)
     run = job.finish()
-    (story,) = run.stories.recent
-    assert (str(story.culprit), story.recovered_at, story.cost) == ("job/replica-1/standby", story.at, 0)
+    (incident,) = run.incident_log.recent
+    assert (str(incident.culprit), incident.recovered_at, incident.cost) == (
+        "job/replica-1/standby",
+        incident.at,
+        0,
+    )
     assert run.jobs["job"].seconds(run.end) == {"training": 12}
 
 
@@ -200,9 +212,9 @@ def test_a_replica_that_heals_between_syncs_is_back_before_its_quorum(tmp_path):
     job.emit(events.HealFinished(0, 5, 1, 1.0, {"transfer": 1.0}), 1)
     job.train(1)
     job.quorum(0, 1, 2)
-    (story,) = job.finish().stories.recent
-    assert (story.recovered_at - story.at, story.heal.donor) == (3, 0)
-    assert story.lost == {"discarded": 0, "joining": 2, "healing": 1}
+    (incident,) = job.finish().incident_log.recent
+    assert (incident.recovered_at - incident.at, incident.heal.donor) == (3, 0)
+    assert incident.lost == {"discarded": 0, "joining": 2, "healing": 1}
 
 
 def test_an_outage_costs_while_it_goes_on(tmp_path):
@@ -215,9 +227,9 @@ def test_an_outage_costs_while_it_goes_on(tmp_path):
     history = History(Reader(tmp_path))
     for cost in (10, 20):
         job.train(10)
-        assert [story.cost for story in history.refresh()[-1].stories.recent] == [cost]
+        assert [incident.cost for incident in history.refresh()[-1].incident_log.recent] == [cost]
     job.rejoin(1)
-    assert [story.cost for story in history.refresh()[-1].stories.recent] == [20]
+    assert [incident.cost for incident in history.refresh()[-1].incident_log.recent] == [20]
 
 
 def test_a_thinned_job_ends_at_its_own_last_step(tmp_path):
@@ -266,10 +278,12 @@ def test_a_drain_with_no_limit_is_read_back(tmp_path):
 
 def test_children_that_fail_and_never_come_back_are_not_all_remembered():
     run = RunState()
-    for number in range(3 * STORIES_KEPT):
+    for number in range(3 * INCIDENTS_KEPT):
         run.apply(events.ChildExited("crash", Exited(1), path=f"root/task-{number}", attempt=1))
-    stories = [each for each in gc.get_objects() if type(each) is Story and each.path[:9] == "root/task"]
-    assert run.stories.count == 3 * STORIES_KEPT and len(stories) < 1.1 * STORIES_KEPT
+    incidents = [
+        each for each in gc.get_objects() if type(each) is IncidentState and each.path[:9] == "root/task"
+    ]
+    assert run.incident_log.count == 3 * INCIDENTS_KEPT and len(incidents) < 1.1 * INCIDENTS_KEPT
 
 
 def test_a_loss_that_overflows_is_still_drawn(tmp_path, view, recwarn):
