@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -12,25 +11,8 @@ import torch
 import torch.distributed as dist
 import torchft
 
-from otptorch.net.sockets import listen
 from otptorch.training.compat.torchft_abort import make_abortable
 from otptorch.training.rank.quorum import Dissolved, Quorum
-
-
-@pytest.fixture
-def store(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    listener = listen("127.0.0.1")
-    port = listener.getsockname()[1]
-    server = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    yield f"127.0.0.1:{server.port}"
-    # Ending the store wakes a thread that was left behind. It must not wake while Python shuts down.
-    del server
-    for thread in threading.enumerate():
-        if thread.name == "otptorch-configure":
-            thread.join(60)
 
 
 def configure(group, address, rank):

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
-from otptorch.training.compat import triton_cache
+from otptorch.training.compat import torch_watchdog, triton_cache
 from otptorch.training.compat.imports import when_imported
-from otptorch.training.rank import sabotage
+from otptorch.training.rank import device_progress, sabotage
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script.run import run_script
 from otptorch.training.settings import RankSettings
@@ -31,6 +31,10 @@ def run_rank(workload: Workload) -> None:
     port = int(os.environ["MASTER_PORT"])
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
     when_imported("torch", lambda: _load("compat.torch_rendezvous").apply(port))
+    if settings.replicas:
+        torch_watchdog.set_variables()
+        device_progress.record_starts()
+        when_imported("torch", partial(torch_watchdog.lengthen_timeouts, settings.timeouts, vitals))
     if settings.has_shared_compile_cache:
         triton_cache.keep_on_host()
     try:

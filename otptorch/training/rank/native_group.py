@@ -16,6 +16,7 @@ from otptorch.native.gpu import bootstrap, polling
 from otptorch.native.gpu.errors import GpuError, PeerLost
 from otptorch.training.compat.torchft_abort import unless_dissolved
 from otptorch.training.rank.quorum import Dissolved, Quorum
+from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 
 if TYPE_CHECKING:
@@ -196,8 +197,10 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
                 )
         stream = self._stream()
         with connection.watched():
+            vitals.device.before_collective()
             with connection.communicator.group():
                 issue(connection.communicator, stream)
+            vitals.device.after_collective()
             work = _Work(connection, self._context.record(stream, (outputs, inputs)), outputs)
         connection.unsettled = [*(each for each in connection.unsettled if not each.is_completed()), work]
         return work

@@ -12,6 +12,7 @@ from types import FrameType
 
 from otptorch.runtime.link import Link
 from otptorch.training.protocol.messages import Pulse
+from otptorch.training.rank.device_progress import DeviceWatch, StartedCollectives
 from otptorch.training.settings import Timeouts
 
 # While the main thread is in one of these it is compiling, saving or importing, which may take long.
@@ -36,6 +37,11 @@ class Vitals:
         self.unsynced_steps = 0
         # For each collective between replicas that has been issued in this step: whether it has ended.
         self.issued: list[Callable[[], bool]] = []
+        self.device = DeviceWatch()
+        # Timeouts of process groups that the user did not choose, and the longest that was replaced by one.
+        self.default_timeouts: set[float] = set(_DEFAULT_GROUP_TIMEOUTS)
+        self.replaced_timeout = 0.0
+        self._started = StartedCollectives()
         self._waits = 0
         self._is_exiting = threading.Event()
         self._allowances: list[float] = []
@@ -74,6 +80,8 @@ class Vitals:
     def waiting(self) -> Iterator[None]:
         """The main thread is held up by other replicas, so it is not the one to blame."""
         is_main = threading.current_thread() is threading.main_thread()
+        if is_main:
+            self.device.before_waiting()
         self._waits += is_main
         try:
             yield
@@ -115,16 +123,22 @@ class Vitals:
 
     def _pulse(self, beat: int) -> Pulse:
         files, groups = _files(sys._current_frames().get(threading.main_thread().ident or 0)), _groups()
+        enqueued = {name: count for name, (count, _) in groups.items()}
+        begun = self._started.correct(enqueued)
+        is_host_waiting = self.is_waiting or not all(is_done() for is_done in list(self.issued))
+        is_in_call = bool(files) and files[0].endswith("torch/distributed/distributed_c10d.py")
+        chosen_timeouts = {seconds for _, seconds in groups.values()} - self.default_timeouts
         return Pulse(
             self.progress,
-            {name: count for name, (count, _) in groups.items()},
-            waiting=self.is_waiting or not all(is_done() for is_done in list(self.issued)),
+            begun,
+            waiting=self.device.is_waiting(is_host_waiting),
             stepped=self.stepped,
             allowance=self._allowance(files),
             unsynced_steps=self.unsynced_steps,
             asking=self.is_asking,
-            communicating=bool(files) and files[0].endswith("torch/distributed/distributed_c10d.py"),
-            patience=max((seconds for _, seconds in groups.values()), default=0.0),
+            # Where the host is says nothing of a rank whose device has not got that far.
+            communicating=is_in_call and begun == enqueued,
+            patience=max([self.replaced_timeout, *chosen_timeouts]),
             beat=beat,
         )
 
@@ -145,14 +159,14 @@ def _is_slow(files: list[str]) -> bool:
 
 
 def _groups() -> dict[str, tuple[int, float]]:
-    """For each torch.distributed group: the collectives begun, and its timeout unless that is a default."""
+    """For each torch.distributed group: the collectives that the host has enqueued, and its timeout."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     groups = {}
     for group, name in list(world.pg_names.items()) if world else ():
         with suppress(RuntimeError, AttributeError, IndexError):  # Not every backend counts.
             groups[name] = (count := group._get_sequence_number_for_group()), 0.0
             seconds = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
-            groups[name] = count, 0.0 if seconds in _DEFAULT_GROUP_TIMEOUTS else seconds
+            groups[name] = count, seconds
     return groups
 
 

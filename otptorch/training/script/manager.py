@@ -258,7 +258,8 @@ class Manager(_Upstream):  # type: ignore[misc]
             work = inner = super().allreduce(tensor, *args, **kwargs)
         while hasattr(inner, "_work"):
             inner = inner._work
-        if inner is not work and inner is not None:
+        # Asking NCCL can block the thread that sends pulses, so its collectives are watched on the device.
+        if inner is not work and inner is not None and not vitals.device.is_watched:
             vitals.issued.append(partial(_is_done, inner, tensor.device.index if tensor.is_cuda else None))
         return work
 
@@ -277,7 +278,8 @@ class Manager(_Upstream):  # type: ignore[misc]
 
     def should_commit(self, timeout: object = None) -> bool:
         with vitals.waiting():
-            self.has_committed = bool(super().should_commit())
+            # This waits for the replica's other ranks, and one of them may be in a slow section.
+            self.has_committed = bool(super().should_commit(self._quorum_timeout))
         vitals.issued.clear()
         if self.has_committed:
             self.is_new, self._asked_at = False, None
