@@ -25,7 +25,7 @@ from otptorch.actors.route import (
 )
 from otptorch.actors.watch import LINGER_SECONDS
 from otptorch.net import segments
-from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.accept import Admit, serve_in_tasks, stop_listening
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.host import Host
 from otptorch.runtime.placement import Machine
@@ -88,14 +88,13 @@ class Directory:
         if host not in self._contacts:
             listener, address = listen(self._name, host)
             self._contacts[host] = Contact(address, self._key)
-            self._shared.spawn(self._serve, listener, address)
+            serve = partial(serve_in_tasks, listener, partial(self._answer, address), keep_open=True)
+            self._shared.supervise("directory of actors", serve, clean_up=partial(self._close, listener))
         return self._contacts[host]
 
-    async def _serve(self, listener: socket.socket, address: Address) -> None:
-        try:
-            await serve_in_tasks(listener, partial(self._answer, address))
-        finally:
-            segments.release_spares()
+    def _close(self, listener: socket.socket) -> None:
+        stop_listening(listener)
+        segments.release_spares()
 
     async def _answer(self, address: Address, sock: socket.socket, admit: Admit) -> None:
         with (

@@ -56,6 +56,7 @@ class Claims:
         self._claims: list[tuple[Claim, type[Cluster], Path | None]] = []
         self._running = 0
         self._idle = trio.Event()
+        shared.supervise("renewal of claims", self._touch_files)
         shared.spawn(self._sweep_at_the_end)
 
     def start(self, cluster: "Cluster", booking: Callable[[str, str], Awaitable[None]]) -> None:
@@ -82,13 +83,16 @@ class Claims:
             self._running -= 1
             self._idle.set()
 
+    async def _touch_files(self) -> None:
+        while True:
+            await trio.sleep(_TOUCH_SECONDS)
+            for path in [file for _, _, file in self._claims if file]:
+                with suppress(OSError):
+                    await trio.to_thread.run_sync(os.utime, path, abandon_on_cancel=True)
+
     async def _sweep_at_the_end(self) -> None:
         try:
-            while True:
-                await trio.sleep(_TOUCH_SECONDS)
-                for path in [file for _, _, file in self._claims if file]:
-                    with suppress(OSError):
-                        await trio.to_thread.run_sync(os.utime, path, abandon_on_cancel=True)
+            await trio.sleep_forever()
         finally:
             with trio.CancelScope(shield=True):
                 while self._running:  # Each bounds its own clean-up.

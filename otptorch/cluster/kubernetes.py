@@ -152,7 +152,7 @@ class _Place:
             await self.client.check_rights(self._selector)
         if not self._is_open:
             self._is_open = True
-            self._shared.spawn(self.watch.run)
+            self._shared.supervise("pod watch", self.watch.run)
 
     def note_trouble(self, pod: Json) -> None:
         """A node that fails each pod before its agent joins is never a suspect, and always has room."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from otptorch.cluster.allocator import Allocator, Request
@@ -67,6 +68,6 @@ class Local(Allocator):
                 env = stack.enter_context(gpus)
                 host = await stack.enter_async_context(open_local_host(lease=self.lease))
                 host.env |= env
-                host.warm = machine.warm
+                host.warm = partial(host.warm_branch, machine.warm)
                 hosts.append(host)
             yield hosts

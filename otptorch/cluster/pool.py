@@ -83,7 +83,7 @@ class Pool:
         self._spares_bell = _Bell()
         self._preloads: list[tuple[Sequence[str], Mapping[str, str]]] = []
         if cluster.spares:
-            shared.spawn(self._keep_spares)
+            shared.supervise("keeper of spares", self._keep_spares)
 
     @asynccontextmanager
     async def lend(self, request: Request) -> AsyncIterator[Sequence[Host]]:

@@ -118,7 +118,7 @@ class Queue:
         self._nap = trio.CancelScope()
         self._gpus: set[str] | None = None
         self._asking = trio.Lock()
-        shared.spawn(self._poll)
+        shared.supervise("Slurm poller", self._poll)
 
     async def has_gpus(self, partitions: Collection[str]) -> bool:
         """Whether any of these has any, or else the default one."""

@@ -13,7 +13,7 @@ import trio
 from otptorch.runtime.stacks import Stacks
 from otptorch.training.control.job import JobHandle
 from otptorch.tree.exits import SpecError
-from otptorch.tree.node import Handle
+from otptorch.tree.node import Handle, Shared
 from otptorch.tree.root import Tree
 from otptorch.tree.supervisor import SupervisorHandle
 
@@ -121,52 +121,61 @@ async def _stacks(trees: Sequence[Tree]) -> dict[str, list[str]]:
 
 
 def serve_control(
-    spawn: Callable[..., None], folder: Path, trees: Sequence[Tree], stop: Callable[[], None] | None
+    shared: Shared, folder: Path, trees: Sequence[Tree], stop: Callable[[], None] | None
 ) -> None:
-    """The socket listens when this returns. `trees` holds the tree once it has started."""
-    with ExitStack() as stack:
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    """Answer requests on the run folder's socket, as a service of `shared`. It listens when this returns.
+
+    `trees` holds the tree once it has started. `stop` stops it, or is None if the tree is not ours to stop.
+    """
+    with ExitStack() as unless_served:
+        sock = unless_served.enter_context(socket.socket(socket.AF_UNIX))
         try:
             (folder / _SOCKET).unlink(missing_ok=True)  # A killed controller's; we hold the lock now.
             with _address(folder) as address:
-                listener.bind(address)
+                sock.bind(address)
             (folder / _SOCKET).chmod(0o600)
         except OSError:  # Some file systems have no sockets. Signals still stop the run.
             return
-        listener.listen()
-        spawn(_serve, trio.socket.from_stdlib_socket(listener), folder, trees, stop)
-        stack.pop_all()
+        sock.listen()
+        unless_served.pop_all()
+    listener = trio.socket.from_stdlib_socket(sock)
+
+    def close() -> None:
+        listener.close()
+        with suppress(OSError):
+            (folder / _SOCKET).unlink()
+
+    shared.supervise("control socket", _serve, listener, trees, stop, clean_up=close)
 
 
 async def _serve(
-    listener: trio.socket.SocketType, folder: Path, trees: Sequence[Tree], stop: Callable[[], None] | None
+    listener: trio.socket.SocketType, trees: Sequence[Tree], stop: Callable[[], None] | None
 ) -> None:
-    async def perform(packet: bytes) -> _Answer:
+    """Answer one client at a time, with one request each."""
+    while True:
         try:
-            match request := msgspec.json.decode(packet, type=_Request):
-                case InjectFault():
-                    return _Answer(True, _inject(trees, request))
-                case TakeStacks():
-                    return _Answer(True, stacks=await _stacks(trees))
-        except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            return _Answer(False, str(error))
-        if stop is None:
-            return _Answer(False, "This tree belongs to the program that opened it. Stop that program.")
-        stop()
-        return _Answer(True, "stopping")
+            client, _ = await listener.accept()
+        except OSError:  # As when file descriptors have run out, which may pass.
+            await trio.sleep(1)
+            continue
+        with client, trio.move_on_after(1) as timeout, suppress(OSError, trio.BrokenResourceError):
+            packet = await client.recv(_REQUEST_LIMIT)
+            timeout.deadline += _ANSWER_SECONDS
+            answer = await _perform(packet, trees, stop)
+            await trio.SocketStream(client).send_all(msgspec.json.encode(answer))
 
-    with listener:
-        try:
-            while True:
-                try:
-                    client, _ = await listener.accept()
-                except OSError:  # As when file descriptors have run out, which must not end the tree.
-                    await trio.sleep(1)
-                    continue
-                with client, trio.move_on_after(1) as patience, suppress(OSError, trio.BrokenResourceError):
-                    request = await client.recv(_REQUEST_LIMIT)
-                    patience.deadline += _ANSWER_SECONDS
-                    await trio.SocketStream(client).send_all(msgspec.json.encode(await perform(request)))
-        finally:
-            with suppress(OSError):
-                (folder / _SOCKET).unlink()
+
+async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None) -> _Answer:
+    try:
+        request = msgspec.json.decode(packet, type=_Request)
+        match request:
+            case InjectFault():
+                return _Answer(True, _inject(trees, request))
+            case TakeStacks():
+                return _Answer(True, stacks=await _stacks(trees))
+    except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return _Answer(False, str(error))
+    if stop is None:
+        return _Answer(False, "This tree belongs to the program that opened it. Stop that program.")
+    stop()
+    return _Answer(True, "stopping")

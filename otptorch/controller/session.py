@@ -25,6 +25,7 @@ from otptorch.runtime.placement import Machine
 from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import GaveUp, StartFailed
+from otptorch.tree.node import Shared
 from otptorch.tree.root import Tree, check_root, open_root, run_out
 from otptorch.views.console import Console
 from otptorch.views.echo import Echo
@@ -98,7 +99,7 @@ async def open_tree(
         await _reap_earlier_runs(spec, run.journal)
         async with open_root(spec, run.journal) as tree:
             if run.journal.folder:
-                serve_control(tree._root.shared.spawn, run.journal.folder, [tree], None)
+                serve_control(tree._root.shared, run.journal.folder, [tree], None)
             yield tree
 
 
@@ -140,9 +141,14 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
     stopped_by = None
     scope = trio.CancelScope()
     trees: list[Tree] = []
+    failures: list[GaveUp] = []
 
     def stop() -> None:
         run.status = "stopped"
+        scope.cancel()
+
+    def give_up(error: GaveUp) -> None:
+        failures.append(error)
         scope.cancel()
 
     async def watch(signals: AsyncIterator[int]) -> None:
@@ -166,11 +172,16 @@ async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
                     s for s in _STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
                 ]
                 nursery.start_soon(watch, stack.enter_context(trio.open_signal_receiver(*wanted)))
-            serve_control(nursery.start_soon, folder, trees, stop)
+            # The control socket answers before the tree starts, so it cannot be one of the tree's services.
+            services = Shared(run.journal, nursery, spec.name)
+            services.give_up = give_up
+            serve_control(services, folder, trees, stop)
             with scope:
                 await _reap_earlier_runs(spec, run.journal)
                 async with open_root(spec, run.journal) as tree:
                     trees.append(tree)
                     await run_out(tree)
             nursery.cancel_scope.cancel()
+    if failures:
+        raise failures[0]
     return stopped_by

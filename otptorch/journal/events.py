@@ -91,6 +91,12 @@ class StopOverdue(Event, tag="stop_overdue"):
     seconds: float
 
 
+class ServiceFailed(Event, tag="service_failed"):
+    service: str
+    cause: Cause
+    restarts: bool
+
+
 class ColdStart(Event, tag="cold_start"):
     """A process starts in a new interpreter, and is not forked from the warm parent."""
 
@@ -330,7 +336,7 @@ def level_of(event: Event) -> Level:
             return event.severity
         case SupervisorGaveUp() | Incident() | CheckpointFailed() | ChildExited(reason="crash" | "gave_up"):
             return "error"
-        case JobFinished(status="gave_up") | RunFinished(status="gave_up"):
+        case JobFinished(status="gave_up") | RunFinished(status="gave_up") | ServiceFailed():
             return "error"
         case StopOverdue() | StepSkipped() | SyncFailed() | RankSlow() | FaultInjected():
             return "warning"

@@ -75,11 +75,14 @@ async def serve_in_tasks(
     handle: Callable[[socket.socket, Admit], Awaitable[None]],
     *,
     strangers: int = STRANGERS_AT_ONCE,
+    keep_open: bool = False,
 ) -> None:
     """Run `handle(sock, admit)` in a task for each connection, until cancelled. Then close the listener.
 
     `handle` owns its socket, and must close it or pass it on. Until it calls `admit()`, it is cancelled after
     HANDSHAKE_SECONDS, or to make room. An OSError from it ends only that connection.
+
+    With `keep_open`, the caller closes the listener, and may serve it again after a failure.
     """
     waiting = Strangers(trio.CancelScope.cancel, strangers)
 
@@ -111,8 +114,14 @@ async def serve_in_tasks(
                 waiting.add(scope)
                 nursery.start_soon(run, sock, scope)
     finally:
-        cut(listener)
-        listener.close()
+        if not keep_open:
+            stop_listening(listener)
+
+
+def stop_listening(listener: socket.socket) -> None:
+    """Close a listener, so that it refuses connections even if a fork holds a copy of it."""
+    cut(listener)
+    listener.close()
 
 
 class ThreadedServer:

@@ -3,6 +3,10 @@
 A connection is the process's lifeline. When it closes, the process is killed; when the process ends,
 its descendants are killed, and only then is its status sent. The server has one thread and no Trio run,
 since neither survives a fork. It leaves when its owner has gone and so has its last process.
+
+A fork may also become a *branch*: a fork server in its own right, whose owner is another agent. Unlike a
+process, a branch does not die with the server that forked it. So allocations on one machine share the memory
+of one import, and yet the loss of any one server costs one allocation at most.
 """
 
 import gc
@@ -18,6 +22,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
 import msgspec
 import psutil
@@ -28,18 +33,31 @@ from otptorch.runtime import child, wire
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 
 PACKET_LIMIT = 1 << 20
+# A branch's process name. An agent that has adopted a branch knows by this that it must not kill it.
+BRANCH_NAME = "otp-branch"
 # Imports make little garbage, and looking for it as often as usual takes a sixth of the time that torch's do.
 _IMPORT_THRESHOLD = 200_000
 
 
-class Status(msgspec.Struct):
+class ForkRequest(msgspec.Struct):
+    """The first packet on a lifeline. With a `launch` come the process's descriptors.
+
+    Without one, the fork becomes a branch, and the one descriptor is its socket to its owner.
+    """
+
+    launch: wire.Launch | None
+
+
+class ProcessStatus(msgspec.Struct):
+    """The last packet on a lifeline."""
+
     returncode: int
     # A descendant that outlived SIGKILL.
     stuck: int | None = None
 
 
 @dataclass
-class _Process:
+class _Fork:
     pid: int
     pidfd: int
     lifeline: socket.socket
@@ -47,41 +65,49 @@ class _Process:
     sweep_by: float = 0.0
 
 
-class _Server:
+class _ForkLoop:
+    """Waits for requests to fork, for forks to end, and for lifelines and the owner's socket to close."""
+
     def __init__(self, owner: socket.socket, listener: socket.socket) -> None:
         self._owner = owner
         self._listener = listener
         self._selector = selectors.PollSelector()
         self._selector.register(owner, selectors.EVENT_READ)
         self._selector.register(listener, selectors.EVENT_READ)
-        self._running: dict[int, _Process] = {}
-        self._ended: list[_Process] = []
+        self._running: dict[int, _Fork] = {}
+        self._ended: list[_Fork] = []
         # Helpers that the imports started, and later whatever cannot be killed.
         self._spared = {process.pid for process in psutil.Process().children()}
 
-    def serve(self) -> tuple[wire.Launch, list[int]] | None:
+    def serve(self) -> tuple[ForkRequest, list[int]] | None:
         """Returns None in the server when it is done, and in each forked child what to become."""
         while self._selector.get_map() or self._ended:
-            for key, _ in self._selector.select(0.001 if self._ended else None):
-                if self._selector.get_map().get(key.fd) is not key:
+            timeout = None
+            if self._ended:  # Their descendants are still dying, and no event tells of that.
+                timeout = 0.001
+            for key, _ in self._selector.select(timeout):
+                if (
+                    self._selector.get_map().get(key.fd) is not key
+                ):  # An earlier event of this round closed it.
                     continue
                 if key.fileobj is self._owner:
                     self._selector.unregister(self._owner)
                     self._selector.unregister(self._listener)
                     self._listener.close()
                 elif key.fileobj is self._listener:
-                    if order := self._fork():
+                    order = self._fork()
+                    if order:
                         return order
                 elif key.fd == key.data.pidfd:
                     self._reap(key.data)
-                else:
+                else:  # A lifeline has closed.
                     self._selector.unregister(key.fileobj)
                     os.kill(key.data.pid, signal.SIGKILL)
             if self._ended:
                 self._report()
         return None
 
-    def _fork(self) -> tuple[wire.Launch, list[int]] | None:
+    def _fork(self) -> tuple[ForkRequest, list[int]] | None:
         lifeline, _ = self._listener.accept()
         # The address is abstract, so that nothing is left on disk; no file mode guards it.
         _, uid, _ = struct.unpack("3i", lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -90,16 +116,17 @@ class _Server:
             if uid != os.geteuid():
                 raise PermissionError
             lifeline.settimeout(5)
-            request, fds, _, _ = socket.recv_fds(lifeline, PACKET_LIMIT, len(child.Descriptors._fields))
-            launch = msgspec.msgpack.decode(request, type=wire.Launch)
+            packet, fds, _, _ = socket.recv_fds(lifeline, PACKET_LIMIT, len(child.Descriptors._fields))
+            request = msgspec.msgpack.decode(packet, type=ForkRequest)
             pid = os.fork()
         except (OSError, msgspec.DecodeError):
             lifeline.close()
         else:
             if pid == 0:
                 self._close_all(lifeline)
-                return launch, fds
-            self._running[pid] = process = _Process(pid, linux.pidfd_open(pid), lifeline)
+                return request, fds
+            process = _Fork(pid, linux.pidfd_open(pid), lifeline)
+            self._running[pid] = process
             self._selector.register(process.pidfd, selectors.EVENT_READ, process)
             self._selector.register(lifeline, selectors.EVENT_READ, process)
             with suppress(OSError):
@@ -115,7 +142,7 @@ class _Server:
         for sock in (self._owner, self._listener, lifeline, *others):
             sock.close()
 
-    def _reap(self, process: _Process) -> None:
+    def _reap(self, process: _Fork) -> None:
         pid, status = os.waitpid(process.pid, os.WNOHANG)
         if not pid:  # Dead, but held by a tracer.
             time.sleep(0.001)
@@ -134,21 +161,28 @@ class _Server:
             return
         self._spared.update(strays)
         for position, process in enumerate(self._ended):
-            # The earliest to end is the one whose sweep never finished.
-            status = Status(process.returncode, strays[0] if strays and position == 0 else None)
+            status = ProcessStatus(process.returncode)
+            if strays and position == 0:  # The earliest to end is the one whose sweep never finished.
+                status.stuck = strays[0]
             with process.lifeline, suppress(OSError):
                 process.lifeline.send(msgspec.msgpack.encode(status))
         self._ended.clear()
 
 
-def _spoiled() -> str:
-    """Why a forked child of this process would not work, or nothing."""
+def _stray_thread() -> str:
+    """Why a fork of this process could deadlock, or nothing."""
     if threading.active_count() > 1:
         return f"the preloaded modules started a thread ({threading.enumerate()[1].name})"
+    return ""
+
+
+def _started_gpu() -> str:
+    """Why a fork of this process could not use a GPU, or nothing. A trial fork finds that out."""
     torch = sys.modules.get("torch")
     if torch is None or not (torch.version.cuda or torch.version.hip):
         return ""
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         signal.alarm(60)
         try:
             if torch.cuda._is_in_bad_fork():  # Merely looking for a GPU does that. With none, it is no harm.
@@ -158,13 +192,17 @@ def _spoiled() -> str:
             os._exit(0)
         finally:
             os._exit(1)
-    return "the preloaded modules started the GPU runtime" if os.waitpid(pid, 0)[1] else ""
+    _, status = os.waitpid(pid, 0)
+    if status:
+        return "the preloaded modules started the GPU runtime"
+    return ""
 
 
 def _preload(order: wire.Warm) -> None:
     sys.path[:] = order.sys_path
     # Keeps torch.cuda.is_available() from starting the driver, which a child could then not use.
-    theirs = os.environ.get(name := "PYTORCH_NVML_BASED_CUDA_CHECK")
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    theirs = os.environ.get(name)
     os.environ[name] = "1"
     usual = gc.get_threshold()
     gc.set_threshold(_IMPORT_THRESHOLD)
@@ -179,31 +217,58 @@ def _preload(order: wire.Warm) -> None:
     gc.freeze()
 
 
+def _receive_order(owner: socket.socket) -> wire.Warm:
+    packet = owner.recv(PACKET_LIMIT)
+    if not packet:  # The owner has gone already.
+        os._exit(0)
+    return msgspec.msgpack.decode(packet, type=wire.Warm)
+
+
+def _serve(owner: socket.socket, spoiled: str, file_limit: int) -> NoReturn:
+    """Tell the owner our address, and fork on request. Each fork carries on from the end of the loop."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    address = f"\0otptorch-{secrets.token_hex(8)}"
+    listener.bind(address)
+    listener.listen(socket.SOMAXCONN)
+    with suppress(ConnectionError):  # The loop sees that the owner has gone.
+        owner.send(msgspec.msgpack.encode(wire.Warmed(0, address, spoiled)))
+    server_pid = os.getpid()
+    forked = _ForkLoop(owner, listener).serve()
+    if forked is None:
+        os._exit(0)
+    request, fds = forked
+    if request.launch is None:
+        _become_branch(socket.socket(fileno=fds[0]), spoiled, file_limit)
+    child.limit_files(file_limit)
+    child.become(request.launch, child.Descriptors(*fds), server_pid)
+
+
+def _become_branch(owner: socket.socket, spoiled: str, file_limit: int) -> NoReturn:
+    linux.set_name(BRANCH_NAME.encode())
+    linux.become_subreaper()
+    os.setsid()  # A signal to the group of the server that forked us must not reach us.
+    _receive_order(owner)  # Its imports are those that we have inherited.
+    _serve(owner, spoiled or _stray_thread(), file_limit)  # A module's at-fork hook may have started one.
+
+
 def main(owner_fd: int, file_limit: int) -> None:
-    """`file_limit` is the user's own, which each process gets back in place of the agent's."""
+    """The start of a fork server. Each process gets the user's own `file_limit`, in place of the agent's."""
     linux.set_name(b"otp-forkserver")
     linux.become_subreaper()
     linux.set_parent_death_signal(signal.SIGKILL)  # While importing, we cannot watch the owner.
     child.ignore_stop_signals()
     child.limit_files(file_limit)
     owner = socket.socket(fileno=owner_fd)
-    order = msgspec.msgpack.decode(owner.recv(PACKET_LIMIT), type=wire.Warm)
+    order = _receive_order(owner)
     try:
         _preload(order)
     except BaseException as error:
         owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, error=cause_of(error))))
         return
     file_limit = child.limit_files(None)  # A preloaded module may have changed it.
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.bind(address := f"\0otptorch-{secrets.token_hex(8)}")
-    listener.listen(socket.SOMAXCONN)
-    owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, address, _spoiled())))
+    spoiled = _stray_thread() or _started_gpu()
     linux.set_parent_death_signal(0)
     sys.stdout.flush()
     # A blocked signal is kept even while it is ignored, so a stop sent to a fresh fork is not lost.
     signal.pthread_sigmask(signal.SIG_BLOCK, child.STOP_SIGNALS)
-    server_pid = os.getpid()
-    if (job := _Server(owner, listener).serve()) is None:
-        os._exit(0)
-    child.limit_files(file_limit)
-    child.become(job[0], child.Descriptors(*job[1]), server_pid)
+    _serve(owner, spoiled, file_limit)

@@ -18,7 +18,7 @@ from functools import partial
 import msgspec
 
 from otptorch.native import linux
-from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.accept import Admit, serve_in_tasks, stop_listening
 from otptorch.net.frames import FrameError
 from otptorch.net.sockets import listen
 from otptorch.net.streams import Stream
@@ -97,8 +97,11 @@ class Gateway:
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
             limit_files(None)  # A connection for each host.
-            serve = partial(serve_in_tasks, strangers=_STRANGERS_AT_ONCE)
-            self._shared.spawn(serve, listener, partial(self._greet, context))
+            serve = partial(serve_in_tasks, strangers=_STRANGERS_AT_ONCE, keep_open=True)
+            greet = partial(self._greet, context)
+            self._shared.supervise(
+                "gateway", serve, listener, greet, clean_up=partial(stop_listening, listener)
+            )
         token = secrets.token_urlsafe(32)
         self._tickets[key := _hash(token)] = ticket
         try:

@@ -24,6 +24,7 @@ from otptorch.runtime.store import serve_store
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
+from otptorch.tree.timeouts import move_on_after_awake
 
 # How long the real culprit may take to show itself after a victim has failed.
 _BLAME_SECONDS = 3.0
@@ -161,7 +162,8 @@ class Group:
         finally:
             with trio.CancelScope(shield=True):
                 if not self._over.cancel_called:
-                    with trio.move_on_at(deadline := trio.current_time() + self.grace):
+                    deadline = trio.current_time() + self.grace
+                    with move_on_after_awake(self.grace):
                         await self.drain()
                 self.ending()
                 culprit = await self._find_culprit()
@@ -177,7 +179,7 @@ class Group:
         if self.members:  # Adopted.
             return
         limit = self.context.node.spec.start_timeout
-        with trio.move_on_after(limit) as timer:
+        with move_on_after_awake(limit) as timer:
             if self._store:
                 await self._start_store(self._store)
             lone = self._size is None or self._only is not None

@@ -22,13 +22,17 @@ from otptorch.runtime.connection import Connection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.exceptions import unwrapped
+from otptorch.tree.timeouts import move_on_after_awake
 
 Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.Done)
 _Question = wire.Warm | wire.Inspect | wire.Compare | wire.Supply | wire.Mark
 _Answer = wire.Warmed | wire.Inspected | wire.Done
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
+# Given `preload` and `env`, it waits for a fork server that has them.
+WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
 
 _HELLO_SECONDS = 120.0
+_BRANCH_TRIES = 3
 # Every host that this run of Trio is connected to.
 _connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
 
@@ -54,7 +58,7 @@ class Host:
         *,
         controller_address: str,
         lease: float | None,
-        local_agent: trio.Process | None = None,
+        local_agent: "subprocess.Popen[bytes] | None" = None,
     ) -> None:
         self.name = ""
         self.agent_pid = 0
@@ -71,8 +75,8 @@ class Host:
         self.moved: dict[str, str] = {}
         # Set for every process here, after the fork: which GPUs and which network interface to use.
         self.env: dict[str, str] = {}
-        # Whose fork servers to use. Agents on one machine can share them, and with them their memory.
-        self.warm: Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]] = self.warm_own
+        # How to get a fork server here. An allocator may replace it, as with `warm_branch`.
+        self.warm: WarmFunction = self.warm_own
         self.lost: LostHost | None = None
         self.preempted = trio.Event()
         self.greeted = trio.Event()
@@ -108,6 +112,7 @@ class Host:
         self._connection.send(wire.Dismiss())
         if self._local_agent:
             self._local_agent.send_signal(DISMISS_SIGNAL)
+            self._local_agent.send_signal(signal.SIGCONT)  # It may be lost because it is frozen.
 
     def give_up(self, why: str) -> None:
         """The scheduler has the better reason for the loss that is about to follow."""
@@ -177,7 +182,32 @@ class Host:
         return wire.Inspected(0)
 
     async def warm_own(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
-        order = wire.Warm(0, tuple(preload), dict(env), self.sys_path or sys_path())
+        """Wait for a fork server with these imports, which this host's agent starts if it has none."""
+        return await self._warm(wire.Warm(0, tuple(preload), dict(env), self.sys_path or sys_path()))
+
+    async def warm_branch(
+        self, shared: WarmFunction, preload: Sequence[str], env: Mapping[str, str]
+    ) -> wire.Warmed:
+        """Like `warm_own`, but a new server is a fork of the one that `shared` gives on the same machine.
+
+        Once this host has its branch, it needs neither that server nor its agent.
+        """
+        order = wire.Warm(0, tuple(preload), dict(env), [])
+        existing = await self._warm(msgspec.structs.replace(order, only_existing=True))
+        if existing.address:
+            return existing
+        tries_left = _BRANCH_TRIES
+        while True:
+            tries_left -= 1
+            try:
+                parent = await shared(preload, env)
+                return await self._warm(msgspec.structs.replace(order, branch_from=parent.address))
+            except Unavailable as error:
+                # If it was the shared server or its agent that was lost, the next try gets a new one.
+                if self.lost or not isinstance(error.cause, LostHost) or not tries_left:
+                    raise
+
+    async def _warm(self, order: wire.Warm) -> wire.Warmed:
         warmed = await self.ask(order, wire.Warmed)
         if warmed.error:
             raise Unavailable(warmed.error)
@@ -212,7 +242,9 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
     """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        agent = await trio.lowlevel.open_process(
+        # Not Trio's open_process, which forks on a thread that soon ends. The kernel would report the end of
+        # that thread to the agent as the death of its parent.
+        agent = subprocess.Popen(
             python_argv("otptorch.runtime.agent:main", theirs.fileno(), os.getpid()),
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
@@ -224,7 +256,7 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
             with unwrapped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(host.serve)
-                    with trio.move_on_after(_HELLO_SECONDS):
+                    with move_on_after_awake(_HELLO_SECONDS):
                         await host.greeted.wait()
                     if host.lost or not host.name:
                         raise Unavailable(host.lost or LostHost("its agent did not start"))
@@ -233,9 +265,12 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
         finally:
             ours.close()
             with trio.CancelScope(shield=True):
-                agent.send_signal(signal.SIGCONT)  # It may be lost because it is frozen.
-                with trio.move_on_after(KILL_SECONDS + 1):
-                    await agent.wait()
+                await _wait_for_exit(agent, KILL_SECONDS + 1)
                 agent.kill()
-                with trio.move_on_after(1):
-                    await agent.wait()
+                await _wait_for_exit(agent, 1)
+
+
+async def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> None:
+    with trio.move_on_after(seconds):
+        while process.poll() is None:
+            await trio.sleep(0.002)

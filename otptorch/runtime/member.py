@@ -18,6 +18,7 @@ from otptorch.runtime.program import Program
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.stacks import Stacks
 from otptorch.tree.node import Context
+from otptorch.tree.timeouts import move_on_after_awake
 
 _GROUPS_AT_ONCE = 16
 
@@ -120,12 +121,12 @@ class Member:
                 self.told_to_stop = True
                 self.signal(signum)
                 self.signal(signal.SIGCONT)
-            with trio.move_on_after(grace):
+            with move_on_after_awake(grace):
                 await self.ended.wait()
         if self.alive:
             self.kill()
             for is_last_chance in (False, True):
-                with trio.move_on_after(KILL_SECONDS + 1):
+                with move_on_after_awake(KILL_SECONDS + 1):
                     await self.ended.wait()
                 # The signal, or the news of its effect, may only have been held up on the way.
                 if is_last_chance or not (self.alive and await self.host.catch_up()):

@@ -9,6 +9,9 @@ from otptorch.runtime import wire
 from otptorch.runtime.host import Host, Unavailable, open_local_host
 from otptorch.tree.node import Context, Shared
 
+# A frozen agent on the controller's own machine is replaced after this many seconds.
+_MACHINE_LEASE = 30.0
+
 
 class Allocation:
     """The hosts that one attempt of a supervisor holds, or is waiting for."""
@@ -69,8 +72,7 @@ class Machine:
 
     async def _hold(self, allocation: Allocation) -> None:
         try:
-            # No lease: the kernel reports either side's death, and a debugger may stop the controller.
-            async with open_local_host(lease=None) as host:
+            async with open_local_host(lease=_MACHINE_LEASE) as host:
                 allocation.settle([host])
                 await host.gone.wait()
         except Unavailable as error:

@@ -15,11 +15,19 @@ import psutil
 KILL_SECONDS = float(os.environ.get("OTPTORCH_KILL_SECONDS", 30))
 
 
-def sweep(keep: Container[int]) -> list[int]:
-    """Kill and reap our children outside `keep`. Call it again until it finds none: each may leave more."""
-    strays = [child.pid for child in psutil.Process().children() if child.pid not in keep]
+def sweep(keep: Container[int], *, spare_named: str | None = None) -> list[int]:
+    """Kill and reap our children, except those in `keep` and live ones with the name `spare_named`.
+
+    Returns their pids. Call it again until it finds none, since each may leave us more.
+    """
+    children = [child for child in psutil.Process().children() if child.pid not in keep]
+    strays = [child.pid for child in children if not _is_alive_with_name(child, spare_named)]
     for pid in strays:
         with suppress(PermissionError):  # It changed its user; the wait below reports it.
             os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, os.WNOHANG)
     return strays
+
+
+def _is_alive_with_name(child: psutil.Process, name: str | None) -> bool:
+    return name is not None and child.name() == name and child.status() != psutil.STATUS_ZOMBIE

@@ -8,7 +8,6 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import msgspec
 import psutil
 import trio
 
@@ -28,7 +27,8 @@ from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.connection import Connection, Outbox
-from otptorch.runtime.forkserver import PACKET_LIMIT, Status
+from otptorch.runtime.forkserver import ProcessStatus
+from otptorch.runtime.lifeline import Lifeline
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20
@@ -63,7 +63,16 @@ class OomKills:
         return fresh
 
 
-class Watched:
+def _open_pipe(closes_reader: ExitStack, closes_writer: ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    closes_reader.callback(os.close, reader)
+    closes_writer.callback(os.close, writer)
+    return reader, writer
+
+
+class WatchedProcess:
+    """One process. `run` starts it, and sends the controller all that it says and writes."""
+
     def __init__(self, order: wire.Spawn, connection: AgentConnection, oom_kills: OomKills) -> None:
         self.outbox = Outbox()
         self.gone = trio.Event()
@@ -149,22 +158,20 @@ class Watched:
             self.gone.set()
 
     async def _run(self, owned: ExitStack) -> Cause | None:
-        lifeline = owned.enter_context(trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        lifeline = Lifeline()
+        owned.callback(lifeline.close)
         self._stacks = linux.memfd_create(b"otptorch-stacks")
         owned.callback(os.close, self._stacks)
-        with ExitStack() as lent:
+        with ExitStack() as passed:  # The process's ends, which we close once it has its own copies.
             link, their_link = socket.socketpair()
             owned.enter_context(link)
-            lent.enter_context(their_link)
-            pipes = []
-            for _ in range(2):
-                pipes.append(os.pipe())
-                owned.callback(os.close, pipes[-1][0])
-                lent.callback(os.close, pipes[-1][1])
-            await self._fork(
-                lifeline, Descriptors(pipes[0][1], pipes[1][1], their_link.fileno(), self._stacks)
-            )
-        owned.callback(os.close, pidfd := self._pidfd or -1)
+            passed.enter_context(their_link)
+            stdout, their_stdout = _open_pipe(owned, passed)
+            stderr, their_stderr = _open_pipe(owned, passed)
+            fds = Descriptors(their_stdout, their_stderr, their_link.fileno(), self._stacks)
+            await lifeline.fork(self._order.parent, self._order.launch, fds)
+        self._pid = lifeline.pid
+        self._pidfd = lifeline.pidfd
         self._connection.send(wire.Spawned(self._order.id, self._pid))
         for signum, whole_group in self._signals:
             self.signal(signum, whole_group=whole_group)
@@ -176,35 +183,21 @@ class Watched:
             sender.start_soon(self.outbox.pump, stream)
             async with trio.open_nursery() as readers:
                 readers.start_soon(self._carry_link, stream)
-                for fd, (reader, _) in enumerate(pipes, 1):
-                    readers.start_soon(self._carry_output, reader, fd)
-                packet = b""
-                with suppress(ConnectionError):
-                    packet = await lifeline.recv(PACKET_LIMIT)
-                if not packet:  # The warm parent died, and the kernel is killing its children.
-                    await trio.lowlevel.wait_readable(pidfd)
+                readers.start_soon(self._carry_output, stdout, 1)
+                readers.start_soon(self._carry_output, stderr, 2)
+                status = await lifeline.status()
+                if status is None:
+                    # A dead branch's orphans go to whoever is above it, which may be frozen, or be init.
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(self._pid, signal.SIGKILL)
                 # All writers are gone, so the pipes end by themselves, unless one was handed to a stranger.
                 readers.cancel_scope.deadline = trio.current_time() + 1
             sender.cancel_scope.cancel()
-        if not packet:
+        if status is None:
             return LostHost("its warm parent, the fork server, died")
-        return self._explain(msgspec.msgpack.decode(packet, type=Status))
+        return self._explain(status)
 
-    async def _fork(self, lifeline: trio.socket.SocketType, fds: Descriptors) -> None:
-        await lifeline.connect(self._order.parent)
-        with socket.socket(fileno=os.dup(lifeline.fileno())) as raw:  # Trio has no send_fds.
-            socket.send_fds(raw, [msgspec.msgpack.encode(self._order.launch)], fds)
-            await trio.lowlevel.wait_readable(raw)
-            packet, received, _, _ = socket.recv_fds(raw, PACKET_LIMIT, 1)
-        if not packet:
-            raise OSError(
-                "The warm parent could not fork. Check this host's memory and its limit on processes."
-            )
-        if not received:  # The kernel drops a descriptor that there is no room for.
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        self._pid, self._pidfd = msgspec.msgpack.decode(packet, type=int), received[0]
-
-    def _explain(self, status: Status) -> Cause | None:
+    def _explain(self, status: ProcessStatus) -> Cause | None:
         if status.stuck is not None:
             return Unkillable(status.stuck, socket.gethostname())
         if status.returncode == 0:

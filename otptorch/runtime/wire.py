@@ -36,6 +36,10 @@ class Warm(Message):
     preload: tuple[str, ...]
     env: dict[str, str]
     sys_path: list[str]
+    # If there is no such server yet, start none, and answer with no address.
+    only_existing: bool = False
+    # The address of a server on the same machine that has these imports. A new server is a fork of that one.
+    branch_from: str = ""
 
 
 class Launch(msgspec.Struct):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import trio
@@ -12,7 +12,9 @@ from otptorch.journal.causes import Cause, Hung, Party
 from otptorch.journal.events import ChildExited, ChildStarted, Event, Incident, Reason, StopOverdue
 from otptorch.journal.journal import Journal
 from otptorch.tree.exceptions import is_own_exit, leaves, release_locals
-from otptorch.tree.exits import Exit, Shutdown
+from otptorch.tree.exits import Exit, GaveUp, Shutdown
+from otptorch.tree.services import run_service
+from otptorch.tree.timeouts import move_on_after_awake
 
 if TYPE_CHECKING:
     from otptorch.tree.child import Child
@@ -26,13 +28,16 @@ _LEAST_GRACE = 0.1
 class Shared:
     """What all of a tree's nodes have in common."""
 
-    def __init__(self, journal: Journal, nursery: trio.Nursery) -> None:
+    def __init__(self, journal: Journal, nursery: trio.Nursery, root: str = ".") -> None:
         self.journal = journal
         # Supervisors that gave up and have not started since.
         self.abandoned: dict[str, Exit] = {}
         # Every live attempt, but for supervisors that have nothing to do until a child ends or someone asks.
         self.busy: set[Context] = set()
         self.on_quiet: Callable[[], None] = lambda: None
+        # Stops the tree in order, and has it raise this error.
+        self.give_up: Callable[[GaveUp], None] = lambda error: None
+        self._root = root
         self._nursery = nursery
         self._services: dict[object, object] = {}
 
@@ -43,8 +48,36 @@ class Shared:
         return cast(T, self._services[kind])
 
     def spawn(self, task: Callable[..., Awaitable[object]], *args: object) -> None:
-        """Run a task that is cancelled only after the last child has stopped."""
+        """Run a task once. It is cancelled only after the last child has stopped.
+
+        An exception from it ends the tree. For a task that can be begun again, use `supervise`.
+        """
         self._nursery.start_soon(task, *args)
+
+    def supervise(
+        self,
+        name: str,
+        task: Callable[..., Awaitable[object]],
+        *args: object,
+        clean_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Like `spawn`, but if `task(*args)` raises, journal that as `service_failed` and call it again.
+
+        At the sixth failure in a minute, the tree stops in order and raises GaveUp. A task that returns is
+        done. `clean_up` is called after its last run, to close what the runs share, such as a listener.
+
+            shared.supervise("hang watch", self._watch)
+        """
+
+        async def run() -> None:
+            try:
+                await run_service(self.journal, self._root, name, partial(task, *args))
+            except GaveUp as error:
+                self.give_up(error)
+            finally:
+                clean_up()
+
+        self._nursery.start_soon(run, name=name)
 
     def rest(self, supervisor: "Context") -> None:
         self.busy.discard(supervisor)
@@ -139,7 +172,7 @@ class Context:
         """
         nursery.start_soon(self._run_and_tell, ended, name=self.path)
         limit = self.node.spec.start_timeout
-        with trio.move_on_after(limit):
+        with move_on_after_awake(limit):
             await self.settled.wait()
         if self.has_started:
             return None

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from otptorch.journal.causes import Preempted
-from otptorch.tree.child import Child
 from otptorch.tree.exits import Exit
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one", "escalate"]
@@ -14,7 +13,20 @@ AutoShutdown = Literal["never", "any_significant", "all_significant"]
 Decision = Literal["restart", "restart_free", "escalate", "stop"]
 
 
+class ChildRules(Protocol):
+    """What the rules need to know about a child."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def restart(self) -> str: ...
+    @property
+    def significant(self) -> bool: ...
+
+
 class Rules(Protocol):
+    """What they need to know about its supervisor."""
+
     @property
     def strategy(self) -> Strategy: ...
     @property
@@ -53,7 +65,7 @@ class GiveUp:
 Action = Leave | ShutDown | Restart | GiveUp
 
 
-def default_decision(child: Child, exit: Exit) -> Decision:
+def default_decision(child: ChildRules, exit: Exit) -> Decision:
     if child.restart == "temporary" or (child.restart == "transient" and exit.reason != "crash"):
         return "stop"
     return "restart_free" if isinstance(exit.origin.error, Preempted) else "restart"
@@ -67,7 +79,7 @@ def recent(history: Sequence[float], within: float, now: float) -> int:
 def react(
     rules: Rules,
     listed: Collection[str],
-    child: Child,
+    child: ChildRules,
     exit: Exit,
     decision: Decision | GiveUp,
     *,

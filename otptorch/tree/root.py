@@ -75,6 +75,13 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
             failure = GaveUp(context.outcome)
             block.cancel()
 
+    def service_gave_up(error: GaveUp) -> None:
+        nonlocal failure
+        failure = failure or error
+        block.cancel()
+        if context:
+            context.scope.cancel()
+
     # This task stops the tree, because Ctrl-C reaches the caller's task even through a shield.
     @trio.lowlevel.enable_ki_protection
     async def hold_services(task_status: trio.TaskStatus[trio.Nursery]) -> None:
@@ -82,7 +89,7 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
             async with trio.open_nursery() as services:
                 task_status.started(services)
                 try:
-                    await left.wait()  # Or until a service fails, which ends the tree too.
+                    await left.wait()  # Or until a task of `Shared.spawn` fails, which ends the tree too.
                 finally:
                     block.cancel()
                     if context:
@@ -96,10 +103,12 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
             try:
                 with trio.CancelScope(shield=True):
                     services: trio.Nursery = await nursery.start(hold_services)
-                root = Node(spec, None, Shared(journal, services))
+                shared = Shared(journal, services, spec.name)
+                shared.give_up = service_gave_up
+                root = Node(spec, None, shared)
                 context = root.begin(None)
                 if refusal := await context.start(nursery, ended):
-                    failure = StartFailed(refusal)
+                    failure = failure or StartFailed(refusal)
                 else:
                     with block:
                         yield Tree(root)

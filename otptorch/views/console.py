@@ -93,6 +93,8 @@ def describe(event: events.Event) -> str | None:
             return f"{who} leaves {count(unread, 'batch', 'es')} unread"
         case events.ColdStart() if not event.rank:
             return f"{who} starts cold: {event.reason}"
+        case events.ServiceFailed(restarts=True):
+            return f"the controller's {event.service} {event.cause}, and is restarted"
         case events.StopOverdue():
             return f"{who} has not stopped after {event.seconds:g} s; it needs a longer `shutdown`"
         case events.DrainStarted(seconds=None | math.inf):

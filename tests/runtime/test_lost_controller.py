@@ -79,6 +79,13 @@ def test_a_killed_controller_leaves_each_process_its_grace_and_then_nothing(star
     assert (run.folder / "saved").exists() and (run.folder / "lingering").exists()
 
 
+def test_an_agent_that_is_frozen_when_the_controller_dies_leaves_nothing(start):
+    run, _ = start_ready(start, [child("plain", None, 0)], Local())
+    os.kill(run.wait_for("allocation_granted").agents[0], signal.SIGSTOP)
+    run.process.kill()
+    wait_for(lambda: not marked_processes())
+
+
 def test_a_remote_process_gets_its_grace_when_the_lease_runs_out(start):
     run, pids = start_ready(start, [child("saver", save_and_exit, LONG_GRACE)], StandIn(lease=1))
     run.process.send_signal(signal.SIGSTOP)
@@ -106,7 +113,7 @@ async def test_a_frozen_agent_is_given_up_and_its_processes_get_no_grace(tmp_pat
             agents.extend(event.agents)
 
     held = otp.Supervisor(
-        "held", [child("slow", never_exit, LONG_GRACE)], on=Local(lease=1), restart="temporary"
+        "held", [child("slow", never_exit, LONG_GRACE)], on=Local(lease=2), restart="temporary"
     )
     async with otp.open_tree(otp.Supervisor("root", [held]), on_event=note) as tree:
         await until(lambda: agents and Path("slow.ready").exists())

@@ -3,13 +3,16 @@
 import gc
 import os
 import resource
+import signal
+import subprocess
 import threading
 
 import psutil
 import pytest
 
 import otptorch as otp
-from otptorch.runtime import agent
+from otptorch.cluster import Local
+from otptorch.runtime import placement, servers
 from tests.support import is_gone, until
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
@@ -93,6 +96,70 @@ async def test_an_agent_out_of_descriptors_says_so_and_lives_on():
         assert tree["root/c"].attempt == 1
 
 
+def allocated(name, function=park, *args):
+    return otp.Supervisor(name, [otp.Process("p", function, *args)], on=Local())
+
+
+async def restarted(handle, pid):
+    await until(lambda: handle.running and handle.pid != pid)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_a_lost_fork_server_costs_one_allocation_at_most(signum, tmp_path):
+    def with_helper():
+        (tmp_path / str(os.getpid())).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+        park()
+
+    async def lose_branch():
+        pid = lost.pid
+        helper = int(
+            await until(lambda: (tmp_path / str(pid)).exists() and (tmp_path / str(pid)).read_text())
+        )
+        warm_parent(lost).send_signal(signum)
+        if signum == signal.SIGSTOP:
+            os.kill(pid, signal.SIGKILL)
+        await restarted(lost, pid)
+        await until(lambda: is_gone(helper))
+
+    async with otp.open_tree(otp.Supervisor("root", [allocated("a"), allocated("b", with_helper)])) as tree:
+        kept, lost = tree["root/a/p"], tree["root/b/p"]
+        branch = warm_parent(kept)
+        shared = branch.parent()
+        assert warm_parent(lost) != branch and warm_parent(lost).parent() == shared
+        await lose_branch()
+        assert warm_parent(lost).parent() == shared
+
+        shared.send_signal(signum)
+        await lose_branch()
+        assert is_gone(shared.pid) and kept.attempt == 1
+
+        # The branch that outlived the shared server still serves its host's restarts.
+        os.kill(pid := kept.pid, signal.SIGKILL)
+        await restarted(kept, pid)
+        assert warm_parent(kept) == branch
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_the_loss_of_the_machines_agent_kills_nothing_in_an_allocation(signum, monkeypatch):
+    monkeypatch.setattr(placement, "_MACHINE_LEASE", 2)
+    async with otp.open_tree(otp.Supervisor("root", [allocated("a")])) as tree:
+        kept = tree["root/a/p"]
+        machines_agent = warm_parent(kept).parent().parent()
+        machines_agent.send_signal(signum)
+        await tree["root"].start_child(allocated("b"))
+        await until(lambda: is_gone(machines_agent.pid))
+        assert kept.attempt == 1 and not is_gone(kept.pid)
+
+
+async def test_a_frozen_fork_server_is_replaced_when_a_fork_is_asked_of_it():
+    async with otp.open_tree(otp.Supervisor("root", [sleeper("c")])) as tree:
+        frozen = warm_parent(tree["root/c"])
+        frozen.suspend()
+        with pytest.raises(otp.StartFailed, match="warm parent"):
+            await tree["root"].start_child(sleeper("d"))
+        assert warm_parent(await tree["root"].start_child(sleeper("d"))) != frozen
+
+
 @pytest.mark.long
 async def test_idle_warm_parents_do_not_pile_up():
     def child(name):
@@ -100,7 +167,7 @@ async def test_idle_warm_parents_do_not_pile_up():
 
     async with otp.open_tree(otp.Supervisor("root", [child("busy")])) as tree:
         root, parents = tree["root"], []
-        for name in map(str, range(agent._IDLE_SERVERS + 1)):
+        for name in map(str, range(servers._IDLE_SERVERS + 1)):
             parents.append(warm_parent(await root.start_child(child(name))).pid)
             await root.terminate_child(name)
         await until(lambda: is_gone(parents[0]))
