@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from otptorch.actors.calls import Endpoint
+from otptorch.actors.current import CurrentActor, current_actor
 from otptorch.actors.handle import Actors
-from otptorch.actors.place import Place, here
 from otptorch.tree.exits import SpecError
 
 if TYPE_CHECKING:
@@ -20,38 +20,49 @@ Local = TypeVar("Local", covariant=True)
 _MARK = "__otptorch_endpoint__"
 
 
-def _place() -> Place:
-    if here.mesh is None:
+def _in_mesh() -> CurrentActor:
+    if current_actor.mesh is None:
         raise RuntimeError("This actor is not in a mesh. Start it with otp.Mesh(name, cls, shape=...).")
-    return here
+    return current_actor
 
 
 class Actor:
     """Lives in a process of its own, and handles one message at a time on that process's main thread.
 
-    The attributes below work in `__init__` too, and a subclass may use their names for its own ends.
+        class Counter(otp.Actor):
+            def __init__(self, start):
+                self.total = start
+
+            @otp.endpoint
+            def add(self, n):
+                self.total += n
+                return self.total
+
+    Start it with `otp.Mesh`. The attributes below work in `__init__` too, and a subclass may use their names
+    for its own ends. They raise RuntimeError in an actor that no mesh started.
     """
 
     @cached_property
     def coordinates(self) -> dict[str, int]:
         """This actor's index in each dimension of its mesh."""
-        return dict(_place().coordinates)
+        return dict(_in_mesh().coordinates)
 
     @cached_property
     def rank(self) -> int:
-        return _place().rank
+        """This actor's number in its mesh, with the last dimension counting fastest."""
+        return _in_mesh().rank
 
     @cached_property
     def mesh(self) -> Actors[Self]:
         """A handle to the whole mesh that this actor is part of."""
-        mesh = _place().mesh
-        assert mesh is not None
+        mesh: Actors[Self] = _in_mesh().mesh
         return mesh
 
     @cached_property
     def device_mesh(self) -> "DeviceMesh":
-        """torch's view of the mesh, with the same dimension names."""
-        if (device_mesh := _place().device_mesh) is None:
+        """torch's view of the mesh, with the same dimension names. Only a distributed mesh has one."""
+        device_mesh = _in_mesh().device_mesh
+        if device_mesh is None:
             raise RuntimeError(
                 "This mesh has no DeviceMesh. Add distributed='cpu' or 'cuda' to its otp.Mesh."
             )
@@ -78,7 +89,10 @@ def endpoint(
 @overload
 def endpoint(method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R, R]: ...
 def endpoint(method: Any) -> Any:
-    """Let other processes call this method, plain or async. It stays an ordinary method too."""
+    """Lets other processes call this method of an Actor, plain or async. It stays an ordinary method too.
+
+    Raises SpecError for anything but a function, such as a staticmethod or a property.
+    """
     if not inspect.isfunction(method):
         raise SpecError(f"@endpoint goes on a method that takes self, not on {method!r}.")
     setattr(method, _MARK, True)
@@ -86,14 +100,17 @@ def endpoint(method: Any) -> Any:
 
 
 def endpoints_of(owner: str, cls: type[Actor]) -> dict[str, inspect.Signature]:
-    """An override of an endpoint is an endpoint too."""
-    members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
-    names = [name for name, value in members if inspect.isfunction(value) and _MARK in vars(value)]
+    """The signature of each endpoint, by name. An override of an endpoint is an endpoint too."""
+    names = []
+    for base in reversed(cls.__mro__):
+        names += [
+            name for name, value in vars(base).items() if inspect.isfunction(value) and _MARK in vars(value)
+        ]
     return {name: _signature(owner, name, getattr(cls, name)) for name in names}
 
 
 def _signature(owner: str, name: str, method: Callable[..., object]) -> inspect.Signature:
-    """Without self, annotations and defaults, which the caller's process might be unable to load."""
+    """Leaves out self, and the annotations and defaults, which a caller might be unable to unpickle."""
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
         raise SpecError(
             f"{owner}: the endpoint {name} is a generator. Return a list, or one item for each call."
@@ -101,9 +118,14 @@ def _signature(owner: str, name: str, method: Callable[..., object]) -> inspect.
     parameters = list(inspect.signature(method, follow_wrapped=False).parameters.values())
     if not parameters:
         raise SpecError(f"{owner}: the endpoint {name} takes no self. Write `def {name}(self):`.")
-    return inspect.Signature(
-        [
-            one.replace(annotation=one.empty, default=one.empty if one.default is one.empty else ...)
-            for one in parameters[parameters[0].kind != inspect.Parameter.VAR_POSITIONAL :]
-        ]
-    )
+    if parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
+        # The first parameter is self, unless it is the *args of a decorator's wrapper.
+        del parameters[0]
+    return inspect.Signature([_bare(parameter) for parameter in parameters])
+
+
+def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Keeps the name, the kind, and whether there is a default."""
+    if parameter.default is not parameter.empty:
+        parameter = parameter.replace(default=...)
+    return parameter.replace(annotation=parameter.empty)

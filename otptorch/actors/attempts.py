@@ -8,7 +8,7 @@ import trio
 from otptorch.actors.address import Address
 from otptorch.actors.directory import Directory
 from otptorch.actors.listing import Listing
-from otptorch.actors.serve import Drain, Leaving
+from otptorch.actors.serve import ActorEnding, DrainMailbox
 from otptorch.journal.events import BufferConnected
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group, Store
@@ -23,8 +23,8 @@ from otptorch.tree.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
-class Cast:
-    """The processes of one live mesh."""
+class LiveMesh:
+    """What every attempt of a mesh's actors shares: their program, their number and their listing."""
 
     program: Program
     size: int
@@ -34,11 +34,14 @@ class Cast:
 class ActorGroup(Group):
     """One attempt of all of a mesh's actors, or with `only`, of one of them."""
 
-    def __init__(self, context: Context, cast: Cast, *, only: int | None = None, store: Store | None = None):
-        super().__init__(context, cast.program, size=cast.size, only=only, store=store)
-        self._listing = cast.listing
+    def __init__(
+        self, context: Context, mesh: LiveMesh, *, only: int | None = None, store: Store | None = None
+    ):
+        super().__init__(context, mesh.program, size=mesh.size, only=only, store=store)
+        self._listing = mesh.listing
 
     def heard(self, member: Member, message: object) -> None:
+        """Keeps the listing in step with what the actors and their agents report."""
         match message:
             case link.Ready(address):
                 self._listing.publish(member, address)
@@ -46,11 +49,12 @@ class ActorGroup(Group):
                 self._listing.extend(member, message)
             case BufferConnected():
                 member.emit(message)
-            case Leaving() | wire.Ended():
+            case ActorEnding() | wire.Ended():
                 self._listing.withdraw(member)
-                self.finish()  # Even if it left of its own accord: callers would wait for it in vain.
+                # The group ends even if this actor left of its own accord, or its callers would wait in vain.
+                self.finish()
         if isinstance(message, wire.Ended) and member.ready:
-            self.context.shared.service(Directory).bury(member.ready.value, member.host)
+            self.context.shared.service(Directory).record_end(member.ready.value, member.host)
 
     async def drain(self) -> None:
         """Half the grace is for the mailboxes. The rest is for SIGTERM and the clean-up."""
@@ -58,7 +62,7 @@ class ActorGroup(Group):
         serving = [member for member in self.members if member.ready and member.alive]
         for member in serving:
             member.told_to_stop = True
-            member.tell(Drain())
+            member.tell(DrainMailbox())
         with trio.move_on_after(self.grace / 2):
             for member in serving:
                 await member.ended.wait()
@@ -69,8 +73,10 @@ class ActorGroup(Group):
 
 
 @dataclass(frozen=True, eq=False)
-class _Seat(ProcessChild):
-    cast: Cast
+class _ActorChild(ProcessChild):
+    """One actor as a child of its own, so that it can restart alone."""
+
+    mesh: LiveMesh
     rank: int
 
     @property
@@ -81,46 +87,60 @@ class _Seat(ProcessChild):
         return ProcessHandle(node)
 
     async def run(self, context: Context) -> Exit:
-        context.server = group = ActorGroup(context, self.cast, only=self.rank)
+        group = ActorGroup(context, self.mesh, only=self.rank)
+        context.server = group
         return await group.run()
 
 
 def supervisor_of(context: Context) -> Server | None:
-    above = context.node.parent.context if context.node.parent else None
-    return above.server if above and isinstance(above.server, Server) else None
+    """The running supervisor directly above, or None for the root."""
+    parent = context.node.parent
+    if parent and parent.context and isinstance(parent.context.server, Server):
+        return parent.context.server
+    return None
 
 
-async def run_one_for_one(context: Context, cast: Cast) -> Exit:
-    mesh, parent = context.node.spec, supervisor_of(context)
-    rules = parent.spec if parent else Supervisor(mesh.name)
+async def run_one_for_one(context: Context, mesh: LiveMesh) -> Exit:
+    """Runs the actors under a hidden supervisor, which has the rules and the budget of the mesh's own."""
+    spec = context.node.spec
+    parent = supervisor_of(context)
+    rules = Supervisor(spec.name)
+    spent = None
+    if parent:
+        rules = parent.spec
+        spent = parent.spent
 
     def decide(exit: Exit) -> Decision | GiveUp | None:
-        # Its author knows the mesh by name. The culprit says which actor it was.
-        return rules.decide(replace(exit, path=context.path)) if rules.decide else None
+        if not rules.decide:
+            return None
+        # The user's `decide` knows the mesh by its name. The exit's culprit still says which actor it was.
+        return rules.decide(replace(exit, path=context.path))
 
-    seats = [
-        _Seat(
+    children = [
+        _ActorChild(
             str(rank),
-            cast,
+            mesh,
             rank,
-            restart=mesh.restart,
-            significant=mesh.restart != "permanent",
-            shutdown=mesh.shutdown,
-            start_timeout=mesh.start_timeout,
+            restart=spec.restart,
+            significant=spec.restart != "permanent",
+            shutdown=spec.shutdown,
+            start_timeout=spec.start_timeout,
         )
-        for rank in range(cast.size)
+        for rank in range(mesh.size)
     ]
-    spec = Supervisor(
-        mesh.name,
-        seats,
+    supervisor = Supervisor(
+        spec.name,
+        children,
         max_restarts=rules.max_restarts,
         within=rules.within,
         backoff=rules.backoff,
         decide=decide,
         auto_shutdown="all_significant",
     )
-    server = Server(spec, context, context.allocation, together=True, spent=parent.spent if parent else None)
+    server = Server(supervisor, context, context.allocation, together=True, spent=spent)
     outcome = await server.run(None)
-    if outcome.reason == "gave_up":  # A transient mesh that gave up would count as finished.
-        context.outcome = outcome = replace(outcome, reason="crash")
+    if outcome.reason == "gave_up":
+        # We report a crash, because a transient mesh that gave up would count as finished.
+        outcome = replace(outcome, reason="crash")
+        context.outcome = outcome
     return outcome

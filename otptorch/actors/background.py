@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import trio
 
-from otptorch.actors.portal import run_in
+from otptorch.actors.blocking import run_in
 from otptorch.tree.root import Tree
 
 P = ParamSpec("P")
@@ -19,7 +19,13 @@ T = TypeVar("T")
 
 
 class BackgroundTree:
-    """What `otp.start_tree` returns. Use it in a `with` block, or call `close`."""
+    """What `otp.start_tree` returns. Use it in a `with` block, or call `close`.
+
+        with otp.start_tree(spec) as tree:
+            tree["root/counters"].add.blocking().call(1)
+
+    `tree[path]` gives a child's handle, as it does for the tree of `otp.open_tree`.
+    """
 
     def __init__(self, opener: AbstractAsyncContextManager[Tree]) -> None:
         self._token: Future[trio.lowlevel.TrioToken] = Future()
@@ -29,7 +35,7 @@ class BackgroundTree:
         self._closed = False
         self._pid = os.getpid()
         self._ended = threading.Event()
-        # A daemon, because Python joins other threads before it runs the exit handler that ends this one.
+        # The thread is a daemon, because Python joins others before it runs the exit handler that ends it.
         threading.Thread(target=self._main, args=(opener,), name="otptorch-tree", daemon=True).start()
         atexit.register(self.close)
         try:
@@ -47,12 +53,14 @@ class BackgroundTree:
             self._ended.set()
 
     def _fail(self, error: BaseException) -> None:
+        """Before the start, the constructor raises the error. After it, `close` does."""
         if self._started.done():
             self._failure = error
         else:
             self._started.set_exception(error)
 
     async def _hold(self, opener: AbstractAsyncContextManager[Tree]) -> None:
+        """Keeps the tree open until `close` cancels our scope."""
         self._token.set_result(trio.lowlevel.current_trio_token())
         with self._scope:
             try:
@@ -61,7 +69,8 @@ class BackgroundTree:
                     await trio.sleep_forever()
             except Exception as error:
                 self._fail(error)
-            await trio.sleep_forever()  # So that `run` still works, and gets the tree's own errors.
+            # The tree has ended, but this Trio run goes on, so that `run` still gets the tree's own errors.
+            await trio.sleep_forever()
 
     def __getitem__(self, path: str) -> Any:
         return self._tree[path]
@@ -83,9 +92,10 @@ class BackgroundTree:
             self._closed = True
             with suppress(trio.RunFinishedError):
                 self._token.result().run_sync_soon(self._scope.cancel)
-        self._ended.wait()  # Bounded by the children's graces.
+        self._ended.wait()  # The children's graces bound this wait.
         atexit.unregister(self.close)
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure:
             raise failure
 

@@ -7,8 +7,8 @@ from functools import partial
 import trio
 
 from otptorch.actors import buffer_owner, buffer_wire
+from otptorch.actors.blocking import block_on
 from otptorch.actors.buffer_user import OwnerConnection, connected_to
-from otptorch.actors.portal import block_on
 from otptorch.net.memory import Memory, memory_of
 
 _SECONDS = 300.0

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from otptorch.actors import buffer_wire as wire
-from otptorch.actors.place import here, identity
+from otptorch.actors.current import current_actor, identity
 from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Address, Connection, Remote
@@ -48,7 +48,9 @@ class _BufferServer:
         if actor:
             host = actor.address
         # A fork of an actor is watched under its name too: it does not outlive that actor.
-        watch = next(((contact, here.name) for contact in given_contacts() if here.name), None)
+        watch = next(
+            ((contact, current_actor.name) for contact in given_contacts() if current_actor.name), None
+        )
         self._address = wire.OwnerAddress(
             wire.own_name(), host, self._listen(host), secrets.token_bytes(32), watch
         )

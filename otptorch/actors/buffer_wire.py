@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from otptorch.actors.place import here, identity
+from otptorch.actors.current import current_actor, identity
 from otptorch.actors.route import Contact
 from otptorch.journal.events import BufferConnected
 from otptorch.native.rdma_connection import Address, Remote
@@ -90,6 +90,6 @@ def own_name() -> str:
 
 def record(event: BufferConnected) -> bool:
     """Whether this process could: an actor's mesh passes its events on to the journal."""
-    if here.mesh is not None:
+    if current_actor.mesh is not None:
         current_link().send(event)
-    return here.mesh is not None
+    return current_actor.mesh is not None

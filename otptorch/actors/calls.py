@@ -1,4 +1,10 @@
-"""The ways to send a message: call, call_one, choose, broadcast and stream, awaited or blocking."""
+"""The ways to send a message: call, call_one, choose, broadcast and stream, awaited or blocking.
+
+Each has two halves. The first checks and packs the arguments, in the caller's own thread. The second sends
+them and waits, under Trio: in the caller's task if it awaits, and on a helper thread if it blocks.
+
+A message goes to all of its actors or to none, and is never sent again. So it runs at most once in each.
+"""
 
 import math
 import threading
@@ -8,12 +14,12 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import trio
 
+from otptorch.actors.blocking import block_on
 from otptorch.actors.channel import Kind
+from otptorch.actors.current import current_actor
 from otptorch.actors.errors import ActorDied, ActorError
 from otptorch.actors.line import Answer, Answers, Line, least_loaded, lines_to, post
-from otptorch.actors.parcel import Parcel, pack, unpack
-from otptorch.actors.place import here
-from otptorch.actors.portal import block_on
+from otptorch.actors.packing import PackedValue, pack, unpack
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
 from otptorch.journal.causes import raised
@@ -22,24 +28,28 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
-_SHAPES_KEPT = 64
+# Checking arguments against a signature is slow, so we remember this many forms of call that passed.
+_CALL_FORMS_KEPT = 64
 
 
 def own_rank(route: Route) -> int | None:
-    """The actor of that mesh which is held up while this thread waits."""
-    is_ours = here.mesh_id == route.id and threading.current_thread() is threading.main_thread()
-    return here.rank if is_ours else None
+    """Our rank, if we are an actor of that mesh and this is the thread that handles its messages."""
+    if current_actor.mesh_id == route.id and threading.current_thread() is threading.main_thread():
+        return current_actor.rank
+    return None
 
 
-def seal(route: Route, name: str, target: object, args: object, kwargs: object) -> Parcel:
+def pack_call(route: Route, name: str, target: object, args: object, kwargs: object) -> PackedValue:
     """`target` is an endpoint's name, or one of this package's functions for the actor to run."""
     what = f"the arguments of {name}()"
     return pack((target, args, kwargs), what, limit=route.message_limit, key=route.directory.key)
 
 
-async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> list[Any]:
+async def exchange(
+    name: str, lines: Sequence[Line], kind: Kind, messages: Sequence[PackedValue]
+) -> list[Any]:
     """Each actor's value. A failure is raised at once: the others may be waiting for that actor."""
-    answers = await post(lines, kind, parcels)
+    answers = await post(lines, kind, messages)
     answers.collect()
     try:
         await answers.wait(len(lines))
@@ -47,17 +57,20 @@ async def exchange(name: str, lines: Sequence[Line], kind: Kind, parcels: Sequen
         answers.withdraw()
         raise
     values: list[Any] = [None] * len(lines)
-    # A death comes first: it is the likely cause of any error beside it.
+    # We look at deaths first, since a death is the likely cause of any error beside it.
     for answer in sorted(answers.arrived, key=lambda answer: answer.kind is not None):
-        values[answer.position] = _open(name, lines[answer.position], answer)
+        values[answer.position] = _value_of(name, lines[answer.position], answer)
     return values
 
 
-def _open(name: str, line: Line, answer: Answer) -> Any:
+def _value_of(name: str, line: Line, answer: Answer) -> Any:
+    """The value that an answer carries. For any other answer, it raises what the caller should see."""
     match answer.kind:
         case Kind.VALUE:
+            if not answer.payload:
+                return None
             try:
-                return unpack(answer.payload) if answer.payload else None
+                return unpack(answer.payload)
             except Exception as error:
                 error.add_note(
                     "The endpoint ran, but the caller could not unpickle this result. "
@@ -78,7 +91,8 @@ def _open(name: str, line: Line, answer: Answer) -> Any:
     )
 
 
-async def _next(name: str, lines: Sequence[Line], answers: Answers) -> Any:
+async def _next_value(name: str, lines: Sequence[Line], answers: Answers) -> Any:
+    """Waits for the next answer of a stream."""
     try:
         await trio.lowlevel.checkpoint_if_cancelled()
         await answers.wait(1)
@@ -86,11 +100,11 @@ async def _next(name: str, lines: Sequence[Line], answers: Answers) -> Any:
         answers.withdraw()
         raise
     answer = answers.arrived.popleft()
-    return _open(name, lines[answer.position], answer)
+    return _value_of(name, lines[answer.position], answer)
 
 
-class _Target:
-    """An endpoint at some actors. Each verb checks and packs in the caller's thread, and returns the rest."""
+class _Dispatcher:
+    """An endpoint at some actors. Each verb does the first half of a call, and returns the second."""
 
     def __init__(self, route: Route, region: Region, name: str) -> None:
         self.route = route
@@ -98,8 +112,9 @@ class _Target:
         self.name = name
         self._accepted: set[tuple[object, ...]] = set()
 
-    def _seal(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Parcel:
-        if (shape := (len(args), *kwargs)) not in self._accepted:
+    def _pack(self, args: tuple[object, ...], kwargs: dict[str, object]) -> PackedValue:
+        form = (len(args), *kwargs)
+        if form not in self._accepted:
             signature = self.route.endpoints[self.name]
             try:
                 signature.bind(*args, **kwargs)
@@ -107,22 +122,26 @@ class _Target:
                 raise TypeError(
                     f"Wrong call of {self.name}{signature} on {self.route.path}: {error}."
                 ) from None
-            if len(self._accepted) < _SHAPES_KEPT:
-                self._accepted.add(shape)
-        return seal(self.route, self.name, self.name, args, kwargs)
+            if len(self._accepted) < _CALL_FORMS_KEPT:
+                self._accepted.add(form)
+        return pack_call(self.route, self.name, self.name, args, kwargs)
 
     def _refuse_self(self) -> NoReturn:
         raise RuntimeError(
-            f"{self.route.path}/{here.rank} would wait for ever for its own answer: an actor handles one "
-            f"message at a time. Call self.{self.name}(...), use broadcast, or slice this actor out."
+            f"{self.route.path}/{current_actor.rank} would wait for ever for its own answer: an actor "
+            f"handles one message at a time. Call self.{self.name}(...), use broadcast, or slice this "
+            "actor out."
         )
 
     def gather(self, kind: Kind, args: Any, kwargs: Any) -> Callable[[], Awaitable[list[Any]]]:
+        """Sends to every actor, and gives their values in rank order."""
         ranks = self.region.ranks
         if own_rank(self.route) in ranks:
-            kind = Kind.TELL_SELF if kind == Kind.TELL else self._refuse_self()
-        parcels = [self._seal(args, kwargs)] * len(ranks)
-        return lambda: exchange(self.name, lines_to(self.route, ranks), kind, parcels)
+            if kind != Kind.TELL:
+                self._refuse_self()
+            kind = Kind.TELL_SELF
+        messages = [self._pack(args, kwargs)] * len(ranks)
+        return lambda: exchange(self.name, lines_to(self.route, ranks), kind, messages)
 
     def one(self, args: Any, kwargs: Any) -> Callable[[], Awaitable[list[Any]]]:
         if len(self.region.ranks) != 1:
@@ -135,68 +154,86 @@ class _Target:
 
     def choose(self, args: Any, kwargs: Any) -> Callable[[], Awaitable[list[Any]]]:
         own = own_rank(self.route)
-        ranks = [rank for rank in self.region.ranks if rank != own] or self._refuse_self()
-        parcel = self._seal(args, kwargs)
+        ranks = [rank for rank in self.region.ranks if rank != own]
+        if not ranks:
+            self._refuse_self()
+        packed = self._pack(args, kwargs)
 
         async def send() -> list[Any]:
             lines = lines_to(self.route, ranks)
-            line = lines[0] if len(lines) == 1 else await least_loaded(lines)
-            return await exchange(self.name, [line], Kind.CALL, [parcel])
+            if len(lines) > 1:
+                lines = [await least_loaded(lines)]
+            return await exchange(self.name, lines, Kind.CALL, [packed])
 
         return send
 
     def stream(self, args: Any, kwargs: Any) -> Callable[[], Awaitable[Callable[[], Awaitable[Any]]]]:
+        """The second half sends, and returns a function that waits for the next value."""
         if own_rank(self.route) in self.region.ranks:
             self._refuse_self()
-        parcel = self._seal(args, kwargs)
+        packed = self._pack(args, kwargs)
 
         async def send() -> Callable[[], Awaitable[Any]]:
             lines = lines_to(self.route, self.region.ranks)
-            return partial(_next, self.name, lines, await post(lines, Kind.CALL, [parcel] * len(lines)))
+            answers = await post(lines, Kind.CALL, [packed] * len(lines))
+            return partial(_next_value, self.name, lines, answers)
 
         return send
 
 
 class Endpoint(Generic[P, R]):
-    """An endpoint of the actors behind a handle, such as `counters.add`."""
+    """An endpoint of the actors behind a handle, such as `counters.add`. Choose a verb to send it.
+
+        totals = await counters.add.call(1)
+        total = counters.slice(gpus=0).add.blocking(timeout=5).call_one(1)
+
+    Each verb takes the endpoint's own arguments. It raises ActorError if the endpoint raised, ActorDied if
+    the actor ended before it answered, TypeError for arguments that do not fit or cannot be pickled, and
+    ValueError for a message over the mesh's limit.
+    """
 
     def __init__(self, route: Route, region: Region, name: str) -> None:
-        self._target = _Target(route, region, name)
+        self._dispatcher = _Dispatcher(route, region, name)
 
     def __repr__(self) -> str:
-        return f"<Endpoint {self._target.name} of {self._target.route.path} {self._target.region.shape}>"
+        dispatcher = self._dispatcher
+        return f"<Endpoint {dispatcher.name} of {dispatcher.route.path} {dispatcher.region.shape}>"
 
     def __call__(self, *args: NoReturn, **kwargs: NoReturn) -> NoReturn:
         raise TypeError(
-            f"Say how to send it: `await mesh.{self._target.name}.call(...)`, or call_one, choose, broadcast "
-            "or stream."
+            f"Say how to send it: `await mesh.{self._dispatcher.name}.call(...)`, or call_one, choose, "
+            "broadcast or stream."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Endpoint, (self._target.route, self._target.region, self._target.name)
+        return Endpoint, (self._dispatcher.route, self._dispatcher.region, self._dispatcher.name)
 
     async def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Values[R]:
         """Run it on every actor, and return the results by coordinate."""
-        return Values(self._target.region, await self._target.gather(Kind.CALL, args, kwargs)())
+        send = self._dispatcher.gather(Kind.CALL, args, kwargs)
+        return Values(self._dispatcher.region, await send())
 
     async def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run it on the handle's only actor."""
-        value: R = (await self._target.one(args, kwargs)())[0]
-        return value
+        """Run it on the handle's only actor. Raises ValueError if the handle has several."""
+        send = self._dispatcher.one(args, kwargs)
+        values: list[R] = await send()
+        return values[0]
 
     async def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run it on the actor that has the fewest messages to finish."""
-        value: R = (await self._target.choose(args, kwargs)())[0]
-        return value
+        send = self._dispatcher.choose(args, kwargs)
+        values: list[R] = await send()
+        return values[0]
 
     async def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Return once it is in every actor's mailbox. If it raises there, that actor crashes."""
-        await self._target.gather(Kind.TELL, args, kwargs)()
+        send = self._dispatcher.gather(Kind.TELL, args, kwargs)
+        await send()
 
     async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[R]:
         """Run it on every actor, and yield the results as they come."""
-        take = await self._target.stream(args, kwargs)()
-        for _ in self._target.region.ranks:
+        take = await self._dispatcher.stream(args, kwargs)()
+        for _ in self._dispatcher.region.ranks:
             yield await take()
 
     def blocking(self, timeout: float = math.inf) -> "BlockingEndpoint[P, R]":
@@ -205,19 +242,22 @@ class Endpoint(Generic[P, R]):
             raise ValueError(
                 f"timeout is {timeout!r}. Use a number of seconds, as in .blocking(timeout=5).call(...)."
             )
-        return BlockingEndpoint(self._target, timeout)
+        return BlockingEndpoint(self._dispatcher, timeout)
 
 
 class BlockingEndpoint(Generic[P, R]):
-    def __init__(self, target: _Target, timeout: float) -> None:
-        self._target = target
+    """What `Endpoint.blocking` returns: the same verbs, which wait in the calling thread."""
+
+    def __init__(self, dispatcher: _Dispatcher, timeout: float) -> None:
+        self._dispatcher = dispatcher
         self._timeout = timeout
 
     def _wait(self, action: Callable[[], Awaitable[T]]) -> T:
         async def bounded() -> T:
             with trio.move_on_after(self._timeout):
                 return await action()
-            name, path = self._target.name, self._target.route.path
+            name = self._dispatcher.name
+            path = self._dispatcher.route.path
             raise TimeoutError(
                 f"{path} did not answer {name}() within {self._timeout:g} s. It may still run."
             )
@@ -225,19 +265,24 @@ class BlockingEndpoint(Generic[P, R]):
         return block_on(bounded)
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Values[R]:
-        return Values(self._target.region, self._wait(self._target.gather(Kind.CALL, args, kwargs)))
+        """Run it on every actor, and return the results by coordinate."""
+        return Values(self._dispatcher.region, self._wait(self._dispatcher.gather(Kind.CALL, args, kwargs)))
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        value: R = self._wait(self._target.one(args, kwargs))[0]
+        """Run it on the handle's only actor."""
+        value: R = self._wait(self._dispatcher.one(args, kwargs))[0]
         return value
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        value: R = self._wait(self._target.choose(args, kwargs))[0]
+        """Run it on the actor that has the fewest messages to finish."""
+        value: R = self._wait(self._dispatcher.choose(args, kwargs))[0]
         return value
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._wait(self._target.gather(Kind.TELL, args, kwargs))
+        """Return once it is in every actor's mailbox."""
+        self._wait(self._dispatcher.gather(Kind.TELL, args, kwargs))
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
-        take = self._wait(self._target.stream(args, kwargs))
-        return (self._wait(take) for _ in self._target.region.ranks)
+        """Run it on every actor, and yield the results as they come. Each has the whole timeout."""
+        take = self._wait(self._dispatcher.stream(args, kwargs))
+        return (self._wait(take) for _ in self._dispatcher.region.ranks)

@@ -19,7 +19,7 @@ import msgspec
 import trio
 
 from otptorch.actors.address import DIAL_SECONDS, Address
-from otptorch.actors.parcel import Parcel, Payload
+from otptorch.actors.packing import PackedValue, Payload
 from otptorch.net import segments
 from otptorch.net.proof import Handshake
 from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
@@ -80,9 +80,9 @@ class Channel:
         """Whether the kernel knows that the peer has gone, even if nothing has read that yet."""
         return bool(self._hangup.poll(0))
 
-    def send(self, kind: Kind, id: int, parcel: Parcel) -> None:
+    def send(self, kind: Kind, id: int, packed: PackedValue) -> None:
         """Queue a whole frame. A failure shows as the end of the stream in `receive`."""
-        size, data, shared = parcel
+        size, data, shared = packed
         if shared and self._is_unix:
             self._write(_HEADER.pack(kind, True, id, size), shared)
         elif size < _READ_BYTES:
@@ -176,7 +176,7 @@ class Channel:
 
     async def say(self, message: object) -> None:
         data = msgspec.msgpack.encode(message)
-        self.send(Kind.VALUE, 0, Parcel(len(data), data))
+        self.send(Kind.VALUE, 0, PackedValue(len(data), data))
         while self.backlog:
             await trio.lowlevel.wait_writable(self.socket)
             self.flush()

@@ -1,4 +1,13 @@
-"""The controller's service that says where actors listen, and when they have ended. It carries no calls."""
+"""The controller's service that says where actors listen, and when they have ended. It carries no calls.
+
+A client connects, proves that it has the tree's key, and asks one question (route.py has them):
+
+    Find           where is this actor? The answer may be held briefly, while the actor is on its way.
+    ExposeOwner    make a buffer's owner listen where I can reach it
+    Subscribe      tell me when these actors end. The connection stays open, and more names may follow.
+
+An actor's name is never used again, so news of an end cannot be taken for news about its replacement.
+"""
 
 import itertools
 import secrets
@@ -19,9 +28,9 @@ from otptorch.actors.route import (
     Ended,
     ExposeOwner,
     Find,
+    Location,
     Question,
-    Watch,
-    Whereabouts,
+    Subscribe,
 )
 from otptorch.actors.watch import LINGER_SECONDS
 from otptorch.net import segments
@@ -32,11 +41,14 @@ from otptorch.runtime.placement import Machine
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Node, Shared
 
-_VISIT_SECONDS = 30.0
+_QUESTION_SECONDS = 30.0
+# A client may subscribe to an actor that has just ended, so we remember this many ends.
 _ENDS_KEPT = 1 << 16
 
 
 class _Subscriber:
+    """One client's subscription: the actors that it waits to hear of, and the news not yet sent to it."""
+
     def __init__(self) -> None:
         self.names: set[str] = set()
         self._news: Ended = {}
@@ -51,7 +63,9 @@ class _Subscriber:
     async def tell(self, channel: Channel) -> None:
         while True:
             await self._has_news.wait()
-            news, self._news, self._has_news = self._news, {}, trio.Event()
+            news = self._news
+            self._news = {}
+            self._has_news = trio.Event()
             await channel.say(news)
 
 
@@ -60,7 +74,8 @@ class Directory:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._name, self._key = new_name(), secrets.token_bytes(32)
+        self._name = new_name()
+        self._key = secrets.token_bytes(32)
         self._listings: weakref.WeakValueDictionary[str, Listing] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._contacts: dict[str, Contact] = {}
@@ -70,21 +85,31 @@ class Directory:
         shared.service(Machine).contacts.append(self._contact_for)
 
     def add(self, node: Node) -> Listing:
+        """Makes the listing of a new mesh. It stays in the directory for as long as someone holds it."""
         listing = Listing(f"{self._name}/{next(self._numbers)}", node)
         self._listings[listing.id] = listing
         return listing
 
-    def bury(self, address: Address, host: Host) -> None:
-        self._ended[address.name] = seconds = 0.0 if host.lost else LINGER_SECONDS
+    def record_end(self, address: Address, host: Host) -> None:
+        """Tells subscribers that the actor at `address` has ended."""
+        seconds = LINGER_SECONDS
+        if host.lost:
+            # No answer can still be on its way from a lost host, so callers need not wait for one.
+            seconds = 0.0
+        self._ended[address.name] = seconds
         if len(self._ended) > _ENDS_KEPT:
             del self._ended[next(iter(self._ended))]
         for subscriber in self._subscribers:
             subscriber.hear(address.name, seconds)
 
     def _contact_for(self, host: Host) -> Contact | None:
-        return None if is_loopback(host.controller_address) else self._contact_at(host.controller_address)
+        """How a process on that host reaches us, or None if it is on our own machine."""
+        if is_loopback(host.controller_address):
+            return None
+        return self._contact_at(host.controller_address)
 
     def _contact_at(self, host: str) -> Contact:
+        """Begins to listen on this address of ours, or for an empty one on the Unix socket."""
         if host not in self._contacts:
             listener, address = listen(self._name, host)
             self._contacts[host] = Contact(address, self._key)
@@ -100,23 +125,25 @@ class Directory:
         with (
             sock,
             closing(Channel(sock, address, self._key, dialled=False)) as channel,
-            trio.move_on_after(_VISIT_SECONDS) as visit,
+            trio.move_on_after(_QUESTION_SECONDS) as scope,
         ):
             await channel.prove()
             admit()
             via = address.host or None
-            match question := await channel.hear(Question):
+            question = await channel.hear(Question)
+            match question:
                 case Find():
                     await channel.say(await self._find(question, via))
                 case ExposeOwner():
                     await channel.say(await buffer_user.expose_owner(question, via))
-                case Watch():
-                    visit.deadline = float("inf")  # Its keep-alive probes bound it now.
+                case Subscribe():
+                    scope.deadline = float("inf")  # Its keep-alive probes bound it now.
                     await self._subscribe(channel, question)
 
-    async def _find(self, question: Find, via: str | None) -> Whereabouts:
-        if (listing := self._listings.get(question.mesh)) is None:
-            return Whereabouts(gone="has been removed from its tree. Get a new handle from the tree.")
+    async def _find(self, question: Find, via: str | None) -> Location:
+        listing = self._listings.get(question.mesh)
+        if listing is None:
+            return Location(gone="has been removed from its tree. Get a new handle from the tree.")
         found = listing.find(question.rank, via)
         if question.hold and not found.gone and found.address in (None, question.stale):
             with trio.move_on_after(HOLD_SECONDS):
@@ -124,16 +151,17 @@ class Directory:
             return listing.find(question.rank, via)
         return found
 
-    async def _subscribe(self, channel: Channel, watch: Watch) -> None:
-        self._subscribers.add(subscriber := _Subscriber())
+    async def _subscribe(self, channel: Channel, request: Subscribe) -> None:
+        subscriber = _Subscriber()
+        self._subscribers.add(subscriber)
         try:
             with unwrapped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(subscriber.tell, channel)
                     while True:
-                        subscriber.names.update(watch.names)
-                        for name in filter(self._ended.__contains__, watch.names):
+                        subscriber.names.update(request.names)
+                        for name in filter(self._ended.__contains__, request.names):
                             subscriber.hear(name, self._ended[name])
-                        watch = await channel.hear(Watch)
+                        request = await channel.hear(Subscribe)
         finally:
             self._subscribers.remove(subscriber)

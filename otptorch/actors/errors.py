@@ -15,7 +15,10 @@ class ActorDied(Exception):
 
 
 class ActorError(Exception):
-    """An endpoint raised. Its exception arrives as text, so it does not matter what that held."""
+    """An endpoint raised. Its exception arrives as text, so it does not matter what that held.
+
+    `path` and `endpoint` say where. `type`, `message` and `traceback` are the exception's, as strings.
+    """
 
     def __init__(self, path: str, endpoint: str, cause: Raised) -> None:
         super().__init__(path, endpoint, cause)

@@ -12,7 +12,7 @@ from otptorch.tree.node import Handle, Node
 
 A = TypeVar("A", covariant=True)
 
-# An endpoint hides any other attribute of its name on a handle.
+# An endpoint hides any other attribute of its name on a handle, so no endpoint may have one of these.
 RESERVED = frozenset({"slice", "typed", "name", "path", "running", "attempt"})
 
 
@@ -41,7 +41,9 @@ class Actors(Generic[A]):
         if name.startswith("_"):
             raise AttributeError(name)
         close = difflib.get_close_matches(name, self._route.endpoints, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else "Mark a method with @otp.endpoint to add one."
+        hint = "Mark a method with @otp.endpoint to add one."
+        if close:
+            hint = f"Did you mean {close[0]!r}?"
         raise AttributeError(
             f"{self._route.path} has no endpoint {name!r}. "
             f"It has: {', '.join(self._route.endpoints) or 'none'}. {hint}"
@@ -53,7 +55,11 @@ class Actors(Generic[A]):
         return cast(type[A], self)
 
     def slice(self, /, **where: int | builtins.slice) -> "Actors[A]":
-        """The actors at an index, or in a slice, of each named dimension. Indices count within this one."""
+        """The actors at an index, or in a slice, of each named dimension, as in `slice(hosts=0)`.
+
+        Indices count within this handle. Raises ValueError for an unknown dimension, and IndexError for an
+        index that is out of range.
+        """
         return Actors(self._route, self._region.slice(where))
 
 

@@ -1,8 +1,17 @@
 """The actor's side: its listeners, its callers and its mailbox.
 
 While the actor is idle, its main thread reads the sockets itself, so a call crosses no threads. While it runs
-an endpoint, a helper thread stands in, so that it still accepts, admits, drops and counts messages. The
-inbox belongs to whichever holds the lock.
+an endpoint, a helper thread reads them, so that it still accepts, admits, drops and counts messages. The
+inbox belongs to whichever of the two holds the lock.
+
+A message goes through these states, in the order of its arrival:
+
+    waiting     it has been read, but the mailbox is full
+    admitted    it is in the mailbox. A broadcast is answered now, which lets its sender go on.
+    running     `take` has given it to the actor. At most one message is running.
+    finished    `finish` has answered it, if it is a call
+
+Its sender may withdraw it until it runs. No message is answered twice.
 """
 
 import os
@@ -17,23 +26,29 @@ from dataclasses import dataclass, field
 
 from otptorch.actors.address import Address, listen
 from otptorch.actors.channel import Channel, Frame, Kind
-from otptorch.actors.parcel import EMPTY, Parcel, Payload, pack
+from otptorch.actors.packing import EMPTY, PackedValue, Payload, pack
 from otptorch.actors.route import Route
 from otptorch.net.accept import RETRY_SECONDS, Strangers
 from otptorch.net.sockets import cut, is_loopback
 
-_FAREWELL_SECONDS = 2.0
+# How long a closing actor waits for its last answers to be sent.
+_FLUSH_SECONDS = 2.0
+_NO_TIMEOUT = -1
 
 
 @dataclass(eq=False, slots=True)
 class _Caller:
+    """One connection. It `awaits_room` while its socket cannot take all the answers that we have for it."""
+
     channel: Channel
-    owed: dict[int, "Letter"] = field(default_factory=dict)
+    unanswered: dict[int, "ReceivedMessage"] = field(default_factory=dict)
     awaits_room: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class Letter:
+class ReceivedMessage:
+    """A call or a broadcast, still packed. Its `id` is unique among its caller's messages."""
+
     caller: _Caller
     id: int
     is_call: bool
@@ -41,6 +56,8 @@ class Letter:
 
 
 class Inbox:
+    """Make it on the main thread, which then holds its lock except between `take` and `finish`."""
+
     def __init__(self, route: Route, name: str, host: str) -> None:
         self.closing = False
         self._route = route
@@ -50,24 +67,24 @@ class Inbox:
         self._callers: dict[int, _Caller] = {}
         self._strangers = Strangers(self._drop)
         # The first `mailbox` of these are the mailbox. The senders of the rest are still waiting.
-        self._letters: deque[Letter] = deque()
-        self._running: Letter | None = None
-        # Work from other threads, which ring the bell, for whichever has the lock.
-        self._errands: deque[Callable[[], None]] = deque()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._messages: deque[ReceivedMessage] = deque()
+        self._running: ReceivedMessage | None = None
+        # Other threads leave work here and write to `_wakeup`. Whichever thread has the lock then does it.
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._sockets = select.epoll()
-        self._sockets.register(self._bell, select.EPOLLIN)
+        self._sockets.register(self._wakeup, select.EPOLLIN)
         if not route.tcp:
             self.address = self._listen("")
         if route.tcp or not is_loopback(host):
             self.address = self._listen(host)
-        # What the helper waits on. It is armed only during an endpoint.
-        self._relief = select.epoll()
-        self._relief.register(self._sockets, 0)
-        # Re-entrant, because SIGTERM can take the main thread to `close` whether or not it has the lock.
+        # The helper thread waits on this. It reports our sockets only while an endpoint runs.
+        self._helper_poll = select.epoll()
+        self._helper_poll.register(self._sockets, 0)
+        # It is re-entrant, because SIGTERM can take the main thread to `close` with or without the lock.
         self._lock = threading.RLock()
         self._lock.acquire()
-        threading.Thread(target=self._stand_in, name="otptorch-inbox", daemon=True).start()
+        threading.Thread(target=self._help, name="otptorch-inbox", daemon=True).start()
 
     def fileno(self) -> int:
         """Readable when `take` has something to do."""
@@ -75,21 +92,22 @@ class Inbox:
 
     def drain(self) -> None:
         """From any thread: finish the messages that have arrived, and take no more."""
-        self._ring(self._say_goodbye)
+        self._run_soon(self._begin_drain)
 
     def open_on(self, host: str, done: Callable[[Address], None]) -> None:
         """From any thread: listen on this address too."""
 
-        def errand() -> None:
-            with suppress(OSError):  # Out of descriptors or ports. The caller keeps asking.
+        def task() -> None:
+            # We may be out of descriptors or ports. The caller keeps asking, so a later try may succeed.
+            with suppress(OSError):
                 if not self.closing:
                     done(self._addresses.get(host) or self._listen(host))
 
-        self._ring(errand)
+        self._run_soon(task)
 
-    def _ring(self, errand: Callable[[], None]) -> None:
-        self._errands.append(errand)
-        os.eventfd_write(self._bell, 1)
+    def _run_soon(self, task: Callable[[], None]) -> None:
+        self._tasks.append(task)
+        os.eventfd_write(self._wakeup, 1)
 
     def _listen(self, host: str) -> Address:
         listener, self._addresses[host] = listen(self._name, host)
@@ -107,53 +125,65 @@ class Inbox:
 
     @property
     def drained(self) -> bool:
-        return self.closing and not self._letters
+        """Whether a drain has begun, and no message is left."""
+        return self.closing and not self._messages
 
-    def take(self, *, wait: bool) -> Letter | None:
-        """The next letter, which must then be given to `finish`."""
-        self._pump(-1 if wait and not self._letters else 0)
-        if not self._letters:
+    def take(self, *, wait: bool) -> ReceivedMessage | None:
+        """The next message, which must then be given to `finish`."""
+        if wait and not self._messages:
+            self._poll(_NO_TIMEOUT)
+        else:
+            self._poll(0)
+        if not self._messages:
             return None
-        self._running = self._letters.popleft()
+        self._running = self._messages.popleft()
         self._admit()
-        self._relief.modify(self._sockets, select.EPOLLIN)
+        self._helper_poll.modify(self._sockets, select.EPOLLIN)
         self._lock.release()
         return self._running
 
-    def finish(self, letter: Letter, kind: Kind, parcel: Parcel) -> None:
+    def finish(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
+        """Takes the inbox back from the helper thread, and answers the message if that is still due."""
         self._lock.acquire()
-        self._relief.modify(self._sockets, 0)
+        self._helper_poll.modify(self._sockets, 0)
         self._running = None
-        self._answer(letter, kind, parcel)
+        self._answer(message, kind, packed)
 
     def close(self, *, flush: bool) -> None:
         """Callers that are still waiting learn that the actor has died. The lock is kept for good."""
         self._lock.acquire()
-        deadline = time.monotonic() + (_FAREWELL_SECONDS if flush else 0)
-        while (left := deadline - time.monotonic()) > 0 and any(
-            c.awaits_room for c in self._callers.values()
-        ):
-            self._pump(left)
+        if flush:
+            self._flush_answers()
         self._stop_listening()
         for caller in self._callers.values():
             caller.channel.close()
 
-    def _stand_in(self) -> None:
-        while True:
-            self._relief.poll()
-            with self._lock:
-                self._pump(0)
+    def _flush_answers(self) -> None:
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while any(caller.awaits_room for caller in self._callers.values()):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            self._poll(left)
 
-    def _pump(self, timeout: float) -> None:
+    def _help(self) -> None:
+        """The helper thread's loop."""
+        while True:
+            self._helper_poll.poll()
+            with self._lock:
+                self._poll(0)
+
+    def _poll(self, timeout: float) -> None:
         for fd, events in self._sockets.poll(timeout, 64):
-            if caller := self._callers.get(fd):
-                self._serve(caller, events)
-            elif fd == self._bell:
-                os.eventfd_read(self._bell)
-                while self._errands:
-                    self._errands.popleft()()
-            elif listener := self._listeners.get(fd):
-                self._accept(listener)
+            if fd in self._callers:
+                self._serve(self._callers[fd], events)
+            elif fd == self._wakeup:
+                os.eventfd_read(self._wakeup)
+                while self._tasks:
+                    task = self._tasks.popleft()
+                    task()
+            elif fd in self._listeners:
+                self._accept(self._listeners[fd])
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -161,6 +191,7 @@ class Inbox:
         except (BlockingIOError, ConnectionError):  # Whoever connected has gone already.
             return
         except OSError:
+            # We are probably out of descriptors, and a peer that has proved nothing can best spare one.
             self._strangers.drop_oldest()
             time.sleep(RETRY_SECONDS)
             return
@@ -176,7 +207,7 @@ class Inbox:
     def _serve(self, caller: _Caller, events: int) -> None:
         if events & select.EPOLLOUT:
             caller.channel.flush()
-            self._watch(caller)
+            self._update_interest(caller)
         try:
             frames = caller.channel.receive()
         except (OSError, MemoryError):
@@ -190,52 +221,58 @@ class Inbox:
     def _hear(self, caller: _Caller, frame: Frame) -> None:
         kind, id, payload = frame
         if kind == Kind.WITHDRAW:
-            if (letter := caller.owed.get(id)) and letter is not self._running:
-                self._letters.remove(letter)
-                self._answer(letter, Kind.REFUSED, EMPTY)
+            message = caller.unanswered.get(id)
+            if message and message is not self._running:
+                self._messages.remove(message)
+                self._answer(message, Kind.REFUSED, EMPTY)
                 self._admit()
         elif kind == Kind.PROBE:
-            # The caller adds those that it is still waiting for itself.
-            load = len(self._letters) + (self._running is not None) - len(caller.owed)
+            # We leave out this caller's own unanswered messages, since it counts those itself.
+            load = len(self._messages) + (self._running is not None) - len(caller.unanswered)
             self._send(caller, Kind.VALUE, id, pack(load, "the load", limit=64))
         elif not self.closing:
-            has_room = len(self._letters) < self._route.mailbox
+            has_room = len(self._messages) < self._route.mailbox
             if kind == Kind.TELL_SELF and not has_room:
                 self._send(caller, Kind.REFUSED, id, EMPTY)
                 return
-            caller.owed[id] = letter = Letter(caller, id, kind == Kind.CALL, payload)
-            self._letters.append(letter)
-            if has_room and not letter.is_call:
-                self._answer(letter, Kind.VALUE, EMPTY)
+            message = ReceivedMessage(caller, id, kind == Kind.CALL, payload)
+            caller.unanswered[id] = message
+            self._messages.append(message)
+            if has_room and not message.is_call:
+                self._answer(message, Kind.VALUE, EMPTY)
 
     def _admit(self) -> None:
-        """One letter has left, so one may have moved up into the mailbox."""
-        if len(self._letters) >= (size := self._route.mailbox) and not self._letters[size - 1].is_call:
-            self._answer(self._letters[size - 1], Kind.VALUE, EMPTY)
+        """One message has left, so one may have moved up into the mailbox."""
+        size = self._route.mailbox
+        if len(self._messages) >= size and not self._messages[size - 1].is_call:
+            self._answer(self._messages[size - 1], Kind.VALUE, EMPTY)
 
-    def _answer(self, letter: Letter, kind: Kind, parcel: Parcel) -> None:
-        if letter.caller.owed.pop(letter.id, None):
-            self._send(letter.caller, kind, letter.id, parcel)
+    def _answer(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
+        if message.caller.unanswered.pop(message.id, None):
+            self._send(message.caller, kind, message.id, packed)
 
-    def _send(self, caller: _Caller, kind: Kind, id: int, parcel: Parcel) -> None:
-        caller.channel.send(kind, id, parcel)
-        self._watch(caller)
+    def _send(self, caller: _Caller, kind: Kind, id: int, packed: PackedValue) -> None:
+        caller.channel.send(kind, id, packed)
+        self._update_interest(caller)
 
-    def _watch(self, caller: _Caller) -> None:
-        """A caller that does not read its answers holds up nobody else."""
+    def _update_interest(self, caller: _Caller) -> None:
+        """Polls for room while answers wait to be sent. So a caller that does not read holds up no other."""
         if caller.awaits_room != bool(caller.channel.backlog):
             caller.awaits_room = not caller.awaits_room
-            self._sockets.modify(caller.channel.socket, select.EPOLLIN | select.EPOLLOUT * caller.awaits_room)
+            events = select.EPOLLIN
+            if caller.awaits_room:
+                events |= select.EPOLLOUT
+            self._sockets.modify(caller.channel.socket, events)
 
     def _drop(self, caller: _Caller) -> None:
-        """What it has sent still runs: the same message may have reached the rest of the mesh."""
+        """Forgets a caller. What it has sent still runs, since the rest of the mesh may have it too."""
         self._sockets.unregister(caller.channel.socket)
         del self._callers[caller.channel.socket.fileno()]
         self._strangers.discard(caller)
-        caller.owed.clear()
+        caller.unanswered.clear()
         caller.channel.close()
 
-    def _say_goodbye(self) -> None:
+    def _begin_drain(self) -> None:
         self._stop_listening()
         for caller in list(self._callers.values()):
             if caller.channel.trusted:

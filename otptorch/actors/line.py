@@ -12,10 +12,10 @@ import trio
 
 from otptorch.actors.address import Address
 from otptorch.actors.channel import Channel, Kind, dial
+from otptorch.actors.current import current_actor
 from otptorch.actors.errors import ActorDied
-from otptorch.actors.parcel import EMPTY, Parcel, Payload, unpack
-from otptorch.actors.place import here
-from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Route, TreeClosed, Whereabouts, ask
+from otptorch.actors.packing import EMPTY, PackedValue, Payload, unpack
+from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Location, Route, TreeClosed, ask
 from otptorch.actors.watch import while_it_lives
 from otptorch.net import segments
 from otptorch.net.sockets import Unreachable
@@ -86,14 +86,14 @@ class _Connection:
     def usable(self) -> bool:
         return self._open and not self._channel.hung_up
 
-    def ask(self, kind: Kind, parcel: Parcel, answers: Answers, position: int) -> None:
+    def ask(self, kind: Kind, packed: PackedValue, answers: Answers, position: int) -> None:
         """The caller has taken a place in the line's window, which the answer gives back."""
         self.pending[id := next(self._ids)] = answers, position
         answers.sent.append((self, id))
-        self.write(kind, id, parcel)
+        self.write(kind, id, packed)
 
-    def write(self, kind: Kind, id: int, parcel: Parcel) -> None:
-        self._channel.send(kind, id, parcel)
+    def write(self, kind: Kind, id: int, packed: PackedValue) -> None:
+        self._channel.send(kind, id, packed)
         if self._channel.backlog and not self._flushing:
             self._flushing = True
             trio.lowlevel.spawn_system_task(self._flush)
@@ -170,7 +170,7 @@ class Line:
         """Wait for the actor, or for its replacement."""
         with trio.move_on_after(self.route.patience):
             while not await self._try_to_connect(hold=True):
-                if here.stopping:  # The other one may be waiting for this one to stop.
+                if current_actor.stopping:  # The other one may be waiting for this one to stop.
                     raise ActorDied(self.path, "is not running, and an actor that is stopping does not wait.")
             return
         raise ActorDied(
@@ -196,16 +196,16 @@ class Line:
                     self._tried = address
             return self.usable
 
-    async def _look_up(self, *, hold: bool) -> Whereabouts:
+    async def _look_up(self, *, hold: bool) -> Location:
         try:
             question = Find(self.route.id, self.rank, self._tried, hold)
-            found: Whereabouts = await ask(self.directory, question, Whereabouts)
+            found: Location = await ask(self.directory, question, Location)
         except TreeClosed:
             return TREE_CLOSED
         except Unreachable as error:
             self._obstacle = f"Check that this host can connect to the controller ({error})."
             await trio.sleep(HOLD_SECONDS)
-            return Whereabouts()
+            return Location()
         if not found.address:
             self._obstacle = ""
         return found
@@ -246,7 +246,7 @@ def lines_to(route: Route, ranks: Sequence[int]) -> list[Line]:
     ]
 
 
-async def post(lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> Answers:
+async def post(lines: Sequence[Line], kind: Kind, messages: Sequence[PackedValue]) -> Answers:
     """Send to all or to none, with no pause in between. Collectives need that of a message to a mesh.
 
     `lines` are in rank order, so that two tasks cannot each hold a place that the other waits for.
@@ -270,10 +270,10 @@ async def post(lines: Sequence[Line], kind: Kind, parcels: Sequence[Parcel]) -> 
         raise
     answers = Answers()
     includes_self = kind == Kind.TELL_SELF  # Only its own mailbox may refuse. The others make it wait.
-    for position, (line, parcel) in enumerate(zip(lines, parcels, strict=True)):
+    for position, (line, packed) in enumerate(zip(lines, messages, strict=True)):
         assert line.connection is not None
-        its_kind = Kind.TELL if includes_self and line.rank != here.rank else kind
-        line.connection.ask(its_kind, parcel, answers, position)
+        its_kind = Kind.TELL if includes_self and line.rank != current_actor.rank else kind
+        line.connection.ask(its_kind, packed, answers, position)
     return answers
 
 

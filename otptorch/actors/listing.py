@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 from otptorch.actors.address import Address
-from otptorch.actors.route import TREE_CLOSED, Whereabouts
+from otptorch.actors.route import TREE_CLOSED, Location
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.member import Member
 from otptorch.tree.node import Node
@@ -19,7 +19,9 @@ class Listen:
 
 
 @dataclass
-class _Entry:
+class _ListedActor:
+    """A running actor, with its first address and those that it has `opened` for other hosts since."""
+
     member: Member
     address: Address
     opened: dict[str, Address] = field(default_factory=dict)
@@ -31,19 +33,23 @@ class Listing:
     def __init__(self, id: str, node: Node) -> None:
         self.id = id
         self.changed = trio.Event()
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _ListedActor] = {}
         self._node = node
 
     def publish(self, member: Member, address: Address) -> None:
-        self._entries[member.rank or 0] = _Entry(member, address)
+        """Lists an actor that has become ready."""
+        self._entries[member.rank or 0] = _ListedActor(member, address)
         self._announce()
 
     def extend(self, member: Member, address: Address) -> None:
-        if (entry := self._entries.get(member.rank or 0)) and entry.member is member:
+        """Adds the address that an actor has opened in answer to Listen, unless it has been replaced."""
+        entry = self._entries.get(member.rank or 0)
+        if entry and entry.member is member:
             entry.opened[address.host] = address
             self._announce()
 
     def withdraw(self, member: Member) -> None:
+        """Takes an actor off the list, so that new callers wait for its replacement."""
         self._entries.pop(member.rank or 0, None)
 
     def _announce(self) -> None:
@@ -51,28 +57,37 @@ class Listing:
         self.changed = trio.Event()
 
     def pid(self, rank: int) -> int | None:
-        return entry.member.pid if (entry := self._entries.get(rank)) else None
+        entry = self._entries.get(rank)
+        if entry is None:
+            return None
+        return entry.member.pid
 
-    def find(self, rank: int, via: str | None) -> Whereabouts:
-        """`via` is the controller's address at which another host asks."""
-        if (entry := self._entries.get(rank)) is None:
+    def find(self, rank: int, via: str | None) -> Location:
+        """Where to call that actor. `via` is the controller's address at which another host asks."""
+        entry = self._entries.get(rank)
+        if entry is None:
             return self._absence(rank)
         if via is None or not is_loopback(entry.member.host.address):
-            return Whereabouts(entry.address)
+            return Location(entry.address)
+        # Another host wants an actor on our own machine, which may so far listen only on its Unix socket.
         if via not in entry.opened:
             entry.member.tell(Listen(via))
-        return Whereabouts(entry.opened.get(via))
+        return Location(entry.opened.get(via))
 
-    def _absence(self, rank: int) -> Whereabouts:
+    def _absence(self, rank: int) -> Location:
+        """For an actor that is not listed: whether it is on its way, or gone for good."""
         node = self._node.children.get(str(rank), self._node)
         lineage = [node]
-        while parent := lineage[-1].parent:
-            lineage.append(parent)
-        if (root := lineage[-1].context) is None or root.scope.cancel_called:
+        while lineage[-1].parent:
+            lineage.append(lineage[-1].parent)
+        root = lineage[-1].context
+        if root is None or root.scope.cancel_called:
             return TREE_CLOSED
-        # Only the nearest one that runs can bring it back, and not if that has nothing left to do.
+        # Only the nearest running node can bring the actor back, and it will not if it has nothing to do.
         nearest = next(above.context for above in lineage if above.context)
         if nearest in node.shared.busy or nearest.scope.cancel_called:
-            return Whereabouts()
-        last = f" ({node.last_exit})" if node.last_exit and node.last_exit.failed else ""
-        return Whereabouts(gone=f"has stopped{last}, and no restart is due. Start it with restart_child.")
+            return Location()
+        last = ""
+        if node.last_exit and node.last_exit.failed:
+            last = f" ({node.last_exit})"
+        return Location(gone=f"has stopped{last}, and no restart is due. Start it with restart_child.")

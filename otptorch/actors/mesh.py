@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
 from otptorch.actors.actor import Actor, endpoints_of
-from otptorch.actors.attempts import ActorGroup, Cast, run_one_for_one, supervisor_of
+from otptorch.actors.attempts import ActorGroup, LiveMesh, run_one_for_one, supervisor_of
 from otptorch.actors.directory import Directory
 from otptorch.actors.handle import RESERVED, MeshHandle
 from otptorch.actors.route import Route
@@ -34,9 +34,18 @@ _SIZE_LIMIT = 1 << 16
 class Mesh(ProcessChild):
     """One `cls(*args, **kwargs)` for each point of `shape`, each in a process of its own.
 
-    `strategy` says whether a death restarts that actor or all of them; either way it counts against the
-    supervisor's `max_restarts`. By default only that actor restarts, unless the mesh is `distributed` or its
-    supervisor's own strategy is not one_for_one.
+        otp.Mesh("counters", Counter, 0, shape={"hosts": 2, "gpus": 4})
+
+    strategy        whether a death restarts that actor or all of them. Either way it counts against the
+                    supervisor's `max_restarts`. By default only that actor restarts, unless the mesh is
+                    `distributed` or its supervisor's own strategy is not one_for_one.
+    distributed     "cpu" or "cuda" gives the actors a process group and a DeviceMesh
+    mailbox         how many messages an actor accepts ahead of the one that it is handling
+    message_limit   the most bytes in one message's arguments, or in one result
+    transport       "tcp" uses TCP within a host too
+    preload, env    modules for the warm parent to import, and environment variables
+
+    Raises SpecError for a setting that cannot work, or arguments that the class does not take.
     """
 
     region: Region
@@ -67,7 +76,9 @@ class Mesh(ProcessChild):
         _check_options(f"Mesh {name!r}", options)
         ProcessChild.__init__(self, name, **options)
         label = self.label
-        endpoints = _check_class(label, cls, args, {} if kwargs is None else kwargs)
+        if kwargs is None:
+            kwargs = {}
+        endpoints = _check_class(label, cls, args, kwargs)
         check_count(label, "mailbox", mailbox, least=1)
         check_count(label, "message_limit", message_limit, least=1024)
         check_choice(label, "transport", transport, get_args(Transport))
@@ -82,7 +93,7 @@ class Mesh(ProcessChild):
                     "restart together. Leave out strategy='one_for_one'."
                 )
             preload = tuple(dict.fromkeys(["torch", "torch.distributed.tensor", *preload]))
-        constructor = pack(label, partial(cls, *args, **(kwargs or {})))
+        constructor = pack(label, partial(cls, *args, **kwargs))
         self._set(
             region=Region.whole(_check_shape(label, shape)),
             endpoints=endpoints,
@@ -114,12 +125,16 @@ class Mesh(ProcessChild):
         handle = context.node.handle
         assert isinstance(handle, MeshHandle) and self.program.function is not None
         function = pickle.dumps(partial(serve, handle._route, self.region, self.program.function))
-        cast = Cast(replace(self.program, function=function), len(handle), handle._listing)
+        live = LiveMesh(replace(self.program, function=function), len(handle), handle._listing)
         if self._restarts_singly(context):
-            return await run_one_for_one(context, cast)
-        return await ActorGroup(context, cast, store=Store() if self.distributed else None).run()
+            return await run_one_for_one(context, live)
+        store = None
+        if self.distributed:
+            store = Store()
+        return await ActorGroup(context, live, store=store).run()
 
     def _restarts_singly(self, context: Context) -> bool:
+        """Whether an actor that dies is replaced alone."""
         if self.strategy:
             return self.strategy == "one_for_one"
         if self.distributed or self.restart == "temporary" or len(self.region.ranks) == 1:
@@ -141,6 +156,7 @@ def _check_options(owner: str, options: Mapping[str, object]) -> None:
 def _check_class(
     owner: str, cls: type[Actor], args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> dict[str, inspect.Signature]:
+    """Returns the class's endpoints, if it is an Actor that can be made from these arguments."""
     if not isinstance(cls, type) or not issubclass(cls, Actor):
         raise SpecError(
             f"{owner}: {cls!r} is not a subclass of otp.Actor. Pass the class and then its arguments, "
@@ -171,6 +187,7 @@ def _check_shape(owner: str, shape: Mapping[str, int]) -> Mapping[str, int]:
         )
     for dimension, size in shape.items():
         check_count(owner, f"the size of {dimension}", size, least=1)
-    if (total := math.prod(shape.values())) > _SIZE_LIMIT:
+    total = math.prod(shape.values())
+    if total > _SIZE_LIMIT:
         raise SpecError(f"{owner}: its shape means {total:,} processes. Use at most {_SIZE_LIMIT:,}.")
     return shape

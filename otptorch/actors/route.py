@@ -11,23 +11,23 @@ import trio
 
 from otptorch.actors.address import DIAL_SECONDS, Address
 from otptorch.actors.channel import Channel, dial
-from otptorch.actors.parcel import Keyed
-from otptorch.actors.place import identity
+from otptorch.actors.current import identity
+from otptorch.actors.packing import HoldsKey
 from otptorch.net.sockets import Unreachable
 
 # How long a question is held for news. The caller then asks again, and so notices a supervisor's decision.
 HOLD_SECONDS = 0.1
 
-# By directory, for each tree that this process has met.
+# The key of each tree that this process has met, by the name of its directory.
 _keys: dict[str, bytes] = {}
 
 
 class TreeClosed(Exception):
-    pass
+    """The tree's directory no longer listens."""
 
 
 @dataclass(frozen=True)
-class Contact(Keyed):
+class Contact(HoldsKey):
     """A tree's directory, and the key that all its processes share."""
 
     address: Address
@@ -43,13 +43,18 @@ class Contact(Keyed):
         return _with_known_key, (self.address,)
 
     async def dial(self) -> Channel:
-        """A handle may be older than the tree's first cluster, so only the process knows the way there."""
+        """Connects to the directory. Raises TreeClosed or Unreachable.
+
+        A handle may be older than its tree's first cluster, and hold only a Unix address. So we prefer the
+        address that this process was given at its start.
+        """
         known = (contact.address for contact in given_contacts() if contact.address.name == self.address.name)
         address = next(known, self.address)
         try:
             return await dial(address, self.key)
         except Unreachable as error:
-            # From afar a refusal may be a firewall's, and a tree that closes stops this process anyway.
+            # Only a Unix socket's refusal proves that the tree has closed. Over TCP it may be a firewall's,
+            # and a tree that closes stops its processes on other hosts anyway.
             if isinstance(error.__cause__, ConnectionRefusedError) and not address.port:
                 raise TreeClosed from None
             raise
@@ -61,7 +66,10 @@ def _with_known_key(address: Address) -> Contact:
 
 def given_contacts() -> list[Contact]:
     """What this process was told at its start, if it is on another host than its controller."""
-    return [one for one in who.contacts if isinstance(one, Contact)] if (who := identity()) else []
+    process = identity()
+    if process is None:
+        return []
+    return [contact for contact in process.contacts if isinstance(contact, Contact)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,21 +84,23 @@ class Route:
     message_limit: int
     tcp: bool
     distributed: str | None
+    # How long a call waits for an actor that is not running: the mesh's start_timeout.
     patience: float
 
 
 class Find(msgspec.Struct, tag=True):
-    """Answered with Whereabouts."""
+    """Asks where an actor listens. It is answered with a Location."""
 
     mesh: str
     rank: int
     # The address that the caller has found dead, which the controller may not know yet.
     stale: Address | None
+    # Whether the directory should wait a moment for news, if it has no better address than that.
     hold: bool
 
 
-class Whereabouts(msgspec.Struct):
-    """With neither field, the actor is on its way."""
+class Location(msgspec.Struct):
+    """An actor's `address`, or the words that say why it is `gone`. With neither, it is on its way."""
 
     address: Address | None = None
     gone: str = ""
@@ -107,21 +117,24 @@ class ExposeOwner(msgspec.Struct, tag=True):
     key: bytes
 
 
-class Watch(msgspec.Struct, tag=True):
-    """More of these may follow. Each Ended that comes back is about some of the actors so named."""
+class Subscribe(msgspec.Struct, tag=True):
+    """Asks to hear when these actors end. More of these may follow, and each answer is an Ended."""
 
     names: list[str]
 
 
 # The seconds for which an answer that is on its way may still come, by the actor's name.
 Ended = dict[str, float]
-Question = Find | ExposeOwner | Watch
+Question = Find | ExposeOwner | Subscribe
 
-TREE_CLOSED = Whereabouts(gone="has stopped with its tree. Call it while the tree is open.")
+TREE_CLOSED = Location(gone="has stopped with its tree. Call it while the tree is open.")
 
 
 async def ask(directory: Contact, question: Find | ExposeOwner, answer: Any) -> Any:
-    """Raises TreeClosed, or Unreachable if another try may do better."""
+    """Puts one question, and returns a value of the type `answer`.
+
+    Raises TreeClosed, or Unreachable if another try may do better.
+    """
     with closing(await directory.dial()) as channel, trio.move_on_after(DIAL_SECONDS):
         try:
             await channel.say(question)

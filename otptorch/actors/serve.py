@@ -1,4 +1,13 @@
-"""The life of an actor's process: construct it, run its endpoints one at a time, clean up."""
+"""The main loop of an actor's process: construct it, run its endpoints one at a time, clean up.
+
+    constructing   it is not listed yet, so callers wait for it
+    serving        it takes one message after another from its inbox
+    draining       after DrainMailbox, it finishes the messages that it has and takes no more
+    cleaning up    its inbox is closed, and `__cleanup__` runs
+
+SIGTERM, or an exception that no caller can be given, takes it straight to the clean-up. The controller always
+knows of the end before the clean-up begins, so that it can bound one that hangs.
+"""
 
 import inspect
 import os
@@ -15,11 +24,11 @@ import trio
 from otptorch.actors.actor import Actor
 from otptorch.actors.address import new_name
 from otptorch.actors.channel import Kind
+from otptorch.actors.current import current_actor
 from otptorch.actors.handle import Actors
-from otptorch.actors.inbox import Inbox, Letter
+from otptorch.actors.inbox import Inbox, ReceivedMessage
 from otptorch.actors.listing import Listen
-from otptorch.actors.parcel import EMPTY, Parcel, pack, unpack
-from otptorch.actors.place import here
+from otptorch.actors.packing import EMPTY, PackedValue, pack, unpack
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
 from otptorch.journal.causes import Exited, cause_of, raised
@@ -30,34 +39,40 @@ from otptorch.tree.worker import is_async
 
 
 @dataclass(frozen=True)
-class Drain:
+class DrainMailbox:
     """From the controller: handle what is in the mailbox, then stop."""
 
 
 @dataclass(frozen=True)
-class Leaving:
+class ActorEnding:
     """To the controller: the actor has chosen to end. Its grace starts now."""
 
 
 def serve(route: Route, region: Region, packed: bytes) -> None:
+    """The whole of an actor's process. `packed` is the pickled call that constructs the actor."""
     rank = current_link().identity.rank
-    here.mesh, here.mesh_id, here.rank = Actors(route, region), route.id, rank
-    here.name = new_name()
-    here.coordinates = dict(zip(region.names, list(region.points)[rank], strict=True))
+    current_actor.mesh = Actors(route, region)
+    current_actor.mesh_id = route.id
+    current_actor.rank = rank
+    current_actor.name = new_name()
+    current_actor.coordinates = dict(zip(region.names, list(region.points)[rank], strict=True))
     if route.distributed:
         from otptorch.actors import spmd
 
         spmd.join(route.distributed, region)
-    _Life(route).run(pickle.loads(packed))
-    if route.distributed:  # Not after a failure, when it could wait for a peer that has gone.
+    _ActorLoop(route).run(pickle.loads(packed))
+    if route.distributed:
+        # A failure skips this on purpose, since leaving the group could wait for a peer that has gone.
         spmd.leave()
 
 
-class _Life:
+class _ActorLoop:
+    """Runs one actor: under Trio if any of its endpoints or its clean-up is async, and else plainly."""
+
     def __init__(self, route: Route) -> None:
         self._route = route
         self._pid = os.getpid()
-        # Set while the main thread is inside Trio, where a signal handler must cancel and not raise.
+        # This is set while the main thread is inside Trio, where a signal must cancel and not raise.
         self._cancel: Callable[[], None] | None = None
         self._cleaning = False
         self._actor: Actor
@@ -67,18 +82,19 @@ class _Life:
         signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._restore_sigterm)
         self._actor = construct()
-        self._inbox = Inbox(self._route, here.name, current_link().identity.address)
+        self._inbox = Inbox(self._route, current_actor.name, current_link().identity.address)
         current_link().on(Listen, lambda order: self._inbox.open_on(order.host, current_link().send))
-        current_link().on(Drain, self._drain)
+        current_link().on(DrainMailbox, self._drain)
         cls = type(self._actor)
         if any(is_async(getattr(cls, name)) for name in [*self._route.endpoints, "__cleanup__"]):
             trio.run(self._run_async)
-        else:  # No Trio run, so that its endpoints can do all that plain Python can.
+        else:
+            # We start no Trio run, so that its endpoints can do all that plain Python can.
             self._run_plain()
 
     def _terminate(self, signum: int, frame: object) -> None:
         if not self._cleaning:  # SIGKILL bounds the clean-up.
-            here.stopping = True
+            current_actor.stopping = True
             if self._cancel is None:
                 raise Terminated
             self._cancel()
@@ -87,21 +103,23 @@ class _Life:
         if signal.getsignal(signal.SIGTERM) == self._terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _drain(self, _: Drain) -> None:
-        here.stopping = True
+    def _drain(self, _: DrainMailbox) -> None:
+        current_actor.stopping = True
         self._inbox.drain()
 
     def _close(self) -> None:
-        self._cleaning = here.stopping = True
-        # The controller hears of it before the clean-up, or nothing would bound one that hangs.
-        match error := sys.exception():
+        """Tells the controller why we end, and closes the inbox. Call it from a `finally` block."""
+        self._cleaning = True
+        current_actor.stopping = True
+        error = sys.exception()
+        match error:
             case None | Terminated():
                 pass
             case Shutdown():
                 current_link().send(ShuttingDown())
-                current_link().send(Leaving())
+                current_link().send(ActorEnding())
             case SystemExit(code=None | 0):
-                current_link().send(Leaving())
+                current_link().send(ActorEnding())
             case SystemExit(code=int(code)):
                 current_link().send(Failed(Exited(code)))
             case BaseException():
@@ -112,19 +130,22 @@ class _Life:
         try:
             current_link().send(Ready(self._inbox.address))
             while not self._inbox.drained:
-                if letter := self._inbox.take(wait=True):
-                    self._handle_plain(letter)
+                message = self._inbox.take(wait=True)
+                if message:
+                    self._handle_plain(message)
         finally:
-            if os.getpid() == self._pid:  # Not a fork of the user's own, on its way out.
+            # A fork that the user's code made may exit through here too, and must clean nothing up.
+            if os.getpid() == self._pid:
                 self._close()
                 self._actor.__cleanup__()
 
-    def _handle_plain(self, letter: Letter) -> None:
-        if work := self._open(letter):
+    def _handle_plain(self, message: ReceivedMessage) -> None:
+        work = self._unpack_call(message)
+        if work:
             try:
-                self._reply(letter, work())
+                self._reply(message, work())
             except Exception as error:
-                self._fail(letter, error)
+                self._fail(message, error)
 
     async def _run_async(self) -> None:
         try:
@@ -132,8 +153,9 @@ class _Life:
                 self._cancel = partial(trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel)
                 current_link().send(Ready(self._inbox.address))
                 while not self._inbox.drained:
-                    if letter := self._inbox.take(wait=False):
-                        await self._handle_async(letter)
+                    message = self._inbox.take(wait=False)
+                    if message:
+                        await self._handle_async(message)
                         await trio.lowlevel.checkpoint()
                     elif not self._inbox.drained:
                         await trio.lowlevel.wait_readable(self._inbox)
@@ -142,69 +164,77 @@ class _Life:
         finally:
             if os.getpid() == self._pid:
                 self._close()
-                if inspect.isawaitable(cleaning := self._actor.__cleanup__()):
+                cleaning = self._actor.__cleanup__()
+                if inspect.isawaitable(cleaning):
                     await cleaning
 
-    async def _handle_async(self, letter: Letter) -> None:
-        if work := self._open(letter):
+    async def _handle_async(self, message: ReceivedMessage) -> None:
+        work = self._unpack_call(message)
+        if work:
             try:
-                cancel, self._cancel = self._cancel, None  # Only an exception interrupts a plain endpoint.
+                # The endpoint may be a plain one, which only an exception can interrupt.
+                cancel = self._cancel
+                self._cancel = None
                 try:
                     value = work()
                 finally:
                     self._cancel = cancel
-                self._reply(letter, await value if inspect.iscoroutine(value) else value)
+                if inspect.iscoroutine(value):
+                    value = await value
+                self._reply(message, value)
             except Exception as error:
-                self._fail(letter, error)
+                self._fail(message, error)
 
-    def _open(self, letter: Letter) -> Callable[[], Any] | None:
+    def _unpack_call(self, message: ReceivedMessage) -> Callable[[], Any] | None:
+        """The call that a message asks for, or None if it could not be unpickled and has been answered."""
         try:
-            target, args, kwargs = unpack(letter.payload)
+            target, args, kwargs = unpack(message.payload)
         except Exception as error:
-            # The sender's mistake, such as a class that cannot be imported here. It is no reason to crash.
+            # This is the sender's mistake, such as a class that we cannot import, so we do not crash.
             error.add_note("The actor could not unpickle the arguments of this message.")
-            if not letter.is_call:
+            if not message.is_call:
                 sys.excepthook(type(error), error, error.__traceback__)
-            self._inbox.finish(letter, Kind.ERROR, _describe(error))
+            self._inbox.finish(message, Kind.ERROR, _pack_error(error))
             return None
         finally:
-            letter.payload = b""
-        # Through the class, since an attribute of the instance may have the endpoint's name.
-        method = (
-            partial(getattr(type(self._actor), target), self._actor) if isinstance(target, str) else target
-        )
-        return _Once(method, args, kwargs)
+            message.payload = b""
+        if isinstance(target, str):
+            # We look in the class, since an attribute of the instance may have the endpoint's name.
+            target = partial(getattr(type(self._actor), target), self._actor)
+        return _OneShotCall(target, args, kwargs)
 
-    def _reply(self, letter: Letter, value: object) -> None:
-        parcel = EMPTY
-        if letter.is_call and value is not None:
-            parcel = pack(value, "the result", limit=self._route.message_limit, key=self._route.directory.key)
-        self._inbox.finish(letter, Kind.VALUE, parcel)
+    def _reply(self, message: ReceivedMessage, value: object) -> None:
+        packed = EMPTY
+        if message.is_call and value is not None:
+            packed = pack(value, "the result", limit=self._route.message_limit, key=self._route.directory.key)
+        self._inbox.finish(message, Kind.VALUE, packed)
 
-    def _fail(self, letter: Letter, error: Exception) -> None:
+    def _fail(self, message: ReceivedMessage, error: Exception) -> None:
         # Nobody waits for a broadcast, so its failure is the supervisor's business.
-        if isinstance(error, Shutdown) or not letter.is_call:
+        if isinstance(error, Shutdown) or not message.is_call:
             raise error
-        self._inbox.finish(letter, Kind.ERROR, _describe(error))
+        self._inbox.finish(message, Kind.ERROR, _pack_error(error))
 
 
-class _Once:
+class _OneShotCall:
     """Lets go of its arguments before the answer is sent, so that the caller can reuse their memory."""
 
     def __init__(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls = [partial(method, *args, **kwargs)]
 
     def __call__(self) -> Any:
-        return self._calls.pop()()
+        call = self._calls.pop()
+        return call()
 
 
 def _without_our_frames(error: BaseException) -> BaseException:
+    """Starts the traceback at the user's own code."""
     entry = error.__traceback__
     while entry and entry.tb_next and entry.tb_frame.f_globals is globals():
         entry = entry.tb_next
     return error.with_traceback(entry)
 
 
-def _describe(error: Exception) -> Parcel:
+def _pack_error(error: Exception) -> PackedValue:
     data = pickle.dumps(raised(_without_our_frames(error)))
-    return Parcel(len(data), data)
+    return PackedValue(len(data), data)

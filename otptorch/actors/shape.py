@@ -17,6 +17,7 @@ class Region:
     """Some of a mesh's actors. Ranks count through the whole mesh, the last dimension fastest."""
 
     names: tuple[str, ...]
+    # The size of each dimension in the whole mesh, and the indices of it that this region covers.
     sizes: tuple[int, ...]
     ranges: tuple[range, ...]
 
@@ -39,10 +40,12 @@ class Region:
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
+        """Each actor's rank in the whole mesh, in ascending order."""
         strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
         return tuple(sum(map(int.__mul__, point, strides)) for point in self.points)
 
     def axis(self, name: str) -> int:
+        """The number of the dimension `name`. Raises ValueError if there is none."""
         if name not in self.names:
             raise ValueError(f"The mesh has no dimension {name!r}. Use one of {', '.join(self.names)}.")
         return self.names.index(name)
@@ -56,11 +59,16 @@ class Region:
 
 
 def _narrow(name: str, current: range, index: int | slice) -> range:
+    """The part of `current`, the indices of the dimension `name`, that `index` selects."""
     size = len(current)
     if isinstance(index, slice):
         # Python would trim the bounds, and the call would quietly reach fewer actors than it names.
-        if (chosen := current[index]) and all(abs(end or 0) <= size for end in (index.start, index.stop)):
-            return chosen if chosen.step > 0 else chosen[::-1]
+        chosen = current[index]
+        if chosen and all(abs(end or 0) <= size for end in (index.start, index.stop)):
+            if chosen.step < 0:
+                # A region's actors are always in rank order.
+                return chosen[::-1]
+            return chosen
     elif isinstance(index, bool) or not hasattr(index, "__index__"):
         raise TypeError(f"{name}={index!r} selects nothing. Use a whole number, or slice(start, stop).")
     elif -size <= index < size:
@@ -69,14 +77,21 @@ def _narrow(name: str, current: range, index: int | slice) -> range:
 
 
 class Values(Mapping[Point, R]):
-    """One result for each actor that was called, by its coordinates in the whole mesh, in rank order."""
+    """One result for each actor that was called, by its coordinates in the whole mesh, in rank order.
+
+    totals = await counters.add.call(1)
+    print(totals[1, 3], totals.at(hosts=1, gpus=3), sum(totals.values()))
+    """
 
     def __init__(self, region: Region, values: Sequence[R]) -> None:
         self._region = region
         self._values = values
 
     def __getitem__(self, point: Point | int) -> R:
-        position = self._region.points.get(point if isinstance(point, tuple) else (point,))
+        if isinstance(point, tuple):
+            position = self._region.points.get(point)
+        else:
+            position = self._region.points.get((point,))
         if position is None:
             called = zip(self._region.names, self._region.ranges, strict=True)
             extent = ", ".join(f"{name} in {span}" for name, span in called)
@@ -93,8 +108,14 @@ class Values(Mapping[Point, R]):
         return f"<Values by {', '.join(self._region.names)}: {dict(self)}>"
 
     def at(self, /, **coordinates: int) -> R:
-        """The result at named coordinates. A dimension in which one index was called can be left out."""
-        point: list[Any] = [span[0] if len(span) == 1 else None for span in self._region.ranges]
+        """The result at named coordinates. A dimension in which one index was called can be left out.
+
+        Raises ValueError if they name several results, and KeyError if that actor was not called.
+        """
+        point: list[Any] = [None] * len(self._region.ranges)
+        for axis, span in enumerate(self._region.ranges):
+            if len(span) == 1:
+                point[axis] = span[0]
         for name, index in coordinates.items():
             point[self._region.axis(name)] = index
         if None in point:

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from otptorch.actors.calls import exchange, own_rank, seal
+from otptorch.actors.calls import exchange, own_rank, pack_call
 from otptorch.actors.channel import Kind
+from otptorch.actors.current import current_actor
 from otptorch.actors.handle import Actors
 from otptorch.actors.line import lines_to
-from otptorch.actors.parcel import Parcel
-from otptorch.actors.place import here
+from otptorch.actors.packing import PackedValue
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
 
@@ -36,23 +36,30 @@ def _reduced(tensor: object, names: Sequence[str]) -> object:
 
 
 def _arrive(route: Route, region: Region, key: str, summary: "Summary") -> object:
-    return _run("held", key) if here.mesh_id == route.id else Sharded(route, region, key, summary)
+    """Unpickles a Sharded: as the DTensor itself in its own mesh, and as a reference anywhere else."""
+    if current_actor.mesh_id == route.id:
+        return _run("held", key)
+    return Sharded(route, region, key, summary)
 
 
-async def _send(route: Route, name: str, ranks: Sequence[int], parcels: Sequence[Parcel]) -> Any:
+async def _send(route: Route, name: str, ranks: Sequence[int], messages: Sequence[PackedValue]) -> Any:
+    """Runs a function of spmd.py in those ranks, and returns the first one's value."""
     if own_rank(route) is not None:
         raise RuntimeError(
             f"An actor of {route.path} would wait for itself. Use self.device_mesh and DTensor."
         )
-    return (await exchange(name, lines_to(route, ranks), Kind.CALL, parcels))[0]
+    values = await exchange(name, lines_to(route, ranks), Kind.CALL, messages)
+    return values[0]
 
 
 async def _make(
-    route: Route, region: Region, name: str, parcels_for: Callable[[str, list[str]], list[Parcel]]
+    route: Route, region: Region, name: str, pack_for_ranks: Callable[[str, list[str]], list[PackedValue]]
 ) -> "Sharded":
-    key, garbage = secrets.token_hex(12), _garbage.pop(route.id, [])
+    """Has the mesh make a new DTensor under a new key. The same message frees the mesh's garbage."""
+    key = secrets.token_hex(12)
+    garbage = _garbage.pop(route.id, [])
     try:
-        summary = await _send(route, name, region.ranks, parcels_for(key, garbage))
+        summary = await _send(route, name, region.ranks, pack_for_ranks(key, garbage))
     except BaseException:
         _garbage[route.id] += [*garbage, key]  # Some ranks may hold it all the same.
         raise
@@ -64,7 +71,11 @@ async def _make(
 class Sharded:
     """A DTensor that lives in a mesh. In a message to that mesh, this arrives as the DTensor.
 
-    The mesh holds it until this object is dropped or freed, or the mesh restarts.
+        product = await left.apply(torch.matmul, right)
+        whole = await product.fetch()
+
+    `shape`, `dtype` and `placements` describe it. The mesh holds it until this object is dropped or freed, or
+    the mesh restarts. Using it after that raises ActorError.
     """
 
     def __init__(self, route: Route, region: Region, key: str, summary: "Summary") -> None:
@@ -79,8 +90,8 @@ class Sharded:
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._route, self._region, self._key, (self.shape, self.dtype, self.placements))
 
-    def _parcels(self, name: str, *args: object) -> list[Parcel]:
-        return [seal(self._route, name, _run, args, {})] * len(self._region.ranks)
+    def _pack_for_all(self, name: str, *args: object) -> list[PackedValue]:
+        return [pack_call(self._route, name, _run, args, {})] * len(self._region.ranks)
 
     async def apply(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Sharded":
         """Run `fn(dtensor, *args, **kwargs)` on every actor. The DTensor that it returns stays there."""
@@ -93,7 +104,9 @@ class Sharded:
             self._route,
             self._region,
             "apply",
-            lambda key, garbage: self._parcels("apply", "apply", key, garbage, fn, (self, *args), kwargs),
+            lambda key, garbage: self._pack_for_all(
+                "apply", "apply", key, garbage, fn, (self, *args), kwargs
+            ),
         )
 
     async def reduce(self, *dimensions: str) -> "Sharded":
@@ -109,25 +122,35 @@ class Sharded:
             raise ValueError(
                 f"A shard is on one actor. Give an index for each of {', '.join(self._region.names)}."
             )
-        parcels = self._parcels("fetch", "piece_of" if coordinates else "whole", self)[: len(ranks)]
-        tensor: torch.Tensor = await _send(self._route, "fetch", ranks, parcels)
+        function = "whole"
+        if coordinates:
+            function = "piece_of"
+        messages = self._pack_for_all("fetch", function, self)[: len(ranks)]
+        tensor: torch.Tensor = await _send(self._route, "fetch", ranks, messages)
         return tensor
 
     async def free(self) -> None:
         """Give its memory back now."""
-        await _send(self._route, "free", self._region.ranks, self._parcels("free", "forget", [self._key]))
+        await _send(
+            self._route, "free", self._region.ranks, self._pack_for_all("free", "forget", [self._key])
+        )
 
 
 async def shard(mesh: Actors[Any], tensor: "torch.Tensor", /, **axes: int) -> Sharded:
     """Split `tensor` over a distributed mesh: `gpus=0` splits its axis 0 over the dimension `gpus`.
 
-    It is replicated over the dimensions that are not named. Each actor is sent only its own piece.
+        left = await otp.shard(grid, a, rows=0, inner=1)
+
+    It is replicated over the dimensions that are not named. Each actor is sent only its own piece. Raises
+    ValueError for a mesh that is not distributed, a slice of one or an unknown dimension, and IndexError for
+    an axis that the tensor lacks.
     """
     import torch
 
     if not isinstance(mesh, Actors) or not isinstance(tensor, torch.Tensor):
         raise TypeError("shard takes a mesh's handle and then a tensor, as in otp.shard(mesh, x, gpus=0).")
-    route, region = mesh._route, mesh._region
+    route = mesh._route
+    region = mesh._region
     if not route.distributed:
         raise ValueError(f"{route.path} has no DeviceMesh. Add distributed='cpu' or 'cuda' to its otp.Mesh.")
     if not region.is_whole:
@@ -140,18 +163,20 @@ async def shard(mesh: Actors[Any], tensor: "torch.Tensor", /, **axes: int) -> Sh
             raise IndexError(f"{name}={axis!r} is not an axis of a tensor of shape {tuple(tensor.shape)}.")
     axes = {name: axis % tensor.ndim for name, axis in axes.items()}
 
-    def parcels_for(key: str, garbage: list[str]) -> list[Parcel]:
-        parcels: dict[tuple[int, ...], Parcel] = {}
-        # Actors that differ only in a replicated dimension get the same parcel.
-        cuts = [
-            tuple(i * (name in axes) for name, i in zip(region.names, p, strict=True)) for p in region.points
-        ]
-        for cut in set(cuts):
-            order = ("place", key, garbage, _piece(tensor, region, cut, axes), tuple(tensor.shape), axes)
-            parcels[cut] = seal(route, "shard", _run, order, {})
-        return [parcels[cut] for cut in cuts]
+    def pack_for_ranks(key: str, garbage: list[str]) -> list[PackedValue]:
+        # Actors that differ only in a replicated dimension hold the same piece, which we pack only once.
+        by_piece: dict[tuple[int, ...], PackedValue] = {}
+        messages = []
+        for point in region.points:
+            indices = tuple(index for name, index in zip(region.names, point, strict=True) if name in axes)
+            if indices not in by_piece:
+                piece = _piece(tensor, region, point, axes)
+                args = ("place", key, garbage, piece, tuple(tensor.shape), axes)
+                by_piece[indices] = pack_call(route, "shard", _run, args, {})
+            messages.append(by_piece[indices])
+        return messages
 
-    return await _make(route, region, "shard", parcels_for)
+    return await _make(route, region, "shard", pack_for_ranks)
 
 
 def _piece(
@@ -161,5 +186,7 @@ def _piece(
     for name, size, index in zip(region.names, region.sizes, point, strict=True):
         if name in axes:
             chunks = tensor.chunk(size, axes[name])
-            tensor = chunks[index] if index < len(chunks) else tensor.narrow(axes[name], 0, 0)
+            empty = tensor.narrow(axes[name], 0, 0)
+            padding = [empty] * (size - len(chunks))
+            tensor = [*chunks, *padding][index]
     return tensor

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from otptorch.actors.place import here
+from otptorch.actors.current import current_actor
 from otptorch.actors.shape import Region
 
 # How long the others may stay in a function that has raised here, before they count as stuck.
@@ -19,6 +19,7 @@ _AGREEMENT_SECONDS = 10.0
 
 _held: dict[str, DTensor] = {}
 
+# What a caller learns of a DTensor: its shape, its dtype, and its placement in each dimension of the mesh.
 Summary = tuple[tuple[int, ...], torch.dtype, dict[str, Any]]
 
 
@@ -27,19 +28,21 @@ class OutOfStep(BaseException):
 
 
 def join(device: str, region: Region) -> None:
+    """Forms the mesh's process group and its DeviceMesh."""
     size = len(region.ranks)
+    backend = "gloo"
     if device == "cuda":
-        needed, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        backend = "nccl"
+        needed = int(os.environ["LOCAL_WORLD_SIZE"])
+        found = torch.cuda.device_count()
         if found < needed:
             raise RuntimeError(
                 f"This host has {found} GPUs for {needed} actors. Use a smaller shape, or distributed='cpu'."
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    here.store = store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo", store=store, rank=here.rank, world_size=size
-    )
-    here.device_mesh = init_device_mesh(device, region.sizes, mesh_dim_names=region.names)
+    current_actor.store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group(backend, store=current_actor.store, rank=current_actor.rank, world_size=size)
+    current_actor.device_mesh = init_device_mesh(device, region.sizes, mesh_dim_names=region.names)
 
 
 def leave() -> None:
@@ -61,24 +64,36 @@ def forget(keys: Sequence[str]) -> None:
 
 def _keep(key: str, tensor: DTensor) -> Summary:
     _held[key] = tensor
-    return tuple(tensor.shape), tensor.dtype, dict(zip(here.coordinates, tensor.placements, strict=True))
+    return (
+        tuple(tensor.shape),
+        tensor.dtype,
+        dict(zip(current_actor.coordinates, tensor.placements, strict=True)),
+    )
 
 
 def place(
     key: str, garbage: Sequence[str], piece: torch.Tensor, shape: tuple[int, ...], axes: Mapping[str, int]
 ) -> Summary:
+    """Makes this actor's `piece` its part of a new DTensor, held under `key`."""
     forget(garbage)
-    placements = [Shard(axes[name]) if name in axes else Replicate() for name in here.coordinates]
+    placements: list[Placement] = []
+    for name in current_actor.coordinates:
+        if name in axes:
+            placements.append(Shard(axes[name]))
+        else:
+            placements.append(Replicate())
     stride = torch.empty(shape, device="meta").stride()
     tensor = DTensor.from_local(
-        piece.detach(), here.device_mesh, placements, shape=torch.Size(shape), stride=stride
+        piece.detach(), current_actor.device_mesh, placements, shape=torch.Size(shape), stride=stride
     )
     tensor.requires_grad_(piece.requires_grad)
     return _keep(key, tensor)
 
 
 def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any, kwargs: Any) -> Summary:
-    forget(garbage)  # First, or a function that needs their memory would fail on every try.
+    """Holds the DTensor that `fn` returns under `key`."""
+    # We free the garbage first, or a function that needs its memory would fail on every try.
+    forget(garbage)
     with _in_step():
         result = fn(*args, **kwargs)
     if not isinstance(result, DTensor):
@@ -91,14 +106,17 @@ def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any
 
 @contextmanager
 def _in_step() -> Iterator[None]:
-    """If some ranks raise while others wait in a collective, the next collective would pair with that one."""
-    store = here.store
+    """Lets an exception through only once every rank has left the block, and else raises OutOfStep.
+
+    If some ranks raised while others wait in a collective, the next collective would pair with that one.
+    """
+    store = current_actor.store
     assert store is not None
     try:
         try:
             yield
         finally:
-            count = store.add(f"otptorch/applied/{here.rank}", 1)
+            count = store.add(f"otptorch/applied/{current_actor.rank}", 1)
     except Exception as error:
         deadline = time.monotonic() + _AGREEMENT_SECONDS
         for rank in range(dist.get_world_size()):
@@ -110,16 +128,21 @@ def _in_step() -> Iterator[None]:
 
 
 def reduced(tensor: DTensor, names: Sequence[str]) -> DTensor:
-    pairs = zip(here.coordinates, tensor.placements, strict=True)
-    return tensor.redistribute(
-        placements=[Replicate() if name in names and old.is_partial() else old for name, old in pairs]
-    )
+    """Combines the partial results along the named dimensions of the mesh."""
+    placements = list(tensor.placements)
+    for axis, name in enumerate(current_actor.coordinates):
+        if name in names and placements[axis].is_partial():
+            placements[axis] = Replicate()
+    return tensor.redistribute(placements=placements)
 
 
 @torch.no_grad()
 def whole(tensor: DTensor) -> torch.Tensor | None:
+    """Every rank takes part in gathering the tensor, but only rank 0 sends it back."""
     full = tensor.full_tensor()
-    return _plain(full) if here.rank == 0 else None
+    if current_actor.rank != 0:
+        return None
+    return _plain(full)
 
 
 @torch.no_grad()
@@ -129,4 +152,6 @@ def piece_of(tensor: DTensor) -> torch.Tensor:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective may be a wrapper that is still waiting for it."""
-    return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
+    if hasattr(tensor, "wait"):
+        tensor = tensor.wait()
+    return tensor.detach()

@@ -12,13 +12,13 @@ _COPY_BELOW = 64 << 10
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Others are left to torch, which takes a sparse one apart into dense ones."""
+    """Whether `reduce` can take it. Others are left to torch, which splits a sparse one into dense ones."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not special
 
 
 def reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Only the tensor's own elements travel, not the rest of a storage that it is a view of."""
+    """Pickles only the tensor's own elements, and not the rest of a storage that it is a view of."""
     buffer = None
     if tensor.numel():
         flat: Any = raw_bytes(tensor).cpu().numpy()
@@ -36,14 +36,18 @@ def rebuild(
     is_parameter: bool,
     attributes: dict[str, object],
 ) -> torch.Tensor:
+    """The receiver's half of `reduce`. The tensor is on the CPU, and a large one uses the buffer itself."""
     if buffer is None:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
     else:
         raw = torch.frombuffer(buffer, dtype=torch.uint8)
-        # Detached, so that autograd does not take it for a view.
-        tensor = (raw.clone() if len(raw) < _COPY_BELOW else raw).view(dtype).view(shape).detach()
-    tensor = (
-        torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
-    )
+        if len(raw) < _COPY_BELOW:
+            raw = raw.clone()
+        # We detach it, so that autograd does not take it for a view.
+        tensor = raw.view(dtype).view(shape).detach()
+    if is_parameter:
+        tensor = torch.nn.Parameter(tensor, requires_grad)
+    else:
+        tensor.requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor

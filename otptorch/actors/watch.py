@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager, suppress
 import trio
 
 from otptorch.actors.channel import Channel
-from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, TreeClosed, Watch
+from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Subscribe, TreeClosed
 from otptorch.tree.exceptions import unwrapped
 
-# For an actor that ended on a live host: its last answers may be behind the news of its end.
+# When an actor ends on a live host, its last answers may arrive after the news. We wait so long for them.
 LINGER_SECONDS = 30.0
 
+# It is called once, with the seconds for which an answer of the ended actor may still come.
 Listener = Callable[[float], None]
 
 
@@ -20,7 +21,7 @@ class _Watcher:
 
     def __init__(self, directory: Contact) -> None:
         self._directory = directory
-        # Those that the directory has been told of or is about to be.
+        # The listeners by actor. The directory knows of all these names, but for those in `_untold`.
         self._names: dict[str, list[Listener]] = {}
         self._untold: list[str] = []
         self._has_untold = trio.Event()
@@ -39,29 +40,33 @@ class _Watcher:
             listeners.remove(listener)
 
     async def _run(self) -> None:
+        """Stays subscribed while anyone listens. If the tree closes, all its actors count as ended."""
         with suppress(TreeClosed):
             while any(self._names.values()):
                 with suppress(OSError), closing(await self._directory.dial()) as channel:
-                    await self._converse(channel)
+                    await self._subscribe(channel)
                 await trio.sleep(HOLD_SECONDS)
         del _watchers.get()[self._directory]
-        self._pass_on(dict.fromkeys(self._names, LINGER_SECONDS))
+        self._notify(dict.fromkeys(self._names, LINGER_SECONDS))
 
-    async def _converse(self, channel: Channel) -> None:
+    async def _subscribe(self, channel: Channel) -> None:
         async def tell() -> None:
             while True:
-                names, self._untold, self._has_untold = self._untold, [], trio.Event()
-                await channel.say(Watch(names))
+                names = self._untold
+                self._untold = []
+                self._has_untold = trio.Event()
+                await channel.say(Subscribe(names))
                 await self._has_untold.wait()
 
+        # The directory knows nothing of a new connection, so we name every actor again.
         self._untold = list(self._names)
         with unwrapped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(tell)
                 while True:
-                    self._pass_on(await channel.hear(Ended))
+                    self._notify(await channel.hear(Ended))
 
-    def _pass_on(self, ended: Ended) -> None:
+    def _notify(self, ended: Ended) -> None:
         for name, seconds in ended.items():
             for listener in self._names.pop(name, ()):
                 listener(seconds)
@@ -76,8 +81,11 @@ def while_it_lives(directory: Contact, name: str, ended: Callable[[], None] = la
     try:
         known = _watchers.get()
     except LookupError:
-        _watchers.set(known := {})
-    watcher = known.get(directory) or known.setdefault(directory, _Watcher(directory))
+        known = {}
+        _watchers.set(known)
+    if directory not in known:
+        known[directory] = _Watcher(directory)
+    watcher = known[directory]
 
     def listener(seconds: float) -> None:
         scope.deadline = trio.current_time() + seconds

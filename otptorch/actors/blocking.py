@@ -10,16 +10,20 @@ from typing import TypeVar
 
 import trio
 
-from otptorch.actors.place import here
+from otptorch.actors.current import current_actor
 
 T = TypeVar("T")
 
+# The token of the helper thread's Trio run, once that has started. The lock guards its start.
 _lock = threading.Lock()
 _token: trio.lowlevel.TrioToken | None = None
 
 
 def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -> T:
-    """Unlike trio.from_thread.run, this cancels `action` if the waiting thread is interrupted."""
+    """Runs `action` in another thread's Trio run, and waits for its result.
+
+    Unlike trio.from_thread.run, this cancels `action` if the waiting thread is interrupted.
+    """
     outcome: Future[T] = Future()
     scope = trio.CancelScope()
 
@@ -27,9 +31,11 @@ def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -
         try:
             with scope:
                 outcome.set_result(await action())
-        except BaseException as error:  # One that left a system task would end the whole run.
-            stopped = RuntimeError("The tree was closed while this was waiting for it.")
-            outcome.set_exception(stopped if isinstance(error, trio.Cancelled) else error)
+        except trio.Cancelled:
+            outcome.set_exception(RuntimeError("The tree was closed while this was waiting for it."))
+        except BaseException as error:
+            # Any exception that left a system task would end the whole Trio run.
+            outcome.set_exception(error)
 
     def begin() -> None:
         try:
@@ -47,10 +53,10 @@ def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -
 
 
 def block_on(action: Callable[[], Awaitable[T]]) -> T:
-    """Run `action` on this process's calling thread, which starts on first use and holds its connections."""
+    """Runs `action` on a helper thread, which starts on first use and keeps the connections to actors."""
     global _token
     # A plain endpoint may block its actor's Trio run. Any other run may be the tree's, which has to answer.
-    if trio.lowlevel.in_trio_run() and here.mesh is None:
+    if trio.lowlevel.in_trio_run() and current_actor.mesh is None:
         raise RuntimeError("A blocking call would stall Trio. Leave out .blocking(), and await the call.")
     with _lock:
         if _token is None:
@@ -69,7 +75,8 @@ async def _idle(tokens: "queue.SimpleQueue[trio.lowlevel.TrioToken]") -> None:
 
 def _forget() -> None:
     global _lock, _token
-    _lock, _token = threading.Lock(), None
+    _lock = threading.Lock()
+    _token = None
 
 
 # A fork, such as a DataLoader worker, has no such thread and must start its own.

@@ -9,27 +9,29 @@ if TYPE_CHECKING:
     from torch.distributed import Store
     from torch.distributed.device_mesh import DeviceMesh
 
-    from otptorch.actors.handle import Actors
-
 
 @dataclass
-class Place:
-    mesh: "Actors[Any] | None" = None
+class CurrentActor:
+    """serve.py fills this in before it constructs the actor. In any other process, `mesh` stays None."""
+
+    # This is an `Actors` handle. Handles are built on this module, so it cannot import their type.
+    mesh: Any = None
     mesh_id: str = ""
-    # New for each attempt of each actor.
+    # The name under which it listens, which is new for each attempt of each actor.
     name: str = ""
     rank: int = -1
     coordinates: dict[str, int] = field(default_factory=dict)
     stopping: bool = False
+    # Only an actor of a distributed mesh has these two.
     device_mesh: "DeviceMesh | None" = None
     store: "Store | None" = None
 
 
-here = Place()
+current_actor = CurrentActor()
 
 
 def identity() -> Identity | None:
-    """None in a process that no tree started."""
+    """This process's identity in its tree, or None if no tree started it."""
     try:
         return current_link().identity
     except RuntimeError:
