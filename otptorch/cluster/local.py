@@ -1,6 +1,7 @@
 """Allocations on the controller's own machine."""
 
 import os
+import re
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -14,20 +15,47 @@ from otptorch.runtime.host import Host, Unavailable, open_local_host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.node import Shared
 
+_DEVICES = Path("/dev")
+_AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+
 
 def visible_gpus() -> tuple[str, list[str]]:
     """The variable that selects GPUs here, and the devices that it may name. It needs no driver call."""
+    granted = os.environ.get("ROCR_VISIBLE_DEVICES")
+    is_amd = (_DEVICES / "kfd").exists()
     for variable in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
-        if variable in os.environ:
-            return variable, [name for name in os.environ[variable].split(",") if name not in ("", "-1")]
-    if "ROCR_VISIBLE_DEVICES" in os.environ:  # HIP counts from 0 within what this leaves.
-        count = len([name for name in os.environ["ROCR_VISIBLE_DEVICES"].split(",") if name])
+        # Slurm may name the same devices here as for ROCr, but HIP counts from 0 within what ROCr leaves.
+        if variable in os.environ and not (is_amd and os.environ[variable] == granted):
+            return variable, _names(os.environ[variable])
+    if granted is None:
+        count = sum(_is_usable_amd_gpu(node) for node in _AMD_TOPOLOGY.glob("*"))
     else:
-        nodes = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/gpu_id")
-        count = sum(node.read_text().strip() != "0" for node in nodes if os.access(node, os.R_OK))
+        count = len(_names(granted))
     if count:
         return "HIP_VISIBLE_DEVICES", [str(number) for number in range(count)]
-    return "CUDA_VISIBLE_DEVICES", [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    count = sum(_may_open(device) for device in _DEVICES.glob("nvidia[0-9]*"))
+    return "CUDA_VISIBLE_DEVICES", [str(number) for number in range(count)]
+
+
+def _names(devices: str) -> list[str]:
+    return [name for name in devices.split(",") if name not in ("", "-1")]
+
+
+def _may_open(device: Path) -> bool:
+    """A scheduler hides other jobs' GPUs with a cgroup, which leaves their files in sight."""
+    return os.access(device, os.R_OK | os.W_OK)
+
+
+def _is_usable_amd_gpu(node: Path) -> bool:
+    """As ROCr decides it: the node is a GPU, and both its description and its render device can be opened."""
+    try:
+        if (node / "gpu_id").read_text().strip() == "0":
+            return False
+        properties = (node / "properties").read_text()
+    except PermissionError:  # For a GPU that was not granted, the file's mode allows a read that then fails.
+        return False
+    minor = re.search(r"^drm_render_minor (\d+)", properties, re.MULTILINE)
+    return minor is not None and _may_open(_DEVICES / f"dri/renderD{minor[1]}")
 
 
 class _Gpus:
