@@ -13,6 +13,7 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
 from otptorch.cluster.remote import Cluster
 from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run, unfolded
+from otptorch.cluster.slurm_sizes import Shares, Wishes
 from otptorch.cluster.slurm_steps import hold_step
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
@@ -37,6 +38,8 @@ _BARRED = {
     r"--clusters?|-M": "squeue and scancel would not get {flag}. Export SLURM_CLUSTERS, with one name",
     r"-x": "otptorch adds its suspects to your list of nodes, so write {flag} as --exclude=NODES",
 }
+# Given to sbatch, these would put the batch script in the container, where there is no srun.
+_CONTAINER_OPTIONS = ("--container", "--no-container")
 _LONGEST_WARNING = 65535
 _RETRY_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 60.0
@@ -57,7 +60,10 @@ def _seconds(time: str) -> int | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Slurm(Cluster):
-    """`cpus` and `memory` are for each host, and `options` are more arguments of sbatch.
+    """`cpus` and `memory` are for each host. By default a job asks for its GPUs' share of a node.
+
+    `options` are more arguments of sbatch, and `srun_options` of the srun that starts the agents. Options
+    for a container, such as pyxis's `--container-image`, go to srun from either.
 
     `warning` seconds before its time limit, an allocation drains and is replaced. With `inside=True`,
     allocations are whole nodes of the job that the controller runs in, and `options` go to srun.
@@ -69,6 +75,7 @@ class Slurm(Cluster):
     cpus: int | None = None
     memory: str | None = None
     options: Sequence[str] = ()
+    srun_options: Sequence[str] = ()
     warning: int = 180
     inside: bool = False
 
@@ -77,16 +84,8 @@ class Slurm(Cluster):
         self.check_text("partition", "account", "time", "memory")
         check_count("Slurm", "cpus", 1 if self.cpus is None else self.cpus, least=1)
         check_count("Slurm", "warning", self.warning, least=1)
-        options = self.options
-        if not isinstance(options, list | tuple) or not all(
-            isinstance(word, str) and word.startswith("-") and word.isprintable() for word in options
-        ):
-            raise SpecError(f"Slurm: options is {options!r}. Use one word for each, such as ['--qos=high'].")
-        for word in options:
-            flag = word.partition("=")[0] if word.startswith("--") else word[:2]
-            for flags, words in _BARRED.items():
-                if re.fullmatch(flags, flag):
-                    raise SpecError(f"Slurm: {words.format(flag=flag)}.")
+        self._check_options("options")
+        self._check_options("srun_options")
         if self.warning > _LONGEST_WARNING:
             raise SpecError(f"Slurm: warning is {self.warning}. Use {_LONGEST_WARNING} seconds or fewer.")
         limit = _seconds(self.time or "0")
@@ -103,11 +102,36 @@ class Slurm(Cluster):
         if self.inside and (self.partition or self.account or self.time):
             raise SpecError("Slurm: inside a job, the partition, account and time are its. Leave them out.")
 
+    def _check_options(self, name: str) -> None:
+        options = getattr(self, name)
+        if not isinstance(options, list | tuple) or not all(
+            isinstance(word, str) and word.startswith("-") and word.isprintable() for word in options
+        ):
+            raise SpecError(f"Slurm: {name} is {options!r}. Use one word for each, such as ['--qos=high'].")
+        for word in options:
+            flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+            for flags, words in _BARRED.items():
+                if re.fullmatch(flags, flag):
+                    raise SpecError(f"Slurm: {words.format(flag=flag)}.")
+
     async def hold(self, order: Order) -> str:
         if self.inside:
             return await hold_step(self, order)
+        gpus, share = await self._size(order)
+        arguments = self.arguments(order, gpus, is_sized=share is not None)
         try:
-            await self._submit(order)
+            return await self._hold_job(order, [*(share or ()), *arguments])
+        except AllocationError as error:
+            if not share:
+                raise
+            # The share was our idea, and a site may limit or forbid it in ways that we cannot read.
+            order.waiting(f"Slurm refused {' '.join(share)}, so asking without: {error}")
+        order.id = ""
+        return await self._hold_job(order, self.arguments(order, gpus))
+
+    async def _hold_job(self, order: Order, arguments: Sequence[str]) -> str:
+        try:
+            await self._submit(order, arguments)
             return await self._watch(order)
         finally:
             with trio.move_on_after(_CLEAN_UP_SECONDS) as scope, suppress(AllocationError):
@@ -115,19 +139,26 @@ class Slurm(Cluster):
                 if order.id:
                     await run("scancel", "--quiet", order.id)
 
-    def arguments(self, order: Order, gpus: int) -> list[str]:
+    def arguments(self, order: Order, gpus: int, *, is_sized: bool = False) -> list[str]:
+        """For sbatch. `is_sized` says that the job's CPUs follow from its GPUs, unless `cpus` is set."""
+
         def joined(flag: str, ours: Iterable[str]) -> str:
             """Slurm takes only the last of a flag."""
             return ",".join(
                 [*(word.removeprefix(flag) for word in self.options if word.startswith(flag)), *ours]
             )
 
+        wishes = Wishes.of(self.options)
+        cpus = self.cpus
+        # A number of CPUs for the task would also confine the agents to that many.
+        if not (cpus or is_sized or wishes.cpus or wishes.whole_nodes):
+            cpus = max(self.procs, 1)
         settings = {
             "job-name": order.tag,
             "comment": order.name,
             "nodes": self.hosts,
             "ntasks-per-node": 1,
-            "cpus-per-task": self.cpus or max(self.procs, 1),
+            "cpus-per-task": cpus,
             "mem": self.memory,
             "partition": self.partition,
             "account": self.account,
@@ -140,21 +171,22 @@ class Slurm(Cluster):
         return [
             *("--parsable", "--no-requeue"),
             *(f"--{name}={value}" for name, value in settings.items() if value),
-            *self.options,
+            *(word for word in self.options if not word.startswith(_CONTAINER_OPTIONS)),
             *([f"--gres={gres}"] if gres else []),
             *([f"--exclude={exclude}"] if exclude else []),
         ]
 
     def script(self, order: Order) -> bytes:
         """Only its owner can read a batch script. The agents' last words come back as the job's comment."""
-        agents = shlex.join(order.agent_argv("-"))
+        container = [word for word in self.options if word.startswith(_CONTAINER_OPTIONS)]
+        agents = shlex.join([*container, *self.srun_options, *order.agent_argv("-")])
         lines = [
             "#!/bin/bash",
             "trap : TERM USR1",  # The agents drain, and the job must last until they have.
             # Since Slurm 22.05, srun does not inherit the job's CPUs for each task.
             # It does inherit an --export=NONE, which would leave the agents without even a PATH.
             "srun --kill-on-bad-exit --cpu-bind=none --export=ALL "
-            '--cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" '
+            '${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} '
             f"{agents} <<'CREDENTIALS' 2>&1 | {{",
             order.credentials.decode(),
             "CREDENTIALS",
@@ -167,23 +199,32 @@ class Slurm(Cluster):
         ]
         return "\n".join([*lines, ""]).encode()
 
-    async def _submit(self, order: Order) -> None:
+    async def _submit(self, order: Order, arguments: Sequence[str]) -> None:
         is_in_doubt = False
         while not order.id:
             try:
                 for id, row in (await jobs_named(order.tag) if is_in_doubt else {}).items():
-                    if row.comment == order.name:
+                    if row.comment == order.name and row.state != "CANCELLED":
                         order.id = id
                         return
-                argv = ["sbatch", *self.arguments(order, await self._gres_gpus(order.shared))]
                 with trio.CancelScope(shield=True):  # Or we would not learn which job to cancel.
-                    answer = await run(*argv, stdin=self.script(order))
+                    answer = await run("sbatch", *arguments, stdin=self.script(order))
                     # A site's wrapper may print more than the "id" or "id;cluster" that was asked for.
                     if not (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer)):
                         raise AllocationError(f"sbatch named no job in its answer, {answer.strip()!r}")
                     order.id = ids[-1]
             except Unwell as error:
                 is_in_doubt = True
+                order.waiting(str(error))
+                await trio.sleep(_RETRY_SECONDS)
+
+    async def _size(self, order: Order) -> tuple[int, list[str] | None]:
+        """The GPUs to ask for on each host, and the options for the CPUs and memory that go with them."""
+        while True:
+            try:
+                gpus = await self._gres_gpus(order.shared)
+                return gpus, await self._share(order, gpus)
+            except Unwell as error:
                 order.waiting(str(error))
                 await trio.sleep(_RETRY_SECONDS)
 
@@ -201,6 +242,25 @@ class Slurm(Cluster):
         if self.gpus is not None or self._options_ask_for_gpus or not self.procs:
             return self.gpus or 0
         return self.procs if await shared.service(Queue).has_gpus(self._partitions()) else 0
+
+    async def _share(self, order: Order, gpus: int) -> list[str] | None:
+        """None if the job has no size to go by. Empty if the user and the site have chosen everything."""
+        wishes = Wishes.of(self.options)
+        needs_cpus = not (self.cpus or wishes.cpus)
+        needs_memory = not (self.memory or wishes.memory)
+        if wishes.whole_nodes and needs_memory:
+            return ["--mem=0"]  # All of it. --exclusive by itself brings only the CPUs.
+        if wishes.whole_nodes or not (gpus or self._options_ask_for_gpus):
+            return None
+        share = await order.shared.service(Shares).of(self._partitions())
+        if share is None:
+            return None
+        options = []
+        if needs_cpus and share.cpus:
+            options.append(f"--cpus-per-gpu={share.cpus}")
+        if needs_memory and share.megabytes:
+            options.append(f"--mem-per-gpu={share.megabytes}M")
+        return options
 
     def _partitions(self) -> list[str]:
         """Empty for the default one."""

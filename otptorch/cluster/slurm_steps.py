@@ -70,6 +70,7 @@ async def hold_step(slurm: "Slurm", order: Order) -> str:
         *(f"--nodes={slurm.hosts}", f"--ntasks={slurm.hosts}", f"--nodelist={','.join(names)}"),
         *(f"--{name}={value}" for name, value in settings.items() if value),
         *slurm.options,
+        *slurm.srun_options,
         *order.agent_argv("-"),
     ]
     try:

@@ -30,6 +30,8 @@ from tests.support import ROOT
         ({"options": ["--test-only"]}, "could not follow"),
         ({"options": ["--clusters=far"]}, "Export SLURM_CLUSTERS"),
         ({"options": ["-xn1"]}, "as --exclude=NODES"),
+        ({"srun_options": "--mpi=none"}, "srun_options is .* one word for each"),
+        ({"srun_options": ["--ntasks=8"]}, "sets --ntasks itself"),
         ({"warning": 86400}, "65535 seconds or fewer"),
         ({"time": "4h"}, "Use a form such as"),
         ({"time": 90}, "one line of text"),
@@ -83,9 +85,11 @@ def test_users_text_stays_text_in_the_batch_script(tmp_path):
     python, secret = "/a b/$(touch x)'`touch y`\"", b'{"token": "$HOME `touch z`\\n"}'
     order = SimpleNamespace(credentials=secret, agent_argv=lambda path: [python, path])
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    subprocess.run(["bash"], input=Slurm().script(order), cwd=tmp_path, env=env, check=True)
+    mounts = "--container-mounts=/a b:/$(touch w)"
+    slurm = Slurm(options=["--qos=high", mounts], srun_options=["--mpi=none"])
+    subprocess.run(["bash"], input=slurm.script(order), cwd=tmp_path, env=env, check=True)
     argv, given = json.loads((tmp_path / "seen").read_text())
-    assert (argv[-2:], given.encode()) == ([python, "-"], secret)
+    assert (argv[-4:], given.encode()) == ([mounts, "--mpi=none", python, "-"], secret)
     assert "--export=ALL" in argv
     assert sorted(path.name for path in tmp_path.iterdir()) == ["seen", "srun"]
 
@@ -104,6 +108,12 @@ def test_the_agents_last_words_become_the_comment_and_the_log_is_kept(tmp_path):
         assert subprocess.run(["bash"], input=script, cwd=tmp_path, env=env, stderr=output).returncode == 3
     assert (tmp_path / "said").read_text().strip() == "Comment=no torch"
     assert log.read_text().startswith("earlier\nno torch\n")
+
+
+def test_the_batch_script_itself_runs_in_no_container():
+    order = SimpleNamespace(tag="tag", name="tag-1", exclude=set())
+    options = ["--container-image=a.sqsh", "--no-container-mount-home", "--container=/oci", "--contiguous"]
+    assert set(options) & set(Slurm(options=options).arguments(order, 0)) == {"--contiguous"}
 
 
 def test_suspects_are_excluded_beside_the_users_own():
@@ -151,7 +161,7 @@ def stand_in(tmp_path, monkeypatch):
 
 def submit():
     order = SimpleNamespace(tag="t", name="t-1", id="", exclude=set(), credentials=b"", agent_argv=list)
-    trio.run(Slurm()._submit, order)
+    trio.run(Slurm()._submit, order, [])
     return order.id
 
 

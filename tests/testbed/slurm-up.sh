@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # slurm-up.sh SCRATCH [NODES=4]: a private Slurm cluster. Needs root, and what .ci/clusters.sh installs.
-# EXTRA_CONF is added to slurm.conf.
+# EXTRA_CONF is added to slurm.conf. With FAKE_GPUS=1, each node offers two harmless devices as GPUs.
 #   Use it:           in.sh SCRATCH sbatch ...
 #   Boot n2 again:    in.sh SCRATCH slurm-up.sh SCRATCH 2 node
 #   Stop it:          down.sh SCRATCH
@@ -40,11 +40,13 @@ SlurmdTimeout=10
 KillWait=3
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
-NodeName=n[1-$1] CPUs=4 RealMemory=8000
+NodeName=n[1-$1] CPUs=4 RealMemory=8000 ${FAKE_GPUS:+Gres=gpu:2}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=10 PreemptMode=OFF
+${FAKE_GPUS:+GresTypes=gpu}
 ${EXTRA_CONF:-}
 END
+    [ -z "${FAKE_GPUS:-}" ] || printf 'Name=gpu File=%s\n' /dev/null /dev/zero >"$scratch/gres.conf"
 }
 
 start_munge() {
@@ -81,7 +83,8 @@ case ${3:-} in
     mkdir -p "$scratch/home"
     printf '%s\n' PATH=/usr/sbin:/usr/bin:/sbin:/bin "SLURM_CONF=$scratch/slurm.conf" >"$scratch/env"
     box "$scratch/box.pid"
-    exec "$here/in.sh" "$scratch" env "EXTRA_CONF=${EXTRA_CONF:-}" "$here/slurm-up.sh" "$scratch" "${2:-4}" head
+    exec "$here/in.sh" "$scratch" env "EXTRA_CONF=${EXTRA_CONF:-}" "FAKE_GPUS=${FAKE_GPUS:-}" \
+        "$here/slurm-up.sh" "$scratch" "${2:-4}" head
     ;;
 head) start_head "$2" ;;
 node) start_node "$2" ;;
