@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 import trio
 
+from otptorch.cluster import kubernetes_gangs as gangs
 from otptorch.cluster import kubernetes_pod as pods
 from otptorch.cluster import kubernetes_status as status
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
 from otptorch.cluster.kubernetes_api import Client, Denied, PodWatch, locate
 from otptorch.cluster.kubernetes_pod import JOB_LABEL, RUN_LABEL, Json
+from otptorch.cluster.kubernetes_turns import Turns
 from otptorch.cluster.remote import Cluster
 from otptorch.tree.checks import check_seconds
 from otptorch.tree.exits import SpecError
@@ -32,6 +34,7 @@ _FORMS = {
 _PULL_SECONDS = 15  # The kubelet's second try at an image comes after 10 s.
 _QUOTA_SECONDS = 3  # A quota learns a moment late that a pod has gone.
 _EVENTS_SECONDS = 10
+_SILENCE_SECONDS = 2
 _CLEAN_UP_SECONDS = 60
 
 _State = TypeVar("_State", bound=status.State)
@@ -43,7 +46,9 @@ class Kubernetes(Cluster):
 
     `context` and `namespace` default to kubectl's, or in a pod to its own. `cpus` and `memory` are for each
     pod. `template` is part of a pod's manifest, in which a container without a name is the agent's.
-    Allocations of several pods are placed in turn. After `placement_timeout`, one makes way for the next.
+
+    An allocation that has had only some of its nodes for `placement_timeout` gives them back, and asks again.
+    `gang` names the cluster's gang scheduler, if the template does not show it.
     """
 
     image: str
@@ -54,6 +59,7 @@ class Kubernetes(Cluster):
     memory: str | None = None
     template: Mapping[str, Any] = field(default_factory=dict, hash=False)
     placement_timeout: float = 300.0
+    gang: gangs.Gang | None = None
     python: str = "python3"
 
     def __post_init__(self) -> None:
@@ -74,6 +80,14 @@ class Kubernetes(Cluster):
         object.__setattr__(self, "context", context)
         object.__setattr__(self, "namespace", namespace)
         object.__setattr__(self, "template", pods.check_template(self.template))
+        gangs.choose(self.gang, dict(self.template))
+
+    @property
+    def _gang(self) -> gangs.Gang | None:
+        """A single pod needs no group."""
+        if self.hosts == 1:
+            return None
+        return gangs.choose(self.gang, dict(self.template))
 
     async def gpus_asked(self, shared: Shared) -> int:
         return self._gpus_per_pod
@@ -97,7 +111,11 @@ class Kubernetes(Cluster):
             avoid=avoid,
             owners=self._owners(),
         )
-        return [pods.manifest(dict(self.template), job, number) for number in range(self.hosts)]
+        manifests = [pods.manifest(dict(self.template), job, number) for number in range(self.hosts)]
+        if self._gang:
+            for manifest in manifests:
+                gangs.enrol(self._gang, manifest, self.hosts)
+        return manifests
 
     def _owners(self) -> list[Json]:
         """The controller's own pod. Kubernetes would at once collect a pod whose owner is elsewhere."""
@@ -108,19 +126,34 @@ class Kubernetes(Cluster):
     async def hold(self, order: Order) -> str:
         place = order.shared.service(_Places).find(self.context, str(self.namespace), order.tag)
         await place.open()
-        job = _Pods(place, order, self.manifests(order, place.troubled(self.quarantine)))
+        manifests = self.manifests(order, place.troubled(self.quarantine))
+        job = _Pods(place, order, manifests)
+        group_api = gangs.GROUP_APIS.get(self._gang or "")
+        if group_api:
+            await place.client.check_groups(group_api, f"{JOB_LABEL}={order.name}")
+        # A gang scheduler has its own queue, in which all of a run's allocations may wait at once.
+        takes_turns = self.hosts > 1 and not self._gang
         with place.watch.expecting(job.names):
             try:
-                # Two jobs that each got half of their nodes would wait for each other for ever.
-                async with place.turn(order) if self.hosts > 1 else nullcontext():
+                async with place.turn(order) if takes_turns else nullcontext():
+                    if self.hosts > 1:
+                        await place.let_others_in(order)
+                    if self._gang and group_api:  # First, since Volcano may refuse a pod without its group.
+                        group = gangs.pod_group(self._gang, manifests[0], self.hosts)
+                        await place.client.create("podgroups", group, order.waiting)
                     await job.submit()
                     ending = await job.place(self.placement_timeout)
                 return ending or await job.follow()
             finally:
-                place.remove(order)
+                place.remove(order, group_api)
 
     def scope(self) -> dict[str, str]:
-        return {"context": self.context or "", "namespace": str(self.namespace)}
+        scope = {"context": self.context or "", "namespace": str(self.namespace)}
+        if self._gang in gangs.GROUP_APIS:
+            scope["group_api"] = gangs.GROUP_APIS[self._gang]
+        if "terminationGracePeriodSeconds" in self.template["spec"]:
+            scope["grace"] = str(self.template["spec"]["terminationGracePeriodSeconds"])
+        return scope
 
     @classmethod
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
@@ -128,8 +161,11 @@ class Kubernetes(Cluster):
             raise AllocationError(_INSTALL)
         client = Client(scope["context"] or None, scope["namespace"])
         # The pods of a killed controller may still be saving. Each goes as soon as its agent has exited.
-        with trio.move_on_after(_CLEAN_UP_SECONDS + pods.TERMINATION_SECONDS):
-            return await client.remove_pods(f"{RUN_LABEL}={tag}", extra_grace=pods.TERMINATION_SECONDS)
+        grace = pods.TERMINATION_SECONDS
+        if scope.get("grace", "").isdecimal():
+            grace = int(scope["grace"])
+        with trio.move_on_after(_CLEAN_UP_SECONDS + grace):
+            return await client.remove(f"{RUN_LABEL}={tag}", scope.get("group_api"), extra_grace=grace)
         raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS} s")
 
 
@@ -142,7 +178,7 @@ class _Place:
         self.watch = PodWatch(client, self._selector)
         self._shared = shared
         self._is_open = False
-        self._turn = trio.Lock()
+        self.turns = Turns()
         self._leaving = 0
         self._last_left = -math.inf
         self._troubles: dict[str, float] = {}
@@ -163,13 +199,20 @@ class _Place:
         return [node for node, when in self._troubles.items() if trio.current_time() < when + within]
 
     def turn(self, order: Order) -> trio.Lock:
-        if self._turn.locked():
+        if self.turns.lock.locked():
             order.waiting("an earlier allocation of this run is being placed")
-        return self._turn
+        return self.turns.lock
 
-    @property
-    def is_turn_wanted(self) -> bool:
-        return self._turn.statistics().tasks_waiting > 0
+    async def let_others_in(self, order: Order) -> None:
+        """After nodes were given back, wait until other runs' pods have had time to take them."""
+        if not self.turns.pause:
+            return
+        order.waiting("an allocation had only some of its nodes, and has given them back for a moment")
+        with trio.move_on_after(_CLEAN_UP_SECONDS):
+            while self._leaving:
+                await trio.sleep(0.1)
+        await trio.sleep(self.turns.pause)
+        self.turns.pause = 0.0
 
     def calm_since(self, began: float) -> float:
         """Seconds since then, or since a pod that was given back last held on to its node and its quota."""
@@ -188,15 +231,15 @@ class _Place:
                 order.waiting(str(error))
             await trio.sleep(1)
 
-    def remove(self, order: Order) -> None:
+    def remove(self, order: Order, group_api: str | None) -> None:
         """In the background. The job's end must be known first, or the SIGTERMs would pass for preemption."""
         self._leaving += 1
-        self._shared.spawn(self._remove, f"{JOB_LABEL}={order.name}")
+        self._shared.spawn(self._remove, f"{JOB_LABEL}={order.name}", group_api)
 
-    async def _remove(self, selector: str) -> None:
+    async def _remove(self, selector: str, group_api: str | None) -> None:
         # What this cannot remove is reaped at the end of the run.
         with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(AllocationError):
-            await self.client.remove_pods(selector)
+            await self.client.remove(selector, group_api)
         self._leaving -= 1
         self._last_left = trio.current_time()
 
@@ -221,6 +264,7 @@ class _Pods:
         self._order = order
         self._manifests = manifests
         self._has_started = self._is_preempted = False
+        self._made_at = trio.current_time()
         self._failing_since = math.inf
         self._warning, self._next_warning = "", trio.current_time() + _EVENTS_SECONDS
 
@@ -232,16 +276,29 @@ class _Pods:
                 secret = pods.secret(pod, self._order.credentials)
                 await self._place.client.create("secrets", secret, self._order.waiting)
 
-    async def place(self, patience: float) -> str:
+    async def place(self, timeout: float) -> str:
         """Wait until each pod has a node. Returns why not, if that is not to be."""
-        began = trio.current_time()
-        while self._those(status.Unplaced):
-            is_in_the_way = len(self.names) > 1 and self._place.is_turn_wanted
-            if is_in_the_way and self._place.calm_since(began) > patience:
+        if len(self.names) == 1:
+            return ""
+        turns = self._place.turns
+        patience = turns.patience(timeout)
+        began = gained_at = trio.current_time()
+        lacking = len(self.names)
+        while unplaced := self._those(status.Unplaced):
+            if len(unplaced) < lacking:
+                lacking = len(unplaced)
+                gained_at = trio.current_time()
+            holds_nodes = lacking < len(self.names)
+            is_stuck = holds_nodes and trio.current_time() > gained_at + patience
+            is_in_the_way = turns.is_wanted and self._place.calm_since(began) > timeout
+            if is_stuck or is_in_the_way:
+                if holds_nodes:
+                    turns.gave_way(timeout)
                 self._order.preempted()  # So it is asked for again, at no cost.
-                return "it made way for another allocation of this run"
+                return "it made way for another allocation"
             if ending := await self._look():
                 return ending
+        turns.placed()
         return ""
 
     async def follow(self) -> str:
@@ -282,6 +339,9 @@ class _Pods:
             reason = failing[0][1].words
         elif unplaced := self._those(status.Unplaced):
             reason = unplaced[0][1].words
+            # A gang scheduler may queue pods without a word, and siblings start only once we say we wait.
+            if not reason and now > self._made_at + _SILENCE_SECONDS:
+                reason = f"{unplaced[0][0]['spec'].get('schedulerName')} has not placed its pods yet"
         elif starting := self._those(status.Starting):
             if now > self._next_warning:
                 self._warning = await self._place.client.last_warning(starting[0][0])

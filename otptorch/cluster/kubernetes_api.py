@@ -128,8 +128,9 @@ class Client:
 
     async def create(self, url: str, manifest: Json, waiting: Callable[[str], None]) -> Json | None:
         """None if it is there already: names are unique, so only the answer to an earlier try was lost."""
+        options = {"json": manifest, "params": {"fieldValidation": "Strict"}}
         try:
-            return await self.call("POST", url, waiting, json=manifest, params={"fieldValidation": "Strict"})
+            return await self.call("POST", url, waiting, version=manifest["apiVersion"], **options)
         except Denied as error:
             if error.reason != "AlreadyExists":
                 raise
@@ -139,8 +140,11 @@ class Client:
         answer = await self.call("DELETE", "pods", params={"labelSelector": selector}, json=options)
         return answer.get("items") or []
 
-    async def remove_pods(self, selector: str, *, extra_grace: int = 0) -> int:
-        """Returns how many there were, once they are gone."""
+    async def _delete_groups(self, api: str, selector: str, **options: object) -> None:
+        await self.call("DELETE", "podgroups", version=api, params={"labelSelector": selector}, json=options)
+
+    async def remove(self, selector: str, group_api: str | None, *, extra_grace: int = 0) -> int:
+        """Remove pods, and any PodGroups of theirs. Returns the number of pods, once they are gone."""
         pods = await self.delete_pods(selector, gracePeriodSeconds=_GRACE_SECONDS + extra_grace)
         count, deadline = len(pods), trio.current_time() + _FORCE_AFTER + extra_grace
         while pods and trio.current_time() < deadline:
@@ -148,6 +152,9 @@ class Client:
             pods = (await self.call("GET", "pods", params={"labelSelector": selector}))["items"]
         if pods:
             await self.delete_pods(selector, gracePeriodSeconds=0)
+        if group_api:
+            with suppress(Denied):  # Then `check_groups` has let none be made.
+                await self._delete_groups(group_api, selector)
         return count
 
     async def check_rights(self, selector: str) -> None:
@@ -159,6 +166,17 @@ class Client:
             with trio.move_on_after(_REQUEST_SECONDS), suppress(Unreachable):
                 async with self._open("GET", "pods", params=params | {"watch": "true"}, stream=True):
                     pass
+
+    async def check_groups(self, api: str, selector: str) -> None:
+        """No PodGroup should be made that cannot be removed."""
+        try:
+            await self._delete_groups(api, selector, dryRun=["All"])
+        except Denied as error:
+            raise Denied(
+                f"cannot use the PodGroups of {api}: {str(error).strip()}. Check that this gang scheduler "
+                "is installed, and that you may create and deletecollection its podgroups",
+                error.reason,
+            ) from None
 
     async def last_warning(self, pod: Json) -> str:
         """Why a pod's volumes or network cannot be set up is told only in events."""

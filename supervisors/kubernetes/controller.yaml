@@ -21,6 +21,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # Only for Volcano or the coscheduling plugin. Without either, you can leave this rule out.
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [create, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

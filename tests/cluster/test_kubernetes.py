@@ -20,6 +20,7 @@ import yaml
 import otptorch as otp
 from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes
+from otptorch.cluster.kubernetes_gangs import GROUP_APIS
 from otptorch.journal.causes import LostHost, Preempted, Refused
 from otptorch.training import Checkpoints
 from tests.cluster.test_kubernetes_pod import order
@@ -282,7 +283,7 @@ def test_an_allocation_that_has_only_some_of_its_nodes_makes_way(bed, space, otp
     # The first takes all four nodes, and can never have its fifth.
     sizes = {"large": 5, "small": 2}
     spec = sleepers(
-        **{name: space.allocator(alone=True, hosts=size, placement_timeout=6) for name, size in sizes.items()}
+        **{name: space.allocator(alone=True, hosts=size, placement_timeout=3) for name, size in sizes.items()}
     )
     run = otptorch(spec, prefix=bed.prefix)
     assert "an earlier allocation" in run.wait_for("allocation_waiting", path="root/small").reason
@@ -290,6 +291,86 @@ def test_an_allocation_that_has_only_some_of_its_nodes_makes_way(bed, space, otp
     assert not run.events("child_exited")
     stop(bed, run)
     run.wait()
+    space.assert_empty()
+
+
+def test_half_an_allocation_makes_way_for_half_of_somebody_elses(bed, space, otptorch):
+    def their_pod(number):
+        container = {"name": "idle", "image": "local.test/pause:1", "ports": [{"containerPort": 9}]}
+        spec = {"hostNetwork": True, "containers": [container], "terminationGracePeriodSeconds": 0}
+        metadata = {"name": f"theirs-{number}", "labels": {"theirs": "yes"}}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+    def placed(selector):
+        return sum("nodeName" in pod["spec"] for pod in space.get("pods", "--selector", selector))
+
+    # Each of the two jobs needs three of the four nodes, and gets two.
+    space.create(their_pod(0), their_pod(1))
+    wait_for(lambda: placed("theirs") == 2)
+    run = otptorch(
+        sleepers(ours=space.allocator(alone=True, hosts=3, placement_timeout=3)), prefix=bed.prefix
+    )
+    wait_for(lambda: placed("otptorch/run") == 2)
+    space.create(their_pod(2))
+    wait_for(lambda: placed("theirs") == 3)
+    run.wait_for("allocation_waiting", lambda event: "given them back" in event.reason)
+    space.kubectl("delete", "pods", "--selector", "theirs")
+    assert len(run.wait_for("allocation_granted").hosts) == 3
+    assert not run.events("child_exited")
+    stop(bed, run)
+    run.wait()
+    space.assert_empty()
+
+
+def stand_in_pod_groups(api):
+    """A gang scheduler's kind of object, with the fields that we use, but without the scheduler."""
+    group, version = api.split("/")
+    fields = {"minMember": {"type": "integer"}, "queue": {"type": "string"}}
+    schema = {"type": "object", "properties": {"spec": {"type": "object", "properties": fields}}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"podgroups.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": "PodGroup", "plural": "podgroups"},
+            "versions": [
+                {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+            ],
+        },
+    }
+
+
+def test_a_gang_scheduler_gets_a_group_for_each_allocation(bed, space, otptorch):
+    def sent_to(scheduler, **settings):
+        annotations = {"scheduling.volcano.sh/queue-name": "team"}
+        template = {
+            "metadata": {"annotations": annotations},
+            "spec": pod_spec() | {"schedulerName": scheduler},
+        }
+        return replace(space.allocator(hosts=2, **settings), template=template)
+
+    volcano, plugin = sent_to("volcano"), sent_to("plugins", gang="coscheduling")
+    assert "gang scheduler is installed" in otptorch(sleeper("root", volcano), prefix=bed.prefix).wait(1)
+
+    space.create(*map(stand_in_pod_groups, GROUP_APIS.values()))
+    space.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    kinds = "podgroups.scheduling.volcano.sh,podgroups.scheduling.x-k8s.io"
+    run = otptorch(sleepers(a=volcano, b=volcano, c=plugin), prefix=bed.prefix)
+    wait_for(lambda: len(space.get("pods")) == 6)  # None is placed, and none waits for its turn.
+    specs = {group["metadata"]["name"]: group["spec"] for group in space.get(kinds)}
+    assert len(specs) == 3
+    for pod in space.get("pods"):
+        if pod["spec"]["schedulerName"] == "volcano":
+            group = pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"]
+            assert specs[group] == {"minMember": 2, "queue": "team"}
+        else:
+            assert specs[pod["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"]] == {"minMember": 2}
+    run.process.kill()
+    wait_for(lambda: not marked_processes())
+    stop(bed, run)
+    assert space.get(kinds) == []
     space.assert_empty()
 
 

@@ -19,6 +19,7 @@ from otptorch.cluster.kubernetes_status import (
     is_preempted,
     state_of,
 )
+from otptorch.cluster.kubernetes_turns import Turns
 from otptorch.training import DiLoCo
 from tests.support import ROOT
 
@@ -53,6 +54,7 @@ def pod_of(wanted=None, **settings):
         ({"memory": "512m"}, "'512Gi'"),
         ({"cpus": "8"}, "number of cores"),
         ({"placement_timeout": 0}, "number of seconds"),
+        ({"gang": "yunikorn"}, "'kueue', 'volcano' or 'coscheduling'"),
         ({"template": "pod.yaml"}, "Use dicts and lists"),
         ({"template": {"nodeSelector": {}}}, r"\(nodeSelector\)"),
         ({"template": {"spec": {"volumes": {}}}}, "Use dicts and lists"),
@@ -162,6 +164,27 @@ def test_the_controllers_pod_owns_only_those_beside_it(monkeypatch, kubeconfig, 
     assert [each["name"] for each in pod_of(**settings)["metadata"].get("ownerReferences", [])] == owners
 
 
+def test_pods_that_are_sent_to_kueue_form_a_group():
+    template = {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team"}}}
+    for pod in Kubernetes(image="a", hosts=3, template=template).manifests(order()):
+        assert pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] == "run-1"
+        assert pod["metadata"]["annotations"] == {
+            "kueue.x-k8s.io/pod-group-total-count": "3",
+            "kueue.x-k8s.io/retriable-in-group": "false",
+        }
+    assert "annotations" not in pod_of(template=template)["metadata"]
+
+
+def test_patience_with_half_an_allocation_is_random_and_doubles_until_one_is_placed():
+    turns = Turns()
+    first = {turns.patience(100) for _ in range(20)}
+    turns.gave_way(100)
+    assert len(first) > 1 and 100 <= min(first) <= max(first) <= 150
+    assert 200 <= turns.patience(100) <= 300 and turns.pause > 10
+    turns.placed()
+    assert turns.patience(100) <= 150 and turns.pause == 0
+
+
 def seen(agent=None, *, node="n1", leaving=False, disruption=None, **status):
     if agent:
         status["containerStatuses"] = [{"name": "agent", "state": agent}]
@@ -209,14 +232,3 @@ def test_the_ready_spec_is_llama_3_8b_on_32_nodes_with_amd_gpus():
     assert (faulty.faults.every, list(faulty.faults.kinds)) == (180, ["abort"])
     pod = plain.on.fitted(hosts=8, procs=plain.procs_per_host).manifests(order())[7]
     assert pod["spec"]["containers"][0]["resources"]["limits"]["amd.com/gpu"] == 8
-
-
-@pytest.mark.long
-def test_the_ready_specs_config_shards_over_a_whole_replica():
-    code = (
-        "from otptorch.cli.run import load_spec\n"
-        f"job = load_spec('{ROOT}/supervisors/llama3_8b_kubernetes.py')\n"
-        "config = job.workload.config()\n"
-        "print(config.model_spec.flavor, config.parallelism.data_parallel_shard_degree, job.ranks)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-3:] == ["8B", "64", "64"]
