@@ -2,9 +2,13 @@
 
 It has not been run at this size, or on a GPU. The tests check the spec, and that Kubernetes accepts its pods.
 
-Put this file, and the tokenizer in Llama-3.1-8B/, on the volume of kubernetes/controller.yaml. In both files,
-name an image that has ROCm's torch and otptorch[titan,kubernetes]. Then apply the manifest. For a collective
-fault every 180 s, end the spec's path there with :with_faults.
+Put this file, the tokenizer in Llama-3.1-8B/ and the data in c4/ on the volume of kubernetes/controller.yaml.
+Training downloads nothing, so first fetch C4, which is about 300 GB:
+
+    hf download allenai/c4 --repo-type dataset --include README.md --include "en/*" --local-dir /data/c4
+
+In both files, name an image that has ROCm's torch and otptorch[titan,kubernetes]. Then apply the manifest.
+For a collective fault every 180 s, end the spec's path there with :with_faults.
 """
 
 from dataclasses import replace
@@ -22,6 +26,7 @@ def config():
 
     config = llama3_8b()
     config.hf_assets_path = f"{DATA}/Llama-3.1-8B"
+    config.dataloader.dataset_path = f"{DATA}/c4"  # With None, every rank streams it from Hugging Face.
     config.dump_folder = f"{DATA}/titan"
     config.parallelism.data_parallel_shard_degree = HOSTS_PER_REPLICA * GPUS_PER_HOST
     config.profiler.enable_profiling = False
@@ -37,6 +42,8 @@ job = TrainingJob(
     procs_per_host=GPUS_PER_HOST,
     sync=DiLoCo(every=20),
     checkpoints=Checkpoints(f"{DATA}/checkpoints", every=200),
+    # Half of a drain is for a last sync and a save of 160 GB. The pods' grace period must outlast it.
+    shutdown=900,
     # Add to the template what your cluster needs for RDMA.
     on=Kubernetes(
         image=IMAGE,
@@ -45,6 +52,7 @@ job = TrainingJob(
         memory="512Gi",
         template={
             "spec": {
+                "terminationGracePeriodSeconds": 930,
                 "containers": [{"volumeMounts": [{"name": "data", "mountPath": DATA}]}],
                 "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "otptorch"}}],
             }

@@ -4,7 +4,12 @@ It has not been run at this size, on a GPU or in a cloud. The tests check the sp
 parser accepts its task.
 
 Run it from a checkout of otptorch, on a machine in the hosts' own network: see docs/skypilot.md. First name
-your region and bucket below, put the tokenizer in the bucket's Llama-3.1-8B/, and build the hosts' wheel:
+your region and bucket below, and put the tokenizer in the bucket's Llama-3.1-8B/. Hosts read their data from
+the bucket too, so fetch C4, which is about 300 GB, and copy it to the bucket's c4/:
+
+    hf download allenai/c4 --repo-type dataset --include README.md --include "en/*" --local-dir c4
+
+Then build the hosts' wheel, and start:
 
     pip wheel --no-deps --wheel-dir dist .
     otptorch run supervisors/llama3_8b_skypilot.py
@@ -15,7 +20,7 @@ import sys
 from dataclasses import replace
 
 from otptorch.cluster import SkyPilot
-from otptorch.training import DiLoCo, Faults, Titan, TrainingJob
+from otptorch.training import DiLoCo, Faults, Timeouts, Titan, TrainingJob
 
 INFRA = "gcp/us-central1"
 BUCKET = "gs://your-bucket"
@@ -27,6 +32,7 @@ def config():
 
     config = llama3_8b()
     config.hf_assets_path = "/data/Llama-3.1-8B"
+    config.dataloader.dataset_path = "/data/c4"  # With None, every rank streams it from Hugging Face.
     config.dump_folder = "/tmp/titan"
     config.parallelism.data_parallel_shard_degree = GPUS
     config.profiler.enable_profiling = False
@@ -41,10 +47,15 @@ job = TrainingJob(
     min_replicas=2,
     procs_per_host=GPUS,
     sync=DiLoCo(every=20),
+    # At the start, one replica sends its 160 GB of state to each of the other three.
+    timeouts=Timeouts(heal=1200),
+    # Half of a drain is for a last sync, in which each host sends 48 GB.
+    shutdown=300,
     on=SkyPilot(
         infra=INFRA,
         accelerators="H100",
-        file_mounts={"~/dist": "dist", "/data/Llama-3.1-8B": f"{BUCKET}/Llama-3.1-8B"},
+        memory="512+",
+        file_mounts={"~/dist": "dist", "/data": {"source": BUCKET, "mode": "MOUNT"}},
         setup=f"""
             set -e
             PATH=~/.local/bin:$PATH  # Where SkyPilot puts uv.

@@ -72,8 +72,8 @@ spec:
     spec:
       serviceAccountName: otptorch
       restartPolicy: Never
-      # SIGTERM drains the job, which may take 120 s.
-      terminationGracePeriodSeconds: 180
+      # SIGTERM drains the job, which may take as long as its `shutdown`.
+      terminationGracePeriodSeconds: 960
       containers:
         - name: controller
           image: registry.example/otptorch:latest

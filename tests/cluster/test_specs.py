@@ -221,6 +221,6 @@ def test_the_ready_spec_for_slurm(monkeypatch):
     assert (job.replicas, job.ranks, job.sync.every, job.faults) == (4, 8, 20, None)
     assert (faults.every, list(faults.kinds)) == (180, ["abort"])
     order = SimpleNamespace(tag="tag", name="tag-1", exclude=set())
-    wanted = {"--nodes=1", "--gres=gpu:8", "--no-requeue", "--signal=USR1@180", "--mem=0"}
+    wanted = {"--nodes=1", "--gres=gpu:8", "--no-requeue", "--signal=USR1@960", "--exclusive"}
     assert wanted <= set(replace(job.on, procs=8).arguments(order, job.on.gpus))
     assert job.on.warning > job.shutdown
