@@ -17,7 +17,7 @@ from verbs_h cimport *
 import os
 import threading
 
-from otptorch.native.rdma_errors import AccessDenied, PeerLost, RdmaError, TransferFailed, refusal
+from otptorch.native.rdma_errors import AccessDenied, PeerUnreachable, RdmaError, TransferFailed, refusal
 
 cdef enum:
     DEPTH = 16
@@ -385,7 +385,7 @@ cdef class QueuePair:
             for index in range(count):
                 if done[index].status != IBV_WC_SUCCESS:
                     self.destroy()
-                    kinds = {IBV_WC_REM_ACCESS_ERR: AccessDenied, IBV_WC_RETRY_EXC_ERR: PeerLost}
+                    kinds = {IBV_WC_REM_ACCESS_ERR: AccessDenied, IBV_WC_RETRY_EXC_ERR: PeerUnreachable}
                     raise kinds.get(done[index].status, TransferFailed)(
                         ibv_wc_status_str(done[index].status).decode(), done[index].vendor_err
                     )

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from otptorch.actors.address import Address
-from otptorch.actors.channel import Channel
+from otptorch.actors.channel import CallChannel
 from otptorch.journal import JournalError, events
 from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time
@@ -20,7 +20,7 @@ from otptorch.journal.state import History
 from otptorch.net.frames import FrameError, Unframer, framed
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
-from otptorch.runtime.connection import Connection
+from otptorch.runtime.connection import LeasedConnection
 from otptorch.views import logs, metrics, why
 from otptorch.views.lines import render
 from otptorch.views.report import write_report
@@ -34,7 +34,7 @@ MESSAGES = [
     wire.Welcome(30.0),
     wire.Dismiss(),
     wire.Warm(1, ("torch",), {"LANG": "C"}, ["/code"]),
-    wire.Spawn(2, "server", wire.Launch("job/a", "/work", {"RANK": "0"}, ["sleep", "1"], cold=False)),
+    wire.Spawn(2, "server", wire.LaunchSpec("job/a", "/work", {"RANK": "0"}, ["sleep", "1"], cold=False)),
     wire.Signal(2, 15),
     wire.Inspect(3, 2, stack=True),
     wire.Data(2, b"opaque"),
@@ -62,7 +62,7 @@ async def served(data):
         theirs.sendall(data)
     heard, decoder = [], msgspec.msgpack.Decoder(wire.ToAgent | wire.ToController)
     with trio.fail_after(10):
-        return heard, await Connection(Stream(ours), decoder.decode).serve(heard.append)
+        return heard, await LeasedConnection(Stream(ours), decoder.decode).serve(heard.append)
 
 
 async def test_every_message_crosses_whole():
@@ -117,8 +117,8 @@ def test_an_actors_channel_trusts_no_damaged_handshake():
         """Relays a real handshake, with `damage` done to the challenge and the proof that one side sends."""
         (near, to_near), (far, to_far) = socket.socketpair(), socket.socketpair()
         with near, to_near, far, to_far:
-            ours = Channel(near, Address("name"), b"key", dialled=False)
-            theirs = Channel(far, Address("name"), b"key", dialled=True)
+            ours = CallChannel(near, Address("name"), b"key", dialled=False)
+            theirs = CallChannel(far, Address("name"), b"key", dialled=True)
             to_far.sendall(to_near.recv(32))
             theirs.receive()
             to_near.sendall(arrived := damage(sent := to_far.recv(64, socket.MSG_WAITALL)))

@@ -18,7 +18,7 @@ from otptorch.runtime.program import Program
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context, Handle, Node
 from otptorch.tree.policy import Decision, GiveUp
-from otptorch.tree.server import Server
+from otptorch.tree.server import Server, SupervisorSpec
 from otptorch.tree.supervisor import Supervisor
 
 
@@ -104,11 +104,11 @@ async def run_one_for_one(context: Context, mesh: LiveMesh) -> Exit:
     """Runs the actors under a hidden supervisor, which has the rules and the budget of the mesh's own."""
     spec = context.node.spec
     parent = supervisor_of(context)
-    rules = Supervisor(spec.name)
-    spent = None
+    rules: SupervisorSpec = Supervisor(spec.name)
+    budget = None
     if parent:
         rules = parent.spec
-        spent = parent.spent
+        budget = parent.budget
 
     def decide(exit: Exit) -> Decision | GiveUp | None:
         if not rules.decide:
@@ -137,7 +137,7 @@ async def run_one_for_one(context: Context, mesh: LiveMesh) -> Exit:
         decide=decide,
         auto_shutdown="all_significant",
     )
-    server = Server(supervisor, context, context.allocation, together=True, spent=spent)
+    server = Server(supervisor, context, context.allocation, together=True, budget=budget)
     outcome = await server.run(None)
     if outcome.reason == "gave_up":
         # We report a crash, because a transient mesh that gave up would count as finished.

@@ -14,7 +14,7 @@ from otptorch.actors import buffer_wire as wire
 from otptorch.actors.current import current_actor, identity
 from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
-from otptorch.native.rdma_connection import Address, Connection, Remote
+from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
 from otptorch.net.accept import Admit, ThreadedServer
 from otptorch.net.blocking import BlockingStream
 from otptorch.net.memory import Memory, port_for
@@ -99,13 +99,13 @@ class _BufferServer:
                         self._drop(request.id)
                         stream.deadline = time.monotonic() + wire.REQUEST_SECONDS
                         stream.tell(True)
-                    case wire.Open():
+                    case wire.OpenPort():
                         stream.tell(self._listen(request.host))
-                    case wire.Record():
+                    case wire.RecordEvent():
                         wire.record(request.event)
                         stream.tell(True)
 
-    def _connect(self, request: wire.Connect, held: ExitStack) -> Address | str:
+    def _connect(self, request: wire.Connect, held: ExitStack) -> QueuePairAddress | str:
         held.close()  # A user connects again only after its last connection has failed.
         try:
             connection = held.enter_context(closing(Connection(self._ports[request.nic])))

@@ -22,15 +22,16 @@ from otptorch.actors.route import HOLD_SECONDS, ExposeOwner, ask, given_contacts
 from otptorch.actors.watch import while_it_lives
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
-from otptorch.native.rdma_connection import Address, Connection, Remote
+from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
 from otptorch.net.blocking import BlockingStream
 from otptorch.net.memory import Memory, port_for
 from otptorch.net.sockets import Unreachable, connect, cut, is_loopback, tune
+from otptorch.tree.budget import Budget
 
 T = TypeVar("T")
 
 _IDLE_LIMIT = 64
-_HANDSHAKE_TRIES = 8
+_HANDSHAKE_RETRIES = 7
 # After each RDMA failure in a row, transfers keep to TCP for this many seconds. The last value repeats.
 _RDMA_PAUSES = (0.0, 10.0, 60.0, 600.0)
 # The owner, its port, and the GPU that our own port is nearest to.
@@ -100,11 +101,11 @@ class OwnerConnection:
     def _connect_rdma(self) -> None:
         _, nic, gpu = self.pool_key
         if not rdma.is_wanted():
-            raise rdma.Unavailable("the user has no RDMA device, or RDMA is turned off there")
+            raise rdma.RdmaUnavailable("the user has no RDMA device, or RDMA is turned off there")
         rdma_connection = Connection(port_for(gpu))
-        answer = self.ask(wire.Connect(nic, rdma_connection.address), Address | str)
+        answer = self.ask(wire.Connect(nic, rdma_connection.address), QueuePairAddress | str)
         if isinstance(answer, str):
-            raise rdma.Unavailable(answer)
+            raise rdma.RdmaUnavailable(answer)
         rdma_connection.connect(answer)
         self._rdma = rdma_connection
 
@@ -158,7 +159,7 @@ class OwnerConnection:
                 info.owner.name, wire.own_name(), transport, nic, None if nic else why_not
             )
             if not wire.record(event):
-                await self.in_thread(partial(self.ask, wire.Record(event)))
+                await self.in_thread(partial(self.ask, wire.RecordEvent(event)))
         return transport
 
     def _move_by_tcp(self, id: int, memory: Memory, offset: int, write: bool) -> None:
@@ -213,7 +214,7 @@ async def expose_owner(question: ExposeOwner, via: str | None) -> tuple[str, int
     owner = wire.OwnerAddress("", question.host, question.port, question.key)
     with suppress(ConnectionError):
         async with connected_to(owner, "", None, wire.REQUEST_SECONDS) as connection:
-            return via, await connection.in_thread(partial(connection.ask, wire.Open(via), int))
+            return via, await connection.in_thread(partial(connection.ask, wire.OpenPort(via), int))
     return None
 
 
@@ -227,18 +228,19 @@ async def _dial(owner: wire.OwnerAddress) -> socket.socket:
         await trio.sleep(HOLD_SECONDS)
 
 
-async def _connect(pool_key: _PoolKey, deadline: float, tries: int = _HANDSHAKE_TRIES) -> OwnerConnection:
-    connection = OwnerConnection(pool_key, await _dial(pool_key[0]))
-    connection.stream.deadline = deadline
-    try:
-        await connection.in_thread(connection.authenticate)
-    except BaseException as error:
-        connection.close()
-        if not isinstance(error, _HungUp) or tries == 1:
-            raise
+async def _connect(pool_key: _PoolKey, deadline: float) -> OwnerConnection:
+    retries = Budget(allowed=_HANDSHAKE_RETRIES)
+    while True:
+        connection = OwnerConnection(pool_key, await _dial(pool_key[0]))
+        connection.stream.deadline = deadline
+        try:
+            await connection.in_thread(connection.authenticate)
+            return connection
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, _HungUp) or not retries.spend():
+                raise
         await trio.sleep(HOLD_SECONDS)
-        return await _connect(pool_key, deadline, tries - 1)
-    return connection
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ import msgspec
 from otptorch.actors.current import current_actor, identity
 from otptorch.actors.route import Contact
 from otptorch.journal.events import BufferConnected
-from otptorch.native.rdma_connection import Address, Remote
+from otptorch.native.rdma_connection import QueuePairAddress, Remote
 from otptorch.runtime.link import current_link
 
 PURPOSE = b"buffers"
@@ -43,10 +43,10 @@ class BufferInfo:
 
 
 class Connect(msgspec.Struct, tag=True):
-    """Answered with the owner's Address, or with the reason why it has none."""
+    """Answered with the owner's QueuePairAddress, or with the reason why it has none."""
 
     nic: str
-    address: Address
+    address: QueuePairAddress
 
 
 class Move(msgspec.Struct, tag=True):
@@ -65,19 +65,19 @@ class Drop(msgspec.Struct, tag=True):
     id: int
 
 
-class Open(msgspec.Struct, tag=True):
+class OpenPort(msgspec.Struct, tag=True):
     """From the controller, to an owner on its machine: listen on this address too. Answered with the port."""
 
     host: str
 
 
-class Record(msgspec.Struct, tag=True):
+class RecordEvent(msgspec.Struct, tag=True):
     """From a user that has no way of its own to the journal."""
 
     event: BufferConnected
 
 
-Request = Connect | Move | Drop | Open | Record
+Request = Connect | Move | Drop | OpenPort | RecordEvent
 
 
 def own_name() -> str:

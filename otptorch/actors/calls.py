@@ -16,9 +16,9 @@ import trio
 
 from otptorch.actors.blocking import block_on
 from otptorch.actors.channel import Kind
+from otptorch.actors.client import ActorClient, Answer, Answers, clients_for, least_loaded, post
 from otptorch.actors.current import current_actor
 from otptorch.actors.errors import ActorDied, ActorError
-from otptorch.actors.line import Answer, Answers, Line, least_loaded, lines_to, post
 from otptorch.actors.packing import PackedValue, pack, unpack
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
@@ -46,24 +46,24 @@ def pack_call(route: Route, name: str, target: object, args: object, kwargs: obj
 
 
 async def exchange(
-    name: str, lines: Sequence[Line], kind: Kind, messages: Sequence[PackedValue]
+    name: str, clients: Sequence[ActorClient], kind: Kind, messages: Sequence[PackedValue]
 ) -> list[Any]:
     """Each actor's value. A failure is raised at once: the others may be waiting for that actor."""
-    answers = await post(lines, kind, messages)
+    answers = await post(clients, kind, messages)
     answers.collect()
     try:
-        await answers.wait(len(lines))
+        await answers.wait(len(clients))
     except BaseException:
         answers.withdraw()
         raise
-    values: list[Any] = [None] * len(lines)
+    values: list[Any] = [None] * len(clients)
     # We look at deaths first, since a death is the likely cause of any error beside it.
     for answer in sorted(answers.arrived, key=lambda answer: answer.kind is not None):
-        values[answer.position] = _value_of(name, lines[answer.position], answer)
+        values[answer.position] = _value_of(name, clients[answer.position], answer)
     return values
 
 
-def _value_of(name: str, line: Line, answer: Answer) -> Any:
+def _value_of(name: str, client: ActorClient, answer: Answer) -> Any:
     """The value that an answer carries. For any other answer, it raises what the caller should see."""
     match answer.kind:
         case Kind.VALUE:
@@ -76,22 +76,22 @@ def _value_of(name: str, line: Line, answer: Answer) -> Any:
                     "The endpoint ran, but the caller could not unpickle this result. "
                     "Return plain data, or classes that the caller can import."
                 )
-                raise ActorError(line.path, name, raised(error)) from None
+                raise ActorError(client.path, name, raised(error)) from None
         case Kind.ERROR:
-            raise ActorError(line.path, name, unpack(answer.payload))
+            raise ActorError(client.path, name, unpack(answer.payload))
         case Kind.REFUSED:
             raise RuntimeError(
-                f"{line.path} cannot send {name}() to itself: its mailbox is full. "
+                f"{client.path} cannot send {name}() to itself: its mailbox is full. "
                 "Send fewer at a time, or raise mailbox= on the Mesh."
             )
     raise ActorDied(
-        line.path,
+        client.path,
         f"died or was stopped before it answered {name}(), which may or may not have run. "
         "A new call waits for its replacement.",
     )
 
 
-async def _next_value(name: str, lines: Sequence[Line], answers: Answers) -> Any:
+async def _next_value(name: str, clients: Sequence[ActorClient], answers: Answers) -> Any:
     """Waits for the next answer of a stream."""
     try:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -100,7 +100,7 @@ async def _next_value(name: str, lines: Sequence[Line], answers: Answers) -> Any
         answers.withdraw()
         raise
     answer = answers.arrived.popleft()
-    return _value_of(name, lines[answer.position], answer)
+    return _value_of(name, clients[answer.position], answer)
 
 
 class _Dispatcher:
@@ -141,7 +141,7 @@ class _Dispatcher:
                 self._refuse_self()
             kind = Kind.TELL_SELF
         messages = [self._pack(args, kwargs)] * len(ranks)
-        return lambda: exchange(self.name, lines_to(self.route, ranks), kind, messages)
+        return lambda: exchange(self.name, clients_for(self.route, ranks), kind, messages)
 
     def one(self, args: Any, kwargs: Any) -> Callable[[], Awaitable[list[Any]]]:
         if len(self.region.ranks) != 1:
@@ -160,10 +160,10 @@ class _Dispatcher:
         packed = self._pack(args, kwargs)
 
         async def send() -> list[Any]:
-            lines = lines_to(self.route, ranks)
-            if len(lines) > 1:
-                lines = [await least_loaded(lines)]
-            return await exchange(self.name, lines, Kind.CALL, [packed])
+            clients = clients_for(self.route, ranks)
+            if len(clients) > 1:
+                clients = [await least_loaded(clients)]
+            return await exchange(self.name, clients, Kind.CALL, [packed])
 
         return send
 
@@ -174,9 +174,9 @@ class _Dispatcher:
         packed = self._pack(args, kwargs)
 
         async def send() -> Callable[[], Awaitable[Any]]:
-            lines = lines_to(self.route, self.region.ranks)
-            answers = await post(lines, Kind.CALL, [packed] * len(lines))
-            return partial(_next_value, self.name, lines, answers)
+            clients = clients_for(self.route, self.region.ranks)
+            answers = await post(clients, Kind.CALL, [packed] * len(clients))
+            return partial(_next_value, self.name, clients, answers)
 
         return send
 

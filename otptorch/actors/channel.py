@@ -49,7 +49,7 @@ class Frame(NamedTuple):
     payload: Payload
 
 
-class Channel:
+class CallChannel:
     """Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`.
 
     Or it leaves both to `say` and `hear`, for the directory's messages, none of which is a pickle.
@@ -198,17 +198,17 @@ class Channel:
             os.close(self._fds.pop())
 
 
-async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> Channel:
+async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> CallChannel:
     sock = await connect(target)
     try:
-        await (channel := Channel(sock, address, key, dialled=True)).prove()
+        await (channel := CallChannel(sock, address, key, dialled=True)).prove()
     except BaseException:
         sock.close()
         raise
     return channel
 
 
-async def dial(address: Address, key: bytes) -> Channel:
+async def dial(address: Address, key: bytes) -> CallChannel:
     """Connect and exchange proofs. Raises Unreachable, or PermissionError if a stranger answers.
 
     The Unix socket answers exactly where both ends share a kernel, a network namespace and a user.

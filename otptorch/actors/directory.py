@@ -20,7 +20,7 @@ import trio
 
 from otptorch.actors import buffer_user
 from otptorch.actors.address import Address, listen, new_name
-from otptorch.actors.channel import Channel
+from otptorch.actors.channel import CallChannel
 from otptorch.actors.listing import Listing
 from otptorch.actors.route import (
     HOLD_SECONDS,
@@ -60,7 +60,7 @@ class _Subscriber:
             self._news[name] = seconds
             self._has_news.set()
 
-    async def tell(self, channel: Channel) -> None:
+    async def tell(self, channel: CallChannel) -> None:
         while True:
             await self._has_news.wait()
             news = self._news
@@ -124,7 +124,7 @@ class Directory:
     async def _answer(self, address: Address, sock: socket.socket, admit: Admit) -> None:
         with (
             sock,
-            closing(Channel(sock, address, self._key, dialled=False)) as channel,
+            closing(CallChannel(sock, address, self._key, dialled=False)) as channel,
             trio.move_on_after(_QUESTION_SECONDS) as scope,
         ):
             await channel.prove()
@@ -151,7 +151,7 @@ class Directory:
             return listing.find(question.rank, via)
         return found
 
-    async def _subscribe(self, channel: Channel, request: Subscribe) -> None:
+    async def _subscribe(self, channel: CallChannel, request: Subscribe) -> None:
         subscriber = _Subscriber()
         self._subscribers.add(subscriber)
         try:

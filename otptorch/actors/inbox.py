@@ -25,7 +25,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from otptorch.actors.address import Address, listen
-from otptorch.actors.channel import Channel, Frame, Kind
+from otptorch.actors.channel import CallChannel, Frame, Kind
 from otptorch.actors.packing import EMPTY, PackedValue, Payload, pack
 from otptorch.actors.route import Route
 from otptorch.net.accept import RETRY_SECONDS, Strangers
@@ -40,7 +40,7 @@ _NO_TIMEOUT = -1
 class _Caller:
     """One connection. It `awaits_room` while its socket cannot take all the answers that we have for it."""
 
-    channel: Channel
+    channel: CallChannel
     unanswered: dict[int, "ReceivedMessage"] = field(default_factory=dict)
     awaits_room: bool = False
 
@@ -196,7 +196,7 @@ class Inbox:
             time.sleep(RETRY_SECONDS)
             return
         try:
-            caller = _Caller(Channel(sock, self.address, self._route.directory.key, dialled=False))
+            caller = _Caller(CallChannel(sock, self.address, self._route.directory.key, dialled=False))
         except OSError:
             sock.close()
             return

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from otptorch.actors.address import DIAL_SECONDS, Address
-from otptorch.actors.channel import Channel, dial
+from otptorch.actors.channel import CallChannel, dial
 from otptorch.actors.current import identity
 from otptorch.actors.packing import HoldsKey
 from otptorch.net.sockets import Unreachable
@@ -42,7 +42,7 @@ class Contact(HoldsKey):
     def without_key(self) -> tuple[Any, ...]:
         return _with_known_key, (self.address,)
 
-    async def dial(self) -> Channel:
+    async def dial(self) -> CallChannel:
         """Connects to the directory. Raises TreeClosed or Unreachable.
 
         A handle may be older than its tree's first cluster, and hold only a Unix address. So we prefer the

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from otptorch.actors.calls import exchange, own_rank, pack_call
 from otptorch.actors.channel import Kind
+from otptorch.actors.client import clients_for
 from otptorch.actors.current import current_actor
 from otptorch.actors.handle import Actors
-from otptorch.actors.line import lines_to
 from otptorch.actors.packing import PackedValue
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
@@ -48,7 +48,7 @@ async def _send(route: Route, name: str, ranks: Sequence[int], messages: Sequenc
         raise RuntimeError(
             f"An actor of {route.path} would wait for itself. Use self.device_mesh and DTensor."
         )
-    values = await exchange(name, lines_to(route, ranks), Kind.CALL, messages)
+    values = await exchange(name, clients_for(route, ranks), Kind.CALL, messages)
     return values[0]
 
 

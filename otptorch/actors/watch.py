@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 
 import trio
 
-from otptorch.actors.channel import Channel
+from otptorch.actors.channel import CallChannel
 from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Subscribe, TreeClosed
 from otptorch.tree.exceptions import unwrapped
 
@@ -49,7 +49,7 @@ class _Watcher:
         del _watchers.get()[self._directory]
         self._notify(dict.fromkeys(self._names, LINGER_SECONDS))
 
-    async def _subscribe(self, channel: Channel) -> None:
+    async def _subscribe(self, channel: CallChannel) -> None:
         async def tell() -> None:
             while True:
                 names = self._untold

@@ -33,7 +33,7 @@ _LEAST_SHARED_MEMORY = 1 << 30
 _LEAST_FILES = 4096
 
 
-class Line(msgspec.Struct):
+class Diagnosis(msgspec.Struct):
     """Only a `problem` keeps a job from running; a `warning` may, on some setups."""
 
     status: Literal["ok", "absent", "warning", "problem"]
@@ -63,7 +63,7 @@ def perform(options: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _ask(subject: str) -> list[Line]:
+def _ask(subject: str) -> list[Diagnosis]:
     """In a process of its own, because a broken driver or resolver can hang or crash whoever asks it."""
     argv = python_argv(f"{__name__}:probe", subject)
     process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -71,11 +71,13 @@ def _ask(subject: str) -> list[Line]:
         output, errors = process.communicate(timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()  # And no wait: a process that is stuck in a driver outlives SIGKILL.
-        return [Line("problem", subject, f"No answer in {_PROBE_SECONDS:g} s. See `dmesg`.")]
+        return [Diagnosis("problem", subject, f"No answer in {_PROBE_SECONDS:g} s. See `dmesg`.")]
     if process.returncode:
         last = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        return [Line("problem", subject, f"Asking ended a process with status {process.returncode}. {last}")]
-    return msgspec.json.decode(output, type=list[Line])
+        return [
+            Diagnosis("problem", subject, f"Asking ended a process with status {process.returncode}. {last}")
+        ]
+    return msgspec.json.decode(output, type=list[Diagnosis])
 
 
 def probe(subject: str) -> None:
@@ -84,9 +86,9 @@ def probe(subject: str) -> None:
         answer.write(msgspec.json.encode(list(_PROBES[subject]())))
 
 
-def _packages() -> Iterator[Line]:
-    yield Line("ok", "python", f"{sys.version.split()[0]}, {sys.executable}")
-    yield Line("ok", "otptorch", metadata.version("otptorch"))
+def _packages() -> Iterator[Diagnosis]:
+    yield Diagnosis("ok", "python", f"{sys.version.split()[0]}, {sys.executable}")
+    yield Diagnosis("ok", "otptorch", metadata.version("otptorch"))
     requirements = [Requirement(text) for text in metadata.requires("otptorch") or ()]
     found = []
     for requirement in requirements:
@@ -99,43 +101,49 @@ def _packages() -> Iterator[Line]:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
             if is_optional:
-                yield Line("absent", name, 'For it, run pip install ".[kubernetes]" in otptorch\'s folder.')
+                yield Diagnosis(
+                    "absent", name, 'For it, run pip install ".[kubernetes]" in otptorch\'s folder.'
+                )
             else:
-                yield Line("problem", name, f"It is not installed. {cure}")
+                yield Diagnosis("problem", name, f"It is not installed. {cure}")
             continue
         found.append(f"{name} {version}")
         # By its base, so that a nightly or a vendor's build counts as the release that it leads to.
         if Version(version).base_version not in requirement.specifier:
-            yield Line("warning", name, f"otptorch does not support {version}. {cure}")
-    yield Line("ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3)))
+            yield Diagnosis("warning", name, f"otptorch does not support {version}. {cure}")
+    yield Diagnosis(
+        "ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3))
+    )
 
 
-def _titan() -> Line:
+def _titan() -> Diagnosis:
     try:
         release = titan_releases.installed()
     except SpecError as error:
         if importlib.util.find_spec("torchtitan") is None:
-            return Line("absent", "torchtitan", str(error))
-        return Line("warning", "torchtitan", f"`Titan` and the demo will not start. {error}")
+            return Diagnosis("absent", "torchtitan", str(error))
+        return Diagnosis("warning", "torchtitan", f"`Titan` and the demo will not start. {error}")
     torch = " or ".join(release.torch)
-    return Line("ok", "torchtitan", f"{metadata.version('torchtitan')}, which runs on torch {torch}")
+    return Diagnosis("ok", "torchtitan", f"{metadata.version('torchtitan')}, which runs on torch {torch}")
 
 
-def _platform() -> Iterator[Line]:
+def _platform() -> Iterator[Diagnosis]:
     try:
         chosen = gpu.platform()
     except GpuError as error:
-        yield Line("problem", "GPU platform", str(error))
+        yield Diagnosis("problem", "GPU platform", str(error))
         return
     built_for = discovery.torch_platform()
     devices = [each for each in discovery.PLATFORMS if discovery.has_device_file(each)]
     if chosen or os.environ.get(discovery.PLATFORM_VARIABLE):
-        yield Line("ok", "GPU platform", f"{chosen or 'none'}; torch is built for {built_for or 'the CPU'}")
+        yield Diagnosis(
+            "ok", "GPU platform", f"{chosen or 'none'}; torch is built for {built_for or 'the CPU'}"
+        )
     elif devices:
         text = f"This host has a {devices[0]} device, but torch is built for {built_for or 'the CPU'}."
-        yield Line("warning", "GPU platform", f"{text} To train on it, install the matching torch.")
+        yield Diagnosis("warning", "GPU platform", f"{text} To train on it, install the matching torch.")
     else:
-        yield Line(
+        yield Diagnosis(
             "absent", "GPU platform", "This host has no GPU device file. Jobs run on the CPU, on Gloo."
         )
 
@@ -147,7 +155,7 @@ def _is_in_use(flavour: gpu.Platform) -> bool:
         return False
 
 
-def _driver(flavour: gpu.Platform) -> Iterator[Line]:
+def _driver(flavour: gpu.Platform) -> Iterator[Diagnosis]:
     name, is_in_use = gpu.NAMES[flavour, "driver"], _is_in_use(flavour)
     try:
         driver = gpu.driver(flavour)
@@ -157,44 +165,44 @@ def _driver(flavour: gpu.Platform) -> Iterator[Line]:
         else:
             major, minor = code // 10_000_000, code // 100_000 % 100
         if flavour == "hip" and major < 7:
-            yield Line("warning", name, f"{major}.{minor}, {driver.path}. Use ROCm 7.0 or later.")
+            yield Diagnosis("warning", name, f"{major}.{minor}, {driver.path}. Use ROCm 7.0 or later.")
         else:
-            yield Line("ok", name, f"{major}.{minor}, {driver.path}")
+            yield Diagnosis("ok", name, f"{major}.{minor}, {driver.path}")
         findings = check_gpus(Demands()) if is_in_use else []
     except GpuError as error:
-        yield Line("warning" if is_in_use else "absent", name, str(error))
+        yield Diagnosis("warning" if is_in_use else "absent", name, str(error))
         return
     for each in findings:
         if each.problem:
             text = f"{each.device}: {each.problem}. See `dmesg`; reset the GPU or take this host out of use."
-            yield Line("problem", "GPU", text)
+            yield Diagnosis("problem", "GPU", text)
         else:
             free = f"{each.free >> 20} of {each.total >> 20} MiB free"
-            yield Line("ok", "GPU", f"{each.device}, {each.name}, {free}; a copy read back right")
+            yield Diagnosis("ok", "GPU", f"{each.device}, {each.name}, {free}; a copy read back right")
 
 
-def _collectives(flavour: gpu.Platform) -> Iterator[Line]:
+def _collectives(flavour: gpu.Platform) -> Iterator[Diagnosis]:
     name = gpu.NAMES[flavour, "collectives"]
     try:
         library = gpu.collectives(flavour)
         text = f"{'.'.join(map(str, library.version()))}, {library.path}"
     except GpuError as error:
-        yield Line("warning" if _is_in_use(flavour) else "absent", name, str(error))
+        yield Diagnosis("warning" if _is_in_use(flavour) else "absent", name, str(error))
         return
     if library.can_connect:
-        yield Line("ok", name, f"{text}; it {'can' if library.can_shrink else 'cannot'} shrink")
+        yield Diagnosis("ok", name, f"{text}; it {'can' if library.can_shrink else 'cannot'} shrink")
     else:
-        yield Line("warning", name, f"{text}; it has no non-blocking mode. Install a newer torch.")
+        yield Diagnosis("warning", name, f"{text}; it has no non-blocking mode. Install a newer torch.")
 
 
-def _verbs() -> Iterator[Line]:
+def _verbs() -> Iterator[Diagnosis]:
     try:
-        yield Line("ok", "verbs", rdma.describe())
-    except rdma.Unavailable as error:
-        yield Line("absent", "verbs", str(error))
+        yield Diagnosis("ok", "verbs", rdma.describe())
+    except rdma.RdmaUnavailable as error:
+        yield Diagnosis("absent", "verbs", str(error))
 
 
-def _host_name() -> Iterator[Line]:
+def _host_name() -> Iterator[Diagnosis]:
     name = socket.gethostname()
     cure = (
         "One machine is fine. For several, give it the address that the others reach, in DNS or /etc/hosts."
@@ -202,47 +210,49 @@ def _host_name() -> Iterator[Line]:
     try:
         addresses = sorted({str(entry[4][0]) for entry in socket.getaddrinfo(name, None)})
     except OSError as error:
-        yield Line("warning", "host name", f"{name} does not resolve ({error.strerror}). {cure}")
+        yield Diagnosis("warning", "host name", f"{name} does not resolve ({error.strerror}). {cure}")
         return
     if all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        yield Line("warning", "host name", f"{name} resolves to loopback only. {cure}")
+        yield Diagnosis("warning", "host name", f"{name} resolves to loopback only. {cure}")
     else:
-        yield Line("ok", "host name", f"{name} is {', '.join(addresses)}")
+        yield Diagnosis("ok", "host name", f"{name} is {', '.join(addresses)}")
 
 
-def _shared_memory() -> Iterator[Line]:
+def _shared_memory() -> Iterator[Diagnosis]:
     cure = "DataLoader workers and NCCL need it. In Docker, pass --shm-size=8g."
     if not os.access("/dev/shm", os.W_OK):
-        yield Line("warning", "shared memory", f"/dev/shm cannot be written to. {cure}")
+        yield Diagnosis("warning", "shared memory", f"/dev/shm cannot be written to. {cure}")
     elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
-        yield Line("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {cure}")
+        yield Diagnosis("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {cure}")
     else:
-        yield Line("ok", "shared memory", f"/dev/shm has {free >> 20} MiB free")
+        yield Diagnosis("ok", "shared memory", f"/dev/shm has {free >> 20} MiB free")
 
 
-def _limits() -> Iterator[Line]:
+def _limits() -> Iterator[Diagnosis]:
     files, locked = (
         resource.getrlimit(each)[0] for each in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
     )
     if files < _LEAST_FILES:
-        yield Line("warning", "open files", f"{files}, which large jobs outgrow. Raise it: ulimit -n 65536.")
+        yield Diagnosis(
+            "warning", "open files", f"{files}, which large jobs outgrow. Raise it: ulimit -n 65536."
+        )
     else:
-        yield Line("ok", "open files", str(files))
+        yield Diagnosis("ok", "open files", str(files))
     if locked == resource.RLIM_INFINITY:
-        yield Line("ok", "locked memory", "unlimited")
+        yield Diagnosis("ok", "locked memory", "unlimited")
     else:
-        yield Line(
+        yield Diagnosis(
             "warning", "locked memory", f"{locked >> 10} KiB. Only RDMA needs more: ulimit -l unlimited."
         )
     try:
         os.close(linux.pidfd_open(os.getpid()))
     except OSError as error:
-        yield Line("problem", "kernel", f"pidfd_open fails ({error.strerror}). Use Linux 5.3 or later.")
+        yield Diagnosis("problem", "kernel", f"pidfd_open fails ({error.strerror}). Use Linux 5.3 or later.")
     else:
-        yield Line("ok", "kernel", os.uname().release)
+        yield Diagnosis("ok", "kernel", os.uname().release)
 
 
-_PROBES: dict[str, Callable[[], Iterator[Line]]] = {
+_PROBES: dict[str, Callable[[], Iterator[Diagnosis]]] = {
     "GPU platform": _platform,
     "CUDA": lambda: _driver("cuda"),
     "NCCL": lambda: _collectives("cuda"),

@@ -10,7 +10,7 @@ import trio
 
 from otptorch.journal.causes import LostHost, Refused
 from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting, Event
-from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.placement import Allocation, Machine
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
@@ -101,7 +101,7 @@ class Allocator(ABC):
                     context.emit(AllocationGranted(names, agents, hosts[0].job))
                     allocation.settle(hosts)
                     await trio.sleep_forever()
-        except Unavailable as error:
+        except CannotStart as error:
             allocation.settle(refusal=error.cause)
         except (AllocationError, SpecError) as error:
             allocation.settle(refusal=Refused(str(error)))

@@ -1,8 +1,9 @@
 """One job of a scheduler, from its submission until it has been given back."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 import trio
@@ -11,12 +12,9 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.journal.causes import Cause, LostHost, Preempted, Refused
 from otptorch.runtime.child import python_argv
 from otptorch.runtime.gateway import Gateway, Ticket
-from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.host import CannotStart, Host
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Shared
-
-if TYPE_CHECKING:
-    from otptorch.cluster.remote import Cluster
 
 
 @dataclass(kw_only=True)
@@ -47,10 +45,42 @@ class Order:
         return [self.python, *python_argv("otptorch.runtime.dial:main", credentials_path)[1:]]
 
 
+class Scheduler(Protocol):
+    """What bookings, their pool and their claims need of a `Cluster`, which describes each member."""
+
+    @property
+    def hosts(self) -> int: ...
+    @property
+    def lease(self) -> float: ...
+    @property
+    def spares(self) -> int: ...
+    @property
+    def python(self) -> str: ...
+    @property
+    def port(self) -> int: ...
+    @property
+    def interface(self) -> str | None: ...
+    @property
+    def ship(self) -> Sequence[str | os.PathLike[str]]: ...
+    @property
+    def shared(self) -> Sequence[str | os.PathLike[str]]: ...
+    @property
+    def quarantine(self) -> float: ...
+    @property
+    def boot_timeout(self) -> float: ...
+    @property
+    def queue_timeout(self) -> float: ...
+    def controller_address(self) -> str: ...
+    def scope(self) -> dict[str, str]: ...
+    async def hold(self, order: Order) -> str: ...
+    @classmethod
+    async def reap(cls, tag: str, scope: Mapping[str, str]) -> int: ...
+
+
 class Booking:
     """`changed` is called whenever `reason`, `is_ready` or `failure` has changed."""
 
-    def __init__(self, cluster: "Cluster", exclude: frozenset[str], changed: Callable[[], None]) -> None:
+    def __init__(self, cluster: Scheduler, exclude: frozenset[str], changed: Callable[[], None]) -> None:
         self.exclude = exclude
         self.changed = changed
         self.name = ""
@@ -145,7 +175,7 @@ class Booking:
         try:
             await equip(host)
             self.blamed.discard(host.name)
-        except Unavailable as error:
+        except CannotStart as error:
             self._end(Preempted() if host.preempted.is_set() else error.cause)
         except (AllocationError, OSError) as error:
             self._end(Refused(str(error)))

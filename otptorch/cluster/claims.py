@@ -9,17 +9,14 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
 from otptorch.cluster.allocator import AllocationError
+from otptorch.cluster.booking import Scheduler
 from otptorch.journal.events import AllocationsReaped
 from otptorch.tree.node import Shared
-
-if TYPE_CHECKING:
-    from otptorch.cluster.remote import Cluster
 
 _REAP_SECONDS = 600.0
 _TOUCH_SECONDS = 10.0
@@ -34,7 +31,7 @@ class Claim(msgspec.Struct):
     # The controller's. It touches the file while it lives.
     host: str = ""
 
-    async def reap(self, kind: "type[Cluster]", file: Path | None) -> AllocationsReaped:
+    async def reap(self, kind: type[Scheduler], file: Path | None) -> AllocationsReaped:
         count, error = 0, f"no answer in {_REAP_SECONDS:g} s"
         with trio.move_on_after(_REAP_SECONDS):
             try:
@@ -53,13 +50,13 @@ class Claims:
         self._shared = shared
         self._tag = f"otp-{re.sub('[^a-z0-9]+', '-', shared.journal.run_id)}"
         self._numbers = itertools.count(1)
-        self._claims: list[tuple[Claim, type[Cluster], Path | None]] = []
+        self._claims: list[tuple[Claim, type[Scheduler], Path | None]] = []
         self._running = 0
         self._idle = trio.Event()
         shared.supervise("renewal of claims", self._touch_files)
         shared.spawn(self._sweep_at_the_end)
 
-    def start(self, cluster: "Cluster", booking: Callable[[str, str], Awaitable[None]]) -> None:
+    def start(self, cluster: Scheduler, booking: Callable[[str, str], Awaitable[None]]) -> None:
         """Run `booking(tag, name)`, once it is on record."""
         kind = type(cluster)
         claim = Claim(

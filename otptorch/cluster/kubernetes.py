@@ -318,7 +318,7 @@ class _Pods:
         if not self._is_preempted and any(status.is_preempted(watch[name]) for name in self.names):
             self._is_preempted = True
             self._order.preempted()
-        for pod, state in self._those(status.Ended):
+        for pod, state in self._those(status.PodEnded):
             self._place.note_trouble(pod)
             return state.words
         if not self._has_started:

@@ -26,7 +26,7 @@ _OUTAGE_SECONDS = 300
 _GRACE_SECONDS, _FORCE_AFTER = 2, 10
 
 
-class Unreachable(AllocationError):
+class ApiUnreachable(AllocationError):
     """The server gave no verdict, so it is worth asking again."""
 
 
@@ -103,7 +103,7 @@ class Client:
         except AllocationError:
             raise
         except Exception as error:  # kr8s lets through whatever httpx, TLS or a login plugin raises.
-            raise Unreachable(f"the API server cannot be reached: {error!r}") from None
+            raise ApiUnreachable(f"the API server cannot be reached: {error!r}") from None
 
     async def _call_once(self, method: str, url: str, **options: Any) -> Json:
         async with self._one_at_a_time:
@@ -111,7 +111,7 @@ class Client:
             with trio.move_on_after(_REQUEST_SECONDS, shield=method == "POST"):
                 async with self._open(method, url, **options) as response:
                     return dict(response.json())
-        raise Unreachable(f"the API server gave no answer in {_REQUEST_SECONDS} s")
+        raise ApiUnreachable(f"the API server gave no answer in {_REQUEST_SECONDS} s")
 
     async def call(
         self, method: str, url: str, waiting: Callable[[str], None] = lambda reason: None, **options: Any
@@ -120,7 +120,7 @@ class Client:
         while True:
             try:
                 return await self._call_once(method, url, **options)
-            except Unreachable as error:
+            except ApiUnreachable as error:
                 if self._api is None or trio.current_time() > deadline:
                     raise
                 waiting(str(error))
@@ -163,7 +163,7 @@ class Client:
         params = {"labelSelector": selector}
         await self.call("GET", "pods", params=params)
         async with self._one_at_a_time:
-            with trio.move_on_after(_REQUEST_SECONDS), suppress(Unreachable):
+            with trio.move_on_after(_REQUEST_SECONDS), suppress(ApiUnreachable):
                 async with self._open("GET", "pods", params=params | {"watch": "true"}, stream=True):
                     pass
 
@@ -210,7 +210,7 @@ def _verdict(error: "kr8s.ServerError") -> AllocationError:
     message, reason = status.get("message") or str(error), status.get("reason", "")
     # A conflict is two pods being charged to one quota at once.
     return (
-        Unreachable(message)
+        ApiUnreachable(message)
         if code >= 500 or code == 429 or reason == "Conflict"
         else Denied(message, reason)
     )

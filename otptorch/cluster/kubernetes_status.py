@@ -39,11 +39,11 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Ended:
+class PodEnded:
     words: str
 
 
-State = Unplaced | Starting | Failing | Running | Ended
+State = Unplaced | Starting | Failing | Running | PodEnded
 
 
 def is_preempted(pod: Json) -> bool:
@@ -62,7 +62,7 @@ def state_of(pod: Json) -> State:
     # A node that has lost only the API server trains on, so while the agent runs, its lease decides.
     leaving = pod["metadata"].get("deletionTimestamp") and "running" not in agent
     if pod.get("gone") or leaving or "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
-        return Ended(f"{where} {_ending(pod, containers)}")
+        return PodEnded(f"{where} {_ending(pod, containers)}")
     if "running" in agent:
         return Running()
     if not node:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from otptorch.cluster.allocator import Allocator, Request
-from otptorch.runtime.host import Host, Unavailable, open_local_host
+from otptorch.runtime.host import CannotStart, Host, open_local_host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.node import Shared
 
@@ -86,7 +86,7 @@ class Local(Allocator):
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
         machine = request.shared.service(Machine)
         if stuck := machine.banned.get(socket.gethostname()):
-            raise Unavailable(stuck)
+            raise CannotStart(stuck)
         async with AsyncExitStack() as stack:
             hosts = []
             for number in range(self.hosts):

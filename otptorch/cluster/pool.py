@@ -6,24 +6,20 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import trio
 
 from otptorch.cluster.allocator import Request
-from otptorch.cluster.booking import Booking
+from otptorch.cluster.booking import Booking, Scheduler
 from otptorch.cluster.claims import Claims
 from otptorch.cluster.sharing import SharedFolders
 from otptorch.cluster.shipping import Cargo
 from otptorch.journal.causes import LostHost, Preempted, Refused
 from otptorch.journal.events import Event, SpareReady, SpareTaken
 from otptorch.runtime import wire
-from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.node import Shared
-
-if TYPE_CHECKING:
-    from otptorch.cluster.remote import Cluster
 
 _RETRY_SECONDS = 5.0
 _SPARE_RETRY_SECONDS = 60.0
@@ -67,7 +63,7 @@ class _Wish:
 
 
 class Pool:
-    def __init__(self, cluster: "Cluster", shared: Shared) -> None:
+    def __init__(self, cluster: Scheduler, shared: Shared) -> None:
         self._cluster = cluster
         self._shared = shared
         self._address = cluster.controller_address()
@@ -152,7 +148,7 @@ class Pool:
             retry = wish.not_before if wish.not_before > now else math.inf
             await wish.bell.wait(min(limit, retry, *self._suspect_until.values()))
         waited = f"no hosts came within the queue_timeout of {self._cluster.queue_timeout:g} s"
-        raise Unavailable(Refused(f"{waited}: {wish.reason}" if wish.reason else waited))
+        raise CannotStart(Refused(f"{waited}: {wish.reason}" if wish.reason else waited))
 
     def _exclusion(self, wish: _Wish) -> frozenset[str]:
         """All suspects; or if the scheduler has refused that, only this request's own; or else none."""
@@ -176,7 +172,7 @@ class Pool:
                 wish.wait_because(booking, message)
                 wish.refused, wish.not_before = None, now + _RETRY_SECONDS
             case Refused() | LostHost() as cause:
-                raise Unavailable(cause)
+                raise CannotStart(cause)
             case Preempted():
                 wish.not_before = now + 1
 
@@ -236,7 +232,7 @@ class Pool:
         preloads: Sequence[tuple[Sequence[str], Mapping[str, str]]],
     ) -> None:
         async def warm(host: Host) -> None:
-            with suppress(Unavailable):
+            with suppress(CannotStart):
                 for preload, env in preloads:
                     await host.warm_own(preload, env)
 
@@ -252,9 +248,9 @@ class Pools:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._pools: list[tuple[Cluster, Pool]] = []
+        self._pools: list[tuple[Scheduler, Pool]] = []
 
-    def of(self, cluster: "Cluster") -> Pool:
+    def of(self, cluster: Scheduler) -> Pool:
         if not (pool := next((pool for known, pool in self._pools if known == cluster), None)):
             self._pools.append((cluster, pool := Pool(cluster, self._shared)))
         return pool

@@ -6,7 +6,7 @@ import trio
 
 from otptorch.cluster.allocator import AllocationError
 from otptorch.runtime import wire
-from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.host import CannotStart, Host
 
 _WITNESS_SECONDS = 5.0
 _WITNESSES_ASKED = 4
@@ -26,7 +26,7 @@ class SharedFolders:
         self._hosts = [*earlier, host]
         for witness in earlier[:_WITNESSES_ASKED]:
             theirs = None
-            with suppress(Unavailable, AllocationError), trio.move_on_after(_WITNESS_SECONDS):
+            with suppress(CannotStart, AllocationError), trio.move_on_after(_WITNESS_SECONDS):
                 theirs = await self._marks(witness)
             if theirs is None:
                 continue

@@ -230,7 +230,7 @@ def take_down(name: str) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-class Bridge:
+class BridgeServer:
     def __init__(self, replies: TextIO) -> None:
         self._replies = replies
         self._replying = threading.Lock()
@@ -306,7 +306,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     for fd in (1, 2):  # The SDK prints as it goes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-    Bridge(replies).serve(sys.stdin)
+    BridgeServer(replies).serve(sys.stdin)
     os._exit(0)
 
 

@@ -2,8 +2,9 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 
@@ -13,11 +14,23 @@ from otptorch.cluster.slurm_commands import Unwell, outside_any_job, run, unfold
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.node import Shared
 
-if TYPE_CHECKING:
-    from otptorch.cluster.slurm import Slurm
-
 _FRESH_SECONDS = 5.0
 _WORDS_KEPT = 600
+
+
+class StepSettings(Protocol):
+    """The fields of `Slurm` that shape a step."""
+
+    @property
+    def hosts(self) -> int: ...
+    @property
+    def cpus(self) -> int | None: ...
+    @property
+    def gpus(self) -> int | str | None: ...
+    @property
+    def memory(self) -> str | None: ...
+    @property
+    def options(self) -> Sequence[str]: ...
 
 
 class _Nodes:
@@ -59,7 +72,7 @@ async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
         await trio.sleep(0.2)
 
 
-async def hold_step(slurm: "Slurm", order: Order) -> str:
+async def hold_step(slurm: StepSettings, order: Order) -> str:
     nodes = order.shared.service(_Nodes)
     order.hosts = names = await _take(nodes, slurm.hosts, order)
     order.id = f"{nodes.job} on {','.join(names)}"

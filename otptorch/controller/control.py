@@ -40,7 +40,7 @@ class TakeStacks(msgspec.Struct, tag=True):
 _Request = Stop | InjectFault | TakeStacks
 
 
-class _Answer(msgspec.Struct):
+class _ControlReply(msgspec.Struct):
     ok: bool
     text: str = ""
     # Each stack with the paths that share it, as thousands of ranks may.
@@ -61,7 +61,7 @@ def _address(folder: Path) -> Iterator[str]:
         os.close(fd)
 
 
-def _ask(folder: Path, request: _Request) -> _Answer:
+def _ask(folder: Path, request: _Request) -> _ControlReply:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(_ANSWER_SECONDS)
         try:
@@ -69,7 +69,7 @@ def _ask(folder: Path, request: _Request) -> _Answer:
                 sock.connect(address)
             sock.sendall(msgspec.json.encode(request))
             with sock.makefile("rb") as stream:
-                answer = msgspec.json.decode(stream.read(), type=_Answer)
+                answer = msgspec.json.decode(stream.read(), type=_ControlReply)
         except (OSError, msgspec.DecodeError):
             raise ControlError(
                 f"No controller answers in {folder}. Name the folder of a live run, on the controller's host "
@@ -165,17 +165,17 @@ async def _serve(
             await trio.SocketStream(client).send_all(msgspec.json.encode(answer))
 
 
-async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None) -> _Answer:
+async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None) -> _ControlReply:
     try:
         request = msgspec.json.decode(packet, type=_Request)
         match request:
             case InjectFault():
-                return _Answer(True, _inject(trees, request))
+                return _ControlReply(True, _inject(trees, request))
             case TakeStacks():
-                return _Answer(True, stacks=await _stacks(trees))
+                return _ControlReply(True, stacks=await _stacks(trees))
     except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        return _Answer(False, str(error))
+        return _ControlReply(False, str(error))
     if stop is None:
-        return _Answer(False, "This tree belongs to the program that opened it. Stop that program.")
+        return _ControlReply(False, "This tree belongs to the program that opened it. Stop that program.")
     stop()
-    return _Answer(True, "stopping")
+    return _ControlReply(True, "stopping")

@@ -45,7 +45,7 @@ class Display:
 
 
 @dataclass
-class _Run:
+class _RecordedRun:
     journal: Journal
     status: Status = "finished"
 
@@ -53,10 +53,10 @@ class _Run:
 @contextmanager
 def _recorded(
     spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None
-) -> Iterator[_Run]:
+) -> Iterator[_RecordedRun]:
     check_root(spec)
     check_on_event(on_event)
-    run = _Run(journal := Journal())
+    run = _RecordedRun(journal := Journal())
     with ExitStack() as stack:
         stack.callback((terminal := Terminal()).close)
         if run_dir is not None:
@@ -136,7 +136,7 @@ def run_shown(spec: Child, run_dir: RunDir | None, display: Display, on_event: O
             raise SystemExit(128 + signum)
 
 
-async def _supervise(spec: Child, run: _Run, folder: Path) -> int | None:
+async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None:
     """Returns the signal that stopped the tree, if one did."""
     stopped_by = None
     scope = trio.CancelScope()

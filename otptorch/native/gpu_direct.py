@@ -29,13 +29,13 @@ _LEVELS: dict[str, rdma.Distance | None] = {
 def registrations(platform: Platform, pci_id: str, nic: str) -> list[Registration]:
     """The ways to register that GPU's memory with the device `nic`, best first.
 
-    Raises rdma.Unavailable if the two are too far apart: traffic between PCI devices that has to cross
+    Raises rdma.RdmaUnavailable if the two are too far apart: traffic between PCI devices that has to cross
     the processor is slow on many hosts, and broken on some.
     """
     level = nccl_settings.lookup("NCCL_NET_GDR_LEVEL") or "PXB"
     farthest = _LEVELS.get(level, rdma.Distance.SAME_SWITCH)  # NCCL ignores an unknown level, too.
     if farthest is None or rdma.distance(nic, pci_id) > farthest:
-        raise rdma.Unavailable(
+        raise rdma.RdmaUnavailable(
             f"{nic} is farther from GPU {pci_id} than NCCL_NET_GDR_LEVEL={level} allows. "
             "If direct access works on this host, set that to SYS."
         )

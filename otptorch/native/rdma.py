@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from otptorch.native import rdma_settings
-from otptorch.native.rdma_errors import RdmaError, Unavailable
+from otptorch.native.rdma_errors import RdmaError, RdmaUnavailable
 
 if TYPE_CHECKING:
     from otptorch.native.verbs import Device
 
-__all__ = ["Gid", "Port", "RdmaError", "Unavailable", "describe", "nearest", "open_device", "ports"]
+__all__ = ["Gid", "Port", "RdmaError", "RdmaUnavailable", "describe", "nearest", "open_device", "ports"]
 
 SYSFS = Path("/sys")
 _MODULE = "otptorch.native.verbs"
@@ -94,13 +94,13 @@ def _load() -> None:
     try:
         import_module(_MODULE)
     except ModuleNotFoundError:
-        raise Unavailable(
+        raise RdmaUnavailable(
             "otptorch was built without verbs, for lack of <infiniband/verbs.h> from rdma-core 34 or later, "
             "so heals and RDMA buffers use TCP. For RDMA, install libibverbs-dev (or rdma-core-devel), then "
             "reinstall otptorch with pip's --no-cache-dir."
         ) from None
     except ImportError as error:
-        raise Unavailable(
+        raise RdmaUnavailable(
             f"libibverbs cannot be loaded ({error}). Install libibverbs1 and ibverbs-providers (or "
             "rdma-core), version 34 or later."
         ) from None
@@ -154,7 +154,7 @@ def _usable(found: list[Port], failures: list[str]) -> list[Port]:
     if usable := [port for port in found if not port.problem]:
         return usable
     problems = [*(f"{port} {port.problem}." for port in found), *failures]
-    raise Unavailable(f"No RDMA port is usable. {' '.join(problems)}" if problems else _NO_DEVICE)
+    raise RdmaUnavailable(f"No RDMA port is usable. {' '.join(problems)}" if problems else _NO_DEVICE)
 
 
 def _closeness(device: str, pci_id: str) -> tuple[int, bool]:
@@ -196,21 +196,21 @@ def _library_version() -> str:
 
 
 def describe() -> str:
-    """The library and each port, on one line. Raises Unavailable, with the cure, if no port can be used."""
+    """The library and each port, on one line. Raises RdmaUnavailable, with the cure, if none is usable."""
     why_off = rdma_settings.why_off()
     if why_off:
-        raise Unavailable(why_off)
+        raise RdmaUnavailable(why_off)
     rdma_settings.path_settings()  # A malformed setting would otherwise show only at the first heal.
     try:
         found, failures = _survey()
-    except Unavailable:
+    except RdmaUnavailable:
         raise
     except RdmaError as error:
-        raise Unavailable(str(error)) from None
+        raise RdmaUnavailable(str(error)) from None
     try:
         _usable(found, failures)
-    except Unavailable as error:
-        raise Unavailable(f"Found {_library_version()}. {error}") from None
+    except RdmaUnavailable as error:
+        raise RdmaUnavailable(f"Found {_library_version()}. {error}") from None
     lines = [
         f"{port} {port.problem or f'is active: {port.link}, MTU {port.mtu}, {port.gid}'}" for port in found
     ]

@@ -30,7 +30,7 @@ _FIRST_PIECE_BYTES = 4096
 _Waits = Generator[tuple[int, float], None, None]
 
 
-class Address(NamedTuple):
+class QueuePairAddress(NamedTuple):
     """What each end must learn about the other, by some other way, before they can connect."""
 
     number: int
@@ -56,7 +56,7 @@ class Connection:
         self.port = port
         self.device = rdma.open_device(port.device)
         if (gid := port.gid) is None:
-            raise rdma.Unavailable(f"{port} {port.problem}.")
+            raise rdma.RdmaUnavailable(f"{port} {port.problem}.")
         from otptorch.native import verbs
 
         self._path = rdma_settings.path_settings()
@@ -68,7 +68,7 @@ class Connection:
         # A second queue pair, connected to itself, through which this NIC reads its own host's memory.
         self._loopback: Connection | None = None
         psn = secrets.randbits(24)  # So that packets of an earlier queue pair with this number do not fit.
-        self.address = Address(
+        self.address = QueuePairAddress(
             number=self._pair.number,
             lid=port.lid,
             gid=gid.address.packed,
@@ -78,10 +78,10 @@ class Connection:
             link=port.link,
         )
 
-    def connect(self, peer: Address) -> None:
+    def connect(self, peer: QueuePairAddress) -> None:
         """Both ends must have done this before either transfers."""
         if peer.link != self.port.link:
-            raise rdma.Unavailable(
+            raise rdma.RdmaUnavailable(
                 f"{self.port} is on {self.port.link}, and the peer's port is on {peer.link}. "
                 "Name the devices of one fabric in NCCL_IB_HCA or OTPTORCH_RDMA."
             )

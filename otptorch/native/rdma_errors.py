@@ -8,11 +8,11 @@ class RdmaError(Exception):
     """RDMA did not work. Another way to the peer still may."""
 
 
-class Unavailable(RdmaError):
+class RdmaUnavailable(RdmaError):
     """This host cannot use RDMA. The message says why, and what to do."""
 
 
-class Refused(RdmaError):
+class VerbsCallFailed(RdmaError):
     """A call into libibverbs failed with `.errno`."""
 
     def __init__(self, message: str, code: int) -> None:
@@ -40,7 +40,7 @@ class AccessDenied(TransferFailed):
     advice = "The key is wrong, or the peer's region is closed, too small or not open to this operation."
 
 
-class PeerLost(TransferFailed):
+class PeerUnreachable(TransferFailed):
     advice = "The peer has died or cannot be reached. If it lives, compare `otptorch doctor` on both hosts."
 
 
@@ -59,5 +59,5 @@ _CURES = {
 _OTHERWISE = "Check the port and its GID with `otptorch doctor`."
 
 
-def refusal(call: str, code: int) -> Refused:
-    return Refused(f"{call} failed: {os.strerror(code)}. {_CURES.get(code, _OTHERWISE)}", code)
+def refusal(call: str, code: int) -> VerbsCallFailed:
+    return VerbsCallFailed(f"{call} failed: {os.strerror(code)}. {_CURES.get(code, _OTHERWISE)}", code)

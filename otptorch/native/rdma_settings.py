@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from otptorch.native import nccl_settings
-from otptorch.native.rdma_errors import Unavailable
+from otptorch.native.rdma_errors import RdmaUnavailable
 
 # An ACK timeout of n means this many seconds, times 2**n.
 _ACK_TICK_SECONDS = 4.096e-6
@@ -29,7 +29,7 @@ class PathSettings:
 
 
 def path_settings() -> PathSettings:
-    """The settings as they are now, with NCCL's defaults. Raises Unavailable if one is malformed."""
+    """The settings as they are now, with NCCL's defaults. Raises RdmaUnavailable if one is malformed."""
     traffic_class = number("OTPTORCH_RDMA_TRAFFIC_CLASS", 255)
     if traffic_class is None:
         traffic_class = number_or("NCCL_IB_TC", 255, 0)
@@ -54,7 +54,7 @@ def number(name: str, largest: int) -> int | None:
     for pattern, base in (("0[xX][0-9a-fA-F]{1,8}", 16), ("0[0-7]{0,8}", 8), ("[1-9][0-9]{0,8}", 10)):
         if re.fullmatch(pattern, text) and int(text, base) <= largest:
             return int(text, base)
-    raise Unavailable(f"{name} is {text!r}. Set it to a number from 0 to {largest}, or unset it.")
+    raise RdmaUnavailable(f"{name} is {text!r}. Set it to a number from 0 to {largest}, or unset it.")
 
 
 def number_or(name: str, largest: int, default: int) -> int:

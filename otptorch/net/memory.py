@@ -121,7 +121,7 @@ class GpuMemory(Memory):
 
     def register(self, device: "Device", *, remote_read: bool, remote_write: bool = False) -> "Region":
         if self.gpu is None:
-            raise rdma.Unavailable(f"A NIC cannot reach memory on {self._flat.device}. Use a CPU tensor.")
+            raise rdma.RdmaUnavailable(f"A NIC cannot reach memory on {self._flat.device}. Use a CPU tensor.")
         pointer = self._flat.data_ptr()
         register = partial(
             device.register_gpu,
@@ -134,7 +134,7 @@ class GpuMemory(Memory):
         try:
             ways = _registrations(self.gpu, device.name)
         except GpuError as error:
-            raise rdma.Unavailable(str(error)) from None
+            raise rdma.RdmaUnavailable(str(error)) from None
         failures = []
         for way in ways:
             try:
@@ -149,7 +149,7 @@ class GpuMemory(Memory):
                 raise
             except (GpuError, rdma.RdmaError) as error:
                 failures.append(f"By {way}: {error}")
-        raise rdma.Unavailable(f"{device.name} cannot register GPU memory. {' '.join(failures)}")
+        raise rdma.RdmaUnavailable(f"{device.name} cannot register GPU memory. {' '.join(failures)}")
 
     @contextmanager
     def on_host(self, *, incoming: bool = False) -> Iterator[memoryview]:

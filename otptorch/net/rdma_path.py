@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from typing import Literal
 
 from otptorch.native import rdma
-from otptorch.native.rdma_connection import Address, Connection, Remote
+from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
 from otptorch.net.blocking import BlockingStream
 from otptorch.net.memory import Memory, port_for
 
@@ -42,7 +42,7 @@ class RdmaPath:
         self._stream.tell(self._connection and self._connection.address)
         if self._connection is None:
             return
-        sender = self._stream.hear(Address | None)
+        sender = self._stream.hear(QueuePairAddress | None)
         if sender is None:
             self._note("the sender cannot use RDMA")
             return
@@ -51,7 +51,7 @@ class RdmaPath:
 
     def answer(self, gpu: int | None) -> None:
         """The sender's half."""
-        receiver = self._stream.hear(Address | None)
+        receiver = self._stream.hear(QueuePairAddress | None)
         if receiver is None:
             return
         self._prepare(gpu)
@@ -133,7 +133,7 @@ class RdmaPath:
             except rdma.RdmaError as error:
                 self._note(error)
 
-    def _connect(self, peer: Address) -> None:
+    def _connect(self, peer: QueuePairAddress) -> None:
         if self._connection:
             try:
                 self._connection.connect(peer)

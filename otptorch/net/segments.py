@@ -55,7 +55,7 @@ class _Segment:
         return shared
 
 
-class _Pool:
+class _SegmentPool:
     def __init__(self) -> None:
         self.reset()
 
@@ -83,7 +83,7 @@ class _Pool:
             return shared
 
 
-_pool = _Pool()
+_pool = _SegmentPool()
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_pool.reset)
 

@@ -22,7 +22,7 @@ from otptorch.native.gpu.discovery import has_gpu
 from otptorch.net.streams import Stream
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, ignore_stop_signals, limit_files
-from otptorch.runtime.connection import Connection
+from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
 from otptorch.runtime.watched import AgentConnection, OomKills, WatchedProcess
@@ -37,7 +37,7 @@ class Agent:
     """Carries out one controller's orders. Its tasks run in `nursery`."""
 
     def __init__(self, stream: Stream, nursery: trio.Nursery) -> None:
-        self._connection = Connection[wire.ToAgent, wire.ToController](
+        self._connection = LeasedConnection[wire.ToAgent, wire.ToController](
             stream, msgspec.msgpack.Decoder(wire.ToAgent).decode
         )
         self._nursery = nursery

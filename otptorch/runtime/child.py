@@ -59,7 +59,7 @@ def limit_files(count: int | None) -> int:
     return soft
 
 
-def become(launch: wire.Launch, fds: Descriptors, parent: int) -> NoReturn:
+def become(launch: wire.LaunchSpec, fds: Descriptors, parent: int) -> NoReturn:
     """Turn a fork of the warm parent into the process that `launch` describes."""
     linux.set_parent_death_signal(signal.SIGKILL)
     if os.getppid() != parent:

@@ -65,7 +65,7 @@ class Outbox:
                 self.backlog -= len(data)
 
 
-class Connection(Generic[In, Out]):
+class LeasedConnection(Generic[In, Out]):
     """Typed messages over a stream, with a lease on the other side."""
 
     def __init__(self, stream: Stream, decode: Callable[[bytes], In]) -> None:

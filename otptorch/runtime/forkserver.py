@@ -45,7 +45,7 @@ class ForkRequest(msgspec.Struct):
     Without one, the fork becomes a branch, and the one descriptor is its socket to its owner.
     """
 
-    launch: wire.Launch | None
+    launch: wire.LaunchSpec | None
 
 
 class ProcessStatus(msgspec.Struct):

@@ -16,7 +16,7 @@ from otptorch.journal.causes import Cause, Hung, Party, Preempted, Unkillable
 from otptorch.journal.events import ChildExited, ChildStarted, Incident
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
-from otptorch.runtime.host import Host, Unavailable
+from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import hosts_for
 from otptorch.runtime.program import Program, pack
@@ -157,7 +157,7 @@ class Group:
                     await self._preempted.wait()
                     self._refusal = Preempted()
                     nursery.cancel_scope.cancel()
-        except Unavailable as error:
+        except CannotStart as error:
             self._refusal = error.cause
         finally:
             with trio.CancelScope(shield=True):
@@ -194,12 +194,12 @@ class Group:
                     nursery.start_soon(self._spawn, member)
             await self._until(lambda: all(member.ready for member in self.members))
         if timer.cancelled_caught:
-            raise Unavailable(Hung(limit, "It did not start within its start_timeout."))
+            raise CannotStart(Hung(limit, "It did not start within its start_timeout."))
 
     async def _spawn(self, member: Member) -> None:
         try:
             await member.spawn(self.program, self.environment(member.rank or 0), self._size or 1)
-        except Unavailable as error:
+        except CannotStart as error:
             self.fail(member, error.cause)
 
     async def _start_store(self, store: Store) -> None:
@@ -229,7 +229,7 @@ class Group:
         }
 
     async def _warm_early(self, host: Host) -> None:
-        with suppress(Unavailable):  # Its ranks meet the same error, and report it.
+        with suppress(CannotStart):  # Its ranks meet the same error, and report it.
             await host.warm(self.program.preload, self.program.env)
 
     async def _until(self, condition: Callable[[], bool]) -> None:

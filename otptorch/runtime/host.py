@@ -18,9 +18,10 @@ from otptorch.journal.causes import Cause, LostHost
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
-from otptorch.runtime.connection import Connection
+from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.tree.budget import Budget
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.timeouts import move_on_after_awake
 
@@ -32,12 +33,12 @@ ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
 
 _HELLO_SECONDS = 120.0
-_BRANCH_TRIES = 3
+_BRANCH_RETRIES = 2
 # Every host that this run of Trio is connected to.
 _connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
 
 
-class Unavailable(Exception):
+class CannotStart(Exception):
     """A process cannot be started, for a reason that is already a cause."""
 
     def __init__(self, cause: Cause) -> None:
@@ -81,7 +82,7 @@ class Host:
         self.preempted = trio.Event()
         self.greeted = trio.Event()
         self.gone = trio.Event()
-        self._connection = Connection[wire.ToController, wire.ToAgent](
+        self._connection = LeasedConnection[wire.ToController, wire.ToAgent](
             stream, msgspec.msgpack.Decoder(wire.ToController).decode
         )
         self._lease = lease
@@ -130,7 +131,7 @@ class Host:
     async def catch_up(self) -> bool:
         """Wait for all that the agent has said so far, within its lease. True if the network was cut."""
         if self._lease:
-            with suppress(Unavailable):
+            with suppress(CannotStart):
                 await self.ask(wire.Inspect(0, 0, stack=False), wire.Inspected)
         return self._connection.is_shaky
 
@@ -169,15 +170,15 @@ class Host:
         if not self.lost:
             self._connection.send(message)
 
-    def spawn(self, parent: str, launch: wire.Launch, listener: Callable[[ProcessNews], None]) -> int:
+    def spawn(self, parent: str, launch: wire.LaunchSpec, listener: Callable[[ProcessNews], None]) -> int:
         if self.lost:
-            raise Unavailable(self.lost)
+            raise CannotStart(self.lost)
         self._listeners[id := next(self._ids)] = listener
         self.send(wire.Spawn(id, parent, launch))
         return id
 
     async def inspect(self, process: int, *, stack: bool) -> wire.Inspected:
-        with trio.move_on_after(1), suppress(Unavailable):
+        with trio.move_on_after(1), suppress(CannotStart):
             return await self.ask(wire.Inspect(0, process, stack), wire.Inspected)
         return wire.Inspected(0)
 
@@ -196,21 +197,20 @@ class Host:
         existing = await self._warm(msgspec.structs.replace(order, only_existing=True))
         if existing.address:
             return existing
-        tries_left = _BRANCH_TRIES
+        retries = Budget(allowed=_BRANCH_RETRIES)
         while True:
-            tries_left -= 1
             try:
                 parent = await shared(preload, env)
                 return await self._warm(msgspec.structs.replace(order, branch_from=parent.address))
-            except Unavailable as error:
+            except CannotStart as error:
                 # If it was the shared server or its agent that was lost, the next try gets a new one.
-                if self.lost or not isinstance(error.cause, LostHost) or not tries_left:
+                if self.lost or not isinstance(error.cause, LostHost) or not retries.spend():
                     raise
 
     async def _warm(self, order: wire.Warm) -> wire.Warmed:
         warmed = await self.ask(order, wire.Warmed)
         if warmed.error:
-            raise Unavailable(warmed.error)
+            raise CannotStart(warmed.error)
         return warmed
 
     async def ask(self, question: _Question, kind: type[Answer]) -> Answer:
@@ -222,7 +222,7 @@ class Host:
                 self.send(question)
                 async for answer in answers:
                     return cast(Answer, answer)
-            raise Unavailable(cast(LostHost, self.lost))
+            raise CannotStart(cast(LostHost, self.lost))
         finally:
             self._questions.pop(question.id, None)
 
@@ -259,7 +259,7 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
                     with move_on_after_awake(_HELLO_SECONDS):
                         await host.greeted.wait()
                     if host.lost or not host.name:
-                        raise Unavailable(host.lost or LostHost("its agent did not start"))
+                        raise CannotStart(host.lost or LostHost("its agent did not start"))
                     yield host
                     nursery.cancel_scope.cancel()
         finally:

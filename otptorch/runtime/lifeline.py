@@ -81,7 +81,7 @@ class Lifeline:
             os.close(self.pidfd)
             self.pidfd = -1
 
-    async def fork(self, server: str, launch: wire.Launch | None, fds: Sequence[int]) -> None:
+    async def fork(self, server: str, launch: wire.LaunchSpec | None, fds: Sequence[int]) -> None:
         """Have the server at this address fork a process, or with no `launch` a branch server.
 
         Raises ConnectionError if the server is dead or frozen, and another OSError if it cannot fork.

@@ -79,7 +79,7 @@ class Member:
         parent = await (self.host.warm(program.preload, program.env) if is_fork else self.host.warm((), {}))
         if cold := cold or (parent.spoiled if is_fork and program.needs_clean_parent else ""):
             self.emit(ColdStart(cold))
-        launch = wire.Launch(
+        launch = wire.LaunchSpec(
             self._context.node.spec.name,
             self.host.place(program.cwd or str(Path.cwd())),
             {**self.host.env, **program.env, **env},

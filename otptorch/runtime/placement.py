@@ -6,7 +6,7 @@ import trio
 
 from otptorch.journal.causes import Cause, Unkillable
 from otptorch.runtime import wire
-from otptorch.runtime.host import Host, Unavailable, open_local_host
+from otptorch.runtime.host import CannotStart, Host, open_local_host
 from otptorch.tree.node import Context, Shared
 
 # A frozen agent on the controller's own machine is replaced after this many seconds.
@@ -39,7 +39,7 @@ class Allocation:
             queued()
         await self._settled.wait()
         if self._refusal:
-            raise Unavailable(self._refusal)
+            raise CannotStart(self._refusal)
         return self.granted
 
     async def release(self) -> None:
@@ -75,7 +75,7 @@ class Machine:
             async with open_local_host(lease=_MACHINE_LEASE) as host:
                 allocation.settle([host])
                 await host.gone.wait()
-        except Unavailable as error:
+        except CannotStart as error:
             allocation.settle(refusal=error.cause)
         finally:
             allocation.released.set()
@@ -92,5 +92,5 @@ async def hosts_for(context: Context) -> Sequence[Host]:
     )
     for host in hosts:
         if host.name in machine.banned:
-            raise Unavailable(machine.banned[host.name])
+            raise CannotStart(machine.banned[host.name])
     return hosts

@@ -1,31 +1,43 @@
 """Where every Python process of a live tree is, found out without disturbing any."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 
-from otptorch.runtime import link
+from otptorch.runtime import link, wire
 from otptorch.tree.node import Shared
-
-if TYPE_CHECKING:
-    from otptorch.runtime.member import Member
 
 _ANSWER_SECONDS = 2.0
 
 
-class Stacks:
-    def __init__(self, shared: Shared) -> None:
-        self.members: set[Member] = set()
-        self._asked: dict[Member, trio.Event] = {}
-        self._answers: dict[Member, str] = {}
+class Inspectable(Protocol):
+    """What is needed of a `Member` in order to take its stack."""
 
-    def answered(self, member: "Member", stack: str) -> None:
+    path: str
+
+    @property
+    def alive(self) -> bool: ...
+    @property
+    def is_python(self) -> bool: ...
+    def tell(self, message: object) -> None: ...
+    async def inspect(self, *, stack: bool) -> wire.Inspected: ...
+
+
+class Stacks:
+    """One for each tree. A process is in `members` from when it is ready until it ends."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.members: set[Inspectable] = set()
+        self._asked: dict[Inspectable, trio.Event] = {}
+        self._answers: dict[Inspectable, str] = {}
+
+    def answered(self, member: Inspectable, stack: str) -> None:
         if member in self._asked:
             self._answers[member] = stack
             self._asked[member].set()
 
     async def take(self) -> dict[str, str]:
-        """By path. One caller at a time."""
+        """The stack of each Python process, by its path. Only one task may call this at a time."""
         members = sorted((m for m in self.members if m.is_python), key=lambda m: m.path)
         try:
             async with trio.open_nursery() as nursery:
@@ -36,8 +48,8 @@ class Stacks:
             self._asked.clear()
             self._answers.clear()
 
-    async def _take(self, member: "Member") -> None:
-        # It is asked first, because a dump by signal reads other threads' frames while they change.
+    async def _take(self, member: Inspectable) -> None:
+        # We ask over the link first, because a signal's handler reads other threads' frames as they change.
         self._asked[member] = answered = trio.Event()
         member.tell(link.AskStack())
         with trio.move_on_after(_ANSWER_SECONDS):

@@ -26,7 +26,7 @@ from otptorch.net.frames import FrameError, Unframer
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
-from otptorch.runtime.connection import Connection, Outbox
+from otptorch.runtime.connection import LeasedConnection, Outbox
 from otptorch.runtime.forkserver import ProcessStatus
 from otptorch.runtime.lifeline import Lifeline
 
@@ -35,7 +35,7 @@ OUTPUT_BACKLOG = 4 << 20
 _STDERR_TAIL = 4096
 _STACK_LIMIT = 1 << 20
 
-AgentConnection = Connection[wire.ToAgent, wire.ToController]
+AgentConnection = LeasedConnection[wire.ToAgent, wire.ToController]
 
 
 class OomKills:

@@ -42,7 +42,7 @@ class Warm(Message):
     branch_from: str = ""
 
 
-class Launch(msgspec.Struct):
+class LaunchSpec(msgspec.Struct):
     """One process, as a fork server is asked for it."""
 
     name: str
@@ -59,7 +59,7 @@ class Spawn(Message):
 
     id: int
     parent: str
-    launch: Launch
+    launch: LaunchSpec
 
 
 class Signal(Message):

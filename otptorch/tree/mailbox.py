@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Ended:
+class AttemptEnded:
     """An attempt ended, or failed to start during a restart."""
 
     context: Context
@@ -29,7 +29,7 @@ class Resume:
 
 
 @dataclass(slots=True)
-class Request:
+class HandleRequest:
     perform: Callable[[Any], Awaitable[Any]]
     argument: object
     answered: trio.Event = field(default_factory=trio.Event)
@@ -45,7 +45,7 @@ class Request:
         self.answered.set()
 
 
-Message = Ended | Resume | Request
+Message = AttemptEnded | Resume | HandleRequest
 
 
 class Mailbox:
@@ -85,7 +85,7 @@ class Mailbox:
     def close(self) -> None:
         self._closed = True
         while self._messages:
-            if isinstance(message := self._messages.popleft(), Request):
+            if isinstance(message := self._messages.popleft(), HandleRequest):
                 message.error = self._stopped_error()
                 message.answered.set()
 
@@ -95,7 +95,7 @@ class Mailbox:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed:
             raise self._stopped_error()
-        self.post(request := Request(perform, argument))
+        self.post(request := HandleRequest(perform, argument))
         try:
             await request.answered.wait()
         finally:

@@ -1,10 +1,10 @@
 """The live side of a tree: a child's place in it, one attempt of that child, and its handle."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import trio
 
@@ -13,11 +13,9 @@ from otptorch.journal.events import ChildExited, ChildStarted, Event, Incident, 
 from otptorch.journal.journal import Journal
 from otptorch.tree.exceptions import is_own_exit, leaves, release_locals
 from otptorch.tree.exits import Exit, GaveUp, Shutdown
+from otptorch.tree.policy import ChildRules
 from otptorch.tree.services import run_service
 from otptorch.tree.timeouts import move_on_after_awake
-
-if TYPE_CHECKING:
-    from otptorch.tree.child import Child
 
 T = TypeVar("T")
 
@@ -85,10 +83,25 @@ class Shared:
             self.on_quiet()
 
 
+class NodeSpec(ChildRules, Protocol):
+    """What the live tree needs of a spec. `Child` is the one implementation, and describes each member."""
+
+    @property
+    def labels(self) -> Mapping[str, int]: ...
+    @property
+    def shutdown(self) -> float: ...
+    @property
+    def start_timeout(self) -> float: ...
+    @property
+    def stop_bound(self) -> float: ...
+    def make_handle(self, node: "Node") -> "Handle": ...
+    async def run(self, context: "Context") -> Exit: ...
+
+
 class Node:
     """A child's place in the tree. It outlives the child's attempts."""
 
-    def __init__(self, spec: "Child", parent: "Node | None", shared: Shared) -> None:
+    def __init__(self, spec: NodeSpec, parent: "Node | None", shared: Shared) -> None:
         self.spec = spec
         self.parent = parent
         self.shared = shared

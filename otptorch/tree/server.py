@@ -2,8 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast, get_args
+from typing import Protocol, cast, get_args
 
 import trio
 
@@ -15,37 +14,43 @@ from otptorch.tree.checks import check_choice
 from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import ChildError, Exit, StartFailed
-from otptorch.tree.mailbox import Ended, Mailbox, Request, Resume
+from otptorch.tree.mailbox import AttemptEnded, HandleRequest, Mailbox, Resume
 from otptorch.tree.node import Context, Node
-
-if TYPE_CHECKING:
-    from otptorch.tree.supervisor import Supervisor
+from otptorch.tree.restart_budget import RestartBudget
 
 # Not the shared generator: a user's random.seed() must neither align the waits nor be disturbed by them.
 _jitter = random.Random()
 
 
-@dataclass
-class Spent:
-    """The restarts that count against max_restarts: when each was, and for which failure."""
+class SupervisorSpec(policy.Rules, Protocol):
+    """What a server needs of its spec. `Supervisor` is the one implementation, and describes each member."""
 
-    times: list[float] = field(default_factory=list)
-    failures: list[Exit] = field(default_factory=list)
+    @property
+    def label(self) -> str: ...
+    @property
+    def children(self) -> Sequence[Child]: ...
+    @property
+    def backoff(self) -> Backoff | float | None: ...
+    @property
+    def decide(self) -> Callable[[Exit], policy.Decision | policy.GiveUp | None] | None: ...
+    @property
+    def on(self) -> object: ...
+    def check_child(self, child: Child) -> None: ...
 
 
 class Server:
-    """With `together`, children start and stop all at once. Servers may share a `spent`."""
+    """With `together`, children start and stop all at once. Servers may share a `budget`."""
 
     def __init__(
         self,
-        spec: "Supervisor",
+        spec: SupervisorSpec,
         context: Context,
         allocation: object,
         *,
         together: bool = False,
-        spent: Spent | None = None,
+        budget: RestartBudget | None = None,
     ) -> None:
-        self.spent = spent or Spent()
+        self.budget = budget or RestartBudget(spec.max_restarts, spec.within)
         self._together = together
         self.spec = spec
         self._context = context
@@ -121,22 +126,21 @@ class Server:
     async def _serve(self) -> Exit:
         while True:
             match message := await self.mailbox.peek(idle=not self._waiting):
-                case Ended(context) if self._active.get(context.node) is context:
+                case AttemptEnded(context) if self._active.get(context.node) is context:
                     if outcome := await self._react(context):
                         return outcome
-                case Ended(Context(node=node)) if self._unlisted.get(node.spec.name) is node:
+                case AttemptEnded(Context(node=node)) if self._unlisted.get(node.spec.name) is node:
                     del self._unlisted[node.spec.name]
                 case Resume(group):
                     await self._start_group([node for node in group if self._active.get(node) is message])
-                case Request(withdrawn=False):
+                case HandleRequest(withdrawn=False):
                     await message.answer()
             self.mailbox.pop()
 
     async def _react(self, context: Context) -> Exit | None:
         node, exit, now = context.node, cast(Exit, context.outcome), trio.current_time()
         self._deactivate(node)
-        expired = len(self.spent.times) - policy.recent(self.spent.times, self.spec.within, now)
-        del self.spent.times[:expired], self.spent.failures[:expired]
+        self.budget.expire(now)
         try:
             decision = self._decide(node.spec, exit, started=context.has_started)
         except Exception as error:
@@ -149,7 +153,7 @@ class Server:
             exit,
             decision,
             other_significant=self._significant,
-            history=self.spent.times,
+            history=self.budget.history,
             now=now,
         )
         match action:
@@ -164,7 +168,9 @@ class Server:
                 await self._restart(action, node, exit, now)
         return None
 
-    def _decide(self, child: Child, exit: Exit, *, started: bool) -> policy.Decision | policy.GiveUp:
+    def _decide(
+        self, child: policy.ChildRules, exit: Exit, *, started: bool
+    ) -> policy.Decision | policy.GiveUp:
         if self.spec.decide and exit.failed and (decision := self.spec.decide(exit)) is not None:
             if not isinstance(decision, policy.GiveUp):
                 check_choice(self.spec.label, "decision", decision, get_args(policy.Decision))
@@ -185,23 +191,24 @@ class Server:
             self._context.attempt,
             reason,
             why=why,
-            first=self.spent.failures[0] if self.spent.failures else exit,
+            first=self.budget.failures[0] if self.budget.failures else exit,
             last=last or exit,
             spoils_allocation=exit.spoils_allocation and self.spec.on is None,
         )
 
     async def _restart(self, action: policy.Restart, failed: Node, exit: Exit, now: float) -> None:
         backoff = self.spec.backoff
-        delay = (
-            backoff.delay(len(self.spent.times), _jitter.random()) if isinstance(backoff, Backoff) else 0.0
-        )
+        delay = 0.0
+        if isinstance(backoff, Backoff):
+            delay = backoff.delay(len(self.budget.history), _jitter.random())
         if action.counts:
-            self.spent.times.append(now)
-            self.spent.failures.append(exit)
+            self.budget.charge(exit, now)
         if self._context.shared.journal.subscribers:
-            spent, budget = len(self.spent.times), self.spec.max_restarts
+            spent = len(self.budget.history)
             names = list(action.group)
-            self._context.emit(RestartDecided(failed.spec.name, names, spent, budget, delay, action.counts))
+            self._context.emit(
+                RestartDecided(failed.spec.name, names, spent, self.budget.allowed, delay, action.counts)
+            )
         group = [self._listed[name] for name in action.group]
         for node in reversed(group):
             if node is not failed:
@@ -216,7 +223,7 @@ class Server:
     async def _start_group(self, group: Sequence[Node]) -> None:
         for position, node in enumerate(group):
             if await self._start(node):
-                self.mailbox.post(Ended(cast(Context, self._active[node])))
+                self.mailbox.post(AttemptEnded(cast(Context, self._active[node])))
                 # The next restart takes the rest over. If none comes, because `decide` or a request
                 # leaves the failed child stopped, they must not stay down with it.
                 self.mailbox.post(self._put_off(group[position + 1 :]))
@@ -242,7 +249,7 @@ class Server:
         return await context.start(self._nursery, self._ended)
 
     def _ended(self, context: Context) -> None:
-        self.mailbox.post(Ended(context))
+        self.mailbox.post(AttemptEnded(context))
 
     async def _stop(self, node: Node) -> None:
         self._deactivate(node)

@@ -7,6 +7,7 @@ users never see it there, and it does not keep a finished tree running.
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import trio
 
@@ -17,6 +18,7 @@ from otptorch.tree import policy
 from otptorch.tree.backoff import Backoff
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit, GaveUp
+from otptorch.tree.restart_budget import RestartBudget
 
 _BACKOFF = Backoff()
 
@@ -26,7 +28,7 @@ class _Service:
     """What the restart policy asks about a child, and about that child's supervisor."""
 
     name: str
-    restart: str = "transient"
+    restart: Literal["transient"] = "transient"
     significant: bool = False
     strategy: policy.Strategy = "one_for_one"
     auto_shutdown: policy.AutoShutdown = "never"
@@ -41,8 +43,10 @@ async def run_service(journal: Journal, root: str, name: str, task: Callable[[],
     sixth failure within a minute.
     """
     service = _Service(name)
-    history: list[float] = []
+    budget = RestartBudget(service.max_restarts, service.within)
+    attempt = 0
     while True:
+        attempt += 1
         try:
             with unwrapped():
                 await task()
@@ -50,16 +54,17 @@ async def run_service(journal: Journal, root: str, name: str, task: Callable[[],
         except Exception as error:
             cause = cause_of(error)
         now = trio.current_time()
-        failure = Exit(f"the controller's {name}", len(history) + 1, "crash", cause)
+        budget.expire(now)
+        failure = Exit(f"the controller's {name}", attempt, "crash", cause)
         decision = policy.default_decision(service, failure)
         action = policy.react(
-            service, [name], service, failure, decision, other_significant=0, history=history, now=now
+            service, [name], service, failure, decision, other_significant=0, history=budget.history, now=now
         )
-        restarts = policy.recent(history, service.within, now)
         gives_up = isinstance(action, policy.GiveUp)
         journal.emit(ServiceFailed(name, cause, restarts=not gives_up, path=root))
         if isinstance(action, policy.GiveUp):
             why = f"the controller's {name} had {action.why}"
             raise GaveUp(Exit(root, 1, "gave_up", why=why, first=failure, last=failure))
-        history = [*history[-service.max_restarts :], now]
-        await trio.sleep(_BACKOFF.delay(restarts, random.random()))
+        delay = _BACKOFF.delay(len(budget.history), random.random())
+        budget.charge(failure, now)
+        await trio.sleep(delay)

@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 import otptorch as otp
-from otptorch.actors import line
+from otptorch.actors import client
 from tests.actors.support import AsyncPuppet, Gate, Puppet, freeze, kill, open_mesh, puppets
 from tests.support import PATIENCE
 
@@ -70,7 +70,7 @@ async def test_stream_yields_in_the_order_of_arrival(tmp_path):
 
 
 async def test_choose_avoids_busy_and_frozen_actors_and_spreads_over_idle_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(line, "_PROBE_SECONDS", 2)  # On a loaded machine, an idle actor is slow too.
+    monkeypatch.setattr(client, "_PROBE_SECONDS", 2)  # On a loaded machine, an idle actor is slow too.
     gate = Gate(tmp_path)
     async with open_mesh(3) as mesh:
         pids = await mesh.pid.call()
@@ -88,7 +88,7 @@ async def test_choose_avoids_busy_and_frozen_actors_and_spreads_over_idle_ones(t
 async def test_choose_does_not_give_up_on_an_actor_because_the_caller_stalled(monkeypatch):
     async with open_mesh(2) as mesh:
         unseen = set((await mesh.pid.call()).values())
-        monkeypatch.setattr(line, "_PROBE_SECONDS", 0.02)
+        monkeypatch.setattr(client, "_PROBE_SECONDS", 0.02)
         for _ in range(30):  # Trio then takes the probe's answer and its deadline in a random order.
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(mesh.pid.choose)

@@ -60,7 +60,7 @@ async def test_a_caller_does_not_trust_a_listener_without_the_key():
     async def impostor():
         await trio.lowlevel.wait_readable(listener)
         with listener.accept()[0] as sock, pytest.raises(OSError):
-            await channel.Channel(sock, address, b"another key", dialled=False).prove()
+            await channel.CallChannel(sock, address, b"another key", dialled=False).prove()
 
     with listener:
         async with trio.open_nursery() as nursery:
@@ -73,7 +73,7 @@ def test_another_users_process_is_refused(monkeypatch):
     ours, theirs = socket.socketpair()
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with ours, theirs, pytest.raises(PermissionError, match="another user"):
-        channel.Channel(ours, Address("test"), b"key", dialled=False)
+        channel.CallChannel(ours, Address("test"), b"key", dialled=False)
 
 
 async def test_the_directory_tells_nothing_to_a_handle_with_the_wrong_key():
@@ -86,8 +86,8 @@ async def test_the_directory_tells_nothing_to_a_handle_with_the_wrong_key():
 
 
 async def test_a_handle_travels_in_a_message_without_the_key(monkeypatch):
-    sent, write = [], channel.Channel.send
-    monkeypatch.setattr(channel.Channel, "send", lambda *args: sent.append(args[-1]) or write(*args))
+    sent, write = [], channel.CallChannel.send
+    monkeypatch.setattr(channel.CallChannel, "send", lambda *args: sent.append(args[-1]) or write(*args))
     async with open_mesh() as mesh:
         returned = await mesh.echo.call_one(mesh)
         assert await returned.echo.call_one(1) == 1

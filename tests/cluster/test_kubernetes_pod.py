@@ -11,8 +11,8 @@ from otptorch import SpecError
 from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes, Order
 from otptorch.cluster.kubernetes_status import (
-    Ended,
     Failing,
+    PodEnded,
     Running,
     Starting,
     Unplaced,
@@ -205,19 +205,19 @@ RUNNING, EXITED = {"running": {}}, {"terminated": {"exitCode": 0, "reason": "Com
         (seen({"waiting": {"reason": "ErrImagePull"}}), Failing("pod p on n1: ErrImagePull", False), False),
         (seen(RUNNING, leaving=True, disruption="PreemptionByScheduler"), Running(), True),
         (seen(RUNNING, leaving=True, disruption="DeletionByTaintManager"), Running(), False),
-        (seen(leaving=True), Ended("pod p on n1 was deleted"), False),
-        (seen(RUNNING) | {"gone": True}, Ended("pod p on n1 was deleted"), False),
+        (seen(leaving=True), PodEnded("pod p on n1 was deleted"), False),
+        (seen(RUNNING) | {"gone": True}, PodEnded("pod p on n1 was deleted"), False),
         (
             seen(EXITED, phase="Succeeded", disruption="EvictionByEvictionAPI"),
-            Ended("pod p on n1 ended: EvictionByEvictionAPI"),
+            PodEnded("pod p on n1 ended: EvictionByEvictionAPI"),
             True,
         ),
         (  # A sidecar keeps the pod running.
             seen({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}, phase="Running"),
-            Ended("pod p on n1 ended: agent exited with 137: OOMKilled"),
+            PodEnded("pod p on n1 ended: agent exited with 137: OOMKilled"),
             False,
         ),
-        (seen(phase="Failed", reason="OutOfcpu"), Ended("pod p on n1 ended: OutOfcpu"), False),
+        (seen(phase="Failed", reason="OutOfcpu"), PodEnded("pod p on n1 ended: OutOfcpu"), False),
     ],
 )
 def test_a_pods_status_is_read(pod, state, preempted):

@@ -236,8 +236,8 @@ def test_a_lost_controllers_cluster_is_taken_down_only_when_its_job_has_ended(mo
     monkeypatch.setitem(sys.modules, "sky", sky)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     module = runpy.run_path(str(ROOT / "otptorch/cluster/skypilot_bridge.py"))
-    module["Bridge"].serve.__globals__["_POLL_SECONDS"] = 0.01
-    bridge, running = module["Bridge"](None), module["Launch"]("c1", print)
+    module["BridgeServer"].serve.__globals__["_POLL_SECONDS"] = 0.01
+    bridge, running = module["BridgeServer"](None), module["Launch"]("c1", print)
     running._running_job = 7
     bridge._launches["c1"] = running
     bridge._report_waits = list

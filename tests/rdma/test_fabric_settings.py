@@ -37,7 +37,7 @@ def test_by_default_a_nic_retries_as_long_as_for_nccl(host):
 def test_a_malformed_setting_is_named(host, monkeypatch, text):
     host("a", nic=port("a"))
     monkeypatch.setenv("NCCL_IB_SL", text)
-    with pytest.raises(rdma.Unavailable, match=r"NCCL_IB_SL is .* from 0 to 15"):
+    with pytest.raises(rdma.RdmaUnavailable, match=r"NCCL_IB_SL is .* from 0 to 15"):
         rdma.describe()
 
 
@@ -103,7 +103,7 @@ def test_a_nic_reaches_a_gpu_only_through_a_switch_unless_told(gpu_host, monkeyp
         if nic in direct:
             assert gpu_direct.registrations("cuda", GPU, nic) == ["dmabuf", "peermem"]
         else:
-            with pytest.raises(rdma.Unavailable, match="NCCL_NET_GDR_LEVEL"):
+            with pytest.raises(rdma.RdmaUnavailable, match="NCCL_NET_GDR_LEVEL"):
                 gpu_direct.registrations("cuda", GPU, nic)
 
 
@@ -143,7 +143,7 @@ def test_gpu_memory_is_registered_by_those_rules(gpu_host, monkeypatch, platform
     monkeypatch.setattr(memory, "_context", lambda index: context)
     monkeypatch.setattr(memory, "_registrations", memory._registrations.__wrapped__)
     flat = type("Flat", (bytes,), {"is_cuda": True, "device": SimpleNamespace(index=0), "data_ptr": int})(8)
-    with pytest.raises(rdma.Unavailable):
+    with pytest.raises(rdma.RdmaUnavailable):
         memory.GpuMemory(flat).register(
             SimpleNamespace(name=nic, register_gpu=register_gpu), remote_read=True
         )

@@ -141,4 +141,4 @@ def test_dissolving_the_epoch_interrupts_a_read(monkeypatch):
         epoch.on_dissolve(lambda: cut(stream.socket))
         with pytest.raises(ConnectionError):
             join(stream)
-    assert outcomes == [ConnectionResetError]  # Not PeerLost, which comes only after all the retries.
+    assert outcomes == [ConnectionResetError]  # Not PeerUnreachable, which comes only after all the retries.

@@ -37,11 +37,11 @@ def test_the_gid_is_routable_roce_v2_unless_one_is_named(host, monkeypatch):
 
 
 def test_each_unusable_port_is_explained(host):
-    with pytest.raises(rdma.Unavailable, match="no RDMA device"):
+    with pytest.raises(rdma.RdmaUnavailable, match="no RDMA device"):
         rdma.describe()
     for nic in (port("a", state="down"), port("b", gids=()), port("c", link="other")):
         host(nic.device, nic=nic)
-    with pytest.raises(rdma.Unavailable, match=r"a:1 is down.* b:1 has no usable GID.* c:1 is neither"):
+    with pytest.raises(rdma.RdmaUnavailable, match=r"a:1 is down.* b:1 has no usable GID.* c:1 is neither"):
         rdma.describe()
     host("d", nic=port("d"))
     assert "d:1 is active: RoCE, MTU 1024, GID 0 (fe80::1)" in rdma.describe()
@@ -56,7 +56,7 @@ def test_a_missing_module_or_library_is_explained(monkeypatch, error, cure):
 
     monkeypatch.delenv("OTPTORCH_RDMA", raising=False)
     monkeypatch.setattr(rdma, "import_module", fail)
-    with pytest.raises(rdma.Unavailable, match=cure):
+    with pytest.raises(rdma.RdmaUnavailable, match=cure):
         rdma.describe()
 
 

@@ -13,7 +13,7 @@ import torch
 
 import otptorch as otp
 from otptorch.native import rdma
-from otptorch.native.rdma_connection import Address
+from otptorch.native.rdma_connection import QueuePairAddress
 from otptorch.net import rdma_path
 from otptorch.net.memory import GpuMemory
 from otptorch.training.rank.quorum import Quorum
@@ -26,7 +26,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 class StandInNic:
     """Stands in for a Device and for every Connection on it, by copying within this process."""
 
-    address = Address(0, 0, bytes(16), 0, 1024, 1, "RoCE")
+    address = QueuePairAddress(0, 0, bytes(16), 0, 1024, 1, "RoCE")
 
     def __init__(self, reads_before_failing=100):
         self.device = self

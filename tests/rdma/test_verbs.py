@@ -17,8 +17,8 @@ import trio
 import trio.testing
 
 from otptorch.native import rdma, rdma_connection
-from otptorch.native.rdma_connection import Address, Connection, Remote
-from otptorch.native.rdma_errors import AccessDenied, PeerLost, RdmaError, Refused, Stalled
+from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
+from otptorch.native.rdma_errors import AccessDenied, PeerUnreachable, RdmaError, Stalled, VerbsCallFailed
 from tests.rdma.support import MIB, PATIENCE, exit_code, needs_device, noise, peer
 
 needs_device()
@@ -69,7 +69,7 @@ def lend(data):
 
     def serve(stream):
         connection = Connection(rdma.nearest())
-        connection.connect(stream.hear(Address))
+        connection.connect(stream.hear(QueuePairAddress))
         with connection.device.register(data, remote_read=True, remote_write=True) as region:
             stream.tell((connection.address, place(region)))
             stream.receive(1)
@@ -80,7 +80,7 @@ def lend(data):
 
 def borrow(stream, port):
     stream.tell((connection := Connection(port)).address)
-    address, remote = stream.hear(tuple[Address, Remote])
+    address, remote = stream.hear(tuple[QueuePairAddress, Remote])
     connection.connect(address)
     return connection, remote
 
@@ -96,7 +96,7 @@ def test_settings_that_leave_no_port_are_explained(monkeypatch):
         ("OTPTORCH_RDMA_GID_INDEX", "255", "correct OTPTORCH_RDMA_GID_INDEX"),
         ("OTPTORCH_RDMA_GID_INDEX", "one", "a number from 0 to 255"),
     ]:
-        with monkeypatch.context() as patch, pytest.raises(rdma.Unavailable, match=cure):
+        with monkeypatch.context() as patch, pytest.raises(rdma.RdmaUnavailable, match=cure):
             patch.setenv(name, value)
             rdma.describe()
 
@@ -150,7 +150,7 @@ def test_a_frozen_peer_is_read_and_a_killed_one_is_reported(port):
         assert move(connection, bytearray(4096), remote) == noise(4096)
         process.kill()
         assert exit_code(process) == -signal.SIGKILL
-        with pytest.raises(PeerLost, match="has died"):
+        with pytest.raises(PeerUnreachable, match="has died"):
             move(connection, bytearray(4096), remote)
 
 
@@ -176,7 +176,7 @@ def test_a_path_that_has_worked_gets_all_the_nics_retries(port, device, monkeypa
         move(ours, bytearray(64), place(region))
         theirs.close()
         monkeypatch.setattr(rdma_connection, "FIRST_CONTACT_SECONDS", 0.01)
-        with pytest.raises(PeerLost):
+        with pytest.raises(PeerUnreachable):
             move(ours, bytearray(64), place(region))
 
 
@@ -195,7 +195,7 @@ def test_nccls_marks_are_given_to_the_queue_pair(port, device, monkeypatch):
 def test_a_peer_on_another_kind_of_link_is_refused(port):
     connection = Connection(port)
     other = {"RoCE": "InfiniBand", "InfiniBand": "RoCE"}[port.link]
-    with pytest.raises(rdma.Unavailable, match="one fabric"):
+    with pytest.raises(rdma.RdmaUnavailable, match="one fabric"):
         connection.connect(connection.address._replace(link=other))
 
 
@@ -254,10 +254,10 @@ def test_misuse_raises(connection, device, port):
     closed.close()
     closed.close()
     for error, mistake in [
-        (Refused, lambda: verbs.Device("no_such_0")),
-        (Refused, lambda: device.port(200)),
-        (Refused, lambda: verbs.QueuePair(device, 200)),
-        (Refused, lambda: connection.connect(connection.address)),
+        (VerbsCallFailed, lambda: verbs.Device("no_such_0")),
+        (VerbsCallFailed, lambda: device.port(200)),
+        (VerbsCallFailed, lambda: verbs.QueuePair(device, 200)),
+        (VerbsCallFailed, lambda: connection.connect(connection.address)),
         (TypeError, lambda: verbs.QueuePair(None, 1)),
         (TypeError, lambda: verbs.QueuePair.__new__(verbs.QueuePair)),
         (TypeError, lambda: device.register("text")),
@@ -339,11 +339,11 @@ def test_the_calls_for_gpu_memory_with_host_memory_in_its_place(connection, devi
     with device.register_gpu(*data.buffer_info(), data, remote_read=True) as region:
         assert region.is_on_gpu
         assert move(connection, bytearray(4096), place(region)) == noise(4096)
-    with pytest.raises(Refused, match="peermem") as unmapped:
+    with pytest.raises(VerbsCallFailed, match="peermem") as unmapped:
         device.register_gpu(mmap.PAGESIZE, 4096, data)
     assert unmapped.value.errno == errno.EFAULT
     with (
         os.fdopen(os.memfd_create("no dmabuf"), "rb") as file,
-        pytest.raises(Refused, match="ibv_reg_dmabuf_mr"),
+        pytest.raises(VerbsCallFailed, match="ibv_reg_dmabuf_mr"),
     ):
         device.register_gpu(*data.buffer_info(), data, dmabuf=file.fileno())

@@ -1,4 +1,4 @@
-"""The caller's side: one line from each Trio run to each actor, which reconnects after a restart."""
+"""The caller's side: one client from each Trio run to each actor, which reconnects after a restart."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 
 from otptorch.actors.address import Address
-from otptorch.actors.channel import Channel, Kind, dial
+from otptorch.actors.channel import CallChannel, Kind, dial
 from otptorch.actors.current import current_actor
 from otptorch.actors.errors import ActorDied
 from otptorch.actors.packing import EMPTY, PackedValue, Payload, unpack
@@ -37,7 +37,7 @@ class Answers:
 
     def __init__(self) -> None:
         self.arrived: deque[Answer] = deque()
-        self.sent: list[tuple[_Connection, int]] = []
+        self.sent: list[tuple[_AttemptConnection, int]] = []
         self._wanted = 1
         self._failed = False
         self._waiter = trio.lowlevel.ParkingLot()
@@ -57,7 +57,7 @@ class Answers:
             await trio.lowlevel.cancel_shielded_checkpoint()
 
     def collect(self) -> None:
-        """Take what has come already. That spares a turn of the loop, and waking each line's reader."""
+        """Take what has come already. That spares a turn of the loop, and waking each client's reader."""
         for connection, _ in self.sent:
             connection.read()
 
@@ -68,26 +68,26 @@ class Answers:
             connection.write(Kind.WITHDRAW, id, EMPTY)
 
 
-class _Connection:
+class _AttemptConnection:
     """To one attempt of an actor. Its tasks belong to the Trio run, so no cancelled call can tear a frame."""
 
-    def __init__(self, line: "Line", channel: Channel, name: str) -> None:
+    def __init__(self, client: "ActorClient", channel: CallChannel, name: str) -> None:
         self.pending: dict[int, tuple[Answers, int]] = {}
         self.silent = False
-        self._line = line
+        self._client = client
         self._channel = channel
         self._open = True  # For new messages.
         self._closed = False
         self._flushing = False
         self._ids = itertools.count()
-        trio.lowlevel.spawn_system_task(self._read, name, name=f"line to {line.path}")
+        trio.lowlevel.spawn_system_task(self._read, name, name=f"client to {client.path}")
 
     @property
     def usable(self) -> bool:
         return self._open and not self._channel.hung_up
 
     def ask(self, kind: Kind, packed: PackedValue, answers: Answers, position: int) -> None:
-        """The caller has taken a place in the line's window, which the answer gives back."""
+        """The caller has taken a place in the client's window, which the answer gives back."""
         self.pending[id := next(self._ids)] = answers, position
         answers.sent.append((self, id))
         self.write(kind, id, packed)
@@ -107,7 +107,10 @@ class _Connection:
 
     async def _read(self, name: str) -> None:
         try:
-            with suppress(trio.ClosedResourceError), while_it_lives(self._line.directory, name, self._retire):
+            with (
+                suppress(trio.ClosedResourceError),
+                while_it_lives(self._client.directory, name, self._retire),
+            ):
                 while not self._closed:
                     await trio.lowlevel.wait_readable(self._channel.socket)
                     self.read()
@@ -141,17 +144,17 @@ class _Connection:
 
     def _settle(self, id: int, kind: int | None, payload: Payload) -> None:
         answers, position = self.pending.pop(id)
-        self._line.window.release()
+        self._client.window.release()
         answers.deliver(Answer(position, kind, payload))
 
 
-class Line:
+class ActorClient:
     def __init__(self, route: Route, rank: int) -> None:
         self.path = f"{route.path}/{rank}"
         self.directory = route.directory
         # Limits unanswered messages, cancelled ones too. So an actor can always read all that is sent to it.
         self.window = trio.Semaphore(route.mailbox)
-        self.connection: _Connection | None = None
+        self.connection: _AttemptConnection | None = None
         self.route = route
         self.rank = rank
         self._tried: Address | None = None
@@ -187,7 +190,7 @@ class Line:
                     raise ActorDied(self.path, found.gone)
                 if address := found.address:
                     try:
-                        self.connection = _Connection(
+                        self.connection = _AttemptConnection(
                             self, await dial(address, self.directory.key), address.name
                         )
                     except (Unreachable, PermissionError) as error:
@@ -211,7 +214,7 @@ class Line:
         return found
 
     async def probe(self) -> float:
-        """How many messages the actor has to finish, besides this line's claims. Infinite if it is down."""
+        """How many messages the actor has to finish, besides this client's claims. Infinite if it is down."""
         with trio.move_on_after(_PROBE_SECONDS):
             with suppress(ActorDied):
                 if not self.usable:
@@ -231,70 +234,71 @@ class Line:
         return _SILENT
 
 
-# A line is kept alive by its connection's reader, and by the calls that use it.
-_lines = trio.lowlevel.RunVar[weakref.WeakValueDictionary[tuple[str, int], Line]]("lines")
+# A client is kept alive by its connection's reader, and by the calls that use it.
+_clients = trio.lowlevel.RunVar[weakref.WeakValueDictionary[tuple[str, int], ActorClient]]("clients")
 _turns = itertools.count()
 
 
-def lines_to(route: Route, ranks: Sequence[int]) -> list[Line]:
+def clients_for(route: Route, ranks: Sequence[int]) -> list[ActorClient]:
     try:
-        known = _lines.get()
+        known = _clients.get()
     except LookupError:
-        _lines.set(known := weakref.WeakValueDictionary())
+        _clients.set(known := weakref.WeakValueDictionary())
     return [
-        known.get((route.id, rank)) or known.setdefault((route.id, rank), Line(route, rank)) for rank in ranks
+        known.get((route.id, rank)) or known.setdefault((route.id, rank), ActorClient(route, rank))
+        for rank in ranks
     ]
 
 
-async def post(lines: Sequence[Line], kind: Kind, messages: Sequence[PackedValue]) -> Answers:
+async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[PackedValue]) -> Answers:
     """Send to all or to none, with no pause in between. Collectives need that of a message to a mesh.
 
-    `lines` are in rank order, so that two tasks cannot each hold a place that the other waits for.
+    `clients` are in rank order, so that two tasks cannot each hold a place that the other waits for.
     """
     await trio.lowlevel.checkpoint_if_cancelled()
     held = 0
     try:
-        for line in lines:
+        for client in clients:
             try:
-                line.window.acquire_nowait()
+                client.window.acquire_nowait()
             except trio.WouldBlock:
-                await line.window.acquire()
+                await client.window.acquire()
             held += 1
         # All are checked again after any wait, so one message never reaches two attempts of a mesh.
-        while down := [line for line in lines if not line.usable]:
-            for line in down:
-                await line.connect()
+        while down := [client for client in clients if not client.usable]:
+            for client in down:
+                await client.connect()
     except BaseException:
-        for line in lines[:held]:
-            line.window.release()
+        for client in clients[:held]:
+            client.window.release()
         raise
     answers = Answers()
     includes_self = kind == Kind.TELL_SELF  # Only its own mailbox may refuse. The others make it wait.
-    for position, (line, packed) in enumerate(zip(lines, messages, strict=True)):
-        assert line.connection is not None
-        its_kind = Kind.TELL if includes_self and line.rank != current_actor.rank else kind
-        line.connection.ask(its_kind, packed, answers, position)
+    for position, (client, packed) in enumerate(zip(clients, messages, strict=True)):
+        assert client.connection is not None
+        its_kind = Kind.TELL if includes_self and client.rank != current_actor.rank else kind
+        client.connection.ask(its_kind, packed, answers, position)
     return answers
 
 
-async def least_loaded(lines: list[Line]) -> Line:
+async def least_loaded(clients: list[ActorClient]) -> ActorClient:
     """Asks one actor after another until it finds one that is idle. Equals take turns."""
-    turn = next(_turns) % len(lines)
-    loads: dict[Line, float] = {}
-    for line in sorted(lines[turn:] + lines[:turn], key=lambda line: line.claims):
-        loads[line] = await line.probe()
-        if not loads[line] + line.claims or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
+    turn = next(_turns) % len(clients)
+    loads: dict[ActorClient, float] = {}
+    for client in sorted(clients[turn:] + clients[:turn], key=lambda client: client.claims):
+        loads[client] = await client.probe()
+        if not loads[client] + client.claims or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
             break
     # Claims are read only now: other tasks have been choosing meanwhile.
-    best = min(loads, key=lambda line: loads[line] + line.claims)
+    best = min(loads, key=lambda client: loads[client] + client.claims)
     if math.isfinite(loads[best]):
         return best
     deadline = trio.current_time() + best.route.patience
-    for line in lines[:-1]:
+    for client in clients[:-1]:
         try:
-            await line.connect()
-            return line
+            await client.connect()
+            return client
         except ActorDied:  # One that has stopped for good says so at once, and the next may be on its way.
             if trio.current_time() >= deadline:
                 raise
-    return lines[-1]
+    return clients[-1]
