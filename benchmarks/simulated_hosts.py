@@ -78,8 +78,8 @@ class Host:
 
     def hear(self, message):
         match message:
-            case wire.Compare(id):
-                self.send(wire.Done(id))
+            case wire.CompareFiles(id):
+                self.send(wire.FilesDone(id))
             case wire.Warm(id):
                 self.send(wire.Warmed(id, "simulated"))
             case wire.Inspect(id):

@@ -50,9 +50,10 @@ class Frame(NamedTuple):
 
 
 class CallChannel:
-    """Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`.
+    """One connection that carries frames.
 
-    Or it leaves both to `say` and `hear`, for the directory's messages, none of which is a pickle.
+    Its owner calls `receive` when the socket is readable, and `flush` while there is a `backlog`. The
+    directory's messages, none of which is a pickle, use `say` and `hear`, which do both.
     """
 
     def __init__(self, sock: socket.socket, address: Address, key: bytes, *, dialled: bool) -> None:
@@ -135,25 +136,31 @@ class CallChannel:
         return self._parse(self._unread + data)
 
     def _parse(self, data: bytes) -> list[Frame]:
-        frames, offset = [], 0
-        while (start := offset + _HEADER.size) <= len(data):
+        frames = []
+        offset = 0
+        while offset + _HEADER.size <= len(data):
             kind, is_shared, id, size = _HEADER.unpack_from(data, offset)
+            start = offset + _HEADER.size
             if is_shared:
                 frames.append(Frame(kind, id, segments.attach(self._fds.popleft(), size)))
                 offset = start
             elif start + size <= len(data):
-                frames.append(Frame(kind, id, data[start : (offset := start + size)]))
+                offset = start + size
+                frames.append(Frame(kind, id, data[start:offset]))
             else:
                 if size >= _READ_BYTES:  # The rest is read straight into the memory that its tensors use.
-                    self._large = (kind, id, view := memoryview(bytearray(size)))
-                    self._filled, offset = len(data) - start, len(data)
+                    view = memoryview(bytearray(size))
+                    self._large = (kind, id, view)
+                    self._filled = len(data) - start
                     view[: self._filled] = data[start:]
+                    offset = len(data)
                 break
         self._unread = data[offset:]
         return frames
 
     def _fill(self, kind: int, id: int, view: memoryview) -> list[Frame]:
-        if not (count := self.socket.recv_into(view[self._filled :])):
+        count = self.socket.recv_into(view[self._filled :])
+        if not count:
             raise ConnectionResetError
         self._filled += count
         if self._filled < len(view):
@@ -201,7 +208,8 @@ class CallChannel:
 async def _open(target: str | tuple[str, int], address: Address, key: bytes) -> CallChannel:
     sock = await connect(target)
     try:
-        await (channel := CallChannel(sock, address, key, dialled=True)).prove()
+        channel = CallChannel(sock, address, key, dialled=True)
+        await channel.prove()
     except BaseException:
         sock.close()
         raise

@@ -1,4 +1,9 @@
-"""The caller's side: one client from each Trio run to each actor, which reconnects after a restart."""
+"""The caller's side of a call: each Trio run has one client for each actor that it calls.
+
+A client has a connection to one attempt of its actor. That connection is *open*, then *retired* once the
+actor says goodbye or its host is lost, then *closed*. When it closes, each unanswered message is answered
+with the actor's death, and the next call connects to the actor's replacement. No message is sent twice.
+"""
 
 import itertools
 import math
@@ -27,6 +32,8 @@ _SILENT = 1e9
 
 
 class Answer(NamedTuple):
+    """One actor's answer. `position` is that actor's place among those that the message went to."""
+
     position: int
     kind: int | None  # None if the actor died.
     payload: Payload
@@ -49,7 +56,7 @@ class Answers:
             self._waiter.unpark()
 
     async def wait(self, count: int) -> None:
-        """Until `count` answers are there, or one that is not a value."""
+        """Wait until `count` answers are there, or one that is not a value."""
         self._wanted = count
         if len(self.arrived) < count and not self._failed:
             await self._waiter.park()
@@ -62,14 +69,20 @@ class Answers:
             connection.read()
 
     def withdraw(self) -> None:
-        """Only from a lone actor. Of several, some may have begun, and need the others for a collective."""
+        """Take the message back, if it went to a single actor.
+
+        If it went to several, some may have begun, and need the others for a collective.
+        """
         connection, id = self.sent[0]
         if len(self.sent) == 1 and id in connection.pending:
             connection.write(Kind.WITHDRAW, id, EMPTY)
 
 
 class _AttemptConnection:
-    """To one attempt of an actor. Its tasks belong to the Trio run, so no cancelled call can tear a frame."""
+    """A connection to one attempt of an actor.
+
+    Its tasks belong to the Trio run and not to a caller, so a cancelled call cannot leave half a frame.
+    """
 
     def __init__(self, client: "ActorClient", channel: CallChannel, name: str) -> None:
         self.pending: dict[int, tuple[Answers, int]] = {}
@@ -88,7 +101,8 @@ class _AttemptConnection:
 
     def ask(self, kind: Kind, packed: PackedValue, answers: Answers, position: int) -> None:
         """The caller has taken a place in the client's window, which the answer gives back."""
-        self.pending[id := next(self._ids)] = answers, position
+        id = next(self._ids)
+        self.pending[id] = answers, position
         answers.sent.append((self, id))
         self.write(kind, id, packed)
 
@@ -135,7 +149,8 @@ class _AttemptConnection:
 
     def _close(self) -> None:
         if not self._closed:
-            self._open, self._closed = False, True
+            self._open = False
+            self._closed = True
             trio.lowlevel.notify_closing(self._channel.socket)
             self._channel.close()
             segments.release_spares()
@@ -149,6 +164,8 @@ class _AttemptConnection:
 
 
 class ActorClient:
+    """Finds one actor through the directory, and connects to it again after each restart."""
+
     def __init__(self, route: Route, rank: int) -> None:
         self.path = f"{route.path}/{rank}"
         self.directory = route.directory
@@ -167,6 +184,7 @@ class ActorClient:
 
     @property
     def claims(self) -> int:
+        """How many messages of ours the actor has yet to answer, or wait to be sent."""
         return self.route.mailbox - self.window.value + self.window.statistics().tasks_waiting
 
     async def connect(self) -> None:
@@ -188,7 +206,8 @@ class ActorClient:
                 found = await self._look_up(hold=hold)
                 if found.gone:
                     raise ActorDied(self.path, found.gone)
-                if address := found.address:
+                address = found.address
+                if address:
                     try:
                         self.connection = _AttemptConnection(
                             self, await dial(address, self.directory.key), address.name
@@ -224,10 +243,13 @@ class ActorClient:
             if self.connection.silent or not self.window.value:
                 return _SILENT
             self.window.acquire_nowait()
-            self.connection.ask(Kind.PROBE, EMPTY, answers := Answers(), 0)
+            answers = Answers()
+            self.connection.ask(Kind.PROBE, EMPTY, answers, 0)
             await answers.wait(1)
             _, kind, payload = answers.arrived[0]
-            return math.inf if kind is None else float(unpack(payload))
+            if kind is None:
+                return math.inf
+            return float(unpack(payload))
         # Only an answer clears this, and the probe's may have come together with the deadline.
         if self.connection and self.connection.pending:
             self.connection.silent = True
@@ -240,10 +262,12 @@ _turns = itertools.count()
 
 
 def clients_for(route: Route, ranks: Sequence[int]) -> list[ActorClient]:
+    """This Trio run's clients for these actors of a mesh, made if need be."""
     try:
         known = _clients.get()
     except LookupError:
-        _clients.set(known := weakref.WeakValueDictionary())
+        known = weakref.WeakValueDictionary()
+        _clients.set(known)
     return [
         known.get((route.id, rank)) or known.setdefault((route.id, rank), ActorClient(route, rank))
         for rank in ranks
@@ -265,9 +289,10 @@ async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[Pa
                 await client.window.acquire()
             held += 1
         # All are checked again after any wait, so one message never reaches two attempts of a mesh.
-        while down := [client for client in clients if not client.usable]:
-            for client in down:
-                await client.connect()
+        while not all(client.usable for client in clients):
+            for client in clients:
+                if not client.usable:
+                    await client.connect()
     except BaseException:
         for client in clients[:held]:
             client.window.release()

@@ -40,6 +40,6 @@ class SharedFolders:
             return
 
     async def _marks(self, host: Host) -> list[str]:
-        if (done := await host.ask(wire.Mark(0, self._folders), wire.Done)).error:
+        if (done := await host.ask(wire.MarkFolders(0, self._folders), wire.FilesDone)).error:
             raise AllocationError(f"{host.name} cannot write to {', '.join(self._folders)}: {done.error}")
         return done.paths

@@ -133,7 +133,7 @@ class Cargo:
         """A file that is saved meanwhile must not make a shared folder pass for another one."""
         digests = await self._survey_since(trio.current_time() - _FRESH_SECONDS)
         for _ in range(_COMPARISONS):
-            missing = (await host.ask(wire.Compare(0, digests), wire.Done)).paths
+            missing = (await host.ask(wire.CompareFiles(0, digests), wire.FilesDone)).paths
             if not missing or digests == (digests := await self._survey_since(trio.current_time())):
                 break
         return missing
@@ -145,7 +145,7 @@ class Cargo:
         if missing:
             files = await trio.to_thread.run_sync(self._pack, missing, host, abandon_on_cancel=True)
             folders = [root for root in missing if Path(root).is_dir()]
-            done = await host.ask(wire.Supply(0, files, folders), wire.Done)
+            done = await host.ask(wire.CopyFiles(0, files, folders), wire.FilesDone)
             if done.error:
                 raise AllocationError(
                     f"{host.name} lacks {', '.join(missing)}, and has no room: {done.error}"

@@ -14,19 +14,30 @@ from otptorch.tree.worker import is_async
 
 OnEvent = Callable[[Event], object]
 
-_BACKLOG_EVENTS, _EVENT_BYTES = 10_000, 1 << 16
-# At the end: the wait for all events, and then for those that an alert could be about.
-_FLUSH_SECONDS, _LATE_SECONDS = 10.0, 30.0
+_BACKLOG_EVENTS = 10_000
+# The spool's limit is in bytes, so each event is counted as this many.
+_EVENT_BYTES = 1 << 16
+# At the end of a run, the function gets this long to catch up with every event.
+_FLUSH_SECONDS = 10.0
+# Then it gets this long for warnings, errors and the last event alone, which an alert could be about.
+_LATE_SECONDS = 30.0
 
 
 def check_on_event(function: OnEvent | None) -> None:
+    """Raise SpecError unless this is a plain function, or None."""
     if function is not None and (not callable(function) or is_async(function)):
         raise SpecError(f"on_event is {function!r}. Use a plain function that takes an event; it may block.")
 
 
 @contextmanager
 def subscribed(journal: Journal, function: OnEvent) -> Iterator[None]:
-    spool, offered, delivered = Spool("on-event", _BACKLOG_EVENTS * _EVENT_BYTES), 0, 0
+    """Within the block, call `function` with a copy of each event, in order, on a thread of its own.
+
+    If it falls too far behind, events are dropped, and a warning at the end says how many.
+    """
+    spool = Spool("on-event", _BACKLOG_EVENTS * _EVENT_BYTES)
+    offered = 0
+    delivered = 0
     is_late = False
 
     def deliver(event: Event) -> None:
@@ -38,7 +49,9 @@ def subscribed(journal: Journal, function: OnEvent) -> Iterator[None]:
     def offer(event: Event) -> None:
         nonlocal offered
         offered += 1
-        spool.offer(partial(deliver, copy.copy(event)), _EVENT_BYTES, share=0.5 if event.progress else 1.0)
+        # Reports of progress may fill only half of the backlog, which leaves room for other events.
+        share = 0.5 if event.progress else 1.0
+        spool.offer(partial(deliver, copy.copy(event)), _EVENT_BYTES, share=share)
 
     journal.subscribers.append(offer)
     try:
@@ -48,5 +61,6 @@ def subscribed(journal: Journal, function: OnEvent) -> Iterator[None]:
         spool.flush(_FLUSH_SECONDS)
         is_late = True
         spool.close(_LATE_SECONDS)
-        if missed := offered - delivered:
+        missed = offered - delivered
+        if missed:
             warnings.warn(f"on_event was too slow, and missed {missed} events.", stacklevel=1)

@@ -23,10 +23,12 @@ _ANSWER_SECONDS = 10.0
 
 
 class Stop(msgspec.Struct, tag=True):
-    pass
+    """Stop the run in order, as SIGTERM would."""
 
 
 class InjectFault(msgspec.Struct, tag=True):
+    """Cause a fault in a training job. `job` may be None if the run has only one."""
+
     kind: str
     job: str | None
     replica: int | None
@@ -34,7 +36,7 @@ class InjectFault(msgspec.Struct, tag=True):
 
 
 class TakeStacks(msgspec.Struct, tag=True):
-    pass
+    """Ask where each Python process is."""
 
 
 _Request = Stop | InjectFault | TakeStacks
@@ -53,7 +55,10 @@ class ControlError(Exception):
 
 @contextmanager
 def _address(folder: Path) -> Iterator[str]:
-    """A socket's path may have 107 bytes, and a run folder's may well have more."""
+    """A short path for the socket, through the folder's descriptor.
+
+    A socket's path may have 107 bytes at most, and a run folder's may well be longer.
+    """
     fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{fd}/{_SOCKET}"
@@ -81,6 +86,10 @@ def _ask(folder: Path, request: _Request) -> _ControlReply:
 
 
 def ask(folder: Path, request: Stop | InjectFault) -> str:
+    """Send a request to the controller of the run in `folder`, and return its answer in words.
+
+    Raises ControlError if none answers, or if it refuses.
+    """
     return _ask(folder, request).text
 
 
@@ -90,6 +99,7 @@ def stacks(folder: Path) -> dict[str, str]:
 
 
 def is_served(folder: Path) -> bool:
+    """Whether a live controller listens in `folder`."""
     with socket.socket(socket.AF_UNIX) as sock, _address(folder) as address:
         sock.setblocking(False)
         return sock.connect_ex(address) in (0, errno.EAGAIN)

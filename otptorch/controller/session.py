@@ -1,4 +1,7 @@
-"""`open_tree`, `start_tree` and `run`."""
+"""The three ways to run a tree: `open_tree`, `start_tree` and `run`.
+
+Each gives the tree a journal and, if it has a run folder, a control socket. Only `run` handles signals.
+"""
 
 import os
 import signal
@@ -26,14 +29,12 @@ from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import GaveUp, StartFailed
 from otptorch.tree.node import Shared
-from otptorch.tree.root import Tree, check_root, open_root, run_out
+from otptorch.tree.root import Tree, check_root, open_root, wait_until_done
 from otptorch.views.console import Console
 from otptorch.views.echo import Echo
 from otptorch.views.terminal import Terminal
 
 RunDir = str | os.PathLike[str]
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,14 @@ class _RecordedRun:
 def _recorded(
     spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None
 ) -> Iterator[_RecordedRun]:
+    """A journal with all its subscribers. The run's first and last events are written round the block."""
     check_root(spec)
     check_on_event(on_event)
-    run = _RecordedRun(journal := Journal())
+    journal = Journal()
+    run = _RecordedRun(journal)
     with ExitStack() as stack:
-        stack.callback((terminal := Terminal()).close)
+        terminal = Terminal()
+        stack.callback(terminal.close)
         if run_dir is not None:
             stack.enter_context(record(journal, Path(run_dir)))
             journal.folder = Path(run_dir).absolute()
@@ -80,6 +84,7 @@ def _recorded(
 
 
 async def _reap_earlier_runs(spec: Child, journal: Journal) -> None:
+    """Release the allocations that a killed controller of this run folder left with a scheduler."""
     if journal.folder:
         for outcome in await reap_claims(journal.folder):
             outcome.path = spec.name
@@ -127,13 +132,22 @@ def run(
 
 
 def run_shown(spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None = None) -> None:
+    """`run`, for commands that choose where the console's lines go."""
     check_root(spec)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("otp.run() blocks. Inside Trio, use `async with otp.open_tree(spec) as tree:`.")
     folder = default_run_dir(spec.name) if run_dir is None else Path(run_dir)
     with _recorded(spec, folder, display, on_event) as run:
-        if signum := trio.run(_supervise, spec, run, folder):
+        signum = trio.run(_supervise, spec, run, folder)
+        if signum:
             raise SystemExit(128 + signum)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    wanted = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up must stay ignored.
+        wanted.append(signal.SIGHUP)
+    return wanted
 
 
 async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None:
@@ -155,8 +169,9 @@ async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None
         nonlocal stopped_by
         interrupts = 0
         async for signum in signals:
-            interrupts += signum == signal.SIGINT
-            if interrupts > 1:
+            if signum == signal.SIGINT:
+                interrupts += 1
+            if interrupts > 1:  # The user will not wait for an orderly stop.
                 dismiss_all_agents()
                 os._exit(128 + signum)
             stopped_by = stopped_by or signum
@@ -167,11 +182,8 @@ async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None
     with ExitStack() as stack, unwrapped():
         async with trio.open_nursery() as nursery:
             if threading.current_thread() is threading.main_thread():
-                # Under nohup, a hang-up is to be ignored.
-                wanted = [
-                    s for s in _STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
-                ]
-                nursery.start_soon(watch, stack.enter_context(trio.open_signal_receiver(*wanted)))
+                signals = stack.enter_context(trio.open_signal_receiver(*_stop_signals()))
+                nursery.start_soon(watch, signals)
             # The control socket answers before the tree starts, so it cannot be one of the tree's services.
             services = Shared(run.journal, nursery, spec.name)
             services.give_up = give_up
@@ -180,7 +192,7 @@ async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None
                 await _reap_earlier_runs(spec, run.journal)
                 async with open_root(spec, run.journal) as tree:
                     trees.append(tree)
-                    await run_out(tree)
+                    await wait_until_done(tree)
             nursery.cancel_scope.cancel()
     if failures:
         raise failures[0]

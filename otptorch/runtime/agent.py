@@ -119,11 +119,11 @@ class Agent:
                 signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():
                 self._nursery.start_soon(self._inspect, message)
-            case wire.Compare(id, roots):
+            case wire.CompareFiles(id, roots):
                 self._nursery.start_soon(self._work_on_files, id, partial(mirror.differing, roots))
-            case wire.Supply(id):
+            case wire.CopyFiles(id):
                 self._nursery.start_soon(self._work_on_files, id, partial(self._keep_copy, message))
-            case wire.Mark(id, folders):
+            case wire.MarkFolders(id, folders):
                 self._nursery.start_soon(self._work_on_files, id, lambda: list(map(mirror.mark, folders)))
 
     async def _work_on_files(self, id: int, work: Callable[[], list[str]]) -> None:
@@ -131,11 +131,11 @@ class Agent:
         try:
             paths = await trio.to_thread.run_sync(work, abandon_on_cancel=True)
         except OSError as error:
-            self._connection.send(wire.Done(id, error=str(error)))
+            self._connection.send(wire.FilesDone(id, error=str(error)))
         else:
-            self._connection.send(wire.Done(id, paths))
+            self._connection.send(wire.FilesDone(id, paths))
 
-    def _keep_copy(self, order: wire.Supply) -> list[str]:
+    def _keep_copy(self, order: wire.CopyFiles) -> list[str]:
         if self._mirror is None:
             self._mirror = tempfile.TemporaryDirectory(prefix="otptorch-", ignore_cleanup_errors=True)
         mirror.unpack(self._mirror.name, order)
@@ -194,7 +194,7 @@ async def run(
     await agent.clean_up()
 
 
-def live(work: Callable[[], Awaitable[None]]) -> NoReturn:
+def run_as_agent(work: Callable[[], Awaitable[None]]) -> NoReturn:
     """Make this process an agent, run `work` under Trio, and exit."""
     linux.set_name(b"otp-agent")
     linux.become_subreaper()
@@ -213,4 +213,4 @@ def main(fd: int, controller_pid: int) -> None:
     os.set_inheritable(fd, False)
     # If this agent is frozen when the controller dies, nobody else is left to wake it or end its processes.
     linux.set_parent_death_signal(signal.SIGCONT)
-    live(work)
+    run_as_agent(work)

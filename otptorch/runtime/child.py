@@ -27,6 +27,8 @@ DISMISS_SIGNAL = signal.SIGRTMIN + 8
 
 
 class Descriptors(NamedTuple):
+    """What an agent passes to a new process. Stack dumps are written to the file `stacks`."""
+
     stdout: int
     stderr: int
     link: int
@@ -100,10 +102,12 @@ def _exec(argv: list[str]) -> NoReturn:
 
 
 def _reseed() -> None:
-    """A new interpreter would not share its parent's random numbers. Python's own are reseeded by fork."""
-    if torch := sys.modules.get("torch"):
+    """Give torch and NumPy new seeds, as a new interpreter would have. Python reseeds its own at a fork."""
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
         numpy_random.seed()
 
 
@@ -148,6 +152,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
 
 
 def _without_our_frames(error: BaseException) -> TracebackType | None:
+    """The error's traceback from the user's first frame on, or all of it if there is no such frame."""
     package = __name__.partition(".")[0]
     entry = error.__traceback__
     for frame, _ in traceback.walk_tb(entry):

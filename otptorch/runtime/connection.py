@@ -1,4 +1,9 @@
-"""Messages between the controller and an agent, and the lease that each holds on the other."""
+"""Messages between the controller and an agent, and the lease that each holds on the other.
+
+Each side pings once a *tick*, an eighth of the lease or a second if that is less. Whatever arrives renews the
+lease. Silence is counted in ticks and not by the clock, so a side that was itself paused does not take its
+own pause for the other's death.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +16,7 @@ from otptorch.net.frames import HEADER, FrameError, Unframer
 from otptorch.net.streams import Stream
 from otptorch.runtime.wire import Message, Ping
 
-# In ticks: a ping that takes longer than this has met a cut.
+# If nothing arrives for this many ticks, the network is taken to be cut.
 _LATE = 1.5
 
 In = TypeVar("In", bound=Message)
@@ -38,6 +43,7 @@ class Outbox:
         self.backlog = 0
 
     def put(self, payload: bytes) -> None:
+        """Send a frame, at once if the stream can take it, and otherwise when `pump` gets to it."""
         if self._is_closed:
             return
         if self.backlog > self.LIMIT:
@@ -45,7 +51,7 @@ class Outbox:
             return
         frame = HEADER.pack(len(payload)) + payload
         if self._stream and not self.backlog:
-            with suppress(OSError):  # The pump will meet it too.
+            with suppress(OSError):  # `pump` will meet the same error, and end.
                 frame = frame[self._stream.send_now(frame) :]
         if frame:
             self._frames.append(frame)
@@ -75,25 +81,28 @@ class LeasedConnection(Generic[In, Out]):
         self._this_tick = trio.CancelScope()
         self._stream = stream
         self._decode = decode
-        # Counted in ticks, so that our own stall is not held against the other side.
+        # The seconds of all the ticks in which nothing arrived, and how many of those `renew` has excused.
         self.silence = 0.0
         self._excused = 0.0
         self._heard_at = trio.current_time()
-        self._shaky_until = 0.0
+        self._unstable_until = 0.0
 
     @property
     def tick(self) -> float:
-        return min(self.lease / 8, 1.0) if self.lease else 1.0
+        if self.lease:
+            return min(self.lease / 8, 1.0)
+        return 1.0
 
     @property
     def quiet_for(self) -> float:
+        """Seconds since anything arrived, by the clock."""
         return trio.current_time() - self._heard_at
 
     @property
-    def is_shaky(self) -> bool:
+    def is_unstable(self) -> bool:
         """Whether the network is cut, or was so lately that other connections may still be backing off."""
         return bool(self.lease) and (
-            self.quiet_for > _LATE * self.tick or trio.current_time() < self._shaky_until
+            self.quiet_for > _LATE * self.tick or trio.current_time() < self._unstable_until
         )
 
     def set_lease(self, seconds: float | None, *, enforce: bool = True) -> None:
@@ -103,7 +112,10 @@ class LeasedConnection(Generic[In, Out]):
         self._this_tick.cancel()  # The tick that is under way may be longer than the whole new lease.
 
     def renew(self) -> None:
-        """The other side has shown by another way that it is there. This stream gets three leases at most."""
+        """Excuse the silence so far, since the other side has shown over another connection that it lives.
+
+        At most two leases are excused, so a stream that stays silent still ends after three.
+        """
         self._excused = min(self.silence, 2 * (self.lease or 0))
 
     def _heard(self) -> None:
@@ -112,8 +124,10 @@ class LeasedConnection(Generic[In, Out]):
         if gap > _LATE * self.tick:
             # Time for which this process was itself paused says nothing about the network.
             cut = min(gap, self.silence + self.tick)
-            self._shaky_until = max(self._shaky_until, now + cut)
-        self._heard_at, self.silence, self._excused = now, 0.0, 0.0
+            self._unstable_until = max(self._unstable_until, now + cut)
+        self._heard_at = now
+        self.silence = 0.0
+        self._excused = 0.0
 
     def send(self, message: Out | Ping) -> None:
         self.outbox.put(msgspec.msgpack.encode(message))
@@ -127,19 +141,19 @@ class LeasedConnection(Generic[In, Out]):
     def _has_expired(self) -> bool:
         if self.lease is None or not self._enforces_lease:
             return False
-        # Two ticks more: a cut may begin just before a ping, and end just after one.
+        # We allow two ticks more, because a cut may begin just before a ping, and end just after one.
         return self.silence - self._excused >= self.lease + 2 * self.tick
 
-    async def serve(self, handle: Callable[[In], None], *, farewell: Out | None = None) -> str:
+    async def serve(self, handle: Callable[[In], None], *, last_message: Out | None = None) -> str:
         """Pass on what arrives until the connection ends, and say why it did.
 
-        `farewell` is sent as the stream is closed, if the stream can take it without waiting.
+        `last_message` is sent as the stream is closed, if the stream can take it without waiting.
         """
         try:
             return await self._serve(handle)
         finally:
-            if farewell:
-                self.send(farewell)
+            if last_message:
+                self.send(last_message)
             self.outbox.close()
             self._stream.close()
 
@@ -149,7 +163,8 @@ class LeasedConnection(Generic[In, Out]):
 
             async def send() -> None:
                 await self.outbox.pump(self._stream)
-                nursery.cancel_scope.deadline = trio.current_time() + 1  # Its last words may be unread.
+                # We can send no more, but the other side's last messages may still be unread.
+                nursery.cancel_scope.deadline = trio.current_time() + 1
 
             async def hold_lease() -> None:
                 nonlocal why

@@ -23,19 +23,23 @@ _RENEW_SECONDS = 4.0
 _AMD_DRIVER = Path("/dev/kfd")
 
 
-class TurnedAway(Exception):
+class AgentRefused(Exception):
     """The controller has gone, or does not want this agent. No retry can help."""
 
 
 class Dialler:
+    """Makes an agent's connections to its controller, and trusts only the certificate in `credentials`."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._name = secrets.token_hex(16)
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.minimum_version, self._context.check_hostname = ssl.TLSVersion.TLSv1_3, False
+        self._context.minimum_version = ssl.TLSVersion.TLSv1_3
+        self._context.check_hostname = False
         self._context.load_verify_locations(cadata=credentials.certificate)
 
     async def connect(self) -> Stream:
+        """Dial until the controller admits us. Raises AgentRefused if it will not, or after a minute."""
         problem = "no answer"
         with trio.move_on_after(_DIAL_SECONDS):
             while True:
@@ -45,14 +49,18 @@ class Dialler:
                 except OSError as error:
                     problem = str(error)
                 await trio.sleep(0.5)
-        raise TurnedAway(f"{problem}. Set address= to one that hosts can reach, and open its port=")
+        raise AgentRefused(f"{problem}. Set address= to one that hosts can reach, and open its port=")
 
     async def keep_lease(self, connection: AgentConnection) -> None:
-        """After a cut, TCP may wait as long again before it resends. A new connection passes at once."""
+        """While `connection` is silent, renew its lease over new connections.
+
+        After a cut in the network, TCP may wait as long again before it resends, but a new connection gets
+        through at once.
+        """
 
         async def renew() -> None:
             # A firewall's refusal looks like the controller's end, so only the lease decides that.
-            with suppress(OSError, TurnedAway), trio.move_on_after(_RENEW_SECONDS):
+            with suppress(OSError, AgentRefused), trio.move_on_after(_RENEW_SECONDS):
                 (await self._greet(renews=True)).close()
                 connection.renew()
 
@@ -66,23 +74,28 @@ class Dialler:
         try:
             stream = Stream(await connect((self._credentials.address, self._credentials.port)))
         except ConnectionRefusedError:
-            raise TurnedAway("nothing listens there, so the controller has gone") from None
+            raise AgentRefused("nothing listens there, so the controller has gone") from None
         with ExitStack() as on_failure:
             on_failure.callback(stream.close)
             try:
                 await stream.start_tls(self._context, server_side=False)
             except ssl.SSLCertVerificationError:
-                raise TurnedAway("what listens there is not this job's controller") from None
+                raise AgentRefused("what listens there is not this job's controller") from None
             await tell(stream, Greeting(self._credentials.token, software(), self._name, renews))
-            if refusal := msgspec.json.decode(await hear(stream), type=Reply).refusal:
-                raise TurnedAway(refusal)
+            refusal = msgspec.json.decode(await hear(stream), type=Reply).refusal
+            if refusal:
+                raise AgentRefused(refusal)
             on_failure.pop_all()
         return stream
 
 
 def _settle_gpu_variables() -> None:
-    """Slurm may name the same devices for both ROCr and HIP, but HIP counts within what ROCr leaves."""
-    if (granted := os.environ.get("ROCR_VISIBLE_DEVICES")) and _AMD_DRIVER.exists():
+    """Drop HIP's lists of devices if they only repeat ROCr's.
+
+    Slurm may name the same devices for both, but HIP numbers only those that ROCr leaves visible.
+    """
+    granted = os.environ.get("ROCR_VISIBLE_DEVICES")
+    if granted and _AMD_DRIVER.exists():
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"):
             if os.environ.get(name) == granted:
                 del os.environ[name]
@@ -90,7 +103,7 @@ def _settle_gpu_variables() -> None:
 
 async def _main(credentials: Credentials) -> None:
     dialler = Dialler(credentials)
-    # Before the dial: a host that lacks the interface must say so, and not pass for a silent one.
+    # We look before we dial. A host that lacks the interface must say so, and not just seem silent.
     chosen = network.address_of(credentials.interface) if credentials.interface else None
     stream = await dialler.connect()
     address = chosen or stream.socket.getsockname()[0]
@@ -103,7 +116,7 @@ def main(path: str) -> None:
     credentials = msgspec.json.decode(line, type=Credentials)
     _settle_gpu_variables()
     try:
-        agent.live(partial(_main, credentials))
-    except (TurnedAway, LookupError) as error:
+        agent.run_as_agent(partial(_main, credentials))
+    except (AgentRefused, LookupError) as error:
         where = f"{credentials.address}, port {credentials.port}"
         sys.exit(f"otptorch's agent on {network.host_name()} cannot join the controller at {where}: {error}")

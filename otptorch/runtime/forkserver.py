@@ -86,9 +86,8 @@ class _ForkLoop:
             if self._ended:  # Their descendants are still dying, and no event tells of that.
                 timeout = 0.001
             for key, _ in self._selector.select(timeout):
-                if (
-                    self._selector.get_map().get(key.fd) is not key
-                ):  # An earlier event of this round closed it.
+                # An earlier event of this round may have closed this descriptor.
+                if self._selector.get_map().get(key.fd) is not key:
                     continue
                 if key.fileobj is self._owner:
                     self._selector.unregister(self._owner)
@@ -224,31 +223,31 @@ def _receive_order(owner: socket.socket) -> wire.Warm:
     return msgspec.msgpack.decode(packet, type=wire.Warm)
 
 
-def _serve(owner: socket.socket, spoiled: str, file_limit: int) -> NoReturn:
+def _serve(owner: socket.socket, fork_hazard: str, file_limit: int) -> NoReturn:
     """Tell the owner our address, and fork on request. Each fork carries on from the end of the loop."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     address = f"\0otptorch-{secrets.token_hex(8)}"
     listener.bind(address)
     listener.listen(socket.SOMAXCONN)
     with suppress(ConnectionError):  # The loop sees that the owner has gone.
-        owner.send(msgspec.msgpack.encode(wire.Warmed(0, address, spoiled)))
+        owner.send(msgspec.msgpack.encode(wire.Warmed(0, address, fork_hazard)))
     server_pid = os.getpid()
     forked = _ForkLoop(owner, listener).serve()
     if forked is None:
         os._exit(0)
     request, fds = forked
     if request.launch is None:
-        _become_branch(socket.socket(fileno=fds[0]), spoiled, file_limit)
+        _become_branch(socket.socket(fileno=fds[0]), fork_hazard, file_limit)
     child.limit_files(file_limit)
     child.become(request.launch, child.Descriptors(*fds), server_pid)
 
 
-def _become_branch(owner: socket.socket, spoiled: str, file_limit: int) -> NoReturn:
+def _become_branch(owner: socket.socket, fork_hazard: str, file_limit: int) -> NoReturn:
     linux.set_name(BRANCH_NAME.encode())
     linux.become_subreaper()
     os.setsid()  # A signal to the group of the server that forked us must not reach us.
     _receive_order(owner)  # Its imports are those that we have inherited.
-    _serve(owner, spoiled or _stray_thread(), file_limit)  # A module's at-fork hook may have started one.
+    _serve(owner, fork_hazard or _stray_thread(), file_limit)  # A module's at-fork hook may have started one.
 
 
 def main(owner_fd: int, file_limit: int) -> None:
@@ -266,9 +265,9 @@ def main(owner_fd: int, file_limit: int) -> None:
         owner.send(msgspec.msgpack.encode(wire.Warmed(order.id, error=cause_of(error))))
         return
     file_limit = child.limit_files(None)  # A preloaded module may have changed it.
-    spoiled = _stray_thread() or _started_gpu()
+    fork_hazard = _stray_thread() or _started_gpu()
     linux.set_parent_death_signal(0)
     sys.stdout.flush()
     # A blocked signal is kept even while it is ignored, so a stop sent to a fresh fork is not lost.
     signal.pthread_sigmask(signal.SIG_BLOCK, child.STOP_SIGNALS)
-    _serve(owner, spoiled, file_limit)
+    _serve(owner, fork_hazard, file_limit)

@@ -37,15 +37,18 @@ def _identity() -> tuple[str, ssl.SSLContext]:
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=otptorch")
-    now, pem = datetime.now(UTC), serialization.Encoding.PEM
-    span = timedelta(days=3650)  # Both ways, so that a host's wrong clock does no harm.
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=otptorch")
+    now = datetime.now(UTC)
+    pem = serialization.Encoding.PEM
+    span = timedelta(days=3650)  # Into the past too, so that a host's wrong clock does no harm.
     builder = x509.CertificateBuilder(
         name, name, key.public_key(), x509.random_serial_number(), now - span, now + span
     )
     certificate = builder.sign(key, hashes.SHA256()).public_bytes(pem)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
     with os.fdopen(linux.memfd_create(b"otptorch-key"), "wb", buffering=0) as file:
         secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         file.write(certificate + secret)
@@ -57,22 +60,29 @@ def _identity() -> tuple[str, ssl.SSLContext]:
 class Ticket:
     """Admits the agents of one allocation, each once, for as long as that allocation lives."""
 
-    places: int
+    host_count: int
     lease: float
-    # It gets each new agent's host, and must serve it.
-    arrived: Callable[[Host], None]
-    mismatched: Callable[[str], None]
+    # This is called with each new agent's host, and must serve it.
+    on_host: Callable[[Host], None]
+    # This is called with the reason if an agent runs another version of otptorch or of Python.
+    on_mismatch: Callable[[str], None]
+    # The hosts that have been admitted, by the names that their agents gave themselves.
     hosts: dict[str, Host] = field(default_factory=dict)
 
     def refusal(self, greeting: Greeting) -> str:
+        """Why this agent may not join or renew its lease, or nothing if it may."""
         if greeting.software != software():
             why = f"a host has {greeting.software}, and the controller {software()}. Install the same on both"
-            self.mismatched(why)
+            self.on_mismatch(why)
             return why
         if greeting.renews:
             known = self.hosts.get(greeting.agent)
-            return "" if known and not known.lost else "this host has been given up"
-        return "" if len(self.hosts) < self.places else "this allocation has all its hosts"
+            if known and not known.lost:
+                return ""
+            return "this host has been given up"
+        if len(self.hosts) < self.host_count:
+            return ""
+        return "this allocation has all its hosts"
 
 
 class Gateway:
@@ -91,19 +101,25 @@ class Gateway:
     def admitting(
         self, ticket: Ticket, address: str, port: int, interface: str | None
     ) -> Iterator[Credentials]:
-        self._identity = certificate, context = self._identity or _identity()
+        """Within the block, admit agents that have the credentials that this yields.
+
+        The first use of an address and port starts a listener there, which lasts as long as the tree.
+        """
+        self._identity = self._identity or _identity()
+        certificate, context = self._identity
         if (address, port) not in self._ports:
             listener = listen(address, port)
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
-            limit_files(None)  # A connection for each host.
+            limit_files(None)  # Each host takes a descriptor, so we raise the limit as far as it goes.
             serve = partial(serve_in_tasks, strangers=_STRANGERS_AT_ONCE, keep_open=True)
             greet = partial(self._greet, context)
             self._shared.supervise(
                 "gateway", serve, listener, greet, clean_up=partial(stop_listening, listener)
             )
         token = secrets.token_urlsafe(32)
-        self._tickets[key := _hash(token)] = ticket
+        key = _hash(token)
+        self._tickets[key] = ticket
         try:
             yield Credentials(address, self._ports[address, port], certificate, token, interface)
         finally:
@@ -121,20 +137,26 @@ class Gateway:
                     unless_kept.pop_all()
 
     async def _admit(self, stream: Stream, own_address: str) -> bool:
+        """Read a greeting and answer it. Returns True if a new host now owns the stream."""
         try:
             greeting = msgspec.json.decode(await hear(stream), type=Greeting)
         except (RecursionError, UnicodeError):
             return False
-        ticket = self._tickets.get(key := _hash(greeting.token))
+        key = _hash(greeting.token)
+        ticket = self._tickets.get(key)
         refusal = ticket.refusal(greeting) if ticket else "this allocation has ended"
         await tell(stream, Reply(refusal))
-        if refusal or not ticket or key not in self._tickets or ticket.refusal(greeting):
+        if refusal or not ticket:
+            return False
+        # While we replied, the allocation may have ended, or another agent may have taken the last place.
+        if key not in self._tickets or ticket.refusal(greeting):
             return False
         if greeting.renews:
             ticket.hosts[greeting.agent].renew_lease()
             return False
-        ticket.hosts[greeting.agent] = host = Host(stream, controller_address=own_address, lease=ticket.lease)
-        ticket.arrived(host)
+        host = Host(stream, controller_address=own_address, lease=ticket.lease)
+        ticket.hosts[greeting.agent] = host
+        ticket.on_host(host)
         return True
 
 

@@ -1,6 +1,15 @@
 """One attempt of processes that start together and stop together.
 
-A Process, a Command, a mesh of actors and a replica's ranks are all this, with different hooks.
+A Process, a Command, a mesh of actors and a replica's ranks are all a Group, with different hooks. An attempt
+goes through these states, in order:
+
+- Starting: it waits for hosts, starts its store if it has one, and then every member.
+- Running, until a member fails, all have ended, a host is preempted, or its supervisor stops it.
+- Draining, if it was preempted or stopped: the members get time to finish their work.
+- Blaming, if a member failed: it finds the one that failed first-hand.
+- Stopping: each member gets the stop signal, and SIGKILL once the grace is over.
+
+When `run` returns, every member is dead, or reported as unkillable. An attempt reports one incident at most.
 """
 
 import math
@@ -39,9 +48,11 @@ class Store:
 
 
 class Group:
-    """Subclasses override the methods above `run`.
+    """Runs one attempt. Subclasses override `environment`, `prepare`, `heard`, `drain`, `ending` and
+    `report`.
 
-    With `size`, members are ranks, spread evenly over the hosts. `only` runs a single one of them.
+    Without `size`, there is one member. With it, members are ranks, spread evenly over the hosts, and `only`
+    runs a single one of them.
     """
 
     def __init__(
@@ -66,17 +77,21 @@ class Group:
         self._store_env: dict[str, str] = {}
         self._hosts: Sequence[Host] = ()
         self._failed: list[Member] = []
+        # Why the attempt ends, if that is no member's fault.
         self._refusal: Cause | None = None
+        # Cancelling this ends the attempt, with no drain.
         self._over = trio.CancelScope()
         self._preempted = trio.Event()
         self._news = trio.Event()
+        # Members that are still handling an exception of their own, and may be the real culprits.
         self._unwinding: dict[Member, Cause] = {}
 
     def environment(self, rank: int) -> dict[str, str]:
         """Variables for one rank, set after the fork."""
         if not self._store_env:
             return {}
-        size, per_host = self._size or 1, self._per_host()
+        size = self._size or 1
+        per_host = self._per_host()
         host, local_rank = divmod(rank, per_host)
         numbers = {
             "RANK": rank,
@@ -98,12 +113,13 @@ class Group:
         """A member said something, or ended (`wire.Ended`)."""
 
     async def drain(self) -> None:
-        """The group has to go, but has not failed. This and SIGTERM share the grace."""
+        """Let the members finish their work before a stop. The time comes out of their grace."""
 
     def ending(self) -> None:
         """The attempt is over, and its processes are about to be stopped."""
 
     def report(self, incident: Incident) -> None:
+        """Journal the failure that ended this attempt."""
         self.context.emit(incident)
 
     def fail(self, member: Member, cause: Cause) -> None:
@@ -127,12 +143,14 @@ class Group:
 
     def adopt(self, other: "Group") -> None:
         """Before `run`: take the processes of a running group on the same hosts, in place of starting any."""
-        self.members, other.members = other.members, []
-        self._store_member, other._store_member = other._store_member, None
+        self.members = other.members
+        other.members = []
+        self._store_member = other._store_member
+        other._store_member = None
         if self._store_member:
             self._store_member.move(self.context, self._hear, echo=False)
         for member in self.members:
-            member.emit(ChildExited("normal", None))  # Under its old path.
+            member.emit(ChildExited("normal", None))  # This closes the record under its old path.
             member.move(self.context, self._hear, echo=self.program.echo)
             self._announce(member)
         other.finish()
@@ -142,9 +160,11 @@ class Group:
         self._over.cancel()
 
     def preempt(self) -> None:
+        """Drain and end the attempt, as if a scheduler were taking its hosts away."""
         self._preempted.set()
 
     async def run(self) -> Exit:
+        """Start the members, wait for the end of the attempt, stop them all, and say how it ended."""
         deadline = math.inf
         try:
             with self._over, unwrapped():
@@ -168,7 +188,7 @@ class Group:
                 self.ending()
                 culprit = await self._find_culprit()
                 await self._stop_all(max(0.0, min(self.grace, deadline - trio.current_time())))
-                # Kept in the context, so that a failure is not forgotten if a stop overtakes it.
+                # We keep it in the context, so that a failure is not forgotten if a stop overtakes it.
                 self.context.outcome = outcome = self._conclude(culprit)
         return outcome
 
@@ -176,25 +196,30 @@ class Group:
         return math.ceil((self._size or 1) / len(self._hosts))
 
     async def _start(self) -> None:
-        if self.members:  # Adopted.
+        if self.members:  # They were adopted from another group, and run already.
             return
         limit = self.context.node.spec.start_timeout
         with move_on_after_awake(limit) as timer:
             if self._store:
                 await self._start_store(self._store)
-            lone = self._size is None or self._only is not None
-            for rank in [self._only or 0] if lone else range(self._size or 1):
-                path = self.context.path if lone else f"{self.context.path}/{rank}"
-                host = self._hosts[rank // self._per_host()]
-                self.members.append(
-                    Member(self.context, host, path, rank if self._size else None, self._hear)
-                )
+            self._make_members()
             async with trio.open_nursery() as nursery:
                 for member in self.members:
                     nursery.start_soon(self._spawn, member)
             await self._until(lambda: all(member.ready for member in self.members))
         if timer.cancelled_caught:
             raise CannotStart(Hung(limit, "It did not start within its start_timeout."))
+
+    def _make_members(self) -> None:
+        # A lone member has its child's own path. Several have one each, beneath that.
+        if self._size is None or self._only is not None:
+            paths = {self._only or 0: self.context.path}
+        else:
+            paths = {rank: f"{self.context.path}/{rank}" for rank in range(self._size or 1)}
+        for position, path in paths.items():
+            host = self._hosts[position // self._per_host()]
+            rank = position if self._size else None
+            self.members.append(Member(self.context, host, path, rank, self._hear))
 
     async def _spawn(self, member: Member) -> None:
         try:
@@ -207,14 +232,15 @@ class Group:
         address = store.address or host.address
         function = pack("store", partial(serve_store, address, store.port))
         # Sharing the ranks' warm parent saves a second import of torch.
-        shares = "torch" in self.program.preload and not self.program.cold
-        program = replace(self.program, cwd=None) if shares else Program(preload=["torch"])
-        # Otherwise they would begin their imports only once the store's host had finished its own.
-        for other in self._hosts[1:] if shares else ():
-            self.context.shared.spawn(self._warm_early, other)
-        self._store_member = member = Member(
-            self.context, host, f"{self.context.path}/store", None, self._hear
-        )
+        if "torch" in self.program.preload and not self.program.cold:
+            program = replace(self.program, cwd=None)
+            # The other hosts would otherwise begin their imports only once this one had finished its own.
+            for other in self._hosts[1:]:
+                self.context.shared.spawn(self._warm_early, other)
+        else:
+            program = Program(preload=["torch"])
+        member = Member(self.context, host, f"{self.context.path}/store", None, self._hear)
+        self._store_member = member
         program = replace(
             program, function=function, argv=None, echo=False, needs_clean_parent=False, orphan_grace=0.0
         )
@@ -233,6 +259,7 @@ class Group:
             await host.warm(self.program.preload, self.program.env)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
+        """Wait for `condition`, which only a message from a member can make true."""
         while not condition():
             if self._news.is_set():
                 self._news = trio.Event()
@@ -259,6 +286,7 @@ class Group:
         self.heard(member, message)
 
     def _announce(self, member: Member) -> None:
+        """Journal a member's start. The attempt has started once all its members have."""
         if member.path != self.context.path:
             member.emit(ChildStarted())
             if all(other.ready for other in self.members):
@@ -288,31 +316,29 @@ class Group:
             await self._until(
                 lambda: bool(firsthand() or unwinding()) or all(m.cause or not m.alive for m in self.members)
             )
-        if not firsthand() and (slow := unwinding()):
+        slow = unwinding()
+        if slow and not firsthand():
             self.fail(slow, self._unwinding[slow])
         return firsthand() or self._failed[0]
 
     async def _stop_all(self, grace: float) -> None:
         async with trio.open_nursery() as nursery:
             for member in self.members:
-                nursery.start_soon(
-                    member.stop, 0 if isinstance(member.cause, Hung) else grace, self.stop_signal
-                )
+                # A hung process would not use a grace to unwind, so it gets none.
+                its_grace = 0 if isinstance(member.cause, Hung) else grace
+                nursery.start_soon(member.stop, its_grace, self.stop_signal)
         if self._store_member and self._store and self._store.port:  # The next attempt needs its port.
             await self._store_member.stop(0, self.stop_signal)
         elif self._store_member:  # It holds nothing else, so a restart need not wait for its memory to go.
             self._store_member.kill()
 
     def _conclude(self, culprit: Member | None) -> Exit:
+        """Journal each member's exit and the incident, if there is one, and return the attempt's exit."""
+        # A process that cannot be killed spoils its host, which matters more than who failed first.
         culprit = next((member for member in self._failed if isinstance(member.cause, Unkillable)), culprit)
         for member in self.members:
             if member.path != self.context.path and member.pid:
-                stopped = member.told_to_stop or member.shut_down
-                member.emit(
-                    ChildExited(
-                        "crash" if member.cause else "shutdown" if stopped else "normal", member.cause
-                    )
-                )
+                member.emit(ChildExited(member.exit_reason, member.cause))
         # Whatever befalls a process on a host that is being taken away is part of the preemption.
         taken = isinstance(self._refusal, Preempted) or any(host.preempted.is_set() for host in self._hosts)
         if culprit and culprit.cause and not taken:
@@ -328,4 +354,6 @@ class Group:
             party = Party(self.context.path, self.context.node.labels.get("replica"), host=lost)
             self.report(Incident(party, [], self._refusal, 0))
             return self.context.exit("crash", self._refusal, party if lost else None)
-        return self.context.exit("shutdown" if any(member.shut_down for member in self.members) else "normal")
+        if any(member.shut_down for member in self.members):
+            return self.context.exit("shutdown")
+        return self.context.exit("normal")

@@ -1,4 +1,9 @@
-"""A host, as the controller sees it: the connection to its agent."""
+"""A host, as the controller sees it: the connection to its agent.
+
+A host is *connecting* until its agent's Hello sets `greeted`, and then *up*. It is `lost` once the connection
+ends, the lease runs out or the scheduler says so, and never comes back. When the connection has ended, every
+open question has failed and every process there has been reported as ended.
+"""
 
 import itertools
 import os
@@ -25,9 +30,9 @@ from otptorch.tree.budget import Budget
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.timeouts import move_on_after_awake
 
-Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.Done)
-_Question = wire.Warm | wire.Inspect | wire.Compare | wire.Supply | wire.Mark
-_Answer = wire.Warmed | wire.Inspected | wire.Done
+Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone)
+_Question = wire.Warm | wire.Inspect | wire.CompareFiles | wire.CopyFiles | wire.MarkFolders
+_Answer = wire.Warmed | wire.Inspected | wire.FilesDone
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
@@ -92,12 +97,13 @@ class Host:
         self._questions: dict[int, trio.MemorySendChannel[_Answer]] = {}
 
     async def serve(self) -> None:
+        """Handle the agent's messages until the host is lost. Cancellation dismisses the agent."""
         why = "was released"
         connected = _connected.get(set())
         _connected.set(connected)
         connected.add(self)
         try:
-            why = await self._connection.serve(self._handle, farewell=wire.Dismiss())
+            why = await self._connection.serve(self._handle, last_message=wire.Dismiss())
         finally:
             connected.remove(self)
             self._dismiss()
@@ -116,29 +122,31 @@ class Host:
             self._local_agent.send_signal(signal.SIGCONT)  # It may be lost because it is frozen.
 
     def give_up(self, why: str) -> None:
-        """The scheduler has the better reason for the loss that is about to follow."""
+        """Mark the host as lost, with the scheduler's reason, which says more than a closed connection."""
         self.lost = self.lost or LostHost(why)
 
     def renew_lease(self) -> None:
+        """The agent has reached the gateway over a new connection, so its silence here is no death."""
         self._connection.renew()
 
     async def is_cut_off(self, quiet: float) -> bool:
         """Whether the network may be why nothing moves. An agent that has been `quiet` so long is asked."""
         if self._lease and self._connection.quiet_for > quiet:
             await self.inspect(0, stack=False)
-        return self._connection.is_shaky and not self.lost
+        return self._connection.is_unstable and not self.lost
 
     async def catch_up(self) -> bool:
         """Wait for all that the agent has said so far, within its lease. True if the network was cut."""
         if self._lease:
             with suppress(CannotStart):
                 await self.ask(wire.Inspect(0, 0, stack=False), wire.Inspected)
-        return self._connection.is_shaky
+        return self._connection.is_unstable
 
     def place(self, path: str) -> str:
         """Where this host has the controller's `path`."""
         for root, copy in self.moved.items():
-            if (full := Path(path).absolute()).is_relative_to(root):
+            full = Path(path).absolute()
+            if full.is_relative_to(root):
                 return str(copy / full.relative_to(root))
         return path
 
@@ -147,19 +155,18 @@ class Host:
             case wire.Hello():
                 if message.protocol != wire.PROTOCOL:
                     raise msgspec.DecodeError(f"version {message.protocol}; install the same otptorch there")
-                self.name, self.agent_pid = message.host, message.pid
-                self.has_gpu, self.address, self.installed = (
-                    message.has_gpu,
-                    message.address,
-                    message.sys_path,
-                )
+                self.name = message.host
+                self.agent_pid = message.pid
+                self.has_gpu = message.has_gpu
+                self.address = message.address
+                self.installed = message.sys_path
                 self.env |= message.env
                 self._connection.set_lease(self._lease)
                 self.send(wire.Welcome(self._lease, is_mutual=self._local_agent is None))
                 self.greeted.set()
             case wire.Preempt():
                 self.preempted.set()
-            case wire.Warmed(id) | wire.Inspected(id) | wire.Done(id) if id in self._questions:
+            case wire.Warmed(id) | wire.Inspected(id) | wire.FilesDone(id) if id in self._questions:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
@@ -167,17 +174,24 @@ class Host:
                 self._listeners[id](message)
 
     def send(self, message: wire.ToAgent) -> None:
+        """Queue a message for the agent. It is dropped if the host is lost."""
         if not self.lost:
             self._connection.send(message)
 
     def spawn(self, parent: str, launch: wire.LaunchSpec, listener: Callable[[ProcessNews], None]) -> int:
+        """Have the fork server at the address `parent` start a process, and return the id of that process.
+
+        `listener` gets all news of it, and `wire.Ended` last. Raises CannotStart if the host is lost.
+        """
         if self.lost:
             raise CannotStart(self.lost)
-        self._listeners[id := next(self._ids)] = listener
+        id = next(self._ids)
+        self._listeners[id] = listener
         self.send(wire.Spawn(id, parent, launch))
         return id
 
     async def inspect(self, process: int, *, stack: bool) -> wire.Inspected:
+        """Ask whether a process is frozen, and for its stack. The answer is empty if it takes over 1 s."""
         with trio.move_on_after(1), suppress(CannotStart):
             return await self.ask(wire.Inspect(0, process, stack), wire.Inspected)
         return wire.Inspected(0)
@@ -214,7 +228,7 @@ class Host:
         return warmed
 
     async def ask(self, question: _Question, kind: type[Answer]) -> Answer:
-        """The question's id is filled in here."""
+        """Send a question under a new id, and await its answer. Raises CannotStart if the host is lost."""
         question = msgspec.structs.replace(question, id=next(self._ids))
         self._questions[question.id], answers = trio.open_memory_channel[_Answer](1)
         try:

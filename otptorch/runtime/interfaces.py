@@ -8,7 +8,8 @@ import os
 
 from otptorch.native import nccl_settings
 
-_GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+_GLOO = "GLOO_SOCKET_IFNAME"
+_NCCL = "NCCL_SOCKET_IFNAME"
 # Carries our guess to a new process, since only there is it known whether the job sets NCCL_CONF_FILE.
 _GUESS = "OTPTORCH_NCCL_IFNAME_GUESS"
 

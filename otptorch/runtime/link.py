@@ -1,6 +1,7 @@
-"""A supervised process's line to the controller, and the messages that every process knows.
+"""A supervised process's link to the controller, and the messages that every process knows.
 
-Messages are pickled objects. They pass through the agent as opaque bytes, in order.
+Messages are pickled objects. They pass through the agent as opaque bytes, in order. A thread of the link's
+own reads them, so they are answered while the main thread runs the user's code.
 """
 
 import os
@@ -21,7 +22,9 @@ from otptorch.net.frames import HEADER, Unframer
 
 M = TypeVar("M")
 
+# How long a new process waits for the controller's first order.
 ORDER_SECONDS = 600.0
+# Of each kind of message that nobody has asked for yet, only the latest are kept.
 _UNCLAIMED_LIMIT = 64
 # Healthy code handles exceptions all the time, but not the same one for this long.
 _UNWINDING_SECONDS = 0.1
@@ -29,6 +32,8 @@ _UNWINDING_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Identity:
+    """A process's place in the tree."""
+
     path: str
     attempt: int
     rank: int
@@ -41,6 +46,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class Run:
+    """The first message to a Python process: the pickled function that it is to call."""
+
     function: bytes
     sys_path: list[str]
     identity: Identity
@@ -69,7 +76,7 @@ class Aside:
 
 @dataclass(frozen=True)
 class ShuttingDown:
-    pass
+    """The process raised Shutdown, so its exit has the reason `shutdown`."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,8 @@ class AskUnwinding:
 
 @dataclass(frozen=True)
 class Unwinding:
+    """The answer to AskUnwinding: the exception that the main thread is handling."""
+
     cause: Cause
 
 
@@ -94,22 +103,24 @@ class Moved:
 
 @dataclass(frozen=True)
 class AskStack:
-    pass
+    """The answer is Stack."""
 
 
 @dataclass(frozen=True)
 class Stack:
-    """The main thread's, innermost frame last."""
+    """The main thread's stack, innermost frame last."""
 
     text: str
 
 
 class Link:
+    """The process's end of its link. A message goes to the handler of its type, or waits for `expect`."""
+
     identity: Identity
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        # Re-entrant for a signal handler's sake; each message is one call of sendall.
+        # The lock is re-entrant because a signal handler may send. Each message is one call of sendall.
         self._sending = threading.RLock()
         self._arrived = threading.Condition()
         self._handlers: dict[type, Callable[[Any], None]] = {}
@@ -143,7 +154,7 @@ class Link:
                 threading.Thread(target=handler, name="otptorch-lost", daemon=True).start()
 
     def expect(self, kind: type[M], *, timeout: float) -> M:
-        """Wait for the next message of a kind that has no handler."""
+        """Wait for the next message of a kind that has no handler. Raises TimeoutError."""
         with self._arrived:
             if not self._arrived.wait_for(lambda: self._unclaimed[kind], timeout):
                 raise TimeoutError(f"The controller sent no {kind.__name__} within {timeout:g} s.")
@@ -157,7 +168,7 @@ class Link:
                 for payload in unframer.feed(data):
                     try:
                         self._deliver(pickle.loads(payload))
-                    except Exception:  # Going deaf would be worse.
+                    except Exception:  # One bad message or handler must not stop all later ones.
                         traceback.print_exc()
         self._end()
 
@@ -171,7 +182,8 @@ class Link:
 
     def _deliver(self, message: object) -> None:
         with self._arrived:
-            if handler := self._handlers.get(type(message)):
+            handler = self._handlers.get(type(message))
+            if handler:
                 handler(message)
             else:
                 self._unclaimed[type(message)].append(message)
@@ -179,10 +191,13 @@ class Link:
 
     def _watch_unwinding(self, order: AskUnwinding) -> None:
         def watch() -> None:
-            earlier, deadline = None, time.monotonic() + order.seconds
+            earlier = None
+            deadline = time.monotonic() + order.seconds
             while time.monotonic() < deadline:
                 handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-                error = handled[1] if sys.version_info < (3, 12) and handled else handled
+                error = handled
+                if handled and sys.version_info < (3, 12):  # It was a triple, like sys.exc_info().
+                    error = handled[1]
                 if error is earlier and isinstance(error, Exception):
                     self.send(Unwinding(cause_of(error)))
                     return
@@ -208,6 +223,7 @@ _link: Link | None = None
 
 
 def open_link(fd: int) -> Link:
+    """Make this process's link from its socket, and start the thread that reads it."""
     global _link
     _link = Link(socket.socket(fileno=fd))
     _link.on(AskUnwinding, _link._watch_unwinding)
@@ -220,6 +236,7 @@ def open_link(fd: int) -> Link:
 
 
 def current_link() -> Link:
+    """This process's link. Raises RuntimeError in a process that otptorch does not supervise."""
     if _link is None:
         raise RuntimeError("This only works inside a process that otptorch supervises.")
     return _link

@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from otptorch.journal.causes import Cause, Party, Unkillable
-from otptorch.journal.events import ColdStart, Event, Logged, OutputDropped
+from otptorch.journal.events import ColdStart, Event, Logged, OutputDropped, Reason
 from otptorch.journal.journal import Output
 from otptorch.runtime import link, wire
 from otptorch.runtime.host import Host, ProcessNews, sys_path
@@ -24,7 +24,11 @@ _GROUPS_AT_ONCE = 16
 
 
 class Member:
-    """`heard` gets each message from the process, then `wire.Ended`, in the tree's thread."""
+    """One process of a Group. It is *starting* until it is `ready`, and alive until `ended` is set.
+
+    `heard` is called in the tree's thread with each message from the process, and last with `wire.Ended`.
+    `cause` is its first failure. What happens to a process after it has been `told_to_stop` is no failure.
+    """
 
     def __init__(
         self,
@@ -51,11 +55,21 @@ class Member:
 
     @property
     def party(self) -> Party:
+        """This process, as an incident names it."""
         return Party(self.path, self._context.node.labels.get("replica"), self.rank, self.host.name, self.pid)
 
     @property
     def alive(self) -> bool:
         return bool(self._id) and not self.ended.is_set()
+
+    @property
+    def exit_reason(self) -> Reason:
+        """How it ended, in the journal's words."""
+        if self.cause:
+            return "crash"
+        if self.told_to_stop or self.shut_down:
+            return "shutdown"
+        return "normal"
 
     @property
     def is_python(self) -> bool:
@@ -64,28 +78,41 @@ class Member:
     def move(self, context: Context, heard: Callable[["Member", object], None], *, echo: bool) -> None:
         """From now on the process belongs to another child."""
         self.path = context.path + self.path.removeprefix(self._context.path)
-        self._context, self._heard = context, heard
+        self._context = context
+        self._heard = heard
         self._program = replace(self._program, echo=echo)
         self.tell(link.Moved(self.path, context.attempt))
 
     def emit(self, event: Event) -> None:
-        event.path, event.host, event.pid, event.rank = self.path, self.host.name, self.pid, self.rank
+        """Journal an event, stamped with this process's place."""
+        event.path = self.path
+        event.host = self.host.name
+        event.pid = self.pid
+        event.rank = self.rank
         self._context.emit(event)
 
     async def spawn(self, program: Program, env: Mapping[str, str], size: int) -> None:
         """Ask for the process. Its start is announced by `Ready`."""
-        self._program, cold = program, program.cold
-        is_fork = program.argv is None and not cold
-        parent = await (self.host.warm(program.preload, program.env) if is_fork else self.host.warm((), {}))
-        if cold := cold or (parent.spoiled if is_fork and program.needs_clean_parent else ""):
+        self._program = program
+        cold = program.cold
+        if program.argv is None and not cold:
+            parent = await self.host.warm(program.preload, program.env)
+            if program.needs_clean_parent:
+                cold = parent.fork_hazard
+        else:  # It will exec, so a fork server with no imports will do.
+            parent = await self.host.warm((), {})
+        if cold:
             self.emit(ColdStart(cold))
+        argv = None
+        if program.argv is not None:
+            argv = [self._executable(program.argv[0]), *program.argv[1:]]
         launch = wire.LaunchSpec(
-            self._context.node.spec.name,
-            self.host.place(program.cwd or str(Path.cwd())),
-            {**self.host.env, **program.env, **env},
-            None if program.argv is None else [self._executable(program.argv[0]), *program.argv[1:]],
-            bool(cold),
-            program.orphan_grace,
+            name=self._context.node.spec.name,
+            cwd=self.host.place(program.cwd or str(Path.cwd())),
+            env={**self.host.env, **program.env, **env},
+            argv=argv,
+            cold=bool(cold),
+            orphan_grace=program.orphan_grace,
         )
         self._id = self.host.spawn(parent.address, launch, self._hear)
         if program.function is not None:
@@ -96,13 +123,20 @@ class Member:
             self.tell(link.Run(program.function, self.host.sys_path or sys_path(), identity))
 
     def _executable(self, word: str) -> str:
-        return self.host.place(word) if word.startswith("/") and Path(word).suffix in (".py", ".sh") else word
+        """A script may have been shipped to the host, and then it has another path there."""
+        if word.startswith("/") and Path(word).suffix in (".py", ".sh"):
+            return self.host.place(word)
+        return word
 
     def tell(self, message: object) -> None:
+        """Send a message to the process's link. It is dropped if the process has ended."""
         tell_all([self], message)
 
     def signal(self, signum: int) -> None:
-        """A program's process group gets it, as from a shell; Python gets it alone, to stop its helpers."""
+        """Send a signal. A program's whole process group gets it, as it would from a shell.
+
+        A Python process gets it alone, so that it can stop its own helpers in order.
+        """
         if self.alive:
             self.host.send(wire.Signal(self._id, signum, whole_group=not self.is_python))
 
@@ -110,12 +144,17 @@ class Member:
         return await self.host.inspect(self._id, stack=stack)
 
     def kill(self) -> None:
-        """Its fork server reaps it, whether or not anyone waits."""
-        self.told_to_stop |= self.alive and self.cause is None
+        """Send SIGKILL, without waiting. The fork server reaps the process in any case."""
+        if self.alive and self.cause is None:
+            self.told_to_stop = True
         self.signal(signal.SIGKILL)
 
     async def stop(self, grace: float, signum: int) -> None:
-        """`signum`, then SIGKILL once `grace` is over. A process that has failed gets the grace to unwind."""
+        """Send `signum`, then SIGKILL once `grace` is over, and wait for the end.
+
+        A process that has failed gets no `signum`, only the grace in which to unwind. One that outlives
+        SIGKILL is reported as Unkillable.
+        """
         if self.alive and grace > 0:
             if self.cause is None:
                 self.told_to_stop = True
@@ -131,6 +170,7 @@ class Member:
                 # The signal, or the news of its effect, may only have been held up on the way.
                 if is_last_chance or not (self.alive and await self.host.catch_up()):
                     break
+            # If the process has ended after all, this is ignored.
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
 
     def _hear(self, news: ProcessNews) -> None:
@@ -143,7 +183,7 @@ class Member:
                 self._lines_dropped += news.lines_dropped
                 output = Output(self.path, self._context.attempt, news.fd, news.data, self._program.echo)
                 self._context.shared.journal.output(output)
-            case wire.Data(payload=b""):
+            case wire.Data(payload=b""):  # The link has closed. For a program, that means that exec worked.
                 if not self.is_python and self.cause is None:
                     self._receive(link.Ready())
             case wire.Data():
@@ -174,7 +214,8 @@ class Member:
 
     def _end(self, news: wire.Ended) -> None:
         if isinstance(news.cause, Unkillable):
-            self._context.shared.service(Machine).banned[self.host.name] = self.cause = news.cause
+            self.cause = news.cause
+            self._context.shared.service(Machine).banned[self.host.name] = news.cause
         elif not self.told_to_stop:
             self.cause = self.cause or news.cause
         if self._lines_dropped:
@@ -185,7 +226,7 @@ class Member:
 
 
 def tell_all(members: Iterable[Member], message: object) -> None:
-    """With one pickle in all, and one frame for each host."""
+    """Send a message to each live member. It is pickled once, and sent once to each host."""
     by_host: dict[Host, list[int]] = {}
     for member in members:
         if member.alive:
@@ -208,5 +249,6 @@ def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
 
     for members in groups[:_GROUPS_AT_ONCE]:
         tell_all(members, message)
-    if rest := [members for members in groups[_GROUPS_AT_ONCE:] if members]:
+    rest = [members for members in groups[_GROUPS_AT_ONCE:] if members]
+    if rest:
         rest[0][0]._context.shared.spawn(tell_the_rest)

@@ -16,8 +16,10 @@ _MARK = ".otptorch-folder"
 def shipped(path: str | os.PathLike[str]) -> Path:
     """Where this host has a file of the controller's: in the copy if it was shipped, or else at `path`."""
     mirror = os.environ.get(MIRROR_VARIABLE)
-    if mirror and Path(path).is_absolute() and (copy := Path(mirror + os.fspath(path))).exists():
-        return copy
+    if mirror and Path(path).is_absolute():
+        copy = Path(mirror + os.fspath(path))
+        if copy.exists():
+            return copy
     return Path(path)
 
 
@@ -44,8 +46,12 @@ def _is_here(file: wire.File) -> bool:
     return False
 
 
-def unpack(mirror: str, order: wire.Supply) -> None:
-    """A folder is copied only if something in it differs. All else that the host has there is linked."""
+def unpack(mirror: str, order: wire.CopyFiles) -> None:
+    """Write the files of `order` beneath the folder `mirror`.
+
+    A folder is copied only if something in it differs from what the host has. Everything else that the host
+    has in a copied folder appears there as a symbolic link.
+    """
     changed = [Path(file.path) for file in order.files if not _is_here(file)]
     roots = [Path(folder) for folder in order.folders]
     copied = {*roots, *(parent for path in [*changed, *roots] for parent in path.parents)}
@@ -53,17 +59,20 @@ def unpack(mirror: str, order: wire.Supply) -> None:
         Path(mirror + str(folder)).mkdir(parents=True, exist_ok=True)
     for file in order.files:
         if Path(file.path).parent in copied:
-            (copy := Path(mirror + file.path)).write_bytes(file.data)
+            copy = Path(mirror + file.path)
+            copy.write_bytes(file.data)
             copy.chmod(0o700 if file.is_executable else 0o600)
     for folder in copied:
+        if not any(folder.is_relative_to(root) for root in roots):  # It only leads down to a root.
+            continue
         with suppress(OSError):
-            for entry in folder.iterdir() if any(map(folder.is_relative_to, roots)) else ():
+            for entry in folder.iterdir():
                 with suppress(FileExistsError):
                     Path(mirror + str(entry)).symlink_to(entry)
 
 
 def mark(folder: str) -> str:
-    """A name that is the same on all hosts only if they share the folder."""
+    """Read the folder's random mark, writing one if it has none. Hosts that share it read the same."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError), Path(folder, _MARK).open("x") as file:
         file.write(secrets.token_hex(8))

@@ -10,7 +10,7 @@ import psutil
 
 
 def host_name() -> str:
-    """As the scheduler knows it, which in a container is not what the kernel says."""
+    """This host's name as the scheduler knows it, which in a container is not what the kernel says."""
     return os.environ.get("OTPTORCH_HOST") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
@@ -27,8 +27,11 @@ def _interfaces() -> dict[str, str]:
 
 
 def loopback() -> str:
+    """The loopback address: IPv4, unless the host has only IPv6."""
     addresses = {entry.address for entry in psutil.net_if_addrs().get("lo", [])}
-    return "::1" if "::1" in addresses and "127.0.0.1" not in addresses else "127.0.0.1"
+    if "::1" in addresses and "127.0.0.1" not in addresses:
+        return "::1"
+    return "127.0.0.1"
 
 
 def interface_of(address: str) -> str:
@@ -36,19 +39,25 @@ def interface_of(address: str) -> str:
 
 
 def address_of(interface: str) -> str:
+    """An interface's address. Raises LookupError if it has none."""
     known = _interfaces()
-    if address := next((address for address, name in known.items() if name == interface), None):
+    address = next((address for address, name in known.items() if name == interface), None)
+    if address:
         return address
     others = ", ".join(dict.fromkeys(known.values()))
     raise LookupError(f"{host_name()} has no address on {interface!r}. Set interface= to one of: {others}")
 
 
 def routable_address() -> str:
-    """That of the host's own name, or else of the default route, or else the only one."""
+    """An address at which other hosts can reach this one. Raises LookupError if there is no clear choice.
+
+    We try the address of the host's own name, then that of the default route, then the only one there is.
+    """
     known = {each: name for each, name in _interfaces().items() if not ipaddress.ip_address(each).is_loopback}
     with suppress(OSError):
         named = {entry[4][0] for entry in socket.getaddrinfo(socket.gethostname(), None)}
-        if address := next((each for each in known if each in named), None):
+        address = next((each for each in known if each in named), None)
+        if address:
             return address
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
     names = [route[0] for route in routes if route[1] == "00000000"] or list(set(known.values()))

@@ -22,13 +22,16 @@ class Allocation:
         self.granted: Sequence[Host] = ()
         self._refusal: Cause | None = None
         self._settled = trio.Event()
-        self._known = trio.Event()  # Settled, or in a queue.
+        self._known = trio.Event()  # This is set once it is settled, or waits in a queue.
 
     def queue(self) -> None:
+        """The scheduler has put the request in its queue, so the wait may be long."""
         self._known.set()
 
     def settle(self, hosts: Sequence[Host] = (), refusal: Cause | None = None) -> None:
-        self.granted, self._refusal = hosts, refusal
+        """End the wait, with the hosts or with the reason why there are none."""
+        self.granted = hosts
+        self._refusal = refusal
         self._known.set()
         self._settled.set()
 
@@ -43,6 +46,7 @@ class Allocation:
         return self.granted
 
     async def release(self) -> None:
+        """Give the hosts back, and wait until that is done."""
         self.scope.cancel()
         await self.released.wait()
 
@@ -61,9 +65,11 @@ class Machine:
         self._current: Allocation | None = None
 
     async def host(self) -> Host:
+        """This machine's host, whose agent is started if it has none. Raises CannotStart."""
         current = self._current
         if current is None or current.released.is_set() or any(host.lost for host in current.granted):
-            self._current = current = Allocation()
+            current = Allocation()
+            self._current = current
             self._shared.spawn(self._hold, current)
         return (await current.hosts(lambda: None))[0]
 
@@ -82,14 +88,16 @@ class Machine:
 
 
 async def hosts_for(context: Context) -> Sequence[Host]:
-    """A child that has to wait in a queue counts as started, so that it holds up no sibling."""
+    """Wait for the hosts on which a child's processes go. Raises CannotStart if there will be none.
+
+    A child that has to wait in a scheduler's queue counts as started, so that it holds up no sibling.
+    """
     machine = context.shared.service(Machine)
     allocation = context.allocation
-    hosts = (
-        await allocation.hosts(context.started)
-        if isinstance(allocation, Allocation)
-        else [await machine.host()]
-    )
+    if isinstance(allocation, Allocation):
+        hosts = await allocation.hosts(context.started)
+    else:
+        hosts = [await machine.host()]
     for host in hosts:
         if host.name in machine.banned:
             raise CannotStart(machine.banned[host.name])

@@ -23,11 +23,15 @@ from otptorch.tree.worker import check_call, is_async
 
 
 class ProcessHandle(Handle):
+    """A live Process or Command."""
+
     @property
     def pid(self) -> int | None:
         """The process's id on its host, while it runs."""
         group = self._node.context and self._node.context.server
-        return group.members[0].pid if isinstance(group, Group) and group.members else None
+        if isinstance(group, Group) and group.members:
+            return group.members[0].pid
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +60,11 @@ def _terminate(signum: int, frame: object) -> None:
 
 
 def _call(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
+    """Call the user's function in its process, where SIGTERM raises Terminated so that it unwinds."""
     pid = os.getpid()
     signal.signal(signal.SIGTERM, _terminate)
 
+    # A fork that the user's code makes, such as a DataLoader worker, gets the usual SIGTERM back.
     def restore() -> None:
         if os.getppid() == pid and signal.getsignal(signal.SIGTERM) is _terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -89,10 +95,13 @@ async def _call_async(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Process(_Single):
-    """Runs `fn(*args)` on the main thread of its own process; an async function runs under Trio.
+    """Runs `fn(*args)` on the main thread of its own process. An async function runs under Trio.
 
-    It is forked from a parent that has imported `preload`. It is stopped by SIGTERM, which unwinds the
-    function, and after `shutdown` seconds by SIGKILL.
+        otp.Process("feeder", feed, "data/train", preload=["torch"], env={"OMP_NUM_THREADS": "1"})
+
+    The process is forked from a parent that has imported the modules in `preload`, with `env` added to its
+    environment. It is stopped by SIGTERM, which unwinds the function, and after `shutdown` seconds by
+    SIGKILL. Raises SpecError if `fn` cannot take `args`, or if either cannot be pickled.
     """
 
     def __init__(
@@ -110,13 +119,20 @@ class Process(_Single):
             raise SpecError(f"{self.label}: {fn!r} is not a function. To run a program, use otp.Command.")
         check_call(self.label, fn, args)
         function = pack(self.label, partial(_call, fn, args))
-        preload, env = check_preload(self.label, preload), check_env(self.label, env)
+        preload = check_preload(self.label, preload)
+        env = check_env(self.label, env)
         self._set(program=Program(function, preload=preload, env=env))
 
 
 @dataclass(frozen=True, eq=False, init=False)
 class Command(_Single):
-    """Runs a program, without a shell. It is stopped by SIGTERM, and after `shutdown` seconds by SIGKILL."""
+    """Runs a program, without a shell, in the folder `cwd` and with `env` added to its environment.
+
+        otp.Command("board", ["tensorboard", "--logdir", "runs"])
+
+    It is stopped by SIGTERM, and after `shutdown` seconds by SIGKILL. Raises SpecError unless `argv` is a
+    list of words.
+    """
 
     def __init__(
         self,
@@ -133,5 +149,6 @@ class Command(_Single):
             raise SpecError(
                 f"{self.label}: the command is {argv!r}. Use a list of words, such as ['ls', '-l']."
             )
-        words, env = check_words(self.label, argv), check_env(self.label, env)
+        words = check_words(self.label, argv)
+        env = check_env(self.label, env)
         self._set(program=Program(argv=words, env=env, cwd=str(Path(cwd).absolute()) if cwd else None))

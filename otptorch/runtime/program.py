@@ -24,7 +24,7 @@ class Program:
     cwd: str | None = None
     # A reason to start in a new interpreter, and not from a warm parent.
     cold: str = ""
-    # Whether to start cold if the warm parent turns out to be spoiled, as for the GPU.
+    # Whether to start cold if the warm parent is unsafe to fork, as when it has started the GPU runtime.
     needs_clean_parent: bool = True
     # Whether its output goes to the console as well as to its file.
     echo: bool = True
@@ -33,6 +33,7 @@ class Program:
 
 
 def pack(owner: str, function: Callable[[], object]) -> bytes:
+    """Pickle a function for another process. Raises SpecError, in the name of `owner`, if that fails."""
     try:
         packed: bytes = cloudpickle.dumps(function)
     except Exception as error:
@@ -66,6 +67,7 @@ def check_env(owner: str, env: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def check_words(owner: str, words: Sequence[object]) -> tuple[str, ...]:
+    """The words of a command, as text. Raises SpecError for one that cannot be."""
     for word in words:
         if not isinstance(word, str | int | float | os.PathLike) or "\0" in str(word):
             raise SpecError(f"{owner}: {word!r} cannot be a word of a command. Use text, a number or a path.")

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import structlog
@@ -20,98 +20,151 @@ from otptorch.journal.events import Level, Logged
 from otptorch.journal.thinning import TokenBucket
 from otptorch.runtime.link import Link
 
-_BURST, _SECONDS = 200, 1.0
-_TEXT_LIMIT, _FIELD_LIMIT, _FIELDS = 4096, 256, 32
+# A process may copy this many records in this time. Errors have an allowance of their own.
+_BURST = 200
+_BURST_SECONDS = 1.0
+_TEXT_LIMIT = 4096
+_FIELD_LIMIT = 256
+_FIELD_COUNT_LIMIT = 32
 _LEVELS: dict[str, Level] = {
     **dict.fromkeys(("warn", "warning"), "warning"),
     **dict.fromkeys(("err", "error", "exception", "critical", "fatal", "failure"), "error"),
 }
+# What every record of `logging` has. Anything else came from the caller's `extra=`.
+_STANDARD_FIELDS = frozenset([*vars(logging.makeLogRecord({})), "message", "asctime"])
 
 
-def _libraries() -> tuple[str, ...]:
+def _library_folders() -> tuple[str, ...]:
+    """Code in these folders is not the user's, so its records stay out of the journal."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return tuple(f"{folder}/" for folder in [*folders, Path(__file__).parent.parent])
 
 
-_LIBRARIES = _libraries()
+_LIBRARIES = _library_folders()
 _STRUCTLOG = f"{Path(structlog.__file__).parent}/"
 
 
-def stamp_records(link: Link) -> None:
-    """Neither library is configured: the user's own configuration would be ignored, or would undo ours."""
-    make_record, call_handlers = logging.Logger.makeRecord, logging.Logger.callHandlers
-    process_event = structlog.BoundLoggerBase._process_event
-    # Errors have their own, so that chatter cannot crowd them out.
-    allowances, left_out = {is_error: TokenBucket(_BURST, _SECONDS) for is_error in (False, True)}, 0
+class _RecordCopier:
+    """Sends records to the controller at a bounded rate, and counts those that it leaves out."""
 
-    def place() -> dict[str, object]:
-        return {"path": link.identity.path, "attempt": link.identity.attempt}
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # There are two, so that a flood of other records cannot crowd out an error.
+        self._errors = TokenBucket(_BURST, _BURST_SECONDS)
+        self._others = TokenBucket(_BURST, _BURST_SECONDS)
+        self._left_out = 0
+
+    @property
+    def stamps(self) -> dict[str, object]:
+        """The fields that say where in the tree this process is."""
+        return {"path": self._link.identity.path, "attempt": self._link.identity.attempt}
 
     def copy(
-        level: Level, logger: str, text: Callable[[], str], fields: Mapping[str, Any], error: Any
+        self, level: Level, logger: str, text: Callable[[], str], fields: Mapping[str, Any], exc_info: Any
     ) -> None:
-        nonlocal left_out
+        """`text` is called only if the record is sent, since formatting it may be costly."""
         if os.environ.get("OTPTORCH_COPY_RECORDS") == "0":
             return
-        if not allowances[level == "error"].take(time.monotonic()):
-            left_out += 1
+        allowance = self._errors if level == "error" else self._others
+        if not allowance.take(time.monotonic()):
+            self._left_out += 1
             return
         with suppress(Exception):  # A record that cannot be formatted is for its own handlers to complain of.
-            error = error[1] if isinstance(error, tuple) else sys.exception() if error is True else error
-            trace = "".join(traceback.format_exception(error)) if isinstance(error, BaseException) else error
-            own = [key for key in fields if key not in place() or fields[key] != place()[key]]
-            shown = {clip(key): clip(str(fields[key]), _FIELD_LIMIT) for key in own[:_FIELDS]}
-            message, trace = clip(text(), _TEXT_LIMIT), clip(trace or "", _TEXT_LIMIT)
-            link.send(Logged(level, clip(logger), message, shown, trace, left_out))
-            left_out = 0
+            stamps = self.stamps
+            own = [key for key in fields if key not in stamps or fields[key] != stamps[key]]
+            shown = {clip(key): clip(str(fields[key]), _FIELD_LIMIT) for key in own[:_FIELD_COUNT_LIMIT]}
+            message = clip(text(), _TEXT_LIMIT)
+            trace = clip(_traceback_of(exc_info), _TEXT_LIMIT)
+            self._link.send(Logged(level, clip(logger), message, shown, trace, self._left_out))
+            self._left_out = 0
 
-    # Not a record factory: `extra={"path": ...}` would then raise KeyError.
-    def stamped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+
+def _traceback_of(exc_info: Any) -> str:
+    """`exc_info` may be a triple, True, an exception, a traceback that is text already, or nothing."""
+    error = exc_info
+    if isinstance(exc_info, tuple):
+        error = exc_info[1]
+    elif exc_info is True:
+        error = sys.exception()
+    if isinstance(error, BaseException):
+        return "".join(traceback.format_exception(error))
+    return error or ""
+
+
+def stamp_records(link: Link) -> None:
+    """From now on, stamp each record of `logging` and of structlog, and copy the user's own over `link`.
+
+    We wrap the libraries' methods and leave their configuration alone. If we configured them, the user's
+    later configuration would either be ignored or undo ours.
+    """
+    copier = _RecordCopier(link)
+    _wrap_logging(copier)
+    _wrap_structlog(copier)
+
+
+def _wrap_logging(copier: _RecordCopier) -> None:
+    make_record = logging.Logger.makeRecord
+    call_handlers = logging.Logger.callHandlers
+
+    # A record factory would not do: with the stamps already there, `extra={"path": ...}` raises KeyError.
+    def make_stamped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        for key, value in place().items():
+        for key, value in copier.stamps.items():
             vars(record).setdefault(key, value)
         return record
 
-    def copied_record(self: logging.Logger, record: logging.LogRecord) -> None:
-        call_handlers(self, record)  # First, since their filters may redact it.
-        if record.levelno >= logging.INFO and not record.pathname.startswith(_LIBRARIES):
-            extra = {key: value for key, value in vars(record).items() if key not in _RECORD_FIELDS}
-            level = (
-                "error" if record.levelno >= logging.ERROR else _LEVELS.get(record.levelname.lower(), "info")
-            )
-            copy(level, record.name, record.getMessage, extra, record.exc_info)
+    def call_handlers_and_copy(self: logging.Logger, record: logging.LogRecord) -> None:
+        call_handlers(self, record)  # The handlers come first, since their filters may redact the record.
+        if record.levelno < logging.INFO or record.pathname.startswith(_LIBRARIES):
+            return
+        extra = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+        level = _LEVELS.get(record.levelname.lower(), "info")
+        if record.levelno >= logging.ERROR:
+            level = "error"
+        copier.copy(level, record.name, record.getMessage, extra, record.exc_info)
 
-    def stamped_event(self: Any, method_name: str, event: Any, event_kw: dict[str, Any]) -> Any:
-        frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        if next((file for file in frames if not file.startswith(_STRUCTLOG)), "").startswith(_LIBRARIES):
+    logging.Logger.makeRecord = make_stamped_record  # type: ignore[method-assign]
+    logging.Logger.callHandlers = call_handlers_and_copy  # type: ignore[method-assign]
+
+
+def _is_from_library(frame: FrameType) -> bool:
+    """Whether the nearest caller outside structlog, from `frame` outwards, is a library."""
+    for caller, _ in traceback.walk_stack(frame):
+        if not caller.f_code.co_filename.startswith(_STRUCTLOG):
+            return caller.f_code.co_filename.startswith(_LIBRARIES)
+    return False
+
+
+def _wrap_structlog(copier: _RecordCopier) -> None:
+    process_event = structlog.BoundLoggerBase._process_event
+
+    def process_and_copy(self: Any, method_name: str, event: Any, event_kw: dict[str, Any]) -> Any:
+        if _is_from_library(sys._getframe(1)):
             return process_event(self, method_name, event, event_kw)
-        theirs, fields = structlog.contextvars.get_contextvars(), dict[str, Any]()
+        fields: dict[str, Any] = {}
 
         def keep(logger: object, name: str, processed: Any) -> Any:
-            fields.update(processed if isinstance(processed, dict) else {})
+            if isinstance(processed, dict):
+                fields.update(processed)
             return processed
 
-        # The copy is what the renderer is given, after whatever the user's processors redact.
-        steps = list(self._processors)
+        # We copy what the last processor, the renderer, is given, so that the user's redactions apply.
+        processors = list(self._processors)
         watched: Any = SimpleNamespace(
-            _context=self._context, _logger=self._logger, _processors=[*steps[:-1], keep, *steps[-1:]]
+            _context=self._context,
+            _logger=self._logger,
+            _processors=[*processors[:-1], keep, *processors[-1:]],
         )
-        stamps = {key: value for key, value in place().items() if key not in theirs}
-        # It raises if the record is dropped.
+        bound = structlog.contextvars.get_contextvars()
+        stamps = {key: value for key, value in copier.stamps.items() if key not in bound}
+        # If a processor drops the record, this raises, and nothing is copied.
         result = process_event(watched, method_name, event, stamps | {**self._context, **event_kw})
-        # One that goes on to `logging` is copied from there.
+        # A record that goes on to `logging` is copied from there.
         if method_name != "debug" and not isinstance(self._logger, logging.Logger):
-            text, error = (
-                fields.pop("event", ""),
-                fields.pop("exc_info", None) or fields.pop("exception", None),
-            )
+            text = fields.pop("event", "")
+            exc_info = fields.pop("exc_info", None) or fields.pop("exception", None)
             own = {key: value for key, value in fields.items() if key not in ("level", "timestamp")}
-            copy(_LEVELS.get(method_name, "info"), "structlog", lambda: str(text), own, error)
+            copier.copy(_LEVELS.get(method_name, "info"), "structlog", lambda: str(text), own, exc_info)
         return result
 
-    logging.Logger.makeRecord = stamped_record  # type: ignore[method-assign]
-    logging.Logger.callHandlers = copied_record  # type: ignore[method-assign]
-    structlog.BoundLoggerBase._process_event = stamped_event  # type: ignore[method-assign]
-
-
-_RECORD_FIELDS = frozenset([*vars(logging.makeLogRecord({})), "message", "asctime"])
+    structlog.BoundLoggerBase._process_event = process_and_copy  # type: ignore[method-assign]

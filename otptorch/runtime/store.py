@@ -8,6 +8,7 @@ from otptorch.runtime.link import Ready, current_link
 
 
 def serve_store(address: str, port: int) -> None:
+    """Serve a TCPStore until the process is killed. Its port, which may be 0 here, is sent in Ready."""
     ignore_stop_signals()
     check_reachable(address)
     # Left to itself, TCPStore listens on every interface.

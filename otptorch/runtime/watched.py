@@ -47,17 +47,20 @@ class OomKills:
     @staticmethod
     def _count() -> int:
         with suppress(OSError):
-            if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            match = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+            if match:
                 return int(match[1])
         return 0
 
     async def follow(self) -> None:
+        """Write off kills that no process of ours has claimed in time, since they hit someone else's."""
         while True:
             earlier = self._count()
             await trio.sleep(2)
             self._explained = max(self._explained, earlier)
 
     def claim(self) -> bool:
+        """Whether there is a recent kill to explain a death. Each kill explains only one."""
         fresh = self._count() > self._explained
         self._explained += fresh
         return fresh
@@ -198,6 +201,7 @@ class WatchedProcess:
         return self._explain(status)
 
     def _explain(self, status: ProcessStatus) -> Cause | None:
+        """Why the process ended, or None if it exited with status 0."""
         if status.stuck is not None:
             return Unkillable(status.stuck, socket.gethostname())
         if status.returncode == 0:

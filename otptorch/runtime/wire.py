@@ -10,7 +10,7 @@ PROTOCOL = 2
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """A message's tag is the name of its class. An `id` pairs it with its answer, or names a process."""
 
 
 class Ping(Message):
@@ -63,6 +63,8 @@ class Spawn(Message):
 
 
 class Signal(Message):
+    """Send a signal to a process, or to its whole process group."""
+
     id: int
     signum: int
     whole_group: bool = False
@@ -94,8 +96,8 @@ class Die(Message):
     """A fault injection: the agent sends itself SIGKILL."""
 
 
-class Compare(Message):
-    """Which of these folders differ here, given their files' digests? The answer is Done."""
+class CompareFiles(Message):
+    """Which of these folders differ here, given their files' digests? The answer is FilesDone."""
 
     id: int
     roots: dict[str, dict[str, bytes]]
@@ -107,22 +109,24 @@ class File(msgspec.Struct, array_like=True):
     is_executable: bool
 
 
-class Supply(Message):
-    """Keep a copy of these. The answer is Done, with the place."""
+class CopyFiles(Message):
+    """Keep a copy of these. The answer is FilesDone, with the place."""
 
     id: int
     files: list[File]
     folders: list[str]
 
 
-class Mark(Message):
-    """The answer is Done, with the mark that each of these folders has here."""
+class MarkFolders(Message):
+    """The answer is FilesDone, with the mark that each of these folders has here."""
 
     id: int
     folders: list[str]
 
 
 class Hello(Message):
+    """An agent's first message. The answer is Welcome."""
+
     protocol: int
     host: str
     pid: int
@@ -133,26 +137,34 @@ class Hello(Message):
     sys_path: list[str]
 
 
-class Done(Message):
+class FilesDone(Message):
+    """The answer to CompareFiles, CopyFiles and MarkFolders."""
+
     id: int
     paths: list[str] = []
     error: str = ""
 
 
 class Warmed(Message):
+    """The fork server's address, or the error that it met."""
+
     id: int
     address: str = ""
     # Why children of this server have to start cold.
-    spoiled: str = ""
+    fork_hazard: str = ""
     error: Cause | None = None
 
 
 class Spawned(Message):
+    """The process exists, with this pid on its host."""
+
     id: int
     pid: int
 
 
 class Wrote(Message):
+    """Output of a process, after this many lines were dropped because the connection was behind."""
+
     id: int
     fd: int
     data: bytes
@@ -176,5 +188,18 @@ class Preempt(Message):
     """The agent has been told that its host is about to be taken away."""
 
 
-ToAgent = Ping | Welcome | Dismiss | Warm | Spawn | Signal | Inspect | Die | Tell | Compare | Supply | Mark
-ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | Done
+ToAgent = (
+    Ping
+    | Welcome
+    | Dismiss
+    | Warm
+    | Spawn
+    | Signal
+    | Inspect
+    | Die
+    | Tell
+    | CompareFiles
+    | CopyFiles
+    | MarkFolders
+)
+ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | FilesDone

@@ -50,7 +50,8 @@ def release_locals(error: BaseException) -> None:
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
-        if (current := pending.pop()) is None or id(current) in seen:
+        current = pending.pop()
+        if current is None or id(current) in seen:
             continue
         seen.add(id(current))
         for frame, _ in walk_tb(current.__traceback__):

@@ -43,12 +43,16 @@ class Exit:
     @property
     def chain(self) -> list["Exit"]:
         """This exit, and those below it down to the first failure."""
-        return [self, *self.first.chain] if self.first else [self]
+        if self.first:
+            return [self, *self.first.chain]
+        return [self]
 
     @property
     def origin(self) -> "Exit":
         """The failure at the bottom of the latest escalation."""
-        return self.last.origin if self.last else self
+        if self.last:
+            return self.last.origin
+        return self
 
     def __str__(self) -> str:
         if self.why:
@@ -83,7 +87,8 @@ class _ExitError(Exception):
         self.exit = exit
         self.chain = exit.chain
         self.cause = self.chain[-1].cause
-        if isinstance(error := self.chain[-1].error, BaseException):
+        error = self.chain[-1].error
+        if isinstance(error, BaseException):
             self.__cause__ = error
 
     def __str__(self) -> str:

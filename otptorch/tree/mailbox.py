@@ -74,7 +74,7 @@ class Mailbox:
         """
         if not self._messages:
             if idle:
-                self._owner.shared.rest(self._owner)
+                self._owner.shared.mark_idle(self._owner)
             await self._reader.park()
         await trio.lowlevel.checkpoint_if_cancelled()
         return self._messages[0]
@@ -85,7 +85,8 @@ class Mailbox:
     def close(self) -> None:
         self._closed = True
         while self._messages:
-            if isinstance(message := self._messages.popleft(), HandleRequest):
+            message = self._messages.popleft()
+            if isinstance(message, HandleRequest):
                 message.error = self._stopped_error()
                 message.answered.set()
 
@@ -95,7 +96,8 @@ class Mailbox:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed:
             raise self._stopped_error()
-        self.post(request := HandleRequest(perform, argument))
+        request = HandleRequest(perform, argument)
+        self.post(request)
         try:
             await request.answered.wait()
         finally:

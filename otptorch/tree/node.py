@@ -77,7 +77,8 @@ class Shared:
 
         self._nursery.start_soon(run, name=name)
 
-    def rest(self, supervisor: "Context") -> None:
+    def mark_idle(self, supervisor: "Context") -> None:
+        """This supervisor has nothing to do until a child ends or someone asks."""
         self.busy.discard(supervisor)
         if not self.busy:
             self.on_quiet()
@@ -124,6 +125,7 @@ class Node:
         return self.context is not None and self.context.has_started
 
     def begin(self, allocation: object) -> "Context":
+        """Make the context of a new attempt."""
         self.attempts += 1
         self.context = Context(self, allocation)
         self.shared.busy.add(self.context)
@@ -150,12 +152,13 @@ class Context:
         self.server: Any = None
         self.grace = max(node.spec.stop_bound, _LEAST_GRACE)
         self._deadline = math.inf
-        self._patience: trio.CancelScope | None = None
+        self._stop_wait: trio.CancelScope | None = None
         self._overdue = False
         self._timed_out: Exit | None = None
         self._where: dict[str, Any] = {}
 
     def started(self, *, host: str | None = None, pid: int | None = None, **budget: Any) -> None:
+        """Report that the child is up. The arguments go into its `child_started` event."""
         if self.settled.is_set() or self._timed_out:  # Too late: its supervisor has had another answer.
             return
         self.has_started = True
@@ -166,6 +169,7 @@ class Context:
             self.emit(ChildStarted(**self._where, **budget))
 
     def emit(self, event: Event) -> None:
+        """Journal an event, stamped with this attempt's path, number and labels."""
         event.path = event.path or self.path
         event.attempt = self.attempt
         for field, value in self.node.labels.items():
@@ -175,6 +179,7 @@ class Context:
     def exit(
         self, reason: Reason, error: Cause | BaseException | None = None, culprit: Party | None = None
     ) -> Exit:
+        """Make an exit of this attempt. It takes effect when `run` returns it."""
         spoils = self.allocation is not None and getattr(error, "needs_new_hosts", False)
         return Exit(self.path, self.attempt, reason, error, culprit, spoils_allocation=spoils)
 
@@ -222,6 +227,7 @@ class Context:
         return outcome
 
     def exit_by(self, error: BaseException) -> Exit:
+        """The exit that an exception means. Shutdown and `sys.exit(0)` are no failures."""
         errors = leaves(error)
         others = [leaf for leaf in errors if not isinstance(leaf, SystemExit) or leaf.code]
         failures = [leaf for leaf in others if not isinstance(leaf, Shutdown)]
@@ -251,19 +257,19 @@ class Context:
         self.scope.cancel()
         self._deadline = min(self._deadline, trio.current_time() + self.grace)
         if not self._overdue:
-            with trio.move_on_at(self._deadline) as self._patience:
+            with trio.move_on_at(self._deadline) as self._stop_wait:
                 await self.ended.wait()
         if not self._overdue and not self.ended.is_set():
             self._overdue = True
             self.emit(StopOverdue(self.grace))
         return self.ended.is_set()
 
-    def outstay(self, grace: float) -> None:
+    def mark_overdue(self, grace: float) -> None:
         """All that is left of this supervisor has outlasted `grace`, so its own stop need wait no longer."""
         self.grace = min(self.grace, grace)
         self._overdue = True
-        if self._patience:
-            self._patience.cancel()
+        if self._stop_wait:
+            self._stop_wait.cancel()
 
 
 class Handle:

@@ -66,9 +66,12 @@ Action = Leave | ShutDown | Restart | GiveUp
 
 
 def default_decision(child: ChildRules, exit: Exit) -> Decision:
+    """What the child's `restart` type asks for. A restart after a preemption spends no budget."""
     if child.restart == "temporary" or (child.restart == "transient" and exit.reason != "crash"):
         return "stop"
-    return "restart_free" if isinstance(exit.origin.error, Preempted) else "restart"
+    if isinstance(exit.origin.error, Preempted):
+        return "restart_free"
+    return "restart"
 
 
 def recent(history: Sequence[float], within: float, now: float) -> int:
@@ -94,7 +97,9 @@ def react(
         ends_it = rules.auto_shutdown == "any_significant" or (
             rules.auto_shutdown == "all_significant" and not other_significant
         )
-        return ShutDown() if child.significant and ends_it else Leave()
+        if child.significant and ends_it:
+            return ShutDown()
+        return Leave()
     if exit.spoils_allocation:
         return GiveUp(f"{child.name} needs new hosts")
     if decision == "escalate" or rules.strategy == "escalate":
@@ -102,10 +107,12 @@ def react(
             f"the {'failure' if exit.failed else 'exit'} of {child.name} is not one to restart here"
         )
     counts = decision == "restart"
-    if counts and (spent := recent(history, rules.within, now)) >= rules.max_restarts:
-        span = f" in {now - history[-spent]:.1f} s" if spent else ""
-        times = f"{spent + 1} failures" if spent else "a failure"
-        return GiveUp(f"{times}{span}, with {rules.max_restarts} restarts allowed")
+    spent = recent(history, rules.within, now)
+    if counts and spent >= rules.max_restarts:
+        failures = "a failure"
+        if spent:
+            failures = f"{spent + 1} failures in {now - history[-spent]:.1f} s"
+        return GiveUp(f"{failures}, with {rules.max_restarts} restarts allowed")
     return Restart(_group(rules.strategy, listed, child.name), counts)
 
 
@@ -113,4 +120,6 @@ def _group(strategy: Strategy, listed: Collection[str], name: str) -> Sequence[s
     if strategy == "one_for_one":
         return (name,)
     names = tuple(listed)
-    return names if strategy == "one_for_all" else names[names.index(name) :]
+    if strategy == "one_for_all":
+        return names
+    return names[names.index(name) :]

@@ -44,7 +44,7 @@ class Tree:
         return outcome
 
 
-async def run_out(tree: Tree) -> None:
+async def wait_until_done(tree: Tree) -> None:
     """Wait until the root has ended or nothing is left running. Raises if a part gave up for good."""
     shared = tree._root.shared
     if shared.busy:
@@ -107,7 +107,8 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
                 shared.give_up = service_gave_up
                 root = Node(spec, None, shared)
                 context = root.begin(None)
-                if refusal := await context.start(nursery, ended):
+                refusal = await context.start(nursery, ended)
+                if refusal:
                     failure = failure or StartFailed(refusal)
                 else:
                     with block:

@@ -1,4 +1,8 @@
-"""One attempt of a supervisor: it carries out what policy.py decides, one message at a time."""
+"""One attempt of a supervisor: it carries out what policy.py decides, one message at a time.
+
+It starts its children in order, serves its mailbox until it gives up, shuts down or is told to stop, and then
+stops them in reverse. No child ever has two attempts running at once.
+"""
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
@@ -39,7 +43,10 @@ class SupervisorSpec(policy.Rules, Protocol):
 
 
 class Server:
-    """With `together`, children start and stop all at once. Servers may share a `budget`."""
+    """Runs the children of `spec`. With `together`, they start and stop all at once.
+
+    Servers that are given the same `budget` share it.
+    """
 
     def __init__(
         self,
@@ -93,16 +100,18 @@ class Server:
         return outcome
 
     async def _each(self, act: Callable[[Node], Awaitable[Exit | None]], nodes: list[Node]) -> Exit | None:
-        """Until the first failure, which it returns."""
+        """Act on each node until the first failure, and return that."""
         if not self._together:
             for node in nodes:
-                if failure := await act(node):
+                failure = await act(node)
+                if failure:
                     return failure
             return None
         failures: list[Exit] = []
 
         async def one(node: Node) -> None:
-            if failure := await act(node):
+            failure = await act(node)
+            if failure:
                 failures.append(failure)
                 nursery.cancel_scope.cancel()
 
@@ -112,7 +121,8 @@ class Server:
         return next(iter(failures), None)
 
     async def _boot(self) -> Exit | None:
-        if failure := await self._each(self._start, list(self._listed.values())):
+        failure = await self._each(self._start, list(self._listed.values()))
+        if failure:
             return self._failed_by(failure, f"{failure.name} did not start", "crash")
         self._context.started(max_restarts=self.spec.max_restarts, within=self.spec.within)
         return None
@@ -120,14 +130,17 @@ class Server:
     async def _stop_all(self) -> None:
         await self._each(self._stop, list(reversed(self._listed.values())))
         nodes = (*self._listed.values(), *self._unlisted.values())
-        if graces := [node.context.grace for node in nodes if node.context]:
-            self._context.outstay(max(graces))
+        graces = [node.context.grace for node in nodes if node.context]
+        if graces:
+            self._context.mark_overdue(max(graces))
 
     async def _serve(self) -> Exit:
         while True:
-            match message := await self.mailbox.peek(idle=not self._waiting):
+            message = await self.mailbox.peek(idle=not self._waiting)
+            match message:
                 case AttemptEnded(context) if self._active.get(context.node) is context:
-                    if outcome := await self._react(context):
+                    outcome = await self._react(context)
+                    if outcome:
                         return outcome
                 case AttemptEnded(Context(node=node)) if self._unlisted.get(node.spec.name) is node:
                     del self._unlisted[node.spec.name]
@@ -138,7 +151,10 @@ class Server:
             self.mailbox.pop()
 
     async def _react(self, context: Context) -> Exit | None:
-        node, exit, now = context.node, cast(Exit, context.outcome), trio.current_time()
+        """Deal with a child's own exit. Returns this supervisor's exit if that ends it."""
+        node = context.node
+        exit = cast(Exit, context.outcome)
+        now = trio.current_time()
         self._deactivate(node)
         self.budget.expire(now)
         try:
@@ -171,11 +187,16 @@ class Server:
     def _decide(
         self, child: policy.ChildRules, exit: Exit, *, started: bool
     ) -> policy.Decision | policy.GiveUp:
-        if self.spec.decide and exit.failed and (decision := self.spec.decide(exit)) is not None:
-            if not isinstance(decision, policy.GiveUp):
+        if self.spec.decide and exit.failed:
+            decision = self.spec.decide(exit)
+            if isinstance(decision, policy.GiveUp):
+                return decision
+            if decision is not None:
                 check_choice(self.spec.label, "decision", decision, get_args(policy.Decision))
-            return decision
-        return policy.default_decision(child, exit) if started else "restart"
+                return decision
+        if not started:  # As in OTP, a start that fails during a restart is always tried again.
+            return "restart"
+        return policy.default_decision(child, exit)
 
     def _give_up(self, why: str, exit: Exit, last: Exit | None = None) -> Exit:
         # Lost hosts are a crash: even a transient supervisor should then come back, on new ones.
@@ -216,7 +237,7 @@ class Server:
                 self._drop_if_temporary(node)
         group = [node for node in group if node.spec.name in self._listed]
         if delay:
-            self._nursery.start_soon(self.mailbox.post_later, delay, self._put_off(group))
+            self._nursery.start_soon(self.mailbox.post_later, delay, self._postpone(group))
         else:
             await self._start_group(group)
 
@@ -226,26 +247,31 @@ class Server:
                 self.mailbox.post(AttemptEnded(cast(Context, self._active[node])))
                 # The next restart takes the rest over. If none comes, because `decide` or a request
                 # leaves the failed child stopped, they must not stay down with it.
-                self.mailbox.post(self._put_off(group[position + 1 :]))
+                self.mailbox.post(self._postpone(group[position + 1 :]))
                 return
 
-    def _put_off(self, group: Sequence[Node]) -> Resume:
+    def _postpone(self, group: Sequence[Node]) -> Resume:
+        """Mark these children as waiting. They start when the message that this returns is served."""
         resume = Resume(group)
         for node in group:
             self._activate(node, resume)
         return resume
 
     async def _start(self, node: Node) -> Exit | None:
-        if stale := node.context:
+        """Start a child and wait until it is up. Returns its exit if it does not get there."""
+        stale = node.context
+        if stale:
             # It outlasted its grace, and Python cannot kill a task. A second copy must not run beside it.
             with trio.move_on_after(stale.grace):
                 await stale.ended.wait()
             if node.context:
-                self._activate(node, refused := Context(node, self._allocation))
+                refused = Context(node, self._allocation)
+                self._activate(node, refused)
                 refused.outcome = refused.exit("crash", Hung(stale.grace, "It has not stopped yet."))
                 return refused.outcome
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._activate(node, context := node.begin(self._allocation))
+        context = node.begin(self._allocation)
+        self._activate(node, context)
         return await context.start(self._nursery, self._ended)
 
     def _ended(self, context: Context) -> None:
@@ -263,7 +289,8 @@ class Server:
         self._waiting += isinstance(token, Resume)
 
     def _deactivate(self, node: Node) -> None:
-        if token := self._active.pop(node, None):
+        token = self._active.pop(node, None)
+        if token:
             self._significant -= node.spec.significant
             self._waiting -= isinstance(token, Resume)
 
@@ -290,7 +317,8 @@ class Server:
                 "already_present", f"{known.path} is stopped. Use restart_child or delete_child."
             )
         node = self._listed[spec.name] = Node(spec, self._context.node, self._context.shared)
-        if failure := await self._start(node):
+        failure = await self._start(node)
+        if failure:
             self._drop(node)
             raise StartFailed(failure)
         return node
@@ -302,7 +330,8 @@ class Server:
 
     async def restart_child(self, name: str) -> None:
         node = self._find_stopped(name)
-        if failure := await self._start(node):
+        failure = await self._start(node)
+        if failure:
             self._deactivate(node)
             self._drop_if_temporary(node)
             raise StartFailed(failure)

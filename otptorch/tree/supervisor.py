@@ -19,6 +19,8 @@ from otptorch.tree.worker import check_call, is_async
 
 
 class Held(Protocol):
+    """The hosts that a supervisor has asked for, and must release."""
+
     async def release(self) -> None: ...
 
 
@@ -44,7 +46,12 @@ def _can_decide(decide: object) -> bool:
 class Supervisor(Child):
     """Starts its children in order, restarts them by `strategy`, and stops them in reverse.
 
-    It gives up when a failure would need more than `max_restarts` restarts in `within` seconds.
+        otp.Supervisor("app", [otp.Worker("poller", poll)], max_restarts=5, within=60)
+
+    It gives up when a failure would need more than `max_restarts` restarts in `within` seconds. `backoff` is
+    the wait before a restart, `decide` may overrule what is done about a failure, and `on` is the allocator
+    that gives its children hosts. With `auto_shutdown`, it ends when its significant children have. Raises
+    SpecError for a value that cannot work.
     """
 
     children: Sequence[Child] = ()

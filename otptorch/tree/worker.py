@@ -50,7 +50,10 @@ class _TaskStatus:
 class Worker(Child):
     """Runs `await fn(*args)` as a Trio task, and stops it by cancellation.
 
-    If `fn` takes `task_status`, it has started once it calls `task_status.started()`.
+        otp.Worker("poller", poll, "status.json", restart="transient")
+
+    If `fn` takes `task_status`, it has started once it calls `task_status.started()`. Raises SpecError if
+    `fn` is not async, or cannot take `args`.
     """
 
     fn: Callable[..., Awaitable[object]]

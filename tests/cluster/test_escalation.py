@@ -157,7 +157,7 @@ def test_the_copy_hides_nothing_that_the_host_has(tmp_path):
         (real / name).write_text("old")
     sent = {"data/meta.json": b"new", "out/config.json": b"old", "train.py": b"new"}
     files = [wire.File(str(real / name), data, False) for name, data in sent.items()]
-    mirror.unpack(f"{tmp_path}/mirror", wire.Supply(0, files, [str(real)]))
+    mirror.unpack(f"{tmp_path}/mirror", wire.CopyFiles(0, files, [str(real)]))
     (copy / "out/result.pt").write_text("kept")
     assert [(copy / name).read_text() for name in ("data/train.bin", "data/meta.json")] == ["old", "new"]
     assert [(real / name).read_text() for name in ("out/result.pt", "train.py")] == ["kept", "old"]

@@ -77,17 +77,17 @@ async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatc
 
 async def test_a_token_admits_only_its_own_hosts_and_only_while_its_allocation_lives():
     async with otp.open_tree(sleeper(on := StandIn())) as tree:
-        with pytest.raises(dial.TurnedAway, match="has all its hosts"):
+        with pytest.raises(dial.AgentRefused, match="has all its hosts"):
             await dial.Dialler(seen(on)[0]).connect()
-        with pytest.raises(dial.TurnedAway, match="not this job's controller"):
+        with pytest.raises(dial.AgentRefused, match="not this job's controller"):
             await dial.Dialler(
                 msgspec.structs.replace(seen(on)[0], certificate=gateway._identity()[0])
             ).connect()
         os.kill(tree["root/held/sleep"]._node.context.allocation.granted[0].agent_pid, 9)
         await until(lambda: len(seen(on)) == 2 and tree["root/held/sleep"].running)
-        with pytest.raises(dial.TurnedAway, match="has ended"):
+        with pytest.raises(dial.AgentRefused, match="has ended"):
             await dial.Dialler(seen(on)[0]).connect()
-    with pytest.raises(dial.TurnedAway, match="the controller has gone"):
+    with pytest.raises(dial.AgentRefused, match="the controller has gone"):
         await dial.Dialler(seen(on)[1]).connect()
 
 
