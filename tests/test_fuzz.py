@@ -138,6 +138,7 @@ def journal():
     lines = list(map(json.loads, (ROOT / "tests/data/journal-v1/events.jsonl").read_text().splitlines()))
     others = [
         events.StopOverdue(5.0),
+        events.ServiceFailed("control socket", Exited(1), True),
         events.ColdStart("a thread"),
         events.AllocationWaiting("Priority"),
         events.AllocationsReaped("slurm", "tag", 1, "it is down"),
