@@ -48,11 +48,11 @@ def add_to(commands: Commands) -> None:
 
 def perform(options: argparse.Namespace) -> None:
     with ThreadPoolExecutor() as pool:
-        apart = pool.map(_ask, _PROBES)
+        probed = pool.map(_ask, _PROBES)
         lines = [
             *_packages(),
             _titan(),
-            *(line for lines in apart for line in lines),
+            *(line for lines in probed for line in lines),
             *_shared_memory(),
             *_limits(),
         ]
@@ -96,7 +96,7 @@ def _packages() -> Iterator[Diagnosis]:
         if requirement.marker and not requirement.marker.evaluate({"extra": "kubernetes"}):
             continue  # It is for development, or for TorchTitan, which has a line of its own.
         name = requirement.name
-        cure = f"Run pip install '{name}{requirement.specifier}'."
+        advice = f"Run pip install '{name}{requirement.specifier}'."
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -105,12 +105,12 @@ def _packages() -> Iterator[Diagnosis]:
                     "absent", name, 'For it, run pip install ".[kubernetes]" in otptorch\'s folder.'
                 )
             else:
-                yield Diagnosis("problem", name, f"It is not installed. {cure}")
+                yield Diagnosis("problem", name, f"It is not installed. {advice}")
             continue
         found.append(f"{name} {version}")
         # By its base, so that a nightly or a vendor's build counts as the release that it leads to.
         if Version(version).base_version not in requirement.specifier:
-            yield Diagnosis("warning", name, f"otptorch does not support {version}. {cure}")
+            yield Diagnosis("warning", name, f"otptorch does not support {version}. {advice}")
     yield Diagnosis(
         "ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3))
     )
@@ -204,26 +204,26 @@ def _verbs() -> Iterator[Diagnosis]:
 
 def _host_name() -> Iterator[Diagnosis]:
     name = socket.gethostname()
-    cure = (
+    advice = (
         "One machine is fine. For several, give it the address that the others reach, in DNS or /etc/hosts."
     )
     try:
         addresses = sorted({str(entry[4][0]) for entry in socket.getaddrinfo(name, None)})
     except OSError as error:
-        yield Diagnosis("warning", "host name", f"{name} does not resolve ({error.strerror}). {cure}")
+        yield Diagnosis("warning", "host name", f"{name} does not resolve ({error.strerror}). {advice}")
         return
     if all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        yield Diagnosis("warning", "host name", f"{name} resolves to loopback only. {cure}")
+        yield Diagnosis("warning", "host name", f"{name} resolves to loopback only. {advice}")
     else:
         yield Diagnosis("ok", "host name", f"{name} is {', '.join(addresses)}")
 
 
 def _shared_memory() -> Iterator[Diagnosis]:
-    cure = "DataLoader workers and NCCL need it. In Docker, pass --shm-size=8g."
+    advice = "DataLoader workers and NCCL need it. In Docker, pass --shm-size=8g."
     if not os.access("/dev/shm", os.W_OK):
-        yield Diagnosis("warning", "shared memory", f"/dev/shm cannot be written to. {cure}")
+        yield Diagnosis("warning", "shared memory", f"/dev/shm cannot be written to. {advice}")
     elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
-        yield Diagnosis("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {cure}")
+        yield Diagnosis("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {advice}")
     else:
         yield Diagnosis("ok", "shared memory", f"/dev/shm has {free >> 20} MiB free")
 

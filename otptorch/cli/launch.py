@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.cluster.local import visible_gpus
@@ -90,15 +90,17 @@ def add_to(commands: Commands) -> None:
     add("preload", action="append", metavar="MODULE", help="import this too in the warm parent")
     add_on(parser)
     add_run_dir(parser)
-    for name, cure in _REPLACED.items():
-        add(name, *_SHORT.get(name, []), action=_Replaced, nargs="?", const=cure, help=argparse.SUPPRESS)
+    for name, advice in _REPLACED.items():
+        add(name, *_SHORT.get(name, []), action=_Replaced, nargs="?", const=advice, help=argparse.SUPPRESS)
     # One argument for both, because argparse would swallow a "--" that follows a script of its own.
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
 
 
 def _check_environment(options: argparse.Namespace) -> None:
     """torchrun takes each flag from PET_<FLAG> too. To ignore one would quietly run a job of another size."""
-    if found := [name for flag in vars(options) if (name := f"PET_{flag.upper()}") in os.environ]:
+    variables = [f"PET_{flag.upper()}" for flag in vars(options)]
+    found = [name for name in variables if name in os.environ]
+    if found:
         raise SpecError(
             f"launch does not read {', '.join(found)}, as torchrun would. Unset each and give flags, to one "
             "launch for all hosts."
@@ -131,10 +133,11 @@ def _script(words: Sequence[str], options: argparse.Namespace) -> Script:
         raise SpecError("launch needs a script, as in: otptorch launch --nproc-per-node 2 train.py")
     if options.module and options.no_python:
         raise SpecError("-m runs a Python module, and --no-python a program. Use one of them.")
-    kind: Literal["file", "module", "program"] = (
-        "module" if options.module else "program" if options.no_python else "file"
-    )
-    return Script(*words, kind=kind)
+    if options.module:
+        return Script(*words, kind="module")
+    if options.no_python:
+        return Script(*words, kind="program")
+    return Script(*words, kind="file")
 
 
 def _job_name(script: Script) -> str:
@@ -145,11 +148,12 @@ def _job_name(script: Script) -> str:
 def perform(options: argparse.Namespace) -> None:
     _check_environment(options)
     script = _script(options.command, options)
-    is_plain = options.replicas is None
-    restarts = (0 if is_plain else 3) if options.max_restarts is None else options.max_restarts
-    reallocations = (
-        (restarts if is_plain else 8) if options.max_reallocations is None else options.max_reallocations
-    )
+    restarts = options.max_restarts
+    reallocations = options.max_reallocations
+    if restarts is None:
+        restarts = 0 if options.replicas is None else 3
+    if reallocations is None:
+        reallocations = restarts if options.replicas is None else 8
     job = TrainingJob(
         _job_name(script),
         script,

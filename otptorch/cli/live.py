@@ -49,7 +49,8 @@ def stop(options: argparse.Namespace) -> None:
     except control.ControlError:
         if not claims_in(folder):
             raise
-        if (host := recent_claimant(folder)) not in (None, socket.gethostname()):
+        host = recent_claimant(folder)
+        if host not in (None, socket.gethostname()):
             raise control.ControlError(
                 f"The controller on {host} was alive a moment ago. Stop it there; or, if it has died, "
                 f"try again in {STALE_SECONDS:g} s."
@@ -78,7 +79,8 @@ def _reap_if_ended(folder: Path) -> bool:
     for outcome in outcomes:
         if not outcome.error:
             print(plain(describe(outcome) or ""))
-    if failures := [describe(outcome) or "" for outcome in outcomes if outcome.error]:
+    failures = [describe(outcome) or "" for outcome in outcomes if outcome.error]
+    if failures:
         raise control.ControlError("\n".join(failures))
     print("stopped")
     return True

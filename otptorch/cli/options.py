@@ -53,7 +53,8 @@ def allocator(options: argparse.Namespace) -> Allocator:
     settings: dict[str, Any] = {}
     for setting in options.set:
         name, has_value, text = setting.partition("=")
-        check_choice(f"--on {options.on}", "setting", name := name.replace("-", "_"), types)
+        name = name.replace("-", "_")
+        check_choice(f"--on {options.on}", "setting", name, types)
         if not has_value:
             raise SpecError(f"--set {setting} has no value. Write --set {setting}=VALUE.")
         settings[name] = _value(text, types[name])

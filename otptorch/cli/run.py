@@ -51,10 +51,10 @@ def load_spec(reference: str) -> Child:
         ]
         raise SpecError(f"{file}, line {lines[-1]}: {error}" if lines else str(error)) from None
     except Exception as error:
-        story = traceback.format_exception(
+        report = traceback.format_exception(
             type(error), error, error.__traceback__ and error.__traceback__.tb_next
         )
-        raise SpecError(f"{file} failed before it had made a spec:\n{''.join(story).rstrip()}") from None
+        raise SpecError(f"{file} failed before it had made a spec:\n{''.join(report).rstrip()}") from None
     if not isinstance(spec, Child):
         raise SpecError(f"{reference} is {spec!r}, not a spec. Name an otp.Supervisor or a TrainingJob.")
     return spec
@@ -70,7 +70,8 @@ def _choose(names: dict[str, object], name: str, file: str) -> object:
     roots = {key: spec for key, spec in specs.items() if spec not in nested}
     if len(set(roots.values())) == 1:
         return next(iter(roots.values()))
-    if usual := [key for key in _USUAL_NAMES if key in roots or (not roots and callable(names.get(key)))]:
+    usual = [key for key in _USUAL_NAMES if key in roots or (not roots and callable(names.get(key)))]
+    if usual:
         return names[usual[0]]
     if roots:
         raise SpecError(

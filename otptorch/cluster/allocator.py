@@ -23,7 +23,7 @@ class AllocationError(Exception):
 
 @dataclass(frozen=True)
 class Request:
-    """One wish for hosts. How many, and of what size, is in the allocator's own fields."""
+    """One request for hosts. How many, and of what size, is in the allocator's own fields."""
 
     path: str
     attempt: int
@@ -77,27 +77,33 @@ class Allocator(ABC):
         return None
 
     def request(self, context: Context) -> Allocation:
+        """Ask for the hosts of a supervisor's attempt. The result is settled later, in the background."""
         allocation = Allocation()
         context.shared.spawn(self._hold, context, allocation)
         return allocation
 
     async def _hold(self, context: Context, allocation: Allocation) -> None:
+        """Settle the allocation with hosts or a refusal, and keep the hosts until its scope is cancelled."""
+
         def waiting(reason: str) -> None:
             allocation.queue()
             context.emit(AllocationWaiting(reason))
 
-        previous = context.node.last_exit.origin if context.node.last_exit else None
-        blamed = previous.culprit.host if previous and previous.culprit else None
-        suspects = frozenset([blamed] if blamed else [])
-        banned = frozenset(context.shared.service(Machine).banned)
         request = Request(
-            context.path, context.attempt, suspects, banned, waiting, context.shared, context.emit
+            path=context.path,
+            attempt=context.attempt,
+            suspects=_blamed_hosts(context),
+            banned=frozenset(context.shared.service(Machine).banned),
+            waiting=waiting,
+            shared=context.shared,
+            emit=context.emit,
         )
         names: list[str] = []
         try:
             with allocation.scope:
                 async with self.allocate(request) as hosts:
-                    names, agents = [host.name for host in hosts], [host.agent_pid for host in hosts]
+                    names = [host.name for host in hosts]
+                    agents = [host.agent_pid for host in hosts]
                     context.emit(AllocationGranted(names, agents, hosts[0].job))
                     allocation.settle(hosts)
                     await trio.sleep_forever()
@@ -111,3 +117,12 @@ class Allocator(ABC):
             if names:
                 context.emit(AllocationReleased(names))
             allocation.released.set()
+
+
+def _blamed_hosts(context: Context) -> frozenset[str]:
+    """The host on which the failure began that ended this supervisor's last attempt, if there is one."""
+    last_exit = context.node.last_exit
+    origin = last_exit and last_exit.origin
+    if origin and origin.culprit and origin.culprit.host:
+        return frozenset([origin.culprit.host])
+    return frozenset()

@@ -1,4 +1,12 @@
-"""One job of a scheduler, from its submission until it has been given back."""
+"""One job of a scheduler, from its submission until it has been given back.
+
+queued   The scheduler has the job, and `reason` says why it waits.
+booting  The job runs. Within `boot_timeout`, an agent must join from each host, and the hosts be set up.
+ready    `is_ready` is true, and the hosts can be granted.
+failed   `failure` says why. This can follow any other state, and only the first failure is kept.
+
+In every state, `cancel` gives the job back to the scheduler.
+"""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -21,27 +29,28 @@ from otptorch.tree.node import Shared
 class Order:
     """A booking, as its scheduler's module sees it."""
 
-    # Both are DNS labels. The tag is the whole run's.
+    # Both are DNS labels. All jobs of a run have the same tag, and each has a name of its own.
     tag: str
     name: str
+    # The hosts that the job must not get.
     exclude: frozenset[str]
     # One line of JSON. It must reach the agents in a private file, or on their standard input.
     credentials: bytes = field(repr=False)
     python: str
     shared: Shared
-    # The job is in the queue, for this reason.
+    # Call it with the scheduler's reason while the job is in the queue.
     waiting: Callable[[str], None]
-    # It runs, so its agents are due.
+    # Call it when the job runs. From then on, its agents have `boot_timeout` seconds to join.
     started: Callable[[], None]
-    # It is being taken away through no fault of ours.
+    # Call it when the scheduler takes the job away. That spends no restart budget, and blames no host.
     preempted: Callable[[], None]
-    # What the scheduler calls it, if not `name`.
+    # Set this to what the scheduler calls the job, if that is not `name`.
     id: str = ""
-    # The hosts that it was given, once they are known. Those whose agents never join become suspects.
+    # Set this to the job's hosts, once they are known. Those whose agents never join become suspects.
     hosts: Sequence[str] = ()
 
     def agent_argv(self, credentials_path: str) -> list[str]:
-        """With "-", the agent reads its credentials from standard input."""
+        """The command that starts an agent. With the path "-", it reads its credentials from stdin."""
         return [self.python, *python_argv("otptorch.runtime.dial:main", credentials_path)[1:]]
 
 
@@ -93,8 +102,8 @@ class Booking:
         self.booked_at = trio.current_time()
         self._cluster = cluster
         self._scope = trio.CancelScope()
-        self._boot = trio.CancelScope()
-        self._complete = trio.Event()
+        self._boot_scope = trio.CancelScope()
+        self._all_joined = trio.Event()
 
     @property
     def names(self) -> list[str]:
@@ -113,9 +122,11 @@ class Booking:
         tag: str,
         name: str,
         address: str,
-        equip: Callable[[Host], Awaitable[None]],
+        set_up: Callable[[Host], Awaitable[None]],
     ) -> None:
-        cluster, self.name = self._cluster, name
+        """Hold the job until it fails or is cancelled. Agents dial `address`, and each host gets `set_up`."""
+        cluster = self._cluster
+        self.name = name
         with self._scope, unwrapped():
             async with trio.open_nursery() as nursery:
 
@@ -123,9 +134,9 @@ class Booking:
                     self.hosts.append(host)
                     nursery.start_soon(self._serve, host)
                     if len(self.hosts) == cluster.hosts:
-                        self._complete.set()
+                        self._all_joined.set()
 
-                ticket = Ticket(cluster.hosts, cluster.lease, arrived, lambda why: self._end(Refused(why)))
+                ticket = Ticket(cluster.hosts, cluster.lease, arrived, lambda why: self._fail(Refused(why)))
                 try:
                     gateway = shared.service(Gateway)
                     with gateway.admitting(ticket, address, cluster.port, cluster.interface) as credentials:
@@ -140,21 +151,22 @@ class Booking:
                             started=self._started,
                             preempted=self._preempted,
                         )
-                        nursery.start_soon(self._prepare, order, equip)
-                        self._end_short(order, await cluster.hold(order))
+                        nursery.start_soon(self._boot, order, set_up)
+                        self._fail_and_blame_absent_hosts(order, await cluster.hold(order))
                 except (AllocationError, OSError) as error:
-                    self._end(Refused(f"{type(cluster).__name__} says: {error}"))
+                    self._fail(Refused(f"{type(cluster).__name__} says: {error}"))
 
     async def _serve(self, host: Host) -> None:
         await host.serve()
         if not self.is_ready and host.lost:
-            self.blamed |= {host.name} if host.name else set()
-            self._end(Preempted() if host.preempted.is_set() else host.lost)
+            if host.name:  # An agent that was lost before its greeting has not told its name.
+                self.blamed.add(host.name)
+            self._fail(Preempted() if host.preempted.is_set() else host.lost)
         self.changed()
 
-    async def _prepare(self, order: Order, equip: Callable[[Host], Awaitable[None]]) -> None:
-        with self._boot:
-            await self._complete.wait()
+    async def _boot(self, order: Order, set_up: Callable[[Host], Awaitable[None]]) -> None:
+        with self._boot_scope:
+            await self._all_joined.wait()
             self._started()
             for host in self.hosts:
                 await host.greeted.wait()
@@ -162,27 +174,30 @@ class Booking:
             self.hosts.sort(key=lambda host: host.name)
             async with trio.open_nursery() as nursery:
                 for host in self.hosts:
-                    nursery.start_soon(self._equip, host, equip)
+                    nursery.start_soon(self._set_up_host, host, set_up)
             self.is_ready = self.failure is None and not any(host.lost for host in self.hosts)
             self.changed()
-        if self._boot.cancelled_caught:
+        if self._boot_scope.cancelled_caught:
             joined = f"{len(self.hosts)} of {self._cluster.hosts} agents joined"
             limit = f"the boot_timeout of {self._cluster.boot_timeout:g} s"
-            self._end_short(order, f"{order.id or order.name} started, but only {joined} within {limit}")
+            self._fail_and_blame_absent_hosts(
+                order, f"{order.id or order.name} started, but only {joined} within {limit}"
+            )
 
-    async def _equip(self, host: Host, equip: Callable[[Host], Awaitable[None]]) -> None:
-        self.blamed.add(host.name)  # Until it is done: its file system may hang.
+    async def _set_up_host(self, host: Host, set_up: Callable[[Host], Awaitable[None]]) -> None:
+        # The host is blamed until its set-up is done, in case that hangs on a file system until the timeout.
+        self.blamed.add(host.name)
         try:
-            await equip(host)
+            await set_up(host)
             self.blamed.discard(host.name)
         except CannotStart as error:
-            self._end(Preempted() if host.preempted.is_set() else error.cause)
+            self._fail(Preempted() if host.preempted.is_set() else error.cause)
         except (AllocationError, OSError) as error:
-            self._end(Refused(str(error)))
+            self._fail(Refused(str(error)))
 
-    def _end_short(self, order: Order, why: str) -> None:
+    def _fail_and_blame_absent_hosts(self, order: Order, why: str) -> None:
         self.blamed |= set(order.hosts) - set(self.names)
-        self._end(LostHost(why))
+        self._fail(LostHost(why))
 
     def _waiting(self, reason: str) -> None:
         if reason != self.reason:
@@ -190,19 +205,22 @@ class Booking:
             self.changed()
 
     def _started(self) -> None:
-        self._boot.deadline = min(self._boot.deadline, trio.current_time() + self._cluster.boot_timeout)
+        self._boot_scope.deadline = min(
+            self._boot_scope.deadline, trio.current_time() + self._cluster.boot_timeout
+        )
 
     def _preempted(self) -> None:
         for host in self.hosts:
             host.preempted.set()
         if not self.is_ready:
-            self._end(Preempted())
+            self._fail(Preempted())
         self.changed()
 
-    def _end(self, cause: Cause) -> None:
+    def _fail(self, cause: Cause) -> None:
         if self.failure is None and not self._scope.cancel_called:
             self.failure = cause
+            why = cause.message if isinstance(cause, LostHost | Refused) else "it was taken away"
             for host in self.hosts:
-                host.give_up(cause.message if isinstance(cause, LostHost | Refused) else "it was taken away")
+                host.give_up(why)
             self.changed()
         self.cancel()

@@ -1,4 +1,9 @@
-"""Leaving nothing at a scheduler. After a kill, a claim in the run folder says where to look."""
+"""Making sure that a run leaves no job at a scheduler.
+
+Before a run's first job at a scheduler, the controller writes a claim: a file in the run folder that says how
+to find the run's jobs there. At the end it reaps what is left, and deletes the claim. If the controller is
+killed, the claim remains, and `otptorch stop` or the next run in that folder reaps by it.
+"""
 
 import importlib
 import itertools
@@ -28,14 +33,17 @@ class Claim(msgspec.Struct):
     scheduler: str
     tag: str
     scope: dict[str, str]
-    # The controller's. It touches the file while it lives.
+    # The controller's host. The controller touches the file while it lives, so other hosts can tell.
     host: str = ""
 
     async def reap(self, kind: type[Scheduler], file: Path | None) -> AllocationsReaped:
-        count, error = 0, f"no answer in {_REAP_SECONDS:g} s"
+        """Remove the jobs, and then the claim's file. A failure is told in the result, and keeps the file."""
+        count = 0
+        error = f"no answer in {_REAP_SECONDS:g} s"
         with trio.move_on_after(_REAP_SECONDS):
             try:
-                count, error = await kind.reap(self.tag, self.scope), ""
+                count = await kind.reap(self.tag, self.scope)
+                error = ""
                 if file:
                     file.unlink(missing_ok=True)
             except (AllocationError, OSError) as failure:
@@ -57,7 +65,7 @@ class Claims:
         shared.spawn(self._sweep_at_the_end)
 
     def start(self, cluster: Scheduler, booking: Callable[[str, str], Awaitable[None]]) -> None:
-        """Run `booking(tag, name)`, once it is on record."""
+        """Run `booking(tag, name)`, once a claim for its scheduler has been written."""
         kind = type(cluster)
         claim = Claim(
             f"{kind.__module__}:{kind.__qualname__}", self._tag, cluster.scope(), socket.gethostname()
@@ -92,11 +100,12 @@ class Claims:
             await trio.sleep_forever()
         finally:
             with trio.CancelScope(shield=True):
-                while self._running:  # Each bounds its own clean-up.
+                while self._running:  # This ends, since each booking has a timeout on its own clean-up.
                     self._idle = trio.Event()
                     await self._idle.wait()
                 for claim, kind, file in self._claims:
-                    if (outcome := await claim.reap(kind, file)).error:
+                    outcome = await claim.reap(kind, file)
+                    if outcome.error:
                         outcome.path = "."
                         self._shared.journal.emit(outcome)
 

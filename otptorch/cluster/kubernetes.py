@@ -66,12 +66,12 @@ class Kubernetes(Cluster):
         super().__post_init__()
         if importlib.util.find_spec("kr8s") is None:
             raise SpecError(f"Kubernetes: {_INSTALL}")
-        for name, (form, cure) in _FORMS.items():
+        for name, (form, advice) in _FORMS.items():
             value = getattr(self, name)
             if value is None and name in ("namespace", "memory"):
                 continue
             if not (isinstance(value, str) and re.fullmatch(form, value)):
-                raise SpecError(f"Kubernetes: {name} is {value!r}. Use {cure}.")
+                raise SpecError(f"Kubernetes: {name} is {value!r}. Use {advice}.")
         if self.cpus is not None and not (type(self.cpus) in (int, float) and 0 < self.cpus < math.inf):
             raise SpecError(f"Kubernetes: cpus is {self.cpus!r}. Use a number of cores, more than 0.")
         check_seconds("Kubernetes", "placement_timeout", self.placement_timeout)
@@ -118,34 +118,37 @@ class Kubernetes(Cluster):
         return manifests
 
     def _owners(self) -> list[Json]:
-        """The controller's own pod. Kubernetes would at once collect a pod whose owner is elsewhere."""
+        """The controller's own pod as the owner of ours, so that they are deleted with it.
+
+        That is only if it is in the same namespace: Kubernetes at once deletes a pod whose owner is not.
+        """
         name, uid, namespace = (os.environ.get(f"OTPTORCH_POD_{key}") for key in ("NAME", "UID", "NAMESPACE"))
         is_beside = (self.context, self.namespace) == (None, namespace)
         return pods.owner(name, uid) if name and uid and is_beside else []
 
     async def hold(self, order: Order) -> str:
-        place = order.shared.service(_Places).find(self.context, str(self.namespace), order.tag)
-        await place.open()
-        manifests = self.manifests(order, place.troubled(self.quarantine))
-        job = _Pods(place, order, manifests)
+        namespace = order.shared.service(_Namespaces).find(self.context, str(self.namespace), order.tag)
+        await namespace.open()
+        manifests = self.manifests(order, namespace.nodes_that_failed(self.quarantine))
+        job = _Pods(namespace, order, manifests)
         group_api = gangs.GROUP_APIS.get(self._gang or "")
         if group_api:
-            await place.client.check_groups(group_api, f"{JOB_LABEL}={order.name}")
+            await namespace.client.check_groups(group_api, f"{JOB_LABEL}={order.name}")
         # A gang scheduler has its own queue, in which all of a run's allocations may wait at once.
         takes_turns = self.hosts > 1 and not self._gang
-        with place.watch.expecting(job.names):
+        with namespace.watch.expecting(job.names):
             try:
-                async with place.turn(order) if takes_turns else nullcontext():
+                async with namespace.turn(order) if takes_turns else nullcontext():
                     if self.hosts > 1:
-                        await place.let_others_in(order)
+                        await namespace.let_others_in(order)
                     if self._gang and group_api:  # First, since Volcano may refuse a pod without its group.
                         group = gangs.pod_group(self._gang, manifests[0], self.hosts)
-                        await place.client.create("podgroups", group, order.waiting)
+                        await namespace.client.create("podgroups", group, order.waiting)
                     await job.submit()
-                    ending = await job.place(self.placement_timeout)
+                    ending = await job.wait_for_nodes(self.placement_timeout)
                 return ending or await job.follow()
             finally:
-                place.remove(order, group_api)
+                namespace.remove(order, group_api)
 
     def scope(self) -> dict[str, str]:
         scope = {"context": self.context or "", "namespace": str(self.namespace)}
@@ -169,7 +172,7 @@ class Kubernetes(Cluster):
         raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS} s")
 
 
-class _Place:
+class _Namespace:
     """What a run's jobs in one namespace share."""
 
     def __init__(self, client: Client, tag: str, shared: Shared) -> None:
@@ -179,26 +182,32 @@ class _Place:
         self._shared = shared
         self._is_open = False
         self.turns = Turns()
-        self._leaving = 0
-        self._last_left = -math.inf
-        self._troubles: dict[str, float] = {}
+        self._removals = 0
+        self._last_removed_at = -math.inf
+        self._failed_at: dict[str, float] = {}
 
     async def open(self) -> None:
         if not self._is_open:
             await self.client.check_rights(self._selector)
-        if not self._is_open:
+        if not self._is_open:  # Another job may have opened it while the rights were checked.
             self._is_open = True
             self._shared.supervise("pod watch", self.watch.run)
 
-    def note_trouble(self, pod: Json) -> None:
-        """A node that fails each pod before its agent joins is never a suspect, and always has room."""
-        if node := pod["spec"].get("nodeName"):
-            self._troubles[node] = trio.current_time()
+    def note_failure(self, pod: Json) -> None:
+        """Remember the pod's node, so that later pods avoid it.
 
-    def troubled(self, within: float) -> list[str]:
-        return [node for node, when in self._troubles.items() if trio.current_time() < when + within]
+        A node that fails each pod before its agent joins never becomes a suspect. And since it always has
+        room, Kubernetes would choose it again and again.
+        """
+        node = pod["spec"].get("nodeName")
+        if node:
+            self._failed_at[node] = trio.current_time()
+
+    def nodes_that_failed(self, within: float) -> list[str]:
+        return [node for node, when in self._failed_at.items() if trio.current_time() < when + within]
 
     def turn(self, order: Order) -> trio.Lock:
+        """The lock that an allocation of several pods holds until all of them have nodes."""
         if self.turns.lock.locked():
             order.waiting("an earlier allocation of this run is being placed")
         return self.turns.lock
@@ -209,14 +218,16 @@ class _Place:
             return
         order.waiting("an allocation had only some of its nodes, and has given them back for a moment")
         with trio.move_on_after(_CLEAN_UP_SECONDS):
-            while self._leaving:
+            while self._removals:
                 await trio.sleep(0.1)
         await trio.sleep(self.turns.pause)
         self.turns.pause = 0.0
 
-    def calm_since(self, began: float) -> float:
-        """Seconds since then, or since a pod that was given back last held on to its node and its quota."""
-        return 0.0 if self._leaving else trio.current_time() - max(began, self._last_left)
+    def seconds_settled(self, began: float) -> float:
+        """For how long since `began` no pod that we gave back has still held a node or part of a quota."""
+        if self._removals:
+            return 0.0
+        return trio.current_time() - max(began, self._last_removed_at)
 
     async def create_pod(self, manifest: Json, order: Order) -> Json:
         began = trio.current_time()
@@ -226,101 +237,113 @@ class _Place:
                 return pod or await self.client.call("GET", f"pods/{manifest['metadata']['name']}")
             except Denied as error:
                 # The pods that this one replaces count against a quota until they are gone.
-                if "exceeded quota" not in str(error) or self.calm_since(began) > _QUOTA_SECONDS:
+                if "exceeded quota" not in str(error) or self.seconds_settled(began) > _QUOTA_SECONDS:
                     raise
                 order.waiting(str(error))
             await trio.sleep(1)
 
     def remove(self, order: Order, group_api: str | None) -> None:
-        """In the background. The job's end must be known first, or the SIGTERMs would pass for preemption."""
-        self._leaving += 1
+        """Delete the order's pods in the background.
+
+        If `hold` waited for this, the booking would still be live, and the SIGTERM that each agent gets
+        would pass for a preemption.
+        """
+        self._removals += 1
         self._shared.spawn(self._remove, f"{JOB_LABEL}={order.name}", group_api)
 
     async def _remove(self, selector: str, group_api: str | None) -> None:
         # What this cannot remove is reaped at the end of the run.
         with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(AllocationError):
             await self.client.remove(selector, group_api)
-        self._leaving -= 1
-        self._last_left = trio.current_time()
+        self._removals -= 1
+        self._last_removed_at = trio.current_time()
 
 
-class _Places:
+class _Namespaces:
+    """A service of the tree, with one `_Namespace` for each that the run uses."""
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._places: dict[object, _Place] = {}
+        self._namespaces: dict[object, _Namespace] = {}
 
-    def find(self, context: str | None, namespace: str, tag: str) -> _Place:
-        if (key := (context, namespace)) not in self._places:
-            self._places[key] = _Place(Client(context, namespace), tag, self._shared)
-        return self._places[key]
+    def find(self, context: str | None, namespace: str, tag: str) -> _Namespace:
+        key = (context, namespace)
+        if key not in self._namespaces:
+            self._namespaces[key] = _Namespace(Client(context, namespace), tag, self._shared)
+        return self._namespaces[key]
 
 
 class _Pods:
     """The pods of one order."""
 
-    def __init__(self, place: _Place, order: Order, manifests: list[Json]) -> None:
+    def __init__(self, namespace: _Namespace, order: Order, manifests: list[Json]) -> None:
         self.names = [manifest["metadata"]["name"] for manifest in manifests]
-        self._place = place
+        self._namespace = namespace
         self._order = order
         self._manifests = manifests
         self._has_started = self._is_preempted = False
         self._made_at = trio.current_time()
         self._failing_since = math.inf
-        self._warning, self._next_warning = "", trio.current_time() + _EVENTS_SECONDS
+        self._warning = ""
+        self._next_warning = trio.current_time() + _EVENTS_SECONDS
 
     async def submit(self) -> None:
         for manifest in self._manifests:
-            pod = await self._place.create_pod(manifest, self._order)
-            self._place.watch.created(pod)
-            if manifest is self._manifests[0]:  # The Secret is born with an owner, so it is never left over.
+            pod = await self._namespace.create_pod(manifest, self._order)
+            self._namespace.watch.created(pod)
+            if manifest is self._manifests[0]:
+                # The Secret is made after the first pod, which owns it, so that it is never left behind.
                 secret = pods.secret(pod, self._order.credentials)
-                await self._place.client.create("secrets", secret, self._order.waiting)
+                await self._namespace.client.create("secrets", secret, self._order.waiting)
 
-    async def place(self, timeout: float) -> str:
+    async def wait_for_nodes(self, timeout: float) -> str:
         """Wait until each pod has a node. Returns why not, if that is not to be."""
         if len(self.names) == 1:
             return ""
-        turns = self._place.turns
+        turns = self._namespace.turns
         patience = turns.patience(timeout)
         began = gained_at = trio.current_time()
         lacking = len(self.names)
-        while unplaced := self._those(status.Unplaced):
+        while unplaced := self._pods_in_state(status.Unplaced):
             if len(unplaced) < lacking:
                 lacking = len(unplaced)
                 gained_at = trio.current_time()
             holds_nodes = lacking < len(self.names)
             is_stuck = holds_nodes and trio.current_time() > gained_at + patience
-            is_in_the_way = turns.is_wanted and self._place.calm_since(began) > timeout
+            is_in_the_way = turns.is_wanted and self._namespace.seconds_settled(began) > timeout
             if is_stuck or is_in_the_way:
                 if holds_nodes:
                     turns.gave_way(timeout)
-                self._order.preempted()  # So it is asked for again, at no cost.
+                self._order.preempted()  # A preempted booking is made again, and spends no restart budget.
                 return "it made way for another allocation"
-            if ending := await self._look():
+            ending = await self._check()
+            if ending:
                 return ending
         turns.placed()
         return ""
 
     async def follow(self) -> str:
         """Returns how the first pod to end did so."""
-        while not (ending := await self._look()):
-            pass
-        return ending
+        while True:
+            ending = await self._check()
+            if ending:
+                return ending
 
-    def _those(self, kind: type[_State]) -> list[tuple[Json, _State]]:
-        current = (self._place.watch[name] for name in self.names)
-        return [(pod, state) for pod in current if isinstance(state := status.state_of(pod), kind)]
+    def _pods_in_state(self, kind: type[_State]) -> list[tuple[Json, _State]]:
+        current = [self._namespace.watch[name] for name in self.names]
+        states = [(pod, status.state_of(pod)) for pod in current]
+        return [(pod, state) for pod, state in states if isinstance(state, kind)]
 
-    async def _look(self) -> str:
-        """Report on the pods. Unless one has ended, wait for something to change."""
-        watch = self._place.watch
+    async def _check(self) -> str:
+        """Report on the pods. Returns how one has ended, or else waits for a change and returns ""."""
+        watch = self._namespace.watch
         changed = watch.changed
         if not self._is_preempted and any(status.is_preempted(watch[name]) for name in self.names):
             self._is_preempted = True
             self._order.preempted()
-        for pod, state in self._those(status.PodEnded):
-            self._place.note_trouble(pod)
-            return state.words
+        for pod, state in self._pods_in_state(status.PodEnded):
+            self._namespace.note_failure(pod)
+            return state.message
         if not self._has_started:
             await self._report_start()
         with trio.move_on_after(math.inf if self._has_started else 1):
@@ -329,26 +352,27 @@ class _Pods:
 
     async def _report_start(self) -> None:
         now = trio.current_time()
-        failing = self._those(status.Failing)
+        failing = self._pods_in_state(status.Failing)
         self._failing_since = min(self._failing_since, now) if failing else math.inf
         for pod, state in failing:
             if state.hopeless or now > self._failing_since + _PULL_SECONDS:
-                self._place.note_trouble(pod)
-                raise AllocationError(state.words)
+                self._namespace.note_failure(pod)
+                raise AllocationError(state.message)
+        unplaced = self._pods_in_state(status.Unplaced)
+        starting = self._pods_in_state(status.Starting)
         if failing:
-            reason = failing[0][1].words
-        elif unplaced := self._those(status.Unplaced):
-            reason = unplaced[0][1].words
-            # A gang scheduler may queue pods without a word, and siblings start only once we say we wait.
-            if not reason and now > self._made_at + _SILENCE_SECONDS:
-                reason = f"{unplaced[0][0]['spec'].get('schedulerName')} has not placed its pods yet"
-        elif starting := self._those(status.Starting):
+            reason = failing[0][1].message
+        elif unplaced:
+            reason = unplaced[0][1].message
+        elif starting:
+            pod, first = starting[0]
             if now > self._next_warning:
-                self._warning = await self._place.client.last_warning(starting[0][0])
+                self._warning = await self._namespace.client.last_warning(pod)
                 self._next_warning = now + _EVENTS_SECONDS
-            reason = self._warning or starting[0][1].words
+            reason = self._warning or first.message
         else:
-            self._has_started, reason = True, ""
+            self._has_started = True
             self._order.started()
+            return
         if reason:
             self._order.waiting(reason)

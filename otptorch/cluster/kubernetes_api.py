@@ -27,10 +27,12 @@ _GRACE_SECONDS, _FORCE_AFTER = 2, 10
 
 
 class ApiUnreachable(AllocationError):
-    """The server gave no verdict, so it is worth asking again."""
+    """The server neither did nor refused what was asked, so it is worth asking again."""
 
 
 class Denied(AllocationError):
+    """The server refused. `reason` is its word for why, such as "AlreadyExists"."""
+
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message)
         self.reason = reason
@@ -73,6 +75,8 @@ def locate(context: str | None, namespace: str | None) -> tuple[str | None, str]
 
 
 class Client:
+    """The calls that otptorch makes of the API server. They are retried while the server is away."""
+
     def __init__(self, context: str | None, namespace: str) -> None:
         self._context = context
         self._namespace = namespace
@@ -99,7 +103,7 @@ class Client:
             async with api.call_api(method, namespace=self._namespace, url=url, **options) as response:
                 yield response
         except kr8s.ServerError as error:
-            raise _verdict(error) from None
+            raise _translate(error) from None
         except AllocationError:
             raise
         except Exception as error:  # kr8s lets through whatever httpx, TLS or a login plugin raises.
@@ -127,7 +131,10 @@ class Client:
             await trio.sleep(1)
 
     async def create(self, url: str, manifest: Json, waiting: Callable[[str], None]) -> Json | None:
-        """None if it is there already: names are unique, so only the answer to an earlier try was lost."""
+        """Returns the new object, or None if it exists already.
+
+        Our names are unique, so that means that an earlier try succeeded and its answer was lost.
+        """
         options = {"json": manifest, "params": {"fieldValidation": "Strict"}}
         try:
             return await self.call("POST", url, waiting, version=manifest["apiVersion"], **options)
@@ -146,7 +153,8 @@ class Client:
     async def remove(self, selector: str, group_api: str | None, *, extra_grace: int = 0) -> int:
         """Remove pods, and any PodGroups of theirs. Returns the number of pods, once they are gone."""
         pods = await self.delete_pods(selector, gracePeriodSeconds=_GRACE_SECONDS + extra_grace)
-        count, deadline = len(pods), trio.current_time() + _FORCE_AFTER + extra_grace
+        count = len(pods)
+        deadline = trio.current_time() + _FORCE_AFTER + extra_grace
         while pods and trio.current_time() < deadline:
             await trio.sleep(0.3)
             pods = (await self.call("GET", "pods", params={"labelSelector": selector}))["items"]
@@ -158,7 +166,7 @@ class Client:
         return count
 
     async def check_rights(self, selector: str) -> None:
-        """No pod should be made that cannot be seen and removed."""
+        """Raise Denied unless we may delete, list and watch pods. A pod made without that would be left."""
         await self.delete_pods(selector, dryRun=["All"])
         params = {"labelSelector": selector}
         await self.call("GET", "pods", params=params)
@@ -179,11 +187,12 @@ class Client:
             ) from None
 
     async def last_warning(self, pod: Json) -> str:
-        """Why a pod's volumes or network cannot be set up is told only in events."""
+        """The pod's newest warning event. Only events tell why its volumes or network cannot be set up."""
         selector = f"type=Warning,involvedObject.uid={pod['metadata']['uid']}"
         with suppress(AllocationError):
             events = (await self._call_once("GET", "events", params={"fieldSelector": selector}))["items"]
-            if events := [event for event in events if event.get("reason") != "FailedScheduling"]:
+            events = [event for event in events if event.get("reason") != "FailedScheduling"]
+            if events:
                 last = max(events, key=lambda event: event.get("lastTimestamp") or "")
                 return f"{last.get('reason')}: {last.get('message')}"
         return ""
@@ -202,18 +211,19 @@ class Client:
                         handle(change["type"], change["object"])
 
 
-def _verdict(error: "kr8s.ServerError") -> AllocationError:
+def _translate(error: "kr8s.ServerError") -> AllocationError:
     status: Json = {}
-    code = error.response.status_code if error.response else 500
-    with suppress(ValueError, TypeError):
-        status = dict(error.response.json()) if error.response else {}
-    message, reason = status.get("message") or str(error), status.get("reason", "")
-    # A conflict is two pods being charged to one quota at once.
-    return (
-        ApiUnreachable(message)
-        if code >= 500 or code == 429 or reason == "Conflict"
-        else Denied(message, reason)
-    )
+    code = 500
+    if error.response:
+        code = error.response.status_code
+        with suppress(ValueError, TypeError):
+            status = dict(error.response.json())
+    message = status.get("message") or str(error)
+    reason = status.get("reason", "")
+    # A conflict comes of two pods being charged to one quota at once, so a second try will do.
+    if code >= 500 or code == 429 or reason == "Conflict":
+        return ApiUnreachable(message)
+    return Denied(message, reason)
 
 
 class PodWatch:
@@ -251,6 +261,7 @@ class PodWatch:
             await trio.sleep(1)
 
     async def _list(self) -> str:
+        """Catch up on all that changed while there was no watch. Returns the version to watch from."""
         missing = {name: pod for name, pod in self._pods.items() if pod}
         listing = await self._client.call("GET", "pods", params={"labelSelector": self._selector})
         for pod in listing["items"]:
@@ -261,7 +272,8 @@ class PodWatch:
         return str(listing["metadata"]["resourceVersion"])
 
     def _update(self, kind: str, pod: Json) -> None:
-        if (name := pod["metadata"]["name"]) in self._pods:
+        name = pod["metadata"]["name"]
+        if name in self._pods:
             self._pods[name] = pod | {"gone": True} if kind == "DELETED" else pod
             self.changed.set()
             self.changed = trio.Event()

@@ -39,7 +39,7 @@ class Job:
     owners: list[Json]
 
 
-# It touches every part of a template that a real one may.
+# A template is checked by making a manifest of it for this job, which uses every feature that a job can.
 _SAMPLE = Job(
     tag="a",
     name="a",
@@ -55,7 +55,7 @@ _SAMPLE = Job(
 
 
 def check_template(template: object) -> Json:
-    """A copy that has the agent's container first."""
+    """Raise SpecError if the user's template is unfit. Returns a copy with the agent's container first."""
     try:
         pod: Json = json.loads(json.dumps(template))
         unknown = pod.keys() - {"apiVersion", "kind", "metadata", "spec"}
@@ -84,12 +84,12 @@ def check_template(template: object) -> Json:
 
 
 def manifest(template: Json, job: Job, number: int) -> Json:
-    """The pod: our defaults, under the template, under what an agent cannot do without."""
+    """The manifest of one pod. The template overrides our defaults, and what an agent needs overrides it."""
     own = template["spec"]["containers"][0]
     defaults = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        # A process 1 cannot be killed from inside its container.
+        # Otherwise the agent would be process 1, which cannot be killed from inside its container.
         "shareProcessNamespace": not template["spec"].get("hostPID"),
         "terminationGracePeriodSeconds": TERMINATION_SECONDS,
     }
@@ -135,11 +135,13 @@ def manifest(template: Json, job: Job, number: int) -> Json:
 
 
 def _keep_off(affinity: Json, job: Job) -> None:
-    if excluded := _none_of(job.exclude):
+    excluded = _none_of(job.exclude)
+    if excluded:
         rule = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
         for term in rule["nodeSelectorTerms"]:  # Any one term admits a node, so each needs all the names.
             term.setdefault("matchFields", []).extend(excluded)
-    if avoided := _none_of(job.avoid):
+    avoided = _none_of(job.avoid)
+    if avoided:
         affinity.setdefault(_PREFERRED, []).append({"weight": 100, "preference": {"matchFields": avoided}})
 
 
@@ -149,6 +151,7 @@ def _none_of(nodes: Collection[str]) -> list[Json]:
 
 
 def _merge(under: Any, over: Any) -> Any:
+    """Mappings are merged key by key, lists are joined, and of two plain values `over` wins."""
     if isinstance(under, dict) and isinstance(over, dict):
         return under | {
             key: _merge(under[key], value) if key in under else value for key, value in over.items()

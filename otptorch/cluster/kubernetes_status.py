@@ -6,8 +6,10 @@ from typing import Any
 
 from otptorch.cluster.kubernetes_pod import AGENT, Json
 
-# These two mean that the node is gone, which is a failure. If it is not, the agent reports its SIGTERM.
+# These two disruptions mean that the node is gone, which is a failure and no preemption. If the node is in
+# fact alive, its agent gets SIGTERM and reports a preemption itself.
 _NOT_PREEMPTIONS = ("DeletionByTaintManager", "DeletionByPodGC")
+# Why a container waits: for the first of these it will wait for ever, and for the others it may.
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
 _DOUBTFUL = (
     *("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable"),
@@ -17,30 +19,36 @@ _DOUBTFUL = (
 
 @dataclass(frozen=True)
 class Unplaced:
-    words: str
+    """The pod has no node yet."""
+
+    message: str
 
 
 @dataclass(frozen=True)
 class Starting:
-    words: str
+    """The pod has a node, and its agent does not run yet."""
+
+    message: str
 
 
 @dataclass(frozen=True)
 class Failing:
     """A container cannot be made. The kubelet tries again, which may help unless it is `hopeless`."""
 
-    words: str
+    message: str
     hopeless: bool
 
 
 @dataclass(frozen=True)
 class Running:
-    pass
+    """The agent's container runs."""
 
 
 @dataclass(frozen=True)
 class PodEnded:
-    words: str
+    """The agent has exited, or the pod is gone."""
+
+    message: str
 
 
 State = Unplaced | Starting | Failing | Running | PodEnded
@@ -53,12 +61,13 @@ def is_preempted(pod: Json) -> bool:
 
 
 def state_of(pod: Json) -> State:
-    status, node = pod.get("status", {}), pod["spec"].get("nodeName")
+    status = pod.get("status", {})
+    node = pod["spec"].get("nodeName")
     where = f"pod {pod['metadata']['name']}" + (f" on {node}" if node else "")
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     agent: Json = next((each["state"] for each in containers if each["name"] == AGENT), {})
     if agent.get("terminated", {}).get("reason") == "StartError":
-        return Failing(f"{where}: {_words(agent['terminated'])}. Check python=", hopeless=True)
+        return Failing(f"{where}: {_reason_and_message(agent['terminated'])}. Check python=", hopeless=True)
     # A node that has lost only the API server trains on, so while the agent runs, its lease decides.
     leaving = pod["metadata"].get("deletionTimestamp") and "running" not in agent
     if pod.get("gone") or leaving or "terminated" in agent or status.get("phase") in ("Succeeded", "Failed"):
@@ -66,23 +75,24 @@ def state_of(pod: Json) -> State:
     if "running" in agent:
         return Running()
     if not node:
-        return Unplaced(_words(_condition(pod, "PodScheduled")))
+        return Unplaced(_reason_and_message(_condition(pod, "PodScheduled")))
     waits = [each["state"]["waiting"] for each in containers if "waiting" in each["state"]]
     for wait in waits:
         if wait.get("reason") in (*_HOPELESS, *_DOUBTFUL):
-            return Failing(f"{where}: {_words(wait)}", wait["reason"] in _HOPELESS)
-    return Starting(_words(waits[0]) if waits else "")
+            return Failing(f"{where}: {_reason_and_message(wait)}", wait["reason"] in _HOPELESS)
+    return Starting(_reason_and_message(waits[0]) if waits else "")
 
 
 def _ending(pod: Json, containers: list[Json]) -> str:
-    if cause := _words(_disruption(pod)) or _words(pod.get("status", {})):
+    cause = _reason_and_message(_disruption(pod)) or _reason_and_message(pod.get("status", {}))
+    if cause:
         return f"ended: {cause}"
     if pod.get("gone") or pod["metadata"].get("deletionTimestamp"):
         return "was deleted"
     for container in containers:
         end = container["state"].get("terminated")
         if end and (end["exitCode"] or container["name"] == AGENT):
-            return f"ended: {container['name']} exited with {end['exitCode']}: {_words(end)}"
+            return f"ended: {container['name']} exited with {end['exitCode']}: {_reason_and_message(end)}"
     return "ended"
 
 
@@ -95,5 +105,5 @@ def _condition(pod: Json, kind: str) -> Json:
     return next((each for each in pod.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
 
-def _words(status: Mapping[str, Any]) -> str:
+def _reason_and_message(status: Mapping[str, Any]) -> str:
     return ": ".join(status[key].strip() for key in ("reason", "message") if status.get(key))

@@ -67,10 +67,12 @@ class _Gpus:
 
     @contextmanager
     def take(self, count: int, name: str) -> Iterator[dict[str, str]]:
+        """Gives the environment that selects `count` GPUs, for the host with this name."""
         devices = sorted(self._users, key=self._users.__getitem__)[:count]
         env = {self._variable: ",".join(devices)} if devices else {}
         if any(self._users[device] for device in devices):
-            env["NCCL_HOSTID"] = name  # NCCL refuses two ranks of one host on one GPU.
+            # NCCL refuses two ranks of one host on one GPU, so this host must pass for another.
+            env["NCCL_HOSTID"] = name
         self._users.update(devices)
         try:
             yield env
@@ -85,14 +87,14 @@ class Local(Allocator):
     @asynccontextmanager
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
         machine = request.shared.service(Machine)
-        if stuck := machine.banned.get(socket.gethostname()):
-            raise CannotStart(stuck)
+        ban = machine.banned.get(socket.gethostname())
+        if ban:
+            raise CannotStart(ban)
+        gpus_per_host = self.procs if self.gpus is None else self.gpus
         async with AsyncExitStack() as stack:
             hosts = []
             for number in range(self.hosts):
-                gpus = request.shared.service(_Gpus).take(
-                    self.procs if self.gpus is None else self.gpus, f"{request.path}-{number}"
-                )
+                gpus = request.shared.service(_Gpus).take(gpus_per_host, f"{request.path}-{number}")
                 env = stack.enter_context(gpus)
                 host = await stack.enter_async_context(open_local_host(lease=self.lease))
                 host.env |= env

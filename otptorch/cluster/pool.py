@@ -1,4 +1,14 @@
-"""The bookings of one allocator: which request gets which, the spares, and the hosts to stay off."""
+"""The bookings of one allocator: which request gets which, the spares, and the hosts to stay off.
+
+A request waits until one of its own bookings is ready, or a spare is. A booking then belongs to that request
+alone, and is given back to the scheduler when the request ends. It is never reused.
+
+Two kinds of host are kept out of bookings:
+
+banned   It holds a process that could not be killed, or the like. It is never granted again.
+suspect  It was blamed for a failure less than `quarantine` seconds ago. It is granted only if the scheduler
+         refuses a job that excludes it.
+"""
 
 import itertools
 import math
@@ -13,7 +23,7 @@ from otptorch.cluster.allocator import Request
 from otptorch.cluster.booking import Booking, Scheduler
 from otptorch.cluster.claims import Claims
 from otptorch.cluster.sharing import SharedFolders
-from otptorch.cluster.shipping import Cargo
+from otptorch.cluster.shipping import CodeShipper
 from otptorch.journal.causes import LostHost, Preempted, Refused
 from otptorch.journal.events import Event, SpareReady, SpareTaken
 from otptorch.runtime import wire
@@ -23,95 +33,122 @@ from otptorch.tree.node import Shared
 
 _RETRY_SECONDS = 5.0
 _SPARE_RETRY_SECONDS = 60.0
-# A refusal that comes later than this, while others train, is no reason to end them.
+# Once a request has waited this long while others were granted, a refusal is retried and does not fail it.
 _LATE_SECONDS = 300.0
-# Spares outlast the last holder by this much, since it may be about to ask again.
+# Spares are kept this long after the last allocation has ended, since its supervisor may be about to restart.
 _LINGER_SECONDS = 10.0
 
+# The modules that a warm parent imports, and the environment in which it imports them.
+_Preload = tuple[Sequence[str], Mapping[str, str]]
 
-class _Bell:
+
+class _Wakeup:
+    """An event that can be set again and again, for one task that waits for it."""
+
     def __init__(self) -> None:
-        self._rung = trio.Event()
+        self._event = trio.Event()
 
-    def ring(self) -> None:
-        self._rung.set()
+    def set(self) -> None:
+        self._event.set()
 
     async def wait(self, deadline: float) -> None:
+        """Returns once it has been set since the last wait ended, or at the deadline."""
         with trio.move_on_at(deadline):
-            await self._rung.wait()
-        self._rung = trio.Event()
+            await self._event.wait()
+        self._event = trio.Event()
 
 
 @dataclass(eq=False)
-class _Wish:
+class _PendingRequest:
+    """A request that has no hosts yet, with what has been tried for it."""
+
     request: Request
+    # The oldest comes first. There are two at most.
     bookings: list[Booking] = field(default_factory=list)
-    bell: _Bell = field(default_factory=_Bell)
-    # The least exclusion that the scheduler has refused.
+    wakeup: _Wakeup = field(default_factory=_Wakeup)
+    # The smallest set of excluded hosts that the scheduler has refused. The next booking must exclude fewer.
     refused: frozenset[str] | None = None
     was_refused: bool = False
+    # No new booking is made before this time.
     not_before: float = 0.0
     made_at: float = field(default_factory=trio.current_time)
+    # Why it waits, as last reported.
     reason: str = ""
-    _gist: str = ""
+    _reason_without_name: str = ""
 
-    def wait_because(self, booking: Booking, reason: str) -> None:
-        """Says so once, though each new booking is refused again, in words that may hold its own name."""
-        if (gist := reason.replace(booking.name, "")) not in ("", self._gist):
-            self.reason, self._gist = reason, gist
+    def report_wait(self, booking: Booking, reason: str) -> None:
+        """Report a new reason. One that differs from the last only in the booking's name is not new."""
+        without_name = reason.replace(booking.name, "")
+        if without_name not in ("", self._reason_without_name):
+            self.reason = reason
+            self._reason_without_name = without_name
             self.request.waiting(reason)
 
 
 class Pool:
+    """Serves all the requests that a tree makes of one `Cluster`."""
+
     def __init__(self, cluster: Scheduler, shared: Shared) -> None:
         self._cluster = cluster
         self._shared = shared
         self._address = cluster.controller_address()
         folders = [str(path) for path in cluster.shared]
-        self._cargo = Cargo([str(path) for path in cluster.ship], folders)
+        self._shipper = CodeShipper([str(path) for path in cluster.ship], folders)
         self._shared_folders = SharedFolders(folders)
-        self._wishes: dict[_Wish, None] = {}
-        self._lent: set[Booking] = set()
+        # An ordered set, with the oldest request first.
+        self._pending: dict[_PendingRequest, None] = {}
+        self._in_use: set[Booking] = set()
+        # The paths of the supervisors that have been granted hosts at least once.
         self._served: set[str] = set()
+        # The path under which the pool's own events go into the journal.
         self._path = ""
         self._suspect_until: dict[str, float] = {}
         self._spares: list[Booking] = []
-        self._spares_bell = _Bell()
-        self._preloads: list[tuple[Sequence[str], Mapping[str, str]]] = []
+        self._spares_wakeup = _Wakeup()
+        # All that hosts in use have been asked to preload. Spares preload the same.
+        self._preloads: list[_Preload] = []
         if cluster.spares:
             shared.supervise("keeper of spares", self._keep_spares)
 
     @asynccontextmanager
-    async def lend(self, request: Request) -> AsyncIterator[Sequence[Host]]:
+    async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
+        """Wait for hosts, and give them back on exit. Raises CannotStart if there will be none."""
         self._path = request.path.rpartition("/")[0] or request.path
         self._suspect(request.suspects)
-        self._wishes[wish := _Wish(request)] = None
+        pending = _PendingRequest(request)
+        self._pending[pending] = None
         try:
-            booking = await self._grant(wish)
+            booking = await self._wait_for_booking(pending)
         finally:
-            del self._wishes[wish]
-            for surplus in wish.bookings:
+            del self._pending[pending]
+            for surplus in pending.bookings:
                 surplus.cancel()
-            self._spares_bell.ring()
-        self._lent.add(booking)
+            self._spares_wakeup.set()
+        self._in_use.add(booking)
         self._served.add(request.path)
         for host in booking.hosts:
             host.warm = partial(self._warm, host)
         try:
             yield booking.hosts
         finally:
-            self._lent.remove(booking)
+            self._in_use.remove(booking)
             booking.cancel()
-            self._spares_bell.ring()
+            self._spares_wakeup.set()
 
     def _suspect(self, names: Iterable[str]) -> None:
         self._suspect_until |= dict.fromkeys(names, trio.current_time() + self._cluster.quarantine)
 
     def _has_new_suspect(self, booking: Booking) -> bool:
-        """A host that a failed replica has just given back is the first that a waiting job is granted."""
-        since = booking.booked_at + self._cluster.quarantine
-        unknown = set(booking.names) - booking.exclude
-        return any(name in self._banned() or self._suspect_until.get(name, 0) > since for name in unknown)
+        """Whether one of its hosts was blamed or banned while the booking waited in the queue.
+
+        That is common: the host that a failed replica gives back is the first that a waiting job is granted.
+        """
+        # A quarantine that ends later than this began after the booking was made.
+        latest_known = booking.booked_at + self._cluster.quarantine
+        for name in set(booking.names) - booking.exclude:
+            if name in self._banned() or self._suspect_until.get(name, 0) > latest_known:
+                return True
+        return False
 
     def _suspects(self) -> frozenset[str]:
         now = trio.current_time()
@@ -121,116 +158,154 @@ class Pool:
     def _banned(self) -> frozenset[str]:
         return frozenset(self._shared.service(Machine).banned)
 
-    def _is_sound(self, spare: Booking) -> bool:
+    def _is_healthy(self, spare: Booking) -> bool:
         return spare.is_usable and (self._suspects() | self._banned()).isdisjoint(spare.names)
 
-    async def _grant(self, wish: _Wish) -> Booking:
-        limit = trio.current_time() + self._cluster.queue_timeout
-        while (now := trio.current_time()) < limit:
-            for booking in [each for each in wish.bookings if each.failure or each.is_ready]:
-                wish.bookings.remove(booking)
-                if booking.is_usable and not self._has_new_suspect(booking):
-                    return booking
-                booking.cancel()
-                self._bear(wish, booking)
-            if spare := next((each for each in self._spares if each.is_ready and self._is_sound(each)), None):
+    async def _wait_for_booking(self, pending: _PendingRequest) -> Booking:
+        deadline = trio.current_time() + self._cluster.queue_timeout
+        while trio.current_time() < deadline:
+            booking = self._take_own_booking(pending) or self._take_spare(pending)
+            if booking:
+                return booking
+            retry_at = pending.not_before
+            if trio.current_time() >= retry_at:
+                self._book_if_needed(pending)
+                retry_at = math.inf
+            if pending.bookings:
+                newest = pending.bookings[-1]
+                pending.report_wait(newest, newest.reason)
+            await pending.wakeup.wait(min(deadline, retry_at, *self._suspect_until.values()))
+        message = f"no hosts came within the queue_timeout of {self._cluster.queue_timeout:g} s"
+        if pending.reason:
+            message += f": {pending.reason}"
+        raise CannotStart(Refused(message))
+
+    def _take_own_booking(self, pending: _PendingRequest) -> Booking | None:
+        """One of the request's bookings that is ready. Those that have failed are dropped on the way."""
+        for booking in [each for each in pending.bookings if each.failure or each.is_ready]:
+            pending.bookings.remove(booking)
+            if booking.is_usable and not self._has_new_suspect(booking):
+                return booking
+            booking.cancel()
+            self._plan_retry(pending, booking)
+        return None
+
+    def _take_spare(self, pending: _PendingRequest) -> Booking | None:
+        for spare in self._spares:
+            if spare.is_ready and self._is_healthy(spare):
                 self._spares.remove(spare)
-                wish.request.emit(SpareTaken(spare.names))
+                pending.request.emit(SpareTaken(spare.names))
                 return spare
-            exclude = self._exclusion(wish)
-            # Once a quarantine is over, a second booking races the first, which keeps its place in the queue.
-            if now >= wish.not_before and all(exclude < each.exclude for each in wish.bookings):
-                for middle in wish.bookings[1:]:
-                    middle.cancel()
-                wish.bookings[1:] = [self._book(exclude, wish.bell)]
-            if wish.bookings:
-                wish.wait_because(wish.bookings[-1], wish.bookings[-1].reason)
-            retry = wish.not_before if wish.not_before > now else math.inf
-            await wish.bell.wait(min(limit, retry, *self._suspect_until.values()))
-        waited = f"no hosts came within the queue_timeout of {self._cluster.queue_timeout:g} s"
-        raise CannotStart(Refused(f"{waited}: {wish.reason}" if wish.reason else waited))
+        return None
 
-    def _exclusion(self, wish: _Wish) -> frozenset[str]:
-        """All suspects; or if the scheduler has refused that, only this request's own; or else none."""
-        banned, suspects = self._banned(), self._suspects()
-        wider = (banned | suspects, banned | (suspects & wish.request.suspects))
-        return next((names for names in wider if wish.refused is None or names < wish.refused), banned)
+    def _book_if_needed(self, pending: _PendingRequest) -> None:
+        """Book if the request has no booking, or if a new one could exclude fewer hosts than all that it has.
 
-    def _bear(self, wish: _Wish, booking: Booking) -> None:
-        """Raises, unless another booking may do better than this one, which has failed."""
+        That is so when a quarantine has ended. The oldest booking stays, to keep its place in the queue.
+        """
+        exclude = self._hosts_to_exclude(pending)
+        if all(exclude < each.exclude for each in pending.bookings):
+            for replaced in pending.bookings[1:]:
+                replaced.cancel()
+            pending.bookings[1:] = [self._book(exclude, pending.wakeup)]
+
+    def _hosts_to_exclude(self, pending: _PendingRequest) -> frozenset[str]:
+        """The banned hosts, with as many suspects as the scheduler has not yet refused to do without."""
+        banned = self._banned()
+        suspects = self._suspects()
+        for avoided in (suspects, suspects & pending.request.suspects):
+            if pending.refused is None or banned | avoided < pending.refused:
+                return banned | avoided
+        return banned
+
+    def _plan_retry(self, pending: _PendingRequest, booking: Booking) -> None:
+        """Decide when and how to book again after this booking has failed, or raise if that cannot help."""
         now = trio.current_time()
         if not isinstance(booking.failure, Preempted):
             self._suspect(booking.blamed)
-        is_late = bool(self._served) and now - wish.made_at > _LATE_SECONDS
+        is_late = bool(self._served) and now - pending.made_at > _LATE_SECONDS
         match booking.failure:
             case Refused() if booking.exclude > self._banned() and not booking.hosts:
-                # Not at the first refusal: the job that this one replaces may still fill a quota.
-                wish.refused = booking.exclude if wish.was_refused else None
-                wish.was_refused, wish.not_before = True, now if wish.was_refused else now + 1
-            case Refused(message) if wish.request.path in self._served or is_late:
-                # These settings have worked, so a quota is full for now, or one host is unfit.
-                wish.wait_because(booking, message)
-                wish.refused, wish.not_before = None, now + _RETRY_SECONDS
+                # Too few hosts may be left without the suspects. But the first refusal is only retried,
+                # since the job that this one replaces may still count against a quota.
+                if pending.was_refused:
+                    pending.refused = booking.exclude
+                    pending.not_before = now
+                else:
+                    pending.was_refused = True
+                    pending.not_before = now + 1
+            case Refused(message) if pending.request.path in self._served or is_late:
+                # These settings have worked before, so a quota is full for now, or one host is unfit.
+                pending.report_wait(booking, message)
+                pending.refused = None
+                pending.not_before = now + _RETRY_SECONDS
             case Refused() | LostHost() as cause:
                 raise CannotStart(cause)
             case Preempted():
-                wish.not_before = now + 1
+                pending.not_before = now + 1
 
-    def _book(self, exclude: frozenset[str], bell: _Bell) -> Booking:
-        booking = Booking(self._cluster, exclude, bell.ring)
-        self._shared.service(Claims).start(
-            self._cluster, partial(booking.run, self._shared, address=self._address, equip=self._equip)
-        )
+    def _book(self, exclude: frozenset[str], wakeup: _Wakeup) -> Booking:
+        booking = Booking(self._cluster, exclude, wakeup.set)
+        run = partial(booking.run, self._shared, address=self._address, set_up=self._set_up)
+        self._shared.service(Claims).start(self._cluster, run)
         return booking
 
     def _emit(self, event: Event) -> None:
         event.path = self._path
         self._shared.journal.emit(event)
 
-    async def _equip(self, host: Host) -> None:
-        if shipment := await self._cargo.deliver(host):
-            self._emit(shipment)
+    async def _set_up(self, host: Host) -> None:
+        shipped = await self._shipper.deliver(host)
+        if shipped:
+            self._emit(shipped)
         await self._shared_folders.check(host)
 
     async def _warm(self, host: Host, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
+        """Start a warm parent on a host in use, and have the spares start the same one."""
         if (preload, env) not in self._preloads:
             self._preloads.append((preload, env))
-            self._spares_bell.ring()
+            self._spares_wakeup.set()
         return await host.warm_own(preload, env)
 
     async def _keep_spares(self) -> None:
+        # For each spare that is ready, how many of the preloads it has been told to warm.
         warmed: dict[Booking, int] = {}
-        needed_until = not_before = 0.0
+        needed_until = 0.0
+        not_before = 0.0
         while True:
-            await self._spares_bell.wait(trio.current_time() + 1)
+            await self._spares_wakeup.wait(trio.current_time() + 1)
             now = trio.current_time()
-            needed_until = now + _LINGER_SECONDS if self._lent or self._wishes else needed_until
-            for spare in [each for each in self._spares if now > needed_until or not self._is_sound(each)]:
-                self._spares.remove(spare)
-                spare.cancel()
-                self._suspect(() if isinstance(spare.failure, Preempted | None) else spare.blamed)
-                not_before = not_before if spare in warmed else now + _SPARE_RETRY_SECONDS
-            # Never ahead of a request, whose hosts it could take.
-            while (
-                len(self._spares) < self._cluster.spares
-                and self._lent
-                and not self._wishes
-                and now >= not_before
-            ):
-                self._spares.append(self._book(self._banned() | self._suspects(), self._spares_bell))
+            if self._in_use or self._pending:
+                needed_until = now + _LINGER_SECONDS
+
+            for spare in [each for each in self._spares if now > needed_until or not self._is_healthy(each)]:
+                self._drop_spare(spare)
+                if spare not in warmed:  # It never became ready, and the next one might fail alike.
+                    not_before = now + _SPARE_RETRY_SECONDS
+
+            # No spare is booked while a request waits, since it could take that request's hosts.
+            if self._in_use and not self._pending and now >= not_before:
+                while len(self._spares) < self._cluster.spares:
+                    self._spares.append(self._book(self._banned() | self._suspects(), self._spares_wakeup))
+
+            # A new spare starts at -1, so that it is announced even if there is nothing to preload.
             warmed = {spare: warmed.get(spare, -1) for spare in self._spares if spare.is_ready}
             for spare in warmed:
                 if warmed[spare] < len(self._preloads):
                     warmed[spare] = len(self._preloads)
                     self._shared.spawn(self._warm_spare, spare, list(self._preloads))
-            for wish in itertools.islice(self._wishes, len(warmed)):
-                wish.bell.ring()
 
-    async def _warm_spare(
-        self,
-        spare: Booking,
-        preloads: Sequence[tuple[Sequence[str], Mapping[str, str]]],
-    ) -> None:
+            # Each spare that is ready can serve one of the oldest requests.
+            for pending in itertools.islice(self._pending, len(warmed)):
+                pending.wakeup.set()
+
+    def _drop_spare(self, spare: Booking) -> None:
+        self._spares.remove(spare)
+        spare.cancel()
+        if spare.failure and not isinstance(spare.failure, Preempted):
+            self._suspect(spare.blamed)
+
+    async def _warm_spare(self, spare: Booking, preloads: Sequence[_Preload]) -> None:
         async def warm(host: Host) -> None:
             with suppress(CannotStart):
                 for preload, env in preloads:
@@ -251,6 +326,9 @@ class Pools:
         self._pools: list[tuple[Scheduler, Pool]] = []
 
     def of(self, cluster: Scheduler) -> Pool:
-        if not (pool := next((pool for known, pool in self._pools if known == cluster), None)):
-            self._pools.append((cluster, pool := Pool(cluster, self._shared)))
+        for known, pool in self._pools:
+            if known == cluster:
+                return pool
+        pool = Pool(cluster, self._shared)
+        self._pools.append((cluster, pool))
         return pool

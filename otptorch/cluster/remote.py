@@ -94,7 +94,7 @@ class Cluster(Allocator):
         """Remove every job with this tag, and count them. Raise AllocationError if that fails."""
 
     def allocate(self, request: Request) -> AbstractAsyncContextManager[Sequence[Host]]:
-        return request.shared.service(Pools).of(self).lend(request)
+        return request.shared.service(Pools).of(self).allocate(request)
 
     def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
         return replace(
@@ -103,11 +103,13 @@ class Cluster(Allocator):
 
     def controller_address(self) -> str:
         try:
+            if self.interface and not self.address:
+                return network.address_of(self.interface)
             if not self.address:
-                return network.address_of(self.interface) if self.interface else network.routable_address()
+                return network.routable_address()
             with listen(self.address) as probe:
                 address: str = probe.getsockname()[0]
-            if not any(socket.inet_pton(probe.family, address)):
+            if not any(socket.inet_pton(probe.family, address)):  # It is 0.0.0.0 or ::.
                 raise LookupError(f"hosts cannot dial {address}. Set address= to one of this host's own")
             return address
         except (LookupError, OSError) as error:

@@ -8,8 +8,8 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.runtime import wire
 from otptorch.runtime.host import CannotStart, Host
 
-_WITNESS_SECONDS = 5.0
-_WITNESSES_ASKED = 4
+_PEER_SECONDS = 5.0
+_PEERS_ASKED = 4
 
 
 class SharedFolders:
@@ -18,28 +18,33 @@ class SharedFolders:
         self._hosts: list[Host] = []
 
     async def check(self, host: Host) -> None:
-        """Against a host that is alive now, because the user may have replaced a folder during the run."""
+        """Raise AllocationError unless this host sees the same folders as one that was checked before.
+
+        That host is asked again and its old answer is not used, since the user may have replaced a folder.
+        """
         if not self._folders:
             return
         await self._marks(host)
         earlier = [each for each in self._hosts if not each.lost]
         self._hosts = [*earlier, host]
-        for witness in earlier[:_WITNESSES_ASKED]:
+        for peer in earlier[:_PEERS_ASKED]:
             theirs = None
-            with suppress(CannotStart, AllocationError), trio.move_on_after(_WITNESS_SECONDS):
-                theirs = await self._marks(witness)
+            with suppress(CannotStart, AllocationError), trio.move_on_after(_PEER_SECONDS):
+                theirs = await self._marks(peer)
             if theirs is None:
                 continue
-            # Read anew: the first time, another host may have been half-way through writing it.
+            # Read this host's marks again: the first time, another may have been half-way through one.
             for folder, one, other in zip(self._folders, await self._marks(host), theirs, strict=True):
                 if one != other:
                     raise AllocationError(
-                        f"{folder} is not the same folder on {host.name} and {witness.name}. "
+                        f"{folder} is not the same folder on {host.name} and {peer.name}. "
                         "Use one on a file system that all hosts mount"
                     )
             return
 
     async def _marks(self, host: Host) -> list[str]:
-        if (done := await host.ask(wire.MarkFolders(0, self._folders), wire.FilesDone)).error:
+        """The mark in each folder, as this host reads it. It writes one where there is none."""
+        done = await host.ask(wire.MarkFolders(0, self._folders), wire.FilesDone)
+        if done.error:
             raise AllocationError(f"{host.name} cannot write to {', '.join(self._folders)}: {done.error}")
         return done.paths

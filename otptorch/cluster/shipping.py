@@ -1,4 +1,8 @@
-"""Getting the user's code to hosts that do not share the controller's files."""
+"""Getting the user's code to hosts that do not share the controller's files.
+
+The controller lists its code by root folder, and sends a host the digests. The host names the roots that it
+lacks or that differ. Those are copied into a private folder there, which its processes use in their place.
+"""
 
 import itertools
 import math
@@ -22,9 +26,13 @@ from otptorch.runtime.host import Host, sys_path
 SIZE_LIMIT = 64 << 20
 _SETTINGS = {".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".txt", ".sh"}
 _SETTINGS_LIMIT = 1 << 20
-# A folder with more entries than this holds data. The search ends after the second number in all.
-_CROWDED, _ENTRY_LIMIT = 2000, 20_000
-_NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE, "fxgraph"}  # The last is in a compile cache.
+# A folder with more entries than this is taken to hold data, and is not searched for code.
+_DATA_FOLDER_ENTRIES = 2000
+# The search under one root ends after this many entries.
+_ENTRY_LIMIT = 20_000
+# These mark a folder as a virtual environment, a conda environment, a run folder or a compile cache.
+_NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE, "fxgraph"}
+# Hosts that join within this time of each other share one scan of the controller's files.
 _FRESH_SECONDS = 1.0
 _COMPARISONS = 3
 
@@ -40,13 +48,19 @@ def _is_installed(entry: str) -> bool:
 
 
 def _code_under(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
-    queue, seen = deque([root]), 0
+    """The Python files and the small files of settings, breadth first. `skipped` are paths to stay out of."""
+    queue = deque([root])
+    seen = 0
     while queue and seen < _ENTRY_LIMIT:
         folder = queue.popleft()
         with suppress(OSError), os.scandir(folder) as scan:
-            entries = list(itertools.islice(scan, _ENTRY_LIMIT if folder == root else _CROWDED + 1))
+            entries = list(
+                itertools.islice(scan, _ENTRY_LIMIT if folder == root else _DATA_FOLDER_ENTRIES + 1)
+            )
             seen += len(entries)
-            if folder != root and (len(entries) > _CROWDED or _NOT_CODE & {each.name for each in entries}):
+            if folder != root and (
+                len(entries) > _DATA_FOLDER_ENTRIES or _NOT_CODE & {each.name for each in entries}
+            ):
                 continue
             for entry in entries:
                 path = Path(entry.path)
@@ -78,21 +92,22 @@ def _all_under(root: Path) -> list[Path]:
 
 @lru_cache(maxsize=4 * _ENTRY_LIMIT)
 def _digest(path: Path, version: tuple[int, int]) -> bytes:
+    """`version` is only part of the cache's key, so that a file is read again when it has changed."""
     return mirror.digest(path)
 
 
-class Cargo:
-    """The working folder and the user's own part of sys.path, with whatever `ship` names."""
+class CodeShipper:
+    """Ships the working folder and the user's own part of sys.path, with whatever `ship` names."""
 
     def __init__(self, ship: Sequence[str], shared: Sequence[str]) -> None:
         self._shared = shared
         self._ship = ship
         self._files: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, bytes]] = {}
-        self._surveyed_at = -math.inf
+        self._scanned_at = -math.inf
         self._lock = trio.Lock()
 
-    def _survey(self) -> None:
+    def _scan(self) -> None:
         roots = {Path.cwd(), *(Path(entry).absolute() for entry in sys_path() if not _is_installed(entry))}
         roots |= {Path(named).parent for named in self._ship if named.endswith(".py")}  # It may import these.
         files = {
@@ -111,10 +126,12 @@ class Cargo:
         self._files, self._digests = files, digests
 
     def _pack(self, roots: Sequence[str], host: Host) -> list[wire.File]:
-        files, size = [], 0
+        files = []
+        size = 0
         for path in sorted({path for root in roots for path in self._files.get(root, ())}):
             with suppress(OSError):
-                if (size := size + path.stat().st_size) > SIZE_LIMIT:
+                size += path.stat().st_size
+                if size > SIZE_LIMIT:
                     raise AllocationError(
                         f"{host.name} lacks {', '.join(roots)}, and the code there is over the limit of "
                         f"{SIZE_LIMIT >> 20} MiB. Start from a smaller folder, or put it in the hosts' image"
@@ -122,19 +139,27 @@ class Cargo:
                 files.append(wire.File(str(path), path.read_bytes(), os.access(path, os.X_OK)))
         return files
 
-    async def _survey_since(self, moment: float) -> dict[str, dict[str, bytes]]:
+    async def _scan_since(self, moment: float) -> dict[str, dict[str, bytes]]:
         async with self._lock:
-            if self._surveyed_at < moment:
-                await trio.to_thread.run_sync(self._survey, abandon_on_cancel=True)
-                self._surveyed_at = trio.current_time()
+            if self._scanned_at < moment:
+                await trio.to_thread.run_sync(self._scan, abandon_on_cancel=True)
+                self._scanned_at = trio.current_time()
         return self._digests
 
     async def _missing(self, host: Host) -> list[str]:
-        """A file that is saved meanwhile must not make a shared folder pass for another one."""
-        digests = await self._survey_since(trio.current_time() - _FRESH_SECONDS)
+        """The roots that the host lacks, or has in another version.
+
+        A file that the user saves between our scan and the host's would make a folder that is shared look
+        different. So a difference is believed only once a second scan has found our own files unchanged.
+        """
+        digests = await self._scan_since(trio.current_time() - _FRESH_SECONDS)
         for _ in range(_COMPARISONS):
             missing = (await host.ask(wire.CompareFiles(0, digests), wire.FilesDone)).paths
-            if not missing or digests == (digests := await self._survey_since(trio.current_time())):
+            if not missing:
+                break
+            compared = digests
+            digests = await self._scan_since(trio.current_time())
+            if digests == compared:
                 break
         return missing
 

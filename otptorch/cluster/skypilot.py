@@ -41,13 +41,18 @@ _CLEAN_UP_SECONDS = 300.0
 
 
 def cluster_name(order: Order) -> str:
-    """A cloud may keep only the first 16 characters, and clusters with one name there share machines."""
+    """The order's name with a hash in front.
+
+    A cloud may keep only the first 16 characters, and two clusters that agree in those would share machines.
+    """
     return f"c{hashlib.sha256(order.name.encode()).hexdigest()[:8]}-{order.name}"
 
 
 def _section(task: dict[str, Any], *path: str) -> dict[str, Any]:
+    """The mapping at this path in the task, which is added if it is missing."""
     for depth, key in enumerate(path, 1):
-        if not isinstance(task := task.setdefault(key, {}), dict):
+        task = task.setdefault(key, {})
+        if not isinstance(task, dict):
             raise SpecError(f"SkyPilot: {'.'.join(path[:depth])} in task is {task!r}. Use a mapping.")
     return task
 
@@ -168,29 +173,34 @@ class SkyPilot(Cluster):
     async def _watch(self, bridge: Bridge, order: Order) -> str:
         has_started = False
         secret = {_CREDENTIALS: order.credentials.decode()}
-        with bridge.asking("launch", name=order.id, task=self.task_for(order), secret_files=secret) as hear:
+        with bridge.asking(
+            "launch", name=order.id, task=self.task_for(order), secret_files=secret
+        ) as next_reply:
             while True:
-                match await hear():
+                match await next_reply():
                     case "waiting", reason:
                         order.waiting(f"SkyPilot cluster {order.id}: {reason}")
                     case "started", _:
                         has_started = True
                         order.started()
-                    case "died", _ if has_started:  # The cluster is no worse for it, and has its leases.
+                    case "died", _ if has_started:
+                        # Only the bridge has died. The cluster runs on, and the agents' leases tell its end.
                         await trio.sleep_forever()
-                    case "lost" | "ended" as kind, words:
+                    case "lost" | "ended" as kind, message:
                         if kind == "lost" and self.spot:
                             order.preempted()
-                        return f"SkyPilot cluster {order.id} {words}"
-                    case _, words:
-                        raise AllocationError(words)
+                        return f"SkyPilot cluster {order.id} {message}"
+                    case _, message:
+                        raise AllocationError(message)
 
     def _find_sky_python(self) -> str:
         if self.sky_python:
-            if found := shutil.which(Path(self.sky_python).expanduser()):
+            found = shutil.which(Path(self.sky_python).expanduser())
+            if found:
                 return str(Path(found).absolute())  # A virtual environment's is a link, not to be followed.
             raise SpecError(f"SkyPilot: there is no {self.sky_python} to run. Check sky_python.")
-        if sky := shutil.which("sky"):
+        sky = shutil.which("sky")
+        if sky:
             return str(Path(sky).resolve().with_name("python3"))
         raise SpecError(
             "SkyPilot: there is no `sky` on PATH. Install SkyPilot in an environment of its own, "

@@ -1,6 +1,6 @@
 """Calls SkyPilot's SDK for a controller. It runs in SkyPilot's own Python, which has no otptorch.
 
-Each line in is JSON, `[number, verb, arguments]`, and each line out is `[number, kind, words]`.
+Each line in is JSON, `[number, verb, arguments]`, and each line out is `[number, kind, message]`.
 
 launch   answers `waiting` any number of times, then `started`, and at last one of `refused`,
          `ended` (its job is over) or `lost` (the cluster is).
@@ -40,8 +40,8 @@ _LOG_SECONDS = 120.0
 _REMOVE_TRIES = 3
 _CLEAN_UP_SECONDS = 300.0
 _ORPHAN_SECONDS = 900.0
-_WORDS_LIMIT = 1500
-# SkyPilot raises these as shortages, and only their words tell that no wait will end them.
+_MESSAGE_LIMIT = 1500
+# SkyPilot raises these as shortages, and only their text tells that no wait will end them.
 _HOPELESS = re.compile(r"invalid cloud (config|credentials)|InvalidCloudCredentials|Found no quota")
 
 
@@ -50,11 +50,11 @@ class Released(BaseException):
 
 
 class Outcome(BaseException):
-    """The kind and the words of a launch's last answer."""
+    """The kind and the message of a launch's last answer."""
 
 
 def in_thread(call: Callable[[], Any]) -> Future[Any]:
-    """The SDK's calls cannot be interrupted, and an executor's threads would hold up the exit."""
+    """Call it in a daemon thread. The SDK cannot be interrupted, so an executor would hold up the exit."""
 
     def run() -> None:
         try:
@@ -67,9 +67,12 @@ def in_thread(call: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def plain(words: object) -> str:
-    text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(words))
-    return " ".join(text.split())[:_WORDS_LIMIT] or (repr(words) if isinstance(words, Exception) else "")
+def plain(message: object) -> str:
+    """As one short line, without the terminal's escape codes."""
+    text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(message))
+    return " ".join(text.split())[:_MESSAGE_LIMIT] or (
+        repr(message) if isinstance(message, Exception) else ""
+    )
 
 
 def provisioning_error(log: str) -> str:
@@ -82,16 +85,16 @@ def provisioning_error(log: str) -> str:
 class Launch:
     """One cluster, from its request until it is released."""
 
-    def __init__(self, name: str, say: Callable[[str, object], None]) -> None:
+    def __init__(self, name: str, reply: Callable[[str, object], None]) -> None:
         self.name = name
-        self.say = say
+        self.reply = reply
         self.is_provisioning = False
         self._running_job: int | None = None
         self._released: Future[None] = Future()
         self._submitting = threading.Lock()
 
     def release(self) -> None:
-        """From its return, the server knows of every request that this launch will ever make for hosts."""
+        """Stop launching. Once this returns, the server has every request that this launch will make."""
         with self._submitting:
             if not self._released.done():
                 self._released.set_result(None)
@@ -102,7 +105,7 @@ class Launch:
                 self._sleep(_RETRY_SECONDS)
             self._watch(job)
         except Outcome as outcome:
-            self.say(*outcome.args)
+            self.reply(*outcome.args)
         except Released:
             pass
 
@@ -117,6 +120,7 @@ class Launch:
                 time.sleep(_POLL_SECONDS)
 
     def _call(self, call: Callable[[], Any]) -> Any:
+        """Call the SDK, but raise Released as soon as the cluster is released."""
         future = in_thread(call)
         wait([future, self._released], return_when=FIRST_COMPLETED)
         self._sleep(0)
@@ -130,7 +134,8 @@ class Launch:
         task = json.loads(json.dumps(task))  # SkyPilot's parser consumes it.
         with self._submitting:
             self._sleep(0)
-            # It outlasts a bridge that is killed, or the launch would fail before it had set the autostop.
+            # The folder must outlast a bridge that is killed. Otherwise the launch would fail before it had
+            # set the autostop, and leave a cluster that never takes itself down.
             folder = tempfile.mkdtemp(prefix=f"{self.name}.")
             for number, (target, text) in enumerate(secret_files.items()):
                 file = Path(folder, str(number))
@@ -148,7 +153,7 @@ class Launch:
             job: int = self._call(lambda: sky.get(request))[0]
             return job
         except sky.exceptions.ResourcesUnavailableError as error:
-            self.say("waiting", self._shortage(error))
+            self.reply("waiting", self._shortage(error))
             return None
         except Exception as error:
             if not isinstance(error, sky.exceptions.RequestCancelled):
@@ -162,11 +167,12 @@ class Launch:
             remove_secrets(self.name)
 
     def _shortage(self, error: Any) -> str:
-        """SkyPilot has one error for what is taken and for what can never be had. This raises the second."""
+        """Describe a lack of capacity, or raise Outcome if no wait will help. SkyPilot raises both alike."""
         tried = [each for each in error.failover_history if isinstance(each, type(error))]
         if not tried:
             raise Outcome("refused", error)
-        if not (shortages := [each for each in tried if not _HOPELESS.search(str(each))]):
+        shortages = [each for each in tried if not _HOPELESS.search(str(each))]
+        if not shortages:
             raise Outcome("refused", tried[-1])
         cause = provisioning_error(self._log(sky.client.sdk.tail_provision_logs, tail=200))
         if "sbatch: error" in cause:
@@ -179,23 +185,30 @@ class Launch:
             try:
                 status = self._call(lambda: sky.get(sky.job_status(self.name, [job])))[job]
                 if status.is_terminal():
-                    words = plain(self._log(partial(sky.tail_logs, job_id=job), tail=8)[-_WORDS_LIMIT // 2 :])
+                    message = plain(
+                        self._log(partial(sky.tail_logs, job_id=job), tail=8)[-_MESSAGE_LIMIT // 2 :]
+                    )
                     if status.value in ("FAILED", "FAILED_SETUP"):
-                        raise Outcome("refused", f"the job on {self.name} is {status.value}: {words}")
-                    raise Outcome("ended", f"has a job that is {status.value}: {words}")
+                        raise Outcome("refused", f"the job on {self.name} is {status.value}: {message}")
+                    raise Outcome("ended", f"has a job that is {status.value}: {message}")
                 if status.value != "RUNNING":
-                    self.say("waiting", f"its job is {status.value}")
+                    self.reply("waiting", f"its job is {status.value}")
                 elif phase != "RUNNING":
                     phase, pause = "RUNNING", _POLL_SECONDS
                     self._running_job = job
-                    self.say("started", "")
+                    self.reply("started", "")
             except Exception as error:
-                self._check_alive(error, may_be_init=phase == "RUNNING")  # Its leases decide then.
+                # While the job runs, the agents' leases tell whether its hosts live, so INIT is let pass.
+                self._check_alive(error, may_be_init=phase == "RUNNING")
             self._sleep(pause)
             pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS[phase])
 
     def _check_alive(self, error: Exception, *, may_be_init: bool) -> None:
-        """An API server that does not answer, or a health check that fails once, must cost no replica."""
+        """Raise Outcome if SkyPilot says that the cluster is lost.
+
+        An API server that does not answer must cost no replica, so an error here is ignored. A health check
+        that fails once makes the status INIT, which `may_be_init` lets pass.
+        """
         with suppress(Exception):
             status = self._status(refresh=sky.StatusRefreshMode.FORCE)  # The cache says UP of a dead cluster.
             if status != "UP" and not (status == "INIT" and may_be_init):
@@ -250,22 +263,22 @@ class BridgeServer:
         self._remove(launch.name)
 
     def _begin(self, number: int, verb: str, arguments: dict[str, Any]) -> None:
-        def say(kind: str, words: object) -> None:
+        def reply(kind: str, message: object) -> None:
             with self._replying, suppress(OSError):
-                print(json.dumps([number, kind, plain(words)]), file=self._replies, flush=True)
+                print(json.dumps([number, kind, plain(message)]), file=self._replies, flush=True)
 
         def answer(work: Callable[[], object]) -> None:
             try:
                 work()
             except Exception as error:
-                say("refused", error)
+                reply("refused", error)
 
         if verb == "launch":
             name = arguments.pop("name")
-            self._launches[name] = launch = Launch(name, say)
+            self._launches[name] = launch = Launch(name, reply)
             in_thread(lambda: answer(partial(launch.run, **arguments)))
         else:
-            in_thread(lambda: answer(lambda: say("removed", self._remove(**arguments))))
+            in_thread(lambda: answer(lambda: reply("removed", self._remove(**arguments))))
 
     def _remove(self, pattern: str) -> int:
         ours = [launch for launch in list(self._launches.values()) if fnmatchcase(launch.name, pattern)]
@@ -292,11 +305,12 @@ class BridgeServer:
         """One poll for all the clusters that are being made."""
         while True:
             time.sleep(_POLL_SECONDS)
-            if waiting := {each.name: each for each in list(self._launches.values()) if each.is_provisioning}:
+            waiting = {each.name: each for each in list(self._launches.values()) if each.is_provisioning}
+            if waiting:
                 with suppress(Exception):
                     for record in sky.get(sky.status(list(waiting))):
                         if record.init_status_reason and waiting[record.name].is_provisioning:
-                            waiting[record.name].say("waiting", record.init_status_reason)
+                            waiting[record.name].reply("waiting", record.init_status_reason)
 
 
 def main() -> None:

@@ -19,40 +19,43 @@ _EXIT_SECONDS = 10.0
 _REQUESTS_LIMIT = 4096
 _REPLIES_LIMIT = 64
 
-# A kind, as in the bridge's docstring or "died", and its words.
+# A kind, as in the bridge's docstring or "died", and its message.
 Reply = tuple[str, str]
 
 
 class Bridge:
+    """One process of skypilot_bridge.py, run by the interpreter `python`."""
+
     def __init__(self, python: str) -> None:
         self.is_open = True
         self._python = python
         self._numbers = itertools.count()
         self._requests, self._unsent = trio.open_memory_channel[bytes](_REQUESTS_LIMIT)
-        self._askers: dict[int, trio.MemorySendChannel[Reply]] = {}
-        self._last_words = "no reason given"
-        self._life = trio.CancelScope(shield=True)
+        self._reply_channels: dict[int, trio.MemorySendChannel[Reply]] = {}
+        self._last_output = "no reason given"
+        self._serve_scope = trio.CancelScope(shield=True)
 
     async def serve(self) -> None:
-        """Until it is closed. Cancellation waits for that, since clusters are removed as the tree ends."""
+        """Run the process until `close`. It ignores cancellation, since an ending tree removes clusters."""
         try:
-            with self._life:
+            with self._serve_scope:
                 await self._run()
         except OSError as error:
-            self._last_words = str(error)
+            self._last_output = str(error)
         finally:
             self.is_open = False
-            for asker in self._askers.values():
-                asker.close()
+            for channel in self._reply_channels.values():
+                channel.close()
 
     def close(self) -> None:
         self.is_open = False
         self._requests.close()
-        self._life.deadline = trio.current_time() + _EXIT_SECONDS
+        self._serve_scope.deadline = trio.current_time() + _EXIT_SECONDS
 
     async def _run(self) -> None:
         process = await trio.lowlevel.open_process(
-            [self._python, "-I", _PROGRAM],  # Or our kubernetes.py, beside it, would hide SkyPilot's import.
+            # Without -I, our kubernetes.py in the same folder would hide the package that SkyPilot imports.
+            [self._python, "-I", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -82,42 +85,43 @@ class Bridge:
             *lines, rest = (rest + data).split(b"\n")
             for line in filter(None, lines):
                 try:
-                    number, kind, words = json.loads(line)
+                    number, kind, message = json.loads(line)
                 except (ValueError, TypeError):  # What Python said before the bridge could start.
-                    self._last_words = line.decode(errors="replace")
+                    self._last_output = line.decode(errors="replace")
                     continue
-                if asker := self._askers.get(number):
+                channel = self._reply_channels.get(number)
+                if channel:
                     with suppress(trio.BrokenResourceError):
-                        await asker.send((kind, words))
+                        await channel.send((kind, message))
 
     @contextmanager
     def asking(self, verb: str, **arguments: object) -> Iterator[Callable[[], Awaitable[Reply]]]:
-        """Gives a function that waits for the next reply."""
+        """Send a request. Gives a function that waits for the next reply."""
 
-        async def hear() -> Reply:
+        async def next_reply() -> Reply:
             async for reply in replies:
                 return reply
-            return "died", f"cannot use SkyPilot through {self._python}: {self._last_words}"
+            return "died", f"cannot use SkyPilot through {self._python}: {self._last_output}"
 
         number = next(self._numbers)
         try:
             self._requests.send_nowait(json.dumps([number, verb, arguments]).encode() + b"\n")
         except trio.WouldBlock:
             raise AllocationError(f"{_REQUESTS_LIMIT} requests are waiting for SkyPilot already") from None
-        self._askers[number], replies = trio.open_memory_channel[Reply](_REPLIES_LIMIT)
+        self._reply_channels[number], replies = trio.open_memory_channel[Reply](_REPLIES_LIMIT)
         try:
             with replies:
-                yield hear
+                yield next_reply
         finally:
-            del self._askers[number]
+            del self._reply_channels[number]
 
     async def remove(self, pattern: str) -> int:
         """Removes the clusters, and the launches, whose names match this pattern. Returns how many."""
-        with self.asking("remove", pattern=pattern) as hear:
-            kind, words = await hear()
+        with self.asking("remove", pattern=pattern) as next_reply:
+            kind, message = await next_reply()
         if kind != "removed":
-            raise AllocationError(words)
-        return int(words)
+            raise AllocationError(message)
+        return int(message)
 
 
 class Bridges:
@@ -130,7 +134,8 @@ class Bridges:
 
     @contextmanager
     def using(self, python: str) -> Iterator[Bridge]:
-        if not ((bridge := self._latest.get(python)) and bridge.is_open):
+        bridge = self._latest.get(python)
+        if bridge is None or not bridge.is_open:
             bridge = self._latest[python] = Bridge(python)
             self._shared.spawn(bridge.serve)
         self._users[bridge] += 1

@@ -12,8 +12,8 @@ import trio
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
 from otptorch.cluster.remote import Cluster
-from otptorch.cluster.slurm_commands import Queue, Unwell, jobs_named, run, unfolded
-from otptorch.cluster.slurm_sizes import Shares, Wishes
+from otptorch.cluster.slurm_commands import Queue, SlurmUnavailable, expand_nodes, jobs_named, run
+from otptorch.cluster.slurm_sizes import Shares, UserChoices
 from otptorch.cluster.slurm_steps import hold_step
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
@@ -46,16 +46,26 @@ _CLEAN_UP_SECONDS = 60.0
 
 
 def _seconds(time: str) -> int | None:
-    """Of a time limit in any of Slurm's forms. As in Slurm, 0 is no limit."""
+    """The seconds in a time limit of any of Slurm's forms, or None if it is of none. 0 means no limit."""
     if time.lower() in ("unlimited", "infinite"):
         return 0
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)):
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", time)
+    if not match:
         return None
     days, *parts = match.groups()
+    # The first number is hours in "D-H:M" and "H:M:S", but minutes in "M" and "M:S".
     units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
     return int(days or 0) * 86400 + sum(
         int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
     )
+
+
+def _job_id(answer: str) -> str:
+    """The id in sbatch's output. A site's wrapper may print more than the "id" or "id;cluster" asked for."""
+    ids: list[str] = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer)
+    if not ids:
+        raise AllocationError(f"sbatch named no job in its answer, {answer.strip()!r}")
+    return ids[-1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,15 +153,15 @@ class Slurm(Cluster):
         """For sbatch. `is_sized` says that the job's CPUs follow from its GPUs, unless `cpus` is set."""
 
         def joined(flag: str, ours: Iterable[str]) -> str:
-            """Slurm takes only the last of a flag."""
+            """The user's values of this flag and ours as one list, since Slurm keeps only a flag's last."""
             return ",".join(
                 [*(word.removeprefix(flag) for word in self.options if word.startswith(flag)), *ours]
             )
 
-        wishes = Wishes.of(self.options)
+        chosen = UserChoices.of(self.options)
         cpus = self.cpus
         # A number of CPUs for the task would also confine the agents to that many.
-        if not (cpus or is_sized or wishes.cpus or wishes.whole_nodes):
+        if not (cpus or is_sized or chosen.cpus or chosen.whole_nodes):
             cpus = max(self.procs, 1)
         settings = {
             "job-name": order.tag,
@@ -177,7 +187,10 @@ class Slurm(Cluster):
         ]
 
     def script(self, order: Order) -> bytes:
-        """Only its owner can read a batch script. The agents' last words come back as the job's comment."""
+        """The batch script. It can hold the credentials, since only its owner can read a batch script.
+
+        The last lines that the agents print become the job's comment, where the controller can read them.
+        """
         container = [word for word in self.options if word.startswith(_CONTAINER_OPTIONS)]
         agents = shlex.join([*container, *self.srun_options, *order.agent_argv("-")])
         lines = [
@@ -200,20 +213,20 @@ class Slurm(Cluster):
         return "\n".join([*lines, ""]).encode()
 
     async def _submit(self, order: Order, arguments: Sequence[str]) -> None:
+        """Submit the job exactly once, and set `order.id`."""
+        # An sbatch that got no answer may have submitted the job all the same.
         is_in_doubt = False
         while not order.id:
             try:
-                for id, row in (await jobs_named(order.tag) if is_in_doubt else {}).items():
-                    if row.comment == order.name and row.state != "CANCELLED":
-                        order.id = id
-                        return
-                with trio.CancelScope(shield=True):  # Or we would not learn which job to cancel.
-                    answer = await run("sbatch", *arguments, stdin=self.script(order))
-                    # A site's wrapper may print more than the "id" or "id;cluster" that was asked for.
-                    if not (ids := re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer)):
-                        raise AllocationError(f"sbatch named no job in its answer, {answer.strip()!r}")
-                    order.id = ids[-1]
-            except Unwell as error:
+                if is_in_doubt:
+                    for id, row in (await jobs_named(order.tag)).items():
+                        if row.comment == order.name and row.state != "CANCELLED":
+                            order.id = id
+                            return
+                # If sbatch were cancelled half-way, we would not learn the id of the job that we must cancel.
+                with trio.CancelScope(shield=True):
+                    order.id = _job_id(await run("sbatch", *arguments, stdin=self.script(order)))
+            except SlurmUnavailable as error:
                 is_in_doubt = True
                 order.waiting(str(error))
                 await trio.sleep(_RETRY_SECONDS)
@@ -224,7 +237,7 @@ class Slurm(Cluster):
             try:
                 gpus = await self._gres_gpus(order.shared)
                 return gpus, await self._share(order, gpus)
-            except Unwell as error:
+            except SlurmUnavailable as error:
                 order.waiting(str(error))
                 await trio.sleep(_RETRY_SECONDS)
 
@@ -245,12 +258,12 @@ class Slurm(Cluster):
 
     async def _share(self, order: Order, gpus: int) -> list[str] | None:
         """None if the job has no size to go by. Empty if the user and the site have chosen everything."""
-        wishes = Wishes.of(self.options)
-        needs_cpus = not (self.cpus or wishes.cpus)
-        needs_memory = not (self.memory or wishes.memory)
-        if wishes.whole_nodes and needs_memory:
+        chosen = UserChoices.of(self.options)
+        needs_cpus = not (self.cpus or chosen.cpus)
+        needs_memory = not (self.memory or chosen.memory)
+        if chosen.whole_nodes and needs_memory:
             return ["--mem=0"]  # All of it. --exclusive by itself brings only the CPUs.
-        if wishes.whole_nodes or not (gpus or self._options_ask_for_gpus):
+        if chosen.whole_nodes or not (gpus or self._options_ask_for_gpus):
             return None
         share = await order.shared.service(Shares).of(self._partitions())
         if share is None:
@@ -263,7 +276,7 @@ class Slurm(Cluster):
         return options
 
     def _partitions(self) -> list[str]:
-        """Empty for the default one."""
+        """The partitions that the job may go to, or none if that is left to Slurm's default."""
         return list(filter(None, (self.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")))
 
     def _is_hopeless(self, reason: str) -> bool:
@@ -279,21 +292,27 @@ class Slurm(Cluster):
                     order.waiting(f"Slurm job {order.id} is pending: {row.reason}")
                 elif row.state in ("RUNNING", "COMPLETING"):
                     order.started()
-                    order.hosts = order.hosts or await unfolded(row.nodes)
+                    order.hosts = order.hosts or await expand_nodes(row.nodes)
                 elif row.state in _TAKEN_AWAY:
                     order.preempted()
         if row.state in _TAKEN_AWAY:
             order.preempted()
-        order.hosts = order.hosts or await unfolded(row.nodes)
-        words = "" if row.comment in ("(null)", order.name) else row.comment.strip()
-        where = f" on {row.nodes}" if row.nodes else ""
-        return f"Slurm job {order.id}{where} is {row.state}" + (f": {words}" if words else "")
+        order.hosts = order.hosts or await expand_nodes(row.nodes)
+        ending = f"Slurm job {order.id}"
+        if row.nodes:
+            ending += f" on {row.nodes}"
+        ending += f" is {row.state}"
+        # The comment is the order's name, unless the batch script has put the agents' output there.
+        if row.comment.strip() and row.comment not in ("(null)", order.name):
+            ending += f": {row.comment.strip()}"
+        return ending
 
     def scope(self) -> dict[str, str]:
         return {}
 
     @classmethod
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
-        if left := [id for id, row in (await jobs_named(tag)).items() if row.state in _LIVE | _HELD]:
+        left = [id for id, row in (await jobs_named(tag)).items() if row.state in _LIVE | _HELD]
+        if left:
             await run("scancel", "--quiet", *left)
         return len(left)

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import trio
 
 from otptorch.cluster.allocator import AllocationError
-from otptorch.cluster.slurm_commands import Unwell, run
+from otptorch.cluster.slurm_commands import SlurmUnavailable, run
 from otptorch.tree.node import Shared
 
 Fields = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class UserChoices:
     """What the user has already asked for, through sbatch's options or its variables."""
 
     cpus: bool
@@ -28,7 +28,7 @@ class Wishes:
     whole_nodes: bool
 
     @classmethod
-    def of(cls, options: Sequence[str]) -> "Wishes":
+    def of(cls, options: Sequence[str]) -> "UserChoices":
         words = list(options)
         for name, value in os.environ.items():
             if name.startswith("SBATCH_"):
@@ -136,7 +136,7 @@ class Shares:
                 await run("scontrol", "--all", "--oneliner", "show", what)
                 for what in ("config", "partition", "node")
             ]
-        except Unwell:
+        except SlurmUnavailable:
             raise
         except AllocationError:  # A site may keep these private.
             return None

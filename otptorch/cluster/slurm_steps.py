@@ -10,12 +10,12 @@ import trio
 
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Order
-from otptorch.cluster.slurm_commands import Unwell, outside_any_job, run, unfolded
+from otptorch.cluster.slurm_commands import SlurmUnavailable, expand_nodes, outside_any_job, run
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.node import Shared
 
 _FRESH_SECONDS = 5.0
-_WORDS_KEPT = 600
+_OUTPUT_BYTES_KEPT = 600
 
 
 class StepSettings(Protocol):
@@ -31,6 +31,8 @@ class StepSettings(Protocol):
     def memory(self) -> str | None: ...
     @property
     def options(self) -> Sequence[str]: ...
+    @property
+    def srun_options(self) -> Sequence[str]: ...
 
 
 class _Nodes:
@@ -44,26 +46,28 @@ class _Nodes:
         self._lock = trio.Lock()
 
     async def now(self) -> list[str]:
-        """With --no-kill, Slurm takes a failed node out of the job."""
+        """The job's nodes. They can change: with --no-kill, Slurm takes a failed node out of the job."""
         if not self.job:
             raise AllocationError(
                 "inside=True needs a job to be inside. Start the controller under salloc or sbatch"
             )
         async with self._lock:
             if trio.current_time() >= self._stale_at:
-                with suppress(Unwell):
+                with suppress(SlurmUnavailable):
                     folded = await run("squeue", "--noheader", f"--jobs={self.job}", "--format=%N")
-                    self._names = await unfolded(folded.strip()) or self._names
+                    self._names = await expand_nodes(folded.strip()) or self._names
                 self._stale_at = trio.current_time() + _FRESH_SECONDS
         return self._names
 
 
 async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
+    """Wait until `count` of the job's nodes have no step of ours, and mark them as taken."""
     while True:
         names = await nodes.now()
         if names and len(set(names) - order.exclude) < count:
             raise AllocationError(f"job {nodes.job} has {len(names)} nodes, and {count} are needed")
-        if len(free := [name for name in names if name not in nodes.taken | order.exclude]) >= count:
+        free = [name for name in names if name not in nodes.taken | order.exclude]
+        if len(free) >= count:
             nodes.taken.update(free[:count])
             return free[:count]
         order.waiting(
@@ -73,6 +77,7 @@ async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
 
 
 async def hold_step(slurm: StepSettings, order: Order) -> str:
+    """`Cluster.hold`, for a step in the job that the controller runs in."""
     nodes = order.shared.service(_Nodes)
     order.hosts = names = await _take(nodes, slurm.hosts, order)
     order.id = f"{nodes.job} on {','.join(names)}"
@@ -95,22 +100,22 @@ async def hold_step(slurm: StepSettings, order: Order) -> str:
 async def _run_step(argv: list[str], order: Order) -> str:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     step = await trio.lowlevel.open_process(argv, env=outside_any_job(), start_new_session=True, **pipes)  # type: ignore[call-overload]
-    words = b""
+    output = b""
     try:
         order.started()
         with suppress(trio.BrokenResourceError):
             async with step.stdin:
                 await step.stdin.send_all(order.credentials + b"\n")
         async for data in step.stdout:
-            words = (words + data)[-_WORDS_KEPT:]
+            output = (output + data)[-_OUTPUT_BYTES_KEPT:]
         await step.wait()
-        said = " ".join(words.decode(errors="replace").split())
-        return f"the step of Slurm job {order.id} ended with code {step.returncode}: {said}".removesuffix(
-            ": "
-        )
+        ending = f"the step of Slurm job {order.id} ended with code {step.returncode}"
+        last_output = " ".join(output.decode(errors="replace").split())
+        return f"{ending}: {last_output}" if last_output else ending
     finally:
         with trio.CancelScope(shield=True):
-            # Its agents have been hung up on. The nodes are free only once they have ended their processes.
+            # The agents' connections are closed, so they are ending their processes. Give them time for
+            # that before srun is stopped, since the nodes are not free until then.
             for stop in (step.terminate, step.kill):
                 with trio.move_on_after(KILL_SECONDS / 3):
                     await step.wait()

@@ -127,7 +127,7 @@ async def test_trouble_with_the_controllers_own_files_ends_no_other_child(no_lef
     async with otp.open_tree(sleeper(StandIn()), run_dir="run") as tree:
         first = await grant(1)
         monkeypatch.setattr(shipping, "_FRESH_SECONDS", 0)
-        monkeypatch.setattr(shipping.Cargo, "_survey", stale)
+        monkeypatch.setattr(shipping.CodeShipper, "_scan", stale)
         lose(first)
         await until(lambda: events("run", "allocation_waiting", reason="Stale file handle"))
         assert tree["root"].running

@@ -6,7 +6,7 @@ import pytest
 
 import otptorch as otp
 from otptorch.cluster import Slurm
-from otptorch.cluster.slurm_sizes import Share, Wishes, share_of_a_gpu
+from otptorch.cluster.slurm_sizes import Share, UserChoices, share_of_a_gpu
 from tests.testbed import Testbed
 
 NODES = """\
@@ -38,7 +38,7 @@ def test_a_gpus_share_is_what_its_nodes_can_grant(config, partition, share):
 
 def test_a_size_in_the_users_variables_is_a_wish_too(monkeypatch):
     monkeypatch.setenv("SBATCH_MEM_PER_NODE", "9G")
-    assert Wishes.of(["--exclusive=user"]) == Wishes(cpus=False, memory=True, whole_nodes=False)
+    assert UserChoices.of(["--exclusive=user"]) == UserChoices(cpus=False, memory=True, whole_nodes=False)
 
 
 SITE = """

@@ -180,8 +180,8 @@ def test_an_answer_without_a_job_is_a_refusal(stand_in):
 @pytest.mark.parametrize(
     ("words", "kind"),
     [
-        ("Batch job submission failed: Message receive failure", slurm_commands.Unwell),
-        ("Socket timed out on send/recv operation", slurm_commands.Unwell),
+        ("Batch job submission failed: Message receive failure", slurm_commands.SlurmUnavailable),
+        ("Socket timed out on send/recv operation", slurm_commands.SlurmUnavailable),
         ("Name an account, and try again", AllocationError),
     ],
 )
