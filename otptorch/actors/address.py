@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from otptorch.net import sockets
 
-# One try. A dial into silence then asks the directory again, which may know of a replacement.
+# How long one try to connect lasts. The caller then asks the directory again, which may know a new address.
 DIAL_SECONDS = 3.0
 
 

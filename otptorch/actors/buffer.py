@@ -101,5 +101,6 @@ class BlockingBuffer:
         block_on(partial(self._buffer.drop, timeout=self._timeout))
 
     def _move(self, data: object, offset: int, *, write: bool) -> str:
-        # Here, because a GPU tensor's work is queued on this thread's stream, not on the portal's.
+        # `memory_of` runs on the caller's thread, because a GPU tensor's work is queued on that thread's
+        # stream.
         return block_on(partial(self._buffer._move, memory_of(data), offset, self._timeout, write=write))

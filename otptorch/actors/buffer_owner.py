@@ -121,7 +121,9 @@ class _BufferServer:
             if entry:
                 is_inside = 0 <= move.offset <= move.offset + move.size <= entry.memory.size
                 if not is_inside or (move.write and not entry.writable):
-                    raise PermissionError  # The user's own checks come first, so its info was altered.
+                    # The user of a buffer checks this before it asks, so its BufferInfo must have been
+                    # altered.
+                    raise PermissionError
                 entry.movers.add(stream.socket)
         if entry is None:
             stream.tell(False)

@@ -79,7 +79,8 @@ class OwnerConnection:
             raise
         except BaseException:
             cut(self.stream.socket)
-            with self._working:  # Brief: whatever it waited for has just failed.
+            # Wait for the thread to let go. That is brief, since cutting the socket has ended its wait.
+            with self._working:
                 raise
 
     def ask(self, request: wire.Request, answer: Any = bool) -> Any:
@@ -92,7 +93,8 @@ class OwnerConnection:
         owner, _, _ = self.pool_key
         try:
             self.stream.prove(owner.key, wire.PURPOSE, dialled=True)
-            self.stream.hear(bool)  # Its word that we have been admitted.
+            # The owner confirms that it has admitted us.
+            self.stream.hear(bool)
         except ConnectionRefusedError:
             raise ConnectionRefusedError("another process has its port") from None
         except ConnectionError:

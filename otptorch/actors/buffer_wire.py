@@ -24,7 +24,8 @@ class OwnerAddress:
     host: str
     port: int
     key: bytes = field(repr=False)
-    # Of an actor on another host than the controller's: who can say that it is lost, and under what name.
+    # For an owner on another host than the controller's: the directory that tells if it is lost, and its
+    # name.
     watch: tuple[Contact, str] | None = None
 
 

@@ -89,7 +89,8 @@ class _AttemptConnection:
         self.silent = False
         self._client = client
         self._channel = channel
-        self._open = True  # For new messages.
+        # This is false once the actor takes no new messages, though answers may still come.
+        self._open = True
         self._closed = False
         self._flushing = False
         self._ids = itertools.count()
@@ -191,7 +192,8 @@ class ActorClient:
         """Wait for the actor, or for its replacement."""
         with trio.move_on_after(self.route.patience):
             while not await self._try_to_connect(hold=True):
-                if current_actor.stopping:  # The other one may be waiting for this one to stop.
+                # An actor that is stopping must not wait, since its peer may restart only after it has ended.
+                if current_actor.stopping:
                     raise ActorDied(self.path, "is not running, and an actor that is stopping does not wait.")
             return
         raise ActorDied(
@@ -298,7 +300,8 @@ async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[Pa
             client.window.release()
         raise
     answers = Answers()
-    includes_self = kind == Kind.TELL_SELF  # Only its own mailbox may refuse. The others make it wait.
+    # An actor that sends to itself is refused if its own mailbox is full. Any other full one makes it wait.
+    includes_self = kind == Kind.TELL_SELF
     for position, (client, packed) in enumerate(zip(clients, messages, strict=True)):
         assert client.connection is not None
         its_kind = Kind.TELL if includes_self and client.rank != current_actor.rank else kind
@@ -314,7 +317,7 @@ async def least_loaded(clients: list[ActorClient]) -> ActorClient:
         loads[client] = await client.probe()
         if not loads[client] + client.claims or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
             break
-    # Claims are read only now: other tasks have been choosing meanwhile.
+    # The claims are read after the probes, because other tasks may have chosen actors while we waited.
     best = min(loads, key=lambda client: loads[client] + client.claims)
     if math.isfinite(loads[best]):
         return best
@@ -323,7 +326,8 @@ async def least_loaded(clients: list[ActorClient]) -> ActorClient:
         try:
             await client.connect()
             return client
-        except ActorDied:  # One that has stopped for good says so at once, and the next may be on its way.
+        except ActorDied:
+            # An actor that has stopped for good raises at once. We try the next, which may be restarting.
             if trio.current_time() >= deadline:
                 raise
     return clients[-1]

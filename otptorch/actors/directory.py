@@ -137,7 +137,8 @@ class Directory:
                 case ExposeOwner():
                     await channel.say(await buffer_user.expose_owner(question, via))
                 case Subscribe():
-                    scope.deadline = float("inf")  # Its keep-alive probes bound it now.
+                    # A subscription has no deadline. Keep-alive probes end it if the subscriber is lost.
+                    scope.deadline = float("inf")
                     await self._subscribe(channel, question)
 
     async def _find(self, question: Find, via: str | None) -> Location:

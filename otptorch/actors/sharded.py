@@ -61,7 +61,8 @@ async def _make(
     try:
         summary = await _send(route, name, region.ranks, pack_for_ranks(key, garbage))
     except BaseException:
-        _garbage[route.id] += [*garbage, key]  # Some ranks may hold it all the same.
+        # The call failed, but some ranks may have stored the tensor, so it must be freed too.
+        _garbage[route.id] += [*garbage, key]
         raise
     sharded = Sharded(route, region, key, summary)
     weakref.finalize(sharded, lambda: _garbage[route.id].append(key))

@@ -117,10 +117,12 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
     for fd in (link_fd, stacks_fd):
         os.set_inheritable(fd, False)
     faulthandler.enable(stacks_fd)
-    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # What faulthandler restores as Python exits.
+    # faulthandler restores this handler as Python exits. With the default one, a late request would kill us.
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
     faulthandler.register(STACK_SIGNAL, stacks_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A killed process would lose a fuller buffer.
+        # Output is flushed line by line, or a process that is killed would lose its last lines.
+        sys.stdout.reconfigure(line_buffering=True)
     channel = link.open_link(link_fd)
     pid = os.getpid()
     try:
@@ -131,7 +133,8 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         try:
             pickle.loads(order.function)()
         except BaseExceptionGroup as group:
-            if group.split(Shutdown)[1] is None:  # From a task in the function's own nursery.
+            # Shutdown comes in a group if a task in the function's own nursery raised it.
+            if group.split(Shutdown)[1] is None:
                 raise Shutdown from None
             raise
     except Shutdown:
@@ -145,7 +148,8 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
     except BaseException as error:
         error = error.with_traceback(_without_our_frames(error))
         sys.excepthook(type(error), error, error.__traceback__)
-        if os.getpid() == pid:  # Not a fork of the user's own.
+        # A fork that the user's code made also exits through here, and must not report for its parent.
+        if os.getpid() == pid:
             channel.send(link.Failed(cause_of(error)))
         sys.exit(1)
     sys.exit(0)

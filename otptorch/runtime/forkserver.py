@@ -52,7 +52,7 @@ class ProcessStatus(msgspec.Struct):
     """The last packet on a lifeline."""
 
     returncode: int
-    # A descendant that outlived SIGKILL.
+    # The pid of a descendant that outlived SIGKILL, if there is one.
     stuck: int | None = None
 
 
@@ -76,14 +76,15 @@ class _ForkLoop:
         self._selector.register(listener, selectors.EVENT_READ)
         self._running: dict[int, _Fork] = {}
         self._ended: list[_Fork] = []
-        # Helpers that the imports started, and later whatever cannot be killed.
+        # The children that we never sweep: helpers that the imports started, and any that cannot be killed.
         self._spared = {process.pid for process in psutil.Process().children()}
 
     def serve(self) -> tuple[ForkRequest, list[int]] | None:
         """Returns None in the server when it is done, and in each forked child what to become."""
         while self._selector.get_map() or self._ended:
             timeout = None
-            if self._ended:  # Their descendants are still dying, and no event tells of that.
+            # The descendants of ended processes are still dying. No event tells of that, so we poll.
+            if self._ended:
                 timeout = 0.001
             for key, _ in self._selector.select(timeout):
                 # An earlier event of this round may have closed this descriptor.
@@ -143,7 +144,8 @@ class _ForkLoop:
 
     def _reap(self, process: _Fork) -> None:
         pid, status = os.waitpid(process.pid, os.WNOHANG)
-        if not pid:  # Dead, but held by a tracer.
+        # The process is dead, but a debugger that traces it has yet to release it.
+        if not pid:
             time.sleep(0.001)
             return
         self._selector.unregister(process.pidfd)
@@ -161,7 +163,8 @@ class _ForkLoop:
         self._spared.update(strays)
         for position, process in enumerate(self._ended):
             status = ProcessStatus(process.returncode)
-            if strays and position == 0:  # The earliest to end is the one whose sweep never finished.
+            # We cannot tell whose descendant survived. We name the process that has waited longest.
+            if strays and position == 0:
                 status.stuck = strays[0]
             with process.lifeline, suppress(OSError):
                 process.lifeline.send(msgspec.msgpack.encode(status))
@@ -184,7 +187,8 @@ def _started_gpu() -> str:
     if pid == 0:
         signal.alarm(60)
         try:
-            if torch.cuda._is_in_bad_fork():  # Merely looking for a GPU does that. With none, it is no harm.
+            # Merely looking for a GPU makes torch call a fork bad. That does harm only if there is a GPU.
+            if torch.cuda._is_in_bad_fork():
                 os._exit(int(torch.cuda.device_count() > 0))
             if torch.cuda.is_available():
                 torch.cuda.init()
@@ -207,7 +211,8 @@ def _preload(order: wire.Warm) -> None:
     gc.set_threshold(_IMPORT_THRESHOLD)
     for module in order.preload:
         importlib.import_module(module)
-    if gc.get_threshold()[0] == _IMPORT_THRESHOLD:  # A module's own choice stands.
+    # The threshold is put back, unless a preloaded module has chosen its own.
+    if gc.get_threshold()[0] == _IMPORT_THRESHOLD:
         gc.set_threshold(usual[0])
     os.environ.pop(name, None)
     if theirs is not None:

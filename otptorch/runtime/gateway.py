@@ -41,7 +41,8 @@ def _identity() -> tuple[str, ssl.SSLContext]:
     name = x509.Name.from_rfc4514_string("CN=otptorch")
     now = datetime.now(UTC)
     pem = serialization.Encoding.PEM
-    span = timedelta(days=3650)  # Into the past too, so that a host's wrong clock does no harm.
+    # The certificate is valid this far into the past too, so that a host's wrong clock does no harm.
+    span = timedelta(days=3650)
     builder = x509.CertificateBuilder(
         name, name, key.public_key(), x509.random_serial_number(), now - span, now + span
     )

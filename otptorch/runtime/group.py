@@ -267,7 +267,8 @@ class Group:
 
     async def _relay_preemption(self, host: Host) -> None:
         await host.preempted.wait()
-        if self.context.allocation is not None:  # The controller's own machine has no successor.
+        # Without an allocation, the host is the controller's own machine, which cannot be replaced.
+        if self.context.allocation is not None:
             self.preempt()
 
     def _hear(self, member: Member, message: object) -> None:
@@ -291,7 +292,8 @@ class Group:
             member.emit(ChildStarted())
             if all(other.ready for other in self.members):
                 self.context.started()
-        elif self.context.has_started:  # It counted as started while it waited for a host.
+        elif self.context.has_started:
+            # The child already counted as started while it waited for a host, so only the event is left.
             member.emit(ChildStarted())
         else:
             self.context.started(host=member.host.name, pid=member.pid)

@@ -119,7 +119,8 @@ class Host:
         self._connection.send(wire.Dismiss())
         if self._local_agent:
             self._local_agent.send_signal(DISMISS_SIGNAL)
-            self._local_agent.send_signal(signal.SIGCONT)  # It may be lost because it is frozen.
+            # The agent may be frozen, and could then not act on the dismissal.
+            self._local_agent.send_signal(signal.SIGCONT)
 
     def give_up(self, why: str) -> None:
         """Mark the host as lost, with the scheduler's reason, which says more than a closed connection."""

@@ -45,7 +45,8 @@ class Member:
         self.ready: link.Ready | None = None
         self.ended = trio.Event()
         self.cause: Cause | None = None
-        self.shut_down = False  # It raised Shutdown.
+        # Whether the process ended on purpose, by raising Shutdown.
+        self.shut_down = False
         self.told_to_stop = False
         self._context = context
         self._heard = heard

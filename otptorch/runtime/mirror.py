@@ -63,7 +63,8 @@ def unpack(mirror: str, order: wire.CopyFiles) -> None:
             copy.write_bytes(file.data)
             copy.chmod(0o700 if file.is_executable else 0o600)
     for folder in copied:
-        if not any(folder.is_relative_to(root) for root in roots):  # It only leads down to a root.
+        # This folder is above the copied roots, and exists only as a part of their paths.
+        if not any(folder.is_relative_to(root) for root in roots):
             continue
         with suppress(OSError):
             for entry in folder.iterdir():

@@ -56,7 +56,8 @@ class Stacks:
             await answered.wait()
         if answered.is_set() or not member.alive:
             return
-        if (await member.inspect(stack=False)).frozen:  # A dump would wake it.
+        # A stopped process is not asked for a dump, since that would wake it.
+        if (await member.inspect(stack=False)).frozen:
             self._answers[member] = "It has been stopped, by SIGSTOP or the like."
         else:
             self._answers[member] = (await member.inspect(stack=True)).stack

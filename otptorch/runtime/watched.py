@@ -86,7 +86,8 @@ class WatchedProcess:
         self._pidfd: int | None = None
         self._stacks = -1
         self._link: socket.socket | None = None
-        self._signals: list[tuple[int, bool]] = []  # Those that came before the process did.
+        # The signals that were asked for before the process existed. They are sent once it does.
+        self._signals: list[tuple[int, bool]] = []
         self._killed = False
         self._stderr = b""
 
