@@ -74,7 +74,8 @@ async def test_a_refusal_is_final_at_first_and_a_wait_once_the_settings_have_wor
         first = await grant(1)
         Path("refuse").write_text("exceeded quota")
         lose(first)
-        await until(lambda: len(on.submitted) > 8)
+        # Each retry asks without the suspect, and then at once with it. The quota frees between two retries.
+        await until(lambda: len(on.submitted) > 8 and not on.submitted[-1].exclude)
         Path("refuse").rename("refused")
         assert (await grant(2)).hosts == ["n2"]
     (waiting,) = events("run", "allocation_waiting")
