@@ -65,6 +65,12 @@ class _Gpus:
         self._variable, devices = visible_gpus()
         self._users = Counter(dict.fromkeys(devices, 0))
 
+    def hidden(self) -> dict[str, str]:
+        """The environment of a host that is to have none. HIP may take an empty list for all devices."""
+        if not self._users:
+            return {}
+        return {self._variable: "-1"}
+
     @contextmanager
     def take(self, count: int, name: str) -> Iterator[dict[str, str]]:
         """Gives the environment that selects `count` GPUs, for the host with this name."""
@@ -82,7 +88,7 @@ class _Gpus:
 
 @dataclass(frozen=True, kw_only=True)
 class Local(Allocator):
-    """Each host is a new agent on this machine, with `gpus` of its GPUs if it has any."""
+    """Each host is a new agent on this machine, with `gpus` of its GPUs if it has any. 0 hides them."""
 
     @asynccontextmanager
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
@@ -90,12 +96,14 @@ class Local(Allocator):
         ban = machine.banned.get(socket.gethostname())
         if ban:
             raise CannotStart(ban)
-        gpus_per_host = self.procs if self.gpus is None else self.gpus
+        gpus = request.shared.service(_Gpus)
         async with AsyncExitStack() as stack:
             hosts = []
             for number in range(self.hosts):
-                gpus = request.shared.service(_Gpus).take(gpus_per_host, f"{request.path}-{number}")
-                env = stack.enter_context(gpus)
+                if self.gpus == 0:
+                    env = gpus.hidden()
+                else:
+                    env = stack.enter_context(gpus.take(self.gpus or self.procs, f"{request.path}-{number}"))
                 host = await stack.enter_async_context(open_local_host(lease=self.lease))
                 host.env |= env
                 host.warm = partial(host.warm_branch, machine.warm)

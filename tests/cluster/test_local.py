@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from otptorch.cluster import local
+import otptorch as otp
+from otptorch.cluster import Local, local
+from tests.support import until
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +51,17 @@ def test_in_a_slurm_job_amd_gpus_are_not_filtered_twice(tmp_path, monkeypatch):
     assert local.visible_gpus() == ("CUDA_VISIBLE_DEVICES", ["2", "3"])
     (tmp_path / "dev/kfd").touch()
     assert local.visible_gpus() == ("HIP_VISIBLE_DEVICES", ["0", "1"])
+
+
+async def test_a_host_that_asks_for_no_gpu_sees_none(tmp_path, monkeypatch, no_leftovers):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    show = 'echo "$CUDA_VISIBLE_DEVICES" >"$0.part"; mv "$0.part" "$0.seen"; sleep 600'
+    allocators = {"none": Local(gpus=0), "one": Local(gpus=1), "unsaid": Local()}
+    holders = [
+        otp.Supervisor(name, [otp.Command("show", ["sh", "-c", show, name], cwd=tmp_path)], on=on)
+        for name, on in allocators.items()
+    ]
+    async with otp.open_tree(otp.Supervisor("root", holders)):
+        await until(lambda: len(list(tmp_path.glob("*.seen"))) == 3)
+    seen = {path.stem: path.read_text().strip() for path in tmp_path.glob("*.seen")}
+    assert seen == {"none": "-1", "one": "0", "unsaid": "0,1"}
