@@ -15,6 +15,7 @@ import pytest
 import trio
 
 from otptorch.journal import JournalError, read_events
+from otptorch.journal.reader import Reader
 
 ROOT = Path(__file__).parent.parent
 OTPTORCH = str(Path(sys.executable).with_name("otptorch"))
@@ -65,14 +66,17 @@ def events(run_dir, name=None, /, **fields):
     The file lags behind a live tree: wait for an event, or look once the tree has closed.
     """
     try:
-        return [
-            event
-            for event in read_events(run_dir)
-            if name in (None, event.event)
-            and all(getattr(event, key) == value for key, value in fields.items())
-        ]
+        return matching(read_events(run_dir), name, fields)
     except JournalError:
         return []
+
+
+def matching(events, name, fields):
+    return [
+        event
+        for event in events
+        if name in (None, event.event) and all(getattr(event, key) == value for key, value in fields.items())
+    ]
 
 
 class Controller:
@@ -81,6 +85,8 @@ class Controller:
     def __init__(self, argv, folder, env=None):
         self.folder = folder
         self.run_dir = folder / "run"
+        self._reader = Reader(self.run_dir)
+        self._events = []
         self._console = folder / "console.txt"
         with self._console.open("w") as console:
             self.process = subprocess.Popen(
@@ -97,7 +103,10 @@ class Controller:
         return self._console.read_text()
 
     def events(self, name=None, /, **fields):
-        return events(self.run_dir, name, **fields)
+        # Waits call this 50 times a second. Parsing the whole journal each time would slow the job down.
+        with suppress(JournalError):
+            self._events.extend(self._reader.read())
+        return matching(self._events, name, fields)
 
     def memberships(self):
         """Who has trained together, in order. A late heartbeat may repeat a quorum, which is no change."""

@@ -20,13 +20,13 @@ DDP = Path(__file__).with_name("scripts") / "ddp.py"
 
 AS_UNDER_PYTHON = """
 import atexit, json, multiprocessing, os, pickle, random, signal, socket, sys, threading
-import numpy, torch
 import neighbour
 
 class Local: pass
 def square(x): return x * x
 
 if __name__ == "__main__":
+    import numpy, torch  # Only here, so that the pool's worker does not spend seconds on them too.
     atexit.register(print, "atexit", flush=True)
     threading.Timer(0.2, print, ["thread"]).start()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
