@@ -87,9 +87,12 @@ async def main(tree: otp.Tree) -> None:
 
 def test_mypy_checks_arguments_through_a_typed_handle(tmp_path):
     (program := tmp_path / "program.py").write_text(TYPED)
-    # Reading torch's sources would take most of a minute.
+    # No library has a part in a handle's types, and reading torch's sources would take most of a minute.
+    libraries = ["torch", "numpy", "matplotlib", "rich", "structlog", "cryptography", "kr8s", "httpx", "trio"]
+    skipped = ",".join(f"{name}.*" for name in libraries)
     (config := tmp_path / "mypy.ini").write_text(
-        "[mypy]\nstrict = True\nfollow_imports = silent\n[mypy-torch.*,numpy.*]\nfollow_imports = skip\n"
+        f"[mypy]\nstrict = True\nfollow_imports = silent\n"
+        f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
     )
     argv = [sys.executable, "-m", "mypy", "--config-file", config, "--cache-dir", tmp_path / "cache", program]
     output = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True).stdout
