@@ -57,7 +57,7 @@ class ActorGroup(Group):
             self.context.shared.service(Directory).record_end(member.ready.value, member.host)
 
     async def drain(self) -> None:
-        """Half the grace is for the mailboxes. The rest is for SIGTERM and the clean-up."""
+        """Let the actors empty their mailboxes, for half the grace. The rest is for their clean-up."""
         self.ending()
         serving = [member for member in self.members if member.ready and member.alive]
         for member in serving:

@@ -139,7 +139,7 @@ class _BufferServer:
         stream.tell(True)
 
     def _drop(self, id: int) -> None:
-        """The entry stays until nothing can touch its memory, so that a second drop waits for that too."""
+        """End all access. The entry stays until nothing can touch its memory, so a second drop waits too."""
         with self._changed:
             entry = self._entries.get(id)
             if entry is None:

@@ -112,7 +112,7 @@ class OwnerConnection:
         self._rdma = rdma_connection
 
     def _pause_rdma(self, error: rdma.RdmaError) -> None:
-        """A link that flapped comes back, but each try at one that is missing costs seconds."""
+        """Keep to TCP for a while. RDMA may come back, but each try at a dead link costs seconds."""
         if self._rdma:
             self._rdma.close()
         self._rdma = None

@@ -90,7 +90,7 @@ def own_name() -> str:
 
 
 def record(event: BufferConnected) -> bool:
-    """Whether this process could: an actor's mesh passes its events on to the journal."""
+    """Send an event to the journal, and say whether this process could. Only an actor can."""
     if current_actor.mesh is not None:
         current_link().send(event)
     return current_actor.mesh is not None

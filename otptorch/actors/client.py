@@ -101,7 +101,7 @@ class _AttemptConnection:
         return self._open and not self._channel.hung_up
 
     def ask(self, kind: Kind, packed: PackedValue, answers: Answers, position: int) -> None:
-        """The caller has taken a place in the client's window, which the answer gives back."""
+        """Send a message. The caller holds a place in the client's window, which the answer frees."""
         id = next(self._ids)
         self.pending[id] = answers, position
         answers.sent.append((self, id))

@@ -242,7 +242,7 @@ class Inbox:
                 self._answer(message, Kind.VALUE, EMPTY)
 
     def _admit(self) -> None:
-        """One message has left, so one may have moved up into the mailbox."""
+        """A message has left the mailbox. Tell the sender of the one that now has room, if it waits."""
         size = self._route.mailbox
         if len(self._messages) >= size and not self._messages[size - 1].is_call:
             self._answer(self._messages[size - 1], Kind.VALUE, EMPTY)

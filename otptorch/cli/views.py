@@ -94,7 +94,8 @@ def _reader(folder: Path) -> Reader:
 
     def damaged(message: str) -> None:
         nonlocal told
-        if (told := told + 1) <= _DAMAGE_TOLD + 1:
+        told += 1
+        if told <= _DAMAGE_TOLD + 1:
             text = message if told <= _DAMAGE_TOLD else "More lines are damaged, and are skipped in silence."
             print(f"otptorch: {one_line(text)}", file=sys.stderr)
 
@@ -102,7 +103,7 @@ def _reader(folder: Path) -> Reader:
 
 
 def _choose(runs: list[RunState], wanted: str | None) -> RunState:
-    """By default the latest."""
+    """The one run whose id contains `wanted`, or by default the latest."""
     found = runs[-1:] if wanted is None else [run for run in runs if wanted in run.run_id]
     if len(found) != 1:
         ids = some([run.run_id for run in reversed(runs)], 20)
@@ -116,7 +117,8 @@ def _why(options: argparse.Namespace) -> None:
         stacks = control.stacks(folder)
         lines: Iterable[StyledLine] = why.stacks(stacks, limit=None if options.all else 16)
         return show(lines if stacks else [StyledLine("No Python process is running.")], sys.stdout)
-    run = _choose(runs := History(_reader(folder)).refresh(), options.run)
+    runs = History(_reader(folder)).refresh()
+    run = _choose(runs, options.run)
     if options.number is None:
         return show(why.overview(run, runs, folder, every=options.all), sys.stdout)
     incident = why.find(run, options.number)
@@ -151,7 +153,8 @@ def _logs(options: argparse.Namespace) -> None:
             history, run, wanted, tail=options.tail, follow=options.follow, as_objects=options.json
         )
         return show(lines, sys.stdout, at_once=options.follow)
-    form, reader = logs.as_json if options.json else logs.as_text, _reader(options.run_dir)
+    form = logs.as_json if options.json else logs.as_text
+    reader = _reader(options.run_dir)
     past = filter(wanted, reader.read())
     show(map(form, past if options.tail is None else deque(past, options.tail)), sys.stdout)
     if options.follow:
@@ -175,22 +178,25 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def report(
-    folder: Path, file: Path | None = None, run_id: str | None = None, rivals: Iterable[Path] = ()
+    folder: Path, file: Path | None = None, run_id: str | None = None, compared: Iterable[Path] = ()
 ) -> Path:
     from otptorch.views.report import write_report  # Matplotlib takes longer to load than a view to run.
 
-    run = _choose(runs := History(_reader(folder)).refresh(), run_id)
-    others = [(str(rival), _latest(rival)()) for rival in rivals]
+    runs = History(_reader(folder)).refresh()
+    run = _choose(runs, run_id)
+    others = [(str(other), _latest(other)()) for other in compared]
     # A rerun usually resumes from a checkpoint, so the runs before it have the start of its curve.
     others += [(f"earlier run {each.run_id}", each) for each in runs[: runs.index(run)][-3:]]
-    write_report(file := file or folder / "report.html", run, others)
+    file = file or folder / "report.html"
+    write_report(file, run, others)
     return file
 
 
 def _metrics(options: argparse.Namespace) -> None:
     from otptorch.views import metrics  # No other command should wait for an HTTP server to be imported.
 
-    run = (latest := _latest(options.run_dir))()
+    latest = _latest(options.run_dir)
+    run = latest()
     if options.once:
         sys.stdout.buffer.write(metrics.exposition(run))
         return

@@ -136,7 +136,7 @@ class WatchedProcess:
         return ""
 
     def _is_writing_stacks(self) -> bool:
-        """A signal is blocked for as long as its handler runs."""
+        """Whether the dump is still being written: a signal is blocked for as long as its handler runs."""
         status = Path(f"/proc/{self._pid}/status").read_bytes()
         return bool(int(status.partition(b"\nSigBlk:")[2].split()[0], 16) >> (STACK_SIGNAL - 1) & 1)
 

@@ -58,7 +58,10 @@ def platform() -> Platform | None:
             return None
         case "":
             present = [each for each in PLATFORMS if has_device_file(each)]
-            return built_for if present and (built_for := torch_platform()) in present else None
+            if not present:
+                return None
+            built_for = torch_platform()
+            return built_for if built_for in present else None
         case other:
             raise Unavailable(f"{PLATFORM_VARIABLE} is {other!r}. Use cuda, hip or none, or leave it unset.")
 
