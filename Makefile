@@ -62,6 +62,12 @@ soak: install
 	$(BIN)/python -m compileall -q otptorch
 	$(BIN)/python -m tests.soak $(SOAK)
 
+# A million seeded schedules of the protocol. `make simulate SIMULATE="--first 7 --schedules 1"` repeats one.
+SIMULATE ?= --schedules 1000000
+.PHONY: simulate
+simulate: install
+	$(BIN)/python -m tests.simulation $(SIMULATE)
+
 # Heals, a resume, launch and actors on the oldest and the newest versions. It downloads about 6 GB.
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from tokenizers import Tokenizer
 
 from otptorch.journal import read_events
-from otptorch.training.state.checkpoints import complete
+from otptorch.training.state.checkpoint.folder import complete
 
 TOLERANCE, LEAST_FAULTS = 0.03, 15
 HELD_OUT_EVERY, HELD_OUT_WINDOWS = 20, 1024
@@ -60,7 +60,7 @@ def split_corpus(path):
 def held_out_loss(run_dir, texts):
     """Of the last checkpoint, on windows spread evenly over the texts."""
     from otptorch.training.demo.model import small_llama_config
-    from otptorch.training.rank import titan
+    from otptorch.training.titan import trainer as titan
 
     (corpus,) = run_dir.glob("corpus-*")
     config = titan.configure(small_llama_config(corpus, run_dir, 1, 0), "cpu")

@@ -53,7 +53,7 @@ class Rank:
     env: dict
     name: str = ""  # Its replica's, at the Lighthouse.
     progress: int = 0
-    epoch: int = 0
+    quorum: int = 0
     pulse: float = 1.0
 
     def say(self, message):
@@ -123,15 +123,15 @@ class World:
                 rank.say(messages.Joining(rank.name, 1))
             case messages.Admitted():
                 self.admitted.add(rank)
-            case messages.Verdict(epoch):
-                assert epoch, "the roster refused a quorum of all who are alive"
-                rank.epoch = epoch
+            case messages.Verdict(quorum):
+                assert quorum, "the roster refused a quorum of all who are alive"
+                rank.quorum = quorum
 
     def propose(self):
         """As every rank does when the Lighthouse has answered."""
         self._quorums += 1
         names = sorted({rank.name for rank in self.admitted})
-        payload = pickle.dumps(messages.Ratify.of(self._quorums, names, self._quorums - 1))
+        payload = pickle.dumps(messages.Ratify(self._quorums, messages.digest_of(names), self._quorums - 1))
         for rank in self.admitted:
             rank.host.send(wire.Data(rank.id, payload))
 
@@ -180,7 +180,7 @@ class World:
         self._beats.append((due + 1, host))
         host.send(wire.Ping())
         for rank in host.ranks.values():
-            if rank.epoch:
+            if rank.quorum:
                 rank.progress += 1
                 if (rank.progress + host.sock.fileno()) % rank.pulse < 1:
                     rank.say(messages.Pulse(rank.progress, {"0": 40 * rank.progress}, stepped=True))

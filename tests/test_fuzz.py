@@ -138,6 +138,9 @@ def journal():
     lines = list(map(json.loads, (ROOT / "tests/data/journal-v1/events.jsonl").read_text().splitlines()))
     others = [
         events.StopOverdue(5.0),
+        events.HangSuspected(61.0, 1800.0, "a stack"),
+        events.CheckpointSkipped(30, "saves/step-00000030", "it has no otptorch.json"),
+        events.StateRescued(30, "run/rescue"),
         events.ServiceFailed("control socket", Exited(1), True),
         events.ColdStart("a thread"),
         events.AllocationWaiting("Priority"),

@@ -26,7 +26,6 @@ def parse_modules(package):
 @pytest.fixture(scope="module")
 def modules():
     found = parse_modules(PACKAGE)
-    found = {name: tree for name, tree in found.items() if not name.startswith("otptorch.training.")}
     assert len(found) > 100
     return found
 
@@ -35,7 +34,7 @@ def shared_class_names(modules):
     """The names that several classes have, each with its modules. A leading underscore is ignored."""
     homes = defaultdict(list)
     for module, tree in modules.items():
-        for node in ast.walk(tree):
+        for node in tree.body:  # A nested class is known by its owner's name, as TorchTitan's configs are.
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(module)
     return {name: where for name, where in homes.items() if len(where) > 1}

@@ -126,6 +126,15 @@ class LostState(_Cause, frozen=True, tag="lost_state"):
         )
 
 
+class BadCheckpoint(_Cause, frozen=True, tag="bad_checkpoint"):
+    """The checkpoint folder is another job's, or nothing in it can be resumed from."""
+
+    message: str
+
+    def __str__(self) -> str:
+        return f"cannot use its checkpoints: {self.message}"
+
+
 class LostHost(_Cause, frozen=True, tag="lost_host"):
     """The process's host, or the agent on it, has died or gone silent."""
 
@@ -194,6 +203,7 @@ Cause = (
     | OutOfMemory
     | NoProgress
     | LostState
+    | BadCheckpoint
     | LostHost
     | Unkillable
     | BadGpu

@@ -256,6 +256,14 @@ class RankSlow(Event, tag="rank_slow"):
     seconds: Seconds
 
 
+class HangSuspected(Event, tag="hang_suspected"):
+    """This rank has stood still for `seconds`. As the last holder of the state, it gets `limit`."""
+
+    seconds: Seconds
+    limit: Seconds
+    stack: str = ""
+
+
 class Logged(Event, tag="logged"):
     """A record that the user's code logged. `thinned` counts those left out before it."""
 
@@ -287,6 +295,21 @@ class CheckpointFailed(Event, tag="checkpoint_failed"):
 
     step: Count
     cause: Cause
+
+
+class CheckpointSkipped(Event, tag="checkpoint_skipped"):
+    """The checkpoint in `folder` is damaged, so an older one is tried."""
+
+    step: Count
+    folder: str
+    reason: str
+
+
+class StateRescued(Event, tag="state_rescued"):
+    """A job without checkpoints has ended early, and has left the state of `step` in `folder`."""
+
+    step: Count
+    folder: str
 
 
 class CheckpointRestored(Event, tag="checkpoint_restored"):
@@ -340,7 +363,7 @@ def level_of(event: Event) -> Level:
             return "error"
         case StopOverdue() | StepSkipped() | SyncFailed() | RankSlow() | FaultInjected():
             return "warning"
-        case EventsDropped() | OutputDropped():
+        case EventsDropped() | OutputDropped() | HangSuspected() | CheckpointSkipped() | StateRescued():
             return "warning"
         case AllocationsReaped(error=error) if error:
             return "error"

@@ -163,3 +163,15 @@ class RankSettings:
     batches: int = 0
     # In a standby, the attempt that it is to become.
     standby_for: int | None = None
+    # The job's name, which its checkpoints record.
+    job: str = ""
+    # Where a job without `checkpoints` saves a state that would otherwise be lost, if it has a run folder.
+    rescue_folder: Path | None = None
+    # The seconds that a drain may take, and a rank that has lost the controller.
+    shutdown: float = 120.0
+
+    @property
+    def save_folder(self) -> Path | None:
+        if self.checkpoints:
+            return Path(self.checkpoints.folder)
+        return self.rescue_folder

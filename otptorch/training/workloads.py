@@ -56,8 +56,8 @@ class Titan:
     def preload(self) -> list[str]:
         # A user's own module may do anything at import, so only those known to be harmless are preloaded.
         if self._is_from_torchtitan or self._module.startswith("otptorch."):
-            return ["otptorch.training.rank.titan", self._module]
-        return ["otptorch.training.rank.titan", "torchtitan.models.llama3"]
+            return ["otptorch.training.titan.trainer", self._module]
+        return ["otptorch.training.titan.trainer", "torchtitan.models.llama3"]
 
 
 @dataclass(frozen=True, init=False)

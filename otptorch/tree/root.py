@@ -8,7 +8,7 @@ import trio
 
 from otptorch.journal.journal import Journal
 from otptorch.tree.child import Child
-from otptorch.tree.exceptions import unwrapped
+from otptorch.tree.exceptions import leaves, unwrapped
 from otptorch.tree.exits import Exit, GaveUp, SpecError, StartFailed
 from otptorch.tree.node import Context, Handle, Node, Shared
 
@@ -82,6 +82,17 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
         if context:
             context.scope.cancel()
 
+    async def stop(context: Context) -> None:
+        """A part can fail at stopping, as a training job does that cannot save. That fails the tree."""
+        nonlocal failure
+        abandoned = context.shared.abandoned
+        earlier = set(abandoned.values())
+        context.scope.cancel()
+        with trio.CancelScope(shield=True):
+            await context.ended.wait()
+        for outcome in set(abandoned.values()) - earlier:
+            failure = failure or GaveUp(outcome)
+
     # This task stops the tree, because Ctrl-C reaches the caller's task even through a shield.
     @trio.lowlevel.enable_ki_protection
     async def hold_services(task_status: trio.TaskStatus[trio.Nursery]) -> None:
@@ -93,29 +104,32 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
                 finally:
                     block.cancel()
                     if context:
-                        context.scope.cancel()
-                        with trio.CancelScope(shield=True):
-                            await context.ended.wait()
+                        await stop(context)
                     services.cancel_scope.cancel()
 
-    with unwrapped():
-        async with trio.open_nursery() as nursery:
-            try:
-                with trio.CancelScope(shield=True):
-                    services: trio.Nursery = await nursery.start(hold_services)
-                shared = Shared(journal, services, spec.name)
-                shared.give_up = service_gave_up
-                root = Node(spec, None, shared)
-                context = root.begin(None)
-                refusal = await context.start(nursery, ended)
-                if refusal:
-                    failure = failure or StartFailed(refusal)
-                else:
-                    with block:
-                        yield Tree(root)
-            finally:
-                left.set()
-                if context:
-                    context.scope.cancel()
+    try:
+        with unwrapped():
+            async with trio.open_nursery() as nursery:
+                try:
+                    with trio.CancelScope(shield=True):
+                        services: trio.Nursery = await nursery.start(hold_services)
+                    shared = Shared(journal, services, spec.name)
+                    shared.give_up = service_gave_up
+                    root = Node(spec, None, shared)
+                    context = root.begin(None)
+                    refusal = await context.start(nursery, ended)
+                    if refusal:
+                        failure = failure or StartFailed(refusal)
+                    else:
+                        with block:
+                            yield Tree(root)
+                finally:
+                    left.set()
+                    if context:
+                        context.scope.cancel()
+    except BaseException as error:
+        # A failure outranks the cancellation that stopped the tree, which Trio will raise again anyway.
+        if failure is None or not all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error)):
+            raise
     if failure:
         raise failure

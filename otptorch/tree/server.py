@@ -92,7 +92,8 @@ class Server:
                     self.mailbox.close()
                     with trio.CancelScope(shield=True):
                         try:
-                            if drain and self._context.outcome is None:
+                            # A supervisor that gives up drains too, since its other children are healthy.
+                            if drain and (self._context.outcome is None or self._context.outcome.failed):
                                 await drain()
                         finally:
                             await self._stop_all()

@@ -104,7 +104,15 @@ def describe(event: events.Event) -> str | None:
         case events.CheckpointSaved():
             return f"saved step {event.step} to {event.folder}"
         case events.CheckpointFailed():
-            return f"could not save step {event.step}, and trains on: the writer {event.cause}"
+            return f"could not save step {event.step}: the writer {event.cause}"
+        case events.CheckpointSkipped():
+            return f"passed over the damaged checkpoint {event.folder}: {event.reason}"
+        case events.StateRescued():
+            cure = f"give the job checkpoints=Checkpoints({event.folder!r}) and run it again"
+            return f"the state of step {event.step} is saved. To resume from it, {cure}"
+        case events.HangSuspected():
+            spared = f"it gets {event.limit:g} s in all, since no other replica has the state"
+            return f"{who} has not moved for {event.seconds:.0f} s; {spared}"
         case events.CheckpointRestored(steps_discarded=0):
             return f"resumed from the checkpoint of step {event.step}"
         case events.CheckpointRestored():

@@ -13,7 +13,6 @@ import os
 import sys
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -26,11 +25,10 @@ from torch.utils._pytree import tree_leaves
 from otptorch.cli.run import load_spec
 from otptorch.training.compat import titan_cpu
 from otptorch.training.demo.corpus import prepare
-from otptorch.training.loop.algorithms import OuterOptimizer, algorithm_for
 from otptorch.training.loop.exchange import Exchange
-from otptorch.training.rank import titan
-from otptorch.training.state.state import OUTER, State
+from otptorch.training.state.state import State
 from otptorch.training.state.tensors import local
+from otptorch.training.titan import trainer as titan
 
 C4_CARD = """\
 ---
@@ -78,12 +76,14 @@ class Memory(TorchDispatchMode):
 class StandInPeers:
     """Stands in for the other replicas, and counts the bytes that are summed with them."""
 
+    device = torch.device("meta")
+
     def __init__(self):
         self.bytes = 0
 
-    def allreduce(self, tensor, **_):
+    def sum(self, tensor):
         self.bytes += tensor.nbytes
-        return SimpleNamespace(wait=lambda: None)
+        return tensor
 
 
 def tensors_in(state):
@@ -126,7 +126,7 @@ def measure(job):
     trainer = adapter.trainer
     facts["tokens"] = next(iter(trainer.dataloader))[1].numel()
 
-    state = State(adapter.model_parts, adapter.stateful)
+    state = State(adapter.model_parts, adapter.stateful, job.sync)
     facts["parameters"] = sum(each.numel() for each in state.parameters)
     facts["weights"] = size(state.parameters)
     facts["optimizer"] = size(state.export_object("optimizer"))
@@ -135,19 +135,16 @@ def measure(job):
         parameter.grad = torch.empty_like(parameter)
 
     memory, peers = Memory(), StandInPeers()
-    memory.count([state.export(), [each.grad for each in state.trained]])
+    whole = [state.parameters, state.buffers, state.export_objects()]
+    memory.count([whole, state.algorithm.last_synced(), [each.grad for each in state.trained]])
     with memory:
-        algorithm = algorithm_for(job.sync, state.trained)
-        if isinstance(algorithm, OuterOptimizer):
-            state.stateful[OUTER] = algorithm
-        exchange = Exchange(peers, torch.device("meta"), 0, job.replicas)
-        offered = algorithm.offer()
-        algorithm.apply(exchange.mean(offered, contribute=True, contributors=job.replicas))
+        offered = state.algorithm.offer()
+        state.algorithm.apply(Exchange(peers, 0).mean(offered, contributors=range(job.replicas)))
         del offered
         # TorchTitan's state_dict gathers its fused attention weights, so this is more than the rank's share.
-        facts["staged"] = size([state.export(weights=False), [part.state_dict() for part in state.parts]])
+        facts["staged"] = size([state.export_objects(), [part.state_dict() for part in state.parts]])
     facts["peak"], facts["summed"] = memory.peak, peers.bytes
-    facts["state"] = size(state.export())
+    facts["state"] = size(whole)
     trainer.close()
     dist.destroy_process_group()
     return facts

@@ -165,14 +165,13 @@ def test_the_setting_is_checked():
 
 
 def train_on_stand_in(replica):
-    from otptorch.training.loop import rounds
-    from otptorch.training.rank import native_group
+    from otptorch.training.rank import native_group, peers
 
     def pretend_it_is_a_gpu(device, settings, epoch):
         return group_for(torch.device("cuda"), settings, epoch)
 
     native_group.NativeGroup = lambda device, *rest: GroupOnStandIn(torch.device("cpu"), *rest)
-    rounds.group_for = pretend_it_is_a_gpu
+    peers.group_for = pretend_it_is_a_gpu
     loops.train(replica)
 
 

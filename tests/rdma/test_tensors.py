@@ -58,7 +58,7 @@ class StandInNic:
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("reads", "transport"), [(3, "rdma"), (1, "rdma+tcp"), (0, "tcp")])
 def test_a_heal_takes_large_tensors_by_rdma(monkeypatch, device, reads, transport):
-    nic, epoch = StandInNic(reads), Quorum(1)
+    nic, quorum = StandInNic(reads), Quorum(1)
     monkeypatch.setattr(rdma, "is_wanted", lambda: True)
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.ECONNREFUSED)  # Another host.
     monkeypatch.setattr(rdma_path, "port_for", lambda gpu: None)
@@ -70,8 +70,8 @@ def test_a_heal_takes_large_tensors_by_rdma(monkeypatch, device, reads, transpor
         torch.empty(0),
         torch.randn(1 << 15, dtype=torch.complex64).conj(),
     ]
-    donor, joiner = (Transport("127.0.0.1", b"secret", 60, lambda: epoch) for _ in range(2))
-    ending = SimpleNamespace(close=lambda: (epoch.dissolve(), donor.shutdown(), joiner.shutdown()))
+    donor, joiner = (Transport("127.0.0.1", b"secret", 60, lambda: quorum) for _ in range(2))
+    ending = SimpleNamespace(close=lambda: (quorum.dissolve(), donor.shutdown(), joiner.shutdown()))
     with ThreadPoolExecutor() as pool, closing(ending):
         sending = pool.submit(donor.send_checkpoint, [1], 7, state, timedelta(0))
         received = joiner.recv_checkpoint(0, donor.metadata(), 7, timedelta(0))

@@ -17,26 +17,15 @@ def strike(moment):
         time.sleep(60)
 
 
-def _after(kind, name, moment):
-    original = getattr(kind, name)
-
-    def hooked(*args, **options):
-        result = original(*args, **options)
-        strike(moment)
-        return result
-
-    setattr(kind, name, hooked)
-
-
 def before(replica):
     from otptorch.training.loop.exchange import Exchange
-    from otptorch.training.rank.channel import Channel
-    from otptorch.training.state.checkpoints import Checkpointer
+    from otptorch.training.state.checkpoint.saving import Saver
+    from otptorch.training.state.heal.channel import HealChannel
 
-    _after(Channel, "send_tensor", "donor")
-    _after(Channel, "receive_tensor", "joiner")
-    _after(Checkpointer, "save", "save")
-    _after(Exchange, "rows", "sync")
+    probes.after(HealChannel, "send_tensor", lambda _: strike("donor"))
+    probes.after(HealChannel, "receive_tensor", lambda _: strike("joiner"))
+    probes.after(Saver, "save", lambda _: strike("save"))
+    probes.after(Exchange, "headers", lambda _: strike("sync"))
     strike("start-up")
 
 

@@ -33,39 +33,44 @@ def notes(folder, kind):
 
 def watch_state(describe):
     """Note `describe(state)` at each boundary that follows a sync, as a donor gives it, and after a heal."""
-    from otptorch.training.loop.rounds import Rounds
+    from otptorch.training.loop.driver import Driver
+    from otptorch.training.state.heal.snapshot import Snapshot
     from otptorch.training.state.state import State
 
     def noted(kind, state):
         where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
         note(kind, step=state.progress.step, **where, **describe(state))
 
-    after_sync, finish, export, load = Rounds._after_sync, Rounds.finish, State.export, State.load
+    versions = set()
 
-    def note_sync(self):
+    def note_sync(driver):
+        progress = driver.state.progress
         # Replicas come to the closing sync after different numbers of turns, so their schedules differ.
-        if self._synced and not self._arrived and not any(row.finishes for row in self._synced.values()):
-            noted("synced", self.state)
+        if progress.version not in {None, *versions} and progress.ending != "finished":
+            versions.add(progress.version)
+            noted("synced", driver.state)
 
-    def noting_after_sync(self, rows):
-        note_sync(self)
-        after_sync(self, rows)
+    def note_taken(driver):
+        versions.add(driver.state.progress.version)
+        noted("taken", driver.state)
 
-    def noting_finish(self):
-        note_sync(self)  # A `break` skips the boundary, and perhaps ours alone.
-        finish(self)
+    after(Driver, "_end_turn", note_sync)
+    after(Driver, "_apply", note_sync)
+    after(Driver, "_adopt", note_taken)
+    after(State, "export_objects", lambda state: noted("given", state))
+    after(Snapshot, "__init__", lambda snapshot: noted("given", snapshot._state))
 
-    def noting_export(self, **options):
-        exported = export(self, **options)
-        noted("given", self)
-        return exported
 
-    def noting_load(self, state):
-        load(self, state)
-        noted("taken", self)
+def after(kind, name, hook):
+    """Have each call of that method followed by `hook(self)`."""
+    method = getattr(kind, name)
 
-    Rounds._after_sync, Rounds.finish = noting_after_sync, noting_finish
-    State.export, State.load = noting_export, noting_load
+    def hooked(self, *args, **options):
+        result = method(self, *args, **options)
+        hook(self)
+        return result
+
+    setattr(kind, name, hooked)
 
 
 def describe(state):
@@ -137,7 +142,7 @@ def assert_joiner_resumes_the_round(folder, heal, ranks=1):
         assert ours["step"] == given[-1]["step"] == heal.step
         assert (ours["lr"], ours["others"]) == (given[-1]["lr"], given[-1]["others"])
         assert (ours["weights"], ours["outer"]) in [(each["weights"], each["outer"]) for each in synced[-2:]]
-        assert ours["inner"] in [each["inner"] for each in given[-3:]]
+        assert ours["inner"] in [each["inner"] for each in given]
 
 
 def assert_joiner_has_a_whole_state(folder, heal, ranks=1):

@@ -12,6 +12,7 @@ import pytest
 
 from otptorch.journal import causes
 from otptorch.training import Checkpoints, DiLoCo, EveryStep
+from otptorch.training.state.checkpoint.folder import complete
 from tests.support import marked_processes, needs_namespaces, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
@@ -22,7 +23,7 @@ SAMPLE = Path(__file__).parent.parent / "data/checkpoint-v1"
 
 
 def saved(folder):
-    return sorted(path.name for path in (folder / "ckpt").iterdir())
+    return sorted(path.name for path in (folder / "ckpt").glob("[!.]*"))
 
 
 def assert_resumed_whole(folder, step):
@@ -115,11 +116,11 @@ def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status)
 
 def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
     def before(replica):
-        from otptorch.training.state.checkpoints import Checkpointer
+        from otptorch.training.state.checkpoint import folder
 
-        publish = Checkpointer._publish
+        publish = folder.publish
         # Longer than the default grace of a process.
-        Checkpointer._publish = lambda *args: time.sleep(6) or publish(*args)
+        folder.publish = lambda *args: time.sleep(6) or publish(*args)
 
     checkpoints = Checkpoints(otptorch.folder / "ckpt")
     run = otptorch(
@@ -148,7 +149,7 @@ def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
     assert run.events("incident") == [] and len(run.events("allocation_granted", replica=1)) == 2
 
 
-def test_a_full_disk_stops_neither_training_nor_supervision_and_is_reported(otptorch):
+def test_a_full_disk_stops_neither_training_nor_supervision_but_fails_the_last_save(otptorch):
     # A real file system of 64 KiB, in a mount namespace of its own, for the checkpoints and the journal.
     script = 'mkdir -p run && mount -t tmpfs -o size=64k tmpfs run && exec "$@"'
     prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
@@ -160,11 +161,9 @@ def test_a_full_disk_stops_neither_training_nor_supervision_and_is_reported(otpt
 
     checkpoints = Checkpoints(otptorch.folder / "run/ckpt", every=100)
     loop = {"steps": 300, "during": during, "ballast": 100_000}
-    console = otptorch(loop_job(loop, replicas=2, checkpoints=checkpoints), prefix=prefix).wait()
-    assert "could not save step 100, and trains on" in console and "the journal lost" in console
-    assert (
-        "restarting replica-1 in place" in console and "finished after" in console and ": step 300" in console
-    )
+    console = otptorch(loop_job(loop, replicas=2, checkpoints=checkpoints), prefix=prefix).wait(1)
+    assert "could not save step 100" in console and "the journal lost" in console
+    assert "restarting replica-1 in place" in console and "step 300 was not saved" in console
 
 
 def test_a_checkpoint_of_format_1_opens_whole(otptorch):
@@ -176,6 +175,25 @@ def test_a_checkpoint_of_format_1_opens_whole(otptorch):
     expected = json.loads((SAMPLE / "expected.json").read_text())
     assert {key: probes.notes(run.folder, "taken")[0][key] for key in expected} == expected
     assert [(event.step, event.batches) for event in run.events("step_committed")] == [(12, 12), (12, 12)]
+
+
+def test_a_run_of_an_earlier_release_resumes_whole(otptorch):
+    def turns_of_step_4():
+        turns = map(json.loads, (otptorch.folder / "turns.jsonl").read_text().splitlines())
+        return {(replica, rank): (state, batch) for step, replica, rank, state, batch in turns if step == 4}
+
+    shutil.copytree(SAMPLE.with_name("run-7ae5578"), otptorch.folder, dirs_exist_ok=True)
+    stored = turns_of_step_4()
+    (otptorch.folder / "turns.jsonl").unlink()
+    run = otptorch("run", "spec.py", env={"STEPS": "8"})
+    run.wait()
+    # Replica 0 wrote the checkpoint, so all have its optimizer. Each has its own place in the data.
+    expected = {
+        (replica, rank): (stored[0, rank][0], batch) for (replica, rank), (_, batch) in stored.items()
+    }
+    assert len(expected) == 4 and turns_of_step_4() == expected
+    assert [event.step for event in run.events("job_finished")] == [6, 8]
+    assert list(complete(run.folder / "saves")) == [4, 8]
 
 
 def test_a_drain_cuts_short_a_round_that_would_outlast_its_grace(otptorch):

@@ -67,7 +67,7 @@ def test_the_lighthouse_loads_without_torch():
 _TENSORBOARD = """
 import os, sys
 from otptorch.training.compat import titan_tensorboard
-from otptorch.training.rank.titan import release
+from otptorch.training.titan.trainer import release
 
 metrics = release.metrics
 titan_tensorboard.apply(metrics)

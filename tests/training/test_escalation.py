@@ -65,17 +65,14 @@ def test_crashing_at_the_same_step_too_slowly_for_the_intensity_still_escalates(
 
 def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
     def before(replica):
-        from otptorch.training.loop.rounds import Rounds
+        from otptorch.training.loop.exchange import Exchange
 
-        commit = Rounds._commit
-
-        def refuse(self):
+        def refuse(_):
             if replica.steps_done >= 5:
-                self._manager.report_error(OSError("a flaky link"))
-            return commit(self)
+                raise OSError("a flaky link")
 
         if (replica.index, replica.attempt) == (2, 1):
-            Rounds._commit = refuse
+            probes.after(Exchange, "mean", refuse)
 
     run = otptorch(loop_job({"before": before}))
     incident = run.wait_for("incident")

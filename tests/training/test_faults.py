@@ -84,6 +84,9 @@ def test_the_culprit_is_named_and_only_its_replica_restarts(run, kind):
 def test_no_trainer_restarts(run, kind):
     before = pids(run, 0) + pids(run, 1)
     fault = run.inject(kind, replica=1, rank=1)
+    if kind == "lighthouse":  # A quorum stands without it. Only the next one shows that the new one works.
+        run.wait_for("child_started", path="job/lighthouse", after=fault)
+        (run.folder / "abort-0-0").touch()
     mark = fault if kind == "slow" else run.wait_for("quorum_changed", after=fault)
     step = run.wait_for("step_committed", replica=1, after=mark).step
     run.wait_for("step_committed", replica=1, where=lambda event: event.step > step + 20)

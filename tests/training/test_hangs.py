@@ -8,8 +8,11 @@ import trio
 
 from otptorch.runtime import wire
 from otptorch.training import Timeouts
+from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.hangs import HangWatch
+from otptorch.training.protocol.membership import RosterEntry, Standing
 from otptorch.training.protocol.messages import Pulse
+from otptorch.training.protocol.script_roster import ScriptRoster
 
 
 class StandInHost:
@@ -21,8 +24,10 @@ class StandInRank:
     alive = True
     host = StandInHost()
 
-    def __init__(self, path):
-        self.path, self.pulse = path, Pulse()
+    def __init__(self, replica, rank):
+        self.path, self.rank, self.pulse = f"{replica}/{rank}", rank, Pulse()
+        self.events = []
+        self.emit = self.events.append
 
     async def inspect(self, *, stack):
         return wire.Inspected(0, stack="a stack")
@@ -33,34 +38,33 @@ class StandInRank:
 
 class StandInJob:
     def __init__(self, nursery, replicas, ranks, *, plain=False, can_mark=True, **timeouts):
-        self.convicted, self.dissolved = [], []
-        self.ranks = [
-            [StandInRank(f"{replica}/{rank}") for rank in range(ranks)] for replica in range(replicas)
-        ]
+        self.convicted, self.spared = [], []
+        self.ranks = [[StandInRank(replica, rank) for rank in range(ranks)] for replica in range(replicas)]
         self.all = [rank for members in self.ranks for rank in members]
-        seats = {
-            number: SimpleNamespace(
-                has_left=False, epoch=1, group=SimpleNamespace(members=members, fail=self.fail)
-            )
-            for number, members in enumerate(self.ranks)
-        }
-        self.watch = HangWatch(
-            SimpleNamespace(
-                seats=seats,
-                members=(),
-                step=1,
-                is_complete=False,
-                replicas=replicas,
-                dissolve=lambda: self.dissolved.append(True),
-            ),
-            Timeouts(**timeouts),
-            plain=plain,
-            can_mark=can_mark,
-        )
+        # This is also the watch's roster. Its entries are those of a real machine.
+        self.machine = ScriptRoster(replicas, 1, ranks)
+        self.machine.step = 1
+        self.members = set()
+        self.attempts = {}
+        for replica, members in enumerate(self.ranks):
+            self.attempts[replica] = ReplicaAttempt(replica, SimpleNamespace(members=members), print)
+            self.machine.entries[replica] = RosterEntry(replica, Standing.ADMITTED, quorum=1)
+        self.watch = HangWatch(self, Timeouts(**timeouts), plain=plain, can_mark=can_mark)
         nursery.start_soon(self.watch.run)
 
-    def fail(self, rank, cause):
-        self.convicted.append(rank.path)
+    def entry(self, attempt):
+        return self.machine.entries[attempt.replica]
+
+    def is_running(self, attempt):
+        return True
+
+    def handle(self, stalled):
+        verdicts = self.convicted if stalled.cause else self.spared
+        verdicts.append(f"{stalled.replica}/{stalled.rank}")
+
+    def hold_the_state(self):
+        for entry in self.machine.entries.values():
+            entry.step = 1
 
     async def wait(self, seconds):
         for _ in range(seconds):
@@ -173,3 +177,38 @@ async def test_a_newcomer_that_hangs_in_its_first_step_does_not_get_all_of_its_s
     newcomer.set(progress=1)
     assert await job.wait(allowed - 7) == []
     assert await job.wait(9) == [newcomer.path]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_the_last_holders_are_spared_a_learned_deadline_and_told_to_save_once(
+    nursery, autojump_clock, replicas
+):
+    job = StandInJob(nursery, replicas, 2)
+    job.hold_the_state()
+    await job.train(3, 1)
+    for ranks in job.ranks:  # Each rank 0 evaluates, and they begin a moment apart.
+        ranks[1].set(collectives={"0": 4})
+        ranks[0].set(progress=4)
+        await job.wait(3)
+    evaluating = [ranks[0].path for ranks in job.ranks]
+    assert await job.wait(1700) == [] and job.spared == evaluating
+    assert [event.event for event in job.all[0].events] == ["hang_suspected"]
+    assert await job.wait(200) == evaluating
+
+
+async def test_a_holder_whose_peer_waits_with_the_same_step_is_not_spared(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1)
+    job.hold_the_state()
+    await job.train(3, 1)
+    job.ranks[0][0].set(waiting=True)
+    assert await job.wait(70) == ["1/0"] and job.spared == []
+
+
+async def test_after_the_loop_a_rank_may_stand_still_for_the_start_up_allowance(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1, hang=3, startup=100)
+    await job.train(3, 1)
+    for entry in job.machine.entries.values():
+        entry.standing = Standing.RELEASED
+    assert await job.wait(90) == []
+    job.all[0].set(progress=4)
+    assert await job.wait(20) == ["1/0"]

@@ -93,10 +93,10 @@ def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, s
 
 def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch):
     def before(replica):
-        from otptorch.training.rank.channel import Channel
+        from otptorch.training.state.heal.channel import HealChannel
 
-        send, hook = Channel.send_tensor, die(lambda replica: replica.steps_done > 0)
-        Channel.send_tensor = lambda self, tensor: send(self, tensor) or hook(replica)
+        send, hook = HealChannel.send_tensor, die(lambda replica: replica.steps_done > 0)
+        HealChannel.send_tensor = lambda self, tensor: send(self, tensor) or hook(replica)
         if replica.index != 2:
             hold_back_replacements(replica)
 
@@ -118,14 +118,14 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
 
 def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     def before(replica):
-        from otptorch.training.rank.channel import Channel
+        from otptorch.training.state.heal.channel import HealChannel
 
         def fail_once(self, tensor):
-            Channel.receive_tensor = receive
+            HealChannel.receive_tensor = receive
             raise ConnectionResetError
 
         if (replica.attempt, replica.rank) == (2, 1):
-            receive, Channel.receive_tensor = Channel.receive_tensor, fail_once
+            receive, HealChannel.receive_tensor = HealChannel.receive_tensor, fail_once
 
     run = otptorch(loop_job({"before": before}, replicas=2, procs_per_host=2))
     run.wait_for("step_committed", replica=1)

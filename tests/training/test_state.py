@@ -12,9 +12,10 @@ import torch.distributed as dist
 import torchft
 from torch.distributed.fsdp import fully_shard
 
-from otptorch.training import DiLoCo
+from otptorch.training import DiLoCo, EveryStep
 from otptorch.training.compat import titan_bf16_states, torchft_nccl
-from otptorch.training.loop.algorithms import OuterOptimizer
+from otptorch.training.state.algorithms import OuterOptimizer
+from otptorch.training.state.heal.snapshot import Snapshot, load
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import flatten, local, unflatten
 
@@ -42,11 +43,13 @@ def test_a_heal_reaches_weights_that_an_evaluation_left_gathered(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         model = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
-        state = State([model], {"optimizer": torch.optim.SGD(model.parameters())})
-        given = state.export() | {"weights": [torch.ones_like(local(each)) for each in state.parameters]}
+        state = State([model], {"optimizer": torch.optim.SGD(model.parameters())}, EveryStep())
+        snapshot = Snapshot(state, trains_on=False)
+        bulk = snapshot.bulk()["bulk"] | {"synced": [torch.ones_like(local(each)) for each in state.trained]}
+        rest = snapshot.rest(trains_on=False)["rest"]
         with torch.no_grad():
             model(torch.ones(1))
-            state.load(given)
+            load(state, bulk, rest)
             assert model(torch.ones(1)).item() == 2
     finally:
         dist.destroy_process_group()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from otptorch.training.control.roster import Seat
+from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.stragglers import WINDOW, WINDOWS, Stragglers
 from otptorch.training.protocol.messages import Pulse
 
@@ -18,13 +18,17 @@ class StandInRank:
 
 def watch(pulse_of, windows, replicas=3, ranks=4):
     """`pulse_of(replica, rank, beat)` gives a pulse's fields. Returns who was named, with the event."""
-    told, seats = [], {}
+    told, attempts = [], {}
     for replica in range(replicas):
         members = [StandInRank((replica, rank), told) for rank in range(ranks)]
-        seats[replica] = Seat(replica, SimpleNamespace(members=members, context=StandInRank(replica, told)))
-    stragglers = Stragglers(SimpleNamespace(seats=seats, members=set(seats.values())), 1.0, plain=False)
+        attempts[replica] = ReplicaAttempt(
+            replica, SimpleNamespace(members=members, context=StandInRank(replica, told)), print
+        )
+    stragglers = Stragglers(
+        SimpleNamespace(attempts=attempts, members=set(attempts.values())), 1.0, plain=False
+    )
     for beat in range(1, windows * WINDOW + 1):
-        for member in (member for seat in seats.values() for member in seat.group.members):
+        for member in (member for attempt in attempts.values() for member in attempt.group.members):
             stragglers.hear(member, Pulse(**{"stepped": True, "beat": beat} | pulse_of(*member.place, beat)))
         stragglers.tick()
     return told

@@ -19,15 +19,15 @@ pytestmark = pytest.mark.long
 
 def test_a_slow_first_step_a_slow_transfer_and_a_marked_section_kill_nobody(otptorch):
     def before(replica):
-        from otptorch.training.rank.channel import Channel
+        from otptorch.training.state.heal.channel import HealChannel
 
         def receive_slowly(self, tensor):
-            Channel.receive_tensor = receive
+            HealChannel.receive_tensor = receive
             time.sleep(3)
             return receive(self, tensor)
 
         if replica.index == 1:
-            receive, Channel.receive_tensor = Channel.receive_tensor, receive_slowly
+            receive, HealChannel.receive_tensor = HealChannel.receive_tensor, receive_slowly
 
     def during(replica):
         if (replica.index, replica.steps_done) == (0, 0):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from otptorch.training.compat import titan_cpu
-from otptorch.training.rank import titan
+from otptorch.training.titan import trainer as titan
 from torchtitan.distributed import ParallelDims, utils
 
 config = titan.configure("torchtitan.models.llama3.config_registry:llama3_debugmodel", "cuda")

@@ -10,10 +10,10 @@ from datetime import timedelta
 import pytest
 import torch
 
-from otptorch.training.rank.channel import Channel
 from otptorch.training.rank.quorum import Dissolved, Quorum
 from otptorch.training.script.transport import Transport
-from otptorch.training.state.landing import Landing
+from otptorch.training.state.heal.channel import HealChannel
+from otptorch.training.state.heal.destination import Destination
 from tests.training.probes import digest
 
 UNUSED = timedelta(0)
@@ -29,13 +29,13 @@ def pool():
 def transport(pool):
     made = []
 
-    def make(secret=b"ours", epoch=1):
-        made.append((epoch := Quorum(epoch), Transport("127.0.0.1", secret, 60, lambda: epoch)))
-        return made[-1][1], epoch
+    def make(secret=b"ours", quorum=1):
+        made.append((quorum := Quorum(quorum), Transport("127.0.0.1", secret, 60, lambda: quorum)))
+        return made[-1][1], quorum
 
     yield make
-    for epoch, each in made:
-        epoch.dissolve()
+    for quorum, each in made:
+        quorum.dissolve()
         each.shutdown()
 
 
@@ -76,7 +76,7 @@ def test_strangers_get_nothing_and_disturb_nothing(pool, transport):
     ):
         noisy.sendall(bytes(64))
         assert len(noisy.makefile("rb").read()) == 64  # A challenge and a proof, and then the end.
-        for stranger in (transport(secret=b"theirs"), transport(epoch=2)):
+        for stranger in (transport(secret=b"theirs"), transport(quorum=0)):
             with pytest.raises(ConnectionError):
                 receive(stranger, donor)
         assert receive(transport(), donor)["secret"].tolist() == [1, 1]
@@ -84,13 +84,13 @@ def test_strangers_get_nothing_and_disturb_nothing(pool, transport):
 
 
 def test_a_transfer_that_breaks_off_gives_no_state(pool, transport, monkeypatch):
-    donor, send = transport(), Channel.send_tensor
+    donor, send = transport(), HealChannel.send_tensor
 
     def send_and_fail(self, tensor):
         send(self, tensor)
         raise BrokenPipeError
 
-    monkeypatch.setattr(Channel, "send_tensor", send_and_fail)
+    monkeypatch.setattr(HealChannel, "send_tensor", send_and_fail)
     sending = pool.submit(donor[0].send_checkpoint, [1], 7, [torch.ones(2), torch.ones(2)], UNUSED)
     with pytest.raises(ConnectionError, match="middle of a heal"):
         receive(transport(), donor)
@@ -117,8 +117,8 @@ def test_large_tensors_land_in_the_joiners_own_where_those_fit(pool, transport, 
         "tied": [(one := large()), one],
         "small": torch.zeros(3),
     }
-    donor, joiner, landing = transport(), transport(), Landing(ours)
-    joiner[0].landing = lambda: landing
+    donor, joiner, destination = transport(), transport(), Destination(ours)
+    joiner[0].destination = lambda: destination
     sending = pool.submit(donor[0].send_checkpoint, [1], 7, theirs, UNUSED)
     received = receive(joiner, donor)
     sending.result(30)
@@ -126,15 +126,15 @@ def test_large_tensors_land_in_the_joiners_own_where_those_fit(pool, transport, 
     received["tied"], ours["tied"] = received["tied"][0], ours["tied"][0]
     in_place = {name for name in ours if ours[name].data_ptr() == received[name].data_ptr()}
     assert in_place == {"same", "a", "whole", "tied"}
-    landing.seal()
-    assert landing.is_intact
+    destination.seal()
+    assert destination.is_intact
     flat.zero_()
-    assert not landing.is_intact
+    assert not destination.is_intact
 
 
 def test_a_dissolved_quorum_frees_a_joiner_whose_donor_has_stopped_sending(pool, transport, monkeypatch):
     donor, joiner, resume = transport(), transport(), threading.Event()
-    monkeypatch.setattr(Channel, "send_tensor", lambda *_: (joiner[1].dissolve(), resume.wait(60)))
+    monkeypatch.setattr(HealChannel, "send_tensor", lambda *_: (joiner[1].dissolve(), resume.wait(60)))
     pool.submit(donor[0].send_checkpoint, [1], 7, [large()], UNUSED)
     try:
         assert isinstance(pool.submit(receive, joiner, donor).exception(30), ConnectionError)

@@ -38,3 +38,10 @@ def test_an_injected_hang_waits_until_the_end_of_a_slow_section_has_been_told():
     with vitals.slow(60):
         pass
     assert [*excused, vitals.is_excused(None)] == [True, True, False]
+
+
+def test_after_the_loop_a_main_thread_makes_progress_only_by_moving():
+    vitals = Vitals()
+    vitals.watch_stack()
+    first, second = (vitals._pulse(0).progress for _ in range(2))
+    assert first == second < vitals._pulse(0).progress

@@ -1,4 +1,4 @@
-"""torchtitan 0.3.0: where its config and its trainer keep what `rank/titan.py` needs.
+"""torchtitan 0.3.0: where its config and its trainer keep what `titan/trainer.py` needs.
 
 `titan_0_4.py` has the same names for the next release.
 """
@@ -63,7 +63,7 @@ def only_creates_seed_checkpoint(config: Any) -> bool:
     return bool(config.checkpoint.create_seed_checkpoint)
 
 
-class Adapter:
+class Titan03Adapter:
     """A trainer that has been built, and the places where a Replica steps into it."""
 
     def __init__(self, trainer: Any) -> None:
@@ -156,3 +156,8 @@ class Adapter:
         self.trainer.train_step = tolerant_train_step
         self.optimizers.step = step_and_forget
         dist_utils.clip_grad_norm_ = average_and_clip
+
+
+def adapt_trainer(trainer: Any) -> Titan03Adapter:
+    """Both releases' adapters have the same attributes and methods."""
+    return Titan03Adapter(trainer)

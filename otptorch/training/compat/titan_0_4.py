@@ -1,4 +1,4 @@
-"""torchtitan 0.4.0: where its config and its trainer keep what `rank/titan.py` needs.
+"""torchtitan 0.4.0: where its config and its trainer keep what `titan/trainer.py` needs.
 
 `titan_0_3.py` has the same names for the release before.
 """
@@ -50,7 +50,7 @@ def only_creates_seed_checkpoint(config: Any) -> bool:
     return bool(config.create_seed_checkpoint)
 
 
-class Adapter:
+class Titan04Adapter:
     """A trainer that has been built, and the places where a Replica steps into it."""
 
     def __init__(self, trainer: Any) -> None:
@@ -122,3 +122,8 @@ class Adapter:
             return self._gradient_norm
 
         self._engine.optim._run_update = average_and_step
+
+
+def adapt_trainer(trainer: Any) -> Titan04Adapter:
+    """Both releases' adapters have the same attributes and methods."""
+    return Titan04Adapter(trainer)

@@ -28,7 +28,7 @@ from otptorch.training.rank.devices import on_this_gpu
 from otptorch.training.rank.quorum import Dissolved, Quorum
 
 
-class _Client:
+class _LazyManagerClient:
     """A ManagerClient that connects at its first use. A donor's host may have gone silent by then."""
 
     def __init__(self, current_quorum: Callable[[], Quorum], *args: Any, **options: Any) -> None:
@@ -46,7 +46,7 @@ class _Client:
 
 def make_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
     """Tie each configuration of `group` to its quorum, so that dissolving the one aborts the other."""
-    torchft.manager.ManagerClient = partial(_Client, current_quorum)
+    torchft.manager.ManagerClient = partial(_LazyManagerClient, current_quorum)
     while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
         group = group._pg
     if isinstance(group, ProcessGroupGloo):

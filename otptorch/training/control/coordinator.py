@@ -3,35 +3,38 @@
 import math
 import secrets
 from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import trio
 
 from otptorch.journal.events import DrainStarted
 from otptorch.training.control.escalation import Answer, Escalation
 from otptorch.training.control.faults import Injector
+from otptorch.training.control.folders import JobFolders
 from otptorch.training.control.hangs import HangWatch
 from otptorch.training.control.incidents import Incidents
-from otptorch.training.control.loans import Loans
 from otptorch.training.control.recovery import Recovery
-from otptorch.training.control.roster import Roster
-from otptorch.training.control.standby import STANDBY, Bench
-from otptorch.training.protocol.messages import Drain
-from otptorch.training.settings import JobTimeouts, RankSettings
+from otptorch.training.control.roster import LiveRoster
+from otptorch.training.control.spec import JobSpec
+from otptorch.training.control.standby_slot import STANDBY, StandbySlot
+from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
+from otptorch.training.protocol.roster import Roster
+from otptorch.training.protocol.script_roster import ScriptRoster
+from otptorch.training.settings import EveryStep, JobTimeouts, RankSettings
 from otptorch.training.workloads import Script, Titan
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
-
-if TYPE_CHECKING:
-    from otptorch.training.control.job import TrainingJob
 
 # Once enough replicas are ready, how long the first quorum waits for the rest, to spare them a heal.
 _GATHER_SECONDS = 10.0
 
 
 class Coordinator:
-    def __init__(self, job: "TrainingJob", context: Context) -> None:
+    def __init__(self, job: JobSpec, context: Context) -> None:
         self.job = job
         self.allocator = job.on.fitted(
             hosts=job.hosts_per_replica,
@@ -43,34 +46,55 @@ class Coordinator:
         # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
         self.plain = job.replicas is None
         self.replicas = replicas = job.replicas or 1
-        self.roster = Roster(replicas, job.min_replicas, context.emit, scripted=self.scripted)
+        self.folders = JobFolders(context, needs_rescue_folder=not (self.scripted or job.checkpoints))
+        self.roster = LiveRoster(self._roster_machine(), context, save_seconds=job.shutdown)
+        # The last save that failed, unless one has succeeded since.
+        self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)
         self.hangs = HangWatch(self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted)
-        self.escalation = Escalation(self.roster, replicas, job.max_restarts, plain=self.plain)
+        self.escalation = Escalation(self.roster.machine, replicas, job.max_restarts, plain=self.plain)
         self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
-        self.loans = Loans(self.roster)
-        self.benches = [Bench() for _ in range(replicas)]
+        self.standby_slots = [StandbySlot() for _ in range(replicas)]
         self.recoveries = [Recovery() for _ in range(replicas)]
         # At each replica's last two commits. Its death may undo the very last.
         self.batches = [deque([0], maxlen=2) for _ in range(replicas)]
         self._context = context
         self._secret = secrets.token_bytes(32)
-        # Not under the job's own scope, because hangs must still be found while it drains.
-        self._scope = trio.CancelScope()
-        context.shared.spawn(self._watch)
+        self._is_closed = trio.Event()
+        self._start_service("hang watch", self.hangs.run)
+        if not self.plain:
+            self._start_service("wait for the first quorum", self._gather)
+        if job.faults:
+            self._start_service("fault injector", partial(self.injector.follow, job.faults))
 
-    async def _watch(self) -> None:
-        with self._scope:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.hangs.run)
-                if not self.plain:
-                    nursery.start_soon(self._gather)
-                if self.job.faults:
-                    nursery.start_soon(self.injector.follow, self.job.faults)
+    def _roster_machine(self) -> Membership[Any]:
+        job = self.job
+        if self.scripted:
+            return ScriptRoster(self.replicas, job.min_replicas, job.ranks)
+        return Roster(
+            self.replicas,
+            job.min_replicas,
+            has_rounds=not isinstance(job.sync, EveryStep),
+            has_epilogue=not isinstance(job.workload, Titan),
+            can_rescue=self.folders.rescue is not None,
+        )
 
-    def close(self) -> None:
-        self._scope.cancel()
+    def _start_service(self, name: str, task: Callable[[], Awaitable[None]]) -> None:
+        """It runs outside the job's own scope, because hangs must still be found while the job drains."""
+
+        async def run_until_closed() -> None:
+            with unwrapped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(task)
+                    await self._is_closed.wait()
+                    nursery.cancel_scope.cancel()
+
+        self._context.shared.supervise(name, run_until_closed)
+
+    def close(self, *, has_finished: bool) -> None:
+        self._is_closed.set()
+        self.folders.close(has_finished=has_finished)
 
     async def settings(self, replica: int) -> RankSettings:
         """Call it once the replica has its hosts, when the allocator knows what it asked for."""
@@ -85,12 +109,15 @@ class Coordinator:
             job.collectives,
             gpus=await self.allocator.gpus_asked(self._context.shared),
             has_shared_compile_cache=job.compile_cache is not None,
+            job=job.name,
+            rescue_folder=self.folders.rescue,
+            shutdown=job.shutdown,
         )
 
     def environment(self, replica: int) -> dict[str, str]:
         env = {"TORCHELASTIC_MAX_RESTARTS": str(self.job.max_restarts)}
         if not self.plain:
-            env["TORCHFT_LIGHTHOUSE"] = self.roster.beacon.address
+            env["TORCHFT_LIGHTHOUSE"] = self.roster.lighthouse.address
             env["REPLICA_GROUP_ID"] = str(replica)
             env["NUM_REPLICA_GROUPS"] = str(self.replicas)
             # TorchFT would make it 60 s, and a group's first call waits for a joiner's first step.
@@ -102,22 +129,22 @@ class Coordinator:
 
     def decide(self, replica: int, exit: Exit) -> Answer:
         if exit.name == STANDBY:
-            return self.benches[replica].decide()
+            return self.standby_slots[replica].decide()
         return self.escalation.in_replica(replica, exit)
 
     async def _gather(self) -> None:
-        while not self.roster.has_enough:
+        while not self.roster.machine.has_enough:
             await trio.sleep(0.1)
         await trio.sleep(_GATHER_SECONDS)
-        self.roster.open()
+        self.roster.handle(GatheringOver())
 
     async def drain(self) -> None:
         """End all replicas at once, before the ordered stop takes them one by one."""
-        self.roster.end(complete=False)
-        seats = list(self.roster.seats.values())
-        self._context.emit(DrainStarted(self.job.shutdown))
-        for seat in seats:
-            seat.tell(Drain(whole_job=True, seconds=self.job.shutdown))
-            seat.group.context.scope.cancel()
-        for seat in seats:
-            await seat.group.context.ended.wait()
+        attempts = list(self.roster.attempts.values())
+        if attempts:
+            self._context.emit(DrainStarted(self.job.shutdown))
+        self.roster.handle(StopAsked())
+        for attempt in attempts:
+            attempt.group.context.scope.cancel()
+        for attempt in attempts:
+            await attempt.group.context.ended.wait()

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import trio
 
-from otptorch.journal.causes import Exited, LostState, Raised, Refused
-from otptorch.training.control.roster import Roster
+from otptorch.journal.causes import BadCheckpoint, Exited, LostState, Raised, Refused
+from otptorch.training.protocol.membership import Membership
 from otptorch.tree import policy
+from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
 
 # Exceptions of these kinds come from the code or its configuration, not from the host that it runs on.
@@ -16,7 +18,6 @@ _MISTAKES = {
     *("KeyError", "ModuleNotFoundError", "NameError", "NotImplementedError", "SyntaxError", "TypeError"),
     *("UnboundLocalError", "ValueError", "ZeroDivisionError"),
 }
-_LIGHTHOUSE_RESTARTS, _LIGHTHOUSE_WITHIN = 10, 10.0
 
 EPILOGUE_FAILED = "the code after the training loop failed"
 
@@ -24,13 +25,14 @@ Answer = policy.Decision | policy.GiveUp | None
 
 
 @dataclass
-class Record:
+class ReplicaHistory:
     """One replica's history, across its attempts and allocations."""
 
+    # It bears so many attempts in a row that get no further than `best_step`.
+    futile_attempts: Budget
     best_step: int = 0
     # Commits past `best_step` in the current attempt. The first can be a peer's work, got by healing.
     new_commits: int = 0
-    futile_attempts: int = 0
     had_finished: bool = False
     last_step: int | None = None  # Committed in the current attempt.
     # An error of its own, and the step that it had committed by then. A later commit clears it.
@@ -46,13 +48,13 @@ class Record:
 
 
 class Escalation:
-    def __init__(self, roster: Roster, replicas: int, max_restarts: int, *, plain: bool) -> None:
-        self.records = [Record() for _ in range(replicas)]
+    def __init__(self, roster: Membership[Any], replicas: int, max_restarts: int, *, plain: bool) -> None:
+        self.records = [ReplicaHistory(Budget(allowed=max(max_restarts, 1))) for _ in range(replicas)]
         self._roster = roster
-        self._max_restarts = max_restarts
         self._plain = plain
         self._mistakes: set[tuple[str, str]] = set()
-        self._lighthouse_deaths: list[float] = []
+        # Its restarts are not new allocations, so they have a budget of their own.
+        self._lighthouse_restarts = Budget(allowed=10, within=10.0)
         self._fatal: policy.GiveUp | None = None
 
     def in_replica(self, replica: int, exit: Exit) -> Answer:
@@ -62,20 +64,23 @@ class Escalation:
             record.error = math.inf if record.had_finished else record.last_step or 0, exit
         if isinstance(exit.cause, LostState):
             self._fatal = policy.GiveUp("the training state is lost")
-        elif self._roster.is_ending:
+        elif isinstance(exit.cause, BadCheckpoint):
+            self._fatal = policy.GiveUp("its checkpoints cannot be used")
+        elif not self._roster.needs(replica):
             return "stop"
+        elif is_error and record.had_finished:
+            return "stop"  # It would only fail again. The job fails once the others have ended.
         elif isinstance(exit.cause, Refused):
             self._fatal = policy.GiveUp("its request for hosts cannot be granted")
-        elif is_error and record.had_finished:
-            self._fatal = policy.GiveUp(EPILOGUE_FAILED)
         elif not (self._plain or exit.spoils_allocation):
+            futile = record.futile_attempts
             if record.new_commits > 1:
                 self._mistakes.clear()
-            record.futile_attempts = 0 if record.new_commits > 1 else record.futile_attempts + 1
-            if (attempts := record.futile_attempts) > max(self._max_restarts, 1):
-                record.futile_attempts = 0
+                futile.refill()
+            elif not futile.spend():
+                futile.refill()
                 return policy.GiveUp(
-                    f"{attempts} attempts in a row got no further than step {record.best_step}"
+                    f"{futile.allowed + 1} attempts in a row got no further than step {record.best_step}"
                 )
         return self._fatal
 
@@ -86,18 +91,17 @@ class Escalation:
 
     def in_job(self, exit: Exit) -> Answer:
         if exit.name == "lighthouse":
-            # Its restarts are not new allocations, so they have a count of their own.
-            self._lighthouse_deaths = [*self._lighthouse_deaths[-_LIGHTHOUSE_RESTARTS:], trio.current_time()]
-            deaths = policy.recent(self._lighthouse_deaths, _LIGHTHOUSE_WITHIN, trio.current_time())
-            too_many = deaths > _LIGHTHOUSE_RESTARTS
-            return policy.GiveUp("the Lighthouse keeps failing") if too_many else "restart_free"
+            if self._lighthouse_restarts.spend(trio.current_time()):
+                return "restart_free"
+            return policy.GiveUp("the Lighthouse keeps failing")
         if self._fatal or exit.reason != "gave_up":
             return self._fatal
         if self._plain:
             return policy.GiveUp("its restarts are used up")
         cause, record = exit.cause, self.records[int(exit.name.removeprefix("replica-"))]
         if isinstance(cause, Raised) and cause.base in _MISTAKES and record.new_commits <= 1:
-            if (mistake := (cause.type, cause.message)) in self._mistakes:
+            mistake = cause.type, cause.message
+            if mistake in self._mistakes:
                 return policy.GiveUp(
                     f"the same {cause.type} on two allocations is a bug that no host will cure"
                 )

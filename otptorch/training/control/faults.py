@@ -10,7 +10,7 @@ import trio
 
 from otptorch.journal.events import FaultInjected
 from otptorch.runtime import wire
-from otptorch.training.control.roster import Roster
+from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol.messages import Inject
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
@@ -52,7 +52,7 @@ class Faults:
 
 
 class Injector:
-    def __init__(self, roster: Roster, replicas: int, ranks: int, *, plain: bool) -> None:
+    def __init__(self, roster: LiveRoster, replicas: int, ranks: int, *, plain: bool) -> None:
         self._roster = roster
         self._replicas = replicas
         self._ranks = ranks
@@ -61,12 +61,14 @@ class Injector:
     def inject(self, kind: str, replica: int | None, rank: int) -> str:
         """Returns the path of the target. Raises LookupError if there is no such process now."""
         check_choice("inject", "kind", kind, KINDS)
-        seats = self._roster.seats
-        seat = seats.get(max(seats, default=0) if replica is None else replica)
+        attempts = self._roster.attempts
+        attempt = attempts.get(max(attempts, default=0) if replica is None else replica)
         if kind == "lighthouse":
-            member = self._roster.beacon.member
+            member = self._roster.lighthouse.member
         else:
-            member = seat.group.members[rank] if seat and 0 <= rank < len(seat.group.members) else None
+            member = (
+                attempt.group.members[rank] if attempt and 0 <= rank < len(attempt.group.members) else None
+            )
         if member is None or not (member.ready and member.alive):
             target = "Lighthouse" if kind == "lighthouse" else f"rank {rank} of replica {replica}"
             raise LookupError(
@@ -78,8 +80,8 @@ class Injector:
                 f"{kind} needs a Python script. For a program, use {', '.join(_SIGNALS)} or agent."
             )
         member.emit(FaultInjected(kind))
-        if kind not in ("abort", "slow", "lighthouse") and seat:
-            seat.doomed_at = seat.doomed_at or trio.current_time()
+        if kind not in ("abort", "slow", "lighthouse") and attempt:
+            attempt.doomed_at = attempt.doomed_at or trio.current_time()
         if kind == "agent":
             member.host.send(wire.Die())
         elif kind in _FROM_WITHIN:
@@ -90,7 +92,7 @@ class Injector:
 
     async def follow(self, faults: Faults) -> None:
         chance = random.Random(faults.seed)
-        while self._roster.step < faults.after_step or not self._training():
+        while self._roster.machine.step < faults.after_step or not self._training():
             await trio.sleep(0.02)
         for _ in itertools.islice(itertools.count(), faults.limit):
             kind = chance.choice(faults.kinds)
@@ -100,12 +102,20 @@ class Injector:
                 await trio.sleep(0.02)
 
     def _training(self) -> set[int]:
-        seats = self._roster.seats.values()
-        return {seat.replica for seat in seats if (seat.commits or self._plain) and not seat.is_doomed}
+        attempts = self._roster.attempts.values()
+        return {
+            attempt.replica
+            for attempt in attempts
+            if (self._roster.entry(attempt).commits or self._plain) and not attempt.is_doomed
+        }
 
     def _try(self, kind: str, replica: int, rank: int) -> bool:
         training = self._training()
-        if self._roster.is_ending or replica not in training or len(training) < min(2, self._replicas):
+        if (
+            self._roster.machine.is_ending
+            or replica not in training
+            or len(training) < min(2, self._replicas)
+        ):
             return False
         try:
             self.inject(kind, replica, rank)

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import trio
@@ -19,11 +18,9 @@ from otptorch.runtime.link import current_link
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import hosts_for
 from otptorch.runtime.program import Program, pack
+from otptorch.training.control.spec import JobSpec
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Context, Shared
-
-if TYPE_CHECKING:
-    from otptorch.training.control.job import TrainingJob
 
 ANSWER_SECONDS = 120.0
 # A scheduler gives GPUs to one job at a time, so much less than this means that an earlier one has leaked.
@@ -53,7 +50,7 @@ def _check_here(demands: Demands) -> None:
 
 
 async def check_hosts(
-    context: Context, job: "TrainingJob", gpus: int | None, fail: Callable[[Member, Cause], None]
+    context: Context, job: JobSpec, gpus: int | None, fail: Callable[[Member, Cause], None]
 ) -> None:
     """A host without a GPU has said so in its greeting, and nothing is started there."""
     if not job.check_gpus or gpus == 0:
@@ -65,7 +62,7 @@ async def check_hosts(
                 nursery.start_soon(_check_host, context, job, host, gpus or 0, fail)
 
 
-def demands_for(job: "TrainingJob", baseline: dict[str, float], granted: int) -> Demands:
+def demands_for(job: JobSpec, baseline: dict[str, float], granted: int) -> Demands:
     """What a host must show. `granted` is how many GPUs its allocator asked for, or 0 if it named none."""
     free_by_device = {device: free - _DRIFT for device, free in baseline.items()}
     if not isinstance(job.on, Local):
@@ -80,7 +77,7 @@ def demands_for(job: "TrainingJob", baseline: dict[str, float], granted: int) ->
 
 
 async def _check_host(
-    context: Context, job: "TrainingJob", host: Host, granted: int, fail: Callable[[Member, Cause], None]
+    context: Context, job: JobSpec, host: Host, granted: int, fail: Callable[[Member, Cause], None]
 ) -> None:
     reports: list[_Report] = []
 

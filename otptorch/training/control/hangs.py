@@ -3,15 +3,19 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import trio
 
 from otptorch.journal.causes import Hung
+from otptorch.journal.events import HangSuspected
 from otptorch.runtime.host import Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.wire import Inspected
-from otptorch.training.control.roster import Roster, Seat
+from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.stragglers import Stragglers
+from otptorch.training.protocol.membership import QuorumStuck, ReplicaStalled, Standing
 from otptorch.training.protocol.messages import Pulse
 from otptorch.training.settings import Timeouts
 
@@ -35,6 +39,8 @@ class Signs:
     moved: float
     pulse: Pulse = field(default_factory=Pulse)
     moves: int = 0
+    # The value of `moved` when it was last spared, so that one standstill is reported once.
+    suspected_at: float | None = None
 
 
 def ahead(ranks: Collection[Signs]) -> list[bool]:
@@ -57,7 +63,7 @@ def ahead(ranks: Collection[Signs]) -> list[bool]:
 
 
 class HangWatch:
-    def __init__(self, roster: Roster, timeouts: Timeouts, *, plain: bool, can_mark: bool) -> None:
+    def __init__(self, roster: LiveRoster, timeouts: Timeouts, *, plain: bool, can_mark: bool) -> None:
         self._roster = roster
         self._timeouts = timeouts
         self._plain = plain
@@ -68,6 +74,8 @@ class HangWatch:
         self._longest_step = 0.0
         self._longest_first_step = 0.0
         self._signs: dict[Member, Signs] = {}
+        # These may live on for a while, to save the state.
+        self._convicted: WeakSet[ReplicaAttempt] = WeakSet()
         self._stragglers = Stragglers(roster, timeouts.pulse, plain=plain)
 
     @property
@@ -101,21 +109,34 @@ class HangWatch:
             await trio.sleep(tick)
             self._clock += min(trio.current_time() - before, 2 * tick)
             self._stragglers.tick()
-            seats = [seat for seat in self._roster.seats.values() if not seat.has_left]
-            # Not those who have yet to join: convicting the replica that they wait for would lose the state.
-            members = (member for seat in seats if seat.epoch for member in seat.group.members)
-            waiting = [
-                signs for member in members if (signs := self._signs.get(member)) and signs.pulse.waiting
-            ]
-            waited = max((self._clock - signs.moved for signs in waiting), default=None)
-            for seat in seats:
-                await self._examine(seat, waited)
-            stuck = {signs.pulse.asking for signs in waiting if self._clock - signs.moved > self.deadline}
-            if stuck == {True, False}:  # Some have given up a step, and the rest are still inside it.
-                self._roster.dissolve()
+            await self._look()
 
-    async def _examine(self, seat: Seat, others_waited: float | None) -> None:
-        ranks = {member: self._signs[member] for member in seat.group.members if member in self._signs}
+    async def _look(self) -> None:
+        roster = self._roster
+        # Replicas that have yet to be in a quorum do not count: convicting the one that they wait for
+        # would lose the state.
+        training = [each for each in roster.attempts.values() if self._is_training(each)]
+        waiting = [
+            signs for each in training for signs in self._ranks_of(each).values() if signs.pulse.waiting
+        ]
+        waited = max((self._clock - signs.moved for signs in waiting), default=None)
+        for attempt in list(roster.attempts.values()):
+            if roster.is_running(attempt) and attempt not in self._convicted:
+                await self._examine(attempt, waited)
+        stuck = {signs.pulse.asking for signs in waiting if self._clock - signs.moved > self.deadline}
+        if stuck == {True, False}:  # Some have given up a step, and the rest are still inside it.
+            roster.handle(QuorumStuck())
+
+    def _is_training(self, attempt: ReplicaAttempt) -> bool:
+        entry = self._roster.entry(attempt)
+        return entry.quorum is not None and entry.standing is not Standing.RELEASED
+
+    def _ranks_of(self, attempt: ReplicaAttempt) -> dict[Member, Signs]:
+        return {member: self._signs[member] for member in attempt.group.members if member in self._signs}
+
+    async def _examine(self, attempt: ReplicaAttempt, others_waited: float | None) -> None:
+        ranks = self._ranks_of(attempt)
+        has_left = self._roster.entry(attempt).standing is Standing.RELEASED
         now, deadline = self._clock, self.deadline
         if all(now - signs.moved <= deadline for signs in ranks.values()):
             return
@@ -126,17 +147,22 @@ class HangWatch:
         silent = [member for member, signs in ranks.items() if now - signs.heard > deadline / 2]
         for member in silent:
             if now - ranks[member].heard > deadline and (await member.inspect(stack=False)).frozen:
-                await self._convict(seat, member, now - ranks[member].moved)
+                await self._convict(attempt, member, now - ranks[member].moved)
                 return
         free = [member for member in ranks if not (is_ahead[member] or ranks[member].pulse.waiting)]
         if all(is_ahead.values()):
             free = list(ranks)  # Each waits for another: they have called different collectives.
-        is_epilogue = self._roster.is_complete or any(not member.alive for member in seat.group.members)
+        is_epilogue = self._roster.machine.is_complete or any(
+            not member.alive for member in attempt.group.members
+        )
         # A silent rank's last word is stale, so what it said about waiting is no excuse.
         for member in [*silent, *free]:
             stalled = now - ranks[member].moved
-            if stalled > self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue):
-                await self._convict(seat, member, stalled)
+            limit = self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue)
+            if has_left:  # The code after the loop may well take longer than a step, and holds up nobody.
+                limit = max(ranks[member].pulse.allowance or 0, self._timeouts.startup, deadline)
+            if stalled > limit:
+                await self._convict(attempt, member, stalled)
                 return
 
     def _limit(self, signs: Signs, waited: float, begun: int, *, is_epilogue: bool) -> float:
@@ -148,12 +174,17 @@ class HangWatch:
     def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
         deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
         if not self._plain:
-            if not signs.pulse.stepped and signs.pulse.progress and waited > deadline and self._roster.step:
+            if (
+                not signs.pulse.stepped
+                and signs.pulse.progress
+                and waited > deadline
+                and self._roster.machine.step
+            ):
                 # It has joined a job under way, which has shown how long a first step takes.
                 return min(startup, max(_FIRST_STEP_FACTOR * deadline, _MARGIN * self._longest_first_step))
             if not (signs.pulse.stepped and (is_strict or waited > deadline)):
                 return startup
-            is_evident = self._can_mark or waited >= 0 or self._roster.replicas == 1
+            is_evident = self._can_mark or waited >= 0 or self._roster.machine.replicas == 1
             return deadline if is_evident else _UNWATCHED_FACTOR * deadline
         if self._is_warm(signs) and is_strict and signs.pulse.collectives:
             return deadline
@@ -161,10 +192,16 @@ class HangWatch:
         patience = startup if begun < 2 else deadline if self._is_warm(signs) else _COLD_FACTOR * deadline
         return deadline if waited > min(patience, startup) else math.inf
 
-    async def _convict(self, seat: Seat, culprit: Member, seconds: float) -> None:
+    async def _convict(self, attempt: ReplicaAttempt, culprit: Member, seconds: float) -> None:
+        """Have the roster end this attempt, unless that could lose the state on a mere guess."""
+        if not self._roster.is_running(attempt) or culprit not in self._signs:
+            return
+        signs = self._signs[culprit]
+        if self._is_spared(attempt, seconds) and signs.suspected_at == signs.moved:
+            return
         if await self._is_network_cut():  # The lease judges that. Everyone gets a new deadline.
-            for signs in self._signs.values():
-                signs.heard = signs.moved = self._clock
+            for each in self._signs.values():
+                each.heard = each.moved = self._clock
             return
         seen: dict[str, Inspected] = {}
 
@@ -172,14 +209,40 @@ class HangWatch:
             seen[member.path] = await member.inspect(stack=True)
 
         async with trio.open_nursery() as nursery:
-            for member in [*seat.group.members, *self._others(seat)]:
+            for member in [*attempt.group.members, *self._others(attempt)]:
                 nursery.start_soon(take, member)
-        if culprit in self._signs:
+        if culprit not in self._signs:  # It has ended meanwhile.
+            return
+        found = seen[culprit.path]
+        cause = None
+        if self._is_spared(attempt, seconds):
+            signs.suspected_at = signs.moved
+            culprit.emit(HangSuspected(round(seconds, 2), self._timeouts.startup, found.stack))
+        else:
             # It may have been a long evaluation, which will come again and must then be let through.
             self._floor = max(self._floor, min(2 * self.deadline, self._timeouts.startup))
-            seat.group.stacks = {path: each.stack for path, each in seen.items()}
-            found = seen[culprit.path]
-            seat.group.fail(culprit, Hung(round(seconds, 2), found.stack, found.frozen))
+            attempt.group.stacks = {path: each.stack for path, each in seen.items()}
+            cause = Hung(round(seconds, 2), found.stack, found.frozen)
+        self._roster.handle(ReplicaStalled(attempt.replica, self._doubted(), culprit.rank or 0, cause))
+        if cause:
+            self._convicted.add(attempt)
+        if cause and found.frozen:  # None of its threads runs, so it cannot save.
+            self._roster.abandon_rescue(attempt)
+
+    def _is_spared(self, attempt: ReplicaAttempt, seconds: float) -> bool:
+        """A learned deadline is a guess. The last holder of the state gets all of `Timeouts.startup`."""
+        is_guess = self._timeouts.hang is None and seconds <= self._timeouts.startup
+        return is_guess and self._roster.machine.is_last_holder(attempt.replica, self._doubted())
+
+    def _doubted(self) -> set[int]:
+        """The replicas that are well on their way to a verdict themselves."""
+
+        def stands_still(signs: Signs) -> bool:
+            is_silent = self._clock - signs.heard > self.deadline / 2
+            return is_silent or (self._clock - signs.moved > self.deadline / 2 and not signs.pulse.waiting)
+
+        attempts = self._roster.attempts.values()
+        return {each.replica for each in attempts if any(map(stands_still, self._ranks_of(each).values()))}
 
     async def _is_network_cut(self) -> bool:
         answers = []
@@ -192,6 +255,6 @@ class HangWatch:
                 nursery.start_soon(ask, host)
         return any(answers)
 
-    def _others(self, seat: Seat) -> list[Member]:
+    def _others(self, attempt: ReplicaAttempt) -> list[Member]:
         """Other replicas' ranks, as many as keep an incident a readable size."""
-        return [member for member in self._signs if member not in seat.group.members][:64]
+        return [member for member in self._signs if member not in attempt.group.members][:64]

@@ -7,17 +7,17 @@ import trio
 
 from otptorch.journal.causes import Party
 from otptorch.journal.events import Incident
-from otptorch.training.control.roster import Seat
+from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.tree.node import Shared
 
 _WAIT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenIncident:
     incident: Incident
     emit: Callable[[Incident], None]
-    awaited: set[Seat]
+    awaited: set[ReplicaAttempt]
 
 
 class Incidents:
@@ -25,41 +25,43 @@ class Incidents:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._open: list[_Open] = []
+        self._open: list[_OpenIncident] = []
         # What was discarded before the failure that caused it had been reported.
-        self._early: dict[Seat, int] = {}
+        self._early: dict[ReplicaAttempt, int] = {}
 
-    def report(self, incident: Incident, emit: Callable[[Incident], None], survivors: set[Seat]) -> None:
-        self._open.append(entry := _Open(incident, emit, set(survivors)))
+    def report(
+        self, incident: Incident, emit: Callable[[Incident], None], survivors: set[ReplicaAttempt]
+    ) -> None:
+        self._open.append(entry := _OpenIncident(incident, emit, set(survivors)))
         self._shared.spawn(self._close_later, entry)
-        for seat in survivors & self._early.keys():
-            self.synced(seat, discarded=self._early.pop(seat))
+        for attempt in survivors & self._early.keys():
+            self.synced(attempt, discarded=self._early.pop(attempt))
         if not survivors:
             self._close(entry)
 
-    def synced(self, seat: Seat, *, discarded: int) -> None:
+    def synced(self, attempt: ReplicaAttempt, *, discarded: int) -> None:
         """A replica's sync has ended, well or badly."""
-        waiting = [entry for entry in self._open if seat in entry.awaited]
+        waiting = [entry for entry in self._open if attempt in entry.awaited]
         if discarded and waiting:
             waiting[0].incident.steps_discarded += discarded
-            waiting[0].incident.victims.append(Party(seat.group.context.path, seat.replica))
+            waiting[0].incident.victims.append(Party(attempt.group.context.path, attempt.replica))
         elif discarded:
-            self._early[seat] = self._early.get(seat, 0) + discarded
+            self._early[attempt] = self._early.get(attempt, 0) + discarded
         else:
-            self._early.pop(seat, None)
+            self._early.pop(attempt, None)
         for entry in waiting:
-            entry.awaited.remove(seat)
+            entry.awaited.remove(attempt)
             if not entry.awaited:
                 self._close(entry)
 
-    def forget(self, seat: Seat) -> None:
-        self.synced(seat, discarded=0)
+    def forget(self, attempt: ReplicaAttempt) -> None:
+        self.synced(attempt, discarded=0)
 
-    async def _close_later(self, entry: _Open) -> None:
+    async def _close_later(self, entry: _OpenIncident) -> None:
         await trio.sleep(_WAIT_SECONDS)
         self._close(entry)
 
-    def _close(self, entry: _Open) -> None:
+    def _close(self, entry: _OpenIncident) -> None:
         if entry in self._open:
             self._open.remove(entry)
             entry.emit(entry.incident)

@@ -1,32 +1,22 @@
-"""A training job: settings, and the ordinary tree that they make."""
+"""A training job: the ordinary tree that its settings make, and how the job as a whole ends."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
-from otptorch.cluster import Allocator, Local
 from otptorch.journal.events import JobFinished, Status, SupervisorGaveUp
-from otptorch.runtime.group import Store
-from otptorch.runtime.process import ProcessChild
-from otptorch.runtime.program import Program, check_env, check_preload
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.escalation import EPILOGUE_FAILED
-from otptorch.training.control.faults import Faults
 from otptorch.training.control.lighthouse import Lighthouse
-from otptorch.training.control.programs import program_for
-from otptorch.training.control.standby import STANDBY, Standby
+from otptorch.training.control.spec import JobSpec
+from otptorch.training.control.standby import Standby
+from otptorch.training.control.standby_slot import STANDBY
 from otptorch.training.control.trainers import Trainers
-from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
-from otptorch.training.workloads import Script, Titan, Workload
-from otptorch.tree.checks import check_count, check_seconds
-from otptorch.tree.child import Child, Restart
-from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.child import Child
+from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context, Handle, Node, Shared
 from otptorch.tree.supervisor import Supervisor, SupervisorHandle
-from otptorch.tree.worker import check_call, is_async
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,148 +29,13 @@ class _ReplicaSupervisor(Supervisor):
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingJob(ProcessChild):
+class TrainingJob(JobSpec):
     """Replicas that train one model together, and carry on when one of them fails.
 
     A replica restarts in place up to `max_restarts` times in `within` seconds, and then gets a new
     allocation. After `max_reallocations` of those, the job gives up. `shutdown` bounds a drain.
     `replicas=None` runs a Script as torchrun would, without TorchFT. `preload=[]` turns forking off.
     """
-
-    workload: Workload
-    _: KW_ONLY
-    replicas: int | None = 1
-    hosts_per_replica: int = 1
-    procs_per_host: int = 1
-    min_replicas: int = 1
-    sync: Sync = field(default_factory=EveryStep)
-    max_restarts: int = 3
-    within: float = 600.0
-    max_reallocations: int = 8
-    standby: bool = False
-    on: Allocator = field(default_factory=Local)
-    checkpoints: Checkpoints | None = None
-    compile_cache: str | os.PathLike[str] | None = None
-    timeouts: Timeouts = field(default_factory=Timeouts)
-    faults: Faults | None = None
-    collectives: Collectives = "torchft"
-    check_gpus: bool = True
-    preload: Sequence[str] | None = None
-    env: Mapping[str, str] | None = None
-    master_addr: str | None = None
-    master_port: int = 0
-    restart: Restart = "transient"
-    shutdown: float = 120.0
-    program: Program = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_numbers()
-        self._check_parts()
-        self._check_standby()
-        env = check_env(self.label, self.env)
-        # As torchrun does: ranks that each start a thread for every core only slow each other down.
-        shares_host = self.procs_per_host > 1 or (
-            isinstance(self.on, Local) and self.ranks * (self.replicas or 1) > 1
-        )
-        if shares_host:  # Other hosts may not inherit the controller's own value.
-            env.setdefault("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS") or "1")
-        self._set(compile_cache=self._cache_folder(env))
-        preload = None if self.preload is None else check_preload(self.label, self.preload)
-        torchft = self.replicas is not None
-        self._set(program=program_for(self.label, self.workload, torchft=torchft, preload=preload, env=env))
-
-    def _check_numbers(self) -> None:
-        replicas = 1 if self.replicas is None else self.replicas
-        check_count(self.label, "replicas", replicas, least=1)
-        for name in ("hosts_per_replica", "procs_per_host", "min_replicas"):
-            check_count(self.label, name, getattr(self, name), least=1)
-        for name in ("max_restarts", "max_reallocations", "master_port"):
-            check_count(self.label, name, getattr(self, name), least=0)
-        check_seconds(self.label, "within", self.within)
-        if self.shutdown == math.inf:
-            raise SpecError(f"{self.label}: shutdown is infinite. Use a long time, such as 86400.")
-        if self.min_replicas > replicas:
-            raise SpecError(
-                f"{self.label}: min_replicas is {self.min_replicas} but replicas is {replicas}, so it could "
-                "never train. Lower min_replicas, or add replicas."
-            )
-        if self.master_port > 65535 or (self.master_port and replicas > 1):
-            raise SpecError(
-                f"{self.label}: master_port must be below 65536, and is for a job of one replica, since "
-                "each has its own store. Leave it out to get a free port."
-            )
-
-    def _check_parts(self) -> None:
-        examples = {
-            "sync": (Sync, "DiLoCo(every=20), LocalSGD(every=20) or EveryStep()"),
-            "on": (Allocator, "an allocator, such as Local()"),
-            "checkpoints": (Checkpoints | None, "Checkpoints('ckpt', every=500)"),
-            "timeouts": (Timeouts, "Timeouts(hang=60)"),
-            "faults": (Faults | None, "Faults(every=60)"),
-            "standby": (bool, "True or False"),
-            "compile_cache": (str | os.PathLike | None, "a folder that all hosts mount"),
-            "check_gpus": (bool, "True or False"),
-        }
-        for name, (kind, example) in examples.items():
-            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
-                raise SpecError(f"{self.label}: {name} is {getattr(self, name)!r}. Use {example}.")
-        if self.collectives not in ("torchft", "native"):
-            raise SpecError(f"{self.label}: collectives is {self.collectives!r}. Use 'torchft' or 'native'.")
-        match self.workload:
-            case Script() if self.collectives == "native":
-                raise SpecError(f"{self.label}: a Script makes its own process group. Leave out collectives.")
-            case Script() if self.checkpoints or self.sync != EveryStep():
-                raise SpecError(
-                    f"{self.label}: a Script does its own syncing and saving. Leave out sync and "
-                    "checkpoints, or pass a function of a Replica in its place."
-                )
-            case Script(kind="program") if self.replicas is not None:
-                raise SpecError(
-                    f"{self.label}: replicas need otptorch inside each rank, which a program does not have. "
-                    "Name the Python script itself."
-                )
-            case Script(kind=how):
-                if self.faults:
-                    self.faults.check_possible(
-                        has_lighthouse=self.replicas is not None, is_python=how != "program"
-                    )
-            case _ if self.replicas is None:
-                raise SpecError(f"{self.label}: only a Script can run without replicas. Use replicas=1.")
-            case Titan():
-                pass
-            case function if callable(function) and not is_async(function):
-                check_call(self.label, function, ("replica",))
-            case other:
-                raise SpecError(
-                    f"{self.label}: cannot train {other!r}. Use Titan(config), Script('train.py'), "
-                    "or a plain function that takes a Replica."
-                )
-
-    def _check_standby(self) -> None:
-        if self.standby and isinstance(self.workload, Script) and (self.replicas or 1) < 2:
-            raise SpecError(
-                f"{self.label}: a Script's standby gets its state from another replica. "
-                "Use 2 or more replicas of a TorchFT script, or leave out standby."
-            )
-        if self.standby and self.master_port:
-            raise SpecError(f"{self.label}: a standby has a store of its own. Leave out master_port.")
-
-    def _cache_folder(self, env: Mapping[str, str]) -> Path | None:
-        """torch's own folder outlives a restart in place, but not a move to another host."""
-        if self.compile_cache:
-            return Path(self.compile_cache).expanduser().absolute()
-        if not self.checkpoints or isinstance(self.on, Local) or "TORCHINDUCTOR_CACHE_DIR" in env:
-            return None
-        return Path(self.checkpoints.folder) / "compile-cache"
-
-    @property
-    def ranks(self) -> int:
-        return self.hosts_per_replica * self.procs_per_host
-
-    @property
-    def store(self) -> Store:
-        return Store(self.master_addr, self.master_port)
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
         on = coordinator.allocator
@@ -209,8 +64,8 @@ class TrainingJob(ProcessChild):
                 significant=True,
             )
 
-        beacon = coordinator.roster.beacon
-        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", beacon, on.controller_address())]
+        contact = coordinator.roster.lighthouse
+        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", contact, on.controller_address())]
         return Supervisor(
             self.name,
             [*lighthouse, *map(replica, range(coordinator.replicas))],
@@ -224,29 +79,48 @@ class TrainingJob(ProcessChild):
         return JobHandle(node)
 
     async def run(self, context: Context) -> Exit:
-        live = context.shared.service(_Live)
-        coordinator = live[context.path] = Coordinator(self, context)
+        running = context.shared.service(_RunningJobs)
+        coordinator = running[context.path] = Coordinator(self, context)
         try:
-            outcome = await self._tree(coordinator).run(context, coordinator.drain)
-            if not outcome.failed and (error := coordinator.escalation.epilogue_error()):
-                outcome = replace(outcome, reason="gave_up", why=EPILOGUE_FAILED, first=error, last=error)
-                context.outcome = outcome
-                context.emit(SupervisorGaveUp(outcome.why, outcome.cause))
-            return outcome
-        finally:
-            live.pop(context.path).close()
+            refusal = coordinator.folders.claim(self.checkpoints)
+            if refusal:
+                context.outcome = context.exit("crash", refusal)
+            else:
+                context.outcome = await self._tree(coordinator).run(context, coordinator.drain)
+        finally:  # A stop arrives as a cancellation, and a drain can fail too.
+            del running[context.path]
+            _fail_if_unfinished(context, coordinator)
             for replica in context.node.children.values():  # The job's own exit answers for them.
                 context.shared.abandoned.pop(replica.path, None)
-            context.emit(JobFinished(_status(context, coordinator), coordinator.roster.step))
+            status = _status(context, coordinator)
+            # Replicas that all exit in their loops have finished too, but may have exported nothing.
+            coordinator.close(has_finished=status == coordinator.roster.machine.ending == "finished")
+            context.emit(JobFinished(status, coordinator.roster.machine.step))
+        return context.outcome
+
+
+def _fail_if_unfinished(context: Context, coordinator: Coordinator) -> None:
+    """Every replica has ended. The job succeeds only if all that it was to do has been done."""
+    outcome = context.outcome or context.exit("shutdown")
+    if outcome.failed:
+        return
+    why = EPILOGUE_FAILED
+    failure = coordinator.escalation.epilogue_error()
+    if failure is None:
+        why = coordinator.roster.machine.unfinished() or ""
+        failure = coordinator.failed_save
+    if why:
+        context.outcome = replace(outcome, reason="gave_up", why=why, first=failure, last=failure)
+        context.emit(SupervisorGaveUp(why, context.outcome.cause))
 
 
 def _status(context: Context, coordinator: Coordinator) -> Status:
     if context.outcome and context.outcome.failed:
         return "gave_up"
-    return "finished" if coordinator.roster.is_complete else "stopped"
+    return "finished" if coordinator.roster.machine.is_complete else "stopped"
 
 
-class _Live(dict[str, Coordinator]):
+class _RunningJobs(dict[str, Coordinator]):
     def __init__(self, shared: Shared) -> None:
         super().__init__()
 
@@ -254,7 +128,7 @@ class _Live(dict[str, Coordinator]):
 class JobHandle(SupervisorHandle):
     def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
         """Inject a fault now, by default into the last replica. Returns the target's path."""
-        coordinator = self._node.shared.service(_Live).get(self.path)
+        coordinator = self._node.shared.service(_RunningJobs).get(self.path)
         if coordinator is None:
             raise LookupError(f"{self.path} is not running.")
         return coordinator.injector.inject(kind, replica, rank)

@@ -9,6 +9,7 @@ from functools import partial
 
 import trio
 
+from otptorch.journal.causes import Hung
 from otptorch.net.sockets import bracketed, check_reachable
 from otptorch.runtime.child import ignore_stop_signals
 from otptorch.runtime.group import Group
@@ -17,23 +18,34 @@ from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, pack
 from otptorch.training.compat.torchft_import import load_extension
+from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
+from otptorch.tree.timeouts import move_on_after_awake
 
 # The tree removes a replica that hangs, so the Lighthouse need never go ahead without one.
 _JOIN_TIMEOUT_MS = 365 * 86400 * 1000
 _TICK_MS = 10
+# The Lighthouse says this often that it still answers. One that has been silent for long is replaced.
+_BEAT_SECONDS = 1.0
+_SILENCE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
-class _Vouch:
+class _LiveReplicas:
     ids: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Answering:
+    """The Lighthouse has taken a round of heartbeats."""
 
 
 def _serve(own: str | None, port: int, heartbeat: float) -> None:
     ignore_stop_signals()
     link, torchft = current_link(), load_extension()
-    host = bracketed(own := own or link.identity.address)
+    own = own or link.identity.address
+    host = bracketed(own)
     check_reachable(own)  # The Lighthouse's own errors name no address.
     server = torchft.LighthouseServer(
         f"{host}:{port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
@@ -42,16 +54,20 @@ def _serve(own: str | None, port: int, heartbeat: float) -> None:
     address = f"http://{host}:{server.address().rpartition(':')[2]}"
     client = torchft.LighthouseClient(address, timedelta(seconds=60))
     alive: list[str] = []
-    link.on(_Vouch, lambda message: alive.__setitem__(slice(None), message.ids))
+    link.on(_LiveReplicas, lambda message: alive.__setitem__(slice(None), message.ids))
     link.send(Ready(address))
+    told_at = time.monotonic()
     while True:
-        for id in list(alive):
-            with suppress(TimeoutError):
+        with suppress(TimeoutError):
+            for id in list(alive):
                 client.heartbeat(id)
+            if time.monotonic() - told_at > _BEAT_SECONDS:
+                link.send(_Answering())
+                told_at = time.monotonic()
         time.sleep(heartbeat / 3)
 
 
-class Beacon:
+class LighthouseContact:
     """What the job knows of its Lighthouse, across that process's restarts."""
 
     def __init__(self, replicas: int, on_death: Callable[[], None]) -> None:
@@ -60,43 +76,60 @@ class Beacon:
         self.on_death = on_death
         self.address = ""
         self.member: Member | None = None
-        self.lit = trio.Event()
-        self._vouch = _Vouch(())
+        self.is_up = trio.Event()
+        self._vouch = _LiveReplicas(())
 
     def vouch(self, ids: Sequence[str]) -> None:
-        self._vouch = _Vouch(ids)
+        self._vouch = _LiveReplicas(ids)
         if self.member:
             self.member.tell(self._vouch)
 
-    def light(self, member: Member, address: str) -> None:
+    def connect(self, member: Member, address: str) -> None:
         self.member, self.address = member, address
         member.tell(self._vouch)
-        self.lit.set()
+        self.is_up.set()
 
 
 class _LighthouseGroup(Group):
-    def __init__(self, context: Context, beacon: Beacon, address: str | None) -> None:
+    def __init__(self, context: Context, contact: LighthouseContact, address: str | None) -> None:
         # A replacement takes the same port, because Managers cannot be given a new one.
-        function = partial(_serve, address, int(beacon.address.rpartition(":")[2] or 0), beacon.heartbeat)
+        function = partial(_serve, address, int(contact.address.rpartition(":")[2] or 0), contact.heartbeat)
         super().__init__(context, Program(pack("lighthouse", function), env={"RUST_LOG": "warn"}, echo=False))
-        self._beacon = beacon
+        self._contact = contact
+        self._has_answered = trio.Event()
 
     def heard(self, member: Member, message: object) -> None:
         if isinstance(message, Ready):
-            self._beacon.light(member, message.value)
+            self._contact.connect(member, message.value)
+        self._has_answered.set()
+
+    async def watch(self) -> None:
+        """Fail a Lighthouse that has fallen silent, since no new quorum can form without it."""
+        while True:
+            self._has_answered = trio.Event()
+            with move_on_after_awake(_SILENCE_SECONDS) as timer:
+                await self._has_answered.wait()
+            if timer.cancelled_caught and self._contact.member:
+                self.fail(self._contact.member, Hung(_SILENCE_SECONDS, "The Lighthouse no longer answers."))
 
     def ending(self) -> None:
-        self._beacon.member = None
-        self._beacon.on_death()
+        self._contact.member = None
+        self._contact.on_death()
 
 
 @dataclass(frozen=True, eq=False)
 class Lighthouse(ProcessChild):
-    beacon: Beacon
+    contact: LighthouseContact
     # Where the replicas' hosts reach this machine, if not on loopback.
     address: str | None
     _: KW_ONLY
     shutdown: float = 0.0
 
     async def run(self, context: Context) -> Exit:
-        return await _LighthouseGroup(context, self.beacon, self.address).run()
+        group = _LighthouseGroup(context, self.contact, self.address)
+        with unwrapped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(group.watch)
+                outcome = await group.run()
+                nursery.cancel_scope.cancel()
+        return outcome

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from otptorch.journal.events import RankSlow
 from otptorch.runtime.member import Member
-from otptorch.training.control.roster import Roster, Seat
+from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol.messages import Pulse
 
 # In pulses. A rank is slow if the others wait for it this share of the time, in so many windows running.
@@ -38,14 +39,14 @@ def idle(pulses: Sequence[Pulse]) -> list[bool]:
 
 
 class Stragglers:
-    def __init__(self, roster: Roster, pulse_seconds: float, *, plain: bool) -> None:
+    def __init__(self, roster: LiveRoster, pulse_seconds: float, *, plain: bool) -> None:
         self._roster = roster
         self._window_seconds = WINDOW * pulse_seconds
         self._plain = plain
         self._ticks = 0
         # Each rank's last few pulses, by beat. They do not all arrive at once.
         self._recent: dict[Member, dict[int, Pulse]] = {}
-        self._sampled: dict[Seat, int] = {}
+        self._sampled: dict[ReplicaAttempt, int] = {}
         self._samples: Counter[Member] = Counter()
         self._idle: Counter[Member] = Counter()
         # For the windows since it was last told, the share that each suspect was waited for.
@@ -60,21 +61,22 @@ class Stragglers:
                 del recent[min(recent)]
 
     def tick(self) -> None:
-        seats = [seat for seat in self._roster.seats.values() if self._plain or seat in self._roster.members]
-        for seat in seats:
-            self._sample(seat)
+        members = self._roster.members
+        attempts = [each for each in self._roster.attempts.values() if self._plain or each in members]
+        for attempt in attempts:
+            self._sample(attempt)
         self._ticks += 1
         if self._ticks % WINDOW == 0:
-            self._judge(seats)
+            self._judge(attempts)
             self._samples, self._idle, self._recent, self._sampled = Counter(), Counter(), {}, {}
 
-    def _sample(self, seat: Seat) -> None:
-        members = seat.group.members
+    def _sample(self, attempt: ReplicaAttempt) -> None:
+        members = attempt.group.members
         heard = [self._recent.get(member, {}) for member in members]
         beat = max(set.intersection(*map(set, heard)), default=0) if heard else 0
-        if not beat or beat <= self._sampled.get(seat, 0):
+        if not beat or beat <= self._sampled.get(attempt, 0):
             return
-        self._sampled[seat] = beat
+        self._sampled[attempt] = beat
         pulses = [each[beat] for each in heard]
         # Starting up and slow sections are expected to hold the others up.
         if all((pulse.stepped or self._plain) and pulse.allowance is None for pulse in pulses):
@@ -83,7 +85,7 @@ class Stragglers:
                 member for member, is_idle in zip(members, idle(pulses), strict=True) if is_idle
             )
 
-    def _judge(self, seats: Sequence[Seat]) -> None:
+    def _judge(self, attempts: Sequence[ReplicaAttempt]) -> None:
         shares = {member: self._idle[member] / n for member, n in self._samples.items() if n >= WINDOW / 2}
         typical = statistics.median_high(shares.values()) if shares else 0.0
         self._streaks = {
@@ -97,18 +99,20 @@ class Stragglers:
             for member, streak in self._streaks.items()
             if len(streak) >= (_REMINDER_WINDOWS if member in self._told else WINDOWS)
         }
-        self._tell(seats, due)
+        self._tell(attempts, due)
         self._told |= due.keys()
         self._streaks |= {member: [] for member in due}
 
-    def _tell(self, seats: Sequence[Seat], due: Mapping[Member, list[float]]) -> None:
+    def _tell(self, attempts: Sequence[ReplicaAttempt], due: Mapping[Member, list[float]]) -> None:
         def event(streak: list[float]) -> RankSlow:
             return RankSlow(round(statistics.mean(streak), 2), round(len(streak) * self._window_seconds, 1))
 
-        for seat in seats:
-            slow = sorted((m for m in seat.group.members if m in due), key=lambda m: -statistics.mean(due[m]))
-            if len(slow) > max(1, len(seat.group.members) // 2):  # The replica as a whole.
-                seat.group.context.emit(event(due[slow[0]]))
+        for attempt in attempts:
+            slow = sorted(
+                (m for m in attempt.group.members if m in due), key=lambda m: -statistics.mean(due[m])
+            )
+            if len(slow) > max(1, len(attempt.group.members) // 2):  # The replica as a whole.
+                attempt.group.context.emit(event(due[slow[0]]))
             else:
                 for member in slow[:_TOLD_AT_ONCE]:
                     member.emit(event(due[member]))

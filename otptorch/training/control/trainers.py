@@ -6,22 +6,26 @@ from dataclasses import dataclass, replace
 import trio
 
 from otptorch.journal import events
-from otptorch.journal.causes import Hung, LostHost
+from otptorch.journal.causes import Cause, Hung, LostHost
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import Machine
 from otptorch.runtime.process import ProcessChild
+from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.gpu_check import check_hosts
-from otptorch.training.control.roster import Seat
-from otptorch.training.protocol import messages
+from otptorch.training.protocol import membership, messages
 from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
+from otptorch.tree.timeouts import move_on_after_awake
 
 # After a failure, what a plain script's other ranks get between SIGTERM and SIGKILL, as under torchrun.
 _VICTIM_GRACE = 30.0
+# In a drain, after these shares of the grace the round is cut short, and then the state saved as it is.
+_HURRY_AFTER = 0.5
+_RESCUE_AFTER = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +35,16 @@ class Trainers(ProcessChild):
 
     async def run(self, context: Context) -> Exit:
         context.started()  # Finding hosts and setting up take long, and must hold up no other replica.
-        roster = self.coordinator.roster
-        if not self.coordinator.plain:
-            await roster.beacon.lit.wait()
+        coordinator = self.coordinator
+        roster = coordinator.roster.machine
+        if not coordinator.plain:
+            await coordinator.roster.lighthouse.is_up.wait()
         # With no peer to heal from, a script must read its newest checkpoint, and so set up again.
-        is_wanted = not roster.is_ending and (roster.is_training or not self.coordinator.scripted)
-        standby = await self.coordinator.benches[self.replica].take(is_wanted=is_wanted)
-        if roster.is_ending:
+        is_wanted = roster.needs(self.replica) and (roster.is_training or not coordinator.scripted)
+        standby = await coordinator.standby_slots[self.replica].take(is_wanted=is_wanted)
+        if not roster.needs(self.replica):
             return context.exit("normal")
-        ranks = _Ranks(context, self.coordinator, self.replica)
+        ranks = _TrainingRanks(context, coordinator, self.replica)
         if standby:
             ranks.adopt(standby)
         outcome = await ranks.run()
@@ -47,7 +52,7 @@ class Trainers(ProcessChild):
         return outcome
 
 
-class _Ranks(Group):
+class _TrainingRanks(Group):
     def __init__(self, context: Context, coordinator: Coordinator, replica: int) -> None:
         job = coordinator.job
         super().__init__(context, job.program, size=job.ranks, store=job.store)
@@ -55,7 +60,7 @@ class _Ranks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
-        self._has_peers = self._roster.is_training
+        self._has_peers = self._roster.machine.is_training
         self._batches = coordinator.batches[replica][0] if self._has_peers else 0
         self._settings: RankSettings
         self._recovery = coordinator.recoveries[replica]
@@ -63,73 +68,87 @@ class _Ranks(Group):
         self._heard_at: dict[Member, float] = {}
         self._unsynced_steps = 0
         self._is_draining = False
-        self._survivors: set[Seat] = set()
-        self.seat = self._roster.seats[replica] = Seat(replica, self)
+        self._survivors: set[ReplicaAttempt] = set()
+        # It is set once there is nothing left for a drain to wait for.
+        self._is_drained = trio.Event()
+        self.attempt = ReplicaAttempt(replica, self, self._record_event)
+        self._roster.add(self.attempt)
 
     def adopt(self, other: Group) -> None:
         super().adopt(other)
         self._recovery.started()
-        self.seat.tell(messages.Promoted(self._batches))
+        self.attempt.tell(messages.Promoted(self._batches))
         for member in self.members:  # One that froze while it waited will send none of its own.
             self._coordinator.hangs.hear(member, messages.Pulse())
 
     async def prepare(self) -> None:
-        settings = await self._coordinator.settings(self.seat.replica)
+        settings = await self._coordinator.settings(self.attempt.replica)
         self._settings = replace(settings, has_peers=self._has_peers, batches=self._batches)
         if not self.members:  # A standby's memory would pass for a leak.
             await check_hosts(self.context, self._coordinator.job, settings.gpus, self.fail)
 
     def environment(self, rank: int) -> dict[str, str]:
-        return super().environment(rank) | self._coordinator.environment(self.seat.replica)
+        return super().environment(rank) | self._coordinator.environment(self.attempt.replica)
 
     def heard(self, member: Member, message: object) -> None:
-        coordinator, seat = self._coordinator, self.seat
-        if self._roster.seats.get(seat.replica) is not seat and not isinstance(message, events.Event):
-            return
+        coordinator, attempt = self._coordinator, self.attempt
         match message:
+            case messages.Saved(step, folder, seconds) if not self._roster.is_running(attempt):
+                self._record_event(events.CheckpointSaved(step, folder, seconds))
+            case events.Event() if not self._roster.is_running(attempt):
+                self.context.emit(message)
+            case _ if not self._roster.is_running(attempt):
+                pass  # Its ranks are being stopped, and the roster has forgotten them.
             case link.Ready():
                 self._recovery.started()
                 member.tell(self._settings)
             case messages.Pulse():
                 coordinator.hangs.hear(member, message)
                 self._heard_at[member] = trio.current_time()
-                self._unsynced_steps = self._unsynced_steps if member.rank else message.unsynced_steps
+                if not member.rank:
+                    self._unsynced_steps = message.unsynced_steps
             case wire.Ended():
-                coordinator.hangs.forget([member] if member.cause is None else [])
-            case messages.Joining():
-                self._roster.joining(seat, member, message)
-            case messages.Ratify():
-                self._roster.ratify(member, message)
-            case messages.Broken():
-                self._roster.broken(seat, member, message)
+                if member.cause is None:
+                    coordinator.hangs.forget([member])
+                if all(each.ended.is_set() for each in self.members):
+                    self._is_drained.set()
             case messages.Discarded(steps):
-                coordinator.incidents.synced(seat, discarded=steps)
+                coordinator.incidents.synced(attempt, discarded=steps)
             case messages.Healed():
                 self._healed(message)
-            case messages.Lends() | messages.FindDonor() | messages.Borrowing():
-                coordinator.loans.hear(seat, member, message)
-            case messages.Left(done):
-                self._record.had_finished |= done
-                self._roster.left(seat, done=done)
             case messages.Warned():
                 self.preempt()
-            case events.Event():
+            case messages.Join():
+                self._join(member, message)
+            case events.Event() if not isinstance(message, events.StepCommitted | events.CheckpointRestored):
                 self._record_event(message)
+            case _:
+                self._roster.hear(attempt, member.rank or 0, message)
+
+    def _join(self, member: Member, join: messages.Join) -> None:
+        # A TorchTitan config can name a folder of its own, which the controller learns only now.
+        refusal = self._coordinator.folders.claim(join.checkpoints)
+        if refusal:
+            self.fail(member, refusal)
+        else:
+            self._roster.hear(self.attempt, 0, join)
 
     def _record_event(self, event: events.Event) -> None:
-        roster = self._roster
+        coordinator, replica = self._coordinator, self.attempt.replica
         match event:
             case events.StepCommitted():
-                roster.committed(self.seat, event.step, event.round)
                 self._unsynced_steps = 0
                 self._recovery.clear()
-                self._coordinator.batches[self.seat.replica].append(event.batches or 0)
-                self._coordinator.benches[self.seat.replica].trains(self.context.attempt)
                 self._record.committed(event.step)
-                self._coordinator.incidents.synced(self.seat, discarded=0)
+                coordinator.batches[replica].append(event.batches or 0)
+                coordinator.standby_slots[replica].trains(self.context.attempt)
+                coordinator.incidents.synced(self.attempt, discarded=0)
             case events.CheckpointRestored(phases={"quorum": waited, "transfer": seconds}):
                 event.phases = self._recovery.healed(waited, seconds)
-                roster.step, roster.round = event.step, 0
+            case events.CheckpointSaved():
+                coordinator.failed_save = None
+            case events.CheckpointFailed():
+                coordinator.failed_save = self.context.exit("crash", event.cause)
         self.context.emit(event)
 
     def _healed(self, heal: messages.Healed) -> None:
@@ -145,38 +164,64 @@ class _Ranks(Group):
             events.HealFinished(slowest.donor, slowest.step, size, phases["transfer"], phases, transport)
         )
 
+    def fail(self, member: Member, cause: Cause) -> None:
+        super().fail(member, cause)
+        self._is_drained.set()
+
+    def finish(self) -> None:
+        super().finish()
+        self._is_drained.set()
+
     async def drain(self) -> None:
         self._is_draining = True
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
             if self.context.shared.service(Machine).stopped_by == signal.SIGUSR1:
                 self.stop_signal = signal.SIGUSR1
-            if self._has_peers and not self.seat.commits:
+            if self._has_peers and not self._roster.entry(self.attempt).commits:
                 self.grace = 0  # It has nothing of its own to save, and may hold half of a heal.
             return
-        if self.seat in self._roster.members or self.seat.has_left:
-            self.seat.tell(messages.Drain(whole_job=False, seconds=self.grace))
-            try:
-                for member in self.members:
-                    await member.ended.wait()
-            except trio.Cancelled:
-                self.context.emit(events.StopOverdue(self.grace))
-                raise
+        if not self._roster.machine.is_stopping:
+            self._roster.handle(membership.StopAsked(self.attempt.replica))
+        try:
+            if self.members:
+                await self._wait_for_drain()
+        except trio.Cancelled:
+            self.context.emit(events.StopOverdue(self.grace))
+            raise
         self.grace = 0
 
+    async def _wait_for_drain(self) -> None:
+        """A replica that does not come to its next sync in time is hurried, and then rescued."""
+        roster = self._roster
+        with move_on_after_awake(self.grace * _HURRY_AFTER):
+            await self._is_drained.wait()
+            return
+        self.members[0].tell(messages.Hurry())
+        with move_on_after_awake(self.grace * (_RESCUE_AFTER - _HURRY_AFTER)):
+            await self._is_drained.wait()
+            return
+        # When the whole job stops, no other replica will outlive this one.
+        doubted = set(roster.attempts) if roster.machine.is_stopping else set()
+        roster.handle(membership.ReplicaStalled(self.attempt.replica, doubted))
+        await self._is_drained.wait()
+
     def ending(self) -> None:
-        self._coordinator.hangs.forget(self.members)
-        if self.seat in self._roster.members and self._coordinator.scripted:
-            self._survivors = self._roster.members - {self.seat}
-        if self.seat.is_doomed:  # Whatever the moment, this is no fault of the code after the loop.
-            self._record.last_step, self._record.had_finished = None, False
-        has_returned = self.members and all(m.ended.is_set() and not m.cause for m in self.members)
-        if has_returned and not self._is_draining:
-            self._roster.end(complete=True)
-        self._roster.remove(self.seat)
-        self._coordinator.loans.forget(self.seat)
-        self._coordinator.incidents.forget(self.seat)
+        coordinator, attempt = self._coordinator, self.attempt
+        coordinator.hangs.forget(self.members)
+        if coordinator.scripted and attempt.replica in self._roster.machine.members:
+            self._survivors = self._roster.members - {attempt}
+        self._record.had_finished = self._roster.entry(attempt).is_in_epilogue
+        if attempt.is_doomed:  # Whatever the moment, this is no fault of the code after the loop.
+            self._record.last_step = None
+            self._record.had_finished = False
+        has_returned = bool(self.members) and all(m.ended.is_set() and not m.cause for m in self.members)
+        if coordinator.scripted and self._is_draining:
+            has_returned = False  # It was told to, so that does not show that its training is complete.
+        is_final = not self.has_failed and self._refusal is None
+        self._roster.remove(attempt, is_final=is_final, has_returned=has_returned)
+        coordinator.incidents.forget(attempt)
         self._recovery.noticed(self._began_to_fail())
-        if self.seat.is_dismissed or (self.has_failed and not self._coordinator.plain):
+        if self.attempt.is_dismissed or (self.has_failed and not self._coordinator.plain):
             self.grace = 0  # Their peers have the state, and are waiting for their sockets to close.
         elif self.has_failed:
             self.grace = min(self.grace, _VICTIM_GRACE)
@@ -190,9 +235,9 @@ class _Ranks(Group):
                 moments.append(now - member.cause.seconds)
             elif isinstance(member.cause, LostHost):
                 moments.append(self._heard_at.get(member, now))
-        return self.seat.doomed_at or min(moments)
+        return self.attempt.doomed_at or min(moments)
 
     def report(self, incident: events.Incident) -> None:
         incident.steps_discarded = self._unsynced_steps
-        survivors = self._survivors & self._roster.members
+        survivors = self._survivors and self._survivors & self._roster.members
         self._coordinator.incidents.report(incident, self.context.emit, survivors)

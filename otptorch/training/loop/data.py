@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from otptorch.journal.events import DataEnded
+from otptorch.training.protocol.progress import Position
 from otptorch.training.rank.vitals import vitals
-from otptorch.training.state.state import Position
 
 # A loader's own state is shared with the peers this often. Batches since then are read again and dropped.
 _SNAPSHOT_BATCHES = 100
@@ -71,6 +71,11 @@ class Cursor:
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches
+
+    @property
+    def batches(self) -> int:
+        """How many batches have been read, over all epochs."""
+        return self._count
 
     def position(self) -> tuple[int, bytes]:
         """The batches read, and a snapshot if one is due."""

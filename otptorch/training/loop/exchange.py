@@ -1,70 +1,62 @@
-"""One sync's traffic between replicas. It works on copies, so a failed one can simply be done again."""
+"""One sync's collectives between replicas. They work on copies, so a failed sync can simply be done again.
 
+Each method raises if it fails on this rank. On a GPU, a peer's abort can also let one end without an error,
+holding stale numbers. So headers carry a checksum, and all else counts only after `confirm`.
+"""
+
+import zlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch.distributed import ReduceOp
 
 from otptorch.net.tensors import raw_bytes
-from otptorch.training.script.manager import Manager
+from otptorch.training.protocol.sync import Header
+from otptorch.training.rank.peers import Peers
 
-
-@dataclass(frozen=True)
-class Row:
-    """What a replica tells the others at each sync."""
-
-    step: int
-    # Whether it has work of its own to put into the average.
-    contributes: int = 0
-    leaves: int = 0
-    stops: int = 0
-    finishes: int = 0
-    has_saved: int = 0
-    # How many batches it has read, or -1 if it has not begun in this attempt.
-    batches: int = -1
-    snapshot_bytes: int = 0
-    present: int = 1
+_STALE = "a collective between replicas was aborted, and left stale numbers"
 
 
 class Exchange:
-    """After a failure these return garbage, and the Manager refuses to commit."""
-
-    def __init__(self, manager: Manager, device: torch.device, replica: int, replicas: int) -> None:
-        self._manager = manager
-        self._device = device
+    def __init__(self, peers: Peers, replica: int) -> None:
+        self._peers = peers
+        self._device = peers.device
         self._replica = replica
-        self._replicas = replicas
+        # The quorum's number, and how many syncs have been tried in it. No earlier sync had both.
+        self._occasion = (0, 0)
 
-    def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.numel():
-            self._manager.allreduce(tensor, reduce_op=ReduceOp.SUM).wait()
-        return tensor
+    def _checksum(self, *numbers: int) -> int:
+        return zlib.crc32(repr((self._occasion, numbers)).encode()) + 1
 
-    def rows(self, ours: Row) -> dict[int, Row]:
-        table = torch.zeros(self._replicas, len(fields(Row)), dtype=torch.int64, device="cpu")
-        table[self._replica] = torch.tensor(astuple(ours), device="cpu")
-        rows = [Row(*numbers) for numbers in self._sum(table.to(self._device)).tolist()]
-        # An aborted collective leaves any numbers at all, and the sizes that follow must not come from those.
-        if self._manager.errored() or self._manager._pg.errored():
-            return {}
-        return {replica: row for replica, row in enumerate(rows) if row.present}
+    def headers(self, ours: Header) -> dict[int, Header]:
+        """Begin a sync. Returns each member's header."""
+        quorum = self._peers.quorum
+        number, syncs = self._occasion
+        self._occasion = (quorum.number, syncs + 1 if quorum.number == number else 1)
+        numbers = [int(field) for field in ours]
+        table = torch.zeros(len(quorum.replicas), len(numbers) + 1, dtype=torch.int64, device="cpu")
+        row = [self._checksum(self._replica, *numbers), *numbers]
+        table[quorum.replicas.index(self._replica)] = torch.tensor(row, device="cpu")
+        rows = self._peers.sum(table.to(self._device)).tolist()
+        headers = {}
+        for replica, (checksum, *fields) in zip(quorum.replicas, rows, strict=True):
+            if checksum != self._checksum(replica, *fields):
+                raise ConnectionError(_STALE)
+            headers[replica] = Header(*fields)
+        return headers
 
-    def snapshots(self, rows: dict[int, Row], ours: bytes) -> dict[int, bytes]:
-        sizes = {replica: row.snapshot_bytes for replica, row in rows.items() if row.snapshot_bytes}
+    def snapshots(self, headers: Mapping[int, Header], ours: bytes) -> dict[int, bytes]:
+        """The snapshots of their loaders that the headers have announced."""
+        sizes = {replica: each.snapshot_bytes for replica, each in headers.items() if each.snapshot_bytes}
         if not sizes:
             return {}
         mine = b"".join(ours if replica == self._replica else bytes(size) for replica, size in sizes.items())
-        shared = self._sum(torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device)).cpu()
-        return {
-            replica: part.numpy().tobytes()
-            for replica, part in zip(sizes, shared.split([*sizes.values()]), strict=True)
-        }
+        shared = self._peers.sum(torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device))
+        parts = shared.cpu().split([*sizes.values()])
+        return {replica: part.numpy().tobytes() for replica, part in zip(sizes, parts, strict=True)}
 
-    def mean(
-        self, tensors: Sequence[torch.Tensor], *, contribute: bool, contributors: int
-    ) -> list[torch.Tensor]:
+    def mean(self, tensors: Sequence[torch.Tensor], contributors: Sequence[int]) -> list[torch.Tensor]:
+        """The mean of the contributors' tensors. Anyone else's give only the shapes."""
         by_dtype = defaultdict(list)
         for place, tensor in enumerate(tensors):  # Half precision would lose the small differences.
             by_dtype[torch.promote_types(tensor.dtype, torch.float32)].append(place)
@@ -74,21 +66,28 @@ class Exchange:
             flat = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
             for place, part in zip(places, flat.split(sizes), strict=True):
                 means[place] = part.view(tensors[place].shape)
-                if contribute:
+                if self._replica in contributors:
                     means[place].copy_(tensors[place])
-            self._sum(flat).div_(contributors)
+            self._peers.sum(flat).div_(len(contributors))
         return [means[place] for place in range(len(tensors))]
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> list[torch.Tensor]:
-        """As a sum of bytes with zeros, which is exact for every dtype."""
+        """That replica's tensors. They travel as a sum of bytes with zeros, which is exact for any dtype."""
         if not tensors:
             return []
         parts = [raw_bytes(tensor).to(self._device) for tensor in tensors]
         flat = torch.cat(parts)
-        received = self._sum(flat if source == self._replica else flat.zero_()).split(
-            [len(part) for part in parts]
-        )
+        if source != self._replica:
+            flat.zero_()
+        received = self._peers.sum(flat).split([len(part) for part in parts])
         return [
             part.clone().view(like.dtype).view(like.shape)
             for part, like in zip(received, tensors, strict=True)
         ]
+
+    def confirm(self) -> None:
+        """A rank comes here only if it saw no error, so the right sum shows that no member aborted."""
+        token = self._checksum()
+        total = self._peers.sum(torch.tensor([token], dtype=torch.int64, device=self._device))
+        if total.item() != token * len(self._peers.quorum.replicas):
+            raise ConnectionError(_STALE)

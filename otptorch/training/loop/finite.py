@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from otptorch.tree.budget import Budget
+
 _LIMIT = 5
 
 
@@ -14,11 +16,12 @@ class NonFinite(FloatingPointError):
 
 class Streak:
     def __init__(self) -> None:
-        self._length = 0
+        self._budget = Budget(allowed=_LIMIT - 1)
 
     def count(self, *, is_bad: bool) -> None:
-        self._length = self._length + 1 if is_bad else 0
-        if self._length >= _LIMIT:
+        if not is_bad:
+            self._budget.refill()
+        elif not self._budget.spend():
             raise NonFinite(f"The loss or the gradients were not finite {_LIMIT} steps in a row.")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 
-class _Share:
+class _ShareSampler:
     """A batch sampler: every `parts`-th batch of an order that all replicas compute alike."""
 
     def __init__(self, size: int, batch_size: int, part: int, parts: int, seed: int | None) -> None:
@@ -44,7 +44,7 @@ class ShardedLoader:
             raise TypeError(
                 "loader() needs a dataset with a length. Shard a stream yourself, by replica.index."
             )
-        self._share = _Share(len(dataset), batch_size, part, parts, seed)
+        self._share = _ShareSampler(len(dataset), batch_size, part, parts, seed)
         if not len(self._share):
             raise ValueError(
                 f"{len(dataset)} samples are too few for a batch of {batch_size} on each of {parts} ranks. "

@@ -10,12 +10,14 @@ from torch.utils.data import Dataset
 
 from otptorch.runtime.link import current_link
 from otptorch.training.loop.data import Cursor, can_read_ahead
+from otptorch.training.loop.driver import Driver
 from otptorch.training.loop.loader import ShardedLoader
-from otptorch.training.loop.rounds import Rounds
+from otptorch.training.protocol.progress import Position
 from otptorch.training.rank.devices import choose_device, require_gpus
-from otptorch.training.rank.orders import Orders
+from otptorch.training.rank.roster_client import report_warnings
 from otptorch.training.settings import RankSettings
-from otptorch.training.state.state import Position, State
+from otptorch.training.state.state import State
+from otptorch.tree.exits import Shutdown
 
 T = TypeVar("T")
 
@@ -35,8 +37,7 @@ class Replica:
         self.index, self.count = settings.replica, settings.replicas or 1
         self.rank, self.size, self.attempt = identity.rank, identity.size, identity.attempt
         self._settings = settings
-        self._orders = Orders()
-        self._managed: Rounds | None = None
+        self._managed: Driver | None = None
 
     @property
     def device(self) -> torch.device:
@@ -46,10 +47,10 @@ class Replica:
     @property
     def steps_done(self) -> int:
         """The job's optimizer steps so far, including those from before this attempt."""
-        return self._rounds.state.progress.step
+        return self._driver.state.progress.step
 
     @property
-    def _rounds(self) -> Rounds:
+    def _driver(self) -> Driver:
         if self._managed is None:
             raise RuntimeError("Call replica.manage(model, optimizer) before the training loop.")
         return self._managed
@@ -60,7 +61,7 @@ class Replica:
             raise TypeError("manage() takes one model first. Put several in a torch.nn.ModuleDict.")
         self._manage([model], optimizer, {"optimizer": optimizer, **stateful})
 
-    def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Rounds:
+    def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Driver:
         if self._managed:
             raise RuntimeError("manage() was already called. Pass all the state in one call.")
         require_gpus(self._settings.gpus)
@@ -69,14 +70,15 @@ class Replica:
                 raise TypeError(
                     f"manage(): {name} has no state_dict() and load_state_dict(). Wrap it in a class."
                 )
-        if not (state := State(parts, stateful)).trained:
+        state = State(parts, stateful, self._settings.sync)
+        if not state.trained:
             raise ValueError("manage(): the model has no parameter that requires a gradient.")
         if self.size > 1 and not dist.is_initialized():
             raise RuntimeError(
                 f"This replica has {self.size} ranks. Call torch.distributed.init_process_group(), and wrap "
                 "the model in DDP or FSDP, before manage()."
             )
-        self._managed = Rounds(self._settings, self._orders, state, optimizer)
+        self._managed = Driver(self._settings, state, optimizer)
         return self._managed
 
     def loader(
@@ -91,11 +93,12 @@ class Replica:
 
     def steps(self, total: int) -> Iterator[int]:
         """Like `range(total)`, but it starts where the job is, and syncs, heals and saves between turns."""
-        rounds = self._fresh_loop()
+        driver = self._fresh_loop()
         idle_turns = 0
-        while rounds.boundary(total):
+        while driver.boundary(total):
             yield self.steps_done
-            if (idle_turns := idle_turns + 1 if rounds.is_mid_step else 0) > _IDLE_TURNS:
+            idle_turns = idle_turns + 1 if driver.is_mid_step else 0
+            if idle_turns > _IDLE_TURNS:
                 raise RuntimeError(
                     "replica.steps() moves on only when replica.step() is called. To accumulate gradients, "
                     "put a loop over microbatches inside each turn."
@@ -108,37 +111,37 @@ class Replica:
 
         It ends after `steps` steps, or when any replica has read `epochs` epochs; with neither, one epoch.
         """
-        rounds = self._fresh_loop()
+        driver = self._fresh_loop()
         batches = self._read(source, 1 if steps is None and epochs is None else epochs)
-        while rounds.boundary(steps):
+        while driver.boundary(steps):
             batch = list(itertools.islice(batches, 1))
-            if rounds.ranks.vote(not batch)[0]:
-                rounds.finish()
+            if driver.ranks.tally(not batch)[0]:
+                driver.finish()
                 return
             yield batch[0]
 
     def _read(self, source: Iterable[T], epochs: int | None) -> Iterator[T]:
-        rounds = self._rounds
+        driver = self._driver
         early: list[Cursor] = []
         if can_read_ahead(source):
-            rounds.read_ahead = lambda batches: early.append(Cursor(source, epochs, Position(batches)))
+            driver.read_ahead = lambda batches: early.append(Cursor(source, epochs, Position(batches)))
 
         def read() -> Iterator[T]:
             """A generator, so that the position is looked up only once we have joined."""
-            start = rounds.state.progress.positions.get(self.index, Position())
+            start = driver.state.progress.positions.get(self.index, Position())
             if early and not early[0].skip_to(start.batches):
                 early.clear()
-            rounds.cursor = early.pop() if early else Cursor(source, epochs, start)
-            yield from rounds.cursor
+            driver.cursor = early.pop() if early else Cursor(source, epochs, start)
+            yield from driver.cursor
 
         return read()
 
-    def _fresh_loop(self) -> Rounds:
-        if self._rounds.is_over:
+    def _fresh_loop(self) -> Driver:
+        if self._driver.is_over:
             raise RuntimeError(
                 "Training is over. Use one loop for all of it: replica.batches(loader, epochs=N)."
             )
-        return self._rounds
+        return self._driver
 
     def average_gradients(self, loss: torch.Tensor | float | None = None) -> None:
         """With EveryStep, average now, so that clipping sees what DDP's would. Otherwise `step` does it."""
@@ -154,19 +157,27 @@ class Replica:
 
     def finish(self) -> None:
         """After a `break`: end the whole job's training, with a last sync and save."""
-        if not self._rounds.is_over:
-            self._rounds.finish()
+        self._driver.finish()
 
-    def _in_loop(self) -> Rounds:
-        if not self._rounds.is_mid_step:
+    def _in_loop(self) -> Driver:
+        if not self._driver.is_mid_step:
             raise RuntimeError(
                 "Take one step in each turn of `for ... in replica.steps()` or `replica.batches()`."
             )
-        return self._rounds
+        return self._driver
 
 
 def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
-    function(replica := Replica(settings))
+    """Run one rank of a job whose workload is a function."""
+    report_warnings()
+    replica = Replica(settings)
+    try:
+        function(replica)
+    except (SystemExit, Shutdown) as exit:
+        # This is no failure, so nothing restarts us. We may be the last to hold the state.
+        if replica._managed and not getattr(exit, "code", None):
+            replica._managed.leave()
+        raise
     if replica._managed:
         replica.finish()
     if dist.is_initialized():

@@ -1,8 +1,240 @@
-"""What ranks and the controller say to each other. Ranks also send journal events as they are."""
+"""What ranks and the controller say to each other. Ranks also send journal events as they are.
+
+A `Replica` speaks through its rank 0, which passes what it hears on to the other ranks, so that all of them
+act alike. It sends an `Ask` whenever it cannot go on alone, and gets exactly one `Reply`. A `Notice` can come
+at any time. Messages from or to every rank say so.
+"""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from otptorch.training.protocol.progress import Ending, Version
+from otptorch.training.settings import Checkpoints
+
+
+def digest_of(ids: Iterable[str]) -> bytes:
+    """Stands for a set of replicas. Their ids themselves would be megabytes, from all of a large job."""
+    return hashlib.sha256("\0".join(sorted(ids)).encode()).digest()
+
+
+# From a Replica to the roster.
+
+
+@dataclass(frozen=True)
+class Join:
+    """This replica has set up. `id` is its name at the Lighthouse."""
+
+    id: str
+    # Its torch.distributed store, and where each of its ranks serves joiners.
+    store: str = ""
+    addresses: tuple[str, ...] = ()
+    # The job's own, or those that a TorchTitan config asks for.
+    checkpoints: Checkpoints | None = None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """This replica waits to be told what to do. Its state will not change until then."""
+
+    version: Version | None
+    synced_step: int = 0
+    ending: Ending | None = None
+    # Whether it has done its last sync, and wants to go while the others train on.
+    leaves: bool = False
+    # Whether it has walked out of a quorum whose other members may still wait for it.
+    abandons: bool = False
+    # Whether its loop has taken one turn for each step, which makes it the better writer and donor.
+    is_aligned: bool = True
+    # Whether a heal that broke off has overwritten part of its initial weights.
+    is_damaged: bool = False
+    # How the previous reply turned out, if that was a `Heal` or a `SaveLast`.
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class HasBulk:
+    """This joiner has the first part of its heal, and is ready for the rest."""
+
+
+@dataclass(frozen=True)
+class Holds:
+    """This replica has healed in the middle of a round, and trains the rest of it."""
+
+    version: Version
+    synced_step: int
+
+
+@dataclass(frozen=True)
+class Committed:
+    """This replica has committed a sync. Without `round`, nothing was averaged in it."""
+
+    version: Version
+    step: int
+    round: int | None = None
+    loss: float | None = None
+    batches: int | None = None
+    # The replica that is to write a checkpoint of this step, if one is due.
+    writer: int | None = None
+
+
+@dataclass(frozen=True)
+class Proposed:
+    """The Lighthouse's answer to a `Propose`."""
+
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Broken:
+    """From any rank: a sync failed here. `own` if no peer can be the reason. The answer is a `Dissolve`."""
+
+    quorum: int
+    error: str
+    own: bool
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint has taken its name."""
+
+    step: int
+    folder: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RescueBegun:
+    """All ranks have answered a `Rescue`, and hold the same whole step."""
+
+
+@dataclass(frozen=True)
+class RescueEnded:
+    """The save has been made, has failed, or was not needed."""
+
+
+# The roster's replies.
+
+
+@dataclass(frozen=True)
+class Train:
+    """A quorum, whose members all hold the same version. It stands until they end it or it is dissolved."""
+
+    quorum: int
+    replicas: tuple[int, ...]
+    store: str
+
+
+@dataclass(frozen=True)
+class Heal:
+    """Copy the state of that donor, whose ranks serve at these addresses."""
+
+    number: int
+    donor: int
+    addresses: tuple[str, ...]
+    # Whether this only spreads the founder's state, which is no recovery and not worth an event.
+    is_initial: bool
+
+
+@dataclass(frozen=True)
+class Found:
+    """Nobody has a state. Read the newest checkpoint or, if nothing was ever committed, begin at step 0."""
+
+    version: Version
+    committed_step: int
+    # Set if training is over, and the state is needed only for the code after the loop.
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class SaveLast:
+    """Save, wait until that is done, and ask again. Without `checkpoint`, only export the trained model."""
+
+    checkpoint: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    """The state is safe without this replica. If training is `done`, the code after the loop runs."""
+
+    done: bool
+
+
+Reply = Train | Heal | Found | SaveLast | Release
+
+
+# The roster's notices.
+
+
+@dataclass(frozen=True)
+class Dissolve:
+    """To every rank: nothing more will succeed in this quorum, so stop waiting for its members."""
+
+    quorum: int
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """A replica waits to get in. End this quorum at its next sync, which aborts nothing."""
+
+    quorum: int
+
+
+@dataclass(frozen=True)
+class Donate:
+    """A joiner will come for the heal of this number."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class DonateRest:
+    """That heal's joiner has the bulk and has been admitted, so the next sync will wait for it."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class SaveSoon:
+    """The writer of a checkpoint has died. Save at the next sync."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """End after the next sync: the whole job, or this replica alone."""
+
+    whole_job: bool
+
+
+@dataclass(frozen=True)
+class Hurry:
+    """Half the grace of a drain has gone by. Cut the round short, and keep the rest for the save."""
+
+
+Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry
+
+
+# From the roster to a Replica's other threads, which act while its main thread is busy or stuck.
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Ask the Lighthouse for a quorum."""
+
+
+@dataclass(frozen=True)
+class CutHeal:
+    """To every rank: this heal's donor is gone. A lost host closes no connection."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """To every rank: save the last whole step now."""
+
+
+# Between the roster and every rank of an unchanged TorchFT script.
 
 
 @dataclass(frozen=True)
@@ -15,7 +247,7 @@ class Joining:
 
 @dataclass(frozen=True)
 class Admitted:
-    pass
+    """The tree now vouches for this replica at the Lighthouse."""
 
 
 @dataclass(frozen=True)
@@ -23,42 +255,16 @@ class Ratify:
     """The Lighthouse has proposed a new quorum. May it go ahead?"""
 
     quorum_id: int
-    # Of the members' ids, in the Lighthouse's order. The ids themselves would be megabytes, from all ranks.
     digest: bytes
     max_step: int
-
-    @classmethod
-    def of(cls, quorum_id: int, ids: Iterable[str], max_step: int) -> "Ratify":
-        return cls(quorum_id, digest_of(ids), max_step)
-
-
-def digest_of(ids: Iterable[str]) -> bytes:
-    return hashlib.sha256("\0".join(ids).encode()).digest()
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """With no epoch, ask the Lighthouse again. Epochs number the job's quorums across Lighthouses."""
+    """With no quorum, ask the Lighthouse again. The roster's numbers hold across Lighthouses."""
 
-    epoch: int | None = None
+    quorum: int | None = None
     replicas: tuple[int, ...] = ()
-    committed_step: int = 0
-
-
-@dataclass(frozen=True)
-class Broken:
-    """A sync failed on this rank. `own` if no peer can be the reason. The answer is a Dissolve."""
-
-    epoch: int
-    error: str
-    own: bool
-
-
-@dataclass(frozen=True)
-class Dissolve:
-    """Nothing more will succeed in this epoch: stop waiting for its members."""
-
-    epoch: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +272,14 @@ class Discarded:
     """A script threw these steps away because their sync failed."""
 
     steps: int
+
+
+@dataclass(frozen=True)
+class Left:
+    """This rank has shut its Manager down, and will ask for no more quorums."""
+
+
+# Between the rest of the controller and every rank.
 
 
 @dataclass(frozen=True)
@@ -80,41 +294,6 @@ class Healed:
 
 
 @dataclass(frozen=True)
-class Lends:
-    """This rank has a state, and joiners may borrow it here between syncs."""
-
-    address: str
-
-
-@dataclass(frozen=True)
-class FindDonor:
-    pass
-
-
-@dataclass(frozen=True)
-class Donor:
-    """Where each rank lends. With no replica, heal at the next sync."""
-
-    replica: int | None = None
-    addresses: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class DonorGone:
-    pass
-
-
-@dataclass(frozen=True)
-class Borrowing:
-    """This rank has joined with a borrowed state, so no sync may go ahead without it."""
-
-
-@dataclass(frozen=True)
-class Awaited:
-    has_donor: bool
-
-
-@dataclass(frozen=True)
 class Parked:
     """This rank of a standby has set up."""
 
@@ -125,23 +304,8 @@ class Promoted:
 
 
 @dataclass(frozen=True)
-class Left:
-    """This rank will ask for no more quorums. `done` if that is because training is complete."""
-
-    done: bool
-
-
-@dataclass(frozen=True)
 class Warned:
     """This rank was sent SIGTERM or SIGUSR1."""
-
-
-@dataclass(frozen=True)
-class Drain:
-    """End after the next sync: the whole job, or this replica alone."""
-
-    whole_job: bool
-    seconds: float
 
 
 @dataclass(frozen=True)

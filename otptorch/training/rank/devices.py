@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -93,3 +94,25 @@ def wait_for_gpu() -> None:
     """
     if current_gpu() is not None:
         torch.cuda.synchronize()
+
+
+def mark_stream() -> Any:
+    """An event at the end of the work that is queued in the current stream, or None without a GPU."""
+    if current_gpu() is None or torch.cuda.is_current_stream_capturing():
+        return None
+    event = torch.cuda.Event()
+    event.record()
+    return event
+
+
+def side_stream(after: Any = None) -> AbstractContextManager[object]:
+    """Work in a new stream, which begins `after` a mark.
+
+    In the default stream, copies to the host would take turns with training, or wait for a stuck collective.
+    """
+    if current_gpu() is None:
+        return nullcontext()
+    stream = torch.cuda.Stream()
+    if after is not None:
+        stream.wait_event(after)
+    return torch.cuda.stream(stream)

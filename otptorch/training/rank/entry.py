@@ -48,7 +48,7 @@ def run_rank(workload: Workload) -> None:
                 run_script(workload)
             case Titan(config):
                 _load("rank.devices").require_gpus(settings.gpus)  # Before a large model is built.
-                _load("loop.replica").run(partial(_load("rank.titan").train, config), settings)
+                _load("loop.replica").run(partial(_load("titan.trainer").train, config), settings)
             case function:
                 _load("loop.replica").run(function, settings)
     finally:

@@ -54,7 +54,7 @@ def _op(options: Any) -> Any:
     raise ValueError(f"The native group cannot reduce by {wanted}. Use one of {', '.join(_OPS.values())}.")
 
 
-class _Connection:
+class _Configuration:
     """One configuration's communicator, and the first thing that went wrong with it."""
 
     def __init__(self, communicator: "Communicator", context: "Context") -> None:
@@ -98,7 +98,7 @@ class _Connection:
 
 
 class _Work(dist.Work):
-    def __init__(self, connection: _Connection, event: "Event", result: Tensors) -> None:
+    def __init__(self, connection: _Configuration, event: "Event", result: Tensors) -> None:
         super().__init__()
         self._connection = connection
         self._event = event
@@ -155,7 +155,7 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         self._quorum = quorum
         self._library = gpu.collectives()
         self._context = gpu.driver().device(device.index or 0).open()
-        self._connection: _Connection | None = None
+        self._connection: _Configuration | None = None
 
     def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *identity: Any) -> None:
         quorum = self._quorum()
@@ -168,7 +168,7 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
                 stack.enter_context(bootstrap.listening(own_id))
             unique_id = unless_dissolved(partial(self._share_id, store_addr, own_id, quorum), quorum)
             communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
-            self._connection = connection = _Connection(communicator, self._context)
+            self._connection = connection = _Configuration(communicator, self._context)
             quorum.on_dissolve(connection.close)
             with connection.watched():
                 communicator.wait()

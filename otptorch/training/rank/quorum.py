@@ -10,12 +10,10 @@ class Dissolved(ConnectionError):
 
 
 class Quorum:
-    def __init__(self, number: int, replicas: Sequence[int] = (), committed_step: int = 0) -> None:
+    def __init__(self, number: int, replicas: Sequence[int] = ()) -> None:
         self.number = number
         # Replica numbers, in the order of TorchFT's replica ranks.
         self.replicas = replicas
-        # How far the job had come when this quorum formed.
-        self.committed_step = committed_step
         self.is_dissolved = False
         self._lock = threading.RLock()
         self._actions: list[Callable[[], None]] = []

@@ -1,23 +1,74 @@
 """Keeping the ranks of one replica in step with each other."""
 
+import pickle
+from datetime import timedelta
+from typing import Any, TypeVar
+
 import torch
 import torch.distributed as dist
 
+from otptorch.runtime.link import current_link
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import Timeouts
+
+T = TypeVar("T")
+
 
 class Ranks:
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._group = dist.new_group(backend="gloo") if size > 1 else None
+    """Collectives on the CPU among one replica's ranks. A replica of one rank needs no process group.
 
-    def vote(self, *numbers: float) -> list[float]:
-        """Sums over this replica's ranks, so that all of them act alike."""
-        if self._group is None:
+    Every rank must call the same methods in the same order, so each thread needs a `Ranks` of its own. Make
+    them all on the main thread. What a group `in_background` does is no sign that training moves.
+    """
+
+    def __init__(self, timeouts: Timeouts, *, in_background: bool = False) -> None:
+        identity = current_link().identity
+        self.rank = identity.rank
+        self.size = identity.size
+        self.group: Any = None
+        if self.size > 1:
+            # The others wait here while rank 0 waits for a quorum. The tree finds a rank that hangs.
+            self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeouts.for_quorum))
+            vitals.default_timeouts.add(timeouts.for_quorum)
+            if in_background:
+                vitals.background_groups.add(self.group.group_name)
+
+    @property
+    def is_leader(self) -> bool:
+        """Rank 0 speaks for the replica."""
+        return self.rank == 0
+
+    def tally(self, *numbers: float) -> list[float]:
+        """The sum of each number over the ranks."""
+        if self.group is None:
             return list(numbers)
-        dist.all_reduce(tally := torch.tensor(numbers, dtype=torch.float64, device="cpu"), group=self._group)
-        return tally.tolist()
+        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(sums, group=self.group)
+        return sums.tolist()
 
-    def all(self, *claims: bool) -> list[bool]:
-        return [count == self._size for count in self.vote(*claims)]
+    def all(self, claim: bool) -> bool:
+        """Whether the claim holds on every rank."""
+        return not self.tally(not claim)[0]
 
-    def agree_on(self, *numbers: int) -> bool:
-        return self.all(self.vote(*numbers) == [number * self._size for number in numbers])[0]
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        if self.group is None:
+            return [value]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        """Rank 0's value. If that is None, as it usually is, this costs a single small collective."""
+        if self.group is None:
+            return value
+        payload = b""
+        if self.is_leader and value is not None:
+            payload = pickle.dumps(value)
+        size = int(self.tally(len(payload))[0])
+        if not size:
+            return None  # type: ignore[return-value]
+        buffer = bytearray(payload or size)
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), group_src=0, group=self.group)
+        shared: T = pickle.loads(buffer)
+        return shared

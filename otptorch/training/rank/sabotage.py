@@ -48,7 +48,7 @@ def _cut_connections() -> None:
                 cut(sock)
 
 
-# The Manager replaces "abort" with one that aborts its next collective between replicas, and no other.
+# The group between replicas replaces "abort" with one that aborts its own next collective, and no other.
 ACTIONS: dict[str, Callable[[], object]] = {
     "exception": _raise,
     "exit": lambda: os._exit(3),

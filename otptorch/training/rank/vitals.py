@@ -41,6 +41,10 @@ class Vitals:
         # Timeouts of process groups that the user did not choose, and the longest that was replaced by one.
         self.default_timeouts: set[float] = set(_DEFAULT_GROUP_TIMEOUTS)
         self.replaced_timeout = 0.0
+        # The names of process groups that other threads use. Their collectives are no sign of progress.
+        self.background_groups: set[str] = set()
+        # After the training loop, where the main thread was at the last pulse. None during the loop.
+        self._place: object = None
         self._started = StartedCollectives()
         self._waits = 0
         self._is_exiting = threading.Event()
@@ -66,6 +70,10 @@ class Vitals:
         if (unsynced and self._link and not self._link.identity.rank) or not self.stepped:
             self.stepped = True
             self._send()
+
+    def watch_stack(self, *, is_on: bool = True) -> None:
+        """The code after the loop takes no steps. There, any move of the main thread counts as progress."""
+        self._place = () if is_on else None
 
     @property
     def is_waiting(self) -> bool:
@@ -122,7 +130,13 @@ class Vitals:
         return max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None)
 
     def _pulse(self, beat: int) -> Pulse:
-        files, groups = _files(sys._current_frames().get(threading.main_thread().ident or 0)), _groups()
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if self._place is not None and frame:
+            place = [(entry.f_code, entry.f_lasti) for entry, _ in traceback.walk_stack(frame)]
+            self.progress += place != self._place
+            self._place = place
+        files = _files(frame)
+        groups = {name: each for name, each in _groups().items() if name not in self.background_groups}
         enqueued = {name: count for name, (count, _) in groups.items()}
         begun = self._started.correct(enqueued)
         is_host_waiting = self.is_waiting or not all(is_done() for is_done in list(self.issued))

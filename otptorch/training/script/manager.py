@@ -1,4 +1,4 @@
-"""TorchFT's Manager, tied to the supervision tree. Scripts and Replicas both train through it."""
+"""TorchFT's Manager, tied to the supervision tree. An unchanged script trains through it."""
 
 import inspect
 import logging
@@ -26,7 +26,7 @@ from otptorch.training.rank.vitals import vitals
 from otptorch.training.script.ratifying import RatifyingClient
 from otptorch.training.script.transport import Transport
 from otptorch.training.settings import RankSettings
-from otptorch.training.state.landing import Landing
+from otptorch.training.state.heal.destination import Destination
 from otptorch.training.state.tensors import named_tensors
 
 _Upstream: Any = torchft.Manager
@@ -72,8 +72,8 @@ class Manager(_Upstream):  # type: ignore[misc]
         if transport is None or isinstance(transport, torchft.checkpointing.HTTPTransport):
             if transport:
                 transport.shutdown()
-            transport = Transport(address, self.settings.secret, timeouts.heal, lambda: self.epoch)
-            transport.landing = lambda: self._landing if self._is_whole_heal else None
+            transport = Transport(address, self.settings.secret, timeouts.heal, lambda: self.quorum)
+            transport.destination = lambda: self._destination if self._is_whole_heal else None
         # A script's own transport may write into live tensors at any heal, and we cannot see where.
         self._overwrites = not (
             isinstance(transport, Transport) or (type(transport) is PGTransport and not transport._state_dict)
@@ -93,31 +93,34 @@ class Manager(_Upstream):  # type: ignore[misc]
         super().__init__(**call)
         joining = messages.Joining(self._store.get(REPLICA_ID_KEY).decode(), self._min_replica_size)
         self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining)
-        torchft_abort.make_abortable(group, lambda: self.epoch)
+        torchft_abort.make_abortable(group, lambda: self.quorum)
         self._aborts_next = False
         sabotage.ACTIONS["abort"] = lambda: setattr(self, "_aborts_next", True)
         self.has_committed = False
+        # TorchFT's DiLoCo and LocalSGD change this: see compat/torchft_rounds.py.
+        self.steps_per_round = 1
         # Set while the state is partly a donor's. Until it is whole, `start_quorum` does not return.
         self.is_invalid = False
         # Only a replica with no training of its own to lose receives in place.
         self.is_new = True
-        self._landing: Landing | None = None
+        self._destination: Destination | None = None
         self._asked_at: float | None = None
         self._step: int
         self._pending_state_dict: Any
 
     @property
-    def epoch(self) -> Quorum:
-        return self._client.epoch
+    def quorum(self) -> Quorum:
+        return self._client.quorum
 
     @property
-    def quorum(self) -> Any:
+    def result(self) -> Any:
         """TorchFT's QuorumResult of the current step."""
         return self._client.result
 
-    def step_of(self, state: Any) -> int | None:
-        """The step at which a donor gave this state, or None if that was no heal worth telling."""
-        raise NotImplementedError
+    @property
+    def step_of_heal(self) -> int:
+        """The optimizer step of the state that this quorum's joiners copy."""
+        return int(self.result.max_step) * self.steps_per_round
 
     @property
     def may_heal_first(self) -> bool:
@@ -128,15 +131,6 @@ class Manager(_Upstream):  # type: ignore[misc]
         self.is_invalid = True
         self.load_state_dict({"step": 0, "batches_committed": 0})
 
-    def validate(self, counters: dict[str, int]) -> None:
-        """A whole state has come by another way than a quorum's heal."""
-        self.is_invalid = self.is_new = False
-        self.load_state_dict(counters)
-
-    def enter(self) -> None:
-        """Join the roster now, ahead of our first quorum."""
-        self._client.enter(self._quorum_timeout)
-
     def start_quorum(
         self, allow_heal: bool = True, shrink_only: bool = False, timeout: object = None
     ) -> None:
@@ -146,8 +140,10 @@ class Manager(_Upstream):  # type: ignore[misc]
                 self._quorum_future.result()
             self._complete_heal()  # Of an abandoned step. Upstream would keep only the donor's number.
             while True:
-                self._landing = self._own_tensors() if allow_heal and self.is_new else None
-                is_held = self._landing is not None or self.is_invalid or (allow_heal and self._overwrites)
+                self._destination = self._own_tensors() if allow_heal and self.is_new else None
+                is_held = (
+                    self._destination is not None or self.is_invalid or (allow_heal and self._overwrites)
+                )
                 # With shrink_only, an admitted replica could be kept out, and stall the rest.
                 super().start_quorum(allow_heal or self.is_invalid)
                 if is_held:
@@ -177,15 +173,15 @@ class Manager(_Upstream):  # type: ignore[misc]
             return {key: export() for key, export in self._user_state_dicts.items()}
         return {}
 
-    def _own_tensors(self) -> Landing | None:
+    def _own_tensors(self) -> Destination | None:
         # Exporting can change a state: some optimizers take a step to create theirs.
         may_heal = self.may_heal_first and self.settings.replicas != 1
         if not (may_heal and isinstance(self._checkpoint_transport, Transport)):
             return None
-        landing = Landing({"user": self._own_state()})
+        destination = Destination({"user": self._own_state()})
         wait_for_gpu()  # A kernel that is still queued would overwrite what has arrived.
         # A replica's ranks must all act alike, whatever the size of each one's share.
-        return landing if landing.bytes >= _IN_PLACE_FROM or self._group_world_size > 1 else None
+        return destination if destination.bytes >= _IN_PLACE_FROM or self._group_world_size > 1 else None
 
     def wait_quorum(self) -> None:
         with vitals.waiting():
@@ -194,8 +190,8 @@ class Manager(_Upstream):  # type: ignore[misc]
     @property
     def _is_whole_heal(self) -> bool:
         """At step 0, TorchFT has each rank copy another replica, so some of ours may not be healing."""
-        is_alike = self.quorum.max_step or self._group_world_size == 1 or self.is_invalid
-        return bool(self.quorum.heal and is_alike)
+        is_alike = self.result.max_step or self._group_world_size == 1 or self.is_invalid
+        return bool(self.result.heal and is_alike)
 
     def _all_ranks(self, agree: bool) -> bool:
         return bool(self._client.should_commit(self._group_rank, self._step, agree, self._timeout))
@@ -206,7 +202,7 @@ class Manager(_Upstream):  # type: ignore[misc]
             self._step = -1  # Below even a new replica's, so that nobody heals from us.
         super()._async_quorum(*args, **kwargs)
         if not (kwargs["allow_heal"] and self._is_whole_heal):
-            self._landing = None
+            self._destination = None
         # Upstream lets each rank take the donor's step number by itself, and the replica then reports
         # whichever rank asks last: half of a heal could pass for a whole one.
         elif self._all_ranks(self._has_received()):
@@ -214,7 +210,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         else:
             self._pending_state_dict = None
             self.load_state_dict(before)
-            if self._landing or (self._overwrites and not self._all_ranks(not self._healing)):
+            if self._destination or (self._overwrites and not self._all_ranks(not self._healing)):
                 self.invalidate()
             self.report_error(PeerError("another rank of this replica could not heal"))
 
@@ -228,24 +224,24 @@ class Manager(_Upstream):  # type: ignore[misc]
 
     def _healed(self) -> None:
         self.is_invalid = self.is_new = False
-        if self._landing:
-            self._landing.seal()
-        if self.quorum.max_step and (step := self.step_of(self._pending_state_dict)) is not None:
+        if self._destination:
+            self._destination.seal()
+        if self.result.max_step:
             transport = self._checkpoint_transport
             size, seconds = getattr(transport, "last_received", (0, 0.0))
             waited = time.monotonic() - (self._asked_at or time.monotonic()) - seconds
-            donor = self.epoch.replicas[self.quorum.recover_src_replica_rank]
+            donor = self.quorum.replicas[self.result.recover_src_replica_rank]
             way = getattr(transport, "last_path", type(transport).__name__)
-            self.link.send(messages.Healed(donor, step, size, waited, seconds, way))
+            self.link.send(messages.Healed(donor, self.step_of_heal, size, waited, seconds, way))
         self._asked_at = None
 
     def _apply_pending_state_dict(self) -> None:
         self.wait_quorum()
-        landing, self._landing = self._landing, None
+        destination, self._destination = self._destination, None
         if not self._pending_state_dict:  # The heal failed, or it is loaded already.
             return
         super()._apply_pending_state_dict()
-        if landing and not self._all_ranks(landing.is_intact):
+        if destination and not self._all_ranks(destination.is_intact):
             self.invalidate()
             self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
@@ -253,7 +249,7 @@ class Manager(_Upstream):  # type: ignore[misc]
         if self._aborts_next and not self.errored():
             self._aborts_next = False
             self.wait_quorum()
-            self.epoch.dissolve()  # Once issued, a small collective may be over before it can be aborted.
+            self.quorum.dissolve()  # Once issued, a small collective may be over before it can be aborted.
         with vitals.waiting():  # NCCL connects to its peers in a group's first call.
             work = inner = super().allreduce(tensor, *args, **kwargs)
         while hasattr(inner, "_work"):
@@ -267,14 +263,14 @@ class Manager(_Upstream):  # type: ignore[misc]
         """Also frees our peers at once: they may be waiting for a collective that we will never issue."""
         if self.errored():
             return
-        self._client.reported = self.epoch.number  # Before another thread sees the error and moves on.
+        self._client.reported = self.quorum.number  # Before another thread sees the error and moves on.
         super().report_error(error)
         cause = raised(error)
         is_theirs = isinstance(error, PeerError | ConnectionError) or is_secondhand(cause)
         self.link.send(
-            messages.Broken(self.epoch.number, f"{cause.type}: {cause.message[:400]}", not is_theirs)
+            messages.Broken(self.quorum.number, f"{cause.type}: {cause.message[:400]}", not is_theirs)
         )
-        self.epoch.dissolve()
+        self.quorum.dissolve()
 
     def should_commit(self, timeout: object = None) -> bool:
         with vitals.waiting():
@@ -284,6 +280,3 @@ class Manager(_Upstream):  # type: ignore[misc]
         if self.has_committed:
             self.is_new, self._asked_at = False, None
         return self.has_committed
-
-    def leave(self, *, done: bool) -> None:
-        self.link.send(messages.Left(done))

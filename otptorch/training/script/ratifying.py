@@ -18,7 +18,7 @@ class RatifyingClient:
 
     def __init__(self, client: Any, link: Link, joining: messages.Joining) -> None:
         self.should_commit = client.should_commit
-        self.epoch = Quorum(0)
+        self.quorum = Quorum(0)
         self.result: Any = None
         self._client = client
         self._link = link
@@ -26,15 +26,15 @@ class RatifyingClient:
         self._proposal: tuple[int, tuple[str, ...]] | None = None
         self._news = threading.Condition()
         self._dissolved_up_to = 0
-        # The last epoch that this rank has reported broken. The roster answers by dissolving it.
+        # The last quorum that this rank has reported broken. The roster answers by dissolving it.
         self.reported = 0
         link.on(messages.Dissolve, self._dissolve)
 
     def _dissolve(self, message: messages.Dissolve) -> None:
         with self._news:  # The news can overtake our own reading of the verdict.
-            self._dissolved_up_to = max(self._dissolved_up_to, message.epoch)
-            if self.epoch.number <= self._dissolved_up_to:
-                self.epoch.dissolve()
+            self._dissolved_up_to = max(self._dissolved_up_to, message.quorum)
+            if self.quorum.number <= self._dissolved_up_to:
+                self.quorum.dissolve()
             self._news.notify_all()
 
     def enter(self, timeout: timedelta) -> None:
@@ -56,14 +56,14 @@ class RatifyingClient:
         with self._news:  # Or another rank's word of the next quorum could overtake our report.
             self._news.wait_for(lambda: self._dissolved_up_to >= self.reported, deadline - time.monotonic())
         # A commit failure makes the Lighthouse count a new quorum, even with the same members.
-        is_stale = self.epoch.is_dissolved
+        is_stale = self.quorum.is_dissolved
         while time.monotonic() < deadline:
             result = self._client._quorum(
                 commit_failures=commit_failures or int(is_stale), timeout=timeout, **request
             )
             if self._is_ratified(result, deadline):
                 # Store keys are named after it, and a new Lighthouse would count from 1 again.
-                result.quorum_id = self.epoch.number
+                result.quorum_id = self.quorum.number
                 self.result = result
                 return result
             is_stale = True
@@ -75,12 +75,14 @@ class RatifyingClient:
     def _is_ratified(self, result: Any, deadline: float) -> bool:
         proposal = result.quorum_id, tuple(result.replica_ids)
         if proposal != self._proposal:
-            self._link.send(messages.Ratify.of(*proposal, result.max_step))
+            self._link.send(
+                messages.Ratify(result.quorum_id, messages.digest_of(result.replica_ids), result.max_step)
+            )
             verdict = self._link.expect(messages.Verdict, timeout=deadline - time.monotonic())
-            if verdict.epoch is None:
+            if verdict.quorum is None:
                 return False
             self._proposal = proposal
-            if verdict.epoch != self.epoch.number:
-                self.epoch = Quorum(verdict.epoch, verdict.replicas, verdict.committed_step)
+            if verdict.quorum != self.quorum.number:
+                self.quorum = Quorum(verdict.quorum, verdict.replicas)
             self._dissolve(messages.Dissolve(0))
         return True

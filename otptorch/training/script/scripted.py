@@ -21,15 +21,12 @@ class ScriptManager(Manager):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        vitals.watch_stack(is_on=False)  # An earlier Manager of this script may have been shut down.
         # Set by TorchFT's DiLoCo and LocalSGD: see compat/torchft_rounds.py.
-        self.steps_per_round = 1
         self.will_retry = False
         # For each allreduce of this step: the sum of what we put in, and the tensor that gets the result.
         self._reduced: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._streak = Streak()
-
-    def step_of(self, state: Any) -> int:
-        return int(self.quorum.max_step) * self.steps_per_round
 
     def _begin(self, *, has_rounds: bool) -> bool:
         """At the script's first step. True if it must have a peer's state in place of its own."""
@@ -90,7 +87,8 @@ class ScriptManager(Manager):
         self.report_error(PeerError("our gradients are not finite"))
 
     def shutdown(self, wait: bool = True) -> None:
-        self.leave(done=False)
+        self.link.send(messages.Left())
+        vitals.watch_stack()
         super().shutdown(wait)
 
 

@@ -1,104 +1,120 @@
-"""TorchFT's checkpoint transport, on a Channel.
+"""TorchFT's checkpoint transport, on the channel that all heals use.
 
 The donor serves only while its quorum waits for the heal, so the state cannot change under it.
 """
 
-import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from torchft.checkpointing import CheckpointTransport
 
+from otptorch.net.accept import Admit, ThreadedServer
 from otptorch.net.sockets import listen
-from otptorch.training.rank.channel import Channel, Parcel
 from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.quorum import Dissolved, Quorum
-from otptorch.training.state.landing import Landing
+from otptorch.training.state.heal.channel import HealChannel, PackedState
+from otptorch.training.state.heal.destination import Destination
 
-STRANGERS_AT_ONCE = 32
+# Both ends name this in their proofs of membership.
+_OCCASION = b"script"
 
 
-def address_of(listener: socket.socket) -> str:
-    return "{} {}".format(*listener.getsockname())
+@dataclass
+class _ServedState:
+    """What one call of `send_checkpoint` gives to its joiners."""
+
+    give: Callable[[HealChannel], None]
+    channels: list[HealChannel] = field(default_factory=list)
+    joiners_served: int = 0
 
 
 class Transport(CheckpointTransport):  # type: ignore[misc]
-    def __init__(self, address: str, secret: bytes, seconds: float, epoch: Callable[[], Quorum]) -> None:
+    def __init__(self, address: str, secret: bytes, seconds: float, quorum: Callable[[], Quorum]) -> None:
         self.last_received = (0, 0.0)  # Bytes and seconds.
         self.last_path = "tcp"
         # Asked at each heal: where to receive in place, if that is safe now.
-        self.landing: Callable[[], Landing | None] = lambda: None
-        self._listener = listen(address)
+        self.destination: Callable[[], Destination | None] = lambda: None
         self._secret = secret
         self._seconds = seconds
-        self._epoch = epoch
+        self._quorum = quorum
+        # It guards the two that follow: the quorum and step of the latest heal, and its state until it ends.
+        self._changed = threading.Condition()
+        self._heal = (0, 0)
+        self._served: _ServedState | None = None
+        self._server = ThreadedServer(listen(address), self._serve, name="otptorch-donor")
 
     def metadata(self) -> str:
-        return address_of(self._listener)
+        return f"{self._server.host} {self._server.port}"
 
     def shutdown(self, wait: bool = True) -> None:
-        self._listener.close()
+        with self._changed:
+            self._heal = (2**63, 0)  # This is later than any heal that a joiner still waits for.
+            self._changed.notify_all()
+        self._server.close()
 
     def send_checkpoint(
         self, dst_ranks: Sequence[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
-        epoch, deadline = self._epoch(), time.monotonic() + self._seconds
-        parcel = Parcel(state_dict, current_gpu())
-        served: list[Channel] = []
-        room = threading.Semaphore(len(dst_ranks) + STRANGERS_AT_ONCE)
-        channels: list[Channel] = []
-        bell, ringer = socket.socketpair()
+        quorum = self._quorum()
+        packed = PackedState(state_dict, current_gpu())
+        served = _ServedState(on_this_gpu(lambda channel: channel.give(packed)))
 
-        def ring() -> None:
-            with suppress(OSError):
-                ringer.send(b"!")
+        def is_done() -> bool:
+            return served.joiners_served >= len(dst_ranks)
 
-        def serve(channel: Channel) -> None:
-            with suppress(OSError), closing(channel):
-                channel.authenticate(b"%d %d" % (epoch.number, step), deadline, is_donor=True)
-                channel.give(parcel)
-                served.append(channel)
-            room.release()
-            ring()
+        quorum.on_dissolve(self._wake)
+        with self._changed:
+            self._heal = quorum.number, step
+            self._served = served
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: is_done() or quorum.is_dissolved, self._seconds)
+            self._served = None
+            for channel in served.channels:
+                channel.cut()
+        if is_done():
+            return
+        if quorum.is_dissolved:
+            raise Dissolved
+        raise ConnectionError(f"a joiner did not heal in {self._seconds:g} s; raise Timeouts.heal")
 
-        epoch.on_dissolve(ring)
-        with bell, ringer, selectors.PollSelector() as selector:
-            selector.register(self._listener, selectors.EVENT_READ)
-            selector.register(bell, selectors.EVENT_READ)
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        with closing(HealChannel(sock, self._secret)) as channel:
+            channel.authenticate(_OCCASION, time.monotonic() + self._seconds, is_donor=True)
+            admit()
+            heal = channel.hear(tuple[int, int])
+            with self._changed:
+                self._changed.wait_for(lambda: self._heal >= heal, self._seconds)  # A joiner may be first.
+                served = self._served
+                if served is None or self._heal != heal:
+                    return
+                served.channels.append(channel)
             try:
-                while len(served) < len(dst_ranks):
-                    if epoch.is_dissolved:
-                        raise Dissolved
-                    if (
-                        not (ready := selector.select(deadline - time.monotonic()))
-                        or time.monotonic() > deadline
-                    ):
-                        raise ConnectionError(
-                            f"a joiner did not heal in {self._seconds:g} s; raise Timeouts.heal"
-                        )
-                    if any(key.fileobj is bell for key, _ in ready):
-                        bell.recv(1024)
-                    elif room.acquire(timeout=0.1):
-                        channel = Channel(self._listener.accept()[0], self._secret)
-                        channels = [*(other for other in channels if other.socket.fileno() >= 0), channel]
-                        threading.Thread(
-                            target=on_this_gpu(serve), args=[channel], name="otptorch-donor", daemon=True
-                        ).start()
+                served.give(channel)
+                with self._changed:
+                    served.joiners_served += 1
             finally:
-                for channel in channels:
-                    channel.cut()
+                with self._changed:
+                    served.channels.remove(channel)
+                    self._changed.notify_all()
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
-        epoch, start = self._epoch(), time.monotonic()
-        with closing(Channel.dial(metadata, self._secret)) as channel:
-            epoch.on_dissolve(channel.cut)
-            channel.authenticate(b"%d %d" % (epoch.number, step), start + self._seconds, is_donor=False)
-            state = channel.take(self.landing())
-        self.last_received = channel.count, time.monotonic() - start
+        quorum = self._quorum()
+        began = time.monotonic()
+        with closing(HealChannel.dial(metadata, self._secret)) as channel:
+            quorum.on_dissolve(channel.cut)
+            channel.authenticate(_OCCASION, began + self._seconds, is_donor=False)
+            channel.tell((quorum.number, step))
+            state = channel.take(self.destination())
+        self.last_received = channel.count, time.monotonic() - began
         self.last_path = channel.transport
         return state

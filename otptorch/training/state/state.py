@@ -1,7 +1,7 @@
 """A rank's share of the training state: what a heal copies and a checkpoint saves."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,29 +9,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from otptorch.training.state.tensors import local
+from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.settings import Sync
+from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
+from otptorch.training.state.tensors import fill, local
 
+# DiLoCo's outer optimizer is saved under this name, beside the user's objects.
 OUTER = "outer optimizer"
-
-
-@dataclass
-class Position:
-    """How far one replica has read: `batches` in all, and a snapshot of its loader from some time before."""
-
-    batches: int = 0
-    snapshot: bytes = b""
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    round: int = 0
-    saved_step: int = 0
-    # Set by the sync at which the replicas agreed to end: "finished" or "stopped".
-    ending: str = ""
-    # Set until the first step, while replicas take their initial weights from the founder.
-    is_fresh: bool = True
-    positions: dict[int, Position] = field(default_factory=dict)
 
 
 def _layout(tensor: DTensor) -> str:
@@ -42,21 +26,20 @@ def _layout(tensor: DTensor) -> str:
     return f"{','.join(tensor.device_mesh.mesh_dim_names or ())}:{','.join(placements)}"
 
 
-def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
-    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
-        raise ValueError("The donor's model has other shapes than ours. Build the same in each.")
-    for tensor, value in zip(ours, theirs, strict=True):
-        tensor.copy_(value)
-
-
 class State:
-    def __init__(self, parts: Sequence[torch.nn.Module], stateful: Mapping[str, Any]) -> None:
+    """`parts` are the model's modules on this rank. `stateful` has the optimizer and the user's objects."""
+
+    def __init__(self, parts: Sequence[torch.nn.Module], stateful: Mapping[str, Any], sync: Sync) -> None:
         self.parts = parts
+        # It describes the tensors as they are. In the middle of a step, the state machine's may be ahead.
         self.progress = Progress()
         self.stateful = dict(stateful)
         self.reshard()
-        # Taken now, and not through state_dict(): its hooks may run collectives, which would deadlock when
-        # a replica's ranks donate to different joiners, and FSDP swaps parameters while it computes.
+        # These are taken now, and not through state_dict(), whose hooks may run collectives. FSDP also
+        # swaps a module's parameters while it computes.
+        self.named_parameters = {
+            name: each for part in parts for name, each in part.named_parameters(remove_duplicate=False)
+        }
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
         optimized = {each for group in stateful["optimizer"].param_groups for each in group["params"]}
         if not optimized <= set(self.parameters):
@@ -69,6 +52,13 @@ class State:
         trained = set(self.trained)
         self.frozen = [each for each in self.parameters if each not in trained]
         self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
+        self.algorithm = algorithm_for(sync, self.trained)
+        if isinstance(self.algorithm, OuterOptimizer):
+            self.stateful[OUTER] = self.algorithm
+        # While a step is being computed: copies of the buffers from before its forward pass.
+        self._buffers_before_step: list[tuple[str, torch.Tensor]] | None = None
+        # How many batches this replica had read at its last update, if it reads through us.
+        self._batches: int | None = None
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""
@@ -77,22 +67,50 @@ class State:
                 module.reshard()
 
     def forget_warm_up(self) -> None:
+        """Undo what a forward and backward pass in the user's set-up has left behind."""
         self.reshard()
         for parameter in self.parameters:
             parameter.grad = None
 
+    def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those that a state_dict would have. They are looked up each time, as a module may replace them."""
+        for part in self.parts:
+            for path, module in part.named_modules():
+                for name, buffer in module.named_buffers(recurse=False):
+                    if name not in module._non_persistent_buffers_set:
+                        yield f"{path}.{name}".removeprefix("."), buffer
+
     @property
     def buffers(self) -> list[torch.Tensor]:
-        modules = (module for part in self.parts for module in part.modules())
-        return [
-            local(buffer)
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        return [local(buffer) for _, buffer in self._named_buffers()]
 
-    def copy_buffers(self) -> list[torch.Tensor]:
-        return [buffer.clone() for buffer in self.buffers]
+    @property
+    def settled_buffers(self) -> list[tuple[str, torch.Tensor]]:
+        """The buffers by name as of the last whole step, whatever a forward pass is doing to them now."""
+        if self._buffers_before_step is None:
+            return list(self._named_buffers())
+        return self._buffers_before_step
+
+    def begin_step(self) -> None:
+        self._buffers_before_step = [(name, each.detach().clone()) for name, each in self._named_buffers()]
+
+    def undo_forward_pass(self) -> None:
+        """Set the buffers back, such as running statistics, for a step that does not count."""
+        fill(self.buffers, [local(each) for _, each in self.settled_buffers])
+
+    def settle(self, progress: Progress, batches: int | None = None) -> None:
+        """An update, a sync or a heal has ended. After an update, say how many `batches` have been read."""
+        self._buffers_before_step = None
+        self._batches = batches
+        self.progress = progress
+
+    def progress_to_save(self, replica: int) -> Progress:
+        """In the middle of a round, our weights have been trained on more than the last sync has counted."""
+        progress = self.progress
+        if self._batches is None or progress.step == progress.synced_step:
+            return progress
+        position = replace(progress.positions.get(replica, Position()), batches=self._batches)
+        return replace(progress, positions={**progress.positions, replica: position})
 
     def check_gradients(self) -> None:
         if any(each.grad is not None for each in self.frozen):
@@ -101,28 +119,24 @@ class State:
                 "Give it to the optimizer from the start."
             )
 
-    def export(self, *, weights: bool = True) -> dict[str, Any]:
-        """Plain containers only, since checkpoints outlive this code. Tensors are not copied."""
-        objects = {name: self.export_object(name) for name in self.stateful}
-        state = {"progress": asdict(self.progress), "objects": objects}
-        return state | ({"weights": [*map(local, self.parameters), *self.buffers]} if weights else {})
+    def export_objects(self) -> dict[str, Any]:
+        """The state of each object, in plain containers, since checkpoints outlive this code.
+
+        Tensors are not copied.
+        """
+        return {name: self.export_object(name) for name in self.stateful}
 
     def export_object(self, name: str) -> Any:
         return tree_map(self._unwrap, self.stateful[name].state_dict())
 
-    def load(self, state: dict[str, Any]) -> None:
-        if state["objects"].keys() != self.stateful.keys():
+    def load_objects(self, objects: Mapping[str, Any]) -> None:
+        if objects.keys() != self.stateful.keys():
             raise ValueError(
-                f"The state to load has {sorted(state['objects'])}, and ours has {sorted(self.stateful)}. "
+                f"The state to load has {sorted(objects)}, and ours has {sorted(self.stateful)}. "
                 "Give manage() the same objects, and the job the same sync, as when it was made."
             )
-        self.reshard()
-        if "weights" in state:
-            fill([*map(local, self.parameters), *self.buffers], state["weights"])
         for name, each in self.stateful.items():
-            each.load_state_dict(tree_map(self._wrap, state["objects"][name], is_leaf=_is_shard))
-        positions = {replica: Position(**where) for replica, where in state["progress"]["positions"].items()}
-        self.progress = Progress(**state["progress"] | {"positions": positions})
+            each.load_state_dict(tree_map(self._wrap, objects[name], is_leaf=_is_shard))
 
     def _unwrap(self, value: Any) -> Any:
         if isinstance(value, DTensor) and _layout(value) in self._layouts:
@@ -137,11 +151,15 @@ class State:
     def _wrap(self, value: Any) -> Any:
         if not _is_shard(value):
             return value
-        if (like := self._layouts.get(value["layout"])) is None:
+        like = self._layouts.get(value["layout"])
+        if like is None:
             raise ValueError(f"The state to load is sharded as {value['layout']}. Use the same parallelism.")
-        shape, stride = torch.Size(value["shape"]), value["stride"]
         return DTensor.from_local(
-            value["shard"], like.device_mesh, like.placements, shape=shape, stride=stride
+            value["shard"],
+            like.device_mesh,
+            like.placements,
+            shape=torch.Size(value["shape"]),
+            stride=value["stride"],
         )
 
 

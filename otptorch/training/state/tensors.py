@@ -22,6 +22,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return shard.detach()
 
 
+def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
+    """Copy each of `theirs` into the one of `ours` at the same place."""
+    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
+        raise ValueError("The donor's model has other shapes than ours. Build the same in each.")
+    for tensor, value in zip(ours, theirs, strict=True):
+        tensor.copy_(value)
+
+
 def sample(tensor: torch.Tensor) -> bytes:
     flat = raw_bytes(tensor)
     return flat[:: len(flat) // _SAMPLES | 1].cpu().numpy().tobytes()

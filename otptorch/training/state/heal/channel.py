@@ -18,11 +18,11 @@ from otptorch.net.rdma_path import SMALLEST
 from otptorch.net.sockets import tune
 from otptorch.net.tensors import raw_bytes
 from otptorch.training.rank.devices import current_gpu
-from otptorch.training.state.landing import Landing
+from otptorch.training.state.heal.destination import Destination
 from otptorch.training.state.tensors import TensorSpec, flatten, names_of, unflatten
 
 
-class Parcel:
+class PackedState:
     """A state that is ready to send. Its tensors are not copied."""
 
     def __init__(self, state: object, gpu: int | None) -> None:
@@ -31,7 +31,7 @@ class Parcel:
         self.gpu = gpu  # The training thread's. A new thread's is always the first.
 
 
-class Channel(BlockingStream):
+class HealChannel(BlockingStream):
     """One end of a heal. Call `authenticate`, and then `give` at the donor and `take` at the joiner."""
 
     purpose = "a heal"
@@ -43,7 +43,7 @@ class Channel(BlockingStream):
         self._bulk = Bulk(self, secret)
 
     @classmethod
-    def dial(cls, address: str, secret: bytes) -> "Channel":
+    def dial(cls, address: str, secret: bytes) -> "HealChannel":
         """Connect to a donor. `address` is its host and port, with a space between them."""
         host, port = address.split()
         return cls(socket.create_connection((host, int(port)), timeout=HANDSHAKE_SECONDS), secret)
@@ -56,7 +56,7 @@ class Channel(BlockingStream):
     def authenticate(self, occasion: bytes, deadline: float, *, is_donor: bool) -> None:
         """Exchange proofs of the job's secret. `deadline` then bounds all that follows.
 
-        The proofs name the occasion too, so a connection left from an earlier heal raises ConnectionError.
+        The proofs name the occasion too, so that one made for another kind of server raises ConnectionError.
         """
         if is_donor:
             self.deadline = min(self.deadline, deadline)
@@ -74,22 +74,22 @@ class Channel(BlockingStream):
         self.cut()
         self.socket.close()
 
-    def give(self, parcel: Parcel) -> None:
+    def give(self, packed: PackedState) -> None:
         """Send a state. It returns once the joiner has said that it has all of it."""
-        has_large = any(tensor.nbytes >= SMALLEST for tensor in parcel.tensors)
-        self.tell((parcel.names, has_large, len(parcel.skeleton)))
-        self.send(parcel.skeleton)
-        with self._bulk.sending(parcel.gpu, has_large=has_large):
-            for tensor in parcel.tensors:
+        has_large = any(tensor.nbytes >= SMALLEST for tensor in packed.tensors)
+        self.tell((packed.names, has_large, len(packed.skeleton)))
+        self.send(packed.skeleton)
+        with self._bulk.sending(packed.gpu, has_large=has_large):
+            for tensor in packed.tensors:
                 self.send_tensor(tensor)
         self.tell(self.count)
         self.hear(bool)
 
-    def take(self, landing: Landing | None = None) -> Any:
-        """Receive a state, into the tensors of `landing` where they fit and into new ones otherwise."""
+    def take(self, destination: Destination | None = None) -> Any:
+        """Receive a state, into the tensors of `destination` where they fit and into new ones otherwise."""
         names, has_large, skeleton_size = self.hear(tuple[list[str], bool, int])
         skeleton = self.receive(skeleton_size)
-        place = (landing or Landing(None)).place
+        place = (destination or Destination(None)).place
 
         def fill(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
             tensors = [place(name, spec) for name, spec in zip(names, specs, strict=True)]

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from otptorch.training.compat import grain_warning, titan_cpu, titan_releases
+from otptorch.training.loop.driver import Driver
 from otptorch.training.loop.replica import Replica
-from otptorch.training.loop.rounds import Rounds
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Checkpoints
 from otptorch.training.state.tensors import local, named_tensors
@@ -46,8 +46,8 @@ def configure(source: Any, device_type: str) -> Any:
 
 
 def build(config: Any) -> Any:
-    """Shard the model and make the optimizers. Returns the release's `Adapter` around the trainer."""
-    adapter = release.Adapter(config.build())
+    """Shard the model and make the optimizers. Returns the release's adapter around the trainer."""
+    adapter = release.adapt_trainer(config.build())
     if adapter.device.type == "cpu":
         for part in adapter.model_parts:
             titan_cpu.adapt_model(part)
@@ -64,9 +64,9 @@ def train(source: Any, replica: Replica) -> None:
     with _sharded_data(config.dataloader, replica):
         adapter = build(config)
     try:
-        rounds = replica._manage(adapter.model_parts, SimpleNamespace(step=adapter.update), adapter.stateful)
-        _join_loop(adapter, replica, rounds)
-        _join_step(adapter, rounds)
+        driver = replica._manage(adapter.model_parts, SimpleNamespace(step=adapter.update), adapter.stateful)
+        _join_loop(adapter, replica, driver)
+        _join_step(adapter, driver)
         adapter.trainer.train()
         replica.finish()  # If it ran out of data, it has only left its loop.
     finally:
@@ -119,35 +119,35 @@ def _sharded_data(loader_config: Any, replica: Replica) -> Iterator[None]:
         )
 
 
-def _join_loop(adapter: Any, replica: Replica, rounds: Rounds) -> None:
+def _join_loop(adapter: Any, replica: Replica, driver: Driver) -> None:
     trainer = adapter.trainer
     total = trainer.config.training.steps
 
-    def initialise() -> None:
+    def initialise() -> int:
         # Its state_dict takes a step to create Adam's state, which would shrink the first real updates.
         adapter.optimizers.state_dict()
         for _, tensor in named_tensors([[*each.state.values()] for each in adapter.optimizers.optimizers]):
             tensor.zero_()
         adapter.load_checkpoint()
-        rounds.state.progress.step = adapter.steps_done
         if adapter.steps_done:
             logging.getLogger(__name__).warning(
                 "TorchTitan's checkpoint of step %d has no place in the data for each replica, "
                 "so the data starts again from its beginning.",
                 adapter.steps_done,
             )
+        return int(adapter.steps_done)
 
     def export() -> None:
-        adapter.export(rounds.state.progress.step)
+        adapter.export(driver.state.progress.step)
 
     def boundary() -> bool:
-        adapter.steps_done = rounds.state.progress.step  # A step that was not committed does not count.
-        goes_on = rounds.boundary(total)
-        adapter.steps_done = rounds.state.progress.step
+        adapter.steps_done = driver.state.progress.step  # A step that was not committed does not count.
+        goes_on = driver.boundary(total)
+        adapter.steps_done = driver.state.progress.step
         return goes_on
 
     # TorchTitan's checkpointer still loads the initial weights and exports the final ones.
-    rounds.initialise, rounds.export = initialise, export
+    driver.initialise, driver.export = initialise, export
     adapter.replace_checkpoints(load=boundary)
     adapter.replace_reading(lambda loader: replica._read(loader, 1))
     trainer.should_continue_training = boundary
@@ -155,7 +155,7 @@ def _join_loop(adapter: Any, replica: Replica, rounds: Rounds) -> None:
         trainer.validator.validate = vitals.slow(None)(trainer.validator.validate)
 
 
-def _join_step(adapter: Any, rounds: Rounds) -> None:
+def _join_step(adapter: Any, driver: Driver) -> None:
     dims = adapter.parallel_dims
 
     def mean_loss(share: torch.Tensor) -> float | None:
@@ -165,6 +165,6 @@ def _join_step(adapter: Any, rounds: Rounds) -> None:
         return float(local(share)) * int(dims.dp_replicate * dims.dp_shard * dims.cp)
 
     adapter.replace_update(
-        average=lambda share: rounds.check(mean_loss(share)),
-        step=lambda share: rounds.step(mean_loss(share)),
+        average=lambda share: driver.check(mean_loss(share)),
+        step=lambda share: driver.step(mean_loss(share)),
     )

@@ -8,7 +8,9 @@ from otptorch.training.state.tensors import TensorSpec, named_tensors, sample, s
 _SMALLEST = 256 << 10
 
 
-class Landing:
+class Destination:
+    """Chooses where each tensor of a heal is received. With None for `own_state`, all go into new ones."""
+
     def __init__(self, own_state: object) -> None:
         large = {
             name: tensor

@@ -1,15 +1,34 @@
-"""What each sync mode averages, and what it does with the average."""
+"""What each sync mode averages, what it does with the average, and what it keeps between syncs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from otptorch.training.settings import DiLoCo, EveryStep, LocalSGD, Sync
-from otptorch.training.state.tensors import local
+from otptorch.training.state.tensors import fill, local
+
+
+class Algorithm(Protocol):
+    def offer(self) -> list[torch.Tensor]:
+        """This replica's part of the average. It changes nothing."""
+
+    def apply(self, mean: Sequence[torch.Tensor]) -> None:
+        """Take the average of all offers."""
+
+    def last_synced(self) -> list[torch.Tensor]:
+        """The tensors that all replicas have alike, and that only a sync changes. A heal copies these."""
+
+    def resume(self) -> None:
+        """Set the weights from what `last_synced` holds now."""
+
+    def reset(self) -> None:
+        """Start from the weights as they are now."""
 
 
 class Gradients:
+    """EveryStep: the weights themselves stay alike."""
+
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
 
@@ -30,31 +49,38 @@ class Gradients:
                 parameter.grad = torch.empty_like(parameter)
             local(parameter.grad).copy_(gradient)
 
-
-class Weights:
-    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._parameters = parameters
-        self._synced: Sequence[torch.Tensor] = ()
-
-    def offer(self) -> list[torch.Tensor]:
-        self._synced = ()  # Room for the new mean.
-        return [local(parameter) for parameter in self._parameters]
-
-    def apply(self, mean: Sequence[torch.Tensor]) -> None:
-        self._synced = mean
-        for parameter, weights in zip(self._parameters, mean, strict=True):
-            local(parameter).copy_(weights)
-
-    def keep(self) -> None:
-        """After a sync that had nothing to average, such as the first."""
-        self._synced = [weights.clone() for weights in self.offer()]
-
     def last_synced(self) -> list[torch.Tensor]:
-        """Before any sync, these are the weights themselves, so a joiner receives into them."""
-        return [*self._synced] or self.offer()
+        return [local(parameter) for parameter in self._parameters]
 
     def resume(self) -> None:
         pass
+
+    def reset(self) -> None:
+        pass
+
+
+class Weights:
+    """LocalSGD: the weights are averaged, and a copy of the last average is kept for joiners."""
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._synced = [weights.clone() for weights in self.offer()]
+
+    def offer(self) -> list[torch.Tensor]:
+        return [local(parameter) for parameter in self._parameters]
+
+    def apply(self, mean: Sequence[torch.Tensor]) -> None:
+        fill(self._synced, mean)
+        self.resume()
+
+    def last_synced(self) -> list[torch.Tensor]:
+        return self._synced
+
+    def resume(self) -> None:
+        fill(self.offer(), self._synced)
+
+    def reset(self) -> None:
+        fill(self._synced, self.offer())
 
 
 class OuterOptimizer:
@@ -63,20 +89,13 @@ class OuterOptimizer:
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
         self._parameters = parameters
         self._sync = sync
-        self._synced: list[torch.Tensor] = []
-        self._momentum: list[torch.Tensor] = []
-        self.reset()
-
-    def reset(self) -> None:
-        """Start from the weights as they are now."""
-        wide = [local(each).to(torch.promote_types(each.dtype, torch.float32)) for each in self._parameters]
-        self._synced, self._momentum = (
-            [each.clone() for each in wide],
-            [torch.zeros_like(each) for each in wide],
-        )
+        self._synced = [
+            local(each).to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in parameters
+        ]
+        self._momentum = [torch.zeros_like(each) for each in self._synced]
 
     def offer(self) -> list[torch.Tensor]:
-        """From where the round began. For half precision, that is a rounding of `_synced`."""
+        """The change from where the round began. For half precision, that is a rounding of `_synced`."""
         return [
             synced.to(each.dtype).to(synced.dtype) - local(each)
             for synced, each in zip(self._synced, self._parameters, strict=True)
@@ -84,34 +103,29 @@ class OuterOptimizer:
 
     def apply(self, mean: Sequence[torch.Tensor]) -> None:
         lr, decay = self._sync.lr, self._sync.momentum
-        for each, synced, momentum, change in zip(
-            self._parameters, self._synced, self._momentum, mean, strict=True
-        ):
+        for synced, momentum, change in zip(self._synced, self._momentum, mean, strict=True):
             change = change.to(synced.device)
-            # One rounding for each operation: a fused multiply-add could differ from host to host.
+            # Each operation rounds once. A fused multiply-add could differ from host to host.
             momentum.mul_(decay).add_(change)
             synced.sub_((momentum * decay).add_(change).mul_(lr))
-            local(each).copy_(synced)
+        self.resume()
 
     def last_synced(self) -> list[torch.Tensor]:
         return self._synced + self._momentum
 
     def resume(self) -> None:
-        """Start a round from what `last_synced` now holds."""
-        for each, synced in zip(self._parameters, self._synced, strict=True):
-            local(each).copy_(synced)
+        fill([local(each) for each in self._parameters], self._synced)
+
+    def reset(self) -> None:
+        fill(self._synced, [local(each) for each in self._parameters])
+        for momentum in self._momentum:
+            momentum.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         return {"synced": self._synced, "momentum": self._momentum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for ours, theirs in zip(
-            self._synced + self._momentum, state["synced"] + state["momentum"], strict=True
-        ):
-            ours.copy_(theirs)
-
-
-Algorithm = Gradients | Weights | OuterOptimizer
+        fill(self.last_synced(), state["synced"] + state["momentum"])
 
 
 def algorithm_for(sync: Sync, parameters: Sequence[torch.nn.Parameter]) -> Algorithm:

@@ -24,9 +24,9 @@ def in_the_copy(action):
     """A hook that has a replacement call `action(n)` before it receives the first tensor of its nth copy."""
 
     def before(replica):
-        from otptorch.training.rank.channel import Channel
+        from otptorch.training.state.heal.channel import HealChannel
 
-        receive, seen = Channel.receive_tensor, []
+        receive, seen = HealChannel.receive_tensor, []
 
         def hooked(self, tensor):
             if self not in seen:
@@ -35,7 +35,7 @@ def in_the_copy(action):
             receive(self, tensor)
 
         if replica.attempt > 1:
-            Channel.receive_tensor = hooked
+            HealChannel.receive_tensor = hooked
 
     return before
 

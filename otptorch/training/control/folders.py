@@ -1,0 +1,73 @@
+"""The controller's part in a job's saves: it owns the checkpoint folder, and tends the rescue folder."""
+
+import itertools
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from otptorch.journal import lock
+from otptorch.journal.causes import BadCheckpoint
+from otptorch.journal.events import StateRescued
+from otptorch.training.settings import Checkpoints
+from otptorch.training.state.checkpoint.folder import LOCKS, complete
+from otptorch.tree.node import Context, Shared
+
+
+class _RescueFolders:
+    """Gives each job of a tree a folder of its own in the run folder, which it keeps if it is restarted."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._run_folder = shared.journal.folder
+        self._by_job: dict[str, Path] = {}
+
+    def of(self, job_path: str) -> Path | None:
+        if self._run_folder is None:
+            return None
+        if job_path not in self._by_job:
+            # One that exists is an earlier run's. It must be neither resumed from unasked, nor overwritten.
+            names = itertools.chain(["rescue"], (f"rescue-{number}" for number in itertools.count(2)))
+            paths = (self._run_folder / name for name in names)
+            taken = self._by_job.values()
+            self._by_job[job_path] = next(path for path in paths if not path.exists() and path not in taken)
+        return self._by_job[job_path]
+
+
+class JobFolders:
+    """`needs_rescue_folder` for a job of Replicas that has no checkpoints."""
+
+    def __init__(self, context: Context, *, needs_rescue_folder: bool) -> None:
+        self.rescue: Path | None = None
+        if needs_rescue_folder:
+            self.rescue = context.shared.service(_RescueFolders).of(context.path)
+        self._context = context
+        self._locks = ExitStack()
+        self._is_claimed = False
+
+    def claim(self, checkpoints: Checkpoints | None) -> BadCheckpoint | None:
+        """Keep other jobs out of this folder until `close`. Returns the refusal if one is there already."""
+        if checkpoints is None or self._is_claimed:
+            return None
+        locks = Path(checkpoints.folder) / LOCKS
+        try:
+            locks.mkdir(parents=True, exist_ok=True)
+            self._locks.enter_context(lock.hold(locks))
+        except BlockingIOError:
+            return BadCheckpoint(
+                f"another running job saves to {checkpoints.folder}. "
+                "Stop that job, or give this one a folder of its own"
+            )
+        except OSError:  # Only the hosts need mount the folder. If they cannot write there, they will say so.
+            pass
+        self._is_claimed = True
+        return None
+
+    def close(self, *, has_finished: bool) -> None:
+        self._locks.close()
+        if self.rescue is None:
+            return
+        if has_finished:
+            shutil.rmtree(self.rescue, ignore_errors=True)
+            return
+        steps = complete(self.rescue)
+        if steps:
+            self._context.emit(StateRescued(max(steps), str(self.rescue)))

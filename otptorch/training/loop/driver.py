@@ -1,0 +1,307 @@
+"""The shell round a replica's state machine: it carries out each action with torch, sockets and threads.
+
+All decisions are in protocol/replica.py. Everything here runs on the rank's main thread.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from otptorch.journal.causes import BadCheckpoint, Cause, LostState
+from otptorch.journal.events import CheckpointRestored
+from otptorch.runtime.link import Failed, current_link
+from otptorch.training.loop.data import Cursor
+from otptorch.training.loop.finite import Streak, is_finite
+from otptorch.training.loop.syncing import Syncer
+from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.replica import Acting, Phase, ReplicaMachine
+from otptorch.training.rank.peers import Peers
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.roster_client import RosterClient
+from otptorch.training.rank.standby import park
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import EveryStep, RankSettings
+from otptorch.training.state.checkpoint import contents
+from otptorch.training.state.checkpoint.folder import Unusable
+from otptorch.training.state.checkpoint.rescue import Rescuer
+from otptorch.training.state.checkpoint.restoring import newest_whole
+from otptorch.training.state.checkpoint.saving import Saver
+from otptorch.training.state.guard import Moment, StateGuard
+from otptorch.training.state.heal.donor import Donor
+from otptorch.training.state.heal.joiner import Healer
+from otptorch.training.state.state import State
+from otptorch.training.state.tensors import local
+
+T = TypeVar("T")
+
+
+def _as_number(loss: torch.Tensor | float | None) -> float | None:
+    if isinstance(loss, torch.Tensor):
+        return float(local(loss))
+    return None if loss is None else float(loss)
+
+
+class Driver:
+    """`optimizer` needs only a `step` method. Every rank must call the same methods in the same order."""
+
+    def __init__(self, settings: RankSettings, state: State, optimizer: Any) -> None:
+        self.state = state
+        self.ranks = Ranks(settings.timeouts)
+        self.cursor: Cursor | None = None
+        # What the founder does when there is no checkpoint. It returns the step that the model then has.
+        self.initialise: Callable[[], int] = lambda: 0
+        # What the writer of the last save does, if training has finished.
+        self.export: Callable[[], None] = lambda: None
+        # Called before we ask to join, with a number of batches that this replica has likely committed.
+        self.read_ahead: Callable[[int], None] = lambda batches: None
+        self._settings = settings
+        self._optimizer = optimizer
+        self._has_rounds = not isinstance(settings.sync, EveryStep)
+        self._machine = ReplicaMachine(
+            settings.replica,
+            steps_per_round=settings.sync.every if self._has_rounds else None,
+            save_every=settings.checkpoints.every if settings.checkpoints else None,
+        )
+        peers = Peers(settings, local(state.trained[0]).device)
+        self._roster = RosterClient(settings, self.ranks, peers.dissolve)
+        self._syncer = Syncer(settings.replica, state, peers)
+        self._donor = Donor(settings, state)
+        self._healer = Healer(settings, state)
+        self._guard = StateGuard()
+        self._saver = Saver(settings, state)
+        self._rescuer = Rescuer(settings, state, self._guard)
+        self._streak = Streak()
+        self._has_joined = False
+        # It stays set if an exception breaks the machine off, which can then not be used again.
+        self._is_acting = False
+        # When this replica last asked the roster, after a time of training.
+        self._asked_at: float | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._machine.is_over
+
+    @property
+    def is_mid_step(self) -> bool:
+        return self._machine.is_mid_step
+
+    # What the training loop calls.
+
+    def boundary(self, total: int | None) -> bool:
+        """Call it between steps. True if there is another step to take; if not, training is over."""
+        if self.is_mid_step:  # There has been no step since the last call: gradients are being accumulated.
+            return True
+        if self.is_over:
+            return False
+        self._end_turn()
+        if not self._run(self._machine.begin_step(total)):
+            return False
+        self._guard.stay_if_halted()
+        self._guard.move_to(Moment.UNSAFE)
+        self.state.begin_step()
+        self._guard.move_to(Moment.COMPUTING)
+        return True
+
+    def check(self, loss: torch.Tensor | float | None) -> None:
+        """Look at this step's gradients, once, and with EveryStep replace them by the replicas' mean."""
+        if self._machine.phase is not Phase.COMPUTING:
+            return
+        loss = _as_number(loss)
+        self.state.check_gradients()
+        gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
+        if self._run(self._machine.check(is_finite([*gradients, torch.tensor(loss or 0.0)]), loss)):
+            self._streak.count(is_bad=False)
+
+    def step(self, loss: torch.Tensor | float | None) -> bool:
+        """Returns whether the optimizer was stepped."""
+        late_loss = None
+        if self._machine.phase is Phase.CHECKED:
+            late_loss = _as_number(loss)
+        self.check(loss)
+        return not self.is_over and self._run(self._machine.end_step(late_loss))
+
+    def finish(self) -> None:
+        """Agree with the others to end, see the last save through, and leave together."""
+        if not self.is_over:
+            self._end_turn()
+            self._run(self._machine.finish())
+
+    def leave(self) -> None:
+        """The program is exiting in the middle of training. Go once the state is safe without us."""
+        if self._has_joined and not (self.is_over or self._is_acting):
+            self._end_turn()
+            self._run(self._machine.leave())
+
+    def _end_turn(self) -> None:
+        """The loop's own code has finished with a step, or with its set-up."""
+        if not self._has_joined:
+            self._join()
+        if self._guard.moment is Moment.AFTER_UPDATE:
+            self._guard.move_to(Moment.BETWEEN_STEPS)
+            self._rescuer.schedulers.turn_ended()
+
+    def _join(self) -> None:
+        settings = self._settings
+        self.state.forget_warm_up()
+        self.read_ahead(park().batches if settings.standby_for else settings.batches)
+        store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        addresses = tuple(self.ranks.gather(self._donor.address))
+        self._roster.send(messages.Join(self._roster.id, store, addresses, settings.checkpoints))
+        self._has_joined = True
+
+    def _close(self) -> None:
+        self._donor.close()
+        with vitals.slow(None):
+            self._saver.wait()
+            self._rescuer.close(self.ranks)
+        if self._machine.phase is Phase.LEFT:
+            raise SystemExit(0)  # The code after the loop is for a model that has finished training.
+        if self.cursor:
+            committed = self.state.progress.positions.get(self._settings.replica, Position())
+            self._roster.send(self.cursor.report(committed))
+        vitals.watch_stack()
+
+    # Running the machine.
+
+    def _run(self, acting: Acting[T]) -> T:
+        self._is_acting = True
+        result = None
+        while True:
+            try:
+                action = acting.send(result)
+            except StopIteration as end:
+                outcome: T = end.value
+                break
+            result = self._do(action)
+        self._is_acting = False
+        if self.is_over:
+            self._close()
+        return outcome
+
+    def _do(self, action: actions.Action) -> object:
+        match action:
+            case actions.Send(message):
+                self._send(message)
+            case actions.Receive(wait):
+                return self._roster.receive(wait=wait)
+            case actions.Tally(numbers):
+                return self.ranks.tally(*numbers)
+
+            case actions.Offer():
+                return self._syncer.offer()
+            case actions.ShareHeaders(quorum, header):
+                self._asked_at = None
+                return self._syncer.share_headers(quorum, header, self.cursor)
+            case actions.Average(agreement):
+                return self._syncer.average(agreement)
+            case actions.Confirm():
+                return self._syncer.confirm()
+            case actions.ReportFailure():
+                self._syncer.report_failure()
+            case actions.Apply(progress):
+                self._apply(progress)
+
+            case actions.SkipStep():
+                self.state.undo_forward_pass()
+                self._streak.count(is_bad=True)
+            case actions.Update(is_taken, progress):
+                self._update(is_taken, progress)
+
+            case actions.GiveBulk(number, trains_on):
+                self._donor.give_bulk(number, trains_on=trains_on)
+            case actions.GiveRest(number, trains_on):
+                self._donor.give_rest(number, trains_on=trains_on)
+            case actions.CancelDonations():
+                self._donor.cancel()
+
+            case actions.FetchBulk(heal, in_place):
+                return self._healer.begin(heal).fetch_bulk(in_place=in_place)
+            case actions.FetchRest():
+                return self._healer.joiner.fetch_rest()
+            case actions.Load():
+                self._guard.move_to(Moment.UNSAFE)
+                return self._healer.joiner.load()
+            case actions.Restore(found):
+                return self._found(found)
+            case actions.Adopt(progress):
+                self._adopt(progress)
+
+            case actions.Save():
+                self._saver.save()
+            case actions.SaveAndWait(checkpoint):
+                return self._save_last(checkpoint)
+        return None
+
+    def _send(self, message: object) -> None:
+        if isinstance(message, messages.Ask):
+            self._asked_at = self._asked_at or time.monotonic()
+            self._healer.abandon()
+        self._roster.send(message)
+
+    def _apply(self, progress: Progress | None) -> None:
+        if progress is None:  # In the middle of a step, only gradients and buffers change.
+            self._syncer.apply(self.cursor)
+            return
+        self._guard.move_to(Moment.UNSAFE)
+        self.state.reshard()
+        self._syncer.apply(self.cursor)
+        self.state.settle(progress)
+        self._guard.move_to(Moment.BETWEEN_STEPS)
+        vitals.unsynced_steps = 0
+
+    def _update(self, is_taken: bool, progress: Progress) -> None:
+        self._donor.before_update()
+        self._guard.move_to(Moment.UNSAFE)
+        if is_taken:
+            self._optimizer.step()
+        self.state.settle(progress, self.cursor.batches if self.cursor else None)
+        self._rescuer.schedulers.updated()
+        self._guard.move_to(Moment.AFTER_UPDATE)
+        vitals.step(unsynced=self._has_rounds)
+
+    def _adopt(self, progress: Progress) -> None:
+        self.state.settle(progress)
+        self._syncer.forget()
+        self._guard.move_to(Moment.BETWEEN_STEPS)
+        self._healer.finish(self._asked_at or time.monotonic())
+        vitals.unsynced_steps = 0
+
+    def _found(self, found: messages.Found) -> Progress:
+        """Nobody has a state. Take the newest checkpoint's, or in a new job the one that we have built."""
+        began = time.monotonic()
+        with vitals.slow(None):
+            try:
+                checkpoint = newest_whole(self._settings, self.ranks)
+            except Unusable as error:
+                _fail(BadCheckpoint(str(error)))
+            step = checkpoint.manifest.step if checkpoint else 0
+            # Training can make up for lost steps. The code after the loop must have the very last.
+            if step < found.committed_step and (found.ending or not checkpoint):
+                _fail(LostState(found.committed_step))
+            if checkpoint is None:
+                step = self.initialise()
+                self.state.algorithm.reset()
+                return Progress(step=step, synced_step=step)
+            progress = contents.read(self.state, checkpoint.path, checkpoint.manifest, self.ranks)
+        if not checkpoint.manifest.is_rescue:
+            self._saver.mark_saved(progress)
+        phases = {"quorum": began - (self._asked_at or began), "transfer": time.monotonic() - began}
+        self._roster.send(CheckpointRestored(step, max(0, found.committed_step - step), phases))
+        return progress
+
+    def _save_last(self, checkpoint: bool) -> bool:
+        self.state.undo_forward_pass()  # We may be in the middle of a step that will never be taken.
+        has_saved = not checkpoint or self._saver.save_last()
+        if self.state.progress.ending == "finished":
+            with vitals.slow(None):
+                self.export()
+        return has_saved
+
+
+def _fail(cause: Cause) -> NoReturn:
+    current_link().send(Failed(cause))
+    raise SystemExit(1)

@@ -1,0 +1,197 @@
+"""What a replica's state machine asks of the rank that runs it, and what each action gives back.
+
+loop/driver.py carries these out with torch and sockets, and tests/simulation with neither.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.progress import Progress
+from otptorch.training.protocol.sync import Agreement, Header
+
+# With the roster and the replica's other ranks. These give every rank the same answer.
+
+
+@dataclass(frozen=True)
+class Send:
+    """Send this to the roster or the journal. Only rank 0 does."""
+
+    message: object
+
+
+@dataclass(frozen=True)
+class Receive:
+    """Gives the next reply or notice that rank 0 has had. Without `wait`, None if there is none yet."""
+
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Gives the sums of these numbers over the replica's ranks."""
+
+    numbers: Sequence[float]
+
+
+# A sync. Each rank talks to the ranks of its own number in the other replicas, and may fail alone.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Prepare this round's work for the average. Gives whether it is finite."""
+
+
+@dataclass(frozen=True)
+class ShareHeaders:
+    """Add this rank's place in the data to `header`. Gives all headers by replica, or None on failure."""
+
+    quorum: messages.Train
+    header: Header
+
+
+@dataclass(frozen=True)
+class Average:
+    """Average the contributors' work, into copies. Gives the loaders' snapshots, or None on failure."""
+
+    agreement: Agreement
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Gives whether every peer has shown, by one more collective, that it saw the average end well."""
+
+
+@dataclass(frozen=True)
+class ReportFailure:
+    """Tell the roster why this rank's sync failed, and wait until the quorum has been dissolved."""
+
+    quorum: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Put the average into the model. In the middle of a step, `progress` comes with the `Update`."""
+
+    progress: Progress | None
+
+
+# A step.
+
+
+@dataclass(frozen=True)
+class SkipStep:
+    """The loss or the gradients are not finite. Undo what the forward pass did to the buffers."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Step the optimizer if `is_taken`, and make `progress` the state's own."""
+
+    is_taken: bool
+    progress: Progress
+
+
+# A donor's side of a heal, which has two parts: see state/snapshot.py. Other threads do the sending.
+
+
+@dataclass(frozen=True)
+class GiveBulk:
+    """Begin to send. If the donor `trains_on` meanwhile, what its steps would change is copied first."""
+
+    number: int
+    trains_on: bool
+
+
+@dataclass(frozen=True)
+class GiveRest:
+    number: int
+    trains_on: bool
+
+
+@dataclass(frozen=True)
+class CancelDonations:
+    """What was being sent is about to change."""
+
+
+# Getting a state.
+
+
+@dataclass(frozen=True)
+class FetchBulk:
+    """Receive the first part of a heal, into the live tensors if `in_place`. Gives whether it arrived."""
+
+    heal: messages.Heal
+    in_place: bool
+
+
+@dataclass(frozen=True)
+class FetchRest:
+    """Receive the second part. Gives whether it arrived."""
+
+
+class Loaded(NamedTuple):
+    progress: Progress
+    # If not, the donor is waiting for a quorum, and that quorum for us.
+    donor_trains_on: bool
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load what was fetched. Gives a `Loaded`, or None if loading destroyed what had come in place."""
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Found the job's state. Gives its `Progress`, or ends the process if committed steps are lost."""
+
+    found: messages.Found
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Every rank has the same whole state, which may now be trained on, donated and saved."""
+
+    progress: Progress
+
+
+# Saving.
+
+
+@dataclass(frozen=True)
+class Save:
+    """Copy the state, and write it in the background."""
+
+
+@dataclass(frozen=True)
+class SaveAndWait:
+    """Do what a `SaveLast` asks. Gives whether it succeeded."""
+
+    checkpoint: bool
+
+
+Action = (
+    Send
+    | Receive
+    | Tally
+    | Offer
+    | ShareHeaders
+    | Average
+    | Confirm
+    | ReportFailure
+    | Apply
+    | SkipStep
+    | Update
+    | GiveBulk
+    | GiveRest
+    | CancelDonations
+    | FetchBulk
+    | FetchRest
+    | Load
+    | Restore
+    | Adopt
+    | Save
+    | SaveAndWait
+)
+LoaderSnapshots = Mapping[int, bytes]

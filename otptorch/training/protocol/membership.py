@@ -1,0 +1,332 @@
+"""Who is in a job, as a state machine with no I/O: `handle` takes an event and returns orders.
+
+This is the part that all jobs share. roster.py adds the protocol of a `Replica`, and script_roster.py that
+of an unchanged TorchFT script. Each attempt of a replica passes through these standings:
+
+    SETTING_UP ──> JOINED ──> ADMITTED ──> RELEASED
+
+Invariants:
+
+1. A quorum is exactly the admitted replicas. The Lighthouse proposes it, but a late heartbeat there can
+   cost only a retry, and never drops a replica or splits the job.
+2. Quorums are numbered here, so their numbers only grow, whatever happens to the Lighthouse.
+3. When a member dies or a sync fails, every member is told that the quorum is dissolved.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from otptorch.journal.causes import Cause, NoProgress
+from otptorch.journal.events import Event, QuorumChanged, QuorumWaiting, SyncFailed
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.progress import Ending
+from otptorch.tree.budget import Budget
+
+# What happens to the roster.
+
+
+@dataclass(frozen=True)
+class AttemptStarted:
+    replica: int
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A rank of that replica's running attempt has sent a message."""
+
+    replica: int
+    rank: int
+    message: object
+
+
+@dataclass(frozen=True)
+class AttemptOver:
+    """`is_final` if the tree will not start that replica again: it has returned, or was told to stop."""
+
+    replica: int
+    is_final: bool = False
+    has_returned: bool = False
+
+
+@dataclass(frozen=True)
+class GatheringOver:
+    """The first quorum has waited long enough for the replicas that are still setting up."""
+
+
+@dataclass(frozen=True)
+class StopAsked:
+    """The whole job must drain, or with `replica`, that one alone."""
+
+    replica: int | None = None
+
+
+@dataclass(frozen=True)
+class ReplicaStalled:
+    """That replica has stood still for too long. With a `cause`, its `rank` is to be ended for it.
+
+    The `doubted` replicas stand still too, so they cannot be relied on to hold the state.
+    """
+
+    replica: int
+    doubted: Collection[int] = ()
+    rank: int = 0
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
+class RescueOverdue:
+    """That replica has not answered a `Rescue` in time."""
+
+    replica: int
+
+
+@dataclass(frozen=True)
+class QuorumStuck:
+    """The current quorum cannot go on, although none of its members has died."""
+
+
+RosterEvent = (
+    AttemptStarted
+    | Heard
+    | AttemptOver
+    | GatheringOver
+    | StopAsked
+    | ReplicaStalled
+    | RescueOverdue
+    | QuorumStuck
+)
+
+
+# What the roster orders.
+
+
+@dataclass(frozen=True)
+class TellRanks:
+    """Send a message to one rank of each of these replicas, or with None to all of their ranks."""
+
+    replicas: Sequence[int]
+    message: object
+    rank: int | None = 0
+
+
+@dataclass(frozen=True)
+class Note:
+    """Write an event to the journal, as the job's or as that replica's or rank's."""
+
+    event: Event
+    replica: int | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Vouch:
+    """From now on, tell the Lighthouse that exactly these are alive."""
+
+    ids: Sequence[str]
+
+
+@dataclass(frozen=True)
+class DismissAttempt:
+    """End that replica's attempt, which has done no wrong, but is of no more use."""
+
+    replica: int
+
+
+@dataclass(frozen=True)
+class FailAttempt:
+    replica: int
+    rank: int
+    cause: Cause
+
+
+RosterOrder = TellRanks | Note | Vouch | DismissAttempt | FailAttempt
+
+
+class Standing(Enum):
+    SETTING_UP = auto()
+    # It is ready to train, but no quorum waits for it yet.
+    JOINED = auto()
+    # The tree vouches for it, and no quorum forms without it.
+    ADMITTED = auto()
+    # It will ask for no more quorums.
+    RELEASED = auto()
+
+
+@dataclass(eq=False)
+class RosterEntry:
+    """What the roster knows of one attempt of one replica."""
+
+    replica: int
+    standing: Standing = Standing.SETTING_UP
+    id: str = ""
+    # The last quorum that it was in.
+    quorum: int | None = None
+    commits: int = 0
+    # Whether it has been let go with the finished model, and runs the code after the loop.
+    is_in_epilogue: bool = False
+    # The last committed step that it is known to hold, or None if it holds no state.
+    step: int | None = None
+    # Its syncs that failed in a row: by an error of its own, and with it as the first to notice.
+    own_errors: Budget = field(default_factory=lambda: Budget(allowed=4))
+    noticed_errors: Budget = field(default_factory=lambda: Budget(allowed=19))
+    # The last quorum that an error of its own broke. All of its ranks may report the same one.
+    blamed_for: int = 0
+
+
+SomeEntry = TypeVar("SomeEntry", bound=RosterEntry)
+
+
+class Membership(ABC, Generic[SomeEntry]):
+    def __init__(self, replicas: int, min_replicas: int) -> None:
+        self.replicas = replicas
+        self.entries: dict[int, SomeEntry] = {}
+        # Those of the last quorum that are still here.
+        self.members: set[int] = set()
+        # The last step that anyone has committed, or that the job was restored to.
+        self.step = 0
+        self.is_stopping = False
+        # How a job of Replicas has ended, once its holders have been released.
+        self.ending: Ending | None = None
+        self._min_replicas = min_replicas
+        self.is_gathering = True
+        # The number of the last quorum, and the last number given out for any purpose.
+        self._quorum = self._last_number = 0
+        self._is_dissolved = True
+        self._waiting: QuorumWaiting | None = None
+        self._orders: list[RosterOrder] = []
+
+    def handle(self, event: RosterEvent) -> list[RosterOrder]:
+        match event:
+            case Heard(replica, rank, messages.Broken() as report):
+                self._sync_failed(self.entries[replica], rank, report)
+            case QuorumStuck():
+                self._dissolve()
+            case _:
+                self._handle(event)
+        orders, self._orders = self._orders, []
+        return orders
+
+    @abstractmethod
+    def _handle(self, event: RosterEvent) -> None: ...
+
+    @property
+    @abstractmethod
+    def is_complete(self) -> bool:
+        """Whether training has run to its end."""
+
+    @abstractmethod
+    def needs(self, replica: int) -> bool:
+        """Whether there is any point in starting that replica again."""
+
+    def unfinished(self) -> str | None:
+        """Once every attempt has ended: what the job was to do and has not."""
+        return None
+
+    @property
+    def is_ending(self) -> bool:
+        return self.is_stopping or self.is_complete
+
+    @property
+    def is_training(self) -> bool:
+        return any(self.entries[replica].commits for replica in self.members)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether replicas are waiting because there are fewer than `min_replicas`."""
+        return self._waiting is not None
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether enough replicas have set up for a quorum."""
+        return len(self._with(Standing.JOINED, Standing.ADMITTED)) >= self._min_replicas
+
+    def is_last_holder(self, replica: int, doubted: Collection[int] = ()) -> bool:
+        """Whether ending that replica could lose a committed step."""
+        entry = self.entries[replica]
+        if entry.step is None or entry.standing is Standing.RELEASED:
+            return False
+        others = (other for other in self._holders() if other is not entry and other.replica not in doubted)
+        return all((other.step or 0) < entry.step for other in others)
+
+    def _holders(self) -> list[SomeEntry]:
+        return [entry for entry in self._with(Standing.ADMITTED) if entry.step is not None]
+
+    def _with(self, *standings: Standing) -> list[SomeEntry]:
+        return [entry for entry in self.entries.values() if entry.standing in standings]
+
+    def _tell(self, entry: RosterEntry, message: object, *, rank: int | None = 0) -> None:
+        self._orders.append(TellRanks([entry.replica], message, rank))
+
+    def _fail(self, entry: SomeEntry, rank: int, cause: Cause) -> None:
+        self._orders.append(FailAttempt(entry.replica, rank, cause))
+
+    def _vouch(self) -> None:
+        self._orders.append(Vouch([entry.id for entry in self._with(Standing.ADMITTED)]))
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+    def _form_quorum(self, entries: Sequence[SomeEntry]) -> None:
+        self._quorum = self._next_number()
+        self._is_dissolved = False
+        self._waiting = None
+        self.members = {entry.replica for entry in entries}
+        for entry in entries:
+            entry.quorum = self._quorum
+        self._orders.append(Note(QuorumChanged(self._quorum, sorted(self.members))))
+
+    def _note_too_few(self, entries: Sequence[SomeEntry]) -> None:
+        """A wait is journalled once, however often it is looked at."""
+        participants = sorted(entry.replica for entry in entries)
+        if self._waiting is None or self._waiting.participants != participants:
+            self._waiting = QuorumWaiting(participants, self._min_replicas)
+            self._orders.append(Note(self._waiting))
+
+    def _release(self, entry: SomeEntry) -> None:
+        """No quorum waits for that attempt any more."""
+        entry.standing = Standing.RELEASED
+        if entry.replica in self.members:
+            self.members.remove(entry.replica)
+            if not self.is_ending:
+                # The others may not meet again for a whole round, but the journal should know now.
+                self._orders.append(Note(QuorumChanged(self._next_number(), sorted(self.members))))
+
+    def _remove(self, replica: int) -> SomeEntry:
+        entry = self.entries.pop(replica)
+        self._release(entry)
+        if entry.quorum == self._quorum:
+            self._dissolve()
+        self._vouch()
+        return entry
+
+    def _dissolve(self) -> None:
+        """Free everyone who is waiting inside the current quorum."""
+        if not self._is_dissolved:
+            self._is_dissolved = True
+            self._orders.append(TellRanks(sorted(self.members), messages.Dissolve(self._quorum), rank=None))
+
+    def _committed(self, entry: SomeEntry, step: int) -> None:
+        self.step = max(self.step, step)
+        entry.step = step
+        entry.commits += 1
+        entry.own_errors.refill()
+        entry.noticed_errors.refill()
+
+    def _sync_failed(self, entry: SomeEntry, rank: int, report: messages.Broken) -> None:
+        is_within_budget = True
+        if report.own and report.quorum > entry.blamed_for:
+            entry.blamed_for = report.quorum
+            is_within_budget &= entry.own_errors.spend()
+        if report.quorum == self._quorum and not self._is_dissolved:
+            self._orders.append(Note(SyncFailed(report.error, report.own), entry.replica, rank))
+            is_within_budget &= entry.noticed_errors.spend()
+            self._dissolve()
+        if report.quorum != self._quorum or entry.replica not in self.members:
+            # This rank is in an older quorum, whose dissolution it may have missed. Tell it again.
+            self._tell(entry, messages.Dissolve(report.quorum), rank=rank)
+        if not is_within_budget:
+            self._fail(entry, rank, NoProgress(f"its syncs keep failing, last with {report.error}"))

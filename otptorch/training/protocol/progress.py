@@ -1,0 +1,43 @@
+"""How far a replica's state has come. This is the one home of "the step": heals and checkpoints carry it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+# How the replicas have agreed to end: with training complete, or early, because the job was told to stop.
+Ending = Literal["finished", "stopped"]
+
+
+class Version(NamedTuple):
+    """Names the result of one sync. Replicas with equal versions hold the same synced state.
+
+    A step number would not do: a sync may commit on one replica alone, which then dies, and the others
+    commit something else as that step. They do so in a later quorum, so theirs is the greater version.
+    """
+
+    quorum: int
+    syncs: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far one replica has read: `batches` in all, and a snapshot of its loader from some time before."""
+
+    batches: int = 0
+    snapshot: bytes = b""
+
+
+@dataclass(frozen=True)
+class Progress:
+    # None while this replica has no state that it may train on, donate or save.
+    version: Version | None = None
+    # Optimizer steps so far, and as of the last sync. They differ only under LocalSGD and DiLoCo.
+    step: int = 0
+    synced_step: int = 0
+    # Syncs that averaged something.
+    round: int = 0
+    # The last step at which a checkpoint was due.
+    saved_step: int = 0
+    ending: Ending | None = None
+    # By replica, as of the last sync.
+    positions: Mapping[int, Position] = field(default_factory=dict)

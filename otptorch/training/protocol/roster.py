@@ -1,0 +1,542 @@
+"""The roster of a job of `Replica`s: it knows who holds which state, and answers each replica that asks.
+
+Once every admitted replica is waiting, the roster knows the newest version, and does the first of these
+that applies:
+
+    nobody has a state                      one replica founds it, from a checkpoint or from nothing
+    the job has stopped                     one holder saves, and then all leave
+    only replicas that are leaving hold it  one of them saves
+    some do not hold it                     they heal
+    training has finished                   one holder saves, and then all run the code after the loop
+    there are fewer than `min_replicas`     they wait
+    otherwise                               the Lighthouse proposes them, and they are a quorum
+
+Invariants, beside those of membership.py:
+
+1. All members of a quorum hold the same version when it forms, and it is the newest that a live replica has.
+2. The state is founded anew only when no live replica holds one or is fetching one.
+3. The last holder of the newest state is neither released nor ended before it has been told to save.
+4. `unfinished` is None only if the last save was made, and replica 0 has run the code after the loop.
+"""
+
+from dataclasses import dataclass, field
+
+from otptorch.journal.causes import Cause, NoProgress
+from otptorch.journal.events import CheckpointRestored, CheckpointSaved, StepCommitted
+from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.membership import (
+    DismissAttempt,
+    Membership,
+    Note,
+    RosterEntry,
+    Standing,
+    TellRanks,
+)
+from otptorch.training.protocol.progress import Ending, Version
+from otptorch.tree.budget import Budget
+
+
+@dataclass(eq=False)
+class ReplicaEntry(RosterEntry):
+    join: messages.Join = field(default_factory=lambda: messages.Join(""))
+    # The newest version that it is known to hold.
+    version: Version | None = None
+    # The question that it waits on, or else the reply that it is carrying out, unless it is training.
+    question: messages.Ask | None = None
+    task: messages.Heal | messages.Found | messages.SaveLast | None = None
+    # The donor of its last heal, until it has been in a quorum since.
+    last_donor: int | None = None
+    failed_heals: Budget = field(default_factory=lambda: Budget(allowed=4))
+    is_proposing: bool = False
+    is_draining: bool = False
+    # The rank and the cause for which it will be ended, once it has tried to save.
+    sentence: tuple[int, Cause] | None = None
+    is_rescuing: bool = False
+
+
+@dataclass
+class _LastSave:
+    """The save of one version, before its holders go."""
+
+    version: Version
+    is_finished_state: bool
+    is_made: bool = False
+    failed_on: set[int] = field(default_factory=set)
+
+
+# A save that has failed on this many replicas is the folder's fault, and not a host's.
+_WRITERS_TRIED = 2
+
+
+class Roster(Membership[ReplicaEntry]):
+    """`has_rounds` under LocalSGD and DiLoCo. `has_epilogue` if the user has code after the loop.
+
+    `can_rescue` if the job has somewhere to save even without checkpoints.
+    """
+
+    def __init__(
+        self, replicas: int, min_replicas: int, *, has_rounds: bool, has_epilogue: bool, can_rescue: bool
+    ) -> None:
+        super().__init__(replicas, min_replicas)
+        self.saved_step = 0
+        self._has_rounds = has_rounds
+        self._has_epilogue = has_epilogue
+        self._is_epilogue_owed = has_epilogue
+        self._can_rescue = can_rescue
+        self._save_every: int | None = None
+        self._last_save: _LastSave | None = None
+        # The attempt that was to write the latest periodic checkpoint, and that checkpoint's step.
+        self._writer: ReplicaEntry | None = None
+        self._due_step = 0
+        # Replicas that the tree will not start again.
+        self._retired: set[int] = set()
+        # Those of them whose own code has returned. The others were stopped, and a user may restart them.
+        self._returned: set[int] = set()
+        self._proposal = b""
+        self._heals = 0
+        self._is_state_initial = True
+        # So that a message costs no pass over a large job: who is admitted and not waiting, and the newest
+        # version that anyone has reported.
+        self._busy: set[int] = set()
+        self._newest: Version | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        if self.ending:
+            return self.ending == "finished"
+        return len(self._returned) == self.replicas and not self.is_stopping
+
+    @property
+    def is_ending(self) -> bool:
+        return self.is_stopping or self.ending is not None
+
+    def needs(self, replica: int) -> bool:
+        if self.ending == "finished" and not self.is_stopping:
+            return replica == 0 and self._is_epilogue_owed
+        return not self.is_ending
+
+    def unfinished(self) -> str | None:
+        has_failed = self._last_save is not None and not self._last_save.is_made and self.ending is not None
+        must_save = self._save_every or (self._can_rescue and self.is_stopping and self.ending != "finished")
+        if must_save and (has_failed or self.saved_step < self.step):
+            return f"step {self.step} was not saved"
+        if self.ending == "finished" and self._is_epilogue_owed:
+            return "replica 0 did not finish the code after the training loop"
+        return None
+
+    # Events.
+
+    def _handle(self, event: membership.RosterEvent) -> None:
+        match event:
+            case membership.AttemptStarted(replica):
+                self.entries[replica] = ReplicaEntry(replica)
+                self._retired.discard(replica)
+                self._returned.discard(replica)
+                if replica == 0 and not self.is_ending:
+                    self._is_epilogue_owed = self._has_epilogue
+            case membership.Heard(replica, _, message):
+                self._hear(self.entries[replica], message)
+            case membership.AttemptOver():
+                self._attempt_ended(event)
+            case membership.GatheringOver():
+                self.is_gathering = False
+                self._advance()
+            case membership.StopAsked(replica):
+                self._drain(replica)
+            case membership.ReplicaStalled():
+                self._stalled(event)
+            case membership.RescueOverdue(replica):
+                self._rescue_ended(self.entries[replica])
+
+    def _hear(self, entry: ReplicaEntry, message: object) -> None:
+        match message:
+            case messages.Saved(step, folder, seconds):
+                self.saved_step = max(self.saved_step, step)
+                # Without checkpoints, the finished state is saved only for the epilogue, and then removed.
+                if self._save_every or not (self._last_save and self._last_save.is_finished_state):
+                    self._orders.append(Note(CheckpointSaved(step, folder, seconds), entry.replica))
+            case messages.RescueEnded():
+                self._rescue_ended(entry)
+            case _ if entry.standing is Standing.RELEASED:
+                pass  # It has been dismissed, and sent this before it was ended.
+            case messages.Join():
+                entry.join, entry.id = message, message.id
+                entry.standing = Standing.JOINED
+                self._save_every = message.checkpoints.every if message.checkpoints else None
+            case messages.Ask():
+                self._asked(entry, message)
+            case messages.HasBulk() if isinstance(entry.task, messages.Heal):
+                # In this order, the donor asks its next sync to wait before it hands over a current step.
+                self._admit([entry])
+                if entry.task.donor in self.entries:
+                    self._tell(self.entries[entry.task.donor], messages.DonateRest(entry.task.number))
+            case messages.Holds(version, synced_step):
+                self._task_ended(entry, has_failed=False)
+                self._holds(entry, version, synced_step)
+                self._advance()
+            case messages.Committed():
+                self._hear_commit(entry, message)
+            case messages.Proposed(digest):
+                entry.is_proposing = False
+                self._proposal = digest or self._proposal
+                self._advance_if_all_wait()
+            case CheckpointRestored(step=step):
+                self.step = self.saved_step = self._due_step = step
+                self._orders.append(Note(message, entry.replica))
+
+    def _asked(self, entry: ReplicaEntry, question: messages.Ask) -> None:
+        is_ordinary = entry.task is None and entry.standing is Standing.ADMITTED and not question.leaves
+        if question.abandons:
+            self._dissolve()
+        entry.question = question
+        self._busy.discard(entry.replica)
+        self._task_ended(entry, has_failed=question.has_failed)
+        if question.version is not None:
+            is_ordinary &= question.version == self._newest
+            self._holds(entry, question.version, question.synced_step)
+        if is_ordinary:
+            self._advance_if_all_wait()
+        else:
+            self._advance()
+
+    def _task_ended(self, entry: ReplicaEntry, *, has_failed: bool) -> None:
+        task, entry.task = entry.task, None
+        match task:
+            case messages.SaveLast() if self._last_save and has_failed:
+                self._last_save.failed_on.add(entry.replica)
+            case messages.SaveLast() if self._last_save:
+                self._last_save.is_made = True
+            case messages.Heal() if not has_failed:
+                entry.failed_heals.refill()
+            case messages.Heal() if entry.standing is Standing.ADMITTED and not entry.failed_heals.spend():
+                self._fail(entry, 0, NoProgress(f"its heals keep failing, last from replica-{task.donor}"))
+
+    def _holds(self, entry: ReplicaEntry, version: Version, step: int) -> None:
+        entry.version, entry.step = version, step
+        self._newest = max(version, self._newest or version)
+
+    def _hear_commit(self, entry: ReplicaEntry, commit: messages.Committed) -> None:
+        # The first word of a new version may leave a waiting replica behind, or let a leaving one go.
+        is_news = commit.version != self._newest or len(self._busy) < len(self.members)
+        self._holds(entry, commit.version, commit.step)
+        self._committed(entry, commit.step)
+        if commit.writer is not None and commit.step > self._due_step:
+            self._due_step = commit.step
+            writer = self.entries.get(commit.writer)
+            # It may have died, and even been restarted, before anyone could tell us of this sync.
+            self._writer = writer if writer and writer.quorum == commit.version.quorum else None
+            self._replace_dead_writer()
+        if commit.round is not None:
+            event = StepCommitted(commit.step, commit.round, commit.loss, commit.batches)
+            self._orders.append(Note(event, entry.replica))
+        if is_news:
+            self._advance()
+
+    def _attempt_ended(self, event: membership.AttemptOver) -> None:
+        was_holder = self.entries[event.replica] in self._holders()
+        entry = self._remove(event.replica)
+        self._busy.discard(entry.replica)
+        self._newest = max((each.version for each in self.entries.values() if each.version), default=None)
+        has_done_epilogue = entry.is_in_epilogue and event.has_returned
+        if event.is_final or has_done_epilogue:
+            self._retired.add(entry.replica)
+            if event.has_returned and not entry.is_draining:
+                self._returned.add(entry.replica)
+            if entry.replica == 0 and (has_done_epilogue or not self.is_stopping):
+                self._is_epilogue_owed = False
+        for joiner in self._with(Standing.JOINED, Standing.ADMITTED):
+            if isinstance(joiner.task, messages.Heal) and joiner.task.donor == entry.replica:
+                self._tell(joiner, messages.CutHeal(joiner.task.number), rank=None)
+                joiner.failed_heals.refill()
+                self._admit([joiner])  # It may have got the only copy of the newest state just in time.
+        if was_holder and not self.is_ending:
+            self._keep_state_twice()
+        if entry is self._writer:
+            self._replace_dead_writer()
+        self._advance()
+
+    def _keep_state_twice(self) -> None:
+        holders = self._holders()
+        if len(holders) == 1:
+            self._rescue(holders[0])
+
+    def _replace_dead_writer(self) -> None:
+        is_alive = self._writer is not None and self.entries.get(self._writer.replica) is self._writer
+        holders = self._holders() if self.saved_step < self._due_step and not is_alive else []
+        for holder in holders:
+            self._tell(holder, messages.SaveSoon())
+
+    def _drain(self, replica: int | None) -> None:
+        self.is_stopping |= replica is None
+        for entry in self.entries.values():
+            if replica in (None, entry.replica) and entry.standing is not Standing.RELEASED:
+                entry.is_draining = True
+                self._tell(entry, messages.Drain(whole_job=replica is None))
+        self._advance()
+
+    # Ending a replica, which never comes before a try at saving what it alone holds.
+
+    def _stalled(self, event: membership.ReplicaStalled) -> None:
+        entry = self.entries[event.replica]
+        is_saving = any(isinstance(each.task, messages.SaveLast) for each in self.entries.values())
+        if self.is_last_holder(entry.replica, event.doubted) and (event.cause or not is_saving):
+            self._rescue(entry)
+        if event.cause:
+            self._fail(entry, event.rank, event.cause)
+
+    def _fail(self, entry: ReplicaEntry, rank: int, cause: Cause) -> None:
+        if entry.sentence:
+            return
+        if self.is_last_holder(entry.replica):
+            self._rescue(entry)
+        entry.sentence = rank, cause
+        if not entry.is_rescuing:
+            super()._fail(entry, rank, cause)
+
+    def _holders(self) -> list[ReplicaEntry]:
+        return [entry for entry in super()._holders() if not entry.sentence]
+
+    def _rescue(self, entry: ReplicaEntry) -> None:
+        if not entry.is_rescuing:
+            entry.is_rescuing = True
+            self._tell(entry, messages.Rescue(), rank=None)
+
+    def _rescue_ended(self, entry: ReplicaEntry) -> None:
+        was_rescuing, entry.is_rescuing = entry.is_rescuing, False
+        if was_rescuing and entry.sentence:
+            super()._fail(entry, *entry.sentence)
+
+    # Answering those who wait.
+
+    def _advance_if_all_wait(self) -> None:
+        if not self._busy:
+            self._advance()
+
+    def _advance(self) -> None:
+        self._dismiss_the_useless()
+        if self.ending:
+            self._run_epilogue_again()
+            return
+        if self.is_gathering:
+            waiting = [entry for entry in self.entries.values() if entry.question]
+            if len(waiting) + len(self._retired) < self.replicas:
+                return
+            self.is_gathering = False
+        self._release_covered_leavers()
+        if self._has_rounds:
+            self._heal_beside_training()
+        self._admit([entry for entry in self._with(Standing.JOINED) if entry.question])
+        admitted = sorted(self._with(Standing.ADMITTED), key=lambda entry: entry.replica)
+        is_settled = all(entry.question or isinstance(entry.task, messages.Heal) for entry in admitted)
+        # A replica that is about to be ended takes no part in anything, and its end will bring us here again.
+        if admitted and is_settled and not any(entry.sentence for entry in admitted):
+            self._decide(admitted)
+
+    def _dismiss_the_useless(self) -> None:
+        for entry in self.entries.values():
+            is_unwanted = entry.is_draining or not self.needs(entry.replica)
+            is_unwanted |= bool(entry.question and entry.question.leaves)
+            # One that is fetching may turn out to have the only copy, if its donor is gone.
+            is_empty = entry.version is None and not (entry.task and entry.standing is Standing.ADMITTED)
+            if is_unwanted and is_empty and entry.standing is not Standing.RELEASED:
+                self._let_go(entry)
+                self._orders.append(DismissAttempt(entry.replica))
+
+    def _let_go(self, entry: ReplicaEntry) -> None:
+        entry.question = None
+        self._busy.discard(entry.replica)
+        self._release(entry)
+        if not self.ending:
+            self._vouch()
+
+    def _reply(self, entry: ReplicaEntry, task: messages.Heal | messages.Found | messages.SaveLast) -> None:
+        entry.question, entry.task = None, task
+        if entry.standing is Standing.ADMITTED:
+            self._busy.add(entry.replica)
+        self._tell(entry, task)
+
+    def _admit(self, entries: list[ReplicaEntry]) -> None:
+        newcomers = [entry for entry in entries if entry.standing is Standing.JOINED]
+        for entry in newcomers:
+            entry.standing = Standing.ADMITTED
+            if not entry.question:
+                self._busy.add(entry.replica)
+        if newcomers:
+            self._vouch()
+            if not self._is_dissolved:
+                self._orders.append(TellRanks(sorted(self.members), messages.Regroup(self._quorum)))
+
+    def _release_covered_leavers(self) -> None:
+        """A replica that leaves may go as soon as one that stays is known to hold all that it does."""
+        leavers = [entry for entry in self._holders() if self._is_leaving(entry)]
+        if not leavers:
+            return
+        staying = [each.version for each in self._holders() if each.version and not self._will_leave(each)]
+        for entry in leavers:
+            if staying and entry.version and entry.version <= max(staying):
+                self._tell(entry, messages.Release(done=False))
+                self._let_go(entry)
+
+    def _is_leaving(self, entry: ReplicaEntry) -> bool:
+        """A draining replica leaves after its next sync, unless there are too few for a sync."""
+        if entry.question is None or entry.question.ending:
+            return False
+        return entry.question.leaves or (entry.is_draining and self._is_short())
+
+    def _will_leave(self, entry: ReplicaEntry) -> bool:
+        return entry.is_draining or bool(entry.question and entry.question.leaves)
+
+    def _is_short(self) -> bool:
+        return len(self._with(Standing.ADMITTED)) < self._min_replicas
+
+    def _heal_beside_training(self) -> None:
+        """Under LocalSGD and DiLoCo, a donor serves between its inner steps, and nobody waits for that.
+
+        The next sync cuts off a first try. The second try begins with a round, and its sync waits for it.
+        """
+        joiners = [each for each in self.entries.values() if each.question and each.version != self._newest]
+        if not joiners:
+            return
+        donors = [each for each in self._holders() if each.version == self._newest]
+        donors = [each for each in donors if not each.question and not each.task and not each.is_draining]
+        for joiner in joiners:
+            if donors and not joiner.sentence:
+                if joiner.last_donor is not None or self._is_short():
+                    self._admit([joiner])
+                self._heal(joiner, donors)
+
+    def _heal(self, joiner: ReplicaEntry, donors: list[ReplicaEntry]) -> None:
+        sending = [each.task.donor for each in self.entries.values() if isinstance(each.task, messages.Heal)]
+
+        def cost(donor: ReplicaEntry) -> tuple[bool, bool, int, int]:
+            is_misaligned = donor.question is not None and not donor.question.is_aligned
+            # The last donor may be one that this joiner cannot reach.
+            has_failed_before = donor.replica == joiner.last_donor
+            turn = (donor.replica - joiner.replica) % self.replicas
+            return is_misaligned, has_failed_before, sending.count(donor.replica), turn
+
+        donor = min(donors, key=cost)
+        joiner.last_donor = donor.replica
+        self._heals += 1
+        self._tell(donor, messages.Donate(self._heals))
+        heal = messages.Heal(self._heals, donor.replica, donor.join.addresses, self._is_state_initial)
+        self._reply(joiner, heal)
+
+    def _decide(self, admitted: list[ReplicaEntry]) -> None:
+        """Every admitted replica waits, apart from those that are healing."""
+        waiting = [entry for entry in admitted if entry.question]
+        is_healing = len(waiting) < len(admitted)
+        newest = max((entry.version for entry in waiting if entry.version), default=None)
+        if newest is None:
+            if not is_healing:
+                self._found(waiting)
+            return
+        holders = [entry for entry in waiting if entry.version == newest]
+        behind = [entry for entry in waiting if entry.version != newest]
+        ending = self._ending_of(holders[0])
+        is_going = ending == "stopped" or all(self._is_leaving(entry) for entry in holders)
+        if is_going and (is_healing or not self._save_last(holders, newest, checkpoint=True)):
+            return
+        if ending == "stopped":
+            self._end("stopped", waiting)
+        elif behind or is_healing:
+            for entry in behind:
+                self._heal(entry, holders)
+        elif ending == "finished":
+            self._finish(holders, newest)
+        elif any(self._is_leaving(entry) for entry in holders):
+            self._release_leavers(holders)
+        elif self._is_short():
+            self._note_too_few(holders)
+        else:
+            self._train(holders)
+
+    def _ending_of(self, holder: ReplicaEntry) -> Ending | None:
+        assert holder.question is not None
+        can_never_sync = self.is_stopping or self.replicas - len(self._returned) < self._min_replicas
+        if holder.question.ending is None and can_never_sync and self._is_short():
+            return "stopped"
+        return holder.question.ending
+
+    def _release_leavers(self, holders: list[ReplicaEntry]) -> None:
+        """Let them go. One of them has tried to save, or else a replica that stays holds the same state."""
+        for entry in [each for each in holders if self._is_leaving(each)]:
+            self._tell(entry, messages.Release(done=False))
+            self._let_go(entry)
+        self._advance()
+
+    def _found(self, waiting: list[ReplicaEntry]) -> None:
+        if any(entry.step is not None for entry in self._with(Standing.RELEASED)):
+            return  # It may still be writing a checkpoint in the background.
+        whole = [entry for entry in waiting if entry.question and not entry.question.is_damaged]
+        if whole:
+            self._is_state_initial = True
+            self._reply(whole[0], messages.Found(Version(self._next_number(), 0), self.step, self.ending))
+            return
+        for entry in waiting:
+            self._fail(entry, 0, NoProgress("no donor is left to complete its state"))
+
+    def _train(self, holders: list[ReplicaEntry]) -> None:
+        # A drain must not wait for a Lighthouse, which may be the very reason that the job gave up.
+        if not self.is_stopping and self._proposal != messages.digest_of(entry.id for entry in holders):
+            for entry in holders:
+                if not entry.is_proposing:
+                    entry.is_proposing = True
+                    self._tell(entry, messages.Propose())
+            return
+        self._form_quorum(holders)
+        self._is_state_initial = False
+        replicas = tuple(entry.replica for entry in holders)
+        for entry in holders:
+            entry.question = None
+            entry.last_donor = None
+        self._busy.update(replicas)
+        self._orders.append(
+            TellRanks(replicas, messages.Train(self._quorum, replicas, holders[0].join.store))
+        )
+
+    # The end.
+
+    def _save_last(self, holders: list[ReplicaEntry], version: Version, *, checkpoint: bool) -> bool:
+        """Have one holder save this version. Returns True once that is done, or has been given up."""
+        if self._last_save is None or self._last_save.version != version:
+            self._last_save = _LastSave(version, self._ending_of(holders[0]) == "finished")
+        save = self._last_save
+        writers = [entry for entry in holders if entry.replica not in save.failed_on]
+        if save.is_made or not writers or len(save.failed_on) >= _WRITERS_TRIED:
+            return True
+        aligned = [entry for entry in writers if entry.question and entry.question.is_aligned]
+        self._reply((aligned or writers)[0], messages.SaveLast(checkpoint))
+        return False
+
+    def _finish(self, holders: list[ReplicaEntry], version: Version) -> None:
+        # Even a job without checkpoints saves here, in case replica 0 has to run its epilogue again.
+        checkpoint = self._save_every is not None or self._is_epilogue_owed
+        if not self._save_last(holders, version, checkpoint=checkpoint):
+            return
+        assert self._last_save is not None
+        is_replica_0_away = self._is_epilogue_owed and holders[0].replica != 0 and not self.is_stopping
+        if is_replica_0_away and not self._last_save.is_made and not self._save_every:
+            return  # With nothing on disk, it can get the final state only from a peer.
+        self._end("finished", holders)
+
+    def _end(self, ending: Ending, entries: list[ReplicaEntry]) -> None:
+        self.ending = ending
+        for entry in entries:
+            entry.is_in_epilogue = ending == "finished"
+            self._tell(entry, messages.Release(done=entry.is_in_epilogue))
+            self._let_go(entry)
+        self._advance()
+
+    def _run_epilogue_again(self) -> None:
+        """All others have gone. Replica 0 may still come, for the final state and the code after the loop."""
+        for entry in self._with(Standing.JOINED, Standing.ADMITTED):
+            if entry.question is None:
+                continue
+            if entry.question.ending and self.ending:
+                self._end(self.ending, [entry])
+            elif not self.needs(entry.replica):
+                self._let_go(entry)
+                self._orders.append(DismissAttempt(entry.replica))
+            else:
+                self._reply(entry, messages.Found(Version(self._next_number(), 0), self.step, self.ending))

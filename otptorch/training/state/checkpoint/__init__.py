@@ -1,0 +1,1 @@
+"""Saving the state to disk, and reading it back. docs/training.md describes the format."""

@@ -1,0 +1,121 @@
+"""Resuming from the newest checkpoint that is whole. No byte of one is loaded until all have been checked."""
+
+import io
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch.distributed.checkpoint as dcp
+
+from otptorch.journal.events import CheckpointSkipped
+from otptorch.runtime.link import current_link
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.settings import RankSettings
+from otptorch.training.state.checkpoint import folder
+from otptorch.training.state.checkpoint.folder import Damaged, Manifest, Unusable
+
+T = TypeVar("T")
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    manifest: Manifest
+
+
+def newest_whole(settings: RankSettings, ranks: Ranks) -> Checkpoint | None:
+    """All ranks call this, and get one answer. None means that there has never been a checkpoint.
+
+    Raises Unusable if they are all damaged, or if the newest whole one is not for this job.
+    """
+    target = settings.save_folder
+    if target is None:
+        return None
+    damaged: dict[Path, Damaged] = {}
+    for step, path in ranks.from_leader(_list(target, settings) if ranks.is_leader else []):
+        try:
+            manifest = _check(path, step, settings, ranks)
+        except Damaged as error:
+            damaged[path] = error
+            if ranks.is_leader:
+                current_link().send(CheckpointSkipped(step, str(path), str(error)))
+            continue
+        # Not sooner: had all been set aside, running the job again would quietly start it from step 0.
+        for each in damaged if ranks.is_leader else ():
+            folder.set_aside(each)
+        return Checkpoint(path, manifest)
+    for path, damage in damaged.items():
+        raise Unusable(
+            f"every checkpoint in {target} is damaged. In {path.name}, {damage}. "
+            "Put a good copy there or, to start again from step 0, use an empty folder"
+        )
+    return None
+
+
+def _list(target: Path, settings: RankSettings) -> list[tuple[int, Path]]:
+    if not target.is_dir():
+        return []
+    # The ranks of a controller that was killed a moment ago may still be saving.
+    with folder.rescue_lock(target, settings.shutdown):
+        return folder.candidates(target)
+
+
+def _on_all_ranks(ranks: Ranks, check: Callable[[], T]) -> T:
+    """If any rank finds something wrong, all of them raise it."""
+    problem = None
+    try:
+        result = check()
+    except (Damaged, Unusable) as error:
+        problem = error
+    for each in ranks.gather(problem):
+        if each:
+            raise each
+    return result
+
+
+def _check(path: Path, step: int, settings: RankSettings, ranks: Ranks) -> Manifest:
+    manifest = _on_all_ranks(ranks, lambda: folder.read_manifest(path))
+    if manifest.job not in (None, settings.job):
+        raise Unusable(
+            f"{path} belongs to the job {manifest.job!r}, and this one is {settings.job!r}. "
+            f"Give this job a folder of its own or, to carry that one on, name it {manifest.job!r}"
+        )
+    if manifest.step != step:
+        raise Damaged(f"it holds step {manifest.step}")
+    check_share = _check_format_1 if manifest.v == 1 else _check_files
+    _on_all_ranks(ranks, lambda: check_share(path, manifest, ranks))
+    theirs = {"replicas": manifest.replicas, "ranks": manifest.ranks}
+    ours = {"replicas": settings.replicas, "ranks": ranks.size}
+    if theirs != ours:
+        raise Unusable(
+            f"{path} is from a job of {theirs}, and this one has {ours}. Optimizer shards and data "
+            "positions depend on both: use the same numbers, or another checkpoint folder"
+        )
+    return manifest
+
+
+def _check_files(path: Path, manifest: Manifest, ranks: Ranks) -> None:
+    """Each rank reads its share of the files."""
+    for name in sorted(manifest.files)[ranks.rank :: ranks.size]:
+        if not (path / name).is_file():
+            raise Damaged(f"{name} is missing")
+        with folder.bad_sectors_are_damage(name):
+            found = folder.checksums([path / name])[name]
+        if found != manifest.files[name]:
+            raise Damaged(f"{name} does not match its checksum")
+
+
+def _check_format_1(path: Path, _: Manifest, ranks: Ranks) -> None:
+    """Format 1 has no checksums of its own. But torch stores each item as a zip archive, which has them."""
+    try:
+        items = list(dcp.FileSystemReader(path).read_metadata().storage_data.values())
+        for item in items[ranks.rank :: ranks.size]:
+            with (path / item.relative_path).open("rb") as file:
+                file.seek(item.offset)
+                archive = zipfile.ZipFile(io.BytesIO(file.read(item.length)))
+            if archive.testzip():
+                raise ValueError(f"{item.relative_path} does not match its checksum")
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # A damaged pickle or archive can raise nearly anything.
+        raise Damaged(f"it cannot be read: {error}") from None

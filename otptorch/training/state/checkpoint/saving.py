@@ -1,0 +1,191 @@
+"""Making checkpoints. The ranks copy their state to host memory, and threads write it beside training."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from torch.distributed.checkpoint import CheckpointException
+
+from otptorch.journal.causes import Cause, raised
+from otptorch.journal.events import CheckpointFailed
+from otptorch.runtime.link import current_link
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.progress import Progress
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import RankSettings
+from otptorch.training.state.checkpoint import contents, folder
+from otptorch.training.state.state import State
+
+T = TypeVar("T")
+
+
+class _SaveFailed(Exception):
+    """It is raised on every rank, whichever of them met the error."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
+
+
+class CheckpointWriter:
+    """Writes checkpoints, together with the same thread of the replica's other ranks."""
+
+    def __init__(self, settings: RankSettings, ranks: Ranks) -> None:
+        self._settings = settings
+        self._ranks = ranks
+        self._link = current_link()
+
+    def write(self, own: contents.RankContents, began: float, *, is_last: bool = False) -> Cause | None:
+        """Tell the roster if it succeeds. Otherwise return the cause, which is the same on every rank."""
+        target = self._settings.save_folder
+        assert target is not None
+        partial = self._ranks.from_leader(folder.new_partial(target, own.step))
+        try:
+            self._on_all_ranks(self._check_folder)
+            own_files = self._on_all_ranks(lambda: self._write_files(own, partial))
+            files = {
+                name: checksum for each in self._ranks.gather(own_files) for name, checksum in each.items()
+            }
+            self._on_all_ranks(lambda: self._publish(own, partial, files, began, is_last))
+        except _SaveFailed as failure:
+            if self._ranks.is_leader:
+                shutil.rmtree(partial, ignore_errors=True)
+            return failure.cause
+        return None
+
+    def collect(self, work: Callable[[], contents.RankContents]) -> contents.RankContents | Cause:
+        """If it fails on any rank, as for an object that cannot be pickled, all get the cause."""
+        try:
+            return self._on_all_ranks(work)
+        except _SaveFailed as failure:
+            return failure.cause
+
+    def report(self, step: int, cause: Cause) -> None:
+        if self._ranks.is_leader:
+            self._link.send(CheckpointFailed(step, cause))
+
+    def _on_all_ranks(self, work: Callable[[], T]) -> T:
+        cause = None
+        try:
+            result = work()
+        except CheckpointException as error:  # It is no Exception, and it wraps each rank's own error.
+            cause = raised(next(iter(error.failures.values()))[0])
+        except Exception as error:
+            cause = raised(error)
+        for each in self._ranks.gather(cause):
+            if each:
+                raise _SaveFailed(each)
+        return result
+
+    def _check_folder(self) -> None:
+        """On a host that does not mount the run folder, a rescue would go to a disk that nobody looks at."""
+        rescue = self._settings.rescue_folder
+        if rescue and not self._settings.checkpoints and not (rescue.parent / "events.jsonl").exists():
+            raise FileNotFoundError(
+                f"this host cannot see the run folder {rescue.parent}. "
+                "Give the job checkpoints=Checkpoints(FOLDER), with a folder that all hosts mount."
+            )
+
+    def _write_files(self, own: contents.RankContents, partial: Path) -> dict[str, str]:
+        """Returns the checksums of the files that this rank has written."""
+        contents.write(own, partial, self._ranks)
+        files = list(partial.glob(f"__{self._ranks.rank}_*"))
+        if self._ranks.is_leader:
+            files.append(partial / ".metadata")
+        return folder.checksums(files)
+
+    def _publish(
+        self, own: contents.RankContents, partial: Path, files: dict[str, str], began: float, is_last: bool
+    ) -> None:
+        if not self._ranks.is_leader:
+            return
+        settings, step = self._settings, own.step
+        if own.is_rescue and step in folder.complete(partial.parent):
+            shutil.rmtree(partial)  # An ordinary save of the same step has overtaken it.
+            return
+        manifest = folder.Manifest(
+            folder.FORMAT_VERSION,
+            step,
+            settings.replicas or 1,
+            self._ranks.size,
+            settings.job,
+            "parameters" if own.is_rescue else "state_dict",
+            files,
+        )
+        final = folder.publish(partial, manifest)
+        self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3)))
+        keep = settings.checkpoints.keep if settings.checkpoints else 1
+        folder.prune(partial.parent, step, keep)
+        if not own.is_rescue:  # Beside a rescue, an earlier step's save may still be under way.
+            # Beside any save but the last, a rescue of the same step may be.
+            folder.remove_partials(partial.parent, before=step + is_last)
+
+
+class Saver:
+    """The saves that the main thread asks for, between steps. One is written at a time."""
+
+    def __init__(self, settings: RankSettings, state: State) -> None:
+        self._settings = settings
+        self._state = state
+        self._writer = CheckpointWriter(settings, Ranks(settings.timeouts, in_background=True))
+        self._writing: threading.Thread | None = None
+        # The round and the step of the last state that this process knows to be on the disk.
+        self._saved: tuple[int, int] | None = None
+
+    def mark_saved(self, progress: Progress) -> None:
+        self._saved = progress.round, progress.step
+
+    def save(self) -> None:
+        """Copy the state, and write it in the background. A failure is reported, and training goes on."""
+        began = time.monotonic()
+        progress = self._state.progress_to_save(self._settings.replica)
+        with vitals.slow(None):
+            self.wait()
+            own = self._writer.collect(lambda: contents.collect(self._state, progress).on_host())
+        if not isinstance(own, contents.RankContents):
+            self._writer.report(progress.step, own)
+            return
+        self._writing = threading.Thread(
+            target=self._write, args=[own, progress, began], name="otptorch-save", daemon=True
+        )
+        self._writing.start()
+
+    def _write(self, own: contents.RankContents, progress: Progress, began: float) -> None:
+        cause = self._writer.write(own, began)
+        if cause:
+            self._writer.report(progress.step, cause)
+        else:
+            self.mark_saved(progress)
+
+    def save_last(self) -> bool:
+        """Save before this replica goes, and wait. Returns whether the state is now on the disk."""
+        began = time.monotonic()
+        progress = self._state.progress_to_save(self._settings.replica)
+        with vitals.slow(None):
+            self.wait()
+            if not progress.step or self._saved == (progress.round, progress.step):
+                return True
+            if self._settings.save_folder is None:
+                return False
+            # Nothing changes the state meanwhile, so it needs no copy.
+            own = self._writer.collect(lambda: contents.collect(self._state, progress))
+            if isinstance(own, contents.RankContents):
+                cause = self._writer.write(own, began, is_last=progress.ending is not None)
+            else:
+                cause = own
+        # Without checkpoints, a finished state is saved only in case the code after the loop must run again.
+        if cause and (self._settings.checkpoints or progress.ending != "finished"):
+            self._writer.report(progress.step, cause)
+        return cause is None
+
+    def wait(self) -> None:
+        """Wait for the save that is being written, if there is one."""
+        if self._writing:
+            self._writing.join(self._settings.timeouts.startup)
+            if self._writing.is_alive():
+                raise TimeoutError(
+                    f"A save to {self._settings.save_folder} is taking longer than Timeouts.startup allows."
+                )

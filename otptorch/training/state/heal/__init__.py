@@ -1,0 +1,1 @@
+"""Copying the state from a live replica, the donor, to one that lacks it, the joiner."""

@@ -1,0 +1,141 @@
+"""What a heal copies. It comes in two parts, in every sync mode.
+
+The *bulk* is the last synced state, which stands still until the next sync, with the frozen parameters and
+the optimizer's tensors. The *rest* is small, and is taken last: the progress, the buffers and the user's
+other objects. So under LocalSGD and DiLoCo, where the donor trains on, the joiner starts at the step that the
+donor has reached by then, and ends the round with the same learning rate.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_with_path
+
+from otptorch.training.protocol.actions import Loaded
+from otptorch.training.rank.devices import wait_for_gpu
+from otptorch.training.state.heal.destination import Destination
+from otptorch.training.state.state import OUTER, State
+from otptorch.training.state.tensors import checksum, fill, local, sample, spec_of
+
+
+@dataclass(frozen=True)
+class _InBulk:
+    """In the rest, this stands for a tensor of the optimizer that has come with the bulk."""
+
+    name: str
+
+
+class Snapshot:
+    """The donor's side. Make it, and call `rest`, on the main thread.
+
+    If the donor `trains_on`, whatever its steps change is copied. Otherwise it is sent from where it lies.
+    """
+
+    def __init__(self, state: State, *, trains_on: bool) -> None:
+        self._state = state
+        self._trains_on = trains_on
+        self._fixed = _fixed_tensors(state)
+        self._optimizer = _optimizer_tensors(state.export_object("optimizer"))
+        wait_for_gpu()
+        self._marks = [_mark(each) for each in state.frozen] if trains_on else []
+
+    def bulk(self) -> dict[str, Any]:
+        """Any thread may call this, until the optimizer's next step."""
+        tensors = self._optimizer
+        devices = {name: tensor.device.type for name, tensor in tensors.items()}
+        if self._trains_on:
+            tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        return {"bulk": {**self._fixed, "optimizer": tensors, "devices": devices}}
+
+    def rest(self, *, trains_on: bool) -> dict[str, Any]:
+        def unless_sent(path: Any, leaf: Any) -> Any:
+            name = keystr(path)
+            return _InBulk(name) if name in self._optimizer else leaf
+
+        wait_for_gpu()
+        rest = _small_parts(self._state)
+        objects = rest["objects"]
+        objects["optimizer"] = tree_map_with_path(unless_sent, objects["optimizer"])
+        if trains_on:
+            rest = tree_map(_copy, rest)
+        # A frozen parameter can change too, such as a moving average of the model that no optimizer trains.
+        changed = {
+            place: local(each).to("cpu", copy=True)
+            for place, (each, mark) in enumerate(zip(self._state.frozen, self._marks, strict=False))
+            if _mark(each) != mark
+        }
+        wait_for_gpu()
+        return {"rest": {**rest, "frozen": changed, "loaded": Loaded(self._state.progress, trains_on)}}
+
+
+def _fixed_tensors(state: State) -> dict[str, list[torch.Tensor]]:
+    return {"synced": state.algorithm.last_synced(), "frozen": [local(each) for each in state.frozen]}
+
+
+def _optimizer_tensors(optimizer_state: object) -> dict[str, torch.Tensor]:
+    leaves, _ = tree_flatten_with_path(optimizer_state)
+    tensors = {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    # A learning rate may be a tensor too, and must be as new as the scheduler.
+    return {name: tensor for name, tensor in tensors.items() if "param_groups" not in name}
+
+
+def _small_parts(state: State) -> dict[str, Any]:
+    objects = state.export_objects()
+    objects.pop(OUTER, None)  # It is in the bulk.
+    return {"objects": objects, "buffers": [local(each) for _, each in state.settled_buffers]}
+
+
+def _mark(parameter: torch.Tensor) -> tuple[int, int, bytes]:
+    """This changes when the parameter does. A write through `.data` leaves its version as it was."""
+    return parameter._version, checksum(local(parameter)), sample(local(parameter))
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().clone()
+    return copy.deepcopy(leaf)
+
+
+def destination_in(state: State) -> Destination:
+    """The joiner's own tensors, under the names that the donor's have in the two parts."""
+    bulk = {**_fixed_tensors(state), "optimizer": _optimizer_tensors(state.export_object("optimizer"))}
+    rest = _small_parts(state)
+    del rest["objects"]["optimizer"]
+    wait_for_gpu()  # A kernel that is still queued would overwrite what arrives.
+    return Destination({"bulk": bulk, "rest": rest})
+
+
+def update_bulk(bulk: dict[str, Any], rest: dict[str, Any]) -> None:
+    """Put the frozen parameters that were sent again where their first copies arrived."""
+    fill([bulk["frozen"][place] for place in rest["frozen"]], [*rest["frozen"].values()])
+
+
+def load(state: State, bulk: dict[str, Any], rest: dict[str, Any]) -> Loaded:
+    """The joiner's side. It leaves `state.progress` alone, since another rank's load may yet fail."""
+    state.reshard()
+    ours = _fixed_tensors(state)
+    for part in ours:
+        fill(ours[part], bulk[part])
+    state.algorithm.resume()
+
+    # TorchTitan's optimizers make a state of their own before they load one, so we use its memory.
+    room = _optimizer_tensors(state.export_object("optimizer"))
+
+    def from_bulk(leaf: Any) -> Any:
+        if not isinstance(leaf, _InBulk):
+            return leaf
+        tensor, device = bulk["optimizer"][leaf.name], bulk["devices"][leaf.name]
+        if leaf.name in room and spec_of(room[leaf.name]) == (*spec_of(tensor)[:2], device):
+            return room[leaf.name].detach().copy_(tensor)
+        return tensor.to(device)
+
+    objects = rest["objects"]
+    objects["optimizer"] = tree_map(from_bulk, objects["optimizer"])
+    if OUTER in state.stateful:
+        objects[OUTER] = state.export_object(OUTER)
+    state.load_objects(objects)
+    fill(state.buffers, rest["buffers"])
+    loaded: Loaded = rest["loaded"]
+    return loaded

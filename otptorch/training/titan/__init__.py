@@ -1,0 +1,1 @@
+"""TorchTitan as a workload."""

@@ -1,0 +1,342 @@
+"""A stand-in for a rank: a training loop round the real machine, and a shell that carries out its actions."""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from otptorch.journal.events import CheckpointRestored
+from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.replica import Phase, ReplicaMachine
+from tests.simulation.checks import Model, require
+from tests.simulation.collectives import FAILED, STALE
+
+BLOCKED = object()
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    models: tuple[Model, ...]
+
+
+@dataclass
+class Transfer:
+    """One rank's side of one heal."""
+
+    bulk: Model | None = None
+    rest: actions.Loaded | None = None
+    is_cut: bool = False
+    # The joiner's rank, while it waits, and the part that it waits for.
+    waiter: tuple | None = None
+
+
+@dataclass(eq=False)
+class Attempt:
+    world: object
+    replica: int
+    id: str
+    ranks: list = field(default_factory=list)
+    is_alive: bool = True
+    is_released: bool = False
+    has_tried_to_save: bool = False
+    # Whether its stuck rank holds the GIL, so that no other thread can save either.
+    is_mute: bool = False
+    rescue_requests: int = 0
+    returned: int = 0
+    # What rank 0 has heard, and the ranks that wait for each other in a `Tally` or a `Receive`.
+    inbox: deque = field(default_factory=deque)
+    barrier: list = field(default_factory=list)
+
+    @property
+    def version(self):
+        """What all of its ranks hold, if anything."""
+        versions = [rank.progress.version for rank in self.ranks]
+        return None if None in versions else min(versions)
+
+    @property
+    def synced_step(self):
+        return min(rank.progress.synced_step for rank in self.ranks)
+
+    def meet(self):
+        if len(self.barrier) < len(self.ranks):
+            return
+        action = self.barrier[0][1]
+        if isinstance(action, actions.Tally):
+            require(all(isinstance(each, actions.Tally) for _, each in self.barrier), "ranks act differently")
+            result = [sum(column) for column in zip(*(each.numbers for _, each in self.barrier), strict=True)]
+        else:
+            require(all(each == action for _, each in self.barrier), "ranks act differently")
+            if action.wait and not self.inbox:
+                return
+            result = self.inbox.popleft() if self.inbox else None
+        barrier, self.barrier = self.barrier, []
+        for rank, _ in barrier:
+            self.world.soon(rank.resume, result)
+
+    def checkpoint(self):
+        """None while the ranks are at different steps."""
+        first = self.ranks[0]
+        where = first.progress.version, first.progress.step
+        if self.version is None or any((r.progress.version, r.progress.step) != where for r in self.ranks):
+            return None
+        progress, models = first.progress, [rank.model for rank in self.ranks]
+        if progress.step > progress.synced_step and first.work:
+            positions = {**progress.positions, self.replica: Position(first.work.stop)}
+            progress = replace(progress, positions=positions)
+            models = [model.including({self.replica: first.work}) for model in models]
+        return Checkpoint(replace(progress, version=None, ending=None), tuple(models))
+
+
+class Rank:
+    def __init__(self, world, attempt, number):
+        self.world, self.attempt, self.replica, self.number = world, attempt, attempt.replica, number
+        self.machine = ReplicaMachine(self.replica, world.shape.steps_per_round, world.shape.save_every)
+        self.progress = Progress()
+        self.model = None
+        # The batches that have been trained on since the last sync, and how many have been read.
+        self.work = range(0)
+        self.batches = None
+        self.to_roster, self.from_roster = deque(), deque()
+        self.collective = self.transfer = None
+        # While its main thread is stuck: what it will do when it moves again.
+        self.paused = None
+        self._quorum = None
+        self._collectives = 0
+        self._dissolved_up_to = 0
+        self._awaited_dissolution = None
+        self._is_own_error = False
+        self._averaged = self._mean = None
+        self._donations = []
+        self.saves = 0
+        self._program = self._train()
+
+    def _train(self):
+        shape, machine = self.world.shape, self.machine
+        addresses = (self.attempt.id,)
+        yield actions.Send(messages.Join(self.attempt.id, addresses=addresses, checkpoints=shape.checkpoints))
+        while (yield from machine.begin_step(shape.steps)):
+            if shape.breaks == self.replica and self.progress.step >= shape.steps - 2:
+                break
+            if self.batches is None:
+                self.batches = self.progress.positions.get(self.replica, Position()).batches
+                self.work = range(self.batches, self.batches)
+            self.batches += 1
+            yield from machine.check(is_finite=True, loss=1.0)
+            if not machine.is_over:
+                yield from machine.end_step()
+        yield from machine.finish()
+
+    def resume(self, result=None):
+        while self.attempt.is_alive:
+            if self.paused is not None:
+                self.paused.append(result)
+                return
+            try:
+                action = self._program.send(result)
+            except StopIteration:
+                self.world.soon(self.world.rank_returned, self)
+                return
+            result = getattr(self, f"_do_{type(action).__name__}")(action)
+            if result is BLOCKED:
+                return
+
+    @property
+    def is_done(self):
+        return self.machine.phase is Phase.FINISHED
+
+    def _later(self, result=None):
+        self.world.soon(self.resume, result)
+        return BLOCKED
+
+    def hear(self, message):
+        """On the link's thread, which runs even while the main one is stuck."""
+        match message:
+            case messages.Dissolve(number):
+                self._dissolved_up_to = max(self._dissolved_up_to, number)
+                if self.collective and self._quorum.quorum <= number:
+                    self.collective.abort(self)
+                if self._awaited_dissolution is not None and self._awaited_dissolution <= number:
+                    self._awaited_dissolution = None
+                    self._later()
+            case messages.CutHeal(number):
+                self.cut(self.world.transfer(number, self.number))
+            case messages.Rescue():
+                self.world.rescue_requested(self.attempt)
+            case messages.Propose():
+                self.world.lighthouse_asked(self)
+        if self.number == 0 and isinstance(message, messages.Reply | messages.Notice):
+            self.attempt.inbox.append(message)
+            self.attempt.meet()
+
+    def fail_collective(self, *, own):
+        self._is_own_error = own
+        self.collective.abort(self)
+
+    # The replica's own ranks, and the roster.
+
+    def _do_Send(self, action):
+        if self.number == 0:
+            self.world.send_to_roster(self, action.message)
+
+    def _do_Tally(self, action):
+        self.attempt.barrier.append((self, action))
+        self.attempt.meet()
+        return BLOCKED
+
+    _do_Receive = _do_Tally
+
+    # A sync.
+
+    def _enter(self, value, read):
+        """`read` turns everyone's values into the action's result."""
+        quorum = self._quorum
+        if quorum.quorum <= self._dissolved_up_to:
+            return read(FAILED)
+        self._collectives += 1
+        collective = self.world.collective(quorum, self.number, self._collectives)
+        collective.enter(self, value, lambda values: self._later(read(values)))
+        return BLOCKED
+
+    def _do_Offer(self, _):
+        return True
+
+    def _do_ShareHeaders(self, action):
+        if action.quorum != self._quorum:
+            self._quorum, self._collectives = action.quorum, 0
+        header = action.header._replace(batches=-1 if self.batches is None else self.batches)
+        # Headers carry a checksum, so stale ones are known for what they are.
+        return self._enter(header, lambda values: None if values in (FAILED, STALE) else dict(values))
+
+    def _do_Average(self, action):
+        def read(values):
+            if values == FAILED:
+                return None
+            if values == STALE:
+                self._averaged = STALE
+            else:
+                self._averaged = {
+                    each: values[each] for each in action.agreement.contributors if values[each]
+                }
+            return {}
+
+        return self._enter(range(self.work.start, self.batches or 0), read)
+
+    def _do_Confirm(self, _):
+        return self._enter(None, lambda values: values not in (FAILED, STALE))
+
+    def _do_ReportFailure(self, action):
+        self.world.send_to_roster(self, messages.Broken(action.quorum, "an error", self._is_own_error))
+        self._is_own_error = False
+        if action.quorum <= self._dissolved_up_to:
+            return None
+        self._awaited_dissolution = action.quorum
+        return BLOCKED
+
+    def _do_Apply(self, action):
+        require(self._averaged != STALE, "stale data was committed")
+        self.world.checks.builds_on(self.progress.version, self.machine.progress.version)
+        self._mean = self._averaged
+        if action.progress:
+            self._take_mean(action.progress)
+
+    def _take_mean(self, progress):
+        if self._mean:
+            self.model = self.model.including(self._mean)
+        if self.replica in self._mean:
+            self.work = range(self.batches, self.batches)
+        self._mean = None
+        self.progress = progress
+        self.world.checks.holds(self, progress)
+
+    def _do_Update(self, action):
+        if self._mean is not None:
+            self._take_mean(action.progress)
+        elif self.world.shape.steps_per_round:
+            self.work = range(self.work.start, self.batches)
+            self.progress = action.progress
+        return self._later()
+
+    # Heals.
+
+    def _do_GiveBulk(self, action):
+        transfer = self.world.transfer(action.number, self.number)
+        self._donations.append(transfer)
+        transfer.bulk = self.model
+        self._wake(transfer)
+
+    def _do_GiveRest(self, action):
+        transfer = self.world.transfer(action.number, self.number)
+        require(transfer.is_cut or transfer.bulk == self.model, "a heal's two parts are of different syncs")
+        transfer.rest = actions.Loaded(self.progress, action.trains_on)
+        self._wake(transfer)
+
+    def _do_CancelDonations(self, _):
+        while self._donations:
+            self.cut(self._donations.pop())
+
+    def cut(self, transfer):
+        transfer.is_cut = True
+        self._wake(transfer)
+
+    def _wake(self, transfer):
+        if transfer.waiter:
+            self.world.soon(transfer.waiter[0]._try_to_receive, transfer)
+
+    def _do_FetchBulk(self, action):
+        require(self.progress.version is None or not action.in_place, "a heal overwrote a state in place")
+        self.transfer = self.world.transfer(action.heal.number, self.number)
+        self._donor = action.heal.donor
+        return self._wait_for("bulk")
+
+    def _do_FetchRest(self, _):
+        return self._wait_for("rest")
+
+    def _wait_for(self, part):
+        self.transfer.waiter = self, part
+        self._wake(self.transfer)
+        return BLOCKED
+
+    def _try_to_receive(self, transfer):
+        if transfer.waiter is None:
+            return
+        can_arrive = getattr(transfer, transfer.waiter[1]) and not self.world.is_cut(
+            (self.replica, self._donor)
+        )
+        if transfer.is_cut or can_arrive:
+            transfer.waiter = None
+            self.resume(not transfer.is_cut)
+
+    def _do_Load(self, _):
+        require(not self.machine.is_mid_step, "a state was loaded in the middle of a step")
+        self._loaded = self.transfer.bulk
+        return self._later(self.transfer.rest)
+
+    def _do_Restore(self, action):
+        found = action.found
+        self.world.checks.builds_on(None, found.version)
+        checkpoint = self.world.checkpoint_to_restore(self.attempt, found)
+        if checkpoint is None:
+            return BLOCKED
+        if self.number == 0 and checkpoint.progress.step:
+            self.world.send_to_roster(self, CheckpointRestored(checkpoint.progress.step, 0))
+        self._loaded = checkpoint.models[self.number]
+        return self._later(checkpoint.progress)
+
+    def _do_Adopt(self, action):
+        self.model, self.progress = self._loaded, action.progress
+        self.world.checks.holds(self, action.progress)
+        if self.batches is not None:
+            position = action.progress.positions.get(self.replica, Position()).batches
+            require(self.batches == position or action.progress.ending, "a heal threw away batches for good")
+            self.work = range(self.batches, self.batches)
+
+    # Saves.
+
+    def _do_Save(self, _):
+        self.world.save(self, wait=False)
+
+    def _do_SaveAndWait(self, action):
+        if not action.checkpoint:
+            return True
+        self.world.save(self, wait=True)
+        return BLOCKED

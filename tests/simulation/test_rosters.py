@@ -1,0 +1,77 @@
+"""Single rules of the two rosters, event by event."""
+
+import pytest
+
+from otptorch.journal.causes import LostState, NoProgress
+from otptorch.journal.events import CheckpointRestored, QuorumWaiting, StepCommitted
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.membership import (
+    AttemptOver,
+    AttemptStarted,
+    FailAttempt,
+    Heard,
+    Note,
+    TellRanks,
+)
+from otptorch.training.protocol.script_roster import ScriptRoster
+
+
+def join(roster, replica, ranks=1):
+    roster.handle(AttemptStarted(replica))
+    for rank in range(ranks):
+        roster.handle(Heard(replica, rank, messages.Joining(f"id{replica}", 1)))
+
+
+def started(replicas, min_replicas=1, ranks=1):
+    roster = ScriptRoster(replicas, min_replicas, ranks)
+    for replica in range(replicas):
+        join(roster, replica, ranks)
+    return roster
+
+
+def propose(roster, replicas, number=1, step=0):
+    """The orders that follow when the first of these replicas shows a proposal of them all."""
+    digest = messages.digest_of(f"id{replica}" for replica in replicas)
+    return roster.handle(Heard(replicas[0], 0, messages.Ratify(number, digest, step)))
+
+
+def verdict(orders):
+    (told,) = [order.message for order in orders if isinstance(order, TellRanks)]
+    return told
+
+
+def test_a_proposal_that_leaves_out_a_live_replica_is_refused():
+    roster = started(3)
+    assert verdict(propose(roster, [0, 2])) == messages.Verdict()
+    assert verdict(propose(roster, [0, 1, 2])) == messages.Verdict(1, (0, 1, 2))
+    assert verdict(propose(roster, [1, 0, 2])) == messages.Verdict(1, (0, 1, 2))
+
+
+def test_a_death_dissolves_the_quorum_and_too_few_wait_without_an_answer():
+    roster = started(2, min_replicas=2)
+    propose(roster, [0, 1])
+    assert TellRanks([0], messages.Dissolve(1), None) in roster.handle(AttemptOver(1))
+    assert propose(roster, [0], number=2) == [Note(QuorumWaiting([0], 2))]
+
+
+@pytest.mark.parametrize("restored", [0, 3])
+def test_a_script_that_comes_back_behind_has_lost_the_state_or_rolled_back(restored):
+    roster = started(1)
+    propose(roster, [0])
+    roster.handle(Heard(0, 0, StepCommitted(5, 5)))
+    roster.handle(AttemptOver(0))
+    join(roster, 0)
+    first, *_ = propose(roster, [0], number=2, step=restored)
+    assert first == (Note(CheckpointRestored(3, 2)) if restored else FailAttempt(0, 0, LostState(5)))
+
+
+@pytest.mark.parametrize("ranks", [1, 5, 8])
+def test_a_replica_fails_at_its_fifth_broken_sync_however_many_of_its_ranks_report_each(ranks):
+    roster = started(2, ranks=ranks)
+    failed = []
+    for number in range(1, 6):
+        quorum = verdict(propose(roster, [0, 1], number)).quorum
+        for rank in range(ranks):
+            orders = roster.handle(Heard(1, rank, messages.Broken(quorum, "no memory", own=True)))
+            failed += [(number, order) for order in orders if isinstance(order, FailAttempt)]
+    assert failed == [(5, FailAttempt(1, 0, NoProgress("its syncs keep failing, last with no memory")))]

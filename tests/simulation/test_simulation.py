@@ -1,0 +1,94 @@
+"""The protocol keeps its invariants on thousands of schedules, and the simulation notices if not."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from otptorch.training.protocol.membership import Membership
+from otptorch.training.protocol.replica import ReplicaMachine
+from otptorch.training.protocol.roster import Roster
+from tests.simulation.__main__ import run
+from tests.simulation.checks import Violation
+from tests.simulation.world import FAULTS, World
+
+SCHEDULES = 2000
+
+
+def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
+    seen, failures = run(range(SCHEDULES))
+    assert failures == []
+    orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
+    expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
+    assert [name for name in expected if seen[name] < 10] == []
+    shapes = [World(seed).shape for seed in range(SCHEDULES)]
+    assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
+
+
+def test_a_seed_fixes_the_whole_schedule():
+    first, second = World(7).run(), World(7).run()
+    assert (first.seen, first.disk, first.epilogues) == (second.seen, second.disk, second.epilogues)
+
+
+# Each is a method, some of its source, what a careless hand might write there, and what is then reported.
+BUGS = {
+    "a sync is not confirmed": (
+        ReplicaMachine._exchange,
+        "snapshots is not None and (yield actions.Confirm())",
+        "snapshots is not None",
+        "stale data was committed",
+    ),
+    "a rank commits although its sibling failed": (
+        ReplicaMachine._exchange,
+        "if (yield from self._all_ranks(not has_failed)):",
+        "if not has_failed:",
+        "ranks act differently|is stuck",
+    ),
+    "a heal overwrites a state in place": (
+        ReplicaMachine._obey,
+        "self.progress.version is None and self._receives_in_place",
+        "True",
+        "overwrote a state in place",
+    ),
+    "the oldest version is taken for the newest": (
+        Roster._decide,
+        "newest = max(",
+        "newest = min(",
+        "was lost while it lives|threw away batches",
+    ),
+    "a death dissolves no quorum": (Membership._remove, "self._dissolve()", "pass", "is stuck"),
+    "the last holder is ended unsaved": (
+        Roster._rescue,
+        "if not entry.is_rescuing:",
+        "if False:",
+        "ended as the last holder",
+    ),
+    "replica 0 is not brought back for its epilogue": (
+        Roster.needs,
+        "replica == 0 and self._is_epilogue_owed",
+        "False",
+        "failed needlessly: replica 0 did not finish",
+    ),
+    "a failed last save passes for made": (
+        Roster.unfinished,
+        "if must_save and",
+        "if False and",
+        "status 0, but step|not the final model",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_seeded_bug_is_caught(monkeypatch, bug):
+    method, right, wrong, report = BUGS[bug]
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1
+    module = sys.modules[method.__module__]
+    changed = {}
+    exec(source.replace(right, wrong), vars(module), changed)
+    owner, name = method.__qualname__.split(".")
+    monkeypatch.setattr(getattr(module, owner), name, changed[name])
+    with pytest.raises(Violation, match=report):
+        for seed in range(SCHEDULES):
+            World(seed).run()

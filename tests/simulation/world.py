@@ -1,0 +1,399 @@
+"""One simulated job: its shape, its faults, the order of its events, and a stand-in for the tree."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from otptorch.journal.causes import Hung
+from otptorch.training import Checkpoints
+from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.progress import Progress
+from otptorch.training.protocol.roster import Roster
+from tests.simulation.checks import Checks, Model, Violation, require
+from tests.simulation.collectives import Collective
+from tests.simulation.ranks import Attempt, Checkpoint, Rank, Transfer
+
+# Each is a method `_fault_NAME`, and this is how often it is tried. Some can strike only at certain moments.
+FAULTS = {
+    "kill": 5,
+    "lost_host": 3,
+    "failed_collective": 15,
+    "failed_heal": 30,
+    "hang": 2,
+    "partition": 1,
+    "preemption": 3,
+    "failed_save": 1,
+    "stop": 0.5,
+    "lost_controller": 0.5,
+}
+_MOST_EVENTS = 400_000
+
+
+@dataclass(frozen=True)
+class Shape:
+    replicas: int
+    ranks: int
+    min_replicas: int
+    # None is EveryStep. LocalSGD and DiLoCo differ only in their arithmetic.
+    steps_per_round: int | None
+    steps: int
+    checkpoints: Checkpoints | None
+    # The replica that breaks out of its loop two steps early, if any does.
+    breaks: int | None
+
+    @property
+    def save_every(self):
+        return self.checkpoints.every if self.checkpoints else None
+
+    @classmethod
+    def random(cls, chance):
+        replicas = chance.choices(range(1, 9), [4, 12, 12, 4, 1, 1, 0.5, 0.5])[0]
+        return cls(
+            replicas,
+            ranks=chance.choices(range(1, 9), [16, 10, 2, 1, 0.5, 0.3, 0.3, 0.3])[0],
+            min_replicas=chance.choice([1, 1, chance.randint(1, replicas)]),
+            steps_per_round=chance.choice([None, None, 2, 4]),
+            steps=chance.randint(4, 10),
+            checkpoints=chance.choice([None, Checkpoints("/saves", every=3)]),
+            breaks=chance.choice([None, None, None, chance.randrange(replicas)]),
+        )
+
+
+class World:
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+        self.shape = Shape.random(self.chance)
+        self.checks = Checks(self)
+        # What happened, for the tests to see that schedules reach what they are meant to.
+        self.seen = Counter()
+        self.disk = {}
+        self.has_excuse = False
+        self.step_of_last_try_at_saving = 0
+        self._ready = []
+        self._attempts_started = 0
+        self._failing_saves = 0
+        self._cuts = []
+        self._faults_left = self.chance.randint(0, 8)
+        # Faults come close together in some schedules, so that they strike in each other's recoveries.
+        self._fault_rate = self.chance.choice([0.02, 0.06, 0.2]) / (self.shape.replicas * self.shape.ranks)
+        self._start_controller()
+
+    def _start_controller(self):
+        shape = self.shape
+        has_rounds = shape.steps_per_round is not None
+        self.roster = Roster(
+            shape.replicas, shape.min_replicas, has_rounds=has_rounds, has_epilogue=True, can_rescue=True
+        )
+        self.checks.forget_versions()
+        self.attempts, self.epilogues = {}, {}
+        self._collectives, self._transfers = {}, defaultdict(Transfer)
+        self._vouched, self._proposers = set(), {}
+        self._staged, self._restoring = defaultdict(list), {}
+        self._failure = None
+        for replica in range(shape.replicas):
+            self.soon(self._start, replica)
+
+    def run(self):
+        """Raises Violation. Each event that is ready is as likely as any other to happen next."""
+        chance, ready = self.chance, self._ready
+        for _ in range(_MOST_EVENTS):
+            if self._faults_left and self.attempts and chance.random() < self._fault_rate:
+                self._inject()
+            if ready:
+                place = chance.randrange(len(ready))
+                ready[place], ready[-1] = ready[-1], ready[place]
+                event, arguments = ready.pop()
+                event(*arguments)
+            elif self.attempts:
+                require(self._let_time_pass(), "the job is stuck")
+            else:
+                self._judge()
+                return self
+        raise Violation("the job does not end")
+
+    def _judge(self):
+        why = self._failure or self.roster.unfinished()
+        self.seen["failed" if why else self.roster.ending or "stopped"] += 1
+        if why:
+            self.checks.failed(why)
+        else:
+            self.checks.succeeded()
+
+    def soon(self, event, *arguments):
+        self._ready.append((event, arguments))
+
+    # The tree.
+
+    def _start(self, replica):
+        if not self.roster.needs(replica):
+            return
+        self._attempts_started += 1
+        attempt = self.attempts[replica] = Attempt(self, replica, f"{replica}:{self._attempts_started}")
+        attempt.ranks = [Rank(self, attempt, number) for number in range(self.shape.ranks)]
+        self._tell_roster(membership.AttemptStarted(replica))
+        for rank in attempt.ranks:
+            self.soon(rank.resume)
+
+    def rank_returned(self, rank):
+        attempt = rank.attempt
+        attempt.returned += 1
+        if attempt.is_alive and attempt.returned == len(attempt.ranks):
+            if rank.is_done:
+                self.epilogues[attempt.replica] = tuple(each.model for each in attempt.ranks)
+            self._end(attempt, has_returned=True)
+
+    def _end(self, attempt, *, has_returned=False):
+        if attempt.is_alive:
+            attempt.is_alive = False
+            self.soon(self._report_end, attempt, has_returned)
+
+    def _report_end(self, attempt, has_returned):
+        if any(rank.to_roster for rank in attempt.ranks):  # A process's end comes after all that it sent.
+            self.soon(self._report_end, attempt, has_returned)
+            return
+        del self.attempts[attempt.replica]
+        if attempt.version is not None and not has_returned:
+            holders = [each for each in self.attempts.values() if each.is_alive and each.version is not None]
+            self.has_excuse |= not holders or all(each.is_released for each in holders)
+        self._tell_roster(membership.AttemptOver(attempt.replica, has_returned=has_returned))
+        self.soon(self._start, attempt.replica)
+
+    def _give_up(self, why):
+        self._failure = self._failure or why
+        self._tell_roster(membership.StopAsked())
+
+    def _tell_roster(self, event):
+        for order in self.roster.handle(event):
+            match order:
+                case membership.TellRanks(replicas, message, number):
+                    for replica in replicas:
+                        self._send_to_ranks(self.attempts[replica], message, number)
+                case membership.Vouch(ids):
+                    self._vouched = set(ids)
+                    self.soon(self._lighthouse_ticks)
+                case membership.DismissAttempt(replica) | membership.FailAttempt(replica):
+                    self.seen[type(order).__name__] += 1
+                    self.checks.is_ended(self.attempts[replica])
+                    self.soon(self._end, self.attempts[replica])
+
+    # Links, each of which keeps its order.
+
+    def _send_to_ranks(self, attempt, message, number):
+        self.seen[type(message).__name__] += 1
+        if isinstance(message, messages.Release):
+            self.checks.is_ended(attempt)
+            attempt.is_released = True
+        if isinstance(message, messages.Rescue | messages.SaveLast):
+            attempt.has_tried_to_save = True
+            self.step_of_last_try_at_saving = max(self.step_of_last_try_at_saving, attempt.synced_step)
+        for rank in attempt.ranks if number is None else [attempt.ranks[number]]:
+            rank.from_roster.append(message)
+            self.soon(self._deliver_to_rank, rank)
+
+    def _deliver_to_rank(self, rank):
+        if rank.attempt.is_alive:
+            rank.hear(rank.from_roster.popleft())
+
+    def send_to_roster(self, rank, message):
+        rank.to_roster.append(message)
+        self.soon(self._deliver_to_roster, rank)
+
+    def _deliver_to_roster(self, rank):
+        if rank.to_roster:
+            self._tell_roster(membership.Heard(rank.replica, rank.number, rank.to_roster.popleft()))
+
+    # The network between replicas.
+
+    def collective(self, quorum, rank, sequence):
+        key = quorum.quorum, rank, sequence
+        if key not in self._collectives:
+            self._collectives[key] = Collective(self, quorum.replicas)
+        return self._collectives[key]
+
+    def transfer(self, heal, rank):
+        return self._transfers[heal, rank]
+
+    def is_cut(self, replicas):
+        return any(one in replicas and other in replicas for one, other in self._cuts)
+
+    # The Lighthouse.
+
+    def lighthouse_asked(self, rank):
+        self._proposers[rank.attempt.id] = rank
+        self.soon(self._lighthouse_ticks)
+
+    def _lighthouse_ticks(self):
+        has_late_heartbeat = self.chance.random() < 0.1
+        if self._vouched <= self._proposers.keys() or has_late_heartbeat:
+            proposed, self._proposers = self._proposers, {}
+            digest = messages.digest_of(self._vouched & proposed.keys())
+            for rank in proposed.values():
+                if rank.attempt.is_alive:
+                    self.send_to_roster(rank, messages.Proposed(digest))
+
+    # The disk.
+
+    def save(self, rank, *, wait):
+        """Each rank copies its own state. The save is written once all have."""
+        attempt = rank.attempt
+        rank.saves += 1
+        copy = Attempt(self, attempt.replica, attempt.id, [rank]).checkpoint()
+        staged = self._staged[attempt, rank.saves]
+        staged.append((rank.number, copy))
+        if len(staged) == len(attempt.ranks):
+            copies = [each for _, each in sorted(staged, key=lambda each: each[0])]
+            require(len({each.progress.step for each in copies}) == 1, "a save is of several steps")
+            checkpoint = Checkpoint(copy.progress, tuple(each.models[0] for each in copies))
+            self.soon(self._write_last if wait else self._write, attempt, checkpoint)
+
+    def _write(self, attempt, checkpoint, *, replace=False):
+        if not attempt.is_alive:
+            return False
+        if self._failing_saves:
+            self._failing_saves -= 1
+            return False
+        step = checkpoint.progress.step
+        if replace or step not in self.disk:
+            self.disk[step] = checkpoint
+        self.send_to_roster(attempt.ranks[0], messages.Saved(step, "", 0))
+        return True
+
+    def _write_last(self, attempt, checkpoint):
+        has_saved = self._write(attempt, checkpoint, replace=True)
+        for rank in attempt.ranks:
+            self.soon(rank.resume, has_saved)
+
+    def rescue_requested(self, attempt):
+        attempt.rescue_requests += 1
+        if attempt.rescue_requests % len(attempt.ranks) == 0:
+            self.soon(self._rescue, attempt, 50)
+
+    def _rescue(self, attempt, tries):
+        if attempt.is_mute or not attempt.is_alive:
+            return
+        checkpoint = attempt.checkpoint()
+        if checkpoint is None and tries:
+            self.soon(self._rescue, attempt, tries - 1)
+            return
+        if checkpoint and checkpoint.progress.step:
+            self._write(attempt, checkpoint)
+        self.send_to_roster(attempt.ranks[0], messages.RescueEnded())
+
+    def checkpoint_to_restore(self, attempt, found):
+        """The same for all of the founder's ranks. None if the state is lost, which ends the job."""
+        if found not in self._restoring:
+            newest = max(self.disk, default=0)
+            initial = [Model(number, (0,) * self.shape.replicas) for number in range(self.shape.ranks)]
+            self._restoring[found] = self.disk.get(newest, Checkpoint(Progress(), tuple(initial)))
+            is_lost = newest < found.committed_step and (found.ending or not newest)
+            if is_lost:
+                self._restoring[found] = None
+                self._end(attempt)
+                self.soon(self._give_up, "the training state is lost")
+        return self._restoring[found]
+
+    # Time passes only when nothing else can happen, so no timeout hides a missing message.
+
+    def _let_time_pass(self):
+        """Fire one of the timers that would really be running. Returns False if there is none."""
+        alive = [attempt for attempt in self.attempts.values() if attempt.is_alive]
+        ranks = [rank for attempt in alive for rank in attempt.ranks]
+        stuck = [rank for rank in ranks if rank.paused is not None]
+        for attempt in alive:
+            if self.roster.entries[attempt.replica].is_rescuing:
+                self._tell_roster(membership.RescueOverdue(attempt.replica))
+                return True
+        if self.roster.has_enough and self.roster.is_gathering:
+            self._tell_roster(membership.GatheringOver())
+        elif stuck:
+            self._hang_watch_looks(self.chance.choice(stuck), {rank.replica for rank in stuck})
+        elif self._cuts:
+            self._time_out_across_a_cut(ranks)
+        else:
+            return False
+        return True
+
+    def _hang_watch_looks(self, rank, doubted):
+        verdict = self.chance.choice(["a guess", "hung", "it was only slow"])
+        if verdict == "it was only slow":
+            results, rank.paused, rank.attempt.is_mute = rank.paused, None, False
+            for result in results:
+                rank.resume(result)
+        else:
+            cause = Hung(60) if verdict == "hung" else None
+            self._tell_roster(membership.ReplicaStalled(rank.replica, doubted, rank.number, cause))
+
+    def _time_out_across_a_cut(self, ranks):
+        for rank in ranks:
+            if rank.collective:
+                rank.fail_collective(own=False)
+            elif rank.transfer and rank.transfer.waiter:
+                rank.cut(rank.transfer)
+        if self.chance.random() < 0.15:
+            self._cuts.pop()
+
+    # Faults.
+
+    def _inject(self):
+        kind = self.chance.choices(list(FAULTS), FAULTS.values())[0]
+        attempt = self.chance.choice(list(self.attempts.values()))
+        if attempt.is_alive and getattr(self, f"_fault_{kind}")(attempt) is not False:
+            self._faults_left -= 1
+            self.seen[kind] += 1
+
+    def _fault_kill(self, attempt):
+        """Its peers may notice before the tree does."""
+        self._end(attempt)
+        for other in self.attempts.values():
+            for rank in other.ranks:
+                if rank.collective and self.chance.random() < 0.5:
+                    rank.fail_collective(own=False)
+
+    def _fault_lost_host(self, attempt):
+        """What it had sent is lost too, and it closes no connection."""
+        for rank in attempt.ranks:
+            rank.to_roster.clear()
+        self._end(attempt)
+
+    def _fault_failed_collective(self, attempt):
+        rank = self.chance.choice(attempt.ranks)
+        if rank.collective is None:
+            return False
+        return rank.fail_collective(own=self.chance.random() < 0.5)
+
+    def _fault_failed_heal(self, attempt):
+        rank = self.chance.choice(attempt.ranks)
+        if not (rank.transfer and rank.transfer.waiter):
+            return False
+        return rank.cut(rank.transfer)
+
+    def _fault_hang(self, attempt):
+        rank = self.chance.choice(attempt.ranks)
+        rank.paused = rank.paused or []
+        attempt.is_mute = self.chance.random() < 0.3
+
+    def _fault_partition(self, attempt):
+        other = self.chance.randrange(self.shape.replicas)
+        if other == attempt.replica:
+            return False
+        return self._cuts.append((attempt.replica, other))
+
+    def _fault_preemption(self, attempt):
+        self._tell_roster(membership.StopAsked(attempt.replica))
+
+    def _fault_failed_save(self, _):
+        self._failing_saves += self.chance.randint(1, 3)
+        self.has_excuse = True
+
+    def _fault_stop(self, _):
+        self._tell_roster(membership.StopAsked())
+
+    def _fault_lost_controller(self, _):
+        """Each replica saves what it can, and the user runs the command again."""
+        for attempt in self.attempts.values():
+            checkpoint = attempt.checkpoint()
+            if attempt.is_alive and checkpoint and checkpoint.progress.step and not attempt.is_mute:
+                self.disk.setdefault(checkpoint.progress.step, checkpoint)
+            attempt.is_alive = False
+        self._ready.clear()
+        self._start_controller()
