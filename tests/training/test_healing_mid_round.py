@@ -115,5 +115,5 @@ def test_a_joiner_that_the_others_wait_for_in_a_sync_heals_there(otptorch):
     heal = run.wait_for("heal_finished")
     run.wait_for("step_committed", replica=1, step=heal.step + 5)
     finish(run)
-    probes.assert_joiner_equals_donor(run.folder, heal)
+    probes.assert_joiner_resumes_the_round(run.folder, heal)
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
