@@ -21,6 +21,8 @@ from otptorch.training.rank.vitals import vitals
 
 _SIGNAL = signal.SIGRTMIN + 8
 _SLOW_SECONDS, _SLOW_PAUSE = 5.0, 0.2
+# An exception in these modules would only make a sync fail, and be tried again.
+_RETRYING_CODE = ("torchft.", "otptorch.training.loop.syncing")
 
 
 class InjectedFault(BaseException):
@@ -64,9 +66,9 @@ def listen(link: Link) -> None:
     due: list[str] = []
 
     def strike(signum: int, frame: FrameType | None) -> None:
-        # A hang inside a wait or a slow section would be excused, and TorchFT swallows exceptions.
+        # A hang inside a wait or a slow section would be excused.
         modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
-        if vitals.is_excused(frame) or any(name.startswith("torchft.") for name in modules):
+        if vitals.is_excused(frame) or any(name.startswith(_RETRYING_CODE) for name in modules):
             return
         try:
             kind = due.pop()
