@@ -197,9 +197,12 @@ class Episode:
         steps = {}
         for event in self.events:
             if event["event"] == "checkpoint_restored":
-                steps.clear()
+                # Only replica 0 may read one, to run the code after the loop once training is over.
+                final = self._named("job_finished")[0]["step"]
+                assert (event["replica"], event["step"]) == (0, final), f"the whole job restarted: {event}"
             elif event["event"] == "step_committed":
                 assert event["step"] >= steps.get(event["replica"], 0), f"a step went back: {event}"
                 steps[event["replica"]] = event["step"]
-        assert not self._named("checkpoint_restored"), "the whole job restarted"
+        saves = [event["step"] for event in self._named("checkpoint_saved")]
+        assert max(saves) == max(steps.values()) and not self._named("checkpoint_failed")
         assert not self._named("events_dropped")
