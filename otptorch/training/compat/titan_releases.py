@@ -14,7 +14,7 @@ from otptorch.tree.exits import SpecError
 
 
 @dataclass(frozen=True)
-class Release:
+class TitanRelease:
     """A release of TorchTitan that `Titan` can run."""
 
     version: str
@@ -36,8 +36,8 @@ class Release:
 
 
 RELEASES = (
-    Release("0.3", ("2.13", "2.14"), "titan", "torchtitan.models.llama3.config_registry"),
-    Release("0.4", ("2.15", "2.16"), "titan04", "torchtitan_recipes.models.llama3"),
+    TitanRelease("0.3", ("2.13", "2.14"), "titan", "torchtitan.models.llama3.config_registry"),
+    TitanRelease("0.4", ("2.15", "2.16"), "titan04", "torchtitan_recipes.models.llama3"),
 )
 
 
@@ -50,7 +50,7 @@ def _minor_version(package: str) -> str | None:
     return f"{version.major}.{version.minor}"
 
 
-def installed() -> Release:
+def installed() -> TitanRelease:
     """The release in this environment.
 
     Raises SpecError, with the pair to install, if there is none or it cannot run on the installed torch.
