@@ -1,4 +1,4 @@
-"""`otptorch inject` and `otptorch stop`: commands to a live run."""
+"""`otptorch inject`, `otptorch scale` and `otptorch stop`: commands to a live run."""
 
 import argparse
 import socket
@@ -13,6 +13,7 @@ from otptorch.controller import control
 from otptorch.journal import lock
 from otptorch.training.control.faults import KINDS
 from otptorch.tree.checks import check_seconds
+from otptorch.tree.exits import SpecError
 from otptorch.views.console import describe
 from otptorch.views.terminal import plain
 
@@ -27,6 +28,13 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument("--job", metavar="PATH", help="if the tree has several")
 
+    summary = "change the number of a live training job's replicas"
+    parser = commands.add_parser("scale", help=summary, description=summary)
+    parser.set_defaults(perform=scale)
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument("replicas", type=int, metavar="N")
+    parser.add_argument("--job", metavar="PATH", help="if the tree has several")
+
     summary = "drain a live run, or remove the scheduler's jobs that a killed one left"
     parser = commands.add_parser("stop", help=summary, description=summary)
     parser.set_defaults(perform=stop)
@@ -39,6 +47,14 @@ def add_to(commands: Commands) -> None:
 def inject(options: argparse.Namespace) -> None:
     request = control.InjectFault(options.kind, options.job, options.replica, options.rank)
     print(plain(control.ask(options.run_dir, request)))
+
+
+def scale(options: argparse.Namespace) -> None:
+    if not 0 < options.replicas < 2**31:
+        raise SpecError(
+            f"scale: a job cannot have {options.replicas} replicas. To end it, use `otptorch stop`."
+        )
+    print(plain(control.ask(options.run_dir, control.Scale(options.replicas, options.job))))
 
 
 def stop(options: argparse.Namespace) -> None:

@@ -12,10 +12,11 @@ import trio
 
 from otptorch.runtime.stacks import Stacks
 from otptorch.training.control.job import JobHandle
-from otptorch.tree.exits import SpecError
+from otptorch.tree.exits import ChildError, SpecError
 from otptorch.tree.node import Handle, Shared
 from otptorch.tree.root import Tree
 from otptorch.tree.supervisor import SupervisorHandle
+from otptorch.views.formatting import count
 
 _SOCKET = "control.sock"
 _REQUEST_LIMIT = 1 << 16
@@ -35,11 +36,18 @@ class InjectFault(msgspec.Struct, tag=True):
     rank: int
 
 
+class Scale(msgspec.Struct, tag=True):
+    """Change the number of a training job's replicas. `job` is as for `InjectFault`."""
+
+    replicas: int
+    job: str | None = None
+
+
 class TakeStacks(msgspec.Struct, tag=True):
     """Ask where each Python process is."""
 
 
-_Request = Stop | InjectFault | TakeStacks
+_Request = Stop | InjectFault | Scale | TakeStacks
 
 
 class _ControlReply(msgspec.Struct):
@@ -85,7 +93,7 @@ def _ask(folder: Path, request: _Request) -> _ControlReply:
     return answer
 
 
-def ask(folder: Path, request: Stop | InjectFault) -> str:
+def ask(folder: Path, request: Stop | InjectFault | Scale) -> str:
     """Send a request to the controller of the run in `folder`, and return its answer in words.
 
     Raises ControlError if none answers, or if it refuses.
@@ -113,13 +121,30 @@ def _jobs(handle: Handle) -> Iterator[JobHandle]:
             yield from _jobs(child)
 
 
-def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
+def _job_named(trees: Sequence[Tree], name: str | None) -> JobHandle:
     jobs = {job.path: job for tree in trees for job in _jobs(tree._root.handle)}
-    chosen = [job for path, job in jobs.items() if request.job in (None, path)]
+    chosen = [job for path, job in jobs.items() if name in (None, path)]
     if len(chosen) != 1:
         raise LookupError(f"Name one training job with --job. This run has: {', '.join(jobs) or 'none'}.")
-    target = chosen[0].inject(request.kind, replica=request.replica, rank=request.rank)
+    return chosen[0]
+
+
+def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
+    target = _job_named(trees, request.job).inject(request.kind, replica=request.replica, rank=request.rank)
     return f"injected {request.kind} into {target}"
+
+
+def _scale(trees: Sequence[Tree], request: Scale) -> str:
+    job = _job_named(trees, request.job)
+    job.check_scale(request.replicas)
+
+    async def scale() -> None:
+        with suppress(LookupError, SpecError, ChildError):  # The job has begun to end meanwhile.
+            await job.scale(request.replicas)
+
+    # A replica leaves only at its next sync, and other requests must not wait for that.
+    trees[0]._root.shared.spawn(scale)
+    return f"scaling {job.path} to {count(request.replicas, 'replica')}"
 
 
 async def _stacks(trees: Sequence[Tree]) -> dict[str, list[str]]:
@@ -181,6 +206,8 @@ async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None
         match request:
             case InjectFault():
                 return _ControlReply(True, _inject(trees, request))
+            case Scale():
+                return _ControlReply(True, _scale(trees, request))
             case TakeStacks():
                 return _ControlReply(True, stacks=await _stacks(trees))
     except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -135,6 +135,15 @@ class BadCheckpoint(_Cause, frozen=True, tag="bad_checkpoint"):
         return f"cannot use its checkpoints: {self.message}"
 
 
+class BadData(_Cause, frozen=True, tag="bad_data"):
+    """The way that the loop reads its data would lose or repeat samples."""
+
+    message: str
+
+    def __str__(self) -> str:
+        return f"cannot train on its data: {self.message}"
+
+
 class LostHost(_Cause, frozen=True, tag="lost_host"):
     """The process's host, or the agent on it, has died or gone silent."""
 
@@ -204,6 +213,7 @@ Cause = (
     | NoProgress
     | LostState
     | BadCheckpoint
+    | BadData
     | LostHost
     | Unkillable
     | BadGpu

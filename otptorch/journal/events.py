@@ -183,6 +183,32 @@ class StepCommitted(Event, tag="step_committed", gc=False):
     loss: float | None = None
     batches: int | None = None
     thinned: int = 0
+    samples: Count | None = None
+
+
+class NumbersLogged(Event, tag="numbers_logged", gc=False):
+    """What the loop gave `replica.log` in a step, as means over microbatches and replicas."""
+
+    progress: ClassVar[bool] = True
+    step: Count
+    # JSON has no numbers that are not finite, so those are read back as None.
+    numbers: dict[str, float | None]
+
+
+class BadSamples(Event, tag="bad_samples"):
+    """Samples have killed whoever trained on them. `where` names the batch of a source without indices."""
+
+    step: Count
+    samples: list[int]
+    where: str
+    cause: Cause
+    skipped: bool
+
+
+class JobScaled(Event, tag="job_scaled"):
+    """A live job has been told to have so many replicas."""
+
+    replicas: Count
 
 
 class StepSkipped(Event, tag="step_skipped"):
@@ -200,7 +226,7 @@ class SyncFailed(Event, tag="sync_failed"):
 
 
 class DataEnded(Event, tag="data_ended"):
-    """At the end of training, a replica had read `batches` and had `unread` left."""
+    """At the end of training, a replica had trained on `batches`, and the job had `unread` left."""
 
     batches: int
     unread: int | None = None
@@ -365,6 +391,8 @@ def level_of(event: Event) -> Level:
             return "warning"
         case EventsDropped() | OutputDropped() | HangSuspected() | CheckpointSkipped() | StateRescued():
             return "warning"
+        case BadSamples(skipped=skipped):
+            return "warning" if skipped else "error"
         case AllocationsReaped(error=error) if error:
             return "error"
         case _:

@@ -12,10 +12,12 @@ from collections import defaultdict, deque
 from otptorch.journal import events
 from otptorch.journal.causes import Hung
 from otptorch.journal.incidents import IncidentState
-from otptorch.journal.loss import LossHistory, Point
+from otptorch.journal.loss import LoggedSeries, LossHistory, Point
 from otptorch.journal.replicas import Activity, Departure, ReplicaTimeline, Span
 
 _PACES_KEPT = 15
+_BAD_SAMPLES_KEPT = 100
+_MOST_NAMES = 256
 # A round with a failure or a new quorum in it is a stall once it takes this many times the usual.
 _STALL_FACTOR = 1.25
 # Any other round must be far longer, both in proportion and in seconds, since steps do vary.
@@ -28,7 +30,7 @@ _PRESENT = ("training", "stalled", "healing")
 class JobState:
     """One training job, as far as its events have told. `RunState.jobs` has them by path.
 
-    `step`, `loss`, `participants`, `goodput` and `seconds` are public:
+    `step`, `loss`, `samples`, `participants`, `goodput` and `seconds` are public:
 
         run = read_runs("runs/llama")[-1]
         job = run.jobs["llama"]
@@ -46,6 +48,13 @@ class JobState:
         self.committed_at: float | None = None
         self.saved_step: int | None = None
         self.losses = LossHistory()
+        # What `replica.log` was given, by name.
+        self.numbers: dict[str, LoggedSeries] = {}
+        # How many samples the job has trained on, if it reads through `replica.loader`.
+        self.samples: int | None = None
+        # Steps that had been committed, and that a return to a checkpoint undid.
+        self.steps_redone = 0
+        self.bad_samples: deque[events.BadSamples] = deque(maxlen=_BAD_SAMPLES_KEPT)
         self.replicas: dict[int, ReplicaTimeline] = {}
         # Each moment when the number of replicas that train changed, with the new number.
         self.headcount: list[tuple[float, int]] = []
@@ -213,6 +222,7 @@ class JobState:
     def on_checkpoint_restored(self, event: events.CheckpointRestored) -> None:
         redone = event.steps_discarded * (self.pace or 0.0) * len(self.replicas)
         self._move_from_training("redone", redone)
+        self.steps_redone += event.steps_discarded
         incident = self._last_incident
         if incident:
             incident.restored = event
@@ -226,11 +236,20 @@ class JobState:
         if event.step != self.step:
             self._advance(event.step, now)
         self.commits += 1
+        if event.samples is not None:
+            self.samples = event.samples
         if event.loss is not None:
             self.losses.add(event.step, event.loss)
         timeline = self.replicas.get(event.replica or 0)
         if timeline and not timeline.has_committed and timeline.activity == "training":
             timeline.has_committed = True
+
+    def on_numbers_logged(self, event: events.NumbersLogged, now: float) -> None:
+        for name, value in event.numbers.items():
+            if name not in self.numbers and len(self.numbers) < _MOST_NAMES:
+                self.numbers[name] = LoggedSeries()
+            if name in self.numbers:
+                self.numbers[name].add(now, event.step, math.nan if value is None else value)
 
     def on_job_finished(self, event: events.JobFinished, now: float) -> None:
         self.status = event.status

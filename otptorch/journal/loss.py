@@ -1,4 +1,4 @@
-"""A job's loss over a run of any length, in a bounded amount of memory."""
+"""A job's loss and its logged numbers over a run of any length, in a bounded amount of memory."""
 
 import math
 from typing import NamedTuple
@@ -89,3 +89,19 @@ class LossHistory:
         if self._count and at is not None:
             points.append((at, float(step), self.latest or 0.0))
         return points
+
+
+class LoggedSeries:
+    """One of the numbers that a loop logs: its first value, its latest, and its curve."""
+
+    def __init__(self) -> None:
+        self.first: float | None = None
+        self.latest = math.nan
+        self.curve = LossCurve()
+
+    def add(self, at: float, step: int, value: float) -> None:
+        if self.first is None:
+            self.first = value
+        self.latest = value
+        if math.isfinite(value):
+            self.curve.add(at, step, value)

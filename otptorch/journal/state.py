@@ -259,6 +259,8 @@ class RunState:
         events.FaultInjected: lambda run, event: run.incident_log.on_fault_injected(event),
         events.QuorumChanged: lambda run, event: run.job_of(event).on_quorum_changed(event, run.now),
         events.HealFinished: lambda run, event: run.job_of(event).on_heal_finished(event, run.now),
+        events.NumbersLogged: lambda run, event: run.job_of(event).on_numbers_logged(event, run.now),
+        events.BadSamples: lambda run, event: run.job_of(event).bad_samples.append(event),
         events.JobFinished: lambda run, event: run.job_of(event).on_job_finished(event, run.now),
     }
 

@@ -150,7 +150,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         sys.excepthook(type(error), error, error.__traceback__)
         # A fork that the user's code made also exits through here, and must not report for its parent.
         if os.getpid() == pid:
-            channel.send(link.Failed(cause_of(error)))
+            channel.fail(cause_of(error))
         sys.exit(1)
     sys.exit(0)
 

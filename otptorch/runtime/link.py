@@ -24,6 +24,8 @@ M = TypeVar("M")
 
 # How long a new process waits for the controller's first order.
 ORDER_SECONDS = 600.0
+# A payload that begins with this, as no pickle does, is for the agent to hold. See `Link.leave_word`.
+HELD = b"?"
 # Of each kind of message that nobody has asked for yet, only the latest are kept.
 _UNCLAIMED_LIMIT = 64
 # Healthy code handles exceptions all the time, but not the same one for this long.
@@ -126,11 +128,29 @@ class Link:
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._unclaimed: dict[type, deque[Any]] = defaultdict(lambda: deque(maxlen=_UNCLAIMED_LIMIT))
         self._has_ended = False
+        self._last_word = b""
         self._on_lost: Callable[[], object] | None = None
 
     def send(self, message: object) -> None:
         """Safe from any thread. Once the link has ended, the message is dropped."""
-        payload = pickle.dumps(message)
+        self._send(pickle.dumps(message))
+
+    def leave_word(self, message: object) -> None:
+        """Like `send`, but the controller gets only the last such message, and only if it may need it.
+
+        That is when the process fails or ends, or its stack is taken. Until then the agent holds the message,
+        so it can say what the process is doing many times a second, at no cost to the controller.
+        """
+        self._last_word = pickle.dumps(message)
+        self._send(HELD + self._last_word)
+
+    def fail(self, cause: Cause) -> None:
+        """Say why this process is about to end."""
+        if self._last_word:
+            self._send(self._last_word)
+        self.send(Failed(cause))
+
+    def _send(self, payload: bytes) -> None:
         with self._sending, suppress(OSError):
             self._socket.sendall(HEADER.pack(len(payload)) + payload)
 

@@ -29,6 +29,7 @@ from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.connection import LeasedConnection, Outbox
 from otptorch.runtime.forkserver import ProcessStatus
 from otptorch.runtime.lifeline import Lifeline
+from otptorch.runtime.link import HELD
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20
@@ -90,6 +91,7 @@ class WatchedProcess:
         self._signals: list[tuple[int, bool]] = []
         self._killed = False
         self._stderr = b""
+        self._last_word = b""
 
     def signal(self, signum: int, *, whole_group: bool) -> None:
         self._killed |= signum == signal.SIGKILL
@@ -124,6 +126,7 @@ class WatchedProcess:
         """Every Python thread's stack, or nothing if the process cannot write it within 0.7 s."""
         if self._order.launch.argv is not None or self._pidfd is None:
             return ""
+        self._pass_last_word_on()
         self._take_stacks()
         with trio.move_on_after(0.7), suppress(ProcessLookupError, FileNotFoundError, PermissionError):
             # Only the thread that writes the stacks holds still meanwhile, and the main one matters most.
@@ -219,10 +222,18 @@ class WatchedProcess:
         with suppress(FrameError):
             while data := await stream.receive():
                 for payload in unframer.feed(data):
-                    self._connection.send(wire.Data(self._order.id, payload))
+                    if payload.startswith(HELD):
+                        self._last_word = payload.removeprefix(HELD)
+                    else:
+                        self._connection.send(wire.Data(self._order.id, payload))
                 while self._connection.outbox.backlog > 4 * OUTPUT_BACKLOG:
                     await trio.sleep(0.01)
+        self._pass_last_word_on()
         self._connection.send(wire.Data(self._order.id, b""))
+
+    def _pass_last_word_on(self) -> None:
+        if self._last_word:
+            self._connection.send(wire.Data(self._order.id, self._last_word))
 
     async def _carry_output(self, reader: int, fd: int) -> None:
         dropped = 0

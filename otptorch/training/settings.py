@@ -14,7 +14,18 @@ _PULSES_A_SECOND = 2048
 
 @dataclass(frozen=True)
 class EveryStep:
-    """Average the gradients at every step, as DDP does."""
+    """Average the gradients at every step, as DDP does.
+
+    With `exact`, the sum over a step's microbatches does not depend on their order. The model is then the
+    same to the last bit through any faults and with any number of replicas, if the kernels are deterministic.
+    """
+
+    _: KW_ONLY
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.exact, bool):
+            raise SpecError(f"EveryStep: exact is {self.exact!r}. Use True or False.")
 
     @property
     def every(self) -> int:
@@ -169,6 +180,8 @@ class RankSettings:
     rescue_folder: Path | None = None
     # The seconds that a drain may take, and a rank that has lost the controller.
     shutdown: float = 120.0
+    # How many replicas the job's spec asks for. `replicas` changes when the job is scaled.
+    first_replicas: int = 1
 
     @property
     def save_folder(self) -> Path | None:

@@ -29,3 +29,10 @@ class RestartBudget(Budget):
         """Count a restart that the policy has allowed."""
         self.spend(now)
         self.failures.append(failure)
+
+    def refund(self, failure: Exit) -> None:
+        """Stop counting the restart that followed this failure, if it still counts."""
+        for place, charged in enumerate(self.failures):
+            if charged is failure:
+                del self.failures[place], self._times[place]
+                return

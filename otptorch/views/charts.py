@@ -7,7 +7,8 @@ The last two are drawn on a fixed grid of columns, so that the file's size is bo
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle, pairwise
 
 import matplotlib
@@ -23,6 +24,7 @@ from otptorch.journal.incidents import IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.replicas import Span
 from otptorch.journal.state import RunState
+from otptorch.views.formatting import cut
 from otptorch.views.lines import one_line
 
 # Where several share a pixel, the later of these is drawn, so that no short failure vanishes.
@@ -43,6 +45,7 @@ _INCIDENT_COLOUR = "#d6453d"
 _OTHER_COLOURS = ("#ee8f2e", "#2f9e6e", "#8458c9", "#8d99a6")
 _COLUMNS = 1000
 _MOST_ROWS = 64
+_MOST_LOGGED = 12
 _MOST_LOSS = 1e100  # Matplotlib overflows on a range near that of a float.
 # Each incident is marked by a line. Their numbers are shown only while there are few.
 _MOST_MARKS = 300
@@ -71,9 +74,7 @@ def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) 
     heights = [0.9, min(0.35 + 0.3 * len(job.replicas), 3.6)]
     if has_loss:
         heights.insert(0, 2.3)
-    file = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with fonts of its own.
+    with _our_style():
         figure = Figure(figsize=(11, sum(heights) + 0.6 * len(heights) + 0.4), layout="constrained")
         panels = figure.subplots(len(heights), 1, height_ratios=heights)
         headcount, timelines = panels[-2:]
@@ -84,7 +85,37 @@ def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) 
         _draw_timelines(timelines, job, axis)
         positions = [axis.position(incident.at) for incident in incidents]
         _mark_incidents(headcount, positions, incidents, labelled=not has_loss)
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(_METADATA))
+        return _svg(figure)
+
+
+def logged_chart(job: JobState) -> str:
+    """The first few of the numbers that the job has logged, by step, as an <svg> element."""
+    shown = list(job.numbers.items())[:_MOST_LOGGED]
+    columns = min(len(shown), 3)
+    rows = math.ceil(len(shown) / columns)
+    with _our_style():
+        figure = Figure(figsize=(11, 2.1 * rows), layout="constrained")
+        for number, (name, series) in enumerate(shown, 1):
+            axes = figure.add_subplot(rows, columns, number)
+            points = series.curve.points()
+            values = np.clip([value for _, _, value in points], -_MOST_LOSS, _MOST_LOSS)
+            marker = "." if len(points) < 50 else ""
+            axes.plot([step for _, step, _ in points], values, color=_MAIN_COLOUR, lw=1.2, marker=marker)
+            axes.set(title=cut(one_line(name), 36), xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        return _svg(figure)
+
+
+@contextmanager
+def _our_style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with fonts of its own.
+        yield
+
+
+def _svg(figure: Figure) -> str:
+    file = io.StringIO()
+    figure.savefig(file, format="svg", metadata=dict.fromkeys(_METADATA))
     # The XML declaration that comes first does not belong inside an HTML page.
     svg = file.getvalue()
     return svg[svg.index("<svg") :]

@@ -8,7 +8,7 @@ from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
 from otptorch.views.formatting import count, plural, size
 from otptorch.views.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
-from otptorch.views.summary import loss_change, slow_rank_name
+from otptorch.views.summary import bad_samples, loss_change, slow_rank_name
 from otptorch.views.terminal import Terminal, stream_of
 
 _PROGRESS_SECONDS = 1.0
@@ -90,7 +90,11 @@ def describe(event: events.Event) -> str | None:
         case events.SyncFailed(own=True):
             return f"{who} broke a sync, which is done again: {event.error}"
         case events.DataEnded(unread=unread) if unread:
-            return f"{who} leaves {count(unread, 'batch', 'es')} unread"
+            return f"{who} has ended with {count(unread, 'batch', 'es')} of the job's data still to train on"
+        case events.BadSamples():
+            return bad_samples(event)
+        case events.JobScaled():
+            return f"{who} is being scaled to {count(event.replicas, 'replica')}"
         case events.ColdStart() if not event.rank:
             return f"{who} starts cold: {event.reason}"
         case events.ServiceFailed(restarts=True):

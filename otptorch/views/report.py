@@ -10,7 +10,7 @@ from otptorch.journal.incidents import IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.views import summary, tracebacks
-from otptorch.views.charts import chart
+from otptorch.views.charts import chart, logged_chart
 from otptorch.views.formatting import duration
 from otptorch.views.incidents import brief, facts
 from otptorch.views.lines import StyledLine, render
@@ -139,12 +139,20 @@ def _job(run: RunState, job: JobState, others: Sequence[tuple[str, RunState]]) -
             first = next(iter(other.jobs.values()))
             compared.append((name, other.jobs.get(job.path, first)))
     yield _Markup(chart(run, job, compared))
+    if job.numbers:
+        yield _tag("h2", f"What {job.path} logged")
+        yield _Markup(logged_chart(job))
+        yield _table(summary.LOGGED_HEADINGS, [cells for cells, _ in summary.logged_rows(job)], "list")
 
 
 def _tiles(run: RunState, job: JobState) -> Iterator[str]:
     """The job's main figures, as far as they are known."""
     if job.quorum_id:
         yield _tile("steps", str(job.step))
+    if job.samples is not None:
+        yield _tile("samples", f"{job.samples:,}")
+    if job.steps_redone:
+        yield _tile("steps done again", str(job.steps_redone))
     loss = summary.loss_change(job, "→")
     if loss:
         yield _tile("loss", loss)

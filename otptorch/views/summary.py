@@ -6,12 +6,15 @@ from otptorch.journal import events
 from otptorch.journal.incidents import IncidentGroup, IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
-from otptorch.views.formatting import clock, count, cut, duration, ranges, some
+from otptorch.views.formatting import clock, count, cut, duration, plural, ranges, some
 from otptorch.views.lines import Row, StyledLine
 
 GROUP_HEADINGS = ("count", "cost", "steps", "what", "where", "latest")
+LOGGED_HEADINGS = ("name", "first", "latest")
 # Of warnings that are alike, such as those about slow ranks, this many are spelt out.
 _WARNINGS_NAMED = 5
+# The journal has all the samples of a bad batch.
+_SAMPLES_NAMED = 256
 
 
 def headline(run: RunState) -> StyledLine:
@@ -42,6 +45,13 @@ def loss_change(job: JobState, arrow: str = "->") -> str:
     return f"{job.losses.first:.3f} {arrow} {job.loss:.3f}"
 
 
+def logged_rows(job: JobState) -> list[Row]:
+    """What the loop has logged, as the cells under LOGGED_HEADINGS."""
+    return [
+        ([name, f"{each.first:.6g}", f"{each.latest:.6g}"], "plain") for name, each in job.numbers.items()
+    ]
+
+
 def goodput_label(job: JobState) -> str:
     """A plain script reports no steps, so all that we know of it is the share of time that it was up."""
     if job.quorum_id:
@@ -65,6 +75,10 @@ def _progress_of(run: RunState, job: JobState) -> str:
     parts = []
     if job.quorum_id:
         parts.append(f"step {job.step}")
+    if job.samples is not None:
+        parts.append(f"{job.samples:,} samples")
+    if job.steps_redone:
+        parts.append(f"{count(job.steps_redone, 'step')} done again")
     loss = loss_change(job)
     if loss:
         parts.append(f"loss {loss}")
@@ -131,6 +145,7 @@ def warnings(run: RunState) -> list[StyledLine]:
     """What deserves a look, though no single incident shows it."""
     texts = [
         *_standstills(run),
+        *_first_few(_bad_samples(run), "batches"),
         *_first_few(_failing_hosts(run), "hosts"),
         *_first_few(_slow_ranks(run), "ranks"),
         *_first_few(_waits_for_hosts(run), "waits"),
@@ -157,6 +172,22 @@ def _standstills(run: RunState) -> Iterator[str]:
             yield f"{job.path} has stood still for {took}. `why --stacks` shows where each rank is."
         else:
             yield f"{job.path} stood still at step {job.step} for its last {took}."
+
+
+def bad_samples(event: events.BadSamples) -> str:
+    """Which samples they were, and what came of it."""
+    named = event.where
+    if event.samples:
+        named = f"{plural(len(event.samples), 'sample')} {some([*map(str, event.samples)], _SAMPLES_NAMED)}"
+    outcome = "That batch was skipped"
+    if not event.skipped:
+        outcome = 'Mend the data, or give the job bad_samples="skip"'
+    return f"At step {event.step}, whoever trained on {named} {event.cause}. {outcome}."
+
+
+def _bad_samples(run: RunState) -> Iterator[str]:
+    for job in run.jobs.values():
+        yield from map(bad_samples, reversed(job.bad_samples))
 
 
 def _failing_hosts(run: RunState) -> Iterator[str]:

@@ -35,6 +35,7 @@ def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bo
     if groups:
         yield from _what_broke(groups)
     yield from _where_time_went(run)
+    yield from _logged(run)
     if groups:
         if every:
             yield from _every_incident(run)
@@ -69,6 +70,13 @@ def _where_time_went(run: RunState) -> Iterator[StyledLine]:
             # A smaller share would be printed as 0.0%.
             parts = [f"{name} {share:.1%}" for name, _, share in shares if share >= 0.0005]
             yield StyledLine("  " + ", ".join(parts))
+
+
+def _logged(run: RunState) -> Iterator[StyledLine]:
+    for job in run.jobs.values():
+        if job.numbers:
+            yield from _section(f"What {job.path} logged")
+            yield from table(summary.LOGGED_HEADINGS, summary.logged_rows(job), 2)
 
 
 def _other_runs(others: Sequence[RunState]) -> Iterator[StyledLine]:

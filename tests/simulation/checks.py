@@ -13,19 +13,25 @@ def require(condition, message):
 
 
 class Model(NamedTuple):
-    """A stand-in for one rank's synced weights: a hash of their history, and the batches in them."""
+    """A stand-in for one rank's synced weights: a hash of their history, and the data in them."""
 
     weights: int
-    # For each replica, how many of its batches have been trained on.
-    trained: tuple[int, ...]
+    # Positions in the sequence of samples, or else pairs of a shard and the number of a batch in it.
+    trained: frozenset = frozenset()
 
     def including(self, work):
-        """`work` maps replicas to ranges of their batches."""
-        trained = list(self.trained)
-        for replica, batches in work.items():
-            require(batches.start == trained[replica], f"replica {replica} lost or repeated a batch")
-            trained[replica] = batches.stop
-        return Model(hash((self.weights, *trained)), tuple(trained))
+        """`work` lists what each replica has computed."""
+        items = [item for each in work for item in each]
+        trained = self.trained.union(items)
+        require(len(trained) == len(self.trained) + len(items), "a sample was trained on twice")
+        return Model(hash((self.weights, trained)), trained)
+
+
+def trained_in(place):
+    """What a place says has been trained on."""
+    gaps = {position for start, stop in place.gaps for position in range(start, stop)}
+    batches = {(number, batch) for number, shard in place.shards.items() for batch in range(shard.batches)}
+    return set(range(place.frontier)) - gaps | batches
 
 
 class Checks:
@@ -46,11 +52,25 @@ class Checks:
 
     def holds(self, rank, progress):
         """A rank has taken this progress as its own."""
-        known = self._models.setdefault((progress.version, rank.number), rank.model)
-        require(known == rank.model, f"two replicas hold different states as {progress.version}")
-        for replica, trained in enumerate(rank.model.trained):
-            position = progress.positions.get(replica)
-            require(trained == (position.batches if position else 0), "the place in the data is wrong")
+        key = progress.version, rank.number
+        if key not in self._models:
+            self._models[key] = rank.model
+            require(rank.model.trained == trained_in(progress.place), "the place in the data is wrong")
+            self._check_step_is_fixed(rank.model, progress.step)
+        require(self._models[key] == rank.model, f"two replicas hold different states as {progress.version}")
+
+    def _check_step_is_fixed(self, model, step):
+        """Under EveryStep, a step's microbatches are the same whatever has happened."""
+        shape = self._world.shape
+        plan = shape.plan
+        if shape.steps_per_round or not plan.per_step:
+            return
+        expected = set(range(step * plan.per_step * plan.batch_size * plan.parts))
+        if plan.kind == "stream":
+            expected = {
+                (n, each) for n in range(plan.shards) for each in range(min(step, shape.shard_size(n)))
+            }
+        require(model.trained == expected, f"step {step} is not of its own microbatches")
 
     def builds_on(self, before, after):
         """A sync, or with no `before` a founding, is about to make the version `after`."""
@@ -81,11 +101,12 @@ class Checks:
             require(newest >= world.roster.step, f"status 0, but step {world.roster.step} is not saved")
         if world.roster.is_stopping and world.roster.ending != "finished":
             return
-        require(
-            world.roster.step >= world.shape.steps - 2 * (world.shape.breaks is not None),
-            f"status 0 at step {world.roster.step}",
-        )
         require(0 in world.epilogues, "status 0, but replica 0 did not run the code after the loop")
+        has_all_data = world.shape.plan.end and world.epilogues[0][0].trained == world.shape.all_data()
+        require(
+            has_all_data or world.roster.step >= world.shape.steps - 2 * (world.shape.breaks is not None),
+            f"status 0 at step {world.roster.step}, with data left",
+        )
         require(len(set(world.epilogues.values())) == 1, "the replicas ended with different models")
         if world.shape.save_every:
             require(world.disk[newest].models == world.epilogues[0], "the last save is not the final model")

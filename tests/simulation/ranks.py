@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 from otptorch.journal.events import CheckpointRestored
 from otptorch.training.protocol import actions, messages
-from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
 from tests.simulation.checks import Model, require
 from tests.simulation.collectives import FAILED, STALE
 
 BLOCKED = object()
+
+
+class Sleep:
+    """What a loop does while only an absent replica has data left."""
 
 
 class Checkpoint(NamedTuple):
@@ -80,10 +84,11 @@ class Attempt:
         if self.version is None or any((r.progress.version, r.progress.step) != where for r in self.ranks):
             return None
         progress, models = first.progress, [rank.model for rank in self.ranks]
-        if progress.step > progress.synced_step and first.work:
-            positions = {**progress.positions, self.replica: Position(first.work.stop)}
-            progress = replace(progress, positions=positions)
-            models = [model.including({self.replica: first.work}) for model in models]
+        if first.unsynced:
+            reading, work = first.unsynced
+            place = progress.place.after({self.replica: reading}, progress.step, is_every_step=False)
+            progress = replace(progress, place=place)
+            models = [model.including([work]) for model in models]
         return Checkpoint(replace(progress, version=None, ending=None), tuple(models))
 
 
@@ -93,9 +98,9 @@ class Rank:
         self.machine = ReplicaMachine(self.replica, world.shape.steps_per_round, world.shape.save_every)
         self.progress = Progress()
         self.model = None
-        # The batches that have been trained on since the last sync, and how many have been read.
-        self.work = range(0)
-        self.batches = None
+        # The data in its gradients. And in a round, what its hand has drawn and the data in its weights.
+        self.gradients = []
+        self.unsynced = None
         self.to_roster, self.from_roster = deque(), deque()
         self.collective = self.transfer = None
         # While its main thread is stuck: what it will do when it moves again.
@@ -114,17 +119,57 @@ class Rank:
         shape, machine = self.world.shape, self.machine
         addresses = (self.attempt.id,)
         yield actions.Send(messages.Join(self.attempt.id, addresses=addresses, checkpoints=shape.checkpoints))
+        idled_at = None
         while (yield from machine.begin_step(shape.steps)):
             if shape.breaks == self.replica and self.progress.step >= shape.steps - 2:
                 break
-            if self.batches is None:
-                self.batches = self.progress.positions.get(self.replica, Position()).batches
-                self.work = range(self.batches, self.batches)
-            self.batches += 1
-            yield from machine.check(is_finite=True, loss=1.0)
-            if not machine.is_over:
+            if shape.plan.per_step:
+                yield from self._compute_microbatches()
+            elif not self._compute_batches():
+                if idled_at == self.progress.step:
+                    yield Sleep()
+                idled_at = self.progress.step
+                machine.run_out()
+            if machine.phase is Phase.COMPUTING:
+                yield from machine.check(is_finite=True, loss=1.0, weight=bool(self.gradients))
+            if machine.is_mid_step:
                 yield from machine.end_step()
         yield from machine.finish()
+
+    def _compute_microbatches(self):
+        machine = self.machine
+        machine.deal(self.world.shape.plan)
+        while machine.phase is Phase.COMPUTING:
+            while machine.hand.waiting:
+                self._compute(machine.hand.next_microbatch())
+            yield from machine.check(is_finite=True, loss=1.0, weight=machine.pieces_in_step)
+
+    def _compute_batches(self):
+        """Returns False if the data ran out before the step had all its turns."""
+        shape, hand = self.world.shape, self.machine.hand
+        hand.follow(shape.plan)
+        while self.machine.pieces_in_step < shape.turns:
+            piece = hand.next_batch(is_every_step=not shape.steps_per_round)
+            if piece is None:
+                return False
+            self._compute(piece)
+        return True
+
+    def _compute(self, piece):
+        if piece.spans:
+            self.gradients += [position for start, stop in piece.spans for position in range(start, stop)]
+        elif piece.before < self.world.shape.shard_size(piece.number):
+            self.gradients.append(piece.name)
+        else:
+            return self.machine.hand.end_shard(piece)
+        return self.machine.hand.draw(piece)
+
+    @property
+    def _work(self):
+        """What it has to put into an average."""
+        if self.world.shape.steps_per_round:
+            return self.unsynced[1] if self.unsynced else ()
+        return tuple(self.gradients)
 
     def resume(self, result=None):
         while self.attempt.is_alive:
@@ -201,25 +246,22 @@ class Rank:
         return True
 
     def _do_ShareHeaders(self, action):
-        if action.quorum != self._quorum:
+        if self._quorum is None or action.quorum.quorum != self._quorum.quorum:
             self._quorum, self._collectives = action.quorum, 0
-        header = action.header._replace(batches=-1 if self.batches is None else self.batches)
         # Headers carry a checksum, so stale ones are known for what they are.
-        return self._enter(header, lambda values: None if values in (FAILED, STALE) else dict(values))
+        return self._enter(action.header, lambda values: None if values in (FAILED, STALE) else dict(values))
 
     def _do_Average(self, action):
         def read(values):
             if values == FAILED:
-                return None
+                return False
             if values == STALE:
                 self._averaged = STALE
             else:
-                self._averaged = {
-                    each: values[each] for each in action.agreement.contributors if values[each]
-                }
-            return {}
+                self._averaged = [values[each] for each in action.agreement.contributors]
+            return True
 
-        return self._enter(range(self.work.start, self.batches or 0), read)
+        return self._enter(self._work, read)
 
     def _do_Confirm(self, _):
         return self._enter(None, lambda values: values not in (FAILED, STALE))
@@ -242,9 +284,7 @@ class Rank:
     def _take_mean(self, progress):
         if self._mean:
             self.model = self.model.including(self._mean)
-        if self.replica in self._mean:
-            self.work = range(self.batches, self.batches)
-        self._mean = None
+        self._mean = self.unsynced = None
         self.progress = progress
         self.world.checks.holds(self, progress)
 
@@ -252,9 +292,17 @@ class Rank:
         if self._mean is not None:
             self._take_mean(action.progress)
         elif self.world.shape.steps_per_round:
-            self.work = range(self.work.start, self.batches)
+            self.unsynced = self.machine.hand.reading, (*self._work, *self.gradients)
             self.progress = action.progress
+        self.gradients = []
         return self._later()
+
+    def _do_Redeal(self, action):
+        self.progress = action.progress
+
+    def _do_Sleep(self, _):
+        self.world.sleepers.append(self)
+        return BLOCKED
 
     # Heals.
 
@@ -325,10 +373,7 @@ class Rank:
     def _do_Adopt(self, action):
         self.model, self.progress = self._loaded, action.progress
         self.world.checks.holds(self, action.progress)
-        if self.batches is not None:
-            position = action.progress.positions.get(self.replica, Position()).batches
-            require(self.batches == position or action.progress.ending, "a heal threw away batches for good")
-            self.work = range(self.batches, self.batches)
+        self.gradients, self.unsynced = [], None
 
     # Saves.
 

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from otptorch.training.protocol.membership import Membership
+from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
 from otptorch.training.protocol.roster import Roster
 from tests.simulation.__main__ import run
@@ -35,8 +36,8 @@ def test_a_seed_fixes_the_whole_schedule():
 BUGS = {
     "a sync is not confirmed": (
         ReplicaMachine._exchange,
-        "snapshots is not None and (yield actions.Confirm())",
-        "snapshots is not None",
+        " and (yield actions.Confirm())",
+        "",
         "stale data was committed",
     ),
     "a rank commits although its sibling failed": (
@@ -55,7 +56,25 @@ BUGS = {
         Roster._decide,
         "newest = max(",
         "newest = min(",
-        "was lost while it lives|threw away batches",
+        "was lost while it lives",
+    ),
+    "a new quorum forgets what has been computed": (
+        Roster._train,
+        "computed=frozenset(",
+        "computed=frozenset() and frozenset(",
+        "trained on twice",
+    ),
+    "the lanes change under a replica that has drawn from its own": (
+        ReplicaMachine._obey,
+        "if not reply.has_drawn:",
+        "if True:",
+        "trained on twice|place in the data is wrong",
+    ),
+    "an absent replica's turns are taken for done": (
+        Place.after,
+        "if lane in readings else 0",
+        "if lane in readings else 1",
+        "place in the data is wrong",
     ),
     "a death dissolves no quorum": (Membership._remove, "self._dissolve()", "pass", "is stuck"),
     "the last holder is ended unsaved": (

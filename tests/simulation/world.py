@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from otptorch.journal.causes import Hung
 from otptorch.training import Checkpoints
 from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.place import Plan
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.roster import Roster
 from tests.simulation.checks import Checks, Model, Violation, require
@@ -23,6 +24,7 @@ FAULTS = {
     "partition": 1,
     "preemption": 3,
     "failed_save": 1,
+    "resize": 2,
     "stop": 0.5,
     "lost_controller": 0.5,
 }
@@ -40,6 +42,20 @@ class Shape:
     checkpoints: Checkpoints | None
     # The replica that breaks out of its loop two steps early, if any does.
     breaks: int | None
+    plan: Plan
+    # How many turns a loop over batches accumulates for each step.
+    turns: int
+
+    def shard_size(self, shard):
+        """Shards are of unequal lengths, if they end at all."""
+        return self.plan.end + shard % 3 if self.plan.end else 200
+
+    def all_data(self):
+        if self.plan.kind == "samples":
+            return set(range(self.plan.end))
+        return {
+            (shard, batch) for shard in range(self.plan.shards) for batch in range(self.shard_size(shard))
+        }
 
     @property
     def save_every(self):
@@ -56,7 +72,18 @@ class Shape:
             steps=chance.randint(4, 10),
             checkpoints=chance.choice([None, Checkpoints("/saves", every=3)]),
             breaks=chance.choice([None, None, None, chance.randrange(replicas)]),
+            plan=random_plan(chance, replicas),
+            turns=chance.choice([1, 1, 2]),
         )
+
+
+def random_plan(chance, replicas):
+    per_step = chance.choice([0, chance.randint(1, 2 * replicas)])
+    kind = chance.choice(["samples", "samples", "stream"] + ["own"] * (not per_step))
+    if kind == "samples":
+        end = None if per_step else chance.choice([None, chance.randint(2, 25 * replicas)])
+        return Plan(kind, parts=2, per_step=per_step, end=end, size=10, batch_size=2)
+    return Plan(kind, per_step=per_step, end=chance.choice([None, 2, 5]), shards=per_step or replicas)
 
 
 class World:
@@ -90,6 +117,7 @@ class World:
         self._vouched, self._proposers = set(), {}
         self._staged, self._restoring = defaultdict(list), {}
         self._failure = None
+        self.sleepers = []
         for replica in range(shape.replicas):
             self.soon(self._start, replica)
 
@@ -125,7 +153,7 @@ class World:
     # The tree.
 
     def _start(self, replica):
-        if not self.roster.needs(replica):
+        if not self.roster.needs(replica) or replica in self.attempts:
             return
         self._attempts_started += 1
         attempt = self.attempts[replica] = Attempt(self, replica, f"{replica}:{self._attempts_started}")
@@ -283,7 +311,7 @@ class World:
         """The same for all of the founder's ranks. None if the state is lost, which ends the job."""
         if found not in self._restoring:
             newest = max(self.disk, default=0)
-            initial = [Model(number, (0,) * self.shape.replicas) for number in range(self.shape.ranks)]
+            initial = [Model(number) for number in range(self.shape.ranks)]
             self._restoring[found] = self.disk.get(newest, Checkpoint(Progress(), tuple(initial)))
             is_lost = newest < found.committed_step and (found.ending or not newest)
             if is_lost:
@@ -309,8 +337,10 @@ class World:
             self._hang_watch_looks(self.chance.choice(stuck), {rank.replica for rank in stuck})
         elif self._cuts:
             self._time_out_across_a_cut(ranks)
-        else:
+        elif not self.sleepers:
             return False
+        while self.sleepers:
+            self.soon(self.sleepers.pop().resume)
         return True
 
     def _hang_watch_looks(self, rank, doubted):
@@ -384,6 +414,16 @@ class World:
     def _fault_failed_save(self, _):
         self._failing_saves += self.chance.randint(1, 3)
         self.has_excuse = True
+
+    def _fault_resize(self, _):
+        """The tree makes one change at a time, and none to a job whose replicas have sources of their own."""
+        before = self.roster.replicas
+        if self.shape.plan.kind == "own" or self.roster.is_ending or max(self.attempts) >= before:
+            return False
+        self._tell_roster(membership.Resized(self.chance.randint(self.shape.min_replicas, before + 2)))
+        for replica in range(before, self.roster.replicas):
+            self.soon(self._start, replica)
+        return True
 
     def _fault_stop(self, _):
         self._tell_roster(membership.StopAsked())

@@ -57,7 +57,7 @@ def watch_state(describe):
     after(Driver, "_end_turn", note_sync)
     after(Driver, "_apply", note_sync)
     after(Driver, "_adopt", note_taken)
-    after(State, "export_objects", lambda state: noted("given", state))
+    after(State, "state_dicts", lambda state: noted("given", state))
     after(Snapshot, "__init__", lambda snapshot: noted("given", snapshot._state))
 
 

@@ -78,6 +78,10 @@ class Titan03Adapter:
             "scheduler": trainer.lr_schedulers,
             "trainer": trainer,
         }
+        self.batches_per_step = (
+            trainer.gradient_accumulation_steps * trainer.num_pipeline_parallel_microbatches
+        )
+        self._clip = dist_utils.clip_grad_norm_
         self._load = trainer.checkpointer.load
         self._save = trainer.checkpointer.save
         self._step_optimizers = trainer.optimizers.step
@@ -108,25 +112,19 @@ class Titan03Adapter:
         self.trainer.checkpointer.load = lambda **_: load()
         self.trainer.checkpointer.save = lambda *args, **kwargs: False
 
-    def replace_reading(self, read: Callable[[Any], Iterator[Any]]) -> None:
-        """The loop takes its batches from `read(loader)`."""
-        generate = self.trainer.batch_generator
-        self.trainer.batch_generator = lambda loader: generate(read(loader))
+    def metered(self, batches: list[Any]) -> Iterator[Any]:
+        """What `train_step` takes its batches from."""
+        yield from self.trainer.batch_generator(batches)
 
     def update(self) -> None:
         """Change the weights by the gradients, which have been clipped already."""
         self._step_optimizers()
 
     def replace_update(
-        self, average: Callable[[torch.Tensor], object], step: Callable[[torch.Tensor], object]
+        self, before_clipping: Callable[[torch.Tensor], None], step: Callable[[], object]
     ) -> None:
-        """Each step calls `average` before it clips, and then `step`, which calls `update` or skips it.
-
-        Both get this rank's share of the loss.
-        """
+        """`before_clipping` gets this rank's share of the loss. `step` calls `update`, or skips it."""
         forward_backward = self.trainer.forward_backward_step
-        train_step = self.trainer.train_step
-        clip = dist_utils.clip_grad_norm_
         losses: list[torch.Tensor] = []
 
         def keep_loss(**inputs: Any) -> torch.Tensor:
@@ -134,28 +132,35 @@ class Titan03Adapter:
             losses.append(local(loss).clone())  # A CUDA graph writes each loss to the same memory.
             return loss
 
-        def average_and_clip(*args: Any, **kwargs: Any) -> Any:
-            average(torch.stack(losses).sum())
-            return clip(*args, **kwargs)
-
-        def step_and_forget() -> None:
-            step(torch.stack(losses).sum())
+        def clip_later(*args: Any, **kwargs: Any) -> Any:
+            loss = torch.stack(losses).sum()
             losses.clear()
-
-        def tolerant_train_step(batches: Any) -> None:
-            losses.clear()
-            try:
-                train_step(batches)
-            except RuntimeError as error:
-                # When it logs, TorchTitan stops at a loss that is not finite. By then `step` has skipped
-                # that update, and the Replica counts such steps itself.
-                if losses or not str(error).startswith("Loss is not finite"):
-                    raise
+            before_clipping(loss)
+            return self._clip(*args, **kwargs)
 
         self.trainer.forward_backward_step = keep_loss
-        self.trainer.train_step = tolerant_train_step
-        self.optimizers.step = step_and_forget
-        dist_utils.clip_grad_norm_ = average_and_clip
+        self.optimizers.step = step
+        dist_utils.clip_grad_norm_ = clip_later
+
+    def tolerating_bad_loss(self, train_step: Callable[[], object]) -> None:
+        """When it logs, TorchTitan stops at a loss that is not finite, whose update we have skipped."""
+        try:
+            train_step()
+        except RuntimeError as error:
+            if not str(error).startswith("Loss is not finite"):
+                raise
+
+    def step_without_batch(self) -> None:
+        """The end of a `train_step`, for a replica whose gradients have all come from others."""
+        self._clip(
+            [parameter for part in self.model_parts for parameter in part.parameters()],
+            self.trainer.config.training.max_norm,
+            foreach=True,
+            pp_mesh=self.parallel_dims.get_optional_mesh("pp"),
+            ep_enabled=self.parallel_dims.ep_enabled,
+        )
+        self.optimizers.step()
+        self.trainer.lr_schedulers.step()
 
 
 def adapt_trainer(trainer: Any) -> Titan03Adapter:

@@ -68,6 +68,7 @@ class Titan04Adapter:
         }
         if engine.optim.ema is not None:
             self.stateful["ema"] = engine.optim.ema
+        self.batches_per_step = trainer.gradient_accumulation_steps * trainer.num_pp_microbatches
         self._engine = engine
         self._load = engine.load_checkpoint
         self._clip_and_step = engine.optim._run_update
@@ -97,31 +98,40 @@ class Titan04Adapter:
         self._engine.load_checkpoint = load
         self._engine.save_checkpoint = lambda **_: False
 
-    def replace_reading(self, read: Callable[[Any], Iterator[Any]]) -> None:
-        """The loop takes its batches from `read(loader)`."""
-        generate = self.trainer.microbatch_generator
-        self.trainer.microbatch_generator = lambda loader: generate(read(loader))
+    def metered(self, batches: list[Any]) -> Iterator[Any]:
+        """What `train_step` takes its batches from."""
+        yield from self.trainer.microbatch_generator(batches)
 
     def update(self) -> None:
         """Clip the gradients, and change the weights by them."""
-        self._gradient_norm = self._clip_and_step(self._engine.loss)
+        self._gradient_norm = self._clip_and_step(torch.zeros((), device=self.device))
 
     def replace_update(
-        self, average: Callable[[torch.Tensor], object], step: Callable[[torch.Tensor], object]
+        self, before_clipping: Callable[[torch.Tensor], None], step: Callable[[], object]
     ) -> None:
-        """Each step calls `average` before it clips, and then `step`, which calls `update` or skips it.
+        """`before_clipping` gets this rank's share of the loss. `step` calls `update`, or skips it.
 
-        Both get this rank's share of the loss. A skipped step also skips TorchTitan's assertion that the
-        loss is finite, which on a GPU would spoil the process for good.
+        A skipped step also skips TorchTitan's assertion that the gradients are finite, which on a GPU would
+        spoil the process for good.
         """
 
-        def average_and_step(loss: torch.Tensor) -> torch.Tensor:
+        def run_update(loss: torch.Tensor | None) -> torch.Tensor:
+            if loss is not None:
+                before_clipping(loss)
             self._gradient_norm = torch.tensor(math.nan)  # What is logged if the step is skipped.
-            average(loss)
-            step(loss)
+            step()
             return self._gradient_norm
 
-        self._engine.optim._run_update = average_and_step
+        self._engine.optim._run_update = run_update
+
+    def tolerating_bad_loss(self, train_step: Callable[[], object]) -> None:
+        """This release looks at the loss only in its update."""
+        train_step()
+
+    def step_without_batch(self) -> None:
+        """The end of a `train_step`, for a replica whose gradients have all come from others."""
+        self._engine.loss = None
+        self._engine.optim_step()
 
 
 def adapt_trainer(trainer: Any) -> Titan04Adapter:

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 
 import trio
 
-from otptorch.journal.events import DrainStarted
+from otptorch.journal.events import DrainStarted, Event, NumbersLogged
+from otptorch.training.control.bad_samples import SampleInquiry
 from otptorch.training.control.escalation import Answer, Escalation
 from otptorch.training.control.faults import Injector
 from otptorch.training.control.folders import JobFolders
@@ -20,6 +21,7 @@ from otptorch.training.control.recovery import Recovery
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby_slot import STANDBY, StandbySlot
+from otptorch.training.control.tensorboard import NumbersBoard
 from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
@@ -28,6 +30,7 @@ from otptorch.training.workloads import Script, Titan
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
+from otptorch.tree.server import Server
 
 # Once enough replicas are ready, how long the first quorum waits for the rest, to spare them a heal.
 _GATHER_SECONDS = 10.0
@@ -45,20 +48,24 @@ class Coordinator:
         self.scripted = isinstance(job.workload, Script)
         # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
         self.plain = job.replicas is None
-        self.replicas = replicas = job.replicas or 1
+        replicas = job.replicas or 1
         self.folders = JobFolders(context, needs_rescue_folder=not (self.scripted or job.checkpoints))
-        self.roster = LiveRoster(self._roster_machine(), context, save_seconds=job.shutdown)
+        self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown)
+        self.inquiry = SampleInquiry(self.roster, skips=job.bad_samples == "skip")
         # The last save that failed, unless one has succeeded since.
         self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)
         self.hangs = HangWatch(self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted)
-        self.escalation = Escalation(self.roster.machine, replicas, job.max_restarts, plain=self.plain)
-        self.injector = Injector(self.roster, replicas, job.ranks, plain=self.plain)
+        self.escalation = Escalation(self.roster.machine, job, self._refund)
+        self.injector = Injector(self.roster, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
-        self.standby_slots = [StandbySlot() for _ in range(replicas)]
-        self.recoveries = [Recovery() for _ in range(replicas)]
+        self.standby_slots: defaultdict[int, StandbySlot] = defaultdict(StandbySlot)
+        self.recoveries: defaultdict[int, Recovery] = defaultdict(Recovery)
         # At each replica's last two commits. Its death may undo the very last.
-        self.batches = [deque([0], maxlen=2) for _ in range(replicas)]
+        self.batches: defaultdict[int, deque[int]] = defaultdict(lambda: deque([0], maxlen=2))
+        # One change of the job's size is made at a time.
+        self.scaling = trio.Lock()
+        self._board: NumbersBoard | None = None
         self._context = context
         self._secret = secrets.token_bytes(32)
         self._is_closed = trio.Event()
@@ -68,12 +75,35 @@ class Coordinator:
         if job.faults:
             self._start_service("fault injector", partial(self.injector.follow, job.faults))
 
+    @property
+    def replicas(self) -> int:
+        """How many the job is to have now."""
+        return self.roster.machine.replicas
+
+    def _record(self, event: Event) -> None:
+        """Journal an event as the job's own."""
+        self._context.emit(event)
+        run_folder = self._context.shared.journal.folder
+        if not isinstance(event, NumbersLogged) or run_folder is None:
+            return
+        if self._board is None and NumbersBoard.is_possible():
+            self._board = NumbersBoard(run_folder / "tensorboard" / self._context.path)
+            self._start_service("TensorBoard writer", self._board.run)
+        if self._board:
+            self._board.add(event)
+
+    def _refund(self, replica: int, failure: Exit) -> None:
+        """A failure has turned out to be no fault of that replica's."""
+        supervisor = self._context.node.children[f"replica-{replica}"].context
+        if supervisor and isinstance(supervisor.server, Server):
+            supervisor.server.budget.refund(failure)
+
     def _roster_machine(self) -> Membership[Any]:
         job = self.job
         if self.scripted:
-            return ScriptRoster(self.replicas, job.min_replicas, job.ranks)
+            return ScriptRoster(job.replicas or 1, job.min_replicas, job.ranks)
         return Roster(
-            self.replicas,
+            job.replicas or 1,
             job.min_replicas,
             has_rounds=not isinstance(job.sync, EveryStep),
             has_epilogue=not isinstance(job.workload, Titan),
@@ -101,7 +131,7 @@ class Coordinator:
         job = self.job
         return RankSettings(
             replica,
-            job.replicas,
+            None if self.plain else self.replicas,
             job.sync,
             self._timeouts,
             job.checkpoints,
@@ -112,6 +142,7 @@ class Coordinator:
             job=job.name,
             rescue_folder=self.folders.rescue,
             shutdown=job.shutdown,
+            first_replicas=job.replicas or 1,
         )
 
     def environment(self, replica: int) -> dict[str, str]:

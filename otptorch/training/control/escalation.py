@@ -1,13 +1,18 @@
 """A training job's `decide` functions: which failures another try cannot cure."""
 
 import math
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import trio
 
-from otptorch.journal.causes import BadCheckpoint, Exited, LostState, Raised, Refused
+from otptorch.journal.causes import BadCheckpoint, BadData, Exited, LostState, Raised, Refused
+from otptorch.training.control.spec import JobSpec
+from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
+from otptorch.training.protocol.suspects import DEATHS, Finding
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
@@ -37,9 +42,12 @@ class ReplicaHistory:
     last_step: int | None = None  # Committed in the current attempt.
     # An error of its own, and the step that it had committed by then. A later commit clears it.
     error: tuple[float, Exit] | None = None
+    # The data that the current attempt died on, if any, and what that is taken to show.
+    died_on: tuple[PieceName, Finding] | None = None
 
     def begin_attempt(self) -> None:
         self.new_commits, self.had_finished, self.last_step = 0, False, None
+        self.died_on = None
 
     def committed(self, step: int) -> None:
         self.last_step, self.error = step, None
@@ -48,10 +56,18 @@ class ReplicaHistory:
 
 
 class Escalation:
-    def __init__(self, roster: Membership[Any], replicas: int, max_restarts: int, *, plain: bool) -> None:
-        self.records = [ReplicaHistory(Budget(allowed=max(max_restarts, 1))) for _ in range(replicas)]
+    """`refund` takes a failure off a replica's budget of restarts."""
+
+    def __init__(self, roster: Membership[Any], job: JobSpec, refund: Callable[[int, Exit], None]) -> None:
+        self.records: defaultdict[int, ReplicaHistory] = defaultdict(
+            lambda: ReplicaHistory(Budget(allowed=max(job.max_restarts, 1)))
+        )
         self._roster = roster
-        self._plain = plain
+        self._plain = job.replicas is None
+        self._skips_bad_samples = job.bad_samples == "skip"
+        self._refund = refund
+        # The latest failures that were counted against a replica, though its data may prove to be the cause.
+        self._charged: deque[tuple[PieceName, int, Exit]] = deque(maxlen=64)
         self._mistakes: set[tuple[str, str]] = set()
         # Its restarts are not new allocations, so they have a budget of their own.
         self._lighthouse_restarts = Budget(allowed=10, within=10.0)
@@ -66,12 +82,16 @@ class Escalation:
             self._fatal = policy.GiveUp("the training state is lost")
         elif isinstance(exit.cause, BadCheckpoint):
             self._fatal = policy.GiveUp("its checkpoints cannot be used")
+        elif isinstance(exit.cause, BadData):
+            self._fatal = policy.GiveUp("its data cannot be used")
         elif not self._roster.needs(replica):
             return "stop"
         elif is_error and record.had_finished:
             return "stop"  # It would only fail again. The job fails once the others have ended.
         elif isinstance(exit.cause, Refused):
             self._fatal = policy.GiveUp("its request for hosts cannot be granted")
+        elif record.died_on and self._blames_data(replica, exit, *record.died_on):
+            return self._fatal or "restart_free"
         elif not (self._plain or exit.spoils_allocation):
             futile = record.futile_attempts
             if record.new_commits > 1:
@@ -84,9 +104,23 @@ class Escalation:
                 )
         return self._fatal
 
+    def _blames_data(self, replica: int, exit: Exit, name: PieceName, finding: Finding) -> bool:
+        if finding is Finding.NONE:
+            self._charged.append((name, replica, exit))
+            return False
+        if finding is Finding.UNSKIPPABLE:
+            self._fatal = policy.GiveUp("its source cannot be read past a bad batch")
+        elif finding is Finding.CONDEMNED and not self._skips_bad_samples:
+            self._fatal = policy.GiveUp(f"the same samples have killed their trainer {DEATHS} times")
+        elif finding is Finding.CONDEMNED:
+            for _, innocent, failure in (each for each in self._charged if each[0] == name):
+                self._refund(innocent, failure)
+                self.records[innocent].futile_attempts.refill()
+        return True
+
     def epilogue_error(self) -> Exit | None:
         """An error that came after the last step: no peer has made up for it, as for a lost step."""
-        errors = (record.error for record in self.records if record.error)
+        errors = (record.error for record in self.records.values() if record.error)
         return next((exit for step, exit in errors if step >= self._roster.step), None)
 
     def in_job(self, exit: Exit) -> Answer:

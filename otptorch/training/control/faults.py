@@ -52,11 +52,14 @@ class Faults:
 
 
 class Injector:
-    def __init__(self, roster: LiveRoster, replicas: int, ranks: int, *, plain: bool) -> None:
+    def __init__(self, roster: LiveRoster, ranks: int, *, plain: bool) -> None:
         self._roster = roster
-        self._replicas = replicas
         self._ranks = ranks
         self._plain = plain
+
+    @property
+    def _replicas(self) -> int:
+        return self._roster.machine.replicas
 
     def inject(self, kind: str, replica: int | None, rank: int) -> str:
         """Returns the path of the target. Raises LookupError if there is no such process now."""
@@ -98,7 +101,7 @@ class Injector:
             kind = chance.choice(faults.kinds)
             replica, rank = chance.randrange(self._replicas), chance.randrange(self._ranks)
             await trio.sleep(faults.every)
-            while not self._try(kind, replica, rank):
+            while not self._try(kind, replica % self._replicas, rank):  # The job may have shrunk.
                 await trio.sleep(0.02)
 
     def _training(self) -> set[int]:

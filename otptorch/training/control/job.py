@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from otptorch.journal.events import JobFinished, Status, SupervisorGaveUp
+import trio
+
+from otptorch.journal.events import JobFinished, JobScaled, Status, SupervisorGaveUp
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.escalation import EPILOGUE_FAILED
 from otptorch.training.control.lighthouse import Lighthouse
@@ -13,10 +15,16 @@ from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby import Standby
 from otptorch.training.control.standby_slot import STANDBY
 from otptorch.training.control.trainers import Trainers
+from otptorch.training.protocol.membership import Resized
+from otptorch.training.protocol.roster import Roster
+from otptorch.tree.checks import check_count
 from otptorch.tree.child import Child
-from otptorch.tree.exits import Exit
+from otptorch.tree.exits import Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node, Shared
 from otptorch.tree.supervisor import Supervisor, SupervisorHandle
+
+# A larger number is a slip of the hand, and would keep the controller busy starting replicas for hours.
+_MOST_REPLICAS = 16384
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,6 +34,32 @@ class _ReplicaSupervisor(Supervisor):
     @property
     def labels(self) -> Mapping[str, int]:
         return {"replica": self.replica}
+
+
+def _replica(coordinator: Coordinator, number: int) -> Child:
+    job = coordinator.job
+    trainers = Trainers(
+        "trainers",
+        coordinator,
+        number,
+        restart="transient",
+        significant=True,
+        shutdown=job.shutdown,
+        start_timeout=job.timeouts.startup,
+    )
+    standby = [Standby(STANDBY, coordinator, number, restart="transient")] if job.standby else []
+    return _ReplicaSupervisor(
+        f"replica-{number}",
+        [trainers, *standby],
+        replica=number,
+        on=coordinator.allocator,
+        max_restarts=job.max_restarts,
+        within=job.within,
+        decide=partial(coordinator.decide, number),
+        auto_shutdown="any_significant",
+        restart="transient",
+        significant=True,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,36 +73,11 @@ class TrainingJob(JobSpec):
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
         on = coordinator.allocator
-
-        def replica(number: int) -> Child:
-            trainers = Trainers(
-                "trainers",
-                coordinator,
-                number,
-                restart="transient",
-                significant=True,
-                shutdown=self.shutdown,
-                start_timeout=self.timeouts.startup,
-            )
-            standby = [Standby(STANDBY, coordinator, number, restart="transient")] if self.standby else []
-            return _ReplicaSupervisor(
-                f"replica-{number}",
-                [trainers, *standby],
-                replica=number,
-                on=on,
-                max_restarts=self.max_restarts,
-                within=self.within,
-                decide=partial(coordinator.decide, number),
-                auto_shutdown="any_significant",
-                restart="transient",
-                significant=True,
-            )
-
         contact = coordinator.roster.lighthouse
         lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", contact, on.controller_address())]
         return Supervisor(
             self.name,
-            [*lighthouse, *map(replica, range(coordinator.replicas))],
+            [*lighthouse, *(_replica(coordinator, number) for number in range(coordinator.replicas))],
             max_restarts=self.max_reallocations,
             within=math.inf,
             decide=coordinator.escalation.in_job,
@@ -126,9 +135,54 @@ class _RunningJobs(dict[str, Coordinator]):
 
 
 class JobHandle(SupervisorHandle):
-    def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
-        """Inject a fault now, by default into the last replica. Returns the target's path."""
+    """A live training job."""
+
+    @property
+    def _coordinator(self) -> Coordinator:
         coordinator = self._node.shared.service(_RunningJobs).get(self.path)
         if coordinator is None:
             raise LookupError(f"{self.path} is not running.")
-        return coordinator.injector.inject(kind, replica, rank)
+        return coordinator
+
+    def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
+        """Inject a fault now, by default into the last replica. Returns the target's path."""
+        return self._coordinator.injector.inject(kind, replica, rank)
+
+    def check_scale(self, replicas: int) -> None:
+        """Raises what `scale` would, and changes nothing."""
+        job, roster = self._coordinator.job, self._coordinator.roster.machine
+        check_count("scale", "replicas", replicas, least=1)
+        if not isinstance(roster, Roster) or roster.has_own_sources:
+            raise SpecError(
+                f"scale: each replica of {self.path} reads its own share of the data, which would be lost or "
+                "repeated. A job can be scaled if it reads through replica.loader or replica.stream."
+            )
+        if not job.min_replicas <= replicas <= _MOST_REPLICAS:
+            raise SpecError(
+                f"scale: {self.path} can have from {job.min_replicas} replicas, its min_replicas, to "
+                f"{_MOST_REPLICAS}."
+            )
+        if roster.is_ending:
+            raise LookupError(f"{self.path} is ending.")
+
+    async def scale(self, replicas: int) -> None:
+        """Change the number of replicas. No other replica restarts.
+
+        New ones get hosts, heal and join as a replacement does; this does not wait for that. The highest
+        ones leave after their next sync and give their hosts back, and this returns once they have.
+        Raises SpecError if the job cannot have that many, and LookupError if it is not running.
+        """
+        coordinator = self._coordinator
+        async with coordinator.scaling:
+            self.check_scale(replicas)
+            before = coordinator.replicas
+            coordinator.roster.record(JobScaled(replicas))
+            coordinator.roster.handle(Resized(replicas))
+            with trio.CancelScope(shield=True):  # The roster and the tree must not be left at odds.
+                for number in reversed(range(replicas, before)):
+                    await self.terminate_child(f"replica-{number}")
+                for number in range(before, replicas):
+                    if f"replica-{number}" in self._node.children:  # It counts on from its last attempt.
+                        await self.restart_child(f"replica-{number}")
+                    else:
+                        await self.start_child(_replica(coordinator, number))

@@ -3,11 +3,13 @@
 All decisions are in protocol/roster.py and protocol/script_roster.py.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 
+from otptorch.journal.events import Event
 from otptorch.runtime.member import announce, tell_all
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.lighthouse import LighthouseContact
@@ -28,9 +30,12 @@ class _RescueNews:
 
 
 class LiveRoster:
-    """`save_seconds` bounds a rescue that has begun."""
+    """`record` journals an event as the job's. `save_seconds` bounds a rescue that has begun."""
 
-    def __init__(self, machine: Membership[Any], context: Context, save_seconds: float) -> None:
+    def __init__(
+        self, machine: Membership[Any], context: Context, record: Callable[[Event], None], save_seconds: float
+    ) -> None:
+        self.record = record
         self.machine = machine
         self.lighthouse = LighthouseContact(machine.replicas, on_death=self._lighthouse_died)
         # The running attempt of each replica that has one. The machine has an entry for each.
@@ -77,7 +82,7 @@ class LiveRoster:
             case membership.TellRanks():
                 self._tell(order)
             case membership.Note(event, None):
-                self._context.emit(event)
+                self.record(event)
             case membership.Note(event, int(replica), None):
                 self.attempts[replica].record(event)
             case membership.Note(event, int(replica), int(rank)):

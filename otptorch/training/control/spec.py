@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from otptorch.cluster import Allocator, Local
 from otptorch.runtime.group import Store
@@ -14,7 +15,7 @@ from otptorch.training.control.faults import Faults
 from otptorch.training.control.programs import program_for
 from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
 from otptorch.training.workloads import Script, Titan, Workload
-from otptorch.tree.checks import check_count, check_seconds
+from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.child import Restart
 from otptorch.tree.exits import SpecError
 from otptorch.tree.worker import check_call, is_async
@@ -35,6 +36,7 @@ class JobSpec(ProcessChild):
     within: float = 600.0
     max_reallocations: int = 8
     standby: bool = False
+    bad_samples: Literal["fail", "skip"] = "fail"
     on: Allocator = field(default_factory=Local)
     checkpoints: Checkpoints | None = None
     compile_cache: str | os.PathLike[str] | None = None
@@ -60,6 +62,8 @@ class JobSpec(ProcessChild):
         shares_host = self.procs_per_host > 1 or (
             isinstance(self.on, Local) and self.ranks * (self.replicas or 1) > 1
         )
+        # The number of threads changes the order of a kernel's additions, so it must not follow `replicas`.
+        shares_host |= isinstance(self.on, Local) and self.sync == EveryStep(exact=True)
         if shares_host:  # Other hosts may not inherit the controller's own value.
             env.setdefault("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS") or "1")
         self._set(compile_cache=self._cache_folder(env))
@@ -109,7 +113,10 @@ class JobSpec(ProcessChild):
                 raise SpecError(f"{self.label}: {name} is {getattr(self, name)!r}. Use {example}.")
         if self.collectives not in ("torchft", "native"):
             raise SpecError(f"{self.label}: collectives is {self.collectives!r}. Use 'torchft' or 'native'.")
+        check_choice(self.label, "bad_samples", self.bad_samples, ("fail", "skip"))
         match self.workload:
+            case Script() if self.bad_samples != "fail":
+                raise SpecError(f"{self.label}: a Script reads its own data. Leave out bad_samples.")
             case Script() if self.collectives == "native":
                 raise SpecError(f"{self.label}: a Script makes its own process group. Leave out collectives.")
             case Script() if self.checkpoints or self.sync != EveryStep():

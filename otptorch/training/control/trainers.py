@@ -1,6 +1,7 @@
 """A replica's ranks, as one child: they start together, fail together and restart together."""
 
 import signal
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import trio
@@ -8,6 +9,7 @@ import trio
 from otptorch.journal import events
 from otptorch.journal.causes import Cause, Hung, LostHost
 from otptorch.runtime import link, wire
+from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import Machine
@@ -16,6 +18,7 @@ from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.gpu_check import check_hosts
 from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -67,6 +70,9 @@ class _TrainingRanks(Group):
         self._heals: list[messages.Healed] = []
         self._heard_at: dict[Member, float] = {}
         self._unsynced_steps = 0
+        # What each rank was last known to compute, and how many ranks have got through each suspect.
+        self._computing: dict[Member, messages.Computing] = {}
+        self._survived: Counter[PieceName] = Counter()
         self._is_draining = False
         self._survivors: set[ReplicaAttempt] = set()
         # It is set once there is nothing left for a drain to wait for.
@@ -116,6 +122,17 @@ class _TrainingRanks(Group):
                 coordinator.incidents.synced(attempt, discarded=steps)
             case messages.Healed():
                 self._healed(message)
+            case messages.Computing():
+                self._computing[member] = message
+            case messages.NotComputing():
+                self._computing.pop(member, None)
+            case messages.Survived(name):
+                self._survived[name] += 1
+                if self._survived[name] == len(self.members):
+                    del self._survived[name]
+                    coordinator.inquiry.survived(name)
+            case events.NumbersLogged():
+                self._roster.record(message)
             case messages.Warned():
                 self.preempt()
             case messages.Join():
@@ -131,6 +148,7 @@ class _TrainingRanks(Group):
         if refusal:
             self.fail(member, refusal)
         else:
+            self._coordinator.inquiry.tell(self.attempt)
             self._roster.hear(self.attempt, 0, join)
 
     def _record_event(self, event: events.Event) -> None:
@@ -218,6 +236,7 @@ class _TrainingRanks(Group):
         if coordinator.scripted and self._is_draining:
             has_returned = False  # It was told to, so that does not show that its training is complete.
         is_final = not self.has_failed and self._refusal is None
+        self._suspect_the_data()
         self._roster.remove(attempt, is_final=is_final, has_returned=has_returned)
         coordinator.incidents.forget(attempt)
         self._recovery.noticed(self._began_to_fail())
@@ -225,6 +244,16 @@ class _TrainingRanks(Group):
             self.grace = 0  # Their peers have the state, and are waiting for their sockets to close.
         elif self.has_failed:
             self.grace = min(self.grace, _VICTIM_GRACE)
+
+    def _suspect_the_data(self) -> None:
+        """If a rank has failed as it computed something, that may be the cause."""
+        culprit = min(self._failed, key=lambda member: is_secondhand(member.cause), default=None)
+        if culprit in self._computing and culprit.cause and not (self.attempt.is_doomed or self._refusal):
+            work = self._computing[culprit]
+            self._record.died_on = (
+                work.name,
+                self._coordinator.inquiry.died(self.attempt, work, culprit.cause),
+            )
 
     def _began_to_fail(self) -> float:
         """As far as anyone can tell. The kernel reports a death at once, so that begins now."""

@@ -3,21 +3,27 @@
 All decisions are in protocol/replica.py. Everything here runs on the rank's main thread.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from msgspec import structs
 
 from otptorch.journal.causes import BadCheckpoint, Cause, LostState
-from otptorch.journal.events import CheckpointRestored
+from otptorch.journal.events import CheckpointRestored, DataEnded, NumbersLogged
 from otptorch.runtime.link import Failed, current_link
-from otptorch.training.loop.data import Cursor
+from otptorch.training.loop.accumulation import Accumulation
+from otptorch.training.loop.data.feeds import Feed
 from otptorch.training.loop.finite import Streak, is_finite
+from otptorch.training.loop.numbers import NumberLog
 from otptorch.training.loop.syncing import Syncer
+from otptorch.training.loop.watch import SampleWatch
 from otptorch.training.protocol import actions, messages
-from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.place import Place, Plan, Reading, UnfitData
+from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.replica import Acting, Phase, ReplicaMachine
 from otptorch.training.rank.peers import Peers
 from otptorch.training.rank.ranks import Ranks
@@ -51,24 +57,32 @@ class Driver:
     def __init__(self, settings: RankSettings, state: State, optimizer: Any) -> None:
         self.state = state
         self.ranks = Ranks(settings.timeouts)
-        self.cursor: Cursor | None = None
+        self.numbers = NumberLog(self.ranks)
+        self.watch = SampleWatch()
+        # What the loop reads its data through, unless it reads by itself.
+        self.feed: Feed | None = None
+        # The seed that the user has given this rank, or that torch has.
+        self.own_seed = torch.initial_seed()
+        self.is_every_step = isinstance(settings.sync, EveryStep)
+        self.is_exact = settings.sync == EveryStep(exact=True)
         # What the founder does when there is no checkpoint. It returns the step that the model then has.
         self.initialise: Callable[[], int] = lambda: 0
         # What the writer of the last save does, if training has finished.
         self.export: Callable[[], None] = lambda: None
-        # Called before we ask to join, with a number of batches that this replica has likely committed.
-        self.read_ahead: Callable[[int], None] = lambda batches: None
+        # For a source of this replica's own. It is called before we ask to join, with a number of batches
+        # that this replica has likely committed.
+        self.read_ahead: Callable[[int], None] | None = None
         self._settings = settings
         self._optimizer = optimizer
-        self._has_rounds = not isinstance(settings.sync, EveryStep)
         self._machine = ReplicaMachine(
             settings.replica,
-            steps_per_round=settings.sync.every if self._has_rounds else None,
+            steps_per_round=None if self.is_every_step else settings.sync.every,
             save_every=settings.checkpoints.every if settings.checkpoints else None,
         )
+        self.hand = self._machine.hand
         peers = Peers(settings, local(state.trained[0]).device)
         self._roster = RosterClient(settings, self.ranks, peers.dissolve)
-        self._syncer = Syncer(settings.replica, state, peers)
+        self._syncer = Syncer(settings.replica, self.ranks.size, state, peers)
         self._donor = Donor(settings, state)
         self._healer = Healer(settings, state)
         self._guard = StateGuard()
@@ -76,6 +90,8 @@ class Driver:
         self._rescuer = Rescuer(settings, state, self._guard)
         self._streak = Streak()
         self._has_joined = False
+        # False while we end a step that the loop's own code takes no part in.
+        self._has_turn = True
         # It stays set if an exception breaks the machine off, which can then not be used again.
         self._is_acting = False
         # When this replica last asked the roster, after a time of training.
@@ -88,6 +104,14 @@ class Driver:
     @property
     def is_mid_step(self) -> bool:
         return self._machine.is_mid_step
+
+    @property
+    def is_computing(self) -> bool:
+        return self._machine.phase is Phase.COMPUTING
+
+    @property
+    def suspects(self) -> messages.Suspects:
+        return self._machine.suspects
 
     # What the training loop calls.
 
@@ -106,14 +130,45 @@ class Driver:
         self._guard.move_to(Moment.COMPUTING)
         return True
 
+    def deal(self, plan: Plan, accumulation: Accumulation) -> None:
+        """This step is one of microbatches. Compute those that wait in the hand, then `end_microbatches`."""
+        if self._syncer.accumulation or not self.is_computing or self._machine.pieces_in_step:
+            raise RuntimeError(
+                "Call replica.microbatches() once in each turn of `for ... in replica.steps()`, and then "
+                "replica.step()."
+            )
+        self._syncer.accumulation = accumulation
+        self._machine.deal(plan)
+
+    def end_microbatches(self) -> None:
+        """If we are still computing afterwards, more microbatches are waiting."""
+        accumulation = self._syncer.accumulation
+        assert accumulation is not None
+        self._check(None if accumulation.is_finite else math.nan, accumulation.weight)
+        if not self.is_every_step:
+            (weight,) = self.ranks.tally(accumulation.weight)
+            accumulation.divide(weight / self.ranks.size or 1)
+
     def check(self, loss: torch.Tensor | float | None) -> None:
         """Look at this step's gradients, once, and with EveryStep replace them by the replicas' mean."""
-        if self._machine.phase is not Phase.COMPUTING:
+        if not self.is_computing:
             return
-        loss = _as_number(loss)
+        if self._syncer.accumulation:
+            raise RuntimeError(
+                "The step has microbatches left. Let the loop over replica.microbatches() run to its end, "
+                "and call replica.step() after it."
+            )
+        if self.is_exact:
+            raise UnfitData("EveryStep(exact=True) needs a loop over replica.microbatches(loader)")
+        self._check(_as_number(loss), weight=int(self._has_turn or self._machine.pieces_in_step > 0))
+
+    def _check(self, loss: float | None, weight: int) -> None:
         self.state.check_gradients()
+        self.state.complete_gradients()
         gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
-        if self._run(self._machine.check(is_finite([*gradients, torch.tensor(loss or 0.0)]), loss)):
+        is_good = is_finite([*gradients, torch.tensor(loss or 0.0)])
+        self.watch.end()
+        if self._run(self._machine.check(is_good, loss, weight)):
             self._streak.count(is_bad=False)
 
     def step(self, loss: torch.Tensor | float | None) -> bool:
@@ -121,8 +176,29 @@ class Driver:
         late_loss = None
         if self._machine.phase is Phase.CHECKED:
             late_loss = _as_number(loss)
+        accumulation = self._syncer.accumulation
         self.check(loss)
-        return not self.is_over and self._run(self._machine.end_step(late_loss))
+        is_taken = not self.is_over and self._run(self._machine.end_step(late_loss))
+        # A loop may clear its gradients only after a step that was taken.
+        if accumulation and not (is_taken or accumulation.is_trainers):
+            self.state.drop_gradients()
+        return is_taken
+
+    def run_out(self) -> None:
+        """There is no batch for this turn. What has been accumulated for this step still counts."""
+        self.watch.end()
+        self._machine.run_out()
+        if self.is_mid_step:
+            self._has_turn = False
+            self.step(None)
+            self._has_turn = True
+            self.state.drop_gradients()
+
+    def save_if_alone(self) -> None:
+        """What comes next may kill us, and must not take the only copy of the state with it."""
+        if self._machine.is_alone:
+            with vitals.slow(None):
+                self._rescuer.save_now()
 
     def finish(self) -> None:
         """Agree with the others to end, see the last save through, and leave together."""
@@ -138,6 +214,8 @@ class Driver:
 
     def _end_turn(self) -> None:
         """The loop's own code has finished with a step, or with its set-up."""
+        self.watch.end()
+        self._syncer.accumulation = None
         if not self._has_joined:
             self._join()
         if self._guard.moment is Moment.AFTER_UPDATE:
@@ -147,10 +225,15 @@ class Driver:
     def _join(self) -> None:
         settings = self._settings
         self.state.forget_warm_up()
-        self.read_ahead(park().batches if settings.standby_for else settings.batches)
+        batches = park().batches if settings.standby_for else settings.batches
+        if self.read_ahead:
+            self.read_ahead(batches)
         store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         addresses = tuple(self.ranks.gather(self._donor.address))
-        self._roster.send(messages.Join(self._roster.id, store, addresses, settings.checkpoints))
+        has_own_source = self.read_ahead is not None
+        self._roster.send(
+            messages.Join(self._roster.id, store, addresses, settings.checkpoints, has_own_source)
+        )
         self._has_joined = True
 
     def _close(self) -> None:
@@ -158,12 +241,21 @@ class Driver:
         with vitals.slow(None):
             self._saver.wait()
             self._rescuer.close(self.ranks)
+        self.report_numbers()
         if self._machine.phase is Phase.LEFT:
             raise SystemExit(0)  # The code after the loop is for a model that has finished training.
-        if self.cursor:
-            committed = self.state.progress.positions.get(self._settings.replica, Position())
-            self._roster.send(self.cursor.report(committed))
+        if self.feed:
+            place = self.state.progress.place
+            self._roster.send(DataEnded(place.batches.get(self._settings.replica, 0), _unread(place)))
         vitals.watch_stack()
+
+    def report_numbers(self) -> None:
+        """No further sync will average what has been logged, so one replica's numbers stand for all."""
+        progress = self.state.progress
+        if progress.ending and self._settings.replica == min(progress.place.present, default=0):
+            for step, numbers in self.numbers.own_means().items():
+                self._roster.send(NumbersLogged(min(step, progress.step), dict(numbers)))
+        self.numbers.clear()
 
     # Running the machine.
 
@@ -195,7 +287,8 @@ class Driver:
                 return self._syncer.offer()
             case actions.ShareHeaders(quorum, header):
                 self._asked_at = None
-                return self._syncer.share_headers(quorum, header, self.cursor)
+                header = structs.replace(header, reading=self._reading(), logged=self.numbers.sums())
+                return self._syncer.share_headers(quorum, header)
             case actions.Average(agreement):
                 return self._syncer.average(agreement)
             case actions.Confirm():
@@ -210,6 +303,8 @@ class Driver:
                 self._streak.count(is_bad=True)
             case actions.Update(is_taken, progress):
                 self._update(is_taken, progress)
+            case actions.Redeal(progress):
+                self.state.progress = progress
 
             case actions.GiveBulk(number, trains_on):
                 self._donor.give_bulk(number, trains_on=trains_on)
@@ -226,7 +321,10 @@ class Driver:
                 self._guard.move_to(Moment.UNSAFE)
                 return self._healer.joiner.load()
             case actions.Restore(found):
-                return self._found(found)
+                try:
+                    return self._found(found)
+                except Unusable as error:
+                    _fail(BadCheckpoint(str(error)))
             case actions.Adopt(progress):
                 self._adopt(progress)
 
@@ -242,13 +340,20 @@ class Driver:
             self._healer.abandon()
         self._roster.send(message)
 
+    def _reading(self) -> Reading:
+        """What the hand has drawn, with this rank's own positions."""
+        return structs.replace(
+            self.hand.reading, positions=self.feed.positions(self.hand) if self.feed else {}
+        )
+
     def _apply(self, progress: Progress | None) -> None:
+        self.numbers.clear()
         if progress is None:  # In the middle of a step, only gradients and buffers change.
-            self._syncer.apply(self.cursor)
+            self._syncer.apply()
             return
         self._guard.move_to(Moment.UNSAFE)
         self.state.reshard()
-        self._syncer.apply(self.cursor)
+        self._syncer.apply()
         self.state.settle(progress)
         self._guard.move_to(Moment.BETWEEN_STEPS)
         vitals.unsynced_steps = 0
@@ -258,14 +363,17 @@ class Driver:
         self._guard.move_to(Moment.UNSAFE)
         if is_taken:
             self._optimizer.step()
-        self.state.settle(progress, self.cursor.batches if self.cursor else None)
-        self._rescuer.schedulers.updated()
+        self.state.settle(progress, None if self.is_every_step else self._reading())
+        self._syncer.accumulation = None
+        if self._has_turn:
+            self._rescuer.schedulers.updated()
         self._guard.move_to(Moment.AFTER_UPDATE)
-        vitals.step(unsynced=self._has_rounds)
+        vitals.step(unsynced=not self.is_every_step)
 
     def _adopt(self, progress: Progress) -> None:
         self.state.settle(progress)
         self._syncer.forget()
+        self.numbers.clear()
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())
         vitals.unsynced_steps = 0
@@ -274,10 +382,7 @@ class Driver:
         """Nobody has a state. Take the newest checkpoint's, or in a new job the one that we have built."""
         began = time.monotonic()
         with vitals.slow(None):
-            try:
-                checkpoint = newest_whole(self._settings, self.ranks)
-            except Unusable as error:
-                _fail(BadCheckpoint(str(error)))
+            checkpoint = newest_whole(self._settings, self.ranks)
             step = checkpoint.manifest.step if checkpoint else 0
             # Training can make up for lost steps. The code after the loop must have the very last.
             if step < found.committed_step and (found.ending or not checkpoint):
@@ -285,8 +390,11 @@ class Driver:
             if checkpoint is None:
                 step = self.initialise()
                 self.state.algorithm.reset()
-                return Progress(step=step, synced_step=step)
-            progress = contents.read(self.state, checkpoint.path, checkpoint.manifest, self.ranks)
+                place = Place(step, per_step=self._settings.first_replicas)
+                return Progress(step=step, synced_step=step, place=place, seed=self.own_seed)
+            progress = contents.read(
+                self.state, checkpoint.path, checkpoint.manifest, self.ranks, self.own_seed
+            )
         if not checkpoint.manifest.is_rescue:
             self._saver.mark_saved(progress)
         phases = {"quorum": began - (self._asked_at or began), "transfer": time.monotonic() - began}
@@ -300,6 +408,17 @@ class Driver:
             with vitals.slow(None):
                 self.export()
         return has_saved
+
+
+def _unread(place: Place) -> int | None:
+    """How many batches the job has left untrained, if that can be told."""
+    plan = place.plan
+    if plan is None:
+        return None
+    if plan.kind != "samples":
+        return sum(shard.owed for shard in place.shards.values() if not shard.has_ended) or None
+    left = place.owed if plan.end is None else place.left(plan.end)
+    return math.ceil(left / (plan.batch_size * plan.parts)) if left else None
 
 
 def _fail(cause: Cause) -> NoReturn:

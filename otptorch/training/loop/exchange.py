@@ -4,10 +4,13 @@ Each method raises if it fails on this rank. On a GPU, a peer's abort can also l
 holding stale numbers. So headers carry a checksum, and all else counts only after `confirm`.
 """
 
+import itertools
+import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import msgspec
 import torch
 
 from otptorch.net.tensors import raw_bytes
@@ -15,6 +18,10 @@ from otptorch.training.protocol.sync import Header
 from otptorch.training.rank.peers import Peers
 
 _STALE = "a collective between replicas was aborted, and left stale numbers"
+# A header's size, a checksum of that size, and one of the header. So many of its bytes follow at once.
+_SIZE = struct.Struct("<qqq")
+_INLINE = 168
+_DECODER = msgspec.msgpack.Decoder(Header)
 
 
 class Exchange:
@@ -25,38 +32,47 @@ class Exchange:
         # The quorum's number, and how many syncs have been tried in it. No earlier sync had both.
         self._occasion = (0, 0)
 
-    def _checksum(self, *numbers: int) -> int:
-        return zlib.crc32(repr((self._occasion, numbers)).encode()) + 1
+    def _checksum(self, *parts: object) -> int:
+        return zlib.crc32(repr((self._occasion, parts)).encode()) + 1
 
     def headers(self, ours: Header) -> dict[int, Header]:
         """Begin a sync. Returns each member's header."""
         quorum = self._peers.quorum
         number, syncs = self._occasion
         self._occasion = (quorum.number, syncs + 1 if quorum.number == number else 1)
-        numbers = [int(field) for field in ours]
-        table = torch.zeros(len(quorum.replicas), len(numbers) + 1, dtype=torch.int64, device="cpu")
-        row = [self._checksum(self._replica, *numbers), *numbers]
-        table[quorum.replicas.index(self._replica)] = torch.tensor(row, device="cpu")
-        rows = self._peers.sum(table.to(self._device)).tolist()
+        packed = msgspec.msgpack.encode(ours)
+        sizes = _SIZE.pack(len(packed), self._checksum(self._replica, len(packed)), self._seal(packed))
+        rows = self._gather(sizes + packed[:_INLINE], dict.fromkeys(quorum.replicas, _SIZE.size + _INLINE))
+        stated = {replica: _SIZE.unpack_from(row) for replica, row in rows.items()}
+        if any(checksum != self._checksum(replica, size) for replica, (size, checksum, _) in stated.items()):
+            raise ConnectionError(_STALE)
+        # Only a long header, as with the state of a loader, takes a second collective.
+        rests = self._gather(packed[_INLINE:], {each: max(0, stated[each][0] - _INLINE) for each in rows})
         headers = {}
-        for replica, (checksum, *fields) in zip(quorum.replicas, rows, strict=True):
-            if checksum != self._checksum(replica, *fields):
+        for replica, (size, _, seal) in stated.items():
+            theirs = (rows[replica][_SIZE.size :] + rests[replica])[:size]
+            if seal != self._seal(theirs):
                 raise ConnectionError(_STALE)
-            headers[replica] = Header(*fields)
+            headers[replica] = _DECODER.decode(theirs)
         return headers
 
-    def snapshots(self, headers: Mapping[int, Header], ours: bytes) -> dict[int, bytes]:
-        """The snapshots of their loaders that the headers have announced."""
-        sizes = {replica: each.snapshot_bytes for replica, each in headers.items() if each.snapshot_bytes}
-        if not sizes:
-            return {}
-        mine = b"".join(ours if replica == self._replica else bytes(size) for replica, size in sizes.items())
-        shared = self._peers.sum(torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device))
-        parts = shared.cpu().split([*sizes.values()])
-        return {replica: part.numpy().tobytes() for replica, part in zip(sizes, parts, strict=True)}
+    def _seal(self, packed: bytes) -> int:
+        return zlib.crc32(packed, self._checksum())
 
-    def mean(self, tensors: Sequence[torch.Tensor], contributors: Sequence[int]) -> list[torch.Tensor]:
-        """The mean of the contributors' tensors. Anyone else's give only the shapes."""
+    def _gather(self, ours: bytes, sizes: Mapping[int, int]) -> dict[int, bytes]:
+        """Each member's bytes, filled up with zeros to its size."""
+        padded = (
+            (ours if replica == self._replica else b"").ljust(size, b"\0") for replica, size in sizes.items()
+        )
+        table = b"".join(padded)
+        if table:
+            flat = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self._device)
+            table = self._peers.sum(flat).cpu().numpy().tobytes()
+        ends = itertools.accumulate(sizes.values())
+        return {each: table[end - sizes[each] : end] for each, end in zip(sizes, ends, strict=True)}
+
+    def mean(self, tensors: Sequence[torch.Tensor], factor: float, divisor: float) -> list[torch.Tensor]:
+        """The sum of each replica's tensors times its factor, divided. With 0, ours give only the shapes."""
         by_dtype = defaultdict(list)
         for place, tensor in enumerate(tensors):  # Half precision would lose the small differences.
             by_dtype[torch.promote_types(tensor.dtype, torch.float32)].append(place)
@@ -66,9 +82,11 @@ class Exchange:
             flat = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
             for place, part in zip(places, flat.split(sizes), strict=True):
                 means[place] = part.view(tensors[place].shape)
-                if self._replica in contributors:
+                if factor:
                     means[place].copy_(tensors[place])
-            self._peers.sum(flat).div_(len(contributors))
+            if factor not in (0, 1):
+                flat.mul_(factor)
+            self._peers.sum(flat).div_(divisor)
         return [means[place] for place in range(len(tensors))]
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> list[torch.Tensor]:

@@ -1,33 +1,42 @@
 """What a hand-written training loop sees of its job."""
 
-import itertools
+import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset
 
+from otptorch.journal.causes import BadData
 from otptorch.runtime.link import current_link
-from otptorch.training.loop.data import Cursor, can_read_ahead
+from otptorch.training.loop.accumulation import Wrappers
+from otptorch.training.loop.data.feeds import Feed, OwnFeed, SampleFeed, StreamFeed, StreamSource
+from otptorch.training.loop.data.loader import SampleLoader
+from otptorch.training.loop.data.parts import DataPart, part_in, tensor_parallel_ranks
 from otptorch.training.loop.driver import Driver
-from otptorch.training.loop.loader import ShardedLoader
-from otptorch.training.protocol.progress import Position
+from otptorch.training.loop.turns import Turns
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.place import UnfitData
 from otptorch.training.rank.devices import choose_device, require_gpus
 from otptorch.training.rank.roster_client import report_warnings
+from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 from otptorch.training.state.state import State
 from otptorch.tree.exits import Shutdown
 
-T = TypeVar("T")
-
 _IDLE_TURNS = 1000
+# A rescue begins well within this time, if it does at all.
+_RESCUE_SECONDS = 30.0
 
 
 class Replica:
     """One rank's view of its replica. A TrainingJob passes it to your function, in each attempt.
 
-    index, count   which replica this is, and how many the job has
+    index, count   which replica this is, and how many the job had when this attempt began
     rank, size     which rank of the replica this is, and how many it has
     attempt        1 for the replica's first start
     """
@@ -38,6 +47,10 @@ class Replica:
         self.rank, self.size, self.attempt = identity.rank, identity.size, identity.attempt
         self._settings = settings
         self._managed: Driver | None = None
+        # Until a model shows that some ranks split its layers between them, each reads data of its own.
+        self._data_part = DataPart(self.rank, self.size)
+        # The source that `microbatches` was last given, and its feed.
+        self._dealt: tuple[object, Feed] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -55,11 +68,23 @@ class Replica:
             raise RuntimeError("Call replica.manage(model, optimizer) before the training loop.")
         return self._managed
 
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self._driver)
+
+    @cached_property
+    def _wrappers(self) -> Wrappers:
+        return Wrappers(self._driver.state, self.size)
+
     def manage(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **stateful: Any) -> None:
         """Name the state to sync, heal and save. Keywords need `state_dict` and `load_state_dict`."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError("manage() takes one model first. Put several in a torch.nn.ModuleDict.")
-        self._manage([model], optimizer, {"optimizer": optimizer, **stateful})
+        driver = self._manage([model], optimizer, {"optimizer": optimizer, **stateful})
+        if self.size > 1:
+            firsts = driver.ranks.gather(min(tensor_parallel_ranks([model], driver.state.parameters)))
+            groups = sorted(set(firsts))
+            self._data_part = DataPart(groups.index(firsts[self.rank]), len(groups))
 
     def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Driver:
         if self._managed:
@@ -82,14 +107,47 @@ class Replica:
         return self._managed
 
     def loader(
-        self, dataset: Dataset[Any], batch_size: int, *, shuffle: bool = True, seed: int = 0, **options: Any
-    ) -> ShardedLoader:
-        """A DataLoader over this rank's share of the dataset, for `batches`. Options go to DataLoader.
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        data_mesh: DeviceMesh | None = None,
+        **options: Any,
+    ) -> SampleLoader:
+        """A source for `microbatches` or `batches`, whose samples any replica can train on.
 
-        Every rank of the job gets the same number of whole batches; the remainder of an epoch is left out.
+        Each rank gets `batch_size` samples at a time. Ranks that are tensor-parallel get the same ones; for
+        any other layout, `data_mesh` names the ranks that get different ones. Options go to DataLoader.
         """
-        part, parts = self.index * self.size + self.rank, self.count * self.size
-        return ShardedLoader(dataset, batch_size, part, parts, seed if shuffle else None, **options)
+        replicas = DataPart(self.index, self._settings.first_replicas)
+        order_seed = operator.index(seed) if shuffle else None
+        return SampleLoader(dataset, batch_size, order_seed, self._part_for(data_mesh), replicas, options)
+
+    def stream(
+        self,
+        open_shard: Callable[[int, int], Iterable[Any]],
+        *,
+        epochs: int | None = None,
+        data_mesh: DeviceMesh | None = None,
+    ) -> StreamSource:
+        """A source for `microbatches` or `batches`, from data that can be read only in order.
+
+            stream = replica.stream(lambda shard, shards: DataLoader(dataset.shard(shards, shard), 16))
+
+        `open_shard(shard, shards)` returns the batches of one shard, the same each time, on any replica. A
+        shard that ends begins again, up to `epochs` times. `data_mesh` is as for `loader`.
+        """
+        if not callable(open_shard):
+            raise TypeError("stream() takes a function: replica.stream(lambda shard, shards: batches).")
+        return StreamSource(open_shard, epochs, self._part_for(data_mesh))
+
+    def _part_for(self, data_mesh: DeviceMesh | None) -> Callable[[], DataPart]:
+        if data_mesh is None:
+            return lambda: self._data_part
+        part = part_in(data_mesh)
+        return lambda: part
 
     def steps(self, total: int) -> Iterator[int]:
         """Like `range(total)`, but it starts where the job is, and syncs, heals and saves between turns."""
@@ -104,37 +162,78 @@ class Replica:
                     "put a loop over microbatches inside each turn."
                 )
 
-    def batches(
-        self, source: Iterable[T], *, steps: int | None = None, epochs: int | None = None
-    ) -> Iterator[T]:
-        """Like `steps`, but it yields this replica's batches, from where it last committed.
+    def microbatches(
+        self, source: SampleLoader | StreamSource, *, per_step: int | None = None
+    ) -> Iterator[Any]:
+        """Inside a turn of `steps`: this replica's share of the step's `per_step` microbatches.
 
-        It ends after `steps` steps, or when any replica has read `epochs` epochs; with neither, one epoch.
+            for step in replica.steps(1000):
+                optimizer.zero_grad()
+                for x, y in replica.microbatches(loader, per_step=12):
+                    F.mse_loss(model(x), y).backward()
+                replica.step()
+
+        If a replica dies, the others are given its share. After the inner loop, `.grad` is the mean over all
+        microbatches, or under LocalSGD and DiLoCo over our own. `per_step` defaults to what the job last
+        used, and at first to its number of replicas.
+        """
+        if per_step is not None and (not isinstance(per_step, int) or per_step < 1):
+            raise ValueError(f"microbatches(): per_step is {per_step!r}. Use a whole number, 1 or more.")
+        if self._dealt is None or self._dealt[0] is not source:
+            self._dealt = source, _dealt_feed(source)
+        return self._turns.microbatches(self._dealt[1], per_step, self._wrappers)
+
+    def batches(
+        self, source: Iterable[Any] | StreamSource, *, steps: int | None = None, epochs: int | None = None
+    ) -> Iterator[Any]:
+        """Like `steps`, but it yields one batch at each turn, and a step is smaller while a replica is away.
+
+        It ends after `steps` steps, or when the job has trained on `epochs` epochs; with neither, on one.
         """
         driver = self._fresh_loop()
-        batches = self._read(source, 1 if steps is None and epochs is None else epochs)
-        while driver.boundary(steps):
-            batch = list(itertools.islice(batches, 1))
-            if driver.ranks.tally(not batch)[0]:
-                driver.finish()
-                return
-            yield batch[0]
+        if epochs is None and isinstance(source, StreamSource):
+            epochs = source.epochs
+        if steps is None and epochs is None:
+            epochs = 1
+        if isinstance(source, SampleLoader):
+            return self._turns.batches(SampleFeed(source, epochs), steps)
+        if isinstance(source, StreamSource):
+            return self._turns.batches(StreamFeed(source, epochs), steps)
+        feed = OwnFeed(source, epochs, self.count, DataPart(self.rank, self.size), driver.own_seed)
+        driver.read_ahead = feed.read_ahead
+        return self._turns.batches(feed, steps)
 
-    def _read(self, source: Iterable[T], epochs: int | None) -> Iterator[T]:
+    def weigh(self, loss: torch.Tensor, count: int | torch.Tensor) -> torch.Tensor:
+        """In a microbatch whose loss is a mean over `count` things, such as tokens: what to call backward on.
+
+            replica.weigh(loss, (labels != -100).sum()).backward()
+
+        The step's gradient, and what the microbatch logs, are then means over all of those things.
+        """
+        microbatch = self._turns.microbatch
+        if microbatch is None or microbatch.weight is not None:
+            raise RuntimeError(
+                "Call replica.weigh() once in each turn of `for ... in replica.microbatches()`."
+            )
+        weight = int(count)
+        if weight != count or weight < 0:
+            raise ValueError(f"weigh(): the count is {count}. Use a whole number, 0 or more.")
+        microbatch.weight = weight
+        return loss * weight
+
+    def log(self, **numbers: torch.Tensor | float) -> None:
+        """Record these for this step, as means over its microbatches, ranks and replicas.
+
+        They go to the journal, the report and TensorBoard. It does not wait for a GPU.
+        """
         driver = self._driver
-        early: list[Cursor] = []
-        if can_read_ahead(source):
-            driver.read_ahead = lambda batches: early.append(Cursor(source, epochs, Position(batches)))
-
-        def read() -> Iterator[T]:
-            """A generator, so that the position is looked up only once we have joined."""
-            start = driver.state.progress.positions.get(self.index, Position())
-            if early and not early[0].skip_to(start.batches):
-                early.clear()
-            driver.cursor = early.pop() if early else Cursor(source, epochs, start)
-            yield from driver.cursor
-
-        return read()
+        checked = driver.numbers.check(numbers)
+        if self._turns.microbatch:
+            self._turns.microbatch.logged.append(checked)
+            return
+        driver.numbers.add(self.steps_done + driver.is_mid_step, checked)
+        if driver.is_over:
+            driver.report_numbers()
 
     def _fresh_loop(self) -> Driver:
         if self._driver.is_over:
@@ -167,18 +266,35 @@ class Replica:
         return self._driver
 
 
+def _dealt_feed(source: object) -> Feed:
+    if isinstance(source, SampleLoader):
+        return SampleFeed(source, None)
+    if isinstance(source, StreamSource):
+        return StreamFeed(source, source.epochs)
+    raise TypeError(
+        f"microbatches() needs data that any replica can read, and a {type(source).__name__} is this one's "
+        "own. Give it replica.loader(dataset, batch_size) or replica.stream(open_shard)."
+    )
+
+
 def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
     """Run one rank of a job whose workload is a function."""
     report_warnings()
     replica = Replica(settings)
     try:
         function(replica)
+        if replica._managed:
+            replica.finish()
+    except UnfitData as error:
+        # The controller ends us, after a rescue if no other replica holds the state.
+        current_link().send(messages.CannotTrain(BadData(str(error))))
+        with vitals.slow(None):
+            time.sleep(2 * settings.shutdown + _RESCUE_SECONDS)
+        raise
     except (SystemExit, Shutdown) as exit:
         # This is no failure, so nothing restarts us. We may be the last to hold the state.
         if replica._managed and not getattr(exit, "code", None):
             replica._managed.leave()
         raise
-    if replica._managed:
-        replica.finish()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -3,7 +3,7 @@
 loop/driver.py carries these out with torch and sockets, and tests/simulation with neither.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class ShareHeaders:
-    """Add this rank's place in the data to `header`. Gives all headers by replica, or None on failure."""
+    """Add what only the rank knows to `header`. Gives all headers by replica, or None on failure."""
 
     quorum: messages.Train
     header: Header
@@ -53,7 +53,7 @@ class ShareHeaders:
 
 @dataclass(frozen=True)
 class Average:
-    """Average the contributors' work, into copies. Gives the loaders' snapshots, or None on failure."""
+    """Average the contributors' work, into copies. Gives whether that ended without an error."""
 
     agreement: Agreement
 
@@ -90,6 +90,13 @@ class Update:
     """Step the optimizer if `is_taken`, and make `progress` the state's own."""
 
     is_taken: bool
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Redeal:
+    """The data is now dealt among other replicas. Make `progress`, which says so, the state's own."""
+
     progress: Progress
 
 
@@ -183,6 +190,7 @@ Action = (
     | Apply
     | SkipStep
     | Update
+    | Redeal
     | GiveBulk
     | GiveRest
     | CancelDonations
@@ -194,4 +202,3 @@ Action = (
     | Save
     | SaveAndWait
 )
-LoaderSnapshots = Mapping[int, bytes]

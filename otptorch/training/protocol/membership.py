@@ -64,6 +64,13 @@ class StopAsked:
 
 
 @dataclass(frozen=True)
+class Resized:
+    """From now on the job has so many replicas. Those beyond that number must drain."""
+
+    replicas: int
+
+
+@dataclass(frozen=True)
 class ReplicaStalled:
     """That replica has stood still for too long. With a `cause`, its `rank` is to be ended for it.
 
@@ -94,6 +101,7 @@ RosterEvent = (
     | AttemptOver
     | GatheringOver
     | StopAsked
+    | Resized
     | ReplicaStalled
     | RescueOverdue
     | QuorumStuck

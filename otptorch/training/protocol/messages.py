@@ -6,9 +6,11 @@ at any time. Messages from or to every rank say so.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from otptorch.journal.causes import Cause
+from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.progress import Ending, Version
 from otptorch.training.settings import Checkpoints
 
@@ -31,6 +33,8 @@ class Join:
     addresses: tuple[str, ...] = ()
     # The job's own, or those that a TorchTitan config asks for.
     checkpoints: Checkpoints | None = None
+    # Whether its loop reads a source that no other replica can take over.
+    has_own_source: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,11 @@ class Ask:
     is_damaged: bool = False
     # How the previous reply turned out, if that was a `Heal` or a `SaveLast`.
     has_failed: bool = False
+    # Whether it has drawn any data since the last sync, and which microbatches of this step it has computed.
+    has_drawn: bool = False
+    computed: tuple[int, ...] = ()
+    # Whether it has fallen behind only because there was no data for it.
+    has_idled: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,9 @@ class Committed:
     batches: int | None = None
     # The replica that is to write a checkpoint of this step, if one is due.
     writer: int | None = None
+    # How many samples the job has trained on, and the means of what the replicas logged, by step.
+    samples: int | None = None
+    logged: Mapping[int, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,13 @@ class Broken:
     quorum: int
     error: str
     own: bool
+
+
+@dataclass(frozen=True)
+class CannotTrain:
+    """From any rank: no other attempt would do better. End this one, once the state is safe."""
+
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -123,6 +142,11 @@ class Train:
     quorum: int
     replicas: tuple[int, ...]
     store: str
+    # The job's other replicas, which may yet come.
+    absent: tuple[int, ...] = ()
+    # Whether any member has drawn data since the last sync, and the microbatches that they have computed.
+    has_drawn: bool = False
+    computed: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -132,8 +156,8 @@ class Heal:
     number: int
     donor: int
     addresses: tuple[str, ...]
-    # Whether this only spreads the founder's state, which is no recovery and not worth an event.
-    is_initial: bool
+    # Whether it spreads the founder's state or follows idle turns. That is no recovery, and gets no event.
+    is_routine: bool
 
 
 @dataclass(frozen=True)
@@ -211,7 +235,19 @@ class Hurry:
     """Half the grace of a drain has gone by. Cut the round short, and keep the rest for the save."""
 
 
-Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry
+@dataclass(frozen=True)
+class Suspects:
+    """Pieces of data on which replicas have died. See suspects.py."""
+
+    names: frozenset[PieceName] = frozenset()
+    condemned: frozenset[PieceName] = frozenset()
+    # Whether to train on without the condemned ones, or else to leave.
+    skips: bool = False
+    # Whether the last death began in a loader's worker, which may have been reading ahead.
+    has_lost_worker: bool = False
+
+
+Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry | Suspects
 
 
 # From the roster to a Replica's other threads, which act while its main thread is busy or stuck.
@@ -291,6 +327,32 @@ class Healed:
     waited: float
     seconds: float
     transport: str = "tcp"
+
+
+@dataclass(frozen=True)
+class Computing:
+    """What this rank is reading or computing. Its agent passes that on only if the rank fails."""
+
+    name: PieceName
+    step: int
+    # The dataset's indices or, for a source that has none, words that say which batch it is.
+    samples: tuple[int, ...] = ()
+    where: str = ""
+    has_computed_others: bool = False
+    # Whether it only reads past a condemned piece.
+    is_skipping: bool = False
+
+
+@dataclass(frozen=True)
+class NotComputing:
+    """It takes the place of the last `Computing`."""
+
+
+@dataclass(frozen=True)
+class Survived:
+    """This replica has got through a suspect."""
+
+    name: PieceName
 
 
 @dataclass(frozen=True)

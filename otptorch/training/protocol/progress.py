@@ -1,8 +1,9 @@
 """How far a replica's state has come. This is the one home of "the step": heals and checkpoints carry it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from otptorch.training.protocol.place import Place
 
 # How the replicas have agreed to end: with training complete, or early, because the job was told to stop.
 Ending = Literal["finished", "stopped"]
@@ -20,14 +21,6 @@ class Version(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Position:
-    """How far one replica has read: `batches` in all, and a snapshot of its loader from some time before."""
-
-    batches: int = 0
-    snapshot: bytes = b""
-
-
-@dataclass(frozen=True)
 class Progress:
     # None while this replica has no state that it may train on, donate or save.
     version: Version | None = None
@@ -39,5 +32,6 @@ class Progress:
     # The last step at which a checkpoint was due.
     saved_step: int = 0
     ending: Ending | None = None
-    # By replica, as of the last sync.
-    positions: Mapping[int, Position] = field(default_factory=dict)
+    place: Place = field(default_factory=Place)
+    # The seed that this rank of the job's founder had. All random numbers of microbatches come from it.
+    seed: int = 0

@@ -19,6 +19,7 @@ Invariants:
    for the roster.
 4. A state is loaded only between steps, when the loop's own code has finished with the old one.
 5. A replica goes only when the roster lets it.
+6. Its gradients, or its weights in a round, hold exactly the data that its hand has drawn.
 """
 
 from collections.abc import Generator
@@ -28,6 +29,8 @@ from typing import Any, TypeVar
 
 from otptorch.journal.events import StepSkipped
 from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.dealing import Hand
+from otptorch.training.protocol.place import Plan, Reading
 from otptorch.training.protocol.progress import Progress, Version
 from otptorch.training.protocol.sync import Agreement, Header
 
@@ -64,8 +67,23 @@ class _Wishes:
 class _Round:
     """This replica's own work since the last sync."""
 
-    has_work: bool = False
+    # Microbatches or batches, or steps in a loop that reads its data by itself.
+    work: int = 0
     losses: list[float] = field(default_factory=list)
+
+
+@dataclass
+class _Turn:
+    """The step that is being computed."""
+
+    # How much the hand had drawn before it, and how much of all that it ever drew had been computed.
+    drawn_before: int = 0
+    computed_before: int = 0
+    has_microbatches: bool = False
+    # The quorum whose dealing of them has been taken.
+    dealt_in: int = 0
+    # In the phase CHECKED: whether the optimizer is to step.
+    is_taken: bool = False
 
 
 class ReplicaMachine:
@@ -74,7 +92,10 @@ class ReplicaMachine:
     def __init__(self, replica: int, steps_per_round: int | None, save_every: int | None) -> None:
         self.phase = Phase.JOINING
         self.progress = Progress()
+        self.hand = Hand(replica)
+        self.suspects = messages.Suspects()
         self._replica = replica
+        self._total: int | None = None
         self._steps_per_round = steps_per_round
         self._save_every = save_every
         self._quorum: messages.Train | None = None
@@ -86,8 +107,10 @@ class ReplicaMachine:
         # Work that waits for the end of the step: a state that has been fetched, and a checkpoint.
         self._has_fetched = False
         self._is_writer = False
-        # In the phase CHECKED: whether the optimizer is to step, and the commit to announce once it has.
-        self._takes_step = False
+        self._turn = _Turn()
+        # Whether there is no data for us until after the next sync.
+        self._is_idle = False
+        # The commit to announce once the optimizer has stepped.
         self._commit: messages.Committed | None = None
         # The heals whose joiners have yet to be given the rest of the state.
         self._donations: list[int] = []
@@ -102,6 +125,16 @@ class ReplicaMachine:
         return self.phase in (Phase.COMPUTING, Phase.CHECKED)
 
     @property
+    def is_alone(self) -> bool:
+        """Whether no other replica is known to hold the state."""
+        return len(self._quorum.replicas if self._quorum else self.progress.place.present) < 2
+
+    @property
+    def pieces_in_step(self) -> int:
+        """How many the loop has been given in this step."""
+        return self.hand.pieces_computed - self._turn.computed_before
+
+    @property
     def _is_every_step(self) -> bool:
         return self._steps_per_round is None
 
@@ -109,47 +142,76 @@ class ReplicaMachine:
 
     def begin_step(self, total: int | None) -> Acting[bool]:
         """Do all that is due between two steps. Returns False if there is no further step to take."""
+        self._total = total
         while not self.is_mid_step and not self.is_over:
             yield from self._catch_up()
             if self._question:
                 yield from self._ask()
-            elif total is not None and self.progress.step >= total:
+            elif (total is not None and self.progress.step >= total) or self.hand.is_exhausted:
                 yield from self._end_round(finishes=True)
-            elif self._steps_per_round is None:
-                self.phase = Phase.COMPUTING
+            elif self._is_every_step:
+                self._begin_turn()
             else:
-                yield from self._begin_inner_step(self._steps_per_round)
+                yield from self._begin_inner_step()
         return self.is_mid_step
 
-    def check(self, is_finite: bool, loss: float | None) -> Acting[bool]:
-        """Look at this step's gradients, and under EveryStep average them. True if ours are finite."""
-        bad, total, count = yield actions.Tally([not is_finite, loss or 0.0, loss is not None])
-        if bad:
-            reason = "the loss or the gradients are not finite"
-            yield actions.Send(StepSkipped(self.progress.step + 1, reason))
-            yield actions.SkipStep()
-        elif count:
-            self._round.losses.append(total / count)
-        self._takes_step = not bad
+    def deal(self, plan: Plan) -> None:
+        """This step is one of microbatches. Ours go to `hand.waiting`, and `check` may put more there."""
+        self.hand.follow(plan)
+        self._turn.has_microbatches = True
         if self._is_every_step:
-            self._takes_step = yield from self._sync(contributes=not bad, finishes=False)
-        if not self.is_over:
-            self.phase = Phase.CHECKED
+            self._take_share()
+        else:
+            self.hand.deal_inner_step(self.progress.step, self._round_end)
+
+    def run_out(self) -> None:
+        """There is no batch for us. If the phase is still COMPUTING, the step must be ended as usual."""
+        self._is_idle = True
+        if not self._is_every_step and not self.pieces_in_step:
+            self.phase = Phase.BETWEEN_STEPS
+
+    def check(self, is_finite: bool, loss: float | None, weight: int) -> Acting[bool]:
+        """Look at this step's gradients, and under EveryStep average them. True if ours are finite.
+
+        `weight` is what this rank's gradients count for. If the phase is still COMPUTING afterwards, another
+        replica has gone, and its microbatches are waiting for us.
+        """
+        numbers = [not is_finite, loss or 0.0, loss is not None, weight]
+        bad, total, count, weight = yield actions.Tally(numbers)
+        step = self.progress.step + 1
+        if bad:
+            yield actions.SkipStep()
+        losses = [total / count] if count and not bad else []
+        self._turn.is_taken = bool(weight) and not bad
+        if self._is_every_step:
+            self._round.losses = losses
+            spoils = bool(bad) and self._turn.has_microbatches
+            self._turn.is_taken = yield from self._sync(0 if bad else int(weight), spoils=spoils)
+        else:
+            self._round.losses += losses
+        if self.is_over or self.hand.waiting:
+            return not bad
+        if bad:
+            yield actions.Send(StepSkipped(step, "the loss or the gradients are not finite"))
+        self.phase = Phase.CHECKED
         return not bad
 
     def end_step(self, late_loss: float | None = None) -> Acting[bool]:
         """Returns whether the optimizer was stepped. `late_loss` counts if `check` was given none."""
-        if not self._is_every_step:
+        is_taken = self._turn.is_taken
+        if self._is_every_step:  # If the sync has not committed here, our gradients are thrown away.
+            self._forget_work()
+        else:
             self.progress = replace(self.progress, step=self.progress.step + 1)
-            self._round.has_work = True
-            if late_loss is not None and self._takes_step:
+            self._round.work += is_taken * max(1, self.pieces_in_step)
+            if late_loss is not None and is_taken:
                 self._round.losses.append(late_loss)
-        yield actions.Update(self._takes_step, self.progress)
+        yield actions.Update(is_taken, self.progress)
         self.phase = Phase.BETWEEN_STEPS
         if self._commit and self._commit.loss is None:
             self._commit = replace(self._commit, loss=late_loss)
         yield from self._announce()
-        return self._takes_step
+        return is_taken
 
     def finish(self) -> Acting[None]:
         """The loop has ended here. End the whole job's training, with a last sync and save."""
@@ -171,6 +233,17 @@ class ReplicaMachine:
             yield from self.end_step()
         if self.phase is Phase.COMPUTING:
             self.phase = Phase.BETWEEN_STEPS
+            self.hand.put_back(self._turn.drawn_before)
+        self._turn = _Turn()
+
+    def _begin_turn(self) -> None:
+        self.phase = Phase.COMPUTING
+        self._turn = _Turn(self.hand.reading.drawn, self.hand.pieces_computed)
+
+    def _forget_work(self) -> None:
+        self._round = _Round()
+        self._is_idle = False
+        self.hand.reset(self.progress.place)
 
     def _catch_up(self) -> Acting[None]:
         if self._has_fetched:
@@ -179,19 +252,29 @@ class ReplicaMachine:
             self._is_writer = False
             yield actions.Save()
 
-    def _begin_inner_step(self, steps_per_round: int) -> Acting[None]:
+    @property
+    def _round_end(self) -> int:
+        assert self._steps_per_round is not None
+        end = self.progress.synced_step + self._steps_per_round
+        return end if self._total is None else min(end, self._total)
+
+    def _begin_inner_step(self) -> Acting[None]:
         yield from self._read_notices()
-        if self._wishes.hurry or self.progress.step - self.progress.synced_step >= steps_per_round:
+        place = self.progress.place
+        is_due = self._wishes.hurry or self.progress.step >= self._round_end
+        if not is_due and place.plan and place.plan.per_step and self._replica not in place.present:
+            self._is_idle = True  # This round's microbatches were dealt before we came.
+        if is_due or self._is_idle:
             yield from self._end_round(finishes=False)
         else:
-            self.phase = Phase.COMPUTING
+            self._begin_turn()
 
     def _end_round(self, *, finishes: bool) -> Acting[None]:
-        contributes = self._round.has_work
-        if contributes:
+        weight = self._round.work
+        if weight:
             is_finite = yield actions.Offer()
-            contributes = yield from self._all_ranks(is_finite)
-        yield from self._sync(contributes=contributes, finishes=finishes)
+            weight *= yield from self._all_ranks(is_finite)
+        yield from self._sync(weight, finishes=finishes)
         yield from self._announce()
 
     def _all_ranks(self, claim: bool) -> Acting[bool]:
@@ -200,35 +283,55 @@ class ReplicaMachine:
 
     # A sync.
 
-    def _sync(self, *, contributes: bool, finishes: bool) -> Acting[bool]:
-        """Try until it commits, or until we have fallen behind or left. True if a mean was applied."""
+    def _take_share(self) -> None:
+        """Under EveryStep, each quorum that a step sees deals the microbatches that are left."""
+        quorum = self._quorum
+        if quorum and self._turn.has_microbatches and self._turn.dealt_in != quorum.quorum:
+            self._turn.dealt_in = quorum.quorum
+            self.hand.deal_step(quorum.replicas, quorum.absent, quorum.computed)
+
+    def _sync(self, weight: int, *, finishes: bool = False, spoils: bool = False) -> Acting[bool]:
+        """Try until it commits, or we have more to compute, or have fallen behind or left.
+
+        Returns True if a mean was applied.
+        """
         while not self._has_fetched and not self.is_over:
             yield from self._read_notices()
             if self._quorum is None:
                 yield from self._ask()
                 continue
+            if self._is_every_step and self.is_mid_step:
+                self._take_share()
+                if self.hand.waiting:
+                    return False
             quorum = self._quorum
             header = Header(
                 self.progress.step,
-                contributes,
+                weight,
                 finishes,
+                idles=self._is_idle,
                 leaves=self._wishes.leave,
                 stops=self._wishes.stop,
                 regroups=self._wishes.regroup == quorum.quorum,
                 saves=self._wishes.save,
+                reading=self.hand.reading,
+                leads=self._is_every_step and 0 in self.hand.computed,
+                spoils=spoils,
             )
-            outcome = yield from self._exchange(quorum, header)
-            if outcome is None:
+            agreement = yield from self._exchange(quorum, header)
+            if agreement is None:
                 self._quorum = None
-                continue
-            agreement, snapshots = outcome
-            yield from self._apply(quorum, agreement, snapshots)
-            return bool(agreement.contributors)
+            elif self._replica in agreement.left_behind:
+                self._quorum = None
+                self._is_idle = False
+                self._question = messages.Ask(None, leaves=header.leaves, has_idled=True)
+                return False
+            else:
+                yield from self._apply(quorum, agreement)
+                return bool(agreement.contributors)
         return False
 
-    def _exchange(
-        self, quorum: messages.Train, header: Header
-    ) -> Acting[tuple[Agreement, actions.LoaderSnapshots] | None]:
+    def _exchange(self, quorum: messages.Train, header: Header) -> Acting[Agreement | None]:
         """One try at a sync's collectives. Returns None if it must be done again, in another quorum."""
         outcome = None
         has_failed = True
@@ -237,47 +340,52 @@ class ReplicaMachine:
             agreement = Agreement(headers, self._is_every_step)
             if agreement.is_postponed:
                 has_failed = False
-            else:
-                snapshots = yield actions.Average(agreement)
-                # A peer's abort can let the average end here without an error, but with stale numbers.
-                if snapshots is not None and (yield actions.Confirm()):
-                    has_failed = False
-                    outcome = agreement, snapshots
+            # A peer's abort can let the average end here without an error, but with stale numbers.
+            elif (yield actions.Average(agreement)) and (yield actions.Confirm()):
+                has_failed = False
+                outcome = agreement
         if has_failed:
             yield actions.ReportFailure(quorum.quorum)
         if (yield from self._all_ranks(not has_failed)):
             return outcome
         return None
 
-    def _apply(
-        self, quorum: messages.Train, agreement: Agreement, snapshots: actions.LoaderSnapshots
-    ) -> Acting[None]:
+    def _apply(self, quorum: messages.Train, agreement: Agreement) -> Acting[None]:
         before = self.progress
         assert before.version is not None
         version = Version(quorum.quorum, before.version.syncs + 1)
-        self.progress = after = agreement.advance(before, version, snapshots, self._save_every)
+        self.progress = after = agreement.advance(before, version, quorum.absent, self._save_every)
         yield from self._cancel_donations()
         yield actions.Apply(None if self.is_mid_step else after)
 
         writer = agreement.writer if after.saved_step > before.saved_step else None
-        self._commit = messages.Committed(version, after.step, writer=writer)
-        if agreement.contributors:
-            losses = self._round.losses
-            position = after.positions.get(self._replica)
-            loss = sum(losses) / len(losses) if losses else None
-            batches = position.batches if position else None
-            self._commit = messages.Committed(version, after.step, after.round, loss, batches, writer)
-        self._round = _Round()
+        self._commit = self._commit_of(agreement, version, writer)
+        self._forget_work()
         self._wishes.save &= not agreement.headers[self._replica].saves
         self._is_aligned = agreement.is_aligned(self._replica)
         self._is_writer = writer == self._replica
 
         leaves = agreement.headers[self._replica].leaves
-        if agreement.ends_quorum:
-            self._quorum = None
+        # What had been computed when the quorum formed was of the step that has now ended.
+        self._quorum = None if agreement.ends_quorum else replace(quorum, computed=frozenset())
         # Under LocalSGD and DiLoCo, a replica that stays needs no quorum until its next sync.
         if leaves or after.ending or (self._quorum is None and self._is_every_step):
             self._question = messages.Ask(None, leaves=leaves)
+
+    def _commit_of(self, agreement: Agreement, version: Version, writer: int | None) -> messages.Committed:
+        progress, logged = self.progress, agreement.logged()
+        commit = messages.Committed(version, progress.step, writer=writer, logged=logged)
+        if not agreement.contributors:
+            return commit
+        losses = self._round.losses or [each["loss"] for each in logged.values() if "loss" in each]
+        plan = progress.place.plan
+        return replace(
+            commit,
+            round=progress.round,
+            loss=sum(losses) / len(losses) if losses else None,
+            batches=progress.place.batches.get(self._replica),
+            samples=progress.place.samples if plan and plan.kind == "samples" else None,
+        )
 
     def _announce(self) -> Acting[None]:
         if self._commit:
@@ -307,6 +415,8 @@ class ReplicaMachine:
                 self._wishes.leave |= not whole_job
             case messages.Hurry():
                 self._wishes.hurry = True
+            case messages.Suspects():
+                self.suspects = notice
             case messages.Donate(number) if trains_on:
                 self._donations.append(number)
                 yield actions.GiveBulk(number, trains_on=True)
@@ -332,6 +442,8 @@ class ReplicaMachine:
             ending=self.progress.ending,
             abandons=self._quorum is not None,
             is_aligned=self._is_aligned,
+            has_drawn=self.hand.reading != Reading(self.hand.plan),
+            computed=tuple(self.hand.computed) if self._is_every_step else (),
         )
         self._quorum = None
         yield actions.Send(question)
@@ -348,6 +460,8 @@ class ReplicaMachine:
             case messages.Train():
                 self._quorum = reply
                 self._question = None
+                if not reply.has_drawn:
+                    yield from self._deal_among(reply)
             case messages.Heal():
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
@@ -358,13 +472,20 @@ class ReplicaMachine:
                 restored = yield actions.Restore(reply)
                 yield from self._adopt(replace(restored, version=reply.version, ending=reply.ending))
                 # A rescue may have caught its writer in the middle of a round, whose work is now ours.
-                self._round.has_work = restored.step > restored.synced_step
+                self._round.work = restored.step - restored.synced_step
             case messages.SaveLast(checkpoint):
                 has_saved = yield actions.SaveAndWait(checkpoint)
                 has_saved = yield from self._all_ranks(has_saved)
                 self._question = replace(question, has_failed=not has_saved)
             case messages.Release(done):
                 self.phase = Phase.FINISHED if done else Phase.LEFT
+
+    def _deal_among(self, quorum: messages.Train) -> Acting[None]:
+        """Nobody has drawn anything by the lanes of the last sync, so newcomers can have theirs at once."""
+        place = replace(self.progress.place, present=quorum.replicas, absent=quorum.absent)
+        self.progress = replace(self.progress, place=place)
+        self.hand.redeal(place)
+        yield actions.Redeal(self.progress)
 
     # Taking a state.
 
@@ -393,6 +514,6 @@ class ReplicaMachine:
     def _adopt(self, progress: Progress) -> Acting[None]:
         self.progress = progress
         self.phase = Phase.BETWEEN_STEPS
-        self._round = _Round()
+        self._forget_work()
         self._is_aligned = True
         yield actions.Adopt(progress)

@@ -22,7 +22,7 @@ Invariants, beside those of membership.py:
 from dataclasses import dataclass, field
 
 from otptorch.journal.causes import Cause, NoProgress
-from otptorch.journal.events import CheckpointRestored, CheckpointSaved, StepCommitted
+from otptorch.journal.events import CheckpointRestored, CheckpointSaved, NumbersLogged, StepCommitted
 from otptorch.training.protocol import membership, messages
 from otptorch.training.protocol.membership import (
     DismissAttempt,
@@ -84,6 +84,10 @@ class Roster(Membership[ReplicaEntry]):
         self._is_epilogue_owed = has_epilogue
         self._can_rescue = can_rescue
         self._save_every: int | None = None
+        # Whether the replicas read sources that only they themselves can, as far as any has said.
+        self.has_own_sources = False
+        # The last version whose logged numbers have gone to the journal.
+        self._logged: Version | None = None
         self._last_save: _LastSave | None = None
         # The attempt that was to write the latest periodic checkpoint, and that checkpoint's step.
         self._writer: ReplicaEntry | None = None
@@ -113,7 +117,7 @@ class Roster(Membership[ReplicaEntry]):
     def needs(self, replica: int) -> bool:
         if self.ending == "finished" and not self.is_stopping:
             return replica == 0 and self._is_epilogue_owed
-        return not self.is_ending
+        return replica < self.replicas and not self.is_ending
 
     def unfinished(self) -> str | None:
         has_failed = self._last_save is not None and not self._last_save.is_made and self.ending is not None
@@ -134,6 +138,9 @@ class Roster(Membership[ReplicaEntry]):
                 self._returned.discard(replica)
                 if replica == 0 and not self.is_ending:
                     self._is_epilogue_owed = self._has_epilogue
+            case membership.Heard(replica, rank, messages.CannotTrain(cause)):
+                self._fail(self.entries[replica], rank, cause)
+                self._advance()
             case membership.Heard(replica, _, message):
                 self._hear(self.entries[replica], message)
             case membership.AttemptOver():
@@ -143,6 +150,8 @@ class Roster(Membership[ReplicaEntry]):
                 self._advance()
             case membership.StopAsked(replica):
                 self._drain(replica)
+            case membership.Resized(replicas):
+                self._resize(replicas)
             case membership.ReplicaStalled():
                 self._stalled(event)
             case membership.RescueOverdue(replica):
@@ -162,6 +171,7 @@ class Roster(Membership[ReplicaEntry]):
             case messages.Join():
                 entry.join, entry.id = message, message.id
                 entry.standing = Standing.JOINED
+                self.has_own_sources |= message.has_own_source
                 self._save_every = message.checkpoints.every if message.checkpoints else None
             case messages.Ask():
                 self._asked(entry, message)
@@ -227,8 +237,13 @@ class Roster(Membership[ReplicaEntry]):
             self._writer = writer if writer and writer.quorum == commit.version.quorum else None
             self._replace_dead_writer()
         if commit.round is not None:
-            event = StepCommitted(commit.step, commit.round, commit.loss, commit.batches)
+            event = StepCommitted(
+                commit.step, commit.round, commit.loss, commit.batches, samples=commit.samples
+            )
             self._orders.append(Note(event, entry.replica))
+        if self._logged is None or commit.version > self._logged:
+            self._logged = commit.version
+            self._orders += [Note(NumbersLogged(step, dict(each))) for step, each in commit.logged.items()]
         if is_news:
             self._advance()
 
@@ -238,8 +253,10 @@ class Roster(Membership[ReplicaEntry]):
         self._busy.discard(entry.replica)
         self._newest = max((each.version for each in self.entries.values() if each.version), default=None)
         has_done_epilogue = entry.is_in_epilogue and event.has_returned
-        if event.is_final or has_done_epilogue:
+        if (event.is_final or has_done_epilogue) and entry.replica < self.replicas:
             self._retired.add(entry.replica)
+            if self.has_own_sources and not self.is_ending:  # The others must not wait for its share.
+                self._regroup()
             if event.has_returned and not entry.is_draining:
                 self._returned.add(entry.replica)
             if entry.replica == 0 and (has_done_epilogue or not self.is_stopping):
@@ -272,6 +289,14 @@ class Roster(Membership[ReplicaEntry]):
             if replica in (None, entry.replica) and entry.standing is not Standing.RELEASED:
                 entry.is_draining = True
                 self._tell(entry, messages.Drain(whole_job=replica is None))
+        self._advance()
+
+    def _resize(self, replicas: int) -> None:
+        self.replicas = replicas
+        self._retired &= set(range(replicas))
+        self._returned &= self._retired
+        for replica in [each for each in self.entries if each >= replicas]:
+            self._drain(replica)
         self._advance()
 
     # Ending a replica, which never comes before a try at saving what it alone holds.
@@ -363,8 +388,11 @@ class Roster(Membership[ReplicaEntry]):
                 self._busy.add(entry.replica)
         if newcomers:
             self._vouch()
-            if not self._is_dissolved:
-                self._orders.append(TellRanks(sorted(self.members), messages.Regroup(self._quorum)))
+            self._regroup()
+
+    def _regroup(self) -> None:
+        if not self._is_dissolved:
+            self._orders.append(TellRanks(sorted(self.members), messages.Regroup(self._quorum)))
 
     def _release_covered_leavers(self) -> None:
         """A replica that leaves may go as soon as one that stays is known to hold all that it does."""
@@ -419,8 +447,8 @@ class Roster(Membership[ReplicaEntry]):
         joiner.last_donor = donor.replica
         self._heals += 1
         self._tell(donor, messages.Donate(self._heals))
-        heal = messages.Heal(self._heals, donor.replica, donor.join.addresses, self._is_state_initial)
-        self._reply(joiner, heal)
+        is_routine = self._is_state_initial or bool(joiner.question and joiner.question.has_idled)
+        self._reply(joiner, messages.Heal(self._heals, donor.replica, donor.join.addresses, is_routine))
 
     def _decide(self, admitted: list[ReplicaEntry]) -> None:
         """Every admitted replica waits, apart from those that are healing."""
@@ -487,13 +515,20 @@ class Roster(Membership[ReplicaEntry]):
         self._form_quorum(holders)
         self._is_state_initial = False
         replicas = tuple(entry.replica for entry in holders)
+        questions = [entry.question for entry in holders if entry.question]
+        train = messages.Train(
+            self._quorum,
+            replicas,
+            holders[0].join.store,
+            absent=tuple(sorted(set(range(self.replicas)) - self.members - self._retired)),
+            has_drawn=any(question.has_drawn for question in questions),
+            computed=frozenset(number for question in questions for number in question.computed),
+        )
         for entry in holders:
             entry.question = None
             entry.last_donor = None
         self._busy.update(replicas)
-        self._orders.append(
-            TellRanks(replicas, messages.Train(self._quorum, replicas, holders[0].join.store))
-        )
+        self._orders.append(TellRanks(replicas, train))
 
     # The end.
 

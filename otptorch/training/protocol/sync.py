@@ -1,29 +1,40 @@
 """What replicas tell each other at a sync, and the conclusions that each of them draws alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
-from otptorch.training.protocol.progress import Ending, Position, Progress, Version
+from msgspec import Struct
+
+from otptorch.training.protocol.place import Place, Plan, Position, Reading
+from otptorch.training.protocol.progress import Ending, Progress, Version
+
+# A step, a name, the weighted sum of what was logged under it, and the sum of the weights.
+LoggedSum = tuple[int, str, float, float]
 
 
-class Header(NamedTuple):
-    """One replica's part of a sync's first collective. It travels as integers."""
+class Header(Struct, frozen=True, array_like=True):
+    """One replica's part of a sync's first collective."""
 
     step: int
-    # Whether it has work of its own to put into the average.
-    contributes: bool = False
-    # Whether it has reached the end of its loop or of its data.
+    # How much work of its own it puts into the average. 0 if it has none.
+    weight: int = 0
+    # Whether it has reached the end of its loop.
     finishes: bool = False
+    # Whether its loop has missed turns, because there was no data for it.
+    idles: bool = False
     # What the roster has asked of it. One replica that has heard is enough for all to act.
     leaves: bool = False
     stops: bool = False
     regroups: bool = False
     saves: bool = False
-    # How many batches it has read, or -1 if it has read none in this attempt.
-    batches: int = -1
-    # The size of the snapshot of its loader that it shares in this sync, if any.
-    snapshot_bytes: int = 0
+    reading: Reading = Reading()
+    # With microbatches under EveryStep: whether it has the first, and whether one of its own was not finite.
+    leads: bool = False
+    spoils: bool = False
+    # The rank adds these: what it has logged, and the scales of an exact sum.
+    logged: tuple[LoggedSum, ...] = ()
+    scales: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,15 @@ class Agreement:
 
     headers: Mapping[int, Header]
     is_every_step: bool
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        return next((header.reading.plan for header in self.headers.values() if header.reading.plan), None)
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether the replicas offer sums over microbatches, and not means of their own."""
+        return self.is_every_step and self.plan is not None and self.plan.per_step > 0
 
     @property
     def is_postponed(self) -> bool:
@@ -46,13 +66,19 @@ class Agreement:
         """Under EveryStep, a replica that has finished cannot take this step, so nobody may."""
         return self.is_every_step and self.ending == "finished"
 
-    @property
+    @cached_property
     def contributors(self) -> list[int]:
-        if self.is_void:
+        # Leaving out only the replica that had a bad microbatch would make the step depend on the dealing.
+        if self.is_void or any(header.spoils for header in self.headers.values()):
             return []
-        return sorted(replica for replica, header in self.headers.items() if header.contributes)
+        return sorted(replica for replica, header in self.headers.items() if header.weight)
 
     @property
+    def buffer_source(self) -> int:
+        """The replica whose buffers all take."""
+        return next((each for each, header in self.headers.items() if header.leads), self.contributors[0])
+
+    @cached_property
     def ending(self) -> Ending | None:
         if any(header.finishes for header in self.headers.values()):
             return "finished"
@@ -60,30 +86,102 @@ class Agreement:
             return "stopped"
         return None
 
+    @cached_property
+    def _last_step(self) -> int:
+        return max(header.step for header in self.headers.values())
+
+    @cached_property
+    def step(self) -> int:
+        """The step that this sync commits."""
+        has_no_data = self.plan is not None and not any(each.reading.drawn for each in self.headers.values())
+        return self._last_step + (self.is_every_step and not self.is_void and not has_no_data)
+
+    @cached_property
+    def left_behind(self) -> set[int]:
+        """Replicas whose loops have missed a turn, and with it their clipping, their schedule and the like.
+
+        Their work counts, but they do not take the result. They heal from one that has not missed it.
+        """
+        idle = {replica for replica, header in self.headers.items() if header.idles}
+        if self.ending == "finished":
+            return set()
+        if len(idle) < len(self.headers):
+            return idle
+        return {replica for replica in idle if self.headers[replica].step < self._last_step}
+
     @property
     def ends_quorum(self) -> bool:
-        return bool(self.ending) or any(header.regroups or header.leaves for header in self.headers.values())
+        has_change = any(header.regroups or header.leaves for header in self.headers.values())
+        return has_change or bool(self.ending or self.left_behind)
 
     def is_aligned(self, replica: int) -> bool:
         """Whether that replica's loop has taken one turn for each step, so that its schedule is right."""
         header = self.headers[replica]
         if self.is_void:
             return header.finishes
-        return header.step == max(other.step for other in self.headers.values())
+        return header.step == self._last_step
 
     @property
     def writer(self) -> int:
         """The replica that saves, if a checkpoint is due."""
         headers = self.headers
-        return min(headers, key=lambda each: (-headers[each].step, headers[each].leaves, each))
+        takers = headers.keys() - self.left_behind
+        return min(takers, key=lambda each: (-headers[each].step, headers[each].leaves, each))
+
+    def objection(self, replica: int, place: Place) -> str | None:
+        """Why that replica's data must not be trained on, with the cure. `place` is the one before."""
+        # A replica that was here before is believed, since it may be the only one to hold the state.
+        veteran = min(self.headers, key=lambda each: (each not in place.present, each))
+        ours, theirs = self.headers[replica], self.headers[veteran]
+        if self._reads_otherwise(ours, theirs):
+            return (
+                f"it reads its data in another way than replica-{veteran}. Give all replicas the same "
+                "dataset, batch size and per_step, and do not derive them from replica.count"
+            )
+        if (replica != veteran or not place.step) and self._has_same_batches(replica, place):
+            return (
+                "its source gives every replica the same batches. Use replica.loader(dataset, batch_size), "
+                "or give each replica and each shard a share of its own"
+            )
+        return None
+
+    def _reads_otherwise(self, ours: Header, theirs: Header) -> bool:
+        first, second = ours.reading.plan, theirs.reading.plan
+        if first and second:
+            return first.cut != second.cut or (self.is_every_step and first.per_step != second.per_step)
+        return self.is_dealt and not self.is_void and first != second
+
+    def _has_same_batches(self, replica: int, place: Place) -> bool:
+        """It is judged when one of that replica's shards has begun."""
+
+        def openings(positions: Mapping[int, Position]) -> dict[int, int]:
+            return {shard: each.opening for shard, each in positions.items() if each.opening}
+
+        known = openings(place.positions)
+        if openings(self.headers[replica].reading.positions).keys() <= known.keys():
+            return False
+        for header in self.headers.values():
+            known |= openings(header.reading.positions)
+        return len(known) > 1 and len(set(known.values())) == 1
+
+    def logged(self) -> dict[int, dict[str, float]]:
+        """The mean of what the replicas have logged, by step and name."""
+        sums: dict[tuple[int, str], tuple[float, float]] = {}
+        for header in self.headers.values():
+            for step, name, total, weight in header.logged:
+                before = sums.get((step, name), (0.0, 0.0))
+                sums[step, name] = before[0] + total, before[1] + weight
+        means: dict[int, dict[str, float]] = {}
+        for (step, name), (total, weight) in sorted(sums.items()):
+            if weight and step <= self.step:
+                means.setdefault(step, {})[name] = total / weight
+        return means
 
     def advance(
-        self, before: Progress, version: Version, snapshots: Mapping[int, bytes], save_every: int | None
+        self, before: Progress, version: Version, absent: Sequence[int], save_every: int | None
     ) -> Progress:
-        """The progress once this sync has committed. `snapshots` are those of the replicas' loaders."""
-        step = max(header.step for header in self.headers.values())
-        if self.is_every_step and not self.is_void:
-            step += 1
+        """The progress once this sync has committed. `absent` are the job's replicas outside the quorum."""
+        step = self.step
         return replace(
             before,
             version=version,
@@ -92,7 +190,7 @@ class Agreement:
             round=before.round + bool(self.contributors),
             saved_step=step if self._is_save_due(step, before.saved_step, save_every) else before.saved_step,
             ending=self.ending,
-            positions=self._positions(before.positions, snapshots),
+            place=self._place_after(before.place, absent),
         )
 
     def _is_save_due(self, step: int, saved_step: int, every: int | None) -> bool:
@@ -101,12 +199,11 @@ class Agreement:
         is_asked_for = any(header.leaves or header.saves for header in self.headers.values())
         return is_asked_for or step // every > saved_step // every
 
-    def _positions(
-        self, before: Mapping[int, Position], snapshots: Mapping[int, bytes]
-    ) -> Mapping[int, Position]:
-        positions = dict(before)
-        for replica, header in self.headers.items():
-            if header.batches >= 0 and not self.is_void:
-                earlier = before.get(replica, Position()).snapshot
-                positions[replica] = Position(header.batches, snapshots.get(replica, earlier))
-        return positions
+    def _place_after(self, before: Place, absent: Sequence[int]) -> Place:
+        if self.is_void:
+            return before
+        readings = {replica: header.reading for replica, header in self.headers.items()}
+        place = before.after(readings, self.step, is_every_step=self.is_every_step)
+        present = sorted(replica for replica, header in self.headers.items() if not header.leaves)
+        leaving = sorted(replica for replica, header in self.headers.items() if header.leaves)
+        return replace(place, present=tuple(present), absent=(*absent, *leaving))

@@ -26,6 +26,17 @@ class Algorithm(Protocol):
         """Start from the weights as they are now."""
 
 
+def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Sequence[torch.Tensor | None]) -> None:
+    """Each gradient is this rank's part of it."""
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is None:
+            parameter.grad = None
+            continue
+        if parameter.grad is None or parameter.grad.is_sparse:
+            parameter.grad = torch.empty_like(parameter)
+        local(parameter.grad).copy_(gradient)
+
+
 class Gradients:
     """EveryStep: the weights themselves stay alike."""
 
@@ -41,13 +52,8 @@ class Gradients:
         return [*gradients, torch.tensor([float(each.grad is not None) for each in self._parameters])]
 
     def apply(self, mean: Sequence[torch.Tensor]) -> None:
-        for parameter, gradient, is_used in zip(self._parameters, mean[:-1], mean[-1].tolist(), strict=True):
-            if not is_used:
-                parameter.grad = None
-                continue
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.empty_like(parameter)
-            local(parameter.grad).copy_(gradient)
+        used = zip(mean[:-1], mean[-1].tolist(), strict=True)
+        set_gradients(self._parameters, [gradient if is_used else None for gradient, is_used in used])
 
     def last_synced(self) -> list[torch.Tensor]:
         return [local(parameter) for parameter in self._parameters]

@@ -9,9 +9,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.place import Reading
+from otptorch.training.protocol.progress import Progress
 from otptorch.training.settings import Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
+from otptorch.training.state.names import PlainNames
 from otptorch.training.state.tensors import fill, local
 
 # DiLoCo's outer optimizer is saved under this name, beside the user's objects.
@@ -40,25 +42,29 @@ class State:
         self.named_parameters = {
             name: each for part in parts for name, each in part.named_parameters(remove_duplicate=False)
         }
+        self.plain_name = PlainNames(parts)
+        self.name_of = {each: self.plain_name(name) for name, each in reversed(self.named_parameters.items())}
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
-        optimized = {each for group in stateful["optimizer"].param_groups for each in group["params"]}
-        if not optimized <= set(self.parameters):
+        groups = stateful["optimizer"].param_groups
+        self.optimized = {each for group in groups for each in group["params"]}
+        if not self.optimized <= set(self.parameters):
             raise ValueError(
                 "manage(): the optimizer has parameters outside the model, which would not be synced. "
                 "Put everything that is trained into one torch.nn.ModuleDict."
             )
         # Frozen parameters that the optimizer knows may be unfrozen later.
-        self.trained = [each for each in self.parameters if each.requires_grad or each in optimized]
+        self.trained = [each for each in self.parameters if each.requires_grad or each in self.optimized]
         trained = set(self.trained)
         self.frozen = [each for each in self.parameters if each not in trained]
-        self._layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
+        # A parameter for each way in which any is sharded.
+        self.layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
         self.algorithm = algorithm_for(sync, self.trained)
         if isinstance(self.algorithm, OuterOptimizer):
             self.stateful[OUTER] = self.algorithm
         # While a step is being computed: copies of the buffers from before its forward pass.
         self._buffers_before_step: list[tuple[str, torch.Tensor]] | None = None
-        # How many batches this replica had read at its last update, if it reads through us.
-        self._batches: int | None = None
+        # In the middle of a round: the data that our weights have been trained on since the last sync.
+        self._unsynced: Reading | None = None
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""
@@ -69,8 +75,19 @@ class State:
     def forget_warm_up(self) -> None:
         """Undo what a forward and backward pass in the user's set-up has left behind."""
         self.reshard()
+        self.drop_gradients()
+
+    def drop_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def complete_gradients(self) -> None:
+        """Tensor parallelism can leave a gradient as partial sums. Give each the layout of its parameter."""
+        for each in self.trained:
+            gradient = each.grad
+            if isinstance(each, DTensor) and isinstance(gradient, DTensor):
+                is_partial = gradient.placements != each.placements
+                each.grad = gradient.redistribute(placements=each.placements) if is_partial else gradient
 
     def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Those that a state_dict would have. They are looked up each time, as a module may replace them."""
@@ -98,19 +115,19 @@ class State:
         """Set the buffers back, such as running statistics, for a step that does not count."""
         fill(self.buffers, [local(each) for _, each in self.settled_buffers])
 
-    def settle(self, progress: Progress, batches: int | None = None) -> None:
-        """An update, a sync or a heal has ended. After an update, say how many `batches` have been read."""
+    def settle(self, progress: Progress, unsynced: Reading | None = None) -> None:
+        """An update, a sync or a heal has ended."""
         self._buffers_before_step = None
-        self._batches = batches
+        self._unsynced = unsynced
         self.progress = progress
 
     def progress_to_save(self, replica: int) -> Progress:
         """In the middle of a round, our weights have been trained on more than the last sync has counted."""
         progress = self.progress
-        if self._batches is None or progress.step == progress.synced_step:
+        if self._unsynced is None:
             return progress
-        position = replace(progress.positions.get(replica, Position()), batches=self._batches)
-        return replace(progress, positions={**progress.positions, replica: position})
+        place = progress.place.after({replica: self._unsynced}, progress.step, is_every_step=False)
+        return replace(progress, place=place)
 
     def check_gradients(self) -> None:
         if any(each.grad is not None for each in self.frozen):
@@ -119,12 +136,19 @@ class State:
                 "Give it to the optimizer from the start."
             )
 
-    def export_objects(self) -> dict[str, Any]:
-        """The state of each object, in plain containers, since checkpoints outlive this code.
+    def state_dicts(self) -> dict[str, Any]:
+        """The state of each object. Tensors are not copied."""
+        return {name: each.state_dict() for name, each in self.stateful.items()}
 
-        Tensors are not copied.
-        """
-        return {name: self.export_object(name) for name in self.stateful}
+    def export_objects(self) -> dict[str, Any]:
+        """The same, with each DTensor as this rank's shard and its layout, which another replica can load."""
+        return {name: tree_map(self._unwrap, each) for name, each in self.state_dicts().items()}
+
+    def layout_of(self, value: object) -> str:
+        """Nothing, unless it is a DTensor that is sharded as some parameter is."""
+        if isinstance(value, DTensor) and _layout(value) in self.layouts:
+            return _layout(value)
+        return ""
 
     def export_object(self, name: str) -> Any:
         return tree_map(self._unwrap, self.stateful[name].state_dict())
@@ -139,7 +163,7 @@ class State:
             each.load_state_dict(tree_map(self._wrap, objects[name], is_leaf=_is_shard))
 
     def _unwrap(self, value: Any) -> Any:
-        if isinstance(value, DTensor) and _layout(value) in self._layouts:
+        if self.layout_of(value):
             return {
                 "shard": local(value),
                 "layout": _layout(value),
@@ -151,7 +175,7 @@ class State:
     def _wrap(self, value: Any) -> Any:
         if not _is_shard(value):
             return value
-        like = self._layouts.get(value["layout"])
+        like = self.layouts.get(value["layout"])
         if like is None:
             raise ValueError(f"The state to load is sharded as {value['layout']}. Use the same parallelism.")
         return DTensor.from_local(

@@ -45,11 +45,11 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
     return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.device.type
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
 
 
-def _identity(tensor: torch.Tensor) -> Hashable:
+def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights, which a state_dict holds as two objects."""
     if not tensor.data_ptr():
         return id(tensor)
@@ -62,7 +62,7 @@ def named_tensors(state: object) -> Iterator[tuple[str, torch.Tensor]]:
     while pending:
         name, value = pending.pop()
         if isinstance(value, torch.Tensor):
-            if _is_plain(tensor := local(value)):
+            if is_plain(tensor := local(value)):
                 yield name, tensor
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
@@ -71,8 +71,8 @@ def named_tensors(state: object) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def names_of(tensors: Sequence[torch.Tensor], state: object) -> list[str]:
-    names = {_identity(tensor): name for name, tensor in named_tensors(state) if tensor.data_ptr()}
-    return [names.get(_identity(tensor), "?") for tensor in tensors]
+    names = {identity(tensor): name for name, tensor in named_tensors(state) if tensor.data_ptr()}
+    return [names.get(identity(tensor), "?") for tensor in tensors]
 
 
 # Not local classes: those are reference cycles, which would keep the tensors until a garbage collection.
@@ -84,9 +84,9 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         # A Parameter or a DTensor pickles itself around a plain tensor, which then comes here.
-        if not _is_plain(value):
+        if not is_plain(value):
             return None
-        if (place := self._places.setdefault(_identity(value), len(self.tensors))) == len(self.tensors):
+        if (place := self._places.setdefault(identity(value), len(self.tensors))) == len(self.tensors):
             self.tensors.append(value)
         return place
 

@@ -6,9 +6,10 @@ What differs between TorchTitan's releases is in `compat/titan_0_3.py` and `comp
 import importlib
 import logging
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 import torch
 
 from otptorch.training.compat import grain_warning, titan_cpu, titan_releases
+from otptorch.training.loop.data.feeds import StreamFeed, StreamSource
+from otptorch.training.loop.data.parts import DataPart
 from otptorch.training.loop.driver import Driver
 from otptorch.training.loop.replica import Replica
 from otptorch.training.rank.vitals import vitals
@@ -61,14 +64,15 @@ def train(source: Any, replica: Replica) -> None:
     if release.only_creates_seed_checkpoint(config):
         raise ValueError("create_seed_checkpoint trains nothing. Run that config with TorchTitan itself.")
     _share_folders(config, replica)
-    with _sharded_data(config.dataloader, replica):
+    loaders = _ShardLoaders(config.dataloader, replica)
+    with loaders.watching_the_build():
         adapter = build(config)
     try:
         driver = replica._manage(adapter.model_parts, SimpleNamespace(step=adapter.update), adapter.stateful)
-        _join_loop(adapter, replica, driver)
-        _join_step(adapter, driver)
+        _join_loop(adapter, driver)
+        stream = StreamSource(loaders.open, 1, lambda: loaders.part, group=adapter.batches_per_step)
+        _join_step(adapter, driver, partial(replica._turns.microbatches, StreamFeed(stream, 1), None, None))
         adapter.trainer.train()
-        replica.finish()  # If it ran out of data, it has only left its loop.
     finally:
         adapter.trainer.close()
 
@@ -91,35 +95,53 @@ def _share_folders(config: Any, replica: Replica) -> None:
         replica._settings = replace(replica._settings, checkpoints=ours)
 
 
-@contextmanager
-def _sharded_data(loader_config: Any, replica: Replica) -> Iterator[None]:
-    """The trainer shards its data over its own ranks. Widen that to all replicas' ranks."""
-    kind = type(loader_config)
-    build_loader = kind.build
-    built = []
+class _ShardLoaders:
+    """The trainer shards its data over its own ranks. We shard it over those of all replicas.
 
-    def build_share(self: Any, **options: Any) -> Any:
-        if self is loader_config:  # And not the validator's.
-            options["dp_rank"] += replica.index * options["dp_world_size"]
-            options["dp_world_size"] *= replica.count
+    That is the number at the job's first start, so a step has the batch of that many, however many there are.
+    """
+
+    def __init__(self, loader_config: Any, replica: Replica) -> None:
+        self.part = DataPart(0, 1)
+        self._config = loader_config
+        self._build = type(loader_config).build
+        self._options: dict[str, Any] = {}
+        replicas = replica._settings.first_replicas
+        self._likely = DataPart(replica.index % replicas, replicas)
+        # The trainer's own loader is for the shard that we will likely be dealt, so nobody waits for that.
+        self._unused: dict[tuple[int, int], Any] = {}
+
+    def open(self, shard: int, shards: int) -> Any:
+        if (shard, shards) in self._unused:
+            return self._unused.pop((shard, shards))
+        return self._build(self._config, **self._options | {"dp_rank": shard, "dp_world_size": shards})
+
+    @contextmanager
+    def watching_the_build(self) -> Iterator[None]:
+        def build_share(config: Any, **options: Any) -> Any:
+            if config is not self._config:  # It is the validator's.
+                return self._build(config, **options)
             if "snapshot_every_n_steps" in options:  # Any sync may ask for the loader's state.
                 options["snapshot_every_n_steps"] = 1
-            built.append(self)
-        return build_loader(self, **options)
+            self._options = options
+            self.part = part = DataPart(options["dp_rank"], options["dp_world_size"])
+            shard = self._likely.number * part.total + part.number, self._likely.total * part.total
+            self._unused[shard] = self.open(*shard)
+            return self._unused[shard]
 
-    kind.build = build_share
-    try:
-        yield
-    finally:
-        kind.build = build_loader
-    if not built:
-        raise ValueError(
-            "The trainer did not build config.dataloader, so every replica would read the same data. "
-            "Set the loader in the config itself, and not by an override."
-        )
+        type(self._config).build = build_share
+        try:
+            yield
+        finally:
+            type(self._config).build = self._build
+        if not self._options:
+            raise ValueError(
+                "The trainer did not build config.dataloader, so every replica would read the same data. "
+                "Set the loader in the config itself, and not by an override."
+            )
 
 
-def _join_loop(adapter: Any, replica: Replica, driver: Driver) -> None:
+def _join_loop(adapter: Any, driver: Driver) -> None:
     trainer = adapter.trainer
     total = trainer.config.training.steps
 
@@ -131,7 +153,7 @@ def _join_loop(adapter: Any, replica: Replica, driver: Driver) -> None:
         adapter.load_checkpoint()
         if adapter.steps_done:
             logging.getLogger(__name__).warning(
-                "TorchTitan's checkpoint of step %d has no place in the data for each replica, "
+                "TorchTitan's checkpoint of step %d has no place in the data for each shard, "
                 "so the data starts again from its beginning.",
                 adapter.steps_done,
             )
@@ -149,22 +171,48 @@ def _join_loop(adapter: Any, replica: Replica, driver: Driver) -> None:
     # TorchTitan's checkpointer still loads the initial weights and exports the final ones.
     driver.initialise, driver.export = initialise, export
     adapter.replace_checkpoints(load=boundary)
-    adapter.replace_reading(lambda loader: replica._read(loader, 1))
     trainer.should_continue_training = boundary
     if hasattr(trainer, "validator"):
         trainer.validator.validate = vitals.slow(None)(trainer.validator.validate)
 
 
-def _join_step(adapter: Any, driver: Driver) -> None:
+class _GradientsReady(BaseException):
+    """Ends a `train_step` where it would clip. No handler of the trainer's catches it."""
+
+
+def _join_step(adapter: Any, driver: Driver, microbatches: Callable[[], Iterator[list[Any]]]) -> None:
+    """To us, a microbatch is all that the trainer computes in one `train_step`, from one shard.
+
+    The first that we are dealt runs as a whole `train_step`. When that is about to clip, any others run as
+    further calls, which are cut short at the same place. So the trainer clips, updates and logs once.
+    """
     dims = adapter.parallel_dims
+    train_step = adapter.trainer.train_step
+    dealt: Iterator[list[Any]] = iter(())
+    is_nested = False
 
-    def mean_loss(share: torch.Tensor) -> float | None:
-        if not adapter.has_loss:
-            return None
-        # Each rank has its share of the replica's mean loss, and the Replica averages over ranks.
-        return float(local(share)) * int(dims.dp_replicate * dims.dp_shard * dims.cp)
+    def gradients_ready(share: torch.Tensor) -> None:
+        nonlocal is_nested
+        if adapter.has_loss:
+            # Each rank has its share of the replica's mean loss, and the Replica averages over ranks.
+            loss = local(share) * int(dims.dp_replicate * dims.dp_shard * dims.cp)
+            driver.numbers.add(driver.state.progress.step + 1, {"loss": loss})
+        if is_nested:
+            raise _GradientsReady
+        is_nested = True
+        for batches in dealt:
+            with suppress(_GradientsReady):
+                train_step(adapter.metered(batches))
+        is_nested = False
 
-    adapter.replace_update(
-        average=lambda share: driver.check(mean_loss(share)),
-        step=lambda share: driver.step(mean_loss(share)),
-    )
+    def dealt_train_step(_: object) -> None:
+        nonlocal dealt
+        dealt = microbatches()
+        first = next(dealt, None)
+        if first is None:
+            adapter.step_without_batch()
+        else:
+            adapter.tolerating_bad_loss(lambda: train_step(adapter.metered(first)))
+
+    adapter.replace_update(before_clipping=gradients_ready, step=lambda: driver.step(None))
+    adapter.trainer.train_step = dealt_train_step

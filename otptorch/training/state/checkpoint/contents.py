@@ -1,28 +1,50 @@
 """What one rank puts into a checkpoint, and how it takes that out again, on torch.distributed.checkpoint.
 
-model.NAME          the model, which can be loaded into any sharding
-rankN.model.NAME    rank N's own value of a tensor that is not sharded, and yet differs between ranks
-rankN.skeleton      a pickle of the progress, the optimizer and the user's objects, without their tensors
-rankN.0, ...        those tensors
+    model.NAME          the model, by names that no wrapper changes
+    optimizer.*, ...    the tensors of the optimizer and of the user's objects: see objects.py
+    rankN.KEY           rank N's own value of any of those that is not sharded, and yet differs between ranks
+    rankN.outline       the optimizer and the objects, without their tensors
+    rankN.progress      the step, the place in the data and the rank's seed, in MessagePack
+
+A job with another number of ranks loads the tensors into its own sharding, and takes the rest from rank 0.
 """
 
 import copy
+import re
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 
 from otptorch.net.tensors import raw_bytes
-from otptorch.training.protocol.progress import Position, Progress
+from otptorch.training.protocol.place import Place, Position
+from otptorch.training.protocol.progress import Progress
 from otptorch.training.rank.ranks import Ranks
-from otptorch.training.state.checkpoint.folder import Manifest
+from otptorch.training.state.checkpoint import format_1, objects
+from otptorch.training.state.checkpoint.folder import Manifest, Unusable
 from otptorch.training.state.state import OUTER, State
-from otptorch.training.state.tensors import TensorSpec, empty, flatten, spec_of, unflatten
+from otptorch.training.state.tensors import is_plain, spec_of
+
+# Fills in the items that it is given. All ranks call it alike.
+_Read = Callable[[dict[str, Any]], None]
+
+
+class _SavedProgress(msgspec.Struct):
+    """Later releases may add fields with defaults, here and at the end of those in `Place`, but no more."""
+
+    step: int
+    synced_step: int
+    round: int
+    seed: int
+    place: Place
+    # In a rescue: which schedulers the loop had yet to step, and how often.
+    owed_steps: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -31,14 +53,14 @@ class RankContents:
 
     step: int
     is_rescue: bool
-    model: dict[str, Any]
-    skeleton: bytes
-    tensors: list[torch.Tensor]
+    # By their keys in the checkpoint. All but a model's extra state are tensors.
+    items: dict[str, Any]
+    outline: bytes
+    progress: bytes
 
     def on_host(self) -> "RankContents":
         """A copy in host memory, which stays as it is while training goes on."""
-        model = {name: _to_host(value) for name, value in self.model.items()}
-        return replace(self, model=model, tensors=[_to_host(each) for each in self.tensors])
+        return replace(self, items={key: _to_host(value) for key, value in self.items.items()})
 
 
 def _model_of(state: State, *, is_rescue: bool) -> dict[str, Any]:
@@ -62,16 +84,20 @@ def collect(state: State, progress: Progress, owed_steps: Mapping[str, int] | No
     `owed_steps` makes it a rescue. It says which schedulers the loop had yet to step, and how often.
     """
     is_rescue = owed_steps is not None
-    positions = {replica: asdict(position) for replica, position in progress.positions.items()}
-    numbers = {"step": progress.step, "synced_step": progress.synced_step, "round": progress.round}
-    skeleton, tensors = flatten(
-        {
-            "progress": {**numbers, "positions": positions},
-            "objects": state.export_objects(),
-            "owed_steps": dict(owed_steps or {}),
-        }
+    outline, tensors = objects.take_apart(state, objects.by_name(state))
+    model = _model_of(state, is_rescue=is_rescue)
+    items = {f"model.{state.plain_name(name)}": value for name, value in model.items()} | tensors
+    # A job that resumes may be given more epochs, and finds out again where its data ends.
+    shards = {number: shard._replace(has_ended=False) for number, shard in progress.place.shards.items()}
+    saved = _SavedProgress(
+        progress.step,
+        progress.synced_step,
+        progress.round,
+        progress.seed,
+        replace(progress.place, shards=shards),
+        dict(owed_steps or {}),
     )
-    return RankContents(progress.step, is_rescue, _model_of(state, is_rescue=is_rescue), skeleton, tensors)
+    return RankContents(progress.step, is_rescue, items, outline, msgspec.msgpack.encode(saved))
 
 
 def _where(ranks: Ranks) -> dict[str, Any]:
@@ -82,75 +108,106 @@ def _where(ranks: Ranks) -> dict[str, Any]:
     return {"process_group": ranks.group}
 
 
-def _split_model(model: dict[str, Any], ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What this rank stores under the common names, and what under its own.
+def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
+    """The keys that this rank must store as its own.
 
     torch keeps a single copy of a tensor that is not a DTensor. Yet those can differ between ranks, as the
     statistics of batch norm do.
     """
     if ranks.size == 1:
-        return model, {}
+        return set()
     ours = {
-        name: (spec_of(value), zlib.crc32(raw_bytes(value).cpu().numpy().data))
-        for name, value in model.items()
-        if type(value) is torch.Tensor and value.layout == torch.strided
+        key: (spec_of(value), zlib.crc32(raw_bytes(value).cpu().numpy().data))
+        for key, value in items.items()
+        if is_plain(value)
     }
     first: dict[str, object] = {}
     for theirs in ranks.gather(ours):
         first = theirs | first
-    own = {name: model[name] for name in ours if ours[name] != first[name]}
-    return {name: value for name, value in model.items() if name not in own}, own
+    return {key for key in ours if ours[key] != first[key]}
 
 
 def write(ours: RankContents, path: Path, ranks: Ranks) -> None:
     """All ranks call this. When it returns, their files are on the disk."""
-    key = f"rank{ranks.rank}"
-    common, own = _split_model(ours.model, ranks)
-    contents: dict[str, Any] = {"model": common, f"{key}.skeleton": ours.skeleton}
-    contents |= {f"{key}.model.{name}": tensor for name, tensor in own.items()}
-    contents |= {f"{key}.{place}": tensor for place, tensor in enumerate(ours.tensors)}
+    rank, own = f"rank{ranks.rank}", _differing(ours.items, ranks)
+    contents = {f"{rank}.{key}" if key in own else key: value for key, value in ours.items.items()}
+    contents |= {f"{rank}.outline": ours.outline, f"{rank}.progress": ours.progress}
     # Copying ahead would wait for the GPU, on which a collective may be stuck.
     writer = dcp.FileSystemWriter(path, sync_files=True, per_thread_copy_ahead=0)
     dcp.save(contents, storage_writer=writer, **_where(ranks))
 
 
-def read(state: State, path: Path, manifest: Manifest, ranks: Ranks) -> Progress:
-    """All ranks call this. It loads the checkpoint into `state`, and returns its progress."""
-    key = f"rank{ranks.rank}"
-    state.reshard()
-    model = _model_of(state, is_rescue=manifest.is_rescue)
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    own = {name: value for name, value in model.items() if f"{key}.model.{name}" in stored}
-    common = {name: value for name, value in model.items() if name not in own}
-    contents: dict[str, Any] = {"model": common, f"{key}.skeleton": b""}
-    contents |= {f"{key}.model.{name}": tensor for name, tensor in own.items()}
-    dcp.load(contents, checkpoint_id=path, **_where(ranks))
-    if not manifest.is_rescue:  # A rescue has been read straight into the parameters and buffers.
-        for part in state.parts:
-            part.load_state_dict(common | own, strict=len(state.parts) == 1)
+def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: int) -> Progress:
+    """All ranks call this. It loads the checkpoint into `state`, and returns its progress.
 
-    def read_tensors(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
-        tensors = {f"{key}.{place}": empty(spec) for place, spec in enumerate(specs)}
-        dcp.load(tensors, checkpoint_id=path, **_where(ranks))
-        return [tensor.to(device) for tensor, (*_, device) in zip(tensors.values(), specs, strict=True)]
+    `own_seed` is for a rank that the checkpoint has no seed for. Raises Unusable.
+    """
+    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata.keys()
+    is_resized = manifest.ranks != ranks.size
+    if is_resized:
+        _check_resizable(state, stored, manifest)
+    rank = "rank0" if is_resized else f"rank{ranks.rank}"
 
-    rest = unflatten(contents[f"{key}.skeleton"], read_tensors)
+    def is_own(key: str) -> bool:
+        return f"{rank}.{key}" in stored
+
+    def read_items(items: dict[str, Any]) -> None:
+        keys = {key: f"{rank}.{key}" if is_own(key) else key for key in items}
+        contents = {keys[key]: value for key, value in items.items()}
+        dcp.load(contents, checkpoint_id=path, **_where(ranks))
+        items.update({key: contents[keys[key]] for key in items})
+
+    _read_model(state, manifest, read_items)
     if OUTER not in state.stateful:
         state.algorithm.reset()
-    state.load_objects(rest["objects"])
+    if manifest.v == 1:
+        progress = format_1.read_objects(state, manifest, ranks.rank, read_items)
+        return replace(progress, saved_step=progress.step, seed=own_seed)
+
+    own: dict[str, Any] = {"outline": b"", "progress": b""}
+    read_items(own)
+    objects.load(state, objects.put_together(state, own["outline"], is_own, read_items))
+    saved = msgspec.msgpack.decode(own["progress"], type=_SavedProgress)
     with warnings.catch_warnings(action="ignore"):  # torch expects the optimizer to step first.
-        for name, steps in rest.get("owed_steps", {}).items():
+        for name, steps in saved.owed_steps.items():
             for _ in range(steps):
                 state.stateful[name].step()
-    return _progress_from(rest["progress"])
+    place = saved.place
+    if place.plan and place.plan.kind == "stream":
+        place = replace(place, positions=_all_positions(manifest, ranks, read_items))
+    seed = own_seed if is_resized else saved.seed
+    return Progress(None, saved.step, saved.synced_step, saved.round, saved.step, None, place, seed)
 
 
-def _progress_from(saved: dict[str, Any]) -> Progress:
-    step = saved["step"]
-    return Progress(
-        step=step,
-        synced_step=saved.get("synced_step", step),  # Format 1 was saved only at a sync.
-        round=saved["round"],
-        saved_step=step,
-        positions={replica: Position(**where) for replica, where in saved["positions"].items()},
-    )
+def _check_resizable(state: State, stored: Collection[str], manifest: Manifest) -> None:
+    parameters = {f"model.{name}" for name in state.name_of.values()}
+    for key in stored:
+        match = re.fullmatch(r"rank\d+\.(.+)", key)
+        if match and (match[1] in parameters or match[1].startswith(("optimizer.", "outer."))):
+            raise Unusable(
+                f"its ranks each had a {match[1]} of their own that is no DTensor, so it cannot be sharded "
+                f"anew. Give each replica {manifest.ranks} ranks"
+            )
+
+
+def _read_model(state: State, manifest: Manifest, read_items: _Read) -> None:
+    state.reshard()
+    model = _model_of(state, is_rescue=manifest.is_rescue)
+    keys = {name: f"model.{name if manifest.v == 1 else state.plain_name(name)}" for name in model}
+    items = {keys[name]: value for name, value in model.items()}
+    read_items(items)
+    if not manifest.is_rescue:  # A rescue has been read straight into the parameters and buffers.
+        for part in state.parts:
+            part.load_state_dict({name: items[keys[name]] for name in model}, strict=len(state.parts) == 1)
+
+
+def _all_positions(manifest: Manifest, ranks: Ranks, read_items: _Read) -> dict[int, Position]:
+    """The positions of all ranks' shards, since which rank reads which may have changed."""
+    items: dict[str, Any] = {
+        f"rank{rank}.progress": b"" for rank in range(ranks.rank, manifest.ranks, ranks.size)
+    }
+    read_items(items)
+    ours = [msgspec.msgpack.decode(each, type=_SavedProgress).place.positions for each in items.values()]
+    everyone = [each for theirs in ranks.gather(ours) for positions in theirs for each in positions.items()]
+    # A rank may still have an old position in a shard that has gone to another.
+    return dict(sorted(everyone, key=lambda each: each[1].batches))

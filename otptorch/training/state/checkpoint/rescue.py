@@ -24,12 +24,15 @@ from otptorch.training.state.checkpoint.saving import CheckpointWriter
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.state import State
 
+_Tries = list[tuple[set[Moment], float]]
 # Each try waits so many seconds for one of these moments. The better moments get their chance first.
-_TRIES = [
+_TRIES: _Tries = [
     ({Moment.BETWEEN_STEPS}, 1.0),
     *[({Moment.BETWEEN_STEPS, Moment.COMPUTING}, 0.1)] * 10,
     *[({Moment.BETWEEN_STEPS, Moment.COMPUTING, Moment.AFTER_UPDATE}, 0.1)] * 50,
 ]
+# A main thread that waits for the save comes to no other moment.
+_TRIES_WHILE_WAITED_FOR = [_TRIES[1], *_TRIES[1:]]
 # Between two tries, the main threads get this long to catch up with each other.
 _PAUSE_SECONDS = 0.02
 
@@ -92,6 +95,10 @@ class Rescuer:
             self._changed.wait_for(lambda: self._ended >= ordered, self._settings.shutdown)
         self._link.on_lost(lambda: os._exit(1))
 
+    def save_now(self) -> None:
+        """All ranks call this alike, on their main threads, before they compute."""
+        self._thread.submit(self._rescue, _TRIES_WHILE_WAITED_FOR).result(self._settings.timeouts.startup)
+
     def _hear_order(self, _: messages.Rescue) -> None:
         self._ordered += 1
         with suppress(RuntimeError):  # The interpreter is shutting down.
@@ -118,12 +125,12 @@ class Rescuer:
         if self._ranks.is_leader:
             self._link.send(message)
 
-    def _save(self) -> None:
+    def _save(self, tries: _Tries = _TRIES) -> None:
         target = self._settings.save_folder
         if target is None or not self._ranks.all(self._state.progress.step > 0):
             return
         began = time.monotonic()
-        host_copy = self._copy_whole_step()
+        host_copy = self._copy_whole_step(tries)
         if not isinstance(host_copy, contents.RankContents):
             self._writer.report(self._state.progress.step, host_copy)
             return
@@ -138,9 +145,9 @@ class Rescuer:
                 if cause:
                     self._writer.report(host_copy.step, cause)
 
-    def _copy_whole_step(self) -> contents.RankContents | Cause:
+    def _copy_whole_step(self, tries: _Tries) -> contents.RankContents | Cause:
         cause: Cause = NoProgress("its ranks were never all outside an update, at the same step")
-        for moments, seconds in _TRIES:
+        for moments, seconds in tries:
             try:
                 is_held = self._guard.hold(moments, seconds)
                 progress = self._state.progress

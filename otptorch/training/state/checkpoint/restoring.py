@@ -82,21 +82,21 @@ def _check(path: Path, step: int, settings: RankSettings, ranks: Ranks) -> Manif
         )
     if manifest.step != step:
         raise Damaged(f"it holds step {manifest.step}")
-    check_share = _check_format_1 if manifest.v == 1 else _check_files
-    _on_all_ranks(ranks, lambda: check_share(path, manifest, ranks))
-    theirs = {"replicas": manifest.replicas, "ranks": manifest.ranks}
-    ours = {"replicas": settings.replicas, "ranks": ranks.size}
-    if theirs != ours:
+    _on_all_ranks(ranks, lambda: check_files(path, manifest, slice(ranks.rank, None, ranks.size)))
+    if manifest.v == 1 and (manifest.replicas, manifest.ranks) != (settings.replicas, ranks.size):
         raise Unusable(
-            f"{path} is from a job of {theirs}, and this one has {ours}. Optimizer shards and data "
-            "positions depend on both: use the same numbers, or another checkpoint folder"
+            f"{path} is of format 1, and resumes only with its own {manifest.replicas} replicas of "
+            f"{manifest.ranks} ranks. Run that job once more: what it then saves resumes at any size"
         )
     return manifest
 
 
-def _check_files(path: Path, manifest: Manifest, ranks: Ranks) -> None:
-    """Each rank reads its share of the files."""
-    for name in sorted(manifest.files)[ranks.rank :: ranks.size]:
+def check_files(path: Path, manifest: Manifest, share: slice = slice(None)) -> None:
+    """Raises Damaged. Several ranks can each read a `share`."""
+    if manifest.v == 1:
+        _check_format_1(path, share)
+        return
+    for name in sorted(manifest.files)[share]:
         if not (path / name).is_file():
             raise Damaged(f"{name} is missing")
         with folder.bad_sectors_are_damage(name):
@@ -105,11 +105,11 @@ def _check_files(path: Path, manifest: Manifest, ranks: Ranks) -> None:
             raise Damaged(f"{name} does not match its checksum")
 
 
-def _check_format_1(path: Path, _: Manifest, ranks: Ranks) -> None:
+def _check_format_1(path: Path, share: slice) -> None:
     """Format 1 has no checksums of its own. But torch stores each item as a zip archive, which has them."""
     try:
         items = list(dcp.FileSystemReader(path).read_metadata().storage_data.values())
-        for item in items[ranks.rank :: ranks.size]:
+        for item in items[share]:
             with (path / item.relative_path).open("rb") as file:
                 file.seek(item.offset)
                 archive = zipfile.ZipFile(io.BytesIO(file.read(item.length)))

@@ -127,7 +127,7 @@ class Healer:
 
     def finish(self, asked_at: float) -> None:
         """The replica has taken a new state. If a heal brought it, tell the controller how that went."""
-        if self._joiner and not self._joiner.heal.is_initial:
+        if self._joiner and not self._joiner.heal.is_routine:
             self._link.send(self._joiner.report(asked_at))
         self.abandon()
 

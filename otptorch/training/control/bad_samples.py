@@ -1,0 +1,42 @@
+"""The shell round the list of suspects: it tells the replicas, and journals what is condemned."""
+
+from otptorch.journal import events
+from otptorch.journal.causes import Cause
+from otptorch.runtime.member import tell_all
+from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.roster import LiveRoster
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.dealing import PieceName
+from otptorch.training.protocol.suspects import Finding, SuspectList
+
+
+class SampleInquiry:
+    def __init__(self, roster: LiveRoster, *, skips: bool) -> None:
+        self._roster = roster
+        self._suspects = SuspectList(skips=skips)
+
+    def died(self, attempt: ReplicaAttempt, work: messages.Computing, cause: Cause) -> Finding:
+        """Call it before the roster hears of the death, so that whoever gets this work is warned first."""
+        finding = self._suspects.died(attempt.replica, work, cause, self._roster.machine.replicas)
+        if finding is Finding.CONDEMNED:
+            attempt.record(
+                events.BadSamples(work.step, [*work.samples], work.where, cause, self._suspects.skips)
+            )
+        self._tell_all()
+        return finding
+
+    def survived(self, name: PieceName) -> None:
+        if self._suspects.clear(name):
+            self._tell_all()
+
+    def tell(self, attempt: ReplicaAttempt) -> None:
+        """For a replica that joins."""
+        notice = self._suspects.notice
+        if notice.names:
+            attempt.group.members[0].tell(notice)
+
+    def _tell_all(self) -> None:
+        tell_all(
+            (each for attempt in self._roster.attempts.values() for each in attempt.group.members[:1]),
+            self._suspects.notice,
+        )

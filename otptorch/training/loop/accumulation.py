@@ -1,0 +1,167 @@
+"""Adding up the gradients of one step's microbatches on one rank, so that it matters not who computes which.
+
+Every microbatch starts from the buffers that the step began with, and the step ends with those that its
+first microbatch left. An ordinary sum grows in the parameters' `.grad`. An exact one is kept beside them.
+"""
+
+import gc
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from otptorch.training.loop.exact import MOST_TERMS, ExactSum
+from otptorch.training.protocol.place import UnfitData
+from otptorch.training.state.algorithms import set_gradients
+from otptorch.training.state.state import State
+from otptorch.training.state.tensors import fill, local
+
+
+class Wrappers:
+    """The DDP and FSDP modules that reduce gradients among a replica's own ranks."""
+
+    def __init__(self, state: State, ranks: int) -> None:
+        modules = {module for part in state.parts for module in part.modules()}
+        self._fsdp = [module for module in modules if isinstance(module, FSDPModule)]
+        candidates: Iterable[object] = modules
+        if ranks > 1 and not self._fsdp and not any(isinstance(m, DistributedDataParallel) for m in modules):
+            candidates = gc.get_objects()  # The loop may have given us the model from inside its wrapper.
+        wrappers = [each for each in candidates if issubclass(type(each), DistributedDataParallel)]
+        # With a static graph, DDP fails if its first backward pass reduces nothing.
+        self._ddp = [
+            each
+            for each in wrappers
+            if isinstance(each, DistributedDataParallel) and each.module in modules and not each.static_graph
+        ]
+        self.ddp_group = self._ddp[0].process_group if self._ddp else None
+
+    def before_microbatch(self, *, reduces_ddp: bool, reduces_fsdp: bool) -> None:
+        for ddp in self._ddp:
+            ddp.require_backward_grad_sync = reduces_ddp
+            # It would otherwise share its buffers only after a microbatch that it has reduced.
+            ddp.require_forward_param_sync = True
+        # FSDP always scatters, or each rank would have to hold the whole model's gradients.
+        for module in self._fsdp:
+            module.set_requires_all_reduce(reduces_fsdp, recurse=False)
+
+
+class Accumulation:
+    """`wrappers` is None for a trainer that tends those itself, and clears `.grad` before each microbatch.
+
+    We then never replace a `.grad`, since a CUDA graph may go on writing to that very tensor.
+    """
+
+    def __init__(self, state: State, wrappers: Wrappers | None, per_step: int, *, is_exact: bool) -> None:
+        # What the microbatches so far count for, and whether all that an exact sum has taken was finite.
+        self.weight = 0
+        self.is_finite = True
+        self.is_trainers = wrappers is None
+        # For such a trainer, the sum of the microbatches before the present one.
+        self._earlier: dict[torch.nn.Parameter, torch.Tensor] = {}
+        self._state = state
+        self._wrappers = wrappers
+        self._first_buffers = self._start_buffers = [buffer.clone() for buffer in state.buffers]
+        self._has_computed = False
+        self._exact: ExactSum | None = None
+        # DDP adds in an order that changes after its first pass, so an exact sum does DDP's work too.
+        self._group = wrappers.ddp_group if wrappers else None
+        self._group_size = self._group.size() if self._group else 1
+        if is_exact:
+            if per_step * self._group_size > MOST_TERMS:
+                raise UnfitData(f"an exact sum takes {MOST_TERMS} batches at most. Lower per_step")
+            self._exact = ExactSum([local(each) for each in state.trained], per_step * self._group_size)
+        if wrappers:
+            self._require_no_gradients()
+
+    @property
+    def is_exact(self) -> bool:
+        return self._exact is not None
+
+    def _require_no_gradients(self) -> None:
+        """What is there already would be counted once for each replica."""
+        for parameter in self._state.trained:
+            if parameter.grad is None:
+                continue
+            if parameter in self._state.optimized and local(parameter.grad).any():
+                raise RuntimeError(
+                    "There are gradients from before replica.microbatches(). Call optimizer.zero_grad() "
+                    "first, and call backward() on any other term inside that loop or after it."
+                )
+            if self._exact or parameter not in self._state.optimized:
+                parameter.grad = None
+
+    def before_microbatch(self, *, is_last: bool) -> None:
+        if self._has_computed:
+            fill(self._state.buffers, self._start_buffers)
+        if self._has_computed and self.is_trainers and not self.is_exact:
+            self._set_aside()
+        self._has_computed = True
+        if self._wrappers:
+            is_exact = self.is_exact
+            self._wrappers.before_microbatch(
+                reduces_ddp=is_last and not is_exact, reduces_fsdp=is_last or is_exact
+            )
+
+    def _set_aside(self) -> None:
+        for parameter in self._state.trained:
+            if parameter.grad is not None and parameter in self._earlier:
+                self._earlier[parameter] += parameter.grad
+            elif parameter.grad is not None:
+                self._earlier[parameter] = parameter.grad.clone()
+
+    def after_microbatch(self, weight: int, *, is_first: bool) -> None:
+        self.weight += weight
+        if is_first:
+            self._first_buffers = [buffer.clone() for buffer in self._state.buffers]
+        if self._exact is None:
+            return
+        self._state.complete_gradients()
+        gradients = [
+            None if each.grad is None else local(each.grad).to_dense() for each in self._state.trained
+        ]
+        self.is_finite &= self._exact.add(gradients)
+        if not self.is_trainers:
+            self._state.drop_gradients()
+
+    def pause(self) -> None:
+        """Our share has been computed, or the loop has been left. More may follow."""
+        if self._has_computed:
+            fill(self._state.buffers, self._first_buffers)
+        elif self.is_trainers:  # It has had no occasion to clear the last step's.
+            for parameter in self._state.trained:
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+        while self._earlier:
+            parameter, earlier = self._earlier.popitem()
+            parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+        if self._wrappers:
+            self._wrappers.before_microbatch(reduces_ddp=True, reduces_fsdp=True)
+
+    def divide(self, divisor: float) -> None:
+        """Under LocalSGD and DiLoCo, the step takes the mean of our own microbatches."""
+        for parameter in self._state.trained:
+            if parameter.grad is not None:
+                local(parameter.grad).div_(divisor)
+
+    # An exact sum's part in a sync. All ranks of the replica call `scales` and `take` alike.
+
+    def scales(self) -> bytes:
+        assert self._exact is not None
+        if self._group is None:
+            return bytes(self._exact.scales)
+        scales = torch.tensor([*self._exact.scales], device=local(self._state.trained[0]).device)
+        dist.all_reduce(scales, dist.ReduceOp.MAX, group=self._group)
+        return bytes(scales.tolist())
+
+    def offer(self, scales: bytes) -> torch.Tensor:
+        assert self._exact is not None
+        return self._exact.as_integers(scales)
+
+    def take(self, total: torch.Tensor, scales: bytes, divisor: float) -> None:
+        """Make the sum of all replicas' offers, divided, the gradients."""
+        assert self._exact is not None
+        if self._group is not None:
+            dist.all_reduce(total, group=self._group)
+        set_gradients(self._state.trained, self._exact.quotient(total, scales, divisor * self._group_size))

@@ -1,0 +1,198 @@
+"""Reading a shard in order, so that another process can open it where the last committed batch left off.
+
+A cursor leaves *bookmarks*: one at the start of each epoch, and one with the source's `state_dict` about
+every hundred batches. Another process goes to a bookmark, and reads on to the position. It must then have
+read the very batch that was last committed, which the position's *mark* tells. If it has not, as when a
+shuffle buffer is no part of the state, it tries an earlier bookmark, and in the end refuses the source.
+
+All reading is done with seeded random numbers, so that a source which shuffles without a seed repeats too.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from otptorch.training.loop.data import sources
+from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed_host
+from otptorch.training.protocol.place import Position, UnfitData
+from otptorch.training.rank.vitals import vitals
+
+_STATE_EVERY = 100
+
+
+class Bookmark(NamedTuple):
+    """It is stored as a plain tuple, since checkpoints outlive this code."""
+
+    epoch: int = 0
+    batches: int = 0
+    # The states of the samplers' generators at the start of that epoch.
+    generators: tuple[bytes, ...] = ()
+    # A pickle of the source's state, unless this is the start of the epoch.
+    state: bytes = b""
+
+
+class ShardSpec(NamedTuple):
+    """`open` gives the shard's source. It is called again for each epoch if that is an iterator."""
+
+    open: Callable[[], Any]
+    epochs: int | None
+    # The shard's number among all of a stream's, or None for a replica's own source.
+    number: int | None
+
+
+class Cursor:
+    def __init__(self, shard: ShardSpec, seed: int, start: Bookmark) -> None:
+        self.batches = start.batches
+        self.mark = 0
+        self._shard = shard
+        self._seed = seed
+        self._opening = 0
+        self._bookmarks = b""
+        self._epoch_start = self._last_state = start
+        self._source: Any = None
+        # What stands for all batches of this epoch, if the order of the source's samples is known to repeat.
+        self._order_mark = 0
+        self._is_replaying = False
+        self._reader = self._read_epochs(start)
+
+    @property
+    def position(self) -> Position:
+        # A stream's first batch draws the same random numbers in all shards, so it may be the same by chance.
+        has_opening = self.batches >= self._opening_batches
+        return Position(self.batches, self._seed, self.mark, self._opening * has_opening, self._bookmarks)
+
+    @property
+    def _opening_batches(self) -> int:
+        return 1 if self._shard.number is None else 2
+
+    def read(self, count: int) -> list[Any]:
+        """The next batches. They are fewer than `count` at the end of the data."""
+        batches = []
+        with keeping_random_state():
+            for _, batch in zip(range(count), self._reader, strict=False):
+                batches.append(batch)
+                self._look_at(batch)
+        return batches
+
+    def reaches(self, position: Position) -> bool:
+        """Read on to that position, and take it as ours. False if it is not where we have come to."""
+        self._is_replaying = True
+        with keeping_random_state(), vitals.slow(None):
+            for _, batch in zip(range(position.batches - self.batches), self._reader, strict=False):
+                if self.batches == position.batches:
+                    self._look_at(batch)
+        self._is_replaying = False
+        if position.mark and (self.batches, self.mark) != (position.batches, position.mark):
+            return False
+        self._opening = position.opening or self._opening
+        if position.seed is not None:
+            self._seed = position.seed
+        return self.batches <= position.batches
+
+    def close(self) -> None:
+        """Let go of a stream's workers and files. A replica's own source stays as it is."""
+        self._reader.close()
+        if self._shard.number is not None and hasattr(self._source, "close"):
+            self._source.close()
+
+    def _look_at(self, batch: object) -> None:
+        if self._order_mark and self.batches > self._opening_batches:
+            self.mark = self._order_mark
+            return
+        fingerprint = sources.fingerprint(batch)
+        self.mark = self._order_mark or fingerprint
+        if self.batches == self._opening_batches:
+            self._opening = fingerprint
+
+    def _read_epochs(self, start: Bookmark) -> Any:
+        epochs = self._shard.epochs
+        while epochs is None or start.epoch < epochs or self._is_replaying:
+            # All shards get the same numbers here, so that each can shuffle the files and take its share.
+            seed_host(derive(self._seed, "epoch", start.epoch))
+            self._begin_epoch(start)
+            batches = iter(self._source)
+            if start.state:
+                self._seed_next_batch()
+            for batch in batches:
+                self.batches += 1
+                yield batch
+                self._leave_state()
+                self._seed_next_batch()
+            if self.batches == start.batches and not start.state:
+                return  # The source is empty, or it is an iterator, which has only one epoch in it.
+            start = Bookmark(start.epoch + 1, self.batches)
+
+    def _seed_next_batch(self) -> None:
+        seed_host(derive(self._seed, "load", self._shard.number, self.batches))
+
+    def _begin_epoch(self, start: Bookmark) -> None:
+        if self._source is None or isinstance(self._source, Iterator):
+            self._source = self._shard.open()
+        parts = sources.components(self._source)
+        if not start.batches:
+            sources.seed_unseeded_samplers(parts, self._seed)
+        generators = sources.generators(parts)
+        for generator, state in zip(generators, start.generators, strict=False):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        for part in parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(start.epoch)
+        states = tuple(generator.get_state().numpy().tobytes() for generator in generators)
+        if start.state:
+            self._source.load_state_dict(pickle.loads(start.state))
+        sampling = sources.sampling(parts, self._seed) if self._shard.number is None else None
+        self._order_mark = derive(sampling, states) if sampling else 0
+        self._epoch_start = start._replace(generators=states)
+        self._pack_bookmarks()
+
+    def _leave_state(self) -> None:
+        """This comes before a batch is read, so that a bookmark is always followed by one with a mark."""
+        is_due = self.batches - self._last_state.batches >= _STATE_EVERY
+        if is_due and sources.is_stateful(self._source):
+            state = pickle.dumps(self._source.state_dict())
+            self._last_state = self._epoch_start._replace(batches=self.batches, state=state)
+            self._pack_bookmarks()
+
+    def _pack_bookmarks(self) -> None:
+        self._bookmarks = pickle.dumps([tuple(self._last_state), tuple(self._epoch_start)])
+
+
+def epoch_start(source: Any, batches: int) -> Bookmark:
+    """The start of the epoch that holds the last of so many batches, if the source tells its length."""
+    try:
+        size = len(source)
+    except TypeError:  # A DataLoader has __len__ even if its dataset has none.
+        return Bookmark()
+    epoch = max(0, batches - 1) // max(1, size)
+    return Bookmark(epoch, epoch * size)
+
+
+def open_at(shard: ShardSpec, position: Position, seed: int) -> Cursor:
+    """`seed` is for a shard that has none yet. Raises UnfitData if the source does not repeat itself."""
+    bookmarks = (
+        {Bookmark(*each) for each in pickle.loads(position.bookmarks)} if position.bookmarks else set()
+    )
+    pristine = None
+    if shard.number is None:
+        source = shard.open()
+        if not bookmarks:
+            bookmarks.add(epoch_start(source, position.batches))
+        if any(each.state for each in bookmarks) and sources.is_stateful(source):
+            pristine = pickle.dumps(source.state_dict())
+    if not any(each.batches == 0 for each in bookmarks):
+        bookmarks.add(Bookmark())
+
+    for start in sorted(bookmarks, key=lambda each: (-each.batches, -len(each.generators))):
+        cursor = Cursor(shard, seed if position.seed is None else position.seed, start)
+        if cursor.reaches(position):
+            return cursor
+        cursor.close()
+        if start.state and pristine:
+            shard.open().load_state_dict(pickle.loads(pristine))
+    raise UnfitData(
+        f"read again, its source does not give the {position.batches} batches that were trained on. Seed any "
+        "random generator of its own, and resume with the same data and batch size. Or use replica.loader, "
+        "or make data that cannot repeat inside a loop over replica.steps"
+    )

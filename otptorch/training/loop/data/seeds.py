@@ -1,0 +1,40 @@
+"""Random numbers that depend on which data is being computed, and not on who computes it or when."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy
+import torch
+
+
+def derive(*parts: object) -> int:
+    """A seed of 63 bits that is the same in every process. `repr` must be so for each part."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch's CPU."""
+    random.seed(seed)
+    numpy.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    """The same, and this rank's GPU too."""
+    seed_host(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Afterwards, the generators of `seed_host` go on as if this had not happened."""
+    python, numbers, tensors = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        numpy.random.set_state(numbers)
+        torch.set_rng_state(tensors)

@@ -1,0 +1,111 @@
+"""Looking into a source that the user has built: its samplers, its generators, and what its batches hold."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from otptorch.training.state.tensors import sample
+
+# A fingerprint looks at so many items of each container, down to this depth.
+_MOST_ITEMS = 64
+_DEEPEST = 6
+_SAMPLED_CHARACTERS = 4096
+
+
+def is_stateful(source: object) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def components(source: object) -> list[Any]:
+    """The source, and the loaders, samplers and streams that it reads from, however they are nested."""
+    found = {id(source): source}
+    pending = [source]
+    while pending:
+        for name, value in getattr(pending.pop(), "__dict__", {}).items():
+            for each in value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]:
+                is_known = isinstance(each, DataLoader | IterableDataset | Sampler)
+                is_sampler = name.endswith(("sampler", "samplers")) and hasattr(each, "__dict__")
+                if id(each) not in found and (is_known or is_sampler or hasattr(type(each), "set_epoch")):
+                    found[id(each)] = each
+                    pending.append(each)
+    return list(found.values())
+
+
+def generators(parts: list[Any]) -> list[torch.Generator]:
+    candidates = (getattr(part, "__dict__", {}).get("generator") for part in parts)
+    return list({id(each): each for each in candidates if isinstance(each, torch.Generator)}.values())
+
+
+def seed_unseeded_samplers(parts: list[Any], seed: int) -> None:
+    """torchdata's `shuffle=True` takes a seed of its own as it is built, which differs between processes."""
+    for part in parts:
+        if isinstance(part, DataLoader) and part.generator is None:
+            samplers = [each for each in components(part) if type(each).__module__.startswith("torchdata.")]
+            for generator in generators(samplers):
+                generator.manual_seed(seed)
+
+
+def _indexed_loaders(parts: list[Any]) -> list[DataLoader[Any]]:
+    """The source's DataLoaders, unless one of them reads a stream."""
+    loaders = [part for part in parts if isinstance(part, DataLoader)]
+    if any(isinstance(loader.dataset, IterableDataset) for loader in loaders):
+        return []
+    return loaders
+
+
+def passes_over_dataset(parts: list[Any]) -> bool:
+    """Whether an epoch is one pass over indices, so that a shuffle changes only their order."""
+    return bool(_indexed_loaders(parts)) and not any(getattr(part, "replacement", False) for part in parts)
+
+
+def sampling(parts: list[Any], seed: int) -> tuple[object, ...] | None:
+    """What fixes the order of indices, beside the generators. None unless all samplers are torch's own.
+
+    With those, the order is known to repeat, even if the batches do not, as under a random augmentation.
+    """
+    loaders = _indexed_loaders(parts)
+    samplers: list[object] = [part for part in parts if isinstance(part, Sampler)]
+    for loader in loaders:
+        samplers += [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
+    if not loaders or not all(
+        type(each).__module__.startswith(("torch.", "torchdata.")) for each in samplers
+    ):
+        return None
+    names = ("batch_size", "drop_last", "seed", "shuffle", "rank", "num_replicas")
+    settings = [getattr(sampler, name, None) for sampler in samplers for name in names]
+    uses_seed = any(getattr(sampler, "generator", True) is None for sampler in samplers)
+    return *map(len, loaders), *settings, uses_seed and seed
+
+
+def _contents(value: object, depth: int) -> Iterator[bytes]:
+    match value:
+        case torch.Tensor():
+            # Looking at a tensor on a GPU would wait for the GPU.
+            if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+                yield repr(tuple(value.shape)).encode() + sample(value)
+        case numpy.ndarray() if not value.dtype.hasobject:
+            yield value.flat[:: value.size // _SAMPLED_CHARACTERS | 1].tobytes()
+        case str() | bytes():
+            yield ascii(value[:_SAMPLED_CHARACTERS]).encode()
+        case int() | float() | numpy.number():
+            yield str(value).encode()
+        case _ if depth < _DEEPEST:
+            if isinstance(value, list | tuple | numpy.ndarray):
+                items: Any = value
+            else:
+                items = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+            for item in itertools.islice(items, _MOST_ITEMS):
+                yield from _contents(item, depth + 1)
+
+
+def fingerprint(batch: object) -> int:
+    """A number that is the same for the same batch in any process, or 0 if nothing in it can be read."""
+    contents = list(_contents(batch, 0))
+    if not contents:
+        return 0
+    return zlib.crc32(b"\0".join(contents)) + 1

@@ -1,0 +1,78 @@
+"""What `replica.log` is given, kept until the next sync averages it over the replicas."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+
+from otptorch.training.protocol.sync import LoggedSum
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.state.tensors import local
+
+_MOST_NAMES = 256
+_LONGEST_NAME = 200
+# In a round that logs more than this, the rest counts toward the last step that there was room for.
+_MOST_SUMS = 4096
+
+
+class NumberLog:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._names: set[str] = set()
+        # Each has a step, a name, a value and a weight. A value may be on a GPU, so it is read later.
+        self._unread: list[tuple[int, str, Any, float]] = []
+        self._sums: dict[tuple[int, str], tuple[float, float]] = {}
+        self._last_step = 0
+
+    def check(self, numbers: dict[str, Any]) -> dict[str, Any]:
+        """The same numbers, without their graphs. Raises TypeError or ValueError."""
+        checked = {}
+        for name, value in numbers.items():
+            if isinstance(value, torch.Tensor) and value.numel() == 1:
+                value = local(value).clone()
+            elif not isinstance(value, Real):
+                raise TypeError(f"log(): {name} is not one number. Log its mean, or print it.")
+            if len(name) > _LONGEST_NAME or len(self._names | {name}) > _MOST_NAMES:
+                raise ValueError(f"log() takes {_MOST_NAMES} names at most, of {_LONGEST_NAME} characters.")
+            self._names.add(name)
+            checked[name] = value
+        return checked
+
+    def add(self, step: int, numbers: dict[str, Any], weight: float = 1.0) -> None:
+        if weight:
+            self._unread += [(step, name, value, weight) for name, value in numbers.items()]
+        if len(self._unread) > _MOST_SUMS:
+            self._read()
+
+    def _read(self) -> None:
+        for step, name, value, weight in self._unread:
+            if len(self._sums) < _MOST_SUMS:
+                self._last_step = step
+            key = min(step, self._last_step), name
+            total, weights = self._sums.get(key, (0.0, 0.0))
+            self._sums[key] = total + float(value) * weight, weights + weight
+        self._unread = []
+
+    def sums(self) -> tuple[LoggedSum, ...]:
+        """All ranks call this alike. Rank 0 gets what all of them have logged, and the others nothing."""
+        self._read()
+        if self._ranks.all(not self._sums):
+            return ()
+        merged: dict[tuple[int, str], tuple[float, float]] = {}
+        for sums in self._ranks.gather(self._sums):
+            for key, (total, weight) in sums.items():
+                before = merged.get(key, (0.0, 0.0))
+                merged[key] = before[0] + total, before[1] + weight
+        return tuple((*key, *sums) for key, sums in merged.items() if self._ranks.is_leader)
+
+    def own_means(self) -> dict[int, dict[str, float]]:
+        """What this rank has logged, by step, for when there will be no further sync."""
+        self._read()
+        means: dict[int, dict[str, float]] = {}
+        for (step, name), (total, weight) in self._sums.items():
+            means.setdefault(step, {})[name] = total / weight
+        return means
+
+    def clear(self) -> None:
+        self._unread = []
+        self._sums = {}

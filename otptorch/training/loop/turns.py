@@ -1,0 +1,109 @@
+"""The turns of `replica.batches` and `replica.microbatches`: reading each piece, and yielding it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from otptorch.training.loop.accumulation import Accumulation, Wrappers
+from otptorch.training.loop.data.feeds import Feed
+from otptorch.training.loop.data.seeds import derive, seed_all
+from otptorch.training.loop.driver import Driver
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.dealing import Piece
+from otptorch.training.rank.vitals import vitals
+
+# Replicas that have only an absent one's data left to wait for sync this often, to let it in.
+_IDLE_SECONDS = 0.1
+
+
+class Microbatch:
+    """What the loop says of the microbatch that it is computing."""
+
+    def __init__(self) -> None:
+        self.weight: int | None = None
+        self.logged: list[dict[str, Any]] = []
+
+
+class Turns:
+    def __init__(self, driver: Driver) -> None:
+        self.microbatch: Microbatch | None = None
+        self._driver = driver
+        self._hand = driver.hand
+
+    def batches(self, feed: Feed, steps: int | None) -> Iterator[Any]:
+        driver = self._driver
+        driver.feed = feed
+        idled_at = None
+        while driver.boundary(steps):
+            self._hand.follow(feed.plan(driver.state.progress.place, 0))
+            piece = self._hand.next_batch(is_every_step=driver.is_every_step)
+            if piece is not None:
+                yield from self._read(feed, piece)
+                continue
+            if idled_at == driver.state.progress.step:
+                with vitals.waiting():
+                    time.sleep(_IDLE_SECONDS)
+            idled_at = driver.state.progress.step
+            driver.run_out()
+
+    def microbatches(self, feed: Feed, per_step: int | None, wrappers: Wrappers | None) -> Iterator[Any]:
+        driver, hand = self._driver, self._hand
+        plan = feed.plan(driver.state.progress.place, per_step)
+        accumulation = Accumulation(driver.state, wrappers, plan.per_step, is_exact=driver.is_exact)
+        driver.feed = feed
+        step = driver.state.progress.step + 1
+        driver.deal(plan, accumulation)
+        while driver.is_computing:
+            try:
+                while hand.waiting:
+                    is_first = not hand.computed and (hand.waiting[0].number == 0 or not driver.is_every_step)
+                    piece = hand.next_microbatch()
+                    for batch in self._read(feed, piece):
+                        accumulation.before_microbatch(is_last=not any(map(self._is_sure, hand.waiting)))
+                        seed_all(derive(driver.state.progress.seed, "compute", piece.name))
+                        self.microbatch = microbatch = Microbatch()
+                        yield batch
+                        weight = 1 if microbatch.weight is None else microbatch.weight
+                        for numbers in microbatch.logged:
+                            driver.numbers.add(step, numbers, weight)
+                        accumulation.after_microbatch(weight, is_first=is_first)
+            finally:
+                self.microbatch = None
+                accumulation.pause()
+            driver.end_microbatches()
+        # The rest of the step, which every replica does, draws the same numbers on each.
+        seed_all(derive(driver.state.progress.seed, "step", step))
+
+    def _is_sure(self, piece: Piece) -> bool:
+        """Whether that piece will be computed, and neither be skipped nor turn out to be past the end."""
+        assert self._hand.plan is not None
+        may_end = not piece.spans and (self._hand.plan.end is not None or not piece.before)
+        return not may_end and piece.name not in self._driver.suspects.condemned
+
+    def _read(self, feed: Feed, piece: Piece) -> list[Any]:
+        """A list of the batch to compute, or an empty one if there is none."""
+        driver, hand = self._driver, self._hand
+        driver.watch.end()
+        if hand.has_ended(piece):
+            hand.end_shard(piece)
+            return []
+        suspects, seed = driver.suspects, driver.state.progress.seed
+        is_condemned = piece.name in suspects.condemned
+        if is_condemned and not suspects.skips:
+            driver.leave()  # The job is ending. This raises SystemExit, once the state is safe.
+        if is_condemned and piece.spans:
+            hand.draw(piece, is_skipped=True)
+            return []
+        if piece.name in suspects.names:
+            driver.save_if_alone()
+
+        samples, where = feed.describe(piece, hand, seed)
+        step = driver.state.progress.step + 1
+        work = messages.Computing(piece.name, step, samples, where, driver.watch.has_computed, is_condemned)
+        driver.watch.begin(work, suspects)
+        batch = feed.read(piece, hand, seed, reads_ahead=driver.watch.may_read_ahead)
+        if not piece.spans and not driver.ranks.all(bool(batch)):
+            hand.end_shard(piece)
+            return []
+        hand.draw(piece, is_skipped=is_condemned)
+        return [] if is_condemned else batch

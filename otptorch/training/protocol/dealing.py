@@ -1,0 +1,236 @@
+"""Who computes what. Every rank works it out for itself, from the place in the data and the quorum.
+
+EveryStep, `microbatches`   The step's microbatches are dealt among the quorum. If that ends in the middle
+                            of a step, the next quorum deals those that none of its members has computed.
+rounds, `microbatches`      The round's microbatches are dealt among the members of the last sync. What a
+                            replica that dies had is owed, and the next round has that much more.
+`batches`                   Each replica draws one batch at a turn, from its lane or from its shards.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from otptorch.training.protocol.place import Place, Plan, Reading, Shard, Span, UnfitData
+
+# A piece's lasting name: a shard and a count of its pieces, or -1 and the position of its first sample.
+PieceName = tuple[int, int]
+
+
+class Piece(NamedTuple):
+    """A batch for each rank of one replica."""
+
+    # Its shard or, for samples, the number of its block.
+    number: int
+    # How many pieces of that shard come before it, or else where its samples are.
+    before: int = 0
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def name(self) -> PieceName:
+        if self.spans:
+            return -1, self.spans[0][0]
+        return self.number, self.before
+
+
+def deal(numbers: Sequence[int], members: Collection[int], home: Callable[[int], int]) -> dict[int, int]:
+    """The member for each number. None gets more than it must, and a number stays at `home` if it can.
+
+    That spares the replicas opening other shards than they have open already.
+    """
+    load = dict.fromkeys(members, 0)
+    most = math.ceil(len(numbers) / len(members))
+    owners = {}
+    for number in numbers:
+        if load.get(home(number), most) < most:
+            owners[number] = home(number)
+            load[home(number)] += 1
+    least_loaded = sorted((count, member) for member, count in load.items())
+    for number in numbers:
+        if number not in owners:
+            count, owners[number] = least_loaded[0]
+            heapq.heapreplace(least_loaded, (count + 1, owners[number]))
+    return owners
+
+
+def usual_owners(count: int, present: Sequence[int], absent: Sequence[int]) -> dict[int, int]:
+    """The replica for each of `count` microbatches or shards."""
+    everyone = sorted([*present, *absent])
+    return deal(range(count), present, lambda number: everyone[number % len(everyone)])
+
+
+class Hand:
+    """What one replica has been dealt and has drawn since the last sync."""
+
+    def __init__(self, replica: int) -> None:
+        self.plan: Plan | None = None
+        # In all of this attempt.
+        self.pieces_computed = 0
+        self._replica = replica
+        self._start = Place()
+        self._fitted: Place | None = None
+        self._drawn: list[Piece] = []
+        self._by_shard: Counter[int] = Counter()
+        self._ended: set[int] = set()
+        # In a loop over `microbatches`: what is still to be computed in this step, and what has been.
+        self.waiting: deque[Piece] = deque()
+        self.computed: list[int] = []
+        # Our blocks in the steps to come, as far as can be foreseen: these, and the same in each period.
+        self._pattern: tuple[Sequence[int], int] = (), 1
+        # No block up to this one is still to be dealt to us.
+        self._dealt_up_to = -1
+
+    def reset(self, place: Place) -> None:
+        """All that was drawn has been committed, or thrown away."""
+        self.redeal(place)
+        self.put_back(0)
+        self._ended = set()
+
+    def redeal(self, place: Place) -> None:
+        self._start, self._fitted = place, None
+
+    def put_back(self, kept: int) -> None:
+        """The step under way will not be taken. Only the first `kept` pieces still count as drawn."""
+        self._by_shard -= Counter(piece.number for piece in self._drawn[kept:] if not piece.spans)
+        del self._drawn[kept:]
+        self.waiting.clear()
+        self.computed = []
+
+    def follow(self, plan: Plan) -> None:
+        if plan == self.plan:
+            return
+        if self.plan and self._drawn and plan.cut != self.plan.cut:
+            raise UnfitData("the loop changed its source or its batch size between two syncs. Keep to one")
+        self.plan, self._fitted = plan, None
+
+    @property
+    def place(self) -> Place:
+        """As of the last sync, in the terms of our plan."""
+        if self._fitted is None:
+            self._fitted = self._start.fitted(self.plan) if self.plan else self._start
+        return self._fitted
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.plan, len(self._drawn), dict(self._by_shard), tuple(sorted(self._ended)))
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the job has trained on all of its data."""
+        return self.plan is not None and self.place.is_exhausted(self.plan)
+
+    def next_microbatch(self) -> Piece:
+        """The first of those that are `waiting`."""
+        piece = self.waiting.popleft()
+        self.computed.append(piece.number)
+        return piece
+
+    def draw(self, piece: Piece, *, is_skipped: bool = False) -> None:
+        """We have read this piece. It is part of our work, unless it has been found to be bad."""
+        self.pieces_computed += not is_skipped
+        self._drawn.append(piece)
+        if not piece.spans:
+            self._by_shard[piece.number] += 1
+
+    def end_shard(self, piece: Piece) -> None:
+        """There is no such piece."""
+        self._ended.add(piece.number)
+
+    def has_ended(self, piece: Piece) -> bool:
+        shard = piece.number
+        return not piece.spans and (shard in self._ended or self._shard(shard).has_ended)
+
+    def _shard(self, number: int) -> Shard:
+        return self.place.shards.get(number, Shard())
+
+    def _block(self, number: int) -> Piece | None:
+        assert self.plan is not None
+        offsets = self.place.block(number, self.plan)
+        if not offsets:
+            return None
+        return Piece(number, spans=self.place.spans([offsets]))
+
+    def next_of(self, shard: int, ahead: int = 0) -> Piece:
+        return Piece(shard, self._shard(shard).batches + self._by_shard[shard] + ahead)
+
+    def _our_shards(self) -> list[int]:
+        assert self.plan is not None
+        if self.plan.kind == "own":
+            return [self._replica]
+        if self._replica not in self.place.present:
+            return []
+        owners = usual_owners(self.plan.shards, self.place.present, self.place.absent)
+        return [shard for shard, owner in sorted(owners.items()) if owner == self._replica]
+
+    # A loop over `batches`.
+
+    def next_batch(self, *, is_every_step: bool) -> Piece | None:
+        """None if there is nothing more for us until after the next sync."""
+        assert self.plan is not None
+        if self.plan.kind != "samples":
+            pieces = [self.next_of(shard) for shard in self._our_shards()]
+            left = [piece for piece in pieces if not self.has_ended(piece)]
+            return min(left, key=lambda piece: piece.before, default=None)
+        lanes = self.place.lanes(self.plan)
+        if self._replica not in lanes:
+            return None
+        number = len(self._drawn) * len(lanes) + lanes.index(self._replica)
+        # If a step is one turn, the lanes of the absent leave no gaps.
+        is_one_turn = is_every_step and not self._drawn
+        self._pattern = [number], len(self.place.present if is_one_turn else lanes)
+        return self._block(number)
+
+    # A loop over `microbatches`.
+
+    def deal_step(self, members: Sequence[int], absent: Sequence[int], computed: Collection[int]) -> None:
+        """Under EveryStep: take our share of the microbatches that have not been `computed` yet."""
+        assert self.plan is not None
+        per_step = self.plan.per_step
+        usual = owners = usual_owners(per_step, members, absent)
+        if computed:
+            owners = deal(sorted(usual.keys() - computed), members, usual.__getitem__)
+        self._pattern = sorted(number for number in usual if usual[number] == self._replica), per_step
+        self._dealt_up_to = per_step - 1
+        for number in sorted(number for number in owners if owners[number] == self._replica):
+            piece = self._block(number) if self.plan.kind == "samples" else self.next_of(number)
+            assert piece is not None  # The samples of a loop over microbatches have no end.
+            self.waiting.append(piece)
+
+    def deal_inner_step(self, step: int, round_end: int) -> None:
+        """Under LocalSGD and DiLoCo: spread what is left of our share over the rest of the round."""
+        plan, place = self.plan, self.place
+        assert plan is not None
+        self.computed = []
+        steps, steps_left = round_end - place.step, round_end - step
+        if plan.kind != "samples":
+            for shard in self._our_shards():
+                # A shard that is far behind catches up over several rounds.
+                left = steps + min(self._shard(shard).owed, steps) - self._by_shard[shard]
+                self.waiting += [self.next_of(shard, ahead) for ahead in range(math.ceil(left / steps_left))]
+        elif self._replica in place.present:
+            blocks = steps * plan.per_step + math.ceil(place.owed / (plan.batch_size * plan.parts))
+            width = len(place.present)
+            ours = range(place.present.index(self._replica), blocks, width)[len(self._drawn) :]
+            self._pattern = [ours.start], width
+            self.waiting += filter(None, map(self._block, ours[: math.ceil(len(ours) / steps_left)]))
+
+    def forecast(self, piece: Piece) -> Iterator[Piece]:
+        """This piece of samples and those that will follow it, if no replica comes or goes."""
+        assert self.plan is not None
+        plan, place, (numbers, period) = self.plan, self.place, self._pattern
+        certain = [piece, *self.waiting]
+        after = max(certain[-1].number, self._dealt_up_to)
+
+        def pieces() -> Iterator[Piece]:
+            yield from certain
+            for shift in itertools.count(0, period) if numbers else ():
+                for number in (shift + each for each in numbers if shift + each > after):
+                    offsets = place.block(number, plan)
+                    if not offsets:
+                        return
+                    yield Piece(number, spans=place.spans([offsets]))
+
+        return pieces()

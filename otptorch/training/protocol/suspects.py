@@ -1,0 +1,92 @@
+"""Telling a sample that kills its trainer from a death that only happened to come while it was computed.
+
+A piece of data is a *suspect* once a replica has died on it, and is cleared when any replica gets through it.
+It is *condemned* when three have died on it in the same way, if there is reason to blame the data: the same
+code has got through other samples, and no single replica's hosts can explain all of the deaths.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from otptorch.journal import causes
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.dealing import PieceName
+
+DEATHS = 3
+# The oldest suspects are forgotten beyond this many.
+_MOST_KEPT = 64
+
+
+class Finding(Enum):
+    # Nothing points to the data, so it is the replica's own failure.
+    NONE = auto()
+    # Another has died on the same samples. It may be no fault of this replica's.
+    AGAIN = auto()
+    CONDEMNED = auto()
+    # They were to be skipped, and merely reading past them kills.
+    UNSKIPPABLE = auto()
+
+
+@dataclass
+class _Suspect:
+    manner: object
+    replicas: list[int] = field(default_factory=list)
+    has_witness: bool = False
+    is_condemned: bool = False
+
+
+def _manner(cause: causes.Cause) -> object:
+    """What deaths by one sample would have in common, or None if no sample can be the cause."""
+    match cause:
+        case causes.Raised():
+            return cause.type
+        case causes.Signalled():
+            return cause.signal
+        case causes.Exited():
+            return cause.code
+        case causes.OutOfMemory() | causes.Hung(frozen=False):
+            return type(cause)
+    return None
+
+
+class SuspectList:
+    """With `skips`, condemned samples are left out. Otherwise the job ends at them."""
+
+    def __init__(self, *, skips: bool) -> None:
+        self.skips = skips
+        self._suspects: dict[PieceName, _Suspect] = {}
+        self._has_lost_worker = False
+
+    @property
+    def notice(self) -> messages.Suspects:
+        condemned = frozenset(name for name, each in self._suspects.items() if each.is_condemned)
+        return messages.Suspects(frozenset(self._suspects), condemned, self.skips, self._has_lost_worker)
+
+    def died(self, replica: int, work: messages.Computing, cause: causes.Cause, replicas: int) -> Finding:
+        """`replicas` is how many the job has."""
+        manner = _manner(cause)
+        if manner is None:
+            return Finding.NONE
+        self._has_lost_worker = isinstance(cause, causes.Raised) and "DataLoader worker (pid" in cause.message
+        suspect = self._suspects.pop(work.name, None)
+        if suspect is None or (suspect.manner != manner and not suspect.is_condemned):
+            suspect = _Suspect(manner)
+        self._suspects[work.name] = suspect
+        if len(self._suspects) > _MOST_KEPT:
+            del self._suspects[next(iter(self._suspects))]
+        if suspect.is_condemned:
+            return Finding.UNSKIPPABLE if work.is_skipping else Finding.AGAIN
+
+        suspect.replicas.append(replica)
+        is_any_replica = replicas == 1 or len(set(suspect.replicas)) > 1
+        suspect.has_witness |= work.has_computed_others or (work.step > 1 and is_any_replica)
+        if len(suspect.replicas) >= DEATHS and suspect.has_witness:
+            suspect.is_condemned = True
+            return Finding.CONDEMNED
+        if 1 < len(suspect.replicas) < DEATHS and suspect.has_witness:
+            return Finding.AGAIN
+        return Finding.NONE
+
+    def clear(self, name: PieceName) -> bool:
+        """A replica has got through it. Returns whether it was a suspect."""
+        return self._suspects.pop(name, None) is not None

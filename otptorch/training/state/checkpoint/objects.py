@@ -1,0 +1,204 @@
+"""The optimizer and the user's objects in a checkpoint, in a form that any sharding can load.
+
+Their tensors are stored whole, under names that say what they are:
+
+    optimizer.state.PARAMETER.KEY    as `torch.distributed.checkpoint.state_dict` lays an optimizer out
+    outer.synced.PARAMETER, ...      DiLoCo's outer optimizer
+    objects.NAME.PATH                a tensor in the `state_dict` of the object that `manage` got as NAME
+
+The rest is a pickle, the *outline*, in which those names stand for the tensors.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from otptorch.training.state.checkpoint.folder import Unusable
+from otptorch.training.state.state import OUTER, State
+from otptorch.training.state.tensors import identity, is_plain, local
+
+# Containers that are nested deeper than this give their tensors no names, only numbers.
+_DEEPEST = 16
+
+
+class StoredTensor(NamedTuple):
+    """In the outline it is a plain tuple, since checkpoints outlive this code."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    # How it was sharded, in the words of `State.layout_of`, or nothing.
+    layout: str
+
+
+def _is_by_index(state_dict: Any) -> bool:
+    """Whether it has the shape of a torch optimizer's. TorchTitan's is by name already."""
+    return isinstance(state_dict, dict) and {"state", "param_groups"} <= state_dict.keys()
+
+
+def _group_names(state: State) -> list[list[str]]:
+    return [
+        [state.name_of[each] for each in group["params"]]
+        for group in state.stateful["optimizer"].param_groups
+    ]
+
+
+def _optimizer_by_name(state: State, by_index: dict[str, Any]) -> dict[str, Any]:
+    groups = list(zip(by_index["param_groups"], _group_names(state), strict=True))
+    names = {index: name for group, ours in groups for index, name in zip(group["params"], ours, strict=True)}
+    return by_index | {
+        "state": {names.get(index, index): each for index, each in by_index["state"].items()},
+        "param_groups": [group | {"params": ours} for group, ours in groups],
+    }
+
+
+def _optimizer_by_index(state: State, by_name: dict[str, Any]) -> dict[str, Any]:
+    ours = _group_names(state)
+    if [set(group["params"]) for group in by_name["param_groups"]] != [set(names) for names in ours]:
+        raise Unusable(
+            "its optimizer has other parameters, or other groups of them, than this rank's. Build the same "
+            "optimizer and, if ranks hold different layers, keep the number of ranks"
+        )
+    indices = {name: index for index, name in enumerate(name for names in ours for name in names)}
+    groups = zip(by_name["param_groups"], ours, strict=True)
+    return by_name | {
+        "state": {indices.get(name, name): each for name, each in by_name["state"].items()},
+        "param_groups": [group | {"params": [indices[name] for name in names]} for group, names in groups],
+    }
+
+
+def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    if not isinstance(parameter, DTensor):
+        return shard
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(shard, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def by_name(state: State) -> dict[str, Any]:
+    """The state of each object, with parameters known by their names. Tensors are not copied."""
+    objects = state.state_dicts()
+    optimizer, outer = objects.pop("optimizer"), objects.pop(OUTER, None)
+    named = {"optimizer": _optimizer_by_name(state, optimizer) if _is_by_index(optimizer) else optimizer}
+    if outer:
+        named["outer"] = {
+            kind: {
+                state.name_of[p]: _sharded_like(p, each)
+                for p, each in zip(state.trained, shards, strict=True)
+            }
+            for kind, shards in outer.items()
+        }
+    return named | {"objects": objects}
+
+
+def load(state: State, named: dict[str, Any]) -> None:
+    optimizer = named["optimizer"]
+    objects = {"optimizer": _optimizer_by_index(state, optimizer) if _is_by_index(optimizer) else optimizer}
+    if "outer" in named:
+        objects[OUTER] = {
+            kind: [local(tensors[state.name_of[parameter]]) for parameter in state.trained]
+            for kind, tensors in named["outer"].items()
+        }
+    state.load_objects(objects | named["objects"])
+
+
+def _paths(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path.removeprefix("."), value
+    elif isinstance(value, Mapping | list | tuple) and depth < _DEEPEST:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if isinstance(item, torch.Tensor | Mapping | list | tuple):
+                yield from _paths(item, f"{path}.{key}", depth + 1)
+
+
+def _key(tensor: torch.Tensor) -> Hashable:
+    # A shard may be empty on one rank, and all ranks must find the same names.
+    return id(tensor) if isinstance(tensor, DTensor) else identity(tensor)
+
+
+class _OutlinePickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, state: State, named: dict[str, Any]) -> None:
+        super().__init__(file, protocol=5)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._state = state
+        self._paths = {_key(each): path for path, each in reversed([*_paths(named)]) if self._is_stored(each)}
+        self._names: dict[Hashable, str] = {}
+
+    def _is_stored(self, value: object) -> bool:
+        """Any other kind of tensor pickles itself around plain ones, which then come here."""
+        return is_plain(value) or bool(self._state.layout_of(value))
+
+    def persistent_id(self, value: Any) -> str | None:
+        if not self._is_stored(value):
+            return None
+        key = _key(value)
+        if key not in self._names:
+            name = self._paths.get(key)
+            if name is None or name in self.tensors:
+                name = f"unnamed.{len(self.tensors)}"
+            self._names[key] = name
+            self.tensors[name] = value
+        return self._names[key]
+
+
+class _OutlineUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_load(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
+
+def take_apart(state: State, named: dict[str, Any]) -> tuple[bytes, dict[str, torch.Tensor]]:
+    """The outline and the tensors of what `by_name` gave."""
+    body = io.BytesIO()
+    pickler = _OutlinePickler(body, state, named)
+    pickler.dump(named)
+    stored = [
+        (
+            name,
+            tuple(each.shape),
+            str(each.dtype).removeprefix("torch."),
+            each.device.type,
+            state.layout_of(each),
+        )
+        for name, each in pickler.tensors.items()
+    ]
+    return pickle.dumps((stored, body.getvalue()), protocol=5), pickler.tensors
+
+
+def put_together(
+    state: State, outline: bytes, is_ranks_own: Callable[[str], bool], read: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
+    """The reverse. `read` fills the tensors that it is given, each of which is sharded as we need it now."""
+    stored, body = pickle.loads(outline)
+    ours = dict(_paths(by_name(state)))
+    parameters = {f"optimizer.state.{name}": parameter for parameter, name in state.name_of.items()}
+    tensors = {}
+    for each in map(StoredTensor._make, stored):
+        like = ours.get(each.name, parameters.get(each.name.rpartition(".")[0]))
+        if like is not None and like.shape != each.shape:
+            like = None
+        tensors[each.name] = _room_for(each, None if is_ranks_own(each.name) else like, state)
+    read(tensors)
+    named: dict[str, Any] = _OutlineUnpickler(io.BytesIO(body), tensors).load()
+    return named
+
+
+def _room_for(stored: StoredTensor, like: torch.Tensor | None, state: State) -> torch.Tensor:
+    dtype = getattr(torch, stored.dtype)
+    if isinstance(like, DTensor):
+        return torch.empty_like(like.detach(), dtype=dtype)
+    sharded = state.layouts.get(stored.layout)
+    if like is None and sharded is not None:
+        return torch.distributed.tensor.empty(
+            stored.shape, dtype=dtype, device_mesh=sharded.device_mesh, placements=sharded.placements
+        )
+    return torch.empty(
+        stored.shape, dtype=dtype, device=stored.device if torch.cuda.is_available() else "cpu"
+    )
