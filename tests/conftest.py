@@ -3,7 +3,7 @@ import pytest
 from tests.support import controllers, leaving_nothing
 
 # Markers whose tests have a make target of their own.
-TARGETS = ("long", "slurm", "kubernetes", "skypilot")
+TARGETS = ("thorough", "long", "slurm", "kubernetes", "skypilot")
 
 
 def pytest_addoption(parser):

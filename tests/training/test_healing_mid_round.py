@@ -89,17 +89,23 @@ def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[heal.step] == 2
 
 
-def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train(otptorch):
+def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train_on_half_a_state(otptorch):
     def kill_the_donor(_):
-        (pid,) = {entry["pid"] for entry in probes.notes(Path(), "read") if entry["replica"] == 0}
-        os.kill(pid, signal.SIGKILL)
+        if not Path("killed").exists():
+            Path("killed").touch()
+            wait_for(lambda: list(Path("run/rescue").glob("step-*")))
+            (pid,) = {entry["pid"] for entry in probes.notes(Path(), "read") if entry["replica"] == 0}
+            os.kill(pid, signal.SIGKILL)
 
     loop = {"before": in_the_copy(kill_the_donor), "frozen": 4 << 20}
     run = otptorch(loop_job(loop, replicas=2, sync=DiLoCo(100)))
-    run.wait_for("step_committed", replica=1)
+    last = run.wait_for("step_committed", replica=1)
     os.kill(run.pid(1), signal.SIGKILL)
-    assert "training state is lost" in run.wait(1)
-    assert len({entry["pid"] for entry in probes.notes(run.folder, "read")}) == 2
+    restored = run.wait_for("checkpoint_restored")
+    assert restored.step == run.events("checkpoint_saved")[0].step
+    assert not [event for event in run.events("heal_finished") if last.seq < event.seq < restored.seq]
+    finish(run)
+    probes.assert_synced_is_bit_equal(run.folder, inner=False)
 
 
 def test_a_joiner_that_the_others_wait_for_in_a_sync_heals_there(otptorch):

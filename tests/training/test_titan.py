@@ -32,7 +32,7 @@ def shorten(config):
 
 
 def probed(config):
-    from otptorch.training.loop.data import Cursor
+    from otptorch.training.loop.data.cursor import Cursor
 
     probes.watch_state(probes.describe)
     shorten(config)
@@ -44,16 +44,16 @@ def probed(config):
         from torchtitan.components.optim import EMA
 
         config.optim.ema = EMA.Config(decays=[0.9])
-    read = Cursor._read
+    read = Cursor.read
 
-    def noting_read(self):
-        for batch in read(self):
-            where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
+    def noting_read(self, count):
+        batches = read(self, count)
+        for batch in batches:
             tensors = batch if is_0_3() else batch.as_input_dict()
-            probes.note("read", count=self._count, batch=probes.digest(tensors), **where)
-            yield batch
+            probes.note("read", shard=self._shard.number, count=self.batches, batch=probes.digest(tensors))
+        return batches
 
-    Cursor._read = noting_read
+    Cursor.read = noting_read
 
 
 def titan_job(folder, *, steps=10_000, adjust=probed, **options):
@@ -84,12 +84,28 @@ def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     ]
     # A mean over the ranks, near log(1024) at first, and not a sum over ranks or replicas.
     assert 6 < run.events("step_committed")[0].loss < 8.5
-    # Every rank of every replica has data of its own, and each replacement carries on in its share.
-    batches = {(e["replica"], e["rank"], e["count"]): e["batch"] for e in probes.notes(run.folder, "read")}
-    assert len(set(batches.values())) == len(batches)
-    for replica in (0, 1):
-        counts = [event.batches for event in run.events("step_committed", replica=replica)]
-        assert counts == sorted(counts) and counts[-1] > counts[0]
+    # Each of the four shards has data of its own, the same whoever reads it, and none of it is passed over.
+    batches = {(e["shard"], e["count"], e["batch"]) for e in probes.notes(run.folder, "read")}
+    assert len({batch for *_, batch in batches}) == len({each[:2] for each in batches}) == len(batches)
+    assert {(shard, count) for shard in range(4) for count in range(1, heal.step)} <= {e[:2] for e in batches}
+
+
+def small(config):
+    shorten(config)
+    model_of(config).layers = model_of(config).layers[:1]
+
+
+def test_its_batch_and_its_data_do_not_depend_on_faults(otptorch):
+    def losses(**options):
+        run = otptorch(
+            titan_job(otptorch.folder, steps=16, adjust=small, sync=EveryStep(exact=True), **options)
+        )
+        run.wait()
+        logged = run.events("numbers_logged", run_id=run.events("run_started")[-1].run_id)
+        return {event.step: event.numbers["loss"] for event in logged}, len(run.events("incident"))
+
+    clean, _ = losses(replicas=2)
+    assert losses(replicas=2, faults=Faults(0, after_step=2, limit=1)) == (clean, 1) and len(clean) == 16
 
 
 def adam_steps(state):

@@ -174,6 +174,7 @@ def test_a_real_jobs_straggler_and_failure_are_told(otptorch, view):
     (run.folder / "fail").touch()
     incident = run.wait_for("incident", where=lambda event: "no such shard" in str(event.cause))
     heal = run.wait_for("heal_finished", replica=0, after=incident)
+    run.wait_for("quorum_changed", participants=[0, 1], after=heal)
     assert "2 of 2 replicas in the quorum" in view("top", run.run_dir)
     view("stop", run.run_dir)
     run.wait()

@@ -56,7 +56,7 @@ class Turns:
         while driver.is_computing:
             try:
                 while hand.waiting:
-                    is_first = not hand.computed and (hand.waiting[0].number == 0 or not driver.is_every_step)
+                    is_first = hand.waiting[0].number == 0 if driver.is_every_step else not hand.computed
                     piece = hand.next_microbatch()
                     for batch in self._read(feed, piece):
                         accumulation.before_microbatch(is_last=not any(map(self._is_sure, hand.waiting)))

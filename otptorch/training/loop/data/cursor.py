@@ -174,22 +174,19 @@ def open_at(shard: ShardSpec, position: Position, seed: int) -> Cursor:
     bookmarks = (
         {Bookmark(*each) for each in pickle.loads(position.bookmarks)} if position.bookmarks else set()
     )
-    pristine = None
-    if shard.number is None:
-        source = shard.open()
-        if not bookmarks:
-            bookmarks.add(epoch_start(source, position.batches))
-        if any(each.state for each in bookmarks) and sources.is_stateful(source):
-            pristine = pickle.dumps(source.state_dict())
+    if shard.number is None and not bookmarks:
+        bookmarks.add(epoch_start(shard.open(), position.batches))
     if not any(each.batches == 0 for each in bookmarks):
         bookmarks.add(Bookmark())
 
     for start in sorted(bookmarks, key=lambda each: (-each.batches, -len(each.generators))):
+        # A replica's own source cannot be made anew, so it must be able to forget a state that fails.
+        pristine = pickle.dumps(shard.open().state_dict()) if start.state and shard.number is None else None
         cursor = Cursor(shard, seed if position.seed is None else position.seed, start)
         if cursor.reaches(position):
             return cursor
         cursor.close()
-        if start.state and pristine:
+        if pristine:
             shard.open().load_state_dict(pickle.loads(pristine))
     raise UnfitData(
         f"read again, its source does not give the {position.batches} batches that were trained on. Seed any "

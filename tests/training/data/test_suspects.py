@@ -1,0 +1,46 @@
+"""When samples are blamed for deaths, and when they are not."""
+
+from otptorch.journal import causes
+from otptorch.training.protocol.messages import Computing
+from otptorch.training.protocol.suspects import Finding, SuspectList
+
+KILLED = causes.Signalled("SIGKILL")
+
+
+def findings(deaths, *, replicas=3, suspects=None, **work):
+    """Each death is a replica, the position of its samples, and the cause."""
+    suspects = suspects or SuspectList(skips=False)
+    work = {"step": 5, **work}
+    return [suspects.died(who, Computing((-1, at), **work), cause, replicas) for who, at, cause in deaths]
+
+
+def test_the_third_death_on_the_same_samples_condemns_them():
+    assert findings([(n, 8, KILLED) for n in range(3)]) == [Finding.NONE, Finding.AGAIN, Finding.CONDEMNED]
+    assert findings([(0, 8, KILLED)] * 3, replicas=1)[-1] is Finding.CONDEMNED
+
+
+def test_deaths_on_other_samples_or_in_other_ways_condemn_nothing():
+    assert set(findings([(n % 3, 8 * n, KILLED) for n in range(500)])) == {Finding.NONE}
+    ways = [KILLED, causes.Exited(1), causes.Signalled("SIGSEGV"), KILLED]
+    assert set(findings([(n % 3, 8, way) for n, way in enumerate(ways)])) == {Finding.NONE}
+    assert set(findings([(n % 3, 8, causes.LostHost("")) for n in range(5)])) == {Finding.NONE}
+
+
+def test_samples_that_someone_has_got_through_start_afresh():
+    suspects = SuspectList(skips=False)
+    for _ in range(3):
+        assert findings([(0, 8, KILLED), (1, 8, KILLED)], suspects=suspects)[-1] is Finding.AGAIN
+        assert suspects.clear((-1, 8)) and not suspects.notice.names
+
+
+def test_code_that_has_never_worked_and_a_host_that_always_fails_are_not_the_samples_fault():
+    assert set(findings([(n % 3, 0, KILLED) for n in range(9)], step=1)) == {Finding.NONE}
+    assert set(findings([(1, 8, KILLED)] * 9)) == {Finding.NONE}
+    assert findings([(1, 8, KILLED)] * 3, has_computed_others=True)[-1] is Finding.CONDEMNED
+
+
+def test_a_batch_that_kills_even_as_it_is_skipped_is_told_apart():
+    suspects = SuspectList(skips=True)
+    findings([(n, 8, KILLED) for n in range(3)], suspects=suspects)
+    assert suspects.notice.condemned == {(-1, 8)}
+    assert findings([(0, 8, KILLED)], suspects=suspects, is_skipping=True) == [Finding.UNSKIPPABLE]
