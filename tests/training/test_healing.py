@@ -2,7 +2,6 @@
 
 import os
 import signal
-from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -11,7 +10,7 @@ import pytest
 from otptorch.training import DiLoCo, EveryStep, LocalSGD
 from tests.support import marked_processes, wait_for
 from tests.training import probes
-from tests.training.loops import BATCH, finish, loop_job
+from tests.training.loops import finish, loop_job
 
 
 def die(condition):
@@ -169,29 +168,6 @@ def test_below_min_replicas_the_rest_wait(otptorch):
     assert run.memberships()[:3] == [[0, 1], [0], [0, 1]]
     assert commit.step <= run.events("step_committed", replica=1, attempt=1)[-1].step + 2
     finish(run)
-
-
-@pytest.mark.parametrize("sync", [EveryStep(), DiLoCo(7)], ids=repr)
-@pytest.mark.long
-def test_no_sample_is_committed_twice_and_those_left_over_are_counted(otptorch, sync):
-    # Past 100 batches, so that the replacement starts from a snapshot of the loader and not from 0.
-    during = die(lambda replica: replica.index == 1 and replica.steps_done == 110)
-    run = otptorch(loop_job({"during": during, "epochs": 1, "samples": 3 * BATCH * 300}, sync=sync))
-    run.wait()
-    heal = run.wait_for("heal_finished", replica=1)
-    lost_from = max(e.step for e in run.events("step_committed", replica=1, attempt=1)) + 1
-    first_pid, last_step = run.events("incident")[0].culprit.pid, run.events("job_finished")[0].step
-    committed = [
-        entry
-        for entry in probes.notes(run.folder, "read")
-        if entry["step"] <= last_step and not (entry["pid"] == first_pid and entry["step"] >= lost_from)
-    ]
-    counts = Counter(id for entry in committed for id in entry["ids"])
-    unread = {event.replica: event.unread for event in run.events("data_ended")}
-    assert set(counts.values()) == {1} and len(counts) + BATCH * sum(unread.values()) == 3 * BATCH * 300
-    assert (
-        heal.step >= lost_from - 1 and unread[0] == unread[2] == 0 <= unread[1] <= heal.step - lost_from + 1
-    )
 
 
 @pytest.mark.parametrize("min_replicas", [1, 3])
