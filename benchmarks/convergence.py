@@ -1,8 +1,9 @@
 """Does training through faults end where training without them does?
 
-Runs `otptorch demo` without faults under two seeds, and then under the first with a fault of a random kind at
-a fixed interval. Each final model is scored on files that it has never seen. The exit status is 1 unless
-the run with faults ends within 3% of its clean twin, met enough faults, and never restarted as a whole.
+Runs `otptorch demo` without faults, and then with a fault of a random kind at a fixed interval: once with
+EveryStep(exact=True), and once with DiLoCo. Each final model is scored on files that it has never seen. The
+exit status is 1 unless each run with faults met enough of them, never restarted as a whole, and ends at its
+clean twin's loss: exactly for EveryStep, and within 3% for DiLoCo.
 """
 
 import argparse
@@ -23,7 +24,9 @@ from tokenizers import Tokenizer
 from otptorch.journal import read_events
 from otptorch.training.state.checkpoint.folder import complete
 
-TOLERANCE, LEAST_FAULTS = 0.03, 15
+# Each mode's `--sync-every`, and how far its held-out loss may be from the clean run's.
+MODES = {"EveryStep": (1, 0.0), "DiLoCo": (20, 0.03)}
+LEAST_FAULTS = 15
 HELD_OUT_EVERY, HELD_OUT_WINDOWS = 20, 1024
 
 
@@ -78,14 +81,21 @@ def held_out_loss(run_dir, texts):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item()
 
 
-def plot(clean, other, faulty, path):
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    loss, headcount = figure.subplots(2, 1, height_ratios=[2.2, 1])
-    for run, colour in ((other, "#b8c0c8"), (clean, "#1f3b57"), (faulty, "#d6453d")):
+def plot(pairs, path):
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    panels = figure.subplots(2, len(pairs), height_ratios=[2.2, 1], squeeze=False)
+    for (mode, (clean, faulty)), (loss, headcount) in zip(pairs.items(), panels.T, strict=True):
+        loss.set_title(mode, loc="left")
+        plot_pair(clean, faulty, loss, headcount)
+    figure.savefig(path, dpi=100)
+
+
+def plot_pair(clean, faulty, loss, headcount):
+    for run, colour, width in ((clean, "#1f3b57", 2.0), (faulty, "#d6453d", 0.8)):
         curve = run.curve()
-        label = f"{run.name}: held-out loss {run.held_out:.3f}"
-        loss.plot([*curve], [*curve.values()], color=colour, lw=1.4, label=label)
-    loss.set(xlabel="step", ylabel="training loss, mean of a round")
+        label = f"{run.name}: held-out loss {run.held_out:.4f}"
+        loss.plot([*curve], [*curve.values()], color=colour, lw=width, label=label)
+    loss.set(xlabel="step", ylabel="training loss at each sync")
     loss.legend(frameon=False)
     changes = [*faulty.named("quorum_changed"), faulty.events[-1]]
     counts = [len(event.participants) for event in changes[:-1]]
@@ -97,18 +107,15 @@ def plot(clean, other, faulty, path):
     headcount.set_yticks(range(max(counts) + 1))
     for axes in (loss, headcount):
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
 
 
-def verdicts(clean, other, faulty):
+def verdicts(clean, faulty, tolerance):
     kinds = Counter(event.kind for event in faulty.named("fault_injected"))
-    gap, spread = (run.held_out / clean.held_out - 1 for run in (faulty, other))
+    gap = faulty.held_out / clean.held_out - 1
     emptied = [event for event in faulty.named("quorum_changed") if not event.participants]
     restarts = len(faulty.named("checkpoint_restored")) + len(emptied)
     return {
-        f"Held-out loss is {gap:+.2%} from the clean run's; the other seed's is {spread:+.2%}.": (
-            abs(gap) <= TOLERANCE
-        ),
+        f"Held-out loss is {gap:+.4%} from the clean run's.": abs(gap) <= tolerance,
         f"{kinds.total()} faults: {dict(kinds.most_common())}.": (
             kinds.total() >= LEAST_FAULTS and "abort" in kinds
         ),
@@ -126,25 +133,29 @@ def main():
     options.out.mkdir(parents=True)
     held_out = split_corpus(data := options.out / "train.jsonl")
 
-    def train(seed, fault_every):
-        name = f"seed {seed}, {'with' if fault_every else 'no'} faults"
-        run_dir = options.out / f"{'faults' if fault_every else 'clean'}-{seed}"
-        flags = {"replicas": 4, "sync-every": 20, "steps": options.steps, "checkpoint-every": options.steps}
-        flags |= {"seed": seed, "fault-every": fault_every, "faults": "all", "hang-timeout": 3}
-        words = [f"--{flag}={value}" for flag, value in (flags | {"data": data, "run-dir": run_dir}).items()]
+    def train(mode, fault_every):
+        run_dir = options.out / f"{mode}-{'faults' if fault_every else 'clean'}"
+        flags = {"replicas": 4, "sync-every": MODES[mode][0], "steps": options.steps, "seed": options.seed}
+        flags |= {"checkpoint-every": options.steps, "fault-every": fault_every, "faults": "all"}
+        flags |= {"hang-timeout": 3, "data": data, "run-dir": run_dir}
+        words = [f"--{flag}={value}" for flag, value in flags.items()]
         subprocess.run([sys.executable, "-m", "otptorch", "demo", *words], check=True, stdout=sys.stderr)
+        name = "with faults" if fault_every else "no faults"
         return Run(name, list(read_events(run_dir)), held_out_loss(run_dir, held_out))
 
-    runs = train(options.seed, 0), train(options.seed + 1, 0), train(options.seed, options.fault_every)
-    plot(*runs, options.out / "convergence.png")
-    for run in runs:
-        discarded = sum(event.steps_discarded for event in run.named("incident"))
-        seconds = run.seconds(run.events[-1])
-        print(f"{run.name}: held-out loss {run.held_out:.4f}, {seconds:.0f} s, {discarded} steps discarded")
-    for line, holds in (checks := verdicts(*runs)).items():
-        print("ok    " if holds else "MISSED", line)
+    pairs = {mode: (train(mode, 0), train(mode, options.fault_every)) for mode in MODES}
+    plot(pairs, options.out / "convergence.png")
+    has_missed = False
+    for mode, runs in pairs.items():
+        for run in runs:
+            discarded = sum(event.steps_discarded for event in run.named("incident"))
+            took = f"{run.seconds(run.events[-1]):.0f} s, {discarded} steps discarded"
+            print(f"{mode}, {run.name}: held-out loss {run.held_out:.6f}, {took}")
+        for line, holds in verdicts(*runs, MODES[mode][1]).items():
+            print("ok    " if holds else "MISSED", line)
+            has_missed |= not holds
     print(f"The plot is {options.out / 'convergence.png'}")
-    return int(not all(checks.values()))
+    return int(has_missed)
 
 
 if __name__ == "__main__":

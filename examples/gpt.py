@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import otptorch as otp
-from otptorch.training import Checkpoints, Faults, Timeouts, TrainingJob
+from otptorch.training import Checkpoints, EveryStep, Faults, Timeouts, TrainingJob
 
 VOCABULARY = 256
 HEAD_WIDTH = 32
@@ -113,6 +113,8 @@ def export(model, shape, path):
 def train(options, replica):
     """Runs in each replica, and again from the top whenever that replica restarts."""
     device = replica.device
+    torch.manual_seed(options.seed)
+    torch.use_deterministic_algorithms(options.exact)
     dataset, held_out = split_samples(read_text(options.text), options.context)
     shape = {"width": options.width, "layers": options.layers, "context": options.context}
     model = GPT(**shape).to(device)
@@ -123,17 +125,20 @@ def train(options, replica):
     replica.manage(model, optimizer, scheduler=scheduler)
     loader = replica.loader(dataset, options.batch_size)
 
-    for (samples,) in replica.batches(loader, steps=options.steps):
+    for step in replica.steps(options.steps):
         # Heals happen between turns, so at the top of a turn every replica has the same weights.
-        if replica.steps_done % options.evaluate_every == 0:
-            evaluate(model, held_out, device, replica.steps_done)
+        if step % options.evaluate_every == 0:
+            evaluate(model, held_out, device, step)
         optimizer.zero_grad()
-        loss = loss_of(model, samples, device)
-        loss.backward()
-        # Averaging first means that we clip the mean of all replicas' gradients, as under DDP.
-        replica.average_gradients(loss)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        replica.step(loss)
+        # The replicas share these out. If one dies, the others are given its share.
+        for (samples,) in replica.microbatches(loader, per_step=options.microbatches):
+            loss = loss_of(model, samples, device)
+            loss.backward()
+            replica.log(loss=loss)
+        # The gradients are now the mean over all of the step's microbatches, on every replica.
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        replica.log(gradient_norm=norm, lr=scheduler.get_last_lr()[0])
+        replica.step()
         scheduler.step()
 
     evaluate(model, held_out, device, replica.steps_done)
@@ -155,7 +160,10 @@ def parse_options(words=None):
     add("--width", type=positive, default=128, help=f"a multiple of {HEAD_WIDTH}")
     add("--layers", type=positive, default=2)
     add("--context", type=positive, default=64, help="bytes in a sample")
-    add("--batch-size", type=positive, default=16, help="samples in a step, for each replica")
+    add("--batch-size", type=positive, default=16, help="samples in a microbatch")
+    add("--microbatches", type=positive, help="in a step (default: one for each replica)")
+    add("--exact", action="store_true", help="make the model the same to the last bit, whatever fails")
+    add("--seed", type=int, default=0)
     add("--lr", type=float, default=2e-3)
     add("--steps", type=positive, default=300)
     add("--evaluate-every", type=positive, default=100, metavar="STEPS")
@@ -193,8 +201,10 @@ def make_job(options):
         partial(train, options),
         replicas=options.replicas,
         min_replicas=options.min_replicas,
+        sync=EveryStep(exact=options.exact),
         collectives=options.collectives,
         checkpoints=checkpoints,
+        env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if options.exact else None,  # For deterministic kernels.
         timeouts=Timeouts(hang=options.hang_timeout),
         faults=faults,
     )

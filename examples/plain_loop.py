@@ -1,3 +1,5 @@
+from itertools import islice
+
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -7,11 +9,12 @@ def train():
     dataset = TensorDataset(inputs, inputs[:, :1].sin())
     model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.GELU(), torch.nn.Linear(64, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    loader = DataLoader(dataset, batch_size=32, shuffle=True)
-    for x, y in loader:
+    loader = iter(DataLoader(dataset, batch_size=16, shuffle=True))
+    for _ in range(200):
         optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(model(x), y)
-        loss.backward()
+        for x, y in islice(loader, 6):
+            loss = torch.nn.functional.mse_loss(model(x), y)
+            (loss / 6).backward()
         optimizer.step()
 
 

@@ -31,7 +31,7 @@ def add_to(commands: Commands) -> None:
         type=int,
         default=20,
         metavar="N",
-        help="1 averages gradients at each step (default: 20)",
+        help="1 averages gradients exactly at each step, so that faults change nothing (default: 20)",
     )
     add("--sync", choices=["diloco", "localsgd"], default="diloco", help="for --sync-every above 1")
     add(
@@ -79,7 +79,7 @@ def perform(options: argparse.Namespace) -> None:
         ),
         replicas=options.replicas,
         procs_per_host=options.nproc_per_node,
-        sync=EveryStep() if options.sync_every == 1 else rounds(options.sync_every),
+        sync=EveryStep(exact=True) if options.sync_every == 1 else rounds(options.sync_every),
         within=30,
         standby=options.standby,
         # Injected faults must not use up the budget that real ones are measured against.

@@ -30,7 +30,7 @@ _PRESENT = ("training", "stalled", "healing")
 class JobState:
     """One training job, as far as its events have told. `RunState.jobs` has them by path.
 
-    `step`, `loss`, `samples`, `participants`, `goodput` and `seconds` are public:
+    `step`, `loss`, `participants`, `goodput` and `seconds` are public:
 
         run = read_runs("runs/llama")[-1]
         job = run.jobs["llama"]

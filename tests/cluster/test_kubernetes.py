@@ -22,7 +22,7 @@ from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes
 from otptorch.cluster.kubernetes_gangs import GROUP_APIS
 from otptorch.journal.causes import LostHost, Preempted, Refused
-from otptorch.training import Checkpoints
+from otptorch.training import Checkpoints, Script, TrainingJob
 from tests.cluster.test_kubernetes_pod import order
 from tests.support import MARK, OTPTORCH, ROOT, events, marked_processes, wait_for
 from tests.testbed import Testbed
@@ -357,7 +357,13 @@ def test_a_gang_scheduler_gets_a_group_for_each_allocation(bed, space, otptorch)
     space.create(*map(stand_in_pod_groups, GROUP_APIS.values()))
     space.kubectl("wait", "--for=condition=Established", "crd", "--all")
     kinds = "podgroups.scheduling.volcano.sh,podgroups.scheduling.x-k8s.io"
-    run = otptorch(sleepers(a=volcano, b=volcano, c=plugin), prefix=bed.prefix)
+    # A job counts as started while it waits for hosts, so each of these asks for its own at once.
+    sleep = Script("sleep", "600", kind="program")
+    allocators = {"a": volcano, "b": volcano, "c": plugin}
+    jobs = [
+        TrainingJob(name, sleep, replicas=None, hosts_per_replica=2, on=on) for name, on in allocators.items()
+    ]
+    run = otptorch(otp.Supervisor("root", jobs), prefix=bed.prefix)
     wait_for(lambda: len(space.get("pods")) == 6)  # None is placed, and none waits for its turn.
     specs = {group["metadata"]["name"]: group["spec"] for group in space.get(kinds)}
     assert len(specs) == 3

@@ -4,19 +4,24 @@ import json
 import os
 import signal
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+import torch.distributed.checkpoint as dcp
 
 from otptorch.controller import control
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Timeouts
+from otptorch.training.state.checkpoint.folder import complete
 from tests.soak import moments
-from tests.support import marked_processes, wait_for
+from tests.support import controllers, marked_processes, wait_for
 from tests.training import probes
 from tests.training.loops import loop_job
 
+EXACT = EveryStep(exact=True)
 # The slow ones are rare, so that a soak is not all waiting.
 KINDS = {"kill": 8, "abort": 6, "segfault": 4, "exception": 4, "exit": 4, "agent": 3, "oom": 2}
 KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5}
@@ -28,13 +33,30 @@ _OWN_SHM = ["unshare", "-Urm", "sh", "-c", 'mount --bind shm /dev/shm && exec "$
 _MORE_BYTES, _MORE_DESCRIPTORS = 8 << 20, 4
 
 
+def tensors_in(checkpoint):
+    """A digest of each, by its key."""
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.empty(each.size, dtype=each.properties.dtype)
+        for key, each in stored.items()
+        if isinstance(each, dcp.TensorStorageMetadata)
+    }
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
+    assert "optimizer.state.0.weight.exp_avg" in tensors
+    return {key: probes.digest(tensor) for key, tensor in tensors.items()}
+
+
 class Episode:
     def __init__(self, start, chance, hang):
         self.chance, self.faults = chance, Counter()
-        self.sync = chance.choice([EveryStep(), LocalSGD(5), DiLoCo(5)])
+        self.sync = chance.choice([EXACT, EXACT, EveryStep(), LocalSGD(5), DiLoCo(5)])
         self.ranks, self.replicas, standby = chance.choice([(1, 4, False), (2, 3, False), (1, 3, True)])
+        per_step = chance.choice([4, 5] if self.sync == EXACT else [None, 4])
         self.name = f"{self.sync}, {self.replicas} x {self.ranks}{', standbys' * standby}"
-        loop = {"before": moments.before, "during": moments.during, "ballast": 100_000, "pause": 0.02}
+        self.name += f", {per_step} microbatches" if per_step else ", batches"
+        self._loop = {"ballast": 100_000, "per_step": per_step, "seed": 0 if self.sync == EXACT else None}
+        loop = self._loop | {"before": moments.before, "during": moments.during, "pause": 0.02}
         limits = {
             "max_restarts": 10,
             "within": 5,
@@ -106,7 +128,7 @@ class Episode:
     def strike(self):
         chance = self.chance
         replica, other = chance.sample(range(self.replicas), 2)
-        moment = chance.choices([None, "save", "sync", *IN_A_RECOVERY], [14, *[1] * 7])[0]
+        moment = chance.choices([None, "save", "sync", "resize", *IN_A_RECOVERY], [14, *[1] * 8])[0]
 
         since = len(self.events)
 
@@ -124,6 +146,10 @@ class Episode:
             fault(chance.choices(list(KINDS), KINDS.values())[0])
         elif moment in ("save", "sync"):
             self._armed(moment, lambda: self._wait(lambda: not list(self.run.folder.glob("armed-*"))))
+        elif moment == "resize":
+            usual = self.replicas
+            self._resize(usual + chance.choice([-1, 1]), victim=min(replica, other))
+            self._resize(usual)
         elif moment == "two at once":
             self._inject("kill", other)
             fault()
@@ -133,6 +159,17 @@ class Episode:
             self.settle()
         else:
             self._armed(moment, fault)
+
+    def _resize(self, replicas, victim=None):
+        """A replica that stays may be killed while the others come or go."""
+        since, leaving = len(self.events), self.replicas - replicas
+        control.ask(self.run.run_dir, control.Scale(replicas))
+        self.replicas = replicas
+        self.faults["resize"] += 1
+        if victim is not None and self.chance.random() < 0.5:
+            self._blamed(self._inject("kill", victim)["pid"], since)
+        self._wait(lambda: len(self._named("allocation_released", since)) >= leaving)
+        self.settle()
 
     def _kill_the_next(self, replica, since):
         def started():
@@ -160,13 +197,26 @@ class Episode:
         late = self.machinery()
         self._end()
         self._check_journal()
-        probes.assert_synced_is_bit_equal(self.run.folder, inner=self.sync == EveryStep())
+        probes.assert_synced_is_bit_equal(self.run.folder, inner=isinstance(self.sync, EveryStep))
         for pid in late.keys() & (early or {}).keys():
             assert late[pid][0] - early[pid][0] < _MORE_BYTES, f"pid {pid} grew: {early[pid]}, {late[pid]}"
             # A standby that is still starting holds fewer than one that is parked.
             assert late[pid][1] - early[pid][1] <= _MORE_DESCRIPTORS + 12 * ("standby" in self.name)
         wait_for(lambda: not marked_processes(), timeout=15)
         assert not [*self.run.folder.glob("shm/*"), *filter(Path.is_socket, self.run.folder.rglob("*"))]
+        if self.sync == EXACT:
+            self._compare_with_a_clean_run()
+
+    def _compare_with_a_clean_run(self):
+        """One replica that never fails must come to the same model and optimizer, bit for bit."""
+        step, ours = max(complete(self.run.folder / "saves").items())
+        folder = self.run.folder / "clean"
+        folder.mkdir()
+        saves = Checkpoints(folder / "saves", every=10**9)
+        loop = self._loop | {"steps": step, "pause": 0}
+        with controllers(folder) as start:
+            start(loop_job(loop, replicas=1, procs_per_host=self.ranks, sync=EXACT, checkpoints=saves)).wait()
+        assert tensors_in(ours) == tensors_in(complete(folder / "saves")[step]), f"step {step} differs"
 
     def _end(self):
         if self.ranks == 1 and self.chance.random() < 0.5:

@@ -12,7 +12,7 @@ def test_every_kind_of_fault_is_in_the_soak():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.parametrize("seed", [4, pytest.param(5, marks=pytest.mark.thorough)])
 def test_a_short_soak(otptorch, seed):
     needs_namespaces()
     episode.Episode(otptorch, random.Random(seed), hang=4).play(15)

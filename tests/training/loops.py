@@ -19,17 +19,22 @@ def train(
     before=None,
     during=None,
     workers=0,
+    per_step=None,
+    seed=None,
     ballast=0,
     frozen=0,
     pause=0.01,
     has_enough=lambda replica: Path("enough").exists() and replica.size == 1,
 ):
-    """Without `steps` or `epochs` it trains until the file `enough` appears."""
+    """Without `steps` or `epochs` it trains until the file `enough` appears.
+
+    With `per_step` it is a loop over microbatches, and otherwise over batches.
+    """
     import torch
     import torch.distributed as dist
 
     probes.watch_state(probes.describe)
-    torch.manual_seed(1000 * replica.attempt + replica.index)  # No two start alike.
+    torch.manual_seed(1000 * replica.attempt + replica.index if seed is None else seed)  # No two start alike.
     network = model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 1))
     model.register_buffer("ballast", torch.zeros(ballast))
     if frozen:
@@ -46,17 +51,27 @@ def train(
     replica.manage(model, optimizer, scheduler=scheduler)
     if before:
         before(replica)
-    for ids, batch in replica.batches(loader, steps=steps or (None if epochs else 10**9), epochs=epochs):
+
+    def backward(ids, batch):
         probes.note(
             "read", replica=replica.index, rank=replica.rank, step=replica.steps_done + 1, ids=ids.tolist()
         )
         time.sleep(pause)
-        optimizer.zero_grad()
-        loss = (network(batch) - batch[:, :1].sin()).square().mean()
+        loss = (network(batch + torch.randn_like(batch) / 100) - batch[:, :1].sin()).square().mean()
         if during and (scale := during(replica)) is not None:
             loss = loss * scale
         loss.backward()
-        replica.step(loss)
+        return loss
+
+    steps = steps or (None if epochs else 10**9)
+    for turn in replica.steps(steps) if per_step else replica.batches(loader, steps=steps, epochs=epochs):
+        optimizer.zero_grad()
+        if per_step:
+            for microbatch in replica.microbatches(loader, per_step=per_step):
+                replica.log(loss=backward(*microbatch))
+            replica.step()
+        else:
+            replica.step(backward(*turn))
         scheduler.step()
         if has_enough(replica):
             break
