@@ -25,6 +25,9 @@ class SampleInquiry:
         self._tell_all()
         return finding
 
+    def trained(self) -> None:
+        self._suspects.trained()
+
     def survived(self, name: PieceName) -> None:
         if self._suspects.clear(name):
             self._tell_all()

@@ -12,7 +12,7 @@ from otptorch.journal.causes import BadCheckpoint, BadData, Exited, LostState, R
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
-from otptorch.training.protocol.suspects import DEATHS, Finding
+from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Finding
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
@@ -110,6 +110,10 @@ class Escalation:
             return False
         if finding is Finding.UNSKIPPABLE:
             self._fatal = policy.GiveUp("its source cannot be read past a bad batch")
+        elif finding is Finding.ENDLESS:
+            self._fatal = policy.GiveUp(
+                f"{MOST_SKIPPED} batches in a row were skipped, and the next kills too"
+            )
         elif finding is Finding.CONDEMNED and not self._skips_bad_samples:
             self._fatal = policy.GiveUp(f"the same samples have killed their trainer {DEATHS} times")
         elif finding is Finding.CONDEMNED:

@@ -158,6 +158,7 @@ class _TrainingRanks(Group):
                 self._unsynced_steps = 0
                 self._recovery.clear()
                 self._record.committed(event.step)
+                coordinator.inquiry.trained()
                 coordinator.batches[replica].append(event.batches or 0)
                 coordinator.standby_slots[replica].trains(self.context.attempt)
                 coordinator.incidents.synced(self.attempt, discarded=0)

@@ -6,6 +6,7 @@ first microbatch left. An ordinary sum grows in the parameters' `.grad`. An exac
 
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,31 +21,40 @@ from otptorch.training.state.tensors import fill, local
 
 
 class Wrappers:
-    """The DDP and FSDP modules that reduce gradients among a replica's own ranks."""
+    """The DDP modules that reduce gradients among a replica's own ranks.
+
+    FSDP is left to reduce in every microbatch. Otherwise each rank would hold the whole model's gradients,
+    and those of a module that the last microbatch does not use would never be reduced.
+    """
 
     def __init__(self, state: State, ranks: int) -> None:
         modules = {module for part in state.parts for module in part.modules()}
-        self._fsdp = [module for module in modules if isinstance(module, FSDPModule)]
-        candidates: Iterable[object] = modules
-        if ranks > 1 and not self._fsdp and not any(isinstance(m, DistributedDataParallel) for m in modules):
+        candidates: Iterable[Any] = modules
+        if ranks > 1 and not any(isinstance(each, DistributedDataParallel | FSDPModule) for each in modules):
             candidates = gc.get_objects()  # The loop may have given us the model from inside its wrapper.
         wrappers = [each for each in candidates if issubclass(type(each), DistributedDataParallel)]
-        # With a static graph, DDP fails if its first backward pass reduces nothing.
-        self._ddp = [
-            each
-            for each in wrappers
-            if isinstance(each, DistributedDataParallel) and each.module in modules and not each.static_graph
-        ]
+        self._ddp = [each for each in wrappers if not modules.isdisjoint(each.modules())]
+        self._parameters = state.trained
         self.ddp_group = self._ddp[0].process_group if self._ddp else None
+        # With a static graph, DDP fails if its first backward pass reduces nothing.
+        self.always_reduces = any(each.static_graph for each in self._ddp)
 
-    def before_microbatch(self, *, reduces_ddp: bool, reduces_fsdp: bool) -> None:
+    def before_microbatch(self, *, reduces: bool) -> None:
         for ddp in self._ddp:
-            ddp.require_backward_grad_sync = reduces_ddp
+            ddp.require_backward_grad_sync = reduces or self.always_reduces
             # It would otherwise share its buffers only after a microbatch that it has reduced.
             ddp.require_forward_param_sync = True
-        # FSDP always scatters, or each rank would have to hold the whole model's gradients.
-        for module in self._fsdp:
-            module.set_requires_all_reduce(reduces_fsdp, recurse=False)
+
+    def reduce_now(self) -> None:
+        """For gradients that the loop may have accumulated under `no_sync`. It changes no others."""
+        if self.ddp_group is None:
+            return
+        for parameter in self._parameters:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            is_used = torch.tensor(int(parameter.grad is not None), device=parameter.device)
+            dist.all_reduce(is_used, group=self.ddp_group)
+            dist.all_reduce(gradient, group=self.ddp_group)
+            parameter.grad = gradient.div_(self.ddp_group.size()) if is_used else None
 
 
 class Accumulation:
@@ -69,6 +79,8 @@ class Accumulation:
         self._group = wrappers.ddp_group if wrappers else None
         self._group_size = self._group.size() if self._group else 1
         if is_exact:
+            if wrappers and wrappers.always_reduces:
+                raise UnfitData("an exact sum must do DDP's reduction for it. Leave out static_graph=True")
             if per_step * self._group_size > MOST_TERMS:
                 raise UnfitData(f"an exact sum takes {MOST_TERMS} batches at most. Lower per_step")
             self._exact = ExactSum([local(each) for each in state.trained], per_step * self._group_size)
@@ -99,10 +111,7 @@ class Accumulation:
             self._set_aside()
         self._has_computed = True
         if self._wrappers:
-            is_exact = self.is_exact
-            self._wrappers.before_microbatch(
-                reduces_ddp=is_last and not is_exact, reduces_fsdp=is_last or is_exact
-            )
+            self._wrappers.before_microbatch(reduces=is_last and not self.is_exact)
 
     def _set_aside(self) -> None:
         for parameter in self._state.trained:
@@ -137,7 +146,7 @@ class Accumulation:
             parameter, earlier = self._earlier.popitem()
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         if self._wrappers:
-            self._wrappers.before_microbatch(reduces_ddp=True, reduces_fsdp=True)
+            self._wrappers.before_microbatch(reduces=True)
 
     def divide(self, divisor: float) -> None:
         """Under LocalSGD and DiLoCo, the step takes the mean of our own microbatches."""

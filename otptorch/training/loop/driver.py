@@ -62,7 +62,9 @@ class Driver:
         # What the loop reads its data through, unless it reads by itself.
         self.feed: Feed | None = None
         # The seed that the user has given this rank, or that torch has.
-        self.own_seed = torch.initial_seed()
+        self._own_seed = torch.initial_seed()
+        # How often this attempt has been given a state, by a heal or as the founder.
+        self.states_taken = 0
         self.is_every_step = isinstance(settings.sync, EveryStep)
         self.is_exact = settings.sync == EveryStep(exact=True)
         # What the founder does when there is no checkpoint. It returns the step that the model then has.
@@ -108,6 +110,10 @@ class Driver:
     @property
     def is_computing(self) -> bool:
         return self._machine.phase is Phase.COMPUTING
+
+    @property
+    def has_computed_in_step(self) -> bool:
+        return self._machine.pieces_in_step > 0
 
     @property
     def suspects(self) -> messages.Suspects:
@@ -160,7 +166,7 @@ class Driver:
             )
         if self.is_exact:
             raise UnfitData("EveryStep(exact=True) needs a loop over replica.microbatches(loader)")
-        self._check(_as_number(loss), weight=int(self._has_turn or self._machine.pieces_in_step > 0))
+        self._check(_as_number(loss), weight=int(self._has_turn or self.has_computed_in_step))
 
     def _check(self, loss: float | None, weight: int) -> None:
         self.state.check_gradients()
@@ -372,6 +378,7 @@ class Driver:
 
     def _adopt(self, progress: Progress) -> None:
         self.state.settle(progress)
+        self.states_taken += 1
         self._syncer.forget()
         self.numbers.clear()
         self._guard.move_to(Moment.BETWEEN_STEPS)
@@ -391,9 +398,9 @@ class Driver:
                 step = self.initialise()
                 self.state.algorithm.reset()
                 place = Place(step, per_step=self._settings.first_replicas)
-                return Progress(step=step, synced_step=step, place=place, seed=self.own_seed)
+                return Progress(step=step, synced_step=step, place=place, seed=self._own_seed)
             progress = contents.read(
-                self.state, checkpoint.path, checkpoint.manifest, self.ranks, self.own_seed
+                self.state, checkpoint.path, checkpoint.manifest, self.ranks, self._own_seed
             )
         if not checkpoint.manifest.is_rescue:
             self._saver.mark_saved(progress)

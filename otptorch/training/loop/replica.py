@@ -49,6 +49,7 @@ class Replica:
         self._managed: Driver | None = None
         # Until a model shows that some ranks split its layers between them, each reads data of its own.
         self._data_part = DataPart(self.rank, self.size)
+        self._is_data_part_used = False
         # The source that `microbatches` was last given, and its feed.
         self._dealt: tuple[object, Feed] | None = None
 
@@ -84,6 +85,11 @@ class Replica:
         if self.size > 1:
             firsts = driver.ranks.gather(min(tensor_parallel_ranks([model], driver.state.parameters)))
             groups = sorted(set(firsts))
+            if self._is_data_part_used and len(groups) < self.size:
+                raise ValueError(
+                    "manage(): the model is tensor-parallel, which changes the length of a loader that has "
+                    "been measured already. Give replica.loader the data-parallel ranks as data_mesh=."
+                )
             self._data_part = DataPart(groups.index(firsts[self.rank]), len(groups))
 
     def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Driver:
@@ -143,9 +149,13 @@ class Replica:
             raise TypeError("stream() takes a function: replica.stream(lambda shard, shards: batches).")
         return StreamSource(open_shard, epochs, self._part_for(data_mesh))
 
+    def _use_data_part(self) -> DataPart:
+        self._is_data_part_used = True
+        return self._data_part
+
     def _part_for(self, data_mesh: DeviceMesh | None) -> Callable[[], DataPart]:
         if data_mesh is None:
-            return lambda: self._data_part
+            return self._use_data_part
         part = part_in(data_mesh)
         return lambda: part
 
@@ -154,6 +164,7 @@ class Replica:
         driver = self._fresh_loop()
         idle_turns = 0
         while driver.boundary(total):
+            self._turns.seed_turn()
             yield self.steps_done
             idle_turns = idle_turns + 1 if driver.is_mid_step else 0
             if idle_turns > _IDLE_TURNS:
@@ -195,13 +206,15 @@ class Replica:
             epochs = source.epochs
         if steps is None and epochs is None:
             epochs = 1
+        feed: Feed
         if isinstance(source, SampleLoader):
-            return self._turns.batches(SampleFeed(source, epochs), steps)
-        if isinstance(source, StreamSource):
-            return self._turns.batches(StreamFeed(source, epochs), steps)
-        feed = OwnFeed(source, epochs, self.count, DataPart(self.rank, self.size), driver.own_seed)
-        driver.read_ahead = feed.read_ahead
-        return self._turns.batches(feed, steps)
+            feed = SampleFeed(source, epochs)
+        elif isinstance(source, StreamSource):
+            feed = StreamFeed(source, epochs)
+        else:
+            feed = OwnFeed(source, epochs, self.count, DataPart(self.rank, self.size))
+            driver.read_ahead = feed.read_ahead
+        return self._turns.batches(feed, steps, lambda: self._wrappers)
 
     def weigh(self, loss: torch.Tensor, count: int | torch.Tensor) -> torch.Tensor:
         """In a microbatch whose loss is a mean over `count` things, such as tokens: what to call backward on.

@@ -1,7 +1,7 @@
 """The turns of `replica.batches` and `replica.microbatches`: reading each piece, and yielding it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from otptorch.training.loop.accumulation import Accumulation, Wrappers
@@ -29,8 +29,11 @@ class Turns:
         self.microbatch: Microbatch | None = None
         self._driver = driver
         self._hand = driver.hand
+        # Each rank's seed and its part of the data, and when we last asked for them.
+        self._seeds: list[tuple[int, int]] = []
+        self._seeds_asked_at: object = None
 
-    def batches(self, feed: Feed, steps: int | None) -> Iterator[Any]:
+    def batches(self, feed: Feed, steps: int | None, wrappers: Callable[[], Wrappers]) -> Iterator[Any]:
         driver = self._driver
         driver.feed = feed
         idled_at = None
@@ -44,7 +47,15 @@ class Turns:
                 with vitals.waiting():
                     time.sleep(_IDLE_SECONDS)
             idled_at = driver.state.progress.step
+            if driver.has_computed_in_step:
+                wrappers().reduce_now()
             driver.run_out()
+
+    def seed_turn(self) -> None:
+        """What a loop over microbatches draws before its inner loop must be the same on a replacement."""
+        progress = self._driver.state.progress
+        if progress.place.plan and progress.place.plan.per_step:
+            seed_all(derive(progress.seed, "turn", progress.step))
 
     def microbatches(self, feed: Feed, per_step: int | None, wrappers: Wrappers | None) -> Iterator[Any]:
         driver, hand = self._driver, self._hand
@@ -74,6 +85,17 @@ class Turns:
         # The rest of the step, which every replica does, draws the same numbers on each.
         seed_all(derive(driver.state.progress.seed, "step", step))
 
+    def _data_seed(self) -> int:
+        """Ranks that read the same samples need the same, and so do all shards of a stream."""
+        driver, plan = self._driver, self._hand.plan
+        assert plan is not None
+        # Every rank sees both of these change at once.
+        occasion = driver.states_taken, plan.cut
+        if occasion != self._seeds_asked_at:
+            self._seeds_asked_at = occasion
+            self._seeds = driver.ranks.gather((driver.state.progress.seed, plan.part))
+        return next(seed for seed, part in self._seeds if part == plan.part or plan.kind == "stream")
+
     def _is_sure(self, piece: Piece) -> bool:
         """Whether that piece will be computed, and neither be skipped nor turn out to be past the end."""
         assert self._hand.plan is not None
@@ -87,7 +109,7 @@ class Turns:
         if hand.has_ended(piece):
             hand.end_shard(piece)
             return []
-        suspects, seed = driver.suspects, driver.state.progress.seed
+        suspects, seed = driver.suspects, self._data_seed()
         is_condemned = piece.name in suspects.condemned
         if is_condemned and not suspects.skips:
             driver.leave()  # The job is ending. This raises SystemExit, once the state is safe.

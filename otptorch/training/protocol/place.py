@@ -19,6 +19,8 @@ from msgspec import Struct, structs
 
 # Positions in the sequence of samples: the first, and the one after the last.
 Span = tuple[int, int]
+# For the random numbers of Python, NumPy and torch.
+HostSeeds = tuple[int, int, int]
 
 
 class UnfitData(Exception):
@@ -56,7 +58,7 @@ class Position(Struct, frozen=True, array_like=True):
     """How far one rank has read a shard, and what it takes to open the shard there. See data/cursor.py."""
 
     batches: int = 0
-    seed: int | None = None
+    seeds: HostSeeds | None = None
     # Fingerprints of the last batch, and of the first ones. 0 if there is none.
     mark: int = 0
     opening: int = 0

@@ -11,10 +11,13 @@ from enum import Enum, auto
 from otptorch.journal import causes
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.dealing import PieceName
+from otptorch.tree.budget import Budget
 
 DEATHS = 3
 # The oldest suspects are forgotten beyond this many.
 _MOST_KEPT = 64
+# If more than this many are condemned while nothing is trained, the data is not what is wrong.
+MOST_SKIPPED = 8
 
 
 class Finding(Enum):
@@ -25,6 +28,8 @@ class Finding(Enum):
     CONDEMNED = auto()
     # They were to be skipped, and merely reading past them kills.
     UNSKIPPABLE = auto()
+    # Skipping does not help, since all other samples kill too.
+    ENDLESS = auto()
 
 
 @dataclass
@@ -56,6 +61,7 @@ class SuspectList:
         self.skips = skips
         self._suspects: dict[PieceName, _Suspect] = {}
         self._has_lost_worker = False
+        self._skips = Budget(allowed=MOST_SKIPPED)
 
     @property
     def notice(self) -> messages.Suspects:
@@ -81,11 +87,17 @@ class SuspectList:
         is_any_replica = replicas == 1 or len(set(suspect.replicas)) > 1
         suspect.has_witness |= work.has_computed_others or (work.step > 1 and is_any_replica)
         if len(suspect.replicas) >= DEATHS and suspect.has_witness:
+            if not self._skips.spend():
+                return Finding.ENDLESS
             suspect.is_condemned = True
             return Finding.CONDEMNED
         if 1 < len(suspect.replicas) < DEATHS and suspect.has_witness:
             return Finding.AGAIN
         return Finding.NONE
+
+    def trained(self) -> None:
+        """A step has been committed that trained on something."""
+        self._skips.refill()
 
     def clear(self, name: PieceName) -> bool:
         """A replica has got through it. Returns whether it was a suspect."""

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +31,10 @@ class Loop:
     kills: dict = field(default_factory=dict)
     # Called with the replica and the indices of each batch.
     during: object = None
+    # A loop over batches steps after so many. DDP reduces only in the last.
     turns: int = 1
+    # Whether the ranks of a replica have different seeds.
+    seeds_apart: bool = False
 
 
 class Data:
@@ -110,6 +114,7 @@ def train(name, loop, replica):
         [{"params": weights}, {"params": [model.marks], "lr": 0}], 1e-2, foreach=False
     )
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+    torch.manual_seed(replica.rank * loop.seeds_apart)
     replica.manage(managed, optimizer, scheduler=scheduler)
     data = Data(loop.is_wild)
     if loop.source:
@@ -146,19 +151,22 @@ def train(name, loop, replica):
 
     optimizer.register_step_post_hook(count)
     if loop.per_step:
-        for _ in replica.steps(loop.steps):
+        for step in replica.steps(loop.steps):
+            if loop.is_wild and step:  # It must be the same on a replacement.
+                optimizer.param_groups[0]["weight_decay"] = random.random()
             for batch in replica.microbatches(source, per_step=loop.per_step if loop.per_step > 0 else None):
                 backward(*batch)
             update()
             replica.log(lr=scheduler.get_last_lr()[0])
     else:
         for turn, batch in enumerate(replica.batches(source, steps=loop.steps), 1):
-            backward(*batch)
+            with network.no_sync() if "ddp" in loop.wrap and turn % loop.turns else nullcontext():
+                backward(*batch)
             if turn % loop.turns == 0:
                 replica.average_gradients()
                 update()
     state = {key: whole(value) for key, value in model.state_dict().items()}
-    if (replica.index, replica.rank) == (0, 0):
+    if (replica.index, replica.rank) == (0, replica.size - 1):
         torch.save(
             state | {"lr": torch.tensor(scheduler.get_last_lr()[0], dtype=torch.float64)}, f"{name}.pt"
         )

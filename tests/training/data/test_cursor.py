@@ -11,6 +11,7 @@ from otptorch.training.loop.data.cursor import ShardSpec, open_at
 from otptorch.training.protocol.place import Position, UnfitData
 
 SIZE = 260
+SEEDS = 1, 2, 3
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
 
@@ -50,9 +51,15 @@ def nested_sampler():
     return DataLoader(range(SIZE), batch_sampler=BatchSampler(sampler, 2, drop_last=False))
 
 
+WORKERS = {"num_workers": 1, "persistent_workers": True}
 SOURCES = {
     "shuffle without a seed": lambda: DataLoader(range(SIZE), 2, shuffle=True),
     "a generator of its own": lambda: DataLoader(
+        range(SIZE), 2, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "persistent workers": lambda: DataLoader(range(SIZE), 2, shuffle=True, **WORKERS),
+    "a stream in persistent workers": lambda: DataLoader(Shuffled(), 2, **WORKERS),
+    "stateful, with a generator": lambda: stateful(
         range(SIZE), 2, shuffle=True, generator=torch.Generator().manual_seed(1)
     ),
     "a nested sampler": nested_sampler,
@@ -69,7 +76,7 @@ def read(make, number, stops):
     for count in [*stops, 1000]:
         torch.seed()
         source = make()
-        cursor = open_at(ShardSpec(make if number == 0 else lambda s=source: s, 2, number), position, seed=3)
+        cursor = open_at(ShardSpec(make if number == 0 else lambda s=source: s, 2, number), position, SEEDS)
         batches += [batch.tolist() for batch in cursor.read(count)]
         position = cursor.position
         cursor.close()
@@ -79,7 +86,7 @@ def read(make, number, stops):
 @pytest.mark.parametrize("number", [None, 0], ids=["own", "a stream's shard"])
 @pytest.mark.parametrize("name", SOURCES)
 def test_each_sample_comes_once_in_each_epoch_wherever_the_reading_is_taken_up(name, number):
-    batches = read(SOURCES[name], number, stops=[1, 99, 7, 23, 1, 110])
+    batches = read(SOURCES[name], number, stops=[1, 99, 7, 24, 110])
     samples = [sample for batch in batches for sample in batch]
     first, second = samples[:SIZE], samples[SIZE:]
     assert sorted(first) == sorted(second) == [*range(SIZE)] and first != second
@@ -102,10 +109,10 @@ def test_a_state_spares_the_reading():
     def make():
         return stateful(hugging_face(), 1, collate_fn=lambda rows: pulled.append(rows) or rows[0])
 
-    cursor = open_at(ShardSpec(make, 1, 0), Position(), seed=0)
+    cursor = open_at(ShardSpec(make, 1, 0), Position(), SEEDS)
     cursor.read(250)
     pulled.clear()
-    assert open_at(ShardSpec(make, 1, 0), cursor.position, seed=0).read(1) == [{"id": 250}]
+    assert open_at(ShardSpec(make, 1, 0), cursor.position, SEEDS).read(1) == [{"id": 250}]
     assert len(pulled) == 51
 
 
@@ -120,7 +127,7 @@ class Augmented:
 def test_a_random_augmentation_is_no_reason_to_refuse_a_loader_whose_order_repeats():
     def opened(position):
         loader = DataLoader(Augmented(), 2, shuffle=True)
-        return open_at(ShardSpec(lambda: loader, 1, None), position, seed=0)
+        return open_at(ShardSpec(lambda: loader, 1, None), position, SEEDS)
 
     first = opened(Position())
     first.read(10)
@@ -137,11 +144,11 @@ def test_a_random_augmentation_is_no_reason_to_refuse_a_loader_whose_order_repea
     ids=["a generator that nobody has seeded", "another batch size", "less data"],
 )
 def test_a_source_that_does_not_repeat_itself_is_refused(before, after):
-    cursor = open_at(ShardSpec(before, 1, None), Position(), seed=0)
+    cursor = open_at(ShardSpec(before, 1, None), Position(), SEEDS)
     cursor.read(10)
     source = after()
     with pytest.raises(UnfitData, match=r"does not give the 10 batches.*Seed"):
-        open_at(ShardSpec(lambda: source, 1, None), cursor.position, seed=0)
+        open_at(ShardSpec(lambda: source, 1, None), cursor.position, SEEDS)
 
 
 def test_reading_leaves_the_loops_own_random_numbers_alone():
@@ -153,4 +160,6 @@ def test_reading_leaves_the_loops_own_random_numbers_alone():
         work()
         return draws()
 
-    assert after(lambda: open_at(ShardSpec(generator, 1, 0), Position(), 0).read(3)) == after(lambda: None)
+    assert after(lambda: open_at(ShardSpec(generator, 1, 0), Position(), SEEDS).read(3)) == after(
+        lambda: None
+    )

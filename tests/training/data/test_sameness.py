@@ -1,5 +1,6 @@
 """Real jobs end with the same model, from the same samples, whatever fails and however many train."""
 
+import random
 import time
 from collections import Counter
 from dataclasses import replace
@@ -228,3 +229,22 @@ def test_a_stream_and_dilocos_outer_state_resume_with_other_ranks(otptorch):
     marks = times_trained(result(otptorch.folder, "job"))
     # Only the outer momentum moves a mark after its own round, so each round has left a value of its own.
     assert min(marks) > 0 and sorted(Counter(round(mark, 4) for mark in marks).values()) == [48] * 5
+
+
+def shuffled_files(replica, data):
+    def open_shard(shard, shards):
+        files = random.sample(range(len(data) // 4), len(data) // 4)
+        yield from DataLoader(data, batch_sampler=[range(4 * n, 4 * n + 4) for n in files[shard::shards]])
+
+    return replica.stream(open_shard)
+
+
+@pytest.mark.thorough
+def test_ranks_with_seeds_of_their_own_and_a_last_step_under_no_sync_lose_no_sample(otptorch):
+    loops = {
+        "seeds": Loop(wrap="ddp", per_step=3, source=shuffled_files, seeds_apart=True),
+        "no_sync": Loop(wrap="ddp", steps=None, per_step=None, turns=4),
+    }
+    run = otptorch(together(*(job(name, each, replicas=1, procs_per_host=2) for name, each in loops.items())))
+    run.wait()
+    assert {name: set(times_trained(result(run.folder, name))) for name in loops} == {n: {1} for n in loops}

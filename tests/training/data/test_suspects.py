@@ -44,3 +44,13 @@ def test_a_batch_that_kills_even_as_it_is_skipped_is_told_apart():
     findings([(n, 8, KILLED) for n in range(3)], suspects=suspects)
     assert suspects.notice.condemned == {(-1, 8)}
     assert findings([(0, 8, KILLED)], suspects=suspects, is_skipping=True) == [Finding.UNSKIPPABLE]
+
+
+def test_skipping_ends_when_nothing_else_is_trained_either():
+    def condemn(at):
+        return findings([(n, at, KILLED) for n in range(3)], suspects=suspects)[-1]
+
+    suspects = SuspectList(skips=True)
+    assert {condemn(at) for at in range(8)} == {Finding.CONDEMNED}
+    suspects.trained()
+    assert [condemn(at) for at in range(8, 17)] == [Finding.CONDEMNED] * 8 + [Finding.ENDLESS]

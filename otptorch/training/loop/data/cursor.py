@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from otptorch.training.loop.data import sources
-from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed_host
-from otptorch.training.protocol.place import Position, UnfitData
+from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed_each
+from otptorch.training.protocol.place import HostSeeds, Position, UnfitData
 from otptorch.training.rank.vitals import vitals
 
 _STATE_EVERY = 100
@@ -43,11 +43,11 @@ class ShardSpec(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, shard: ShardSpec, seed: int, start: Bookmark) -> None:
+    def __init__(self, shard: ShardSpec, seeds: HostSeeds, start: Bookmark) -> None:
         self.batches = start.batches
         self.mark = 0
         self._shard = shard
-        self._seed = seed
+        self._seeds = seeds
         self._opening = 0
         self._bookmarks = b""
         self._epoch_start = self._last_state = start
@@ -61,7 +61,7 @@ class Cursor:
     def position(self) -> Position:
         # A stream's first batch draws the same random numbers in all shards, so it may be the same by chance.
         has_opening = self.batches >= self._opening_batches
-        return Position(self.batches, self._seed, self.mark, self._opening * has_opening, self._bookmarks)
+        return Position(self.batches, self._seeds, self.mark, self._opening * has_opening, self._bookmarks)
 
     @property
     def _opening_batches(self) -> int:
@@ -87,8 +87,7 @@ class Cursor:
         if position.mark and (self.batches, self.mark) != (position.batches, position.mark):
             return False
         self._opening = position.opening or self._opening
-        if position.seed is not None:
-            self._seed = position.seed
+        self._seeds = position.seeds or self._seeds
         return self.batches <= position.batches
 
     def close(self) -> None:
@@ -98,19 +97,15 @@ class Cursor:
             self._source.close()
 
     def _look_at(self, batch: object) -> None:
-        if self._order_mark and self.batches > self._opening_batches:
-            self.mark = self._order_mark
-            return
-        fingerprint = sources.fingerprint(batch)
-        self.mark = self._order_mark or fingerprint
+        self.mark = self._order_mark or sources.fingerprint(batch, reads_gpu=False)
         if self.batches == self._opening_batches:
-            self._opening = fingerprint
+            self._opening = sources.fingerprint(batch, reads_gpu=True)
 
     def _read_epochs(self, start: Bookmark) -> Any:
         epochs = self._shard.epochs
         while epochs is None or start.epoch < epochs or self._is_replaying:
             # All shards get the same numbers here, so that each can shuffle the files and take its share.
-            seed_host(derive(self._seed, "epoch", start.epoch))
+            seed_each(self._seeds, "epoch", start.epoch)
             self._begin_epoch(start)
             batches = iter(self._source)
             if start.state:
@@ -122,17 +117,26 @@ class Cursor:
                 self._seed_next_batch()
             if self.batches == start.batches and not start.state:
                 return  # The source is empty, or it is an iterator, which has only one epoch in it.
-            start = Bookmark(start.epoch + 1, self.batches)
+            start = Bookmark(start.epoch + 1, self.batches, self._next_generators())
+
+    def _next_generators(self) -> tuple[bytes, ...]:
+        """Loading a state leaves a source's generators elsewhere than reading does, so they start afresh."""
+        if not sources.is_stateful(self._source):
+            return ()
+        fresh = (torch.Generator().manual_seed(derive(state)) for state in self._epoch_start.generators)
+        return tuple(generator.get_state().numpy().tobytes() for generator in fresh)
 
     def _seed_next_batch(self) -> None:
-        seed_host(derive(self._seed, "load", self._shard.number, self.batches))
+        seed_each(self._seeds, "load", self._shard.number, self.batches)
 
     def _begin_epoch(self, start: Bookmark) -> None:
         if self._source is None or isinstance(self._source, Iterator):
             self._source = self._shard.open()
         parts = sources.components(self._source)
+        sources.end_workers(parts)
+        *_, torch_seed = self._seeds
         if not start.batches:
-            sources.seed_unseeded_samplers(parts, self._seed)
+            sources.seed_unseeded_samplers(parts, torch_seed)
         generators = sources.generators(parts)
         for generator, state in zip(generators, start.generators, strict=False):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -142,7 +146,7 @@ class Cursor:
         states = tuple(generator.get_state().numpy().tobytes() for generator in generators)
         if start.state:
             self._source.load_state_dict(pickle.loads(start.state))
-        sampling = sources.sampling(parts, self._seed) if self._shard.number is None else None
+        sampling = sources.sampling(parts, torch_seed) if self._shard.number is None else None
         self._order_mark = derive(sampling, states) if sampling else 0
         self._epoch_start = start._replace(generators=states)
         self._pack_bookmarks()
@@ -169,8 +173,8 @@ def epoch_start(source: Any, batches: int) -> Bookmark:
     return Bookmark(epoch, epoch * size)
 
 
-def open_at(shard: ShardSpec, position: Position, seed: int) -> Cursor:
-    """`seed` is for a shard that has none yet. Raises UnfitData if the source does not repeat itself."""
+def open_at(shard: ShardSpec, position: Position, seeds: HostSeeds) -> Cursor:
+    """`seeds` are for a shard that has none yet. Raises UnfitData if the source does not repeat itself."""
     bookmarks = (
         {Bookmark(*each) for each in pickle.loads(position.bookmarks)} if position.bookmarks else set()
     )
@@ -182,7 +186,7 @@ def open_at(shard: ShardSpec, position: Position, seed: int) -> Cursor:
     for start in sorted(bookmarks, key=lambda each: (-each.batches, -len(each.generators))):
         # A replica's own source cannot be made anew, so it must be able to forget a state that fails.
         pristine = pickle.dumps(shard.open().state_dict()) if start.state and shard.number is None else None
-        cursor = Cursor(shard, seed if position.seed is None else position.seed, start)
+        cursor = Cursor(shard, position.seeds or seeds, start)
         if cursor.reaches(position):
             return cursor
         cursor.close()

@@ -10,7 +10,7 @@ from otptorch.training.loop.data import sources
 from otptorch.training.loop.data.cursor import Cursor, ShardSpec, epoch_start, open_at
 from otptorch.training.loop.data.loader import SampleLoader
 from otptorch.training.loop.data.parts import DataPart
-from otptorch.training.loop.data.seeds import keeping_random_state
+from otptorch.training.loop.data.seeds import keeping_random_state, present_seeds
 from otptorch.training.protocol.dealing import Hand, Piece, PieceName
 from otptorch.training.protocol.place import Place, Plan, Position
 
@@ -26,7 +26,7 @@ class StreamSource:
 
 
 class Feed(Protocol):
-    """`seed` is always the rank's."""
+    """`seed` is the same on all ranks that must read alike."""
 
     def plan(self, place: Place, per_step: int | None) -> Plan:
         """`per_step` is 0 for a loop over batches, and None for the job's default."""
@@ -147,19 +147,20 @@ class StreamFeed(_ShardFeed):
     def _open(self, shard: int, plan: Plan, position: Position, seed: int) -> Cursor:
         number, count = plan.own_shard(shard), plan.shards * plan.parts
         return open_at(
-            ShardSpec(lambda: self._stream.open_shard(number, count), plan.end, number), position, seed
+            ShardSpec(lambda: self._stream.open_shard(number, count), plan.end, number),
+            position,
+            (seed, seed, seed),
         )
 
 
 class OwnFeed(_ShardFeed):
-    """`own_seed` is the one that this process has, which the user may have made differ between replicas."""
-
-    def __init__(self, source: Any, epochs: int | None, replicas: int, part: DataPart, own_seed: int) -> None:
+    def __init__(self, source: Any, epochs: int | None, replicas: int, part: DataPart) -> None:
         super().__init__()
         self._source = source
         self._shard = ShardSpec(lambda: source, epochs, None)
         self._plan = Plan("own", part.total, part.number, end=epochs, shards=replicas)
-        self._own_seed = own_seed
+        # The user may have seeded some generators alike on all replicas, and others apart.
+        self._own_seeds = present_seeds()
         self._early: Cursor | None = None
 
     def plan(self, place: Place, per_step: int | None) -> Plan:
@@ -174,7 +175,7 @@ class OwnFeed(_ShardFeed):
         An iterator could not go back if the guess is wrong, and a source with a state is spared the reading.
         """
         if batches and not (sources.is_stateful(self._source) or isinstance(self._source, Iterator)):
-            self._early = Cursor(self._shard, self._own_seed, epoch_start(self._source, batches))
+            self._early = Cursor(self._shard, self._own_seeds, epoch_start(self._source, batches))
             self._early.reaches(Position(batches))
 
     def _open(self, shard: int, plan: Plan, position: Position, seed: int) -> Cursor:
@@ -184,6 +185,7 @@ class OwnFeed(_ShardFeed):
         if early:
             early.close()
         # Replicas that shuffle one whole dataset must do so alike, or we could not tell and refuse it.
-        if not sources.passes_over_dataset(sources.components(self._source)):
-            seed = self._own_seed
-        return open_at(self._shard, position, seed)
+        python, numbers, tensors = self._own_seeds
+        if sources.passes_over_dataset(sources.components(self._source)):
+            tensors = seed
+        return open_at(self._shard, position, (python, numbers, tensors))

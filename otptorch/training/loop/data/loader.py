@@ -92,9 +92,9 @@ class SampleLoader:
         self._sampler = _OrderSampler()
         # Workers stay when the dealing changes. With a generator of its own, that draws no random number.
         usual = {"persistent_workers": options.get("num_workers", 0) > 0, "generator": torch.Generator()}
-        self._loader: DataLoader[Any] = DataLoader(
-            _SeededDataset(dataset), batch_sampler=self._sampler, **usual | options
-        )  # type: ignore[arg-type]
+        # A DataLoader hands its sampler's batches to `__getitems__` whatever their type.
+        sources: dict[str, Any] = {"dataset": _SeededDataset(dataset), "batch_sampler": self._sampler}
+        self._loader = DataLoader(**sources, **usual | options)
         # What the DataLoader has been asked for and has yet to give.
         self._expected: Iterator[_BatchOrder] = iter(())
         self._batches: Iterator[Any] = iter(())

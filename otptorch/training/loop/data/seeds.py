@@ -4,9 +4,12 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy
 import torch
+
+from otptorch.training.protocol.place import HostSeeds
 
 
 def derive(*parts: object) -> int:
@@ -14,11 +17,22 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
+def present_seeds() -> HostSeeds:
+    """Each is equal in two processes if the user has seeded that generator alike in both."""
+    numpy_state: Any = numpy.random.get_state()
+    return derive(random.getstate()), derive(numpy_state[1].tolist(), numpy_state[2]), torch.initial_seed()
+
+
+def seed_each(seeds: HostSeeds, *purpose: object) -> None:
+    """Seed the generators of Python, NumPy and torch's CPU, each from its own seed."""
+    python, numbers, tensors = (derive(seed, *purpose) for seed in seeds)
+    random.seed(python)
+    numpy.random.seed(numbers >> 32)
+    torch.default_generator.manual_seed(tensors)
+
+
 def seed_host(seed: int) -> None:
-    """Seed the generators of Python, NumPy and torch's CPU."""
-    random.seed(seed)
-    numpy.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)
+    seed_each((seed, seed, seed))
 
 
 def seed_all(seed: int) -> None:

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from otptorch.training.state.tensors import sample
+from otptorch.training.state.tensors import local, sample
 
 # A fingerprint looks at so many items of each container, down to this depth.
 _MOST_ITEMS = 64
@@ -50,6 +50,13 @@ def seed_unseeded_samplers(parts: list[Any], seed: int) -> None:
                 generator.manual_seed(seed)
 
 
+def end_workers(parts: list[Any]) -> None:
+    """Persistent workers would begin an epoch with other random numbers than those of a new process."""
+    for part in parts:
+        if isinstance(part, DataLoader) and part.persistent_workers:
+            part._iterator = None
+
+
 def _indexed_loaders(parts: list[Any]) -> list[DataLoader[Any]]:
     """The source's DataLoaders, unless one of them reads a stream."""
     loaders = [part for part in parts if isinstance(part, DataLoader)]
@@ -82,12 +89,21 @@ def sampling(parts: list[Any], seed: int) -> tuple[object, ...] | None:
     return *map(len, loaders), *settings, uses_seed and seed
 
 
-def _contents(value: object, depth: int) -> Iterator[bytes]:
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor with its values, whether it is nested, sparse or of a subclass."""
+    if tensor.is_sparse:
+        return tensor._values()
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.values()
+    return local(tensor).as_subclass(torch.Tensor)
+
+
+def _contents(value: object, depth: int, reads_gpu: bool) -> Iterator[bytes]:
     match value:
         case torch.Tensor():
-            # Looking at a tensor on a GPU would wait for the GPU.
-            if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
-                yield repr(tuple(value.shape)).encode() + sample(value)
+            tensor = _dense(value)
+            if tensor.is_cpu or reads_gpu:
+                yield sample(tensor)
         case numpy.ndarray() if not value.dtype.hasobject:
             yield value.flat[:: value.size // _SAMPLED_CHARACTERS | 1].tobytes()
         case str() | bytes():
@@ -100,12 +116,15 @@ def _contents(value: object, depth: int) -> Iterator[bytes]:
             else:
                 items = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
             for item in itertools.islice(items, _MOST_ITEMS):
-                yield from _contents(item, depth + 1)
+                yield from _contents(item, depth + 1, reads_gpu)
 
 
-def fingerprint(batch: object) -> int:
-    """A number that is the same for the same batch in any process, or 0 if nothing in it can be read."""
-    contents = list(_contents(batch, 0))
+def fingerprint(batch: object, *, reads_gpu: bool) -> int:
+    """A number that is the same for the same batch in any process, or 0 if nothing in it can be read.
+
+    Reading a tensor on a GPU waits for the GPU.
+    """
+    contents = list(_contents(batch, 0, reads_gpu))
     if not contents:
         return 0
     return zlib.crc32(b"\0".join(contents)) + 1
