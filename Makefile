@@ -14,7 +14,12 @@ test: install
 
 .PHONY: test-long
 test-long: install
-	$(BIN)/pytest -n 2 --dist loadfile -m long
+	$(BIN)/pytest -n 2 --dist loadfile -m "long and not thorough"
+
+# Further cases with real processes, for which CI has no time. Run them before a change to the protocol lands.
+.PHONY: test-thorough
+test-thorough: install
+	$(BIN)/pytest -n 2 --dist loadfile -m thorough
 
 # Against a real Slurm in private namespaces. It needs root, and .ci/clusters.sh installs the rest.
 .PHONY: test-slurm

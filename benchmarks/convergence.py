@@ -125,8 +125,8 @@ def verdicts(clean, faulty, tolerance):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--fault-every", type=float, default=5, metavar="SECONDS")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--fault-every", type=float, default=3, metavar="SECONDS")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path(f"build/convergence/{datetime.now():%Y%m%d-%H%M%S}"))
     options = parser.parse_args()

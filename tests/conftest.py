@@ -10,7 +10,13 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=f"skip the tests marked {', '.join(TARGETS)}")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    sampled = set()
+    for item in (item for item in items if item.get_closest_marker("sampled")):
+        if item.function in sampled:
+            item.add_marker(pytest.mark.thorough)
+        sampled.add(item.function)
     for item in items if config.getoption("quick") else ():
         for target in filter(item.get_closest_marker, TARGETS):
             item.add_marker(pytest.mark.skip(f"`make test-{target}` runs this"))

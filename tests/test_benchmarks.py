@@ -49,6 +49,7 @@ def bench(folder, *words):
     ("row", "key"),
     [("supervision", "restart_us"), pytest.param("kill-1s", "step_ms", marks=pytest.mark.long)],
 )
+@pytest.mark.thorough
 def test_a_row_runs_and_is_reported(row, key, tmp_path, no_leftovers):
     needs_namespaces()
     result = bench(tmp_path, row)

@@ -24,11 +24,13 @@ def test_counters(tmp_path):
     ]
 
 
+@pytest.mark.thorough
 def test_sharded_matmul(tmp_path):
     output = run("sharded_matmul.py", tmp_path)
     assert "one shard: (128, 128)" in output and "equals a @ b: True" in output
 
 
+@pytest.mark.thorough
 def test_the_reward_rises_while_rollout_actors_are_killed(tmp_path):
     output = run("reinforcement_learning.py", tmp_path)
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]

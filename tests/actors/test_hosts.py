@@ -16,6 +16,7 @@ long = pytest.mark.long
 @pytest.mark.parametrize(
     "scenario", ["calls", pytest.param("cuts", marks=long), pytest.param("distributed", marks=long)]
 )
+@pytest.mark.sampled
 def test_actors_across_hosts(scenario, tmp_path):
     needs_namespaces()
     if not shutil.which("ip"):

@@ -100,6 +100,7 @@ async def check_how_they_travel(one, shared):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.long
 async def test_tensors_in_shared_memory_and_on_a_socket(tmp_path):
     """One tree for all the checks, because its warm parent takes seconds to import torch."""
     meshes = [puppets(2, name=name, transport=name, preload=["torch"]) for name in ("unix", "tcp")]

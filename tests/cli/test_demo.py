@@ -7,6 +7,7 @@ from otptorch.journal.events import CheckpointRestored, FaultInjected, RunStarte
 from otptorch.training.demo import corpus, pacing
 
 
+@pytest.mark.long
 def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     run = otptorch("demo", "--steps", 80)
     console = run.wait()
@@ -33,7 +34,7 @@ def test_the_demo_loses_a_replica_and_keeps_learning(otptorch):
     assert all("[titan]" in log.read_text() for log in run.run_dir.glob("output/*/llama/*/trainers/0.*.log"))
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_demo_shows_its_heal_when_all_its_steps_take_less_time_than_a_restart(otptorch):
     run = otptorch("demo", "--replicas", 2, "--steps", 4, "--sync-every", 1)
     assert "healed from" in run.wait()

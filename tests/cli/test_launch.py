@@ -49,6 +49,7 @@ def launch(folder, *words):
 
 
 @pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.thorough
 def test_a_script_runs_and_ends_as_it_does_under_python(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/neighbour.py").touch()
@@ -62,6 +63,7 @@ def test_a_script_runs_and_ends_as_it_does_under_python(tmp_path):
 
 
 @pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.long
 def test_ranks_get_torchruns_variables_and_their_own_randomness(tmp_path):
     (tmp_path / "show.py").write_text(
         "import json, os, random, numpy, torch\n"
@@ -94,6 +96,7 @@ def test_ranks_get_torchruns_variables_and_their_own_randomness(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_program_is_restarted_k_times_over_the_whole_run(otptorch):
     command = ["sh", "-c", "echo $TORCHELASTIC_RESTART_COUNT >> attempts; exit 7"]
     run = otptorch("launch", "--max-restarts", 2, "--no-python", *command)
@@ -101,6 +104,7 @@ def test_a_program_is_restarted_k_times_over_the_whole_run(otptorch):
     assert len(run.events("allocation_granted")) == 1
 
 
+@pytest.mark.thorough
 def test_a_script_that_sets_what_torch_reads_at_import_starts_cold_and_says_so(otptorch):
     source = (
         "import os\nos.environ['OMP_NUM_THREADS'] = '3'\nos.environ['TORCH_LOGS'] = '+dynamo'\nimport torch\n"
@@ -135,6 +139,7 @@ def test_what_calls_for_a_cold_start(tmp_path, source, is_cold):
     assert bool(why_cold(Script(tmp_path / "s.py"))) == is_cold
 
 
+@pytest.mark.long
 def test_a_culprit_that_exits_slowly_comes_last_on_the_screen_and_the_rest_are_victims(otptorch):
     run = otptorch("launch", "--nproc-per-node", 4, "--shutdown-timeout", 1, DDP, "raise")
     console = run.wait(1)
@@ -145,6 +150,7 @@ def test_a_culprit_that_exits_slowly_comes_last_on_the_screen_and_the_rest_are_v
     assert "victims: ranks 0, 1, 3" in console
 
 
+@pytest.mark.long
 def test_a_rank_is_not_blamed_for_an_exception_that_it_handles_in_passing_or_after_it_failed(otptorch):
     run = otptorch("launch", "--nproc-per-node", 3, "--shutdown-timeout", 0.1, DDP.with_name("bystanders.py"))
     run.wait(1)
@@ -168,6 +174,7 @@ def wait_until_training(run):
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("hang", 1), ("hang-gil", 2), ("freeze", 0), ("kill", 1)])
+@pytest.mark.sampled
 def test_the_rank_that_the_others_wait_for_is_found_by_its_collective_count(ddp, kind, rank):
     wait_until_training(ddp)
     incident = ddp.wait_for("incident", after=ddp.inject(kind, rank=rank))
@@ -177,7 +184,7 @@ def test_the_rank_that_the_others_wait_for_is_found_by_its_collective_count(ddp,
         assert all("ddp.py" in stack for stack in incident.stacks.values())
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_script_with_no_sign_of_progress_is_never_killed_on_a_guess_but_a_frozen_one_is(otptorch):
     (otptorch.folder / "s.py").write_text(
         "import itertools, os, time, torch\n"
@@ -195,7 +202,7 @@ def test_a_script_with_no_sign_of_progress_is_never_killed_on_a_guess_but_a_froz
     assert [(event.culprit.rank, event.cause.frozen) for event in run.events("incident")] == [(1, True)]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
     run = otptorch("launch", "--nproc-per-node", 3, "--shutdown-timeout", 100, DDP, "slow save")
     wait_until_training(run)

@@ -46,6 +46,7 @@ def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighth
 
 
 @pytest.mark.parametrize("mode", ["diloco", "localsgd"])
+@pytest.mark.sampled
 def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mode):
     run = otptorch("launch", "--replicas", 3, SCRIPT, mode, "die in a sync")
     run.wait_for("step_committed", replica=1, after=run.wait_for("step_committed", replica=1, attempt=2))
@@ -55,6 +56,7 @@ def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mod
     assert all(event.step == 4 * event.round for event in run.events("step_committed"))
 
 
+@pytest.mark.thorough
 def test_gradients_that_are_not_finite_are_not_committed_and_their_replica_is_restarted(otptorch):
     run = otptorch("launch", "--replicas", 2, "--no-preload", SCRIPT, "ddp", "nan")
     run.wait_for("step_committed", replica=1, attempt=2)
@@ -76,6 +78,7 @@ def test_losing_every_replica_is_a_loud_failure_and_not_a_silent_step_0(otptorch
     assert run.events("step_committed", attempt=2) == []
 
 
+@pytest.mark.thorough
 def test_a_skipped_batch_and_a_kill_on_the_last_step_still_let_the_final_save_happen(otptorch):
     run = otptorch("launch", "--replicas", 2, "--hang-timeout", 2, SCRIPT, "ddp", "endgame")
     run.wait()
@@ -90,6 +93,7 @@ def test_an_error_in_one_replicas_final_save_fails_the_job(otptorch):
     assert "the code after the training loop failed" in console and console.rstrip().endswith("folder/model'")
 
 
+@pytest.mark.thorough
 def test_a_replica_that_returns_early_does_not_end_the_others_restarts(otptorch):
     run = otptorch("launch", "--replicas", 3, SCRIPT, "ddp", "early")
     left = run.wait_for("child_exited", path="replicated/replica-1")
@@ -112,6 +116,7 @@ for phase in range(2):
 """
 
 
+@pytest.mark.thorough
 def test_a_second_manager_may_count_from_0_again(otptorch):
     (otptorch.folder / "s.py").write_text(TWO_PHASES)
     run = otptorch("launch", "--replicas", 2, "s.py")

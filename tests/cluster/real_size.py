@@ -139,7 +139,7 @@ def measure(job):
     memory.count([whole, state.algorithm.last_synced(), [each.grad for each in state.trained]])
     with memory:
         offered = state.algorithm.offer()
-        state.algorithm.apply(Exchange(peers, 0).mean(offered, contributors=range(job.replicas)))
+        state.algorithm.apply(Exchange(peers, 0).mean(offered, 1, job.replicas))
         del offered
         # TorchTitan's state_dict gathers its fused attention weights, so this is more than the rank's share.
         facts["staged"] = size([state.export_objects(), [part.state_dict() for part in state.parts]])

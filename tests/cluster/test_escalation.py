@@ -232,6 +232,7 @@ dist.barrier()
 """
 
 
+@pytest.mark.thorough
 def test_row_4_two_hosts_restart_20_times_also_during_their_init(otptorch):
     (script := otptorch.folder / "train.py").write_text(RESTARTING)
     job = TrainingJob(

@@ -15,7 +15,7 @@ wait_for(lambda: len(list(pathlib.Path(__file__).parent.glob("importing-*"))) ==
 """
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_its_hosts_import_at_the_same_time(otptorch, tmp_path):
     (tmp_path / "meet.py").write_text(MEET)
     (script := tmp_path / "train.py").write_text("print('trained')")

@@ -71,6 +71,7 @@ def doctor():
     return result.returncode, {line[9:24].strip(): line for line in result.stdout.splitlines()}
 
 
+@pytest.mark.long
 def test_doctor_reports_each_part(stand_in):
     status, lines = doctor()
     assert status == 0
@@ -79,6 +80,7 @@ def test_doctor_reports_each_part(stand_in):
     assert lines["GPU"].startswith("ok") and STAND_IN_GPU in lines["GPU"]
 
 
+@pytest.mark.thorough
 def test_doctor_outlives_a_driver_that_crashes(stand_in):
     stand_in.turn_on("crash")
     status, lines = doctor()

@@ -257,6 +257,7 @@ async def test_the_death_of_the_machinery_is_survived_and_leaves_nothing(victim,
         (signal.SIGTERM, causes.Preempted),
     ],
 )
+@pytest.mark.sampled
 async def test_losing_an_allocation_restarts_its_supervisor_on_a_new_one(tmp_path, signum, kind):
     held = otp.Supervisor("held", [otp.Process("p", park)], on=Local(lease=2), restart="transient")
     budget = 0 if kind is causes.Preempted else 1

@@ -34,6 +34,7 @@ def train_on(run):
         run.wait_for("step_committed", replica=replica, where=lambda event: event.step > step + 10)
 
 
+@pytest.mark.thorough
 def test_ctrl_z_for_longer_than_every_timeout_restarts_nothing(run):
     ranks, incidents = [run.pid(0), run.pid(1)], run.events("incident")
     os.killpg(run.process.pid, signal.SIGSTOP)  # The whole process group, as a terminal does.

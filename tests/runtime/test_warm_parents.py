@@ -105,6 +105,7 @@ async def restarted(handle, pid):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.sampled
 async def test_a_lost_fork_server_costs_one_allocation_at_most(signum, tmp_path):
     def with_helper():
         (tmp_path / str(os.getpid())).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
@@ -140,6 +141,7 @@ async def test_a_lost_fork_server_costs_one_allocation_at_most(signum, tmp_path)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.sampled
 async def test_the_loss_of_the_machines_agent_kills_nothing_in_an_allocation(signum, monkeypatch):
     monkeypatch.setattr(placement, "_MACHINE_LEASE", 2)
     async with otp.open_tree(otp.Supervisor("root", [allocated("a")])) as tree:
@@ -160,7 +162,7 @@ async def test_a_frozen_fork_server_is_replaced_when_a_fork_is_asked_of_it():
         assert warm_parent(await tree["root"].start_child(sleeper("d"))) != frozen
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 async def test_idle_warm_parents_do_not_pile_up():
     def child(name):
         return otp.Process(name, park, env={"NAME": name}, restart="temporary")

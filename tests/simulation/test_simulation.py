@@ -56,7 +56,7 @@ BUGS = {
         Roster._decide,
         "newest = max(",
         "newest = min(",
-        "was lost while it lives",
+        "was lost while it lives|does not end",
     ),
     "a new quorum forgets what has been computed": (
         Roster._train,
@@ -99,6 +99,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.long
 def test_a_seeded_bug_is_caught(monkeypatch, bug):
     method, right, wrong, report = BUGS[bug]
     source = textwrap.dedent(inspect.getsource(method))

@@ -31,7 +31,7 @@ def warmed_up(replica):
         replica.step(loss)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_warm_up_leaves_neither_gathered_weights_nor_gradients(otptorch):
     run = otptorch(
         TrainingJob("job", warmed_up, replicas=2, min_replicas=2, procs_per_host=2, max_restarts=0)
@@ -49,11 +49,11 @@ def reading_a_stream(replica):
             for number in range(10**9):
                 if replica.attempt > 1:
                     probes.note("read", number=number, has_joined=replica.steps_done > 0)
-                yield number
+                yield number, replica.index
 
     model = torch.nn.Linear(1, 1)
     replica.manage(model, torch.optim.SGD(model.parameters(), lr=0))
-    for number in replica.batches(Stream()):
+    for number, _ in replica.batches(Stream()):
         if replica.attempt > 1:
             probes.note("trained", number=number)
         model(torch.ones(1)).backward()

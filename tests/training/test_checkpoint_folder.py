@@ -64,6 +64,7 @@ def flip(path, bit):
     path.write_bytes(data)
 
 
+@pytest.mark.long
 def test_any_one_bit_of_a_manifest_is_noticed(job):
     job.save(1)
     manifest = job.folder / "step-00000001" / folder.MANIFEST
@@ -123,13 +124,18 @@ def test_damage_to_format_1_is_noticed(job):
         job.newest(replicas=2)
 
 
-@pytest.mark.parametrize(
-    ("changes", "cure"), [({"job": "other"}, "name it 'job'"), ({"replicas": 2}, "same numbers")]
-)
-def test_another_jobs_checkpoint_is_refused_with_the_cure(job, changes, cure):
+def test_another_jobs_checkpoint_is_refused_with_the_cure(job):
     job.save(1)
-    with pytest.raises(folder.Unusable, match=cure):
-        job.newest(**changes)
+    with pytest.raises(folder.Unusable, match="name it 'job'"):
+        job.newest(job="other")
+
+
+def test_only_format_1_needs_its_own_number_of_replicas(job):
+    shutil.copytree(FORMAT_1, job.folder / FORMAT_1.name)
+    with pytest.raises(folder.Unusable, match="only with its own 2 replicas"):
+        job.newest(replicas=3)
+    job.save(9)
+    assert job.newest(replicas=3).manifest.step == 9
 
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(job, monkeypatch):

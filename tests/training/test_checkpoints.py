@@ -99,6 +99,7 @@ def test_without_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
     ("how", "sync", "status"),
     [("SIGINT", EveryStep(), 130), ("SIGUSR1", DiLoCo(7), 138), ("stop", DiLoCo(7), 0)],
 )
+@pytest.mark.sampled
 def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status):
     run = otptorch(loop_job(sync=sync, checkpoints=Checkpoints(otptorch.folder / "ckpt")))
     run.wait_for("step_committed")
@@ -114,6 +115,7 @@ def test_a_drain_ends_at_an_agreed_step_with_a_save(otptorch, how, sync, status)
     assert run.events("child_exited")[-2].path == "job/lighthouse"
 
 
+@pytest.mark.thorough
 def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorch):
     def before(replica):
         from otptorch.training.state.checkpoint import folder
@@ -149,6 +151,7 @@ def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
     assert run.events("incident") == [] and len(run.events("allocation_granted", replica=1)) == 2
 
 
+@pytest.mark.thorough
 def test_a_full_disk_stops_neither_training_nor_supervision_but_fails_the_last_save(otptorch):
     # A real file system of 64 KiB, in a mount namespace of its own, for the checkpoints and the journal.
     script = 'mkdir -p run && mount -t tmpfs -o size=64k tmpfs run && exec "$@"'
@@ -196,6 +199,7 @@ def test_a_run_of_an_earlier_release_resumes_whole(otptorch):
     assert list(complete(run.folder / "saves")) == [4, 8]
 
 
+@pytest.mark.thorough
 def test_a_drain_cuts_short_a_round_that_would_outlast_its_grace(otptorch):
     checkpoints = Checkpoints(otptorch.folder / "ckpt")
     run = otptorch(loop_job(replicas=2, sync=DiLoCo(10**6), checkpoints=checkpoints, shutdown=8))

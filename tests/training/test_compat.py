@@ -81,7 +81,7 @@ for minute, steps in [("0100", [1, 2, 3, 4]), ("0107", [3, 4, 5])]:
 """
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_tensorboard_shows_one_unbroken_run_across_kills(tmp_path):
     pytest.importorskip("torchtitan")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -11,7 +11,7 @@ from tests.training import probes
 from tests.training.loops import loop_job
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_replacement_compiles_nothing_again(otptorch):
     def before(replica):
         import torch

@@ -118,6 +118,8 @@ def one_step(replica):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a host without a GPU")
 @pytest.mark.parametrize("kind", ["function", "script"])
+@pytest.mark.sampled
+@pytest.mark.long
 def test_a_job_that_asked_for_gpus_does_not_train_on_the_cpu(otptorch, kind):
     script = otptorch.folder / "train.py"
     script.write_text("import torch\ntorch.optim.SGD([torch.ones(1)], lr=1).step()\nopen('trained', 'w')")
@@ -128,6 +130,7 @@ def test_a_job_that_asked_for_gpus_does_not_train_on_the_cpu(otptorch, kind):
     assert not run.events("step_committed") and not (run.folder / "trained").exists()
 
 
+@pytest.mark.long
 def test_a_lone_rank_saves_although_its_default_group_has_no_cpu_backend(otptorch):
     def train(replica):
         import torch.distributed as dist

@@ -32,6 +32,7 @@ def test_a_replica_that_keeps_failing_gets_new_allocations_until_the_job_gives_u
     assert story.index("RuntimeError: bad hardware, attempt 1") < story.index("bad hardware, attempt 6")
 
 
+@pytest.mark.thorough
 def test_preemptions_spend_no_budget_and_a_bug_ends_the_job_without_working_through_allocations(otptorch):
     def before(replica):
         if Path("bug").exists():
@@ -51,18 +52,20 @@ def test_preemptions_spend_no_budget_and_a_bug_ends_the_job_without_working_thro
     assert "is a bug" in console and console.rstrip().endswith("ValueError: a bug in the config")
 
 
+@pytest.mark.thorough
 def test_crashing_at_the_same_step_too_slowly_for_the_intensity_still_escalates(otptorch):
-    def during(replica):
+    def after_step(replica):  # In the middle of a step, its samples would get the blame.
         if replica.steps_done == 7:
             time.sleep(0.05)
             os._exit(9)
 
     checkpoints = Checkpoints(otptorch.folder / "ckpt", every=1)
     options = {"replicas": 1, "max_restarts": 2, "within": 0.01, "max_reallocations": 0}
-    console = otptorch(loop_job({"during": during}, checkpoints=checkpoints, **options)).wait(1)
+    console = otptorch(loop_job({"has_enough": after_step}, checkpoints=checkpoints, **options)).wait(1)
     assert "replica-0 gave up: 3 attempts in a row got no further than step 7" in console
 
 
+@pytest.mark.thorough
 def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
     def before(replica):
         from otptorch.training.loop.exchange import Exchange
@@ -84,6 +87,7 @@ def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
 
 
 @pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(4)], ids=repr)
+@pytest.mark.sampled
 def test_what_is_not_finite_is_not_committed_and_escalates_if_it_persists(otptorch, sync):
     def during(replica):
         is_bad = (replica.index, replica.attempt) == (1, 1) and (

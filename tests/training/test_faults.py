@@ -143,7 +143,7 @@ def test_a_wrong_target_is_refused(run):
     assert result.returncode == 2 and "replicas 0 to 1" in result.stderr
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_seed_fixes_the_schedule(otptorch):
     schedule = Faults(0.1, kinds=["kill", "exit", "abort", "exception"], seed=3, limit=5)
     run = otptorch(loop_job(faults=schedule))

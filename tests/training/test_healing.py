@@ -64,6 +64,7 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
 
 
 @pytest.mark.parametrize("sync", [LocalSGD(5), DiLoCo(5)], ids=repr)
+@pytest.mark.sampled
 def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, sync):
     def before(replica):
         from otptorch.training.loop.exchange import Exchange
@@ -90,6 +91,7 @@ def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, s
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
 
 
+@pytest.mark.long
 def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch):
     def before(replica):
         from otptorch.training.state.heal.channel import HealChannel
@@ -115,6 +117,7 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
+@pytest.mark.long
 def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     def before(replica):
         from otptorch.training.state.heal.channel import HealChannel
@@ -139,7 +142,7 @@ def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_replica_killed_while_it_waits_for_the_first_quorum_is_not_in_it(otptorch):
     def before(replica):
         Path(f"set up {replica.index}").touch()
@@ -171,6 +174,8 @@ def test_below_min_replicas_the_rest_wait(otptorch):
 
 
 @pytest.mark.parametrize("min_replicas", [1, 3])
+@pytest.mark.sampled
+@pytest.mark.long
 def test_a_death_on_the_last_step_ends_well_and_nobody_waits_for_the_finished(otptorch, min_replicas):
     during = die(lambda replica: replica.index == 0 and replica.steps_done == 19)
     run = otptorch(loop_job({"during": during, "steps": 20}, min_replicas=min_replicas))

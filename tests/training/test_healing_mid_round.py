@@ -45,6 +45,7 @@ def last_read(replica):
 
 
 @pytest.mark.parametrize(("sync", "ranks"), [(DiLoCo(200), 1), (LocalSGD(200), 2)], ids=str)
+@pytest.mark.sampled
 def test_the_donor_steps_on_during_the_copy_and_the_joiner_works_in_that_round(otptorch, sync, ranks):
     def see_the_donor_take_steps(_):
         start = last_read(0)
@@ -70,6 +71,7 @@ def test_the_donor_steps_on_during_the_copy_and_the_joiner_works_in_that_round(o
     assert len(ended) == 2 * ranks and len({entry["weights"] for entry in ended}) == 1
 
 
+@pytest.mark.thorough
 def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     def outlast(copy):
         Path(f"copy {copy}").touch()
@@ -108,6 +110,7 @@ def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train_on_half_a_sta
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
 
 
+@pytest.mark.thorough
 def test_a_joiner_that_the_others_wait_for_in_a_sync_heals_there(otptorch):
     def before(replica):
         if replica.attempt > 1:

@@ -13,7 +13,7 @@ from tests.training import probes
 from tests.training.loops import finish, loop_job
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_neither_crowded_cpus_nor_a_long_step_that_holds_the_gil_drop_a_replica(otptorch):
     def during(replica):
         if (replica.index, replica.steps_done) == (1, 10):

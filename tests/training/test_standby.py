@@ -27,6 +27,7 @@ def training(run, job, replica):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.sampled
 def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(otptorch, ranks):
     def before(replica):
         probes.note("set up", attempt=replica.attempt, restarts=os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -57,6 +58,7 @@ def test_a_standby_takes_over_and_neither_its_wait_nor_its_death_costs_anything(
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
+@pytest.mark.thorough
 def test_a_scripts_standby_is_used_only_while_a_peer_has_the_state(otptorch):
     run = otptorch("launch", "--replicas", 2, "--standby", SCRIPT)
     standby = parked(run, "large", 1)
@@ -78,6 +80,7 @@ def test_a_scripts_standby_is_used_only_while_a_peer_has_the_state(otptorch):
     assert all(map(is_gone, stale))
 
 
+@pytest.mark.thorough
 def test_a_scripts_standby_is_renewed_so_that_its_checkpoint_is_never_old(otptorch):
     job = TrainingJob("job", Script(str(SCRIPT)), replicas=2, standby=True, timeouts=Timeouts(standby=1))
     run = otptorch(job)
@@ -89,6 +92,7 @@ def test_a_scripts_standby_is_renewed_so_that_its_checkpoint_is_never_old(otptor
     assert run.events("incident") == run.events("restart_decided") == []
 
 
+@pytest.mark.thorough
 def test_a_standby_that_cannot_set_up_is_given_up_and_training_goes_on(otptorch):
     def before(replica):
         if replica.attempt > 1:

@@ -70,6 +70,7 @@ def final_states(folder):
     return {(entry["rank"], entry["state"]) for entry in probes.notes(folder, "ended")}
 
 
+@pytest.mark.long
 def test_a_lone_replica_of_three_ranks_that_hangs_is_saved_first_and_ends_as_if_it_had_not(otptorch):
     # Each rank's batch norm has statistics of its own, which the forward pass of the hung step has changed.
     hangs = {("forward", 4): 1, ("update", 8): 2}
@@ -98,6 +99,7 @@ def test_a_lone_replica_of_three_ranks_that_hangs_is_saved_first_and_ends_as_if_
 
 @pytest.mark.long
 @pytest.mark.parametrize(("replicas", "sync"), [(2, EveryStep()), (1, DiLoCo(4))], ids=str)
+@pytest.mark.sampled
 def test_ranks_whose_controller_is_killed_save_and_the_job_resumes_from_that(otptorch, replicas, sync):
     def trouble(replica, place):
         if (place, replica.steps_done) == ("forward", 6) and once(f"stuck {replica.index}"):
@@ -144,7 +146,7 @@ def test_replica_0_runs_the_code_after_the_loop_again_if_it_is_killed_there(otpt
     assert len(final_states(run.folder)) == 1 and len(run.events("step_committed")) == 2 * STEPS
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_folder_has_one_live_job_and_a_drain_that_cannot_save_fails(otptorch, tmp_path_factory):
     def trouble(replica, place):
         if place == "update":
@@ -180,7 +182,7 @@ def test_a_program_that_exits_in_its_loop_saves_first(otptorch):
     assert [event.step for event in run.events("state_rescued")] == [5]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_steps_need_no_lighthouse_and_a_frozen_one_is_replaced_for_the_next_quorum(otptorch):
     def trouble(replica, place):
         if (place, replica.steps_done) == ("forward", 2):
@@ -222,7 +224,7 @@ def test_stale_numbers_from_an_aborted_collective_are_never_committed(otptorch):
     assert len(probes.notes(run.folder, "ended")) == 4 and len(final_states(run.folder)) == 1
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_state_that_cannot_be_pickled_still_reaches_the_code_after_the_loop(otptorch):
     def train(replica):
         import torch

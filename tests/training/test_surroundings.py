@@ -17,6 +17,7 @@ from tests.training.loops import finish, loop_job
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.thorough
 def test_a_slow_first_step_a_slow_transfer_and_a_marked_section_kill_nobody(otptorch):
     def before(replica):
         from otptorch.training.state.heal.channel import HealChannel
@@ -51,6 +52,7 @@ def in_a_network(setup):
 @pytest.mark.parametrize(
     "only", ["ip addr del 127.0.0.1/8 dev lo", "ip addr del ::1/128 dev lo"], ids=["IPv6", "IPv4"]
 )
+@pytest.mark.thorough
 def test_healing_works_on_one_ip_version_with_a_host_name_that_does_not_resolve(otptorch, only):
     if not Path("/proc/net/if_inet6").exists():
         pytest.skip("this kernel has no IPv6")
@@ -80,6 +82,7 @@ time.sleep(600)
 
 
 @pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.thorough
 def test_eight_ranks_print_flat_out_while_nobody_reads_the_console(tmp_path):
     (tmp_path / "chatty.py").write_text(CHATTY)
     argv = [

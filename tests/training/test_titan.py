@@ -62,6 +62,7 @@ def titan_job(folder, *, steps=10_000, adjust=probed, **options):
 
 
 @pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(3), DiLoCo(3)], ids=repr)
+@pytest.mark.sampled
 def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     run = otptorch(titan_job(otptorch.folder, replicas=2, procs_per_host=2, sync=sync))
     last = run.wait_for("step_committed", replica=1)
@@ -78,10 +79,8 @@ def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     run.wait()
 
     present = probes.assert_synced_is_bit_equal(run.folder, inner=sync == EveryStep())
-    assert present[heal.step // 3 * 3 + 3] == 2 and [e.culprit.replica for e in run.events("incident")] == [
-        1,
-        0,
-    ]
+    assert present[heal.step // 3 * 3 + 6] == 2
+    assert [event.culprit.replica for event in run.events("incident")] == [1, 0]
     # A mean over the ranks, near log(1024) at first, and not a sum over ranks or replicas.
     assert 6 < run.events("step_committed")[0].loss < 8.5
     # Each of the four shards has data of its own, the same whoever reads it, and none of it is passed over.
@@ -95,6 +94,7 @@ def small(config):
     model_of(config).layers = model_of(config).layers[:1]
 
 
+@pytest.mark.thorough
 def test_its_batch_and_its_data_do_not_depend_on_faults(otptorch):
     def losses(**options):
         run = otptorch(
@@ -139,6 +139,7 @@ def upstream_experiment(demo, **changes):
     return config
 
 
+@pytest.mark.thorough
 def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_tensorboard(otptorch):
     demo = small_llama(otptorch.folder, steps=6).config
     run = otptorch(TrainingJob("job", Titan(partial(upstream_experiment, demo)), replicas=2))
@@ -153,6 +154,7 @@ def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_t
     assert {(0, 3, 3), (1, 3, 3)} <= counts and all(step == adam for _, step, adam in counts)
 
 
+@pytest.mark.thorough
 def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
     checkpoints = Checkpoints(otptorch.folder / "ckpt", every=4)
     run = otptorch(titan_job(otptorch.folder, procs_per_host=2, sync=DiLoCo(2), checkpoints=checkpoints))
@@ -190,6 +192,7 @@ def pipelined(config):
         config.validator = Validator.Config(freq=2, steps=1, dataloader=copy.copy(config.dataloader))
 
 
+@pytest.mark.thorough
 def test_a_pipeline_heals_stage_by_stage(otptorch):
     faults = Faults(0, after_step=2, limit=1)
     options = {"replicas": 2, "min_replicas": 2, "procs_per_host": 2, "faults": faults}
@@ -217,6 +220,7 @@ def spoil_the_second_step(config):
     torch.nn.modules.module.register_module_forward_hook(spoil)
 
 
+@pytest.mark.thorough
 def test_a_step_that_is_not_finite_is_skipped_and_torchtitan_does_not_stop_at_it(otptorch):
     run = otptorch(titan_job(otptorch.folder, steps=4, adjust=spoil_the_second_step))
     run.wait()

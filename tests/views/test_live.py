@@ -59,6 +59,7 @@ def idle():
     threading.Event().wait()
 
 
+@pytest.mark.long
 def test_records_stacks_follow_top_and_metrics_of_a_live_tree(otptorch, view):
     children = [otp.Process(name, idle, shutdown=0) for name in ("a", "b", "frozen")]
     children.append(otp.Process("private", chatter, env={"OTPTORCH_COPY_RECORDS": "0"}))
@@ -163,7 +164,7 @@ def trouble(replica):
         raise KeyError("no such shard")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_real_jobs_straggler_and_failure_are_told(otptorch, view):
     run = otptorch(loop_job({"during": trouble}, replicas=2, procs_per_host=2, timeouts=Timeouts(hang=2)))
     slow = run.wait_for("rank_slow")

@@ -7,7 +7,7 @@ from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.dealing import PieceName
-from otptorch.training.protocol.suspects import Finding, SuspectList
+from otptorch.training.protocol.suspects import Blame, SuspectList
 
 
 class SampleInquiry:
@@ -15,15 +15,15 @@ class SampleInquiry:
         self._roster = roster
         self._suspects = SuspectList(skips=skips)
 
-    def died(self, attempt: ReplicaAttempt, work: messages.Computing, cause: Cause) -> Finding:
+    def died(self, attempt: ReplicaAttempt, work: messages.Computing, cause: Cause) -> Blame:
         """Call it before the roster hears of the death, so that whoever gets this work is warned first."""
-        finding = self._suspects.died(attempt.replica, work, cause, self._roster.machine.replicas)
-        if finding is Finding.CONDEMNED:
+        blame = self._suspects.died(attempt.replica, work, cause, self._roster.machine.replicas)
+        if blame is Blame.CONDEMNED:
             attempt.record(
                 events.BadSamples(work.step, [*work.samples], work.where, cause, self._suspects.skips)
             )
         self._tell_all()
-        return finding
+        return blame
 
     def trained(self) -> None:
         self._suspects.trained()

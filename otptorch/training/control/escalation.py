@@ -12,7 +12,7 @@ from otptorch.journal.causes import BadCheckpoint, BadData, Exited, LostState, R
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
-from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Finding
+from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Blame
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
@@ -43,7 +43,7 @@ class ReplicaHistory:
     # An error of its own, and the step that it had committed by then. A later commit clears it.
     error: tuple[float, Exit] | None = None
     # The data that the current attempt died on, if any, and what that is taken to show.
-    died_on: tuple[PieceName, Finding] | None = None
+    died_on: tuple[PieceName, Blame] | None = None
 
     def begin_attempt(self) -> None:
         self.new_commits, self.had_finished, self.last_step = 0, False, None
@@ -104,19 +104,19 @@ class Escalation:
                 )
         return self._fatal
 
-    def _blames_data(self, replica: int, exit: Exit, name: PieceName, finding: Finding) -> bool:
-        if finding is Finding.NONE:
+    def _blames_data(self, replica: int, exit: Exit, name: PieceName, blame: Blame) -> bool:
+        if blame is Blame.NONE:
             self._charged.append((name, replica, exit))
             return False
-        if finding is Finding.UNSKIPPABLE:
+        if blame is Blame.UNSKIPPABLE:
             self._fatal = policy.GiveUp("its source cannot be read past a bad batch")
-        elif finding is Finding.ENDLESS:
+        elif blame is Blame.ENDLESS:
             self._fatal = policy.GiveUp(
                 f"{MOST_SKIPPED} batches in a row were skipped, and the next kills too"
             )
-        elif finding is Finding.CONDEMNED and not self._skips_bad_samples:
+        elif blame is Blame.CONDEMNED and not self._skips_bad_samples:
             self._fatal = policy.GiveUp(f"the same samples have killed their trainer {DEATHS} times")
-        elif finding is Finding.CONDEMNED:
+        elif blame is Blame.CONDEMNED:
             for _, innocent, failure in (each for each in self._charged if each[0] == name):
                 self._refund(innocent, failure)
                 self.records[innocent].futile_attempts.refill()

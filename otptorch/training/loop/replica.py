@@ -18,7 +18,7 @@ from otptorch.training.loop.data.feeds import Feed, OwnFeed, SampleFeed, StreamF
 from otptorch.training.loop.data.loader import SampleLoader
 from otptorch.training.loop.data.parts import DataPart, part_in, tensor_parallel_ranks
 from otptorch.training.loop.driver import Driver
-from otptorch.training.loop.turns import Turns
+from otptorch.training.loop.turns import DataTurns
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import UnfitData
 from otptorch.training.rank.devices import choose_device, require_gpus
@@ -70,8 +70,8 @@ class Replica:
         return self._managed
 
     @cached_property
-    def _turns(self) -> Turns:
-        return Turns(self._driver)
+    def _turns(self) -> DataTurns:
+        return DataTurns(self._driver)
 
     @cached_property
     def _wrappers(self) -> Wrappers:

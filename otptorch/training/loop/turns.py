@@ -24,7 +24,7 @@ class Microbatch:
         self.logged: list[dict[str, Any]] = []
 
 
-class Turns:
+class DataTurns:
     def __init__(self, driver: Driver) -> None:
         self.microbatch: Microbatch | None = None
         self._driver = driver

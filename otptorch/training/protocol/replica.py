@@ -82,6 +82,8 @@ class _Turn:
     has_microbatches: bool = False
     # The quorum whose dealing of them has been taken.
     dealt_in: int = 0
+    # Whether its numbers have been found not to be finite.
+    is_spoilt: bool = False
     # In the phase CHECKED: whether the optimizer is to step.
     is_taken: bool = False
 
@@ -178,8 +180,11 @@ class ReplicaMachine:
         """
         numbers = [not is_finite, loss or 0.0, loss is not None, weight]
         bad, total, count, weight = yield actions.Tally(numbers)
-        step = self.progress.step + 1
-        if bad:
+        if bad and not self._turn.is_spoilt:
+            self._turn.is_spoilt = True
+            yield actions.Send(
+                StepSkipped(self.progress.step + 1, "the loss or the gradients are not finite")
+            )
             yield actions.SkipStep()
         losses = [total / count] if count and not bad else []
         self._turn.is_taken = bool(weight) and not bad
@@ -189,11 +194,8 @@ class ReplicaMachine:
             self._turn.is_taken = yield from self._sync(0 if bad else int(weight), spoils=spoils)
         else:
             self._round.losses += losses
-        if self.is_over or self.hand.waiting:
-            return not bad
-        if bad:
-            yield actions.Send(StepSkipped(step, "the loss or the gradients are not finite"))
-        self.phase = Phase.CHECKED
+        if not (self.is_over or self.hand.waiting):
+            self.phase = Phase.CHECKED
         return not bad
 
     def end_step(self, late_loss: float | None = None) -> Acting[bool]:

@@ -20,7 +20,7 @@ _MOST_KEPT = 64
 MOST_SKIPPED = 8
 
 
-class Finding(Enum):
+class Blame(Enum):
     # Nothing points to the data, so it is the replica's own failure.
     NONE = auto()
     # Another has died on the same samples. It may be no fault of this replica's.
@@ -68,11 +68,11 @@ class SuspectList:
         condemned = frozenset(name for name, each in self._suspects.items() if each.is_condemned)
         return messages.Suspects(frozenset(self._suspects), condemned, self.skips, self._has_lost_worker)
 
-    def died(self, replica: int, work: messages.Computing, cause: causes.Cause, replicas: int) -> Finding:
+    def died(self, replica: int, work: messages.Computing, cause: causes.Cause, replicas: int) -> Blame:
         """`replicas` is how many the job has."""
         manner = _manner(cause)
         if manner is None:
-            return Finding.NONE
+            return Blame.NONE
         self._has_lost_worker = isinstance(cause, causes.Raised) and "DataLoader worker (pid" in cause.message
         suspect = self._suspects.pop(work.name, None)
         if suspect is None or (suspect.manner != manner and not suspect.is_condemned):
@@ -81,19 +81,19 @@ class SuspectList:
         if len(self._suspects) > _MOST_KEPT:
             del self._suspects[next(iter(self._suspects))]
         if suspect.is_condemned:
-            return Finding.UNSKIPPABLE if work.is_skipping else Finding.AGAIN
+            return Blame.UNSKIPPABLE if work.is_skipping else Blame.AGAIN
 
         suspect.replicas.append(replica)
         is_any_replica = replicas == 1 or len(set(suspect.replicas)) > 1
         suspect.has_witness |= work.has_computed_others or (work.step > 1 and is_any_replica)
         if len(suspect.replicas) >= DEATHS and suspect.has_witness:
             if not self._skips.spend():
-                return Finding.ENDLESS
+                return Blame.ENDLESS
             suspect.is_condemned = True
-            return Finding.CONDEMNED
+            return Blame.CONDEMNED
         if 1 < len(suspect.replicas) < DEATHS and suspect.has_witness:
-            return Finding.AGAIN
-        return Finding.NONE
+            return Blame.AGAIN
+        return Blame.NONE
 
     def trained(self) -> None:
         """A step has been committed that trained on something."""

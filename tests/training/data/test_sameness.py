@@ -81,6 +81,7 @@ def test_an_exact_job_ends_bit_equal_through_kills_and_with_any_number_of_replic
         assert times_trained(result(run.folder, other)) == [1] * SAMPLES
 
 
+@pytest.mark.long
 def test_a_job_with_faults_is_plain_pytorch_at_the_same_batch_and_so_is_what_it_logs(otptorch):
     loop = Loop(is_wild=False, per_step=2, batch_size=12, kills={0: 3})  # The third replica is a hot spare.
     run = otptorch(job("job", loop))

@@ -2,12 +2,12 @@
 
 from otptorch.journal import causes
 from otptorch.training.protocol.messages import Computing
-from otptorch.training.protocol.suspects import Finding, SuspectList
+from otptorch.training.protocol.suspects import Blame, SuspectList
 
 KILLED = causes.Signalled("SIGKILL")
 
 
-def findings(deaths, *, replicas=3, suspects=None, **work):
+def blames(deaths, *, replicas=3, suspects=None, **work):
     """Each death is a replica, the position of its samples, and the cause."""
     suspects = suspects or SuspectList(skips=False)
     work = {"step": 5, **work}
@@ -15,42 +15,42 @@ def findings(deaths, *, replicas=3, suspects=None, **work):
 
 
 def test_the_third_death_on_the_same_samples_condemns_them():
-    assert findings([(n, 8, KILLED) for n in range(3)]) == [Finding.NONE, Finding.AGAIN, Finding.CONDEMNED]
-    assert findings([(0, 8, KILLED)] * 3, replicas=1)[-1] is Finding.CONDEMNED
+    assert blames([(n, 8, KILLED) for n in range(3)]) == [Blame.NONE, Blame.AGAIN, Blame.CONDEMNED]
+    assert blames([(0, 8, KILLED)] * 3, replicas=1)[-1] is Blame.CONDEMNED
 
 
 def test_deaths_on_other_samples_or_in_other_ways_condemn_nothing():
-    assert set(findings([(n % 3, 8 * n, KILLED) for n in range(500)])) == {Finding.NONE}
+    assert set(blames([(n % 3, 8 * n, KILLED) for n in range(500)])) == {Blame.NONE}
     ways = [KILLED, causes.Exited(1), causes.Signalled("SIGSEGV"), KILLED]
-    assert set(findings([(n % 3, 8, way) for n, way in enumerate(ways)])) == {Finding.NONE}
-    assert set(findings([(n % 3, 8, causes.LostHost("")) for n in range(5)])) == {Finding.NONE}
+    assert set(blames([(n % 3, 8, way) for n, way in enumerate(ways)])) == {Blame.NONE}
+    assert set(blames([(n % 3, 8, causes.LostHost("")) for n in range(5)])) == {Blame.NONE}
 
 
 def test_samples_that_someone_has_got_through_start_afresh():
     suspects = SuspectList(skips=False)
     for _ in range(3):
-        assert findings([(0, 8, KILLED), (1, 8, KILLED)], suspects=suspects)[-1] is Finding.AGAIN
+        assert blames([(0, 8, KILLED), (1, 8, KILLED)], suspects=suspects)[-1] is Blame.AGAIN
         assert suspects.clear((-1, 8)) and not suspects.notice.names
 
 
 def test_code_that_has_never_worked_and_a_host_that_always_fails_are_not_the_samples_fault():
-    assert set(findings([(n % 3, 0, KILLED) for n in range(9)], step=1)) == {Finding.NONE}
-    assert set(findings([(1, 8, KILLED)] * 9)) == {Finding.NONE}
-    assert findings([(1, 8, KILLED)] * 3, has_computed_others=True)[-1] is Finding.CONDEMNED
+    assert set(blames([(n % 3, 0, KILLED) for n in range(9)], step=1)) == {Blame.NONE}
+    assert set(blames([(1, 8, KILLED)] * 9)) == {Blame.NONE}
+    assert blames([(1, 8, KILLED)] * 3, has_computed_others=True)[-1] is Blame.CONDEMNED
 
 
 def test_a_batch_that_kills_even_as_it_is_skipped_is_told_apart():
     suspects = SuspectList(skips=True)
-    findings([(n, 8, KILLED) for n in range(3)], suspects=suspects)
+    blames([(n, 8, KILLED) for n in range(3)], suspects=suspects)
     assert suspects.notice.condemned == {(-1, 8)}
-    assert findings([(0, 8, KILLED)], suspects=suspects, is_skipping=True) == [Finding.UNSKIPPABLE]
+    assert blames([(0, 8, KILLED)], suspects=suspects, is_skipping=True) == [Blame.UNSKIPPABLE]
 
 
 def test_skipping_ends_when_nothing_else_is_trained_either():
     def condemn(at):
-        return findings([(n, at, KILLED) for n in range(3)], suspects=suspects)[-1]
+        return blames([(n, at, KILLED) for n in range(3)], suspects=suspects)[-1]
 
     suspects = SuspectList(skips=True)
-    assert {condemn(at) for at in range(8)} == {Finding.CONDEMNED}
+    assert {condemn(at) for at in range(8)} == {Blame.CONDEMNED}
     suspects.trained()
-    assert [condemn(at) for at in range(8, 17)] == [Finding.CONDEMNED] * 8 + [Finding.ENDLESS]
+    assert [condemn(at) for at in range(8, 17)] == [Blame.CONDEMNED] * 8 + [Blame.ENDLESS]
