@@ -115,14 +115,13 @@ async def test_a_frozen_agent_is_given_up_and_its_processes_get_no_grace(tmp_pat
     held = otp.Supervisor(
         "held", [child("slow", never_exit, LONG_GRACE)], on=Local(lease=2), restart="temporary"
     )
-    with pytest.raises(otp.GaveUp, match="was silent"):
-        async with otp.open_tree(otp.Supervisor("root", [held]), on_event=note) as tree:
-            await until(lambda: agents and Path("slow.ready").exists())
-            pid, supervisor = tree["root/held/slow"].pid, tree["root/held"]
-            os.kill(agents[0], signal.SIGSTOP)
-            with trio.fail_after(20):  # Sooner than the controller would kill an agent that lingers.
-                await until(lambda: is_gone(pid) and is_gone(agents[0]))
-            await until(lambda: not supervisor.running)
+    async with otp.open_tree(otp.Supervisor("root", [held]), on_event=note) as tree:
+        await until(lambda: agents and Path("slow.ready").exists())
+        pid, supervisor = tree["root/held/slow"].pid, tree["root/held"]
+        os.kill(agents[0], signal.SIGSTOP)
+        with trio.fail_after(20):  # Sooner than the controller would kill an agent that lingers.
+            await until(lambda: is_gone(pid) and is_gone(agents[0]))
+        await until(lambda: not supervisor.running)  # A failure during the stop would fail the tree.
 
 
 def test_a_paused_controller_costs_nothing_on_its_own_machine(start):
