@@ -7,22 +7,28 @@ from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.dealing import PieceName
-from otptorch.training.protocol.suspects import Blame, SuspectList
+from otptorch.training.protocol.suspects import Blame, SuspectList, began_in_worker
 
 
 class SampleInquiry:
-    def __init__(self, roster: LiveRoster, *, skips: bool) -> None:
+    def __init__(self, roster: LiveRoster, steps_per_round: int, *, skips: bool) -> None:
+        self._steps_per_round = steps_per_round
         self._roster = roster
         self._suspects = SuspectList(skips=skips)
 
-    def died(self, attempt: ReplicaAttempt, work: messages.Computing, cause: Cause) -> Blame:
+    def died(self, attempt: ReplicaAttempt, work: messages.Computing | None, cause: Cause) -> Blame:
         """Call it before the roster hears of the death, so that whoever gets this work is warned first."""
-        blame = self._suspects.died(attempt.replica, work, cause, self._roster.machine.replicas)
-        if blame is Blame.CONDEMNED:
+        before, blame = self._suspects.notice, Blame.NONE
+        if began_in_worker(cause):
+            self._suspects.stop_reading_ahead(self._roster.machine.step + self._steps_per_round)
+        if work:
+            blame = self._suspects.died(attempt.replica, work, cause, self._roster.machine.replicas)
+        if work and blame is Blame.CONDEMNED:
             attempt.record(
                 events.BadSamples(work.step, [*work.samples], work.where, cause, self._suspects.skips)
             )
-        self._tell_all()
+        if self._suspects.notice != before:
+            self._tell_all()
         return blame
 
     def trained(self) -> None:
@@ -35,7 +41,7 @@ class SampleInquiry:
     def tell(self, attempt: ReplicaAttempt) -> None:
         """For a replica that joins."""
         notice = self._suspects.notice
-        if notice.names:
+        if notice.names or notice.reads_ahead_from:
             attempt.group.members[0].tell(notice)
 
     def _tell_all(self) -> None:

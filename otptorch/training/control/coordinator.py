@@ -51,7 +51,7 @@ class Coordinator:
         replicas = job.replicas or 1
         self.folders = JobFolders(context, needs_rescue_folder=not (self.scripted or job.checkpoints))
         self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown)
-        self.inquiry = SampleInquiry(self.roster, skips=job.bad_samples == "skip")
+        self.inquiry = SampleInquiry(self.roster, job.sync.every, skips=job.bad_samples == "skip")
         # The last save that failed, unless one has succeeded since.
         self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)

@@ -12,7 +12,7 @@ from otptorch.journal.causes import BadCheckpoint, BadData, Exited, LostState, R
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
-from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Blame
+from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Blame, began_in_worker
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
@@ -43,7 +43,7 @@ class ReplicaHistory:
     # An error of its own, and the step that it had committed by then. A later commit clears it.
     error: tuple[float, Exit] | None = None
     # The data that the current attempt died on, if any, and what that is taken to show.
-    died_on: tuple[PieceName, Blame] | None = None
+    died_on: tuple[PieceName | None, Blame] | None = None
 
     def begin_attempt(self) -> None:
         self.new_commits, self.had_finished, self.last_step = 0, False, None
@@ -67,7 +67,7 @@ class Escalation:
         self._skips_bad_samples = job.bad_samples == "skip"
         self._refund = refund
         # The latest failures that were counted against a replica, though its data may prove to be the cause.
-        self._charged: deque[tuple[PieceName, int, Exit]] = deque(maxlen=64)
+        self._charged: deque[tuple[PieceName | None, int, Exit]] = deque(maxlen=64)
         self._mistakes: set[tuple[str, str]] = set()
         # Its restarts are not new allocations, so they have a budget of their own.
         self._lighthouse_restarts = Budget(allowed=10, within=10.0)
@@ -104,7 +104,7 @@ class Escalation:
                 )
         return self._fatal
 
-    def _blames_data(self, replica: int, exit: Exit, name: PieceName, blame: Blame) -> bool:
+    def _blames_data(self, replica: int, exit: Exit, name: PieceName | None, blame: Blame) -> bool:
         if blame is Blame.NONE:
             self._charged.append((name, replica, exit))
             return False
@@ -117,9 +117,11 @@ class Escalation:
         elif blame is Blame.CONDEMNED and not self._skips_bad_samples:
             self._fatal = policy.GiveUp(f"the same samples have killed their trainer {DEATHS} times")
         elif blame is Blame.CONDEMNED:
-            for _, innocent, failure in (each for each in self._charged if each[0] == name):
-                self._refund(innocent, failure)
-                self.records[innocent].futile_attempts.refill()
+            for died_on, innocent, failure in self._charged:
+                # A worker that read ahead may have died of these samples while its rank computed others.
+                if died_on == name or (began_in_worker(exit.cause) and began_in_worker(failure.cause)):
+                    self._refund(innocent, failure)
+                    self.records[innocent].futile_attempts.refill()
         return True
 
     def epilogue_error(self) -> Exit | None:

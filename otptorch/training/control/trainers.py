@@ -249,12 +249,10 @@ class _TrainingRanks(Group):
     def _suspect_the_data(self) -> None:
         """If a rank has failed as it computed something, that may be the cause."""
         culprit = min(self._failed, key=lambda member: is_secondhand(member.cause), default=None)
-        if culprit in self._computing and culprit.cause and not (self.attempt.is_doomed or self._refusal):
-            work = self._computing[culprit]
-            self._record.died_on = (
-                work.name,
-                self._coordinator.inquiry.died(self.attempt, work, culprit.cause),
-            )
+        if culprit and culprit.cause and not (self.attempt.is_doomed or self._refusal):
+            work = self._computing.get(culprit)
+            blame = self._coordinator.inquiry.died(self.attempt, work, culprit.cause)
+            self._record.died_on = work and work.name, blame
 
     def _began_to_fail(self) -> float:
         """As far as anyone can tell. The kernel reports a death at once, so that begins now."""

@@ -123,7 +123,7 @@ class DataTurns:
         step = driver.state.progress.step + 1
         work = messages.Computing(piece.name, step, samples, where, driver.watch.has_computed, is_condemned)
         driver.watch.begin(work, suspects)
-        batch = feed.read(piece, hand, seed, reads_ahead=driver.watch.may_read_ahead)
+        batch = feed.read(piece, hand, seed, reads_ahead=step >= suspects.reads_ahead_from)
         if not piece.spans and not driver.ranks.all(bool(batch)):
             hand.end_shard(piece)
             return []

@@ -4,7 +4,7 @@ from otptorch.runtime.link import current_link
 from otptorch.training.protocol import messages
 from otptorch.training.rank.devices import wait_for_gpu
 
-# After a death, so many pieces are computed with care, to tell for sure which one is to blame for another.
+# After a death, we wait for the GPU after each of so many pieces, to tell which one is to blame for another.
 _CAREFUL_PIECES = 64
 
 
@@ -15,11 +15,6 @@ class SampleWatch:
         self._work: messages.Computing | None = None
         self._suspects = messages.Suspects()
         self._careful_for = 0
-
-    @property
-    def may_read_ahead(self) -> bool:
-        """A worker that dies as it reads ahead takes us with it, while we compute something else."""
-        return not (self._careful_for and self._suspects.has_lost_worker)
 
     def begin(self, work: messages.Computing, suspects: messages.Suspects) -> None:
         self.end()

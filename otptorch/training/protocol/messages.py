@@ -243,8 +243,9 @@ class Suspects:
     condemned: frozenset[PieceName] = frozenset()
     # Whether to train on without the condemned ones, or else to leave.
     skips: bool = False
-    # Whether the last death began in a loader's worker, which may have been reading ahead.
-    has_lost_worker: bool = False
+    # A worker that dies as it reads ahead takes its rank with it, while that computes something else. After
+    # such a death, nothing is read ahead until this step.
+    reads_ahead_from: int = 0
 
 
 Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry | Suspects

@@ -18,6 +18,8 @@ DEATHS = 3
 _MOST_KEPT = 64
 # If more than this many are condemned while nothing is trained, the data is not what is wrong.
 MOST_SKIPPED = 8
+# Workers are taken to read no further ahead than this.
+_STEPS_READ_AHEAD = 32
 
 
 class Blame(Enum):
@@ -54,26 +56,30 @@ def _manner(cause: causes.Cause) -> object:
     return None
 
 
+def began_in_worker(cause: causes.Cause | None) -> bool:
+    """Whether a DataLoader's worker died outright. One that raises is heard of only at its own batch."""
+    return isinstance(cause, causes.Raised) and "DataLoader worker (pid" in cause.message
+
+
 class SuspectList:
     """With `skips`, condemned samples are left out. Otherwise the job ends at them."""
 
     def __init__(self, *, skips: bool) -> None:
         self.skips = skips
         self._suspects: dict[PieceName, _Suspect] = {}
-        self._has_lost_worker = False
+        self._reads_ahead_from = 0
         self._skips = Budget(allowed=MOST_SKIPPED)
 
     @property
     def notice(self) -> messages.Suspects:
         condemned = frozenset(name for name, each in self._suspects.items() if each.is_condemned)
-        return messages.Suspects(frozenset(self._suspects), condemned, self.skips, self._has_lost_worker)
+        return messages.Suspects(frozenset(self._suspects), condemned, self.skips, self._reads_ahead_from)
 
     def died(self, replica: int, work: messages.Computing, cause: causes.Cause, replicas: int) -> Blame:
         """`replicas` is how many the job has."""
         manner = _manner(cause)
         if manner is None:
             return Blame.NONE
-        self._has_lost_worker = isinstance(cause, causes.Raised) and "DataLoader worker (pid" in cause.message
         suspect = self._suspects.pop(work.name, None)
         if suspect is None or (suspect.manner != manner and not suspect.is_condemned):
             suspect = _Suspect(manner)
@@ -94,6 +100,10 @@ class SuspectList:
         if 1 < len(suspect.replicas) < DEATHS and suspect.has_witness:
             return Blame.AGAIN
         return Blame.NONE
+
+    def stop_reading_ahead(self, step: int) -> None:
+        """A worker has died at this step, or before it."""
+        self._reads_ahead_from = step + _STEPS_READ_AHEAD
 
     def trained(self) -> None:
         """A step has been committed that trained on something."""

@@ -57,11 +57,14 @@ class SampleFeed:
 
     def read(self, piece: Piece, hand: Hand, seed: int, *, reads_ahead: bool) -> list[Any]:
         def forecast() -> Iterator[Any]:
-            pieces = hand.forecast(piece) if reads_ahead else [piece]
-            return (self._loader.order_for(each, hand, seed) for each in pieces)
+            return (self._loader.order_for(each, hand, seed) for each in hand.forecast(piece))
 
         with keeping_random_state():
-            return [self._loader.load(self._loader.order_for(piece, hand, seed), forecast)]
+            return [
+                self._loader.load(
+                    self._loader.order_for(piece, hand, seed), forecast if reads_ahead else None
+                )
+            ]
 
     def positions(self, hand: Hand) -> dict[int, Position]:
         return {}

@@ -108,11 +108,11 @@ class SampleLoader:
         indices = order.indices(positions, self.size, self._seed, hand.place.format_1_epochs)
         return _BatchOrder(indices, derive(seed, "load", piece.name))
 
-    def load(self, wanted: _BatchOrder, forecast: Callable[[], Iterator[_BatchOrder]]) -> Any:
+    def load(self, wanted: _BatchOrder, forecast: Callable[[], Iterator[_BatchOrder]] | None) -> Any:
         """`forecast` gives this batch and those that will likely follow, which workers then load ahead."""
-        if next(self._expected, None) != wanted:
+        if forecast is None or next(self._expected, None) != wanted:
             self._batches = iter(())  # Workers that are not persistent end before the next ones start.
-            self._expected, self._sampler.orders = itertools.tee(forecast())
+            self._expected, self._sampler.orders = itertools.tee(forecast() if forecast else [wanted])
             self._batches = iter(self._loader)
             next(self._expected)
         return next(self._batches)
