@@ -252,7 +252,7 @@ class _TrainingRanks(Group):
         if culprit and culprit.cause and not (self.attempt.is_doomed or self._refusal):
             work = self._computing.get(culprit)
             blame = self._coordinator.inquiry.died(self.attempt, work, culprit.cause)
-            self._record.died_on = work and work.name, blame
+            self._record.died_on = work.name if work else None, blame
 
     def _began_to_fail(self) -> float:
         """As far as anyone can tell. The kernel reports a death at once, so that begins now."""
