@@ -187,8 +187,7 @@ class OwnFeed(_ShardFeed):
             return early
         if early:
             early.close()
-        # Replicas that shuffle one whole dataset must do so alike, or we could not tell and refuse it.
-        python, numbers, tensors = self._own_seeds
-        if sources.passes_over_dataset(sources.components(self._source)):
-            tensors = seed
-        return open_at(self._shard, position, (python, numbers, tensors))
+        # Replicas that read one whole dataset must shuffle and augment it alike, or we could not tell and
+        # refuse it.
+        is_indexed = sources.passes_over_dataset(sources.components(self._source))
+        return open_at(self._shard, position, (seed, seed, seed) if is_indexed else self._own_seeds)
