@@ -79,7 +79,8 @@ def describe(state):
     inner = getattr(optimizer, "optimizers", [optimizer])
     others = {name: each.state_dict() for name, each in state.stateful.items() if "optimizer" not in name}
     return {
-        "weights": digest([parameter for part in state.parts for parameter in part.parameters()]),
+        # A rescue comes here during a forward pass, when a module's own parameters are FSDP's gathered ones.
+        "weights": digest(state.parameters),
         "lr": [group["lr"] for each in inner for group in each.param_groups],
         "outer": digest(outer and outer.state_dict()),
         "inner": digest(

@@ -32,7 +32,8 @@ def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
 
 def sample(tensor: torch.Tensor) -> bytes:
     flat = raw_bytes(tensor)
-    return flat[:: len(flat) // _SAMPLES | 1].cpu().numpy().tobytes()
+    # It is copied first, since a tensor whose memory NumPy has seen can never be resized again.
+    return flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True).numpy().tobytes()
 
 
 def checksum(tensor: torch.Tensor) -> int:

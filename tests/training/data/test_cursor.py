@@ -163,3 +163,12 @@ def test_reading_leaves_the_loops_own_random_numbers_alone():
     assert after(lambda: open_at(ShardSpec(generator, 1, 0), Position(), SEEDS).read(3)) == after(
         lambda: None
     )
+
+
+def test_a_source_may_resize_a_buffer_that_it_has_given_as_a_batch():
+    def growing():
+        buffer = torch.zeros(1)
+        for size in (2, 4, 8):
+            yield buffer.resize_(size).zero_()
+
+    assert len(open_at(ShardSpec(growing, 1, 0), Position(), SEEDS).read(3)[-1]) == 8
