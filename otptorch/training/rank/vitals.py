@@ -80,9 +80,10 @@ class Vitals:
         return self._waits > 0
 
     def is_excused(self, frame: FrameType | None) -> bool:
-        """Whether standing still now, in that frame, would not count as a hang."""
+        """Whether standing still now, in that frame, would not count as a hang within the usual time."""
         is_allowed = self._sent.allowance is not None or self._allowance(_files(frame)) is not None
-        return self.is_waiting or is_allowed
+        is_after_the_loop = self._place is not None
+        return self.is_waiting or is_allowed or is_after_the_loop
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
