@@ -63,6 +63,7 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
         run.folder / "ckpt/step-00999999"
     ).mkdir()  # As a save killed half-way might leave, on another tool's plan.
     (run.folder / "ckpt/partial-1-0-1").mkdir()
+    earlier_reads = probes.notes(run.folder, "read")
     rerun = otptorch(job)
     again = rerun.wait_for("checkpoint_restored", where=lambda event: event.run_id != restored.run_id)
     rerun.wait_for("step_committed", after=again)
@@ -71,19 +72,17 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
     last = rerun.events("job_finished")[-1].step
     assert saved(run.folder)[-2:] == [f"step-{last:08}", "step-00999999"] and len(saved(run.folder)) == 3
 
-    # The data carries on too: each replica reads next what it first read after that step.
-    for replica in (0, 1):
-        reads = [
-            e["ids"]
-            for e in probes.notes(run.folder, "read")
-            if (e["replica"], e["step"]) == (replica, newest + 1)
-        ]
-        before = [
-            e["ids"]
-            for e in probes.notes(run.folder, "read")
-            if (e["replica"], e["step"]) == (replica, newest)
-        ]
-        assert reads[-1] not in before and all(ids == reads[-1] for ids in reads[-2:])
+    # The data carries on too. The last save may be a rescue from the middle of a round, which holds the
+    # steps of its writer alone. So only what was read before the last sync is sure to have been kept.
+    last_sync = newest - newest % 4
+    kept = {
+        sample
+        for read in earlier_reads
+        if read["step"] <= (restored.step if read["pid"] in pids else last_sync)
+        for sample in read["ids"]
+    }
+    later_reads = probes.notes(run.folder, "read")[len(earlier_reads) :]
+    assert later_reads and all(kept.isdisjoint(read["ids"]) for read in later_reads)
 
 
 def test_without_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
