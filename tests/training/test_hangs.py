@@ -212,3 +212,12 @@ async def test_after_the_loop_a_rank_may_stand_still_for_the_start_up_allowance(
     assert await job.wait(90) == []
     job.all[0].set(progress=4)
     assert await job.wait(20) == ["1/0"]
+
+
+async def test_an_injected_hang_that_strikes_after_the_loop_is_found_as_soon_as_any(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1, hang=3, startup=100)
+    await job.train(3, 1)
+    job.attempts[0].doomed_at = trio.current_time()
+    for entry in job.machine.entries.values():
+        entry.standing = Standing.RELEASED
+    assert await job.wait(6) == ["0/0"]

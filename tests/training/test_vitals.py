@@ -45,10 +45,3 @@ def test_after_the_loop_a_main_thread_makes_progress_only_by_moving():
     vitals.watch_stack()
     first, second = (vitals._pulse(0).progress for _ in range(2))
     assert first == second < vitals._pulse(0).progress
-
-
-def test_an_injected_hang_does_not_strike_after_the_loop():
-    vitals = Vitals()
-    assert not vitals.is_excused(None)
-    vitals.watch_stack()
-    assert vitals.is_excused(None)

@@ -161,6 +161,9 @@ class HangWatch:
             limit = self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue)
             if has_left:  # The code after the loop may well take longer than a step, and holds up nobody.
                 limit = max(ranks[member].pulse.allowance or 0, self._timeouts.startup, deadline)
+            if attempt.is_doomed and (has_left or is_epilogue):
+                # A fault that was injected into the last step may strike only after it.
+                limit = max(ranks[member].pulse.allowance or 0, deadline)
             if stalled > limit:
                 await self._convict(attempt, member, stalled)
                 return

@@ -66,7 +66,7 @@ def listen(link: Link) -> None:
     due: list[str] = []
 
     def strike(signum: int, frame: FrameType | None) -> None:
-        # A hang inside a wait or a slow section, or after the loop, would be excused.
+        # A hang inside a wait or a slow section would be excused.
         modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
         if vitals.is_excused(frame) or any(name.startswith(_RETRYING_CODE) for name in modules):
             return

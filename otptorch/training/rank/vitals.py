@@ -80,10 +80,9 @@ class Vitals:
         return self._waits > 0
 
     def is_excused(self, frame: FrameType | None) -> bool:
-        """Whether standing still now, in that frame, would not count as a hang within the usual time."""
+        """Whether standing still now, in that frame, would not count as a hang."""
         is_allowed = self._sent.allowance is not None or self._allowance(_files(frame)) is not None
-        is_after_the_loop = self._place is not None
-        return self.is_waiting or is_allowed or is_after_the_loop
+        return self.is_waiting or is_allowed
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
