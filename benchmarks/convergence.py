@@ -100,10 +100,9 @@ def plot_pair(clean, faulty, loss, headcount):
     changes = [*faulty.named("quorum_changed"), faulty.events[-1]]
     counts = [len(event.participants) for event in changes[:-1]]
     headcount.stairs(counts, [*map(faulty.seconds, changes)], fill=True, fc="#dfe8f1", ec="#1f3b57")
-    for fault in faulty.named("fault_injected"):
-        where = faulty.seconds(fault), max(counts) + 0.15
-        headcount.annotate(fault.kind, where, rotation=90, ha="center", fontsize=7, color="#d6453d")
-    headcount.set(xlabel="seconds, in the run with faults", ylabel="participants", ylim=(0, max(counts) + 3))
+    faults = [*map(faulty.seconds, faulty.named("fault_injected"))]
+    headcount.vlines(faults, max(counts) + 0.3, max(counts) + 0.8, color="#d6453d", lw=0.8)
+    headcount.set(xlabel=f"seconds; a red mark for each of {len(faults)} faults", ylabel="participants")
     headcount.set_yticks(range(max(counts) + 1))
     for axes in (loss, headcount):
         axes.spines[["top", "right"]].set_visible(False)
