@@ -136,7 +136,6 @@ class HangWatch:
 
     async def _examine(self, attempt: ReplicaAttempt, others_waited: float | None) -> None:
         ranks = self._ranks_of(attempt)
-        has_left = self._roster.entry(attempt).standing is Standing.RELEASED
         now, deadline = self._clock, self.deadline
         if all(now - signs.moved <= deadline for signs in ranks.values()):
             return
@@ -152,27 +151,29 @@ class HangWatch:
         free = [member for member in ranks if not (is_ahead[member] or ranks[member].pulse.waiting)]
         if all(is_ahead.values()):
             free = list(ranks)  # Each waits for another: they have called different collectives.
-        is_epilogue = self._roster.machine.is_complete or any(
-            not member.alive for member in attempt.group.members
-        )
         # A silent rank's last word is stale, so what it said about waiting is no excuse.
         for member in [*silent, *free]:
             stalled = now - ranks[member].moved
-            limit = self._limit(ranks[member], waited, begun, is_epilogue=is_epilogue)
-            if has_left:  # The code after the loop may well take longer than a step, and holds up nobody.
-                limit = max(ranks[member].pulse.allowance or 0, self._timeouts.startup, deadline)
-            if attempt.is_doomed and (has_left or is_epilogue):
-                # A fault that was injected into the last step may strike only after it.
-                limit = max(ranks[member].pulse.allowance or 0, deadline)
-            if stalled > limit:
+            limit = self._limit(attempt, ranks[member], waited, begun)
+            if stalled > max(limit, ranks[member].pulse.allowance or 0):
                 await self._convict(attempt, member, stalled)
                 return
 
-    def _limit(self, signs: Signs, waited: float, begun: int, *, is_epilogue: bool) -> float:
-        """How long this rank may stand still, given how long others have been waiting."""
+    def _limit(self, attempt: ReplicaAttempt, signs: Signs, waited: float, begun: int) -> float:
+        """How long this rank may stand still outside a slow section, given how long others have waited."""
+        has_left = self._roster.entry(attempt).standing is Standing.RELEASED
         # Once some rank has finished, the rest are expected to do things other than train.
+        is_epilogue = (
+            has_left
+            or self._roster.machine.is_complete
+            or any(not member.alive for member in attempt.group.members)
+        )
+        if is_epilogue and attempt.is_doomed:  # A fault injected into the last step may strike only after it.
+            return self.deadline
+        if has_left:  # The code after the loop may well take longer than a step, and holds up nobody.
+            return max(self._timeouts.startup, self.deadline)
         is_strict = self._timeouts.hang is not None and not is_epilogue
-        return max(signs.pulse.allowance or 0, self._usual_limit(signs, waited, begun, is_strict=is_strict))
+        return self._usual_limit(signs, waited, begun, is_strict=is_strict)
 
     def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
         deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
