@@ -66,7 +66,9 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
     earlier_reads = probes.notes(run.folder, "read")
     rerun = otptorch(job)
     again = rerun.wait_for("checkpoint_restored", where=lambda event: event.run_id != restored.run_id)
-    rerun.wait_for("step_committed", after=again)
+    both = rerun.wait_for("quorum_changed", participants=[0, 1], after=again)
+    commit = rerun.wait_for("step_committed", after=both)
+    rerun.wait_for("step_committed", where=lambda event: event.step > commit.step, after=commit)
     finish(rerun)
     assert again.step == newest
     last = rerun.events("job_finished")[-1].step
@@ -74,7 +76,7 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
 
     # The data carries on too. The last save may be a rescue from the middle of a round, which holds the
     # steps of its writer alone. So only what was read before the last sync is sure to have been kept.
-    last_sync = newest - newest % 4
+    last_sync = rerun.wait_for("step_committed", after=again).step - 4
     kept = {
         sample
         for read in earlier_reads
@@ -83,6 +85,12 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
     }
     later_reads = probes.notes(run.folder, "read")[len(earlier_reads) :]
     assert later_reads and all(kept.isdisjoint(read["ids"]) for read in later_reads)
+    # Nor is anything passed over: what was first read after that sync comes again, unless the save holds it.
+    next_reads = [
+        read["ids"] for read in earlier_reads if read["step"] == last_sync + 1 and read["pid"] not in pids
+    ]
+    missing = [ids for ids in next_reads if ids not in [read["ids"] for read in later_reads]]
+    assert len(missing) == (newest > last_sync)
 
 
 def test_without_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
