@@ -264,3 +264,15 @@ def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otpt
     assert granted(run, 1).job == third.job
     assert not queue(bed) and not list(run.run_dir.glob("claims/*"))
     assert max(probes.assert_synced_is_bit_equal(run.folder, inner=False).values()) == 2
+
+
+def test_scaling_asks_for_allocations_and_gives_them_back_and_nobody_restarts(bed, otptorch):
+    run = otptorch(loop_job(replicas=1, on=Slurm(**WHOLE_NODE)), prefix=bed.prefix)
+    last = run.wait_for("step_committed")
+    for size in (2, 1):
+        assert run.command("scale", size).returncode == 0
+        last = run.wait_for("quorum_changed", participants=[*range(size)], after=last)
+        last = trains_on(run, size - 1, after=last)
+        wait_for(lambda size=size: len(queue(bed)) == size)
+    finish(run)
+    assert not run.events("incident") and not run.events("restart_decided")
