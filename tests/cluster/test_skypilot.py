@@ -203,3 +203,15 @@ import json, sky, sys
 print(resources.cloud, resources.accelerators, resources.autostop_config.down)
 """
     assert bed.run("python", "-c", code, input=json.dumps(task)) == "GCP {'H100': 8} True\n"
+
+
+def test_scaling_launches_a_cluster_and_takes_it_down_and_nobody_restarts(bed, otptorch):
+    run = otptorch(loop_job(replicas=1, on=on()), prefix=bed.prefix)
+    last = run.wait_for("step_committed")
+    for size in (2, 1):
+        bed.run(OTPTORCH, "scale", run.run_dir, str(size))
+        last = run.wait_for("quorum_changed", participants=[*range(size)], after=last)
+        last = run.wait_for("step_committed", replica=size - 1, after=last)
+        wait_for(lambda size=size: len(queue(bed)) == size)
+    finish(run)
+    assert not run.events("incident") and not run.events("restart_decided")
