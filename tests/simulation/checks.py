@@ -38,6 +38,8 @@ class Checks:
     def __init__(self, world):
         self._world = world
         self._models = {}
+        # Steps whose every copy died, and which nobody has done again since.
+        self._destroyed_steps = set()
 
     def forget_versions(self):
         """A new controller numbers its quorums from 1."""
@@ -52,6 +54,7 @@ class Checks:
 
     def holds(self, rank, progress):
         """A rank has taken this progress as its own."""
+        self._destroyed_steps.discard(progress.synced_step)
         key = progress.version, rank.number
         if key not in self._models:
             self._models[key] = rank.model
@@ -93,6 +96,11 @@ class Checks:
         is_safe = step <= max([*steps, *world.disk, world.step_of_last_try_at_saving])
         require(is_safe, f"replica {attempt.replica} was ended as the last holder of step {step}, unsaved")
 
+    def has_died(self, attempt):
+        step = max(rank.machine.progress.synced_step for rank in attempt.ranks)
+        if all(holder.synced_step < step for holder in self._live_holders()):
+            self._destroyed_steps.add(step)
+
     def succeeded(self):
         """The job has ended with status 0."""
         world = self._world
@@ -112,9 +120,12 @@ class Checks:
             require(world.disk[newest].models == world.epilogues[0], "the last save is not the final model")
 
     def failed(self, why):
-        """A job may fail only if its disk did, or if every copy of some step was destroyed.
+        """A job may fail only if its disk did, or if every holder of the state died.
 
-        Or it was stopped just as it finished, and so could not bring replica 0 back.
+        Or it was stopped before it could bring replica 0 back for the code after the loop, or before it could
+        do again a step whose every copy had died.
         """
-        is_cut_short = self._world.roster.is_stopping and "after the training loop" in why
+        roster = self._world.roster
+        is_step_destroyed = "was not saved" in why and roster.step in self._destroyed_steps
+        is_cut_short = roster.is_stopping and ("after the training loop" in why or is_step_destroyed)
         require(self._world.has_excuse or is_cut_short, f"the job failed needlessly: {why}")

@@ -27,6 +27,11 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
 
 
+def test_a_job_that_is_stopped_before_it_can_redo_a_lost_step_says_that_the_step_was_not_saved():
+    world = World(28698).run()
+    assert world.roster.unfinished() == "step 1 was not saved" and not world.has_excuse
+
+
 def test_a_seed_fixes_the_whole_schedule():
     first, second = World(7).run(), World(7).run()
     assert (first.seen, first.disk, first.epilogues) == (second.seen, second.disk, second.epilogues)

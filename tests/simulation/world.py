@@ -183,6 +183,7 @@ class World:
         if attempt.version is not None and not has_returned:
             holders = [each for each in self.attempts.values() if each.is_alive and each.version is not None]
             self.has_excuse |= not holders or all(each.is_released for each in holders)
+            self.checks.has_died(attempt)
         self._tell_roster(membership.AttemptOver(attempt.replica, has_returned=has_returned))
         self.soon(self._start, attempt.replica)
 
