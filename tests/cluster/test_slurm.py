@@ -222,7 +222,6 @@ def test_a_mesh_spans_two_nodes_and_answers_again_after_an_actor_is_killed(bed, 
     wait_for(lambda: not queue(bed))
 
 
-# Last, because it leaves a node down.
 def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otptorch):
     job = loop_job(replicas=2, sync=LocalSGD(5), max_reallocations=1, on=Slurm(**WHOLE_NODE, spares=1))
     run = otptorch(job, prefix=bed.prefix)
@@ -264,6 +263,7 @@ def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otpt
     assert granted(run, 1).job == third.job
     assert not queue(bed) and not list(run.run_dir.glob("claims/*"))
     assert max(probes.assert_synced_is_bit_equal(run.folder, inner=False).values()) == 2
+    bed.boot(*crashed.hosts)
 
 
 def test_scaling_asks_for_allocations_and_gives_them_back_and_nobody_restarts(bed, otptorch):
