@@ -27,6 +27,25 @@ cdef extern from *:
         SYS_tgkill
         CLOSE_ON_EXEC
 
+cdef extern from *:
+    """
+    #include <malloc.h>
+    static void keep_freed(int bytes) {
+    #ifdef __GLIBC__
+        /* Setting either stops glibc from raising the other by itself, so this is set to its ceiling. */
+        mallopt(M_MMAP_THRESHOLD, 32 << 20);
+        mallopt(M_TRIM_THRESHOLD, bytes);
+    #endif
+    }
+    static void release_freed(void) {
+    #ifdef __GLIBC__
+        malloc_trim(0);
+    #endif
+    }
+    """
+    void keep_freed(int bytes)
+    void release_freed()
+
 
 cdef long checked(long result) except -1:
     if result < 0:
@@ -68,3 +87,13 @@ def signal_main_thread(long pid, long signum):
 
 def memfd_create(bytes name not None):
     return checked(syscall(SYS_memfd_create, <const char *>name, <long>CLOSE_ON_EXEC))
+
+
+def keep_freed_memory(size):
+    """Have malloc keep about so many freed bytes for reuse, and not give them back to the kernel."""
+    keep_freed(min(max(size, 64 << 20), 2**31 - 1))
+
+
+def release_freed_memory():
+    """Give the kernel all that malloc has kept, the holes between blocks in use included."""
+    release_freed()

@@ -4,12 +4,28 @@ import math
 import os
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
+if TYPE_CHECKING:
+    import torch
+
 _PULSES_A_SECOND = 2048
+
+
+def _check_wire_dtype(sync: "Sync") -> None:
+    """It is kept as its name, so that a controller can hold it without torch."""
+    if sync.wire_dtype is None:
+        return
+    name = str(sync.wire_dtype).removeprefix("torch.")
+    if name != "bfloat16":
+        raise SpecError(
+            f"{type(sync).__name__}: wire_dtype is {sync.wire_dtype!r}. Use torch.bfloat16, whose sums "
+            "cannot overflow where float32's do not, or leave it out."
+        )
+    object.__setattr__(sync, "wire_dtype", name)
 
 
 @dataclass(frozen=True)
@@ -18,14 +34,20 @@ class EveryStep:
 
     With `exact`, the sum over a step's microbatches does not depend on their order. The model is then the
     same to the last bit through any faults and with any number of replicas, if the kernels are deterministic.
+
+    With `wire_dtype=torch.bfloat16`, replicas send each other half as many bytes, and add them in that type.
     """
 
     _: KW_ONLY
     exact: bool = False
+    wire_dtype: "torch.dtype | str | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.exact, bool):
             raise SpecError(f"EveryStep: exact is {self.exact!r}. Use True or False.")
+        _check_wire_dtype(self)
+        if self.exact and self.wire_dtype:
+            raise SpecError("EveryStep: an exact sum is sent as integers. Leave out exact or wire_dtype.")
 
     @property
     def every(self) -> int:
@@ -34,27 +56,35 @@ class EveryStep:
 
 @dataclass(frozen=True)
 class LocalSGD:
-    """Train apart, and average the weights after `every` steps."""
+    """Train apart, and average the weights after `every` steps. `wire_dtype` is as for EveryStep."""
 
     every: int = 20
+    _: KW_ONLY
+    wire_dtype: "torch.dtype | str | None" = None
 
     def __post_init__(self) -> None:
         check_count("LocalSGD", "every", self.every, least=1)
+        _check_wire_dtype(self)
 
 
 @dataclass(frozen=True)
 class DiLoCo:
-    """Train apart, and after `every` steps give the mean change in weights to SGD with Nesterov momentum."""
+    """Train apart, and after `every` steps give the mean change in weights to SGD with Nesterov momentum.
+
+    `wire_dtype` is as for EveryStep.
+    """
 
     every: int = 20
     _: KW_ONLY
     lr: float = 0.7
     momentum: float = 0.9
+    wire_dtype: "torch.dtype | str | None" = None
 
     def __post_init__(self) -> None:
         check_count("DiLoCo", "every", self.every, least=1)
         if not (self.lr > 0 and 0 <= self.momentum < 1):
             raise SpecError("DiLoCo: use an lr above 0, and a momentum from 0 up to but not including 1.")
+        _check_wire_dtype(self)
 
 
 Sync = EveryStep | LocalSGD | DiLoCo

@@ -23,9 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from otptorch.cli.run import load_spec
+from otptorch.training import EveryStep
 from otptorch.training.compat import titan_cpu
 from otptorch.training.demo.corpus import prepare
-from otptorch.training.loop.exchange import Exchange
+from otptorch.training.loop.means import Means, Rooms
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import local
 from otptorch.training.titan import trainer as titan
@@ -138,9 +139,19 @@ def measure(job):
     whole = [state.parameters, state.buffers, state.export_objects()]
     memory.count([whole, state.algorithm.last_synced(), [each.grad for each in state.trained]])
     with memory:
-        offered = state.algorithm.offer()
-        state.algorithm.apply(Exchange(peers, 0).mean(offered, 1, job.replicas))
-        del offered
+        algorithm = state.algorithm
+        means = Means(
+            peers,
+            Rooms(peers.device),
+            algorithm.last_synced(),
+            None,
+            in_place=isinstance(job.sync, EveryStep),
+        )
+        for bucket in means.buckets(range(len(state.trained))):
+            terms = {place: algorithm.offer(place) for place in bucket}
+            means.average(terms, 1, job.replicas)
+        algorithm.apply(means.results)
+        del means, terms
         # TorchTitan's state_dict gathers its fused attention weights, so this is more than the rank's share.
         facts["staged"] = size([state.export_objects(), [part.state_dict() for part in state.parts]])
     facts["peak"], facts["summed"] = memory.peak, peers.bytes

@@ -38,12 +38,14 @@ class Checks:
     def __init__(self, world):
         self._world = world
         self._models = {}
+        self._dealings = {}
         # Steps whose every copy died, and which nobody has done again since.
         self._destroyed_steps = set()
 
     def forget_versions(self):
         """A new controller numbers its quorums from 1."""
         self._models.clear()
+        self._dealings.clear()
 
     def _live_holders(self):
         return [
@@ -74,6 +76,12 @@ class Checks:
                 (n, each) for n in range(plan.shards) for each in range(min(step, shape.shard_size(n)))
             }
         require(model.trained == expected, f"step {step} is not of its own microbatches")
+
+    def syncs(self, quorum, progress):
+        """A rank is about to share its header."""
+        dealing = progress.place.present, progress.place.absent
+        first = self._dealings.setdefault((quorum, progress.version), dealing)
+        require(dealing == first, f"the members of quorum {quorum} deal the data differently")
 
     def builds_on(self, before, after):
         """A sync, or with no `before` a founding, is about to make the version `after`."""
@@ -122,10 +130,13 @@ class Checks:
     def failed(self, why):
         """A job may fail only if its disk did, or if every holder of the state died.
 
-        Or it was stopped before it could bring replica 0 back for the code after the loop, or before it could
-        do again a step whose every copy had died.
+        Or it was stopped before it could bring replica 0 back for the code after the loop. Or every copy of
+        its newest step died, and before that step could be done again, the job was stopped, or the replicas
+        left with nothing to save.
         """
-        roster = self._world.roster
-        is_step_destroyed = "was not saved" in why and roster.step in self._destroyed_steps
-        is_cut_short = roster.is_stopping and ("after the training loop" in why or is_step_destroyed)
-        require(self._world.has_excuse or is_cut_short, f"the job failed needlessly: {why}")
+        world, roster = self._world, self._world.roster
+        is_cut_short = roster.is_stopping and "after the training loop" in why
+        if roster.step in self._destroyed_steps:
+            is_cut_short |= roster.is_stopping and "was not saved" in why
+            is_cut_short |= not max(world.disk, default=0) and "state is lost" in why
+        require(world.has_excuse or is_cut_short, f"the job failed needlessly: {why}")

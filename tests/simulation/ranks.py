@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from otptorch.journal.events import CheckpointRestored
 from otptorch.training.protocol import actions, messages
 from otptorch.training.protocol.progress import Progress
@@ -111,6 +113,11 @@ class Rank:
         self._awaited_dissolution = None
         self._is_own_error = False
         self._averaged = self._mean = None
+        # The quorum whose next sync begins with early sums, and their result.
+        self._overlaps_in = None
+        self._early_sums = None
+        # The quorum in which a sum has been written over the gradients.
+        self._overwritten_in = None
         self._donations = []
         self.saves = 0
         self._program = self._train()
@@ -142,6 +149,8 @@ class Rank:
         while machine.phase is Phase.COMPUTING:
             while machine.hand.waiting:
                 self._compute(machine.hand.next_microbatch())
+            if self._overlaps_in == machine.quorum_number and self.world.chance.random() < 0.5:
+                self._overwrite(self._overlaps_in)
             yield from machine.check(is_finite=True, loss=1.0, weight=machine.pieces_in_step)
 
     def _compute_batches(self):
@@ -169,7 +178,12 @@ class Rank:
         """What it has to put into an average."""
         if self.world.shape.steps_per_round:
             return self.unsynced[1] if self.unsynced else ()
+        require(self._overwritten_in in (None, self._quorum.quorum), "overwritten gradients were sent")
         return tuple(self.gradients)
+
+    def _overwrite(self, quorum):
+        if self.world.shape.plan.per_step and not self.world.shape.steps_per_round:
+            self._overwritten_in = self._overwritten_in or quorum
 
     def resume(self, result=None):
         while self.attempt.is_alive:
@@ -232,15 +246,24 @@ class Rank:
 
     # A sync.
 
-    def _enter(self, value, read):
-        """`read` turns everyone's values into the action's result."""
+    def _enter(self, value, go_on):
+        """`go_on` is given everyone's values, or FAILED or STALE."""
         quorum = self._quorum
         if quorum.quorum <= self._dissolved_up_to:
-            return read(FAILED)
-        self._collectives += 1
-        collective = self.world.collective(quorum, self.number, self._collectives)
-        collective.enter(self, value, lambda values: self._later(read(values)))
+            go_on(FAILED)
+        else:
+            self._collectives += 1
+            self.world.collective(quorum, self.number, self._collectives).enter(self, value, go_on)
         return BLOCKED
+
+    def _sum_work(self, work, go_on):
+        def summed(values):
+            # Even a sum that fails may have got through some buckets.
+            if values != FAILED or self.world.chance.random() < 0.5:
+                self._overwrite(self._quorum.quorum)
+            go_on(values)
+
+        return self._enter(work, summed)
 
     def _do_Offer(self, _):
         return True
@@ -248,23 +271,55 @@ class Rank:
     def _do_ShareHeaders(self, action):
         if self._quorum is None or action.quorum.quorum != self._quorum.quorum:
             self._quorum, self._collectives = action.quorum, 0
+        self.world.checks.syncs(action.quorum.quorum, self.machine.progress)
+        is_early = self._overlaps_in == action.quorum.quorum
+        self._overlaps_in = self._early_sums = None
+        if not is_early:
+            return self._share(action.header)
+        misses = self.world.chance.random() < 0.02 / self.world.shape.ranks
+        self.world.seen["early sums"] += 1
+        self.world.seen["wrong guess"] += misses
+
+        def summed(values):
+            self._early_sums = values
+            if values == FAILED:
+                self._later(None)
+            elif self.attempt.is_alive:
+                self._share(structs.replace(action.header, misses=misses))
+
+        # After a wrong guess, what has been sent lacks the last of the work.
+        return self._sum_work(self._work[:-1] if misses else self._work, summed)
+
+    def _share(self, header):
         # Headers carry a checksum, so stale ones are known for what they are.
-        return self._enter(action.header, lambda values: None if values in (FAILED, STALE) else dict(values))
+        return self._enter(
+            header, lambda values: self._later(None if values in (FAILED, STALE) else dict(values))
+        )
 
     def _do_Average(self, action):
-        def read(values):
-            if values == FAILED:
-                return False
-            if values == STALE:
-                self._averaged = STALE
-            else:
+        def summed(values):
+            self._averaged = values
+            if values not in (FAILED, STALE):
                 self._averaged = [values[each] for each in action.agreement.contributors]
-            return True
+            self._later(values != FAILED)
 
-        return self._enter(self._work, read)
+        if self._early_sums and action.agreement.keeps_early_sums:
+            summed(self._early_sums)
+            return BLOCKED
+        is_overwritten = self._overwritten_in and action.agreement.contributors
+        require(not is_overwritten, "overwritten gradients were sent")
+        return self._sum_work(self._work, summed)
+
+    def _do_StopAveraging(self, _):
+        self._overlaps_in = None
+        return self._overwritten_in is None
+
+    def _do_DropMicrobatches(self, _):
+        self.world.seen["DropMicrobatches"] += 1
+        self.gradients, self._overwritten_in = [], None
 
     def _do_Confirm(self, _):
-        return self._enter(None, lambda values: values not in (FAILED, STALE))
+        return self._enter(None, lambda values: self._later(values not in (FAILED, STALE)))
 
     def _do_ReportFailure(self, action):
         self.world.send_to_roster(self, messages.Broken(action.quorum, "an error", self._is_own_error))
@@ -278,6 +333,11 @@ class Rank:
         require(self._averaged != STALE, "stale data was committed")
         self.world.checks.builds_on(self.progress.version, self.machine.progress.version)
         self._mean = self._averaged
+        self._overwritten_in = None
+        # The ranks of one number decide this among themselves.
+        can_overlap = (self.number + self.machine.progress.step) % 4 and len(self._quorum.replicas) > 1
+        if can_overlap and not self.world.shape.steps_per_round:
+            self._overlaps_in = self._quorum.quorum
         if action.progress:
             self._take_mean(action.progress)
 

@@ -9,10 +9,13 @@ from otptorch.training.protocol.membership import (
     AttemptOver,
     AttemptStarted,
     FailAttempt,
+    GatheringOver,
     Heard,
     Note,
     TellRanks,
 )
+from otptorch.training.protocol.progress import Version
+from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
 
 
@@ -75,3 +78,24 @@ def test_a_replica_fails_at_its_fifth_broken_sync_however_many_of_its_ranks_repo
             orders = roster.handle(Heard(1, rank, messages.Broken(quorum, "no memory", own=True)))
             failed += [(number, order) for order in orders if isinstance(order, FailAttempt)]
     assert failed == [(5, FailAttempt(1, 0, NoProgress("its syncs keep failing, last with no memory")))]
+
+
+def test_a_joiner_that_copied_the_state_before_the_data_was_dealt_anew_is_told_of_that_dealing():
+    roster = Roster(3, 1, has_rounds=True, has_epilogue=False, can_rescue=False)
+    roster.handle(GatheringOver())
+
+    def quorum_of(replicas, has_drawn):
+        for replica in set(replicas) - roster.entries.keys():
+            roster.handle(AttemptStarted(replica))
+            roster.handle(Heard(replica, 0, messages.Join(f"id{replica}")))
+        questions = {each: messages.Ask(Version(1, 5), has_drawn=each in has_drawn) for each in replicas}
+        heard = [Heard(each, 0, questions[each]) for each in reversed(replicas)]  # The newcomer is first.
+        heard.append(Heard(0, 0, messages.Proposed(messages.digest_of(f"id{each}" for each in replicas))))
+        told = [
+            order.message for each in heard for order in roster.handle(each) if isinstance(order, TellRanks)
+        ]
+        return next(message for message in told if isinstance(message, messages.Train))
+
+    assert quorum_of([0, 1], has_drawn=[]).dealing == ((0, 1), (2,))
+    assert quorum_of([0, 1, 2], has_drawn=[1]).dealing == ((0, 1), (2,))
+    assert quorum_of([0, 1, 2], has_drawn=[]).dealing == ((0, 1, 2), ())

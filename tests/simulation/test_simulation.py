@@ -22,14 +22,10 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     assert failures == []
     orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
+    expected += ["early sums", "wrong guess", "DropMicrobatches"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
-
-
-def test_a_job_that_is_stopped_before_it_can_redo_a_lost_step_says_that_the_step_was_not_saved():
-    world = World(28698).run()
-    assert world.roster.unfinished() == "step 1 was not saved" and not world.has_excuse
 
 
 def test_a_seed_fixes_the_whole_schedule():
@@ -47,9 +43,21 @@ BUGS = {
     ),
     "a rank commits although its sibling failed": (
         ReplicaMachine._exchange,
-        "if (yield from self._all_ranks(not has_failed)):",
-        "if not has_failed:",
+        "if (yield from self._all_ranks(outcome is not None)):",
+        "if outcome is not None:",
         "ranks act differently|is stuck",
+    ),
+    "a failed sync is done again from overwritten gradients": (
+        ReplicaMachine._keep_work,
+        "if (yield from self._all_ranks(is_intact)):",
+        "if True:",
+        "overwritten gradients were sent",
+    ),
+    "a replica goes on counting the microbatches that it has dropped": (
+        ReplicaMachine._keep_work,
+        "self._forget_work()",
+        "pass",
+        "place in the data is wrong",
     ),
     "a heal overwrites a state in place": (
         ReplicaMachine._obey,
@@ -70,8 +78,8 @@ BUGS = {
         "trained on twice",
     ),
     "the lanes change under a replica that has drawn from its own": (
-        ReplicaMachine._obey,
-        "if not reply.has_drawn:",
+        Roster._train,
+        "if not any(question.has_drawn for question in questions):",
         "if True:",
         "trained on twice|place in the data is wrong",
     ),

@@ -128,7 +128,7 @@ class Episode:
     def strike(self):
         chance = self.chance
         replica, other = chance.sample(range(self.replicas), 2)
-        moment = chance.choices([None, "save", "sync", "resize", *IN_A_RECOVERY], [14, *[1] * 8])[0]
+        moment = chance.choices([None, "save", "sync", "bucket", "resize", *IN_A_RECOVERY], [14, *[1] * 9])[0]
 
         since = len(self.events)
 
@@ -144,7 +144,7 @@ class Episode:
 
         if moment is None:
             fault(chance.choices(list(KINDS), KINDS.values())[0])
-        elif moment in ("save", "sync"):
+        elif moment in ("save", "sync", "bucket"):
             self._armed(moment, lambda: self._wait(lambda: not list(self.run.folder.glob("armed-*"))))
         elif moment == "resize":
             usual = self.replicas

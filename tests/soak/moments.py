@@ -19,6 +19,7 @@ def strike(moment):
 
 def before(replica):
     from otptorch.training.loop.exchange import Exchange
+    from otptorch.training.loop.means import Means
     from otptorch.training.state.checkpoint.saving import Saver
     from otptorch.training.state.heal.channel import HealChannel
 
@@ -26,6 +27,7 @@ def before(replica):
     probes.after(HealChannel, "receive_tensor", lambda _: strike("joiner"))
     probes.after(Saver, "save", lambda _: strike("save"))
     probes.after(Exchange, "headers", lambda _: strike("sync"))
+    probes.after(Means, "sum", lambda _: strike("bucket"))
     strike("start-up")
 
 

@@ -68,14 +68,14 @@ def test_crashing_at_the_same_step_too_slowly_for_the_intensity_still_escalates(
 @pytest.mark.thorough
 def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
     def before(replica):
-        from otptorch.training.loop.exchange import Exchange
+        from otptorch.training.loop.means import Means
 
         def refuse(_):
             if replica.steps_done >= 5:
                 raise OSError("a flaky link")
 
         if (replica.index, replica.attempt) == (2, 1):
-            probes.after(Exchange, "mean", refuse)
+            probes.after(Means, "sum", refuse)
 
     run = otptorch(loop_job({"before": before}))
     incident = run.wait_for("incident")

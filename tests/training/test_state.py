@@ -22,8 +22,8 @@ from otptorch.training.state.tensors import flatten, local, unflatten
 
 def test_rounding_to_half_precision_is_not_taken_for_training():
     outer = OuterOptimizer([torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))], DiLoCo())
-    outer.apply([torch.tensor([-0.002])])
-    assert 1 < outer.last_synced()[0].item() < 1.003 and outer.offer()[0].item() == 0
+    outer.apply({0: torch.tensor([-0.002])})
+    assert 1 < outer.last_synced()[0].item() < 1.003 and outer.offer(0).item() == 0
 
 
 def test_a_state_that_has_crossed_is_freed_without_a_garbage_collection():

@@ -1,7 +1,8 @@
 """Adding up the gradients of one step's microbatches on one rank, so that it matters not who computes which.
 
 Every microbatch starts from the buffers that the step began with, and the step ends with those that its
-first microbatch left. An ordinary sum grows in the parameters' `.grad`. An exact one is kept beside them.
+first microbatch left. An ordinary sum grows in the parameters' `.grad`. An exact one is kept
+beside them, apart from its latest term.
 """
 
 import gc
@@ -15,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from otptorch.training.loop.exact import MOST_TERMS, ExactSum
 from otptorch.training.protocol.place import UnfitData
-from otptorch.training.state.algorithms import set_gradients
+from otptorch.training.state.algorithms import gradient_of, set_gradients
+from otptorch.training.state.gradients import separate_gradients, zero_gradients
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, local
 
@@ -74,7 +76,7 @@ class Accumulation:
         self._wrappers = wrappers
         self._first_buffers = self._start_buffers = [buffer.clone() for buffer in state.buffers]
         self._has_computed = False
-        self._exact: ExactSum | None = None
+        self.exact: ExactSum | None = None
         # DDP adds in an order that changes after its first pass, so an exact sum does DDP's work too.
         self._group = wrappers.ddp_group if wrappers else None
         self._group_size = self._group.size() if self._group else 1
@@ -83,13 +85,18 @@ class Accumulation:
                 raise UnfitData("an exact sum must do DDP's reduction for it. Leave out static_graph=True")
             if per_step * self._group_size > MOST_TERMS:
                 raise UnfitData(f"an exact sum takes {MOST_TERMS} batches at most. Lower per_step")
-            self._exact = ExactSum([local(each) for each in state.trained], per_step * self._group_size)
+            self.exact = ExactSum([local(each) for each in state.trained], per_step * self._group_size)
         if wrappers:
             self._require_no_gradients()
 
     @property
     def is_exact(self) -> bool:
-        return self._exact is not None
+        return self.exact is not None
+
+    @property
+    def has_set_aside(self) -> bool:
+        """Whether `.grad` will lack the earlier microbatches until `pause`."""
+        return bool(self._earlier)
 
     def _require_no_gradients(self) -> None:
         """What is there already would be counted once for each replica."""
@@ -101,19 +108,28 @@ class Accumulation:
                     "There are gradients from before replica.microbatches(). Call optimizer.zero_grad() "
                     "first, and call backward() on any other term inside that loop or after it."
                 )
-            if self._exact or parameter not in self._state.optimized:
+            if self.exact or parameter not in self._state.optimized:
                 parameter.grad = None
 
     def before_microbatch(self, *, is_last: bool) -> None:
         if self._has_computed:
             fill(self._state.buffers, self._start_buffers)
-        if self._has_computed and self.is_trainers and not self.is_exact:
             self._set_aside()
         self._has_computed = True
         if self._wrappers:
             self._wrappers.before_microbatch(reduces=is_last and not self.is_exact)
 
+    def _gradients(self) -> list[torch.Tensor | None]:
+        return [gradient_of(each) for each in self._state.trained]
+
     def _set_aside(self) -> None:
+        """Make way for the next microbatch's gradients, unless autograd is to add them to ours."""
+        if self.exact and self.is_finite:
+            self.exact.add(self._gradients())
+        if self.exact and not self.is_trainers:
+            self._state.drop_gradients()
+        if self.exact or not self.is_trainers:
+            return
         for parameter in self._state.trained:
             if parameter.grad is not None and parameter in self._earlier:
                 self._earlier[parameter] += parameter.grad
@@ -124,29 +140,28 @@ class Accumulation:
         self.weight += weight
         if is_first:
             self._first_buffers = [buffer.clone() for buffer in self._state.buffers]
-        if self._exact is None:
+        if self.exact is None:
+            separate_gradients(self._state.trained)
             return
         self._state.complete_gradients()
-        gradients = [
-            None if each.grad is None else local(each.grad).to_dense() for each in self._state.trained
-        ]
-        self.is_finite &= self._exact.add(gradients)
-        if not self.is_trainers:
-            self._state.drop_gradients()
+        self.is_finite &= self.exact.measure(self._gradients())
 
     def pause(self) -> None:
         """Our share has been computed, or the loop has been left. More may follow."""
         if self._has_computed:
             fill(self._state.buffers, self._first_buffers)
         elif self.is_trainers:  # It has had no occasion to clear the last step's.
-            for parameter in self._state.trained:
-                if parameter.grad is not None:
-                    parameter.grad.zero_()
+            zero_gradients(self._state.trained)
         while self._earlier:
             parameter, earlier = self._earlier.popitem()
             parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
         if self._wrappers:
             self._wrappers.before_microbatch(reduces=True)
+
+    def start_again(self) -> None:
+        """An average has overwritten our sum, and failed."""
+        self.weight = 0
+        zero_gradients(self._state.trained)
 
     def divide(self, divisor: float) -> None:
         """Under LocalSGD and DiLoCo, the step takes the mean of our own microbatches."""
@@ -157,20 +172,23 @@ class Accumulation:
     # An exact sum's part in a sync. All ranks of the replica call `scales` and `take` alike.
 
     def scales(self) -> bytes:
-        assert self._exact is not None
+        assert self.exact is not None
         if self._group is None:
-            return bytes(self._exact.scales)
-        scales = torch.tensor([*self._exact.scales], device=local(self._state.trained[0]).device)
+            return bytes(self.exact.scales)
+        scales = torch.tensor([*self.exact.scales], device=local(self._state.trained[0]).device)
         dist.all_reduce(scales, dist.ReduceOp.MAX, group=self._group)
         return bytes(scales.tolist())
 
-    def offer(self, scales: bytes) -> torch.Tensor:
-        assert self._exact is not None
-        return self._exact.as_integers(scales)
+    def take(self, totals: dict[int, torch.Tensor], scales: bytes, divisor: float) -> None:
+        """Make the sums of all replicas' integers, divided, the gradients. It empties `totals`."""
 
-    def take(self, total: torch.Tensor, scales: bytes, divisor: float) -> None:
-        """Make the sum of all replicas' offers, divided, the gradients."""
-        assert self._exact is not None
-        if self._group is not None:
-            dist.all_reduce(total, group=self._group)
-        set_gradients(self._state.trained, self._exact.quotient(total, scales, divisor * self._group_size))
+        def mean(place: int) -> torch.Tensor | None:
+            assert self.exact is not None
+            if not scales[place]:
+                return None
+            total = totals.pop(place)
+            if self._group is not None:
+                dist.all_reduce(total, group=self._group)
+            return self.exact.quotient(place, scales[place], total, divisor * self._group_size)
+
+        set_gradients(self._state.trained, map(mean, range(len(scales))))

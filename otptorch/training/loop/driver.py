@@ -17,7 +17,7 @@ from otptorch.journal.events import CheckpointRestored, DataEnded, NumbersLogged
 from otptorch.runtime.link import Failed, current_link
 from otptorch.training.loop.accumulation import Accumulation
 from otptorch.training.loop.data.feeds import Feed
-from otptorch.training.loop.finite import Streak, is_finite
+from otptorch.training.loop.finite import Streak
 from otptorch.training.loop.numbers import NumberLog
 from otptorch.training.loop.syncing import Syncer
 from otptorch.training.loop.watch import SampleWatch
@@ -36,6 +36,7 @@ from otptorch.training.state.checkpoint.folder import Unusable
 from otptorch.training.state.checkpoint.rescue import Rescuer
 from otptorch.training.state.checkpoint.restoring import newest_whole
 from otptorch.training.state.checkpoint.saving import Saver
+from otptorch.training.state.gradients import reuse_gradient_memory
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.heal.donor import Donor
 from otptorch.training.state.heal.joiner import Healer
@@ -84,13 +85,14 @@ class Driver:
         self.hand = self._machine.hand
         peers = Peers(settings, local(state.trained[0]).device)
         self._roster = RosterClient(settings, self.ranks, peers.dissolve)
-        self._syncer = Syncer(settings.replica, self.ranks.size, state, peers)
+        self._syncer = Syncer(settings.replica, self.ranks.size, settings.sync, state, peers)
         self._donor = Donor(settings, state)
         self._healer = Healer(settings, state)
         self._guard = StateGuard()
         self._saver = Saver(settings, state)
         self._rescuer = Rescuer(settings, state, self._guard)
         self._streak = Streak()
+        self._unlog_microbatches = self.numbers.savepoint()
         self._has_joined = False
         # False while we end a step that the loop's own code takes no part in.
         self._has_turn = True
@@ -134,7 +136,13 @@ class Driver:
         self._guard.move_to(Moment.UNSAFE)
         self.state.begin_step()
         self._guard.move_to(Moment.COMPUTING)
+        if not (self.hand.plan and self.hand.plan.per_step):
+            self.before_last_backward()
         return True
+
+    def before_last_backward(self) -> None:
+        """No further microbatch will follow in this step, unless a replica fails."""
+        self._syncer.before_last_backward(self._machine.quorum_number)
 
     def deal(self, plan: Plan, accumulation: Accumulation) -> None:
         """This step is one of microbatches. Compute those that wait in the hand, then `end_microbatches`."""
@@ -144,6 +152,7 @@ class Driver:
                 "replica.step()."
             )
         self._syncer.accumulation = accumulation
+        self._unlog_microbatches = self.numbers.savepoint()
         self._machine.deal(plan)
 
     def end_microbatches(self) -> None:
@@ -171,8 +180,7 @@ class Driver:
     def _check(self, loss: float | None, weight: int) -> None:
         self.state.check_gradients()
         self.state.complete_gradients()
-        gradients = [local(each.grad) for each in self.state.trained if each.grad is not None]
-        is_good = is_finite([*gradients, torch.tensor(loss or 0.0)])
+        is_good = self._syncer.has_finite_gradients(loss)
         self.watch.end()
         if self._run(self._machine.check(is_good, loss, weight)):
             self._streak.count(is_bad=False)
@@ -218,6 +226,10 @@ class Driver:
             self._end_turn()
             self._run(self._machine.leave())
 
+    def stop_averaging(self) -> None:
+        """The program is ending, perhaps by an exception in a backward pass. No sum may hold that up."""
+        self._syncer.stop_averaging()
+
     def _end_turn(self) -> None:
         """The loop's own code has finished with a step, or with its set-up."""
         self.watch.end()
@@ -231,6 +243,7 @@ class Driver:
     def _join(self) -> None:
         settings = self._settings
         self.state.forget_warm_up()
+        reuse_gradient_memory(self.state.trained)
         batches = park().batches if settings.standby_for else settings.batches
         if self.read_ahead:
             self.read_ahead(batches)
@@ -301,6 +314,10 @@ class Driver:
                 return self._syncer.confirm()
             case actions.ReportFailure():
                 self._syncer.report_failure()
+            case actions.StopAveraging():
+                return self._syncer.stop_averaging()
+            case actions.DropMicrobatches():
+                self._drop_microbatches()
             case actions.Apply(progress):
                 self._apply(progress)
 
@@ -352,6 +369,11 @@ class Driver:
             self.hand.reading, positions=self.feed.positions(self.hand) if self.feed else {}
         )
 
+    def _drop_microbatches(self) -> None:
+        if self._syncer.accumulation:  # If not, the loop has been left in the middle of the step.
+            self._syncer.accumulation.start_again()
+            self._unlog_microbatches()
+
     def _apply(self, progress: Progress | None) -> None:
         self.numbers.clear()
         if progress is None:  # In the middle of a step, only gradients and buffers change.
@@ -369,6 +391,8 @@ class Driver:
         self._guard.move_to(Moment.UNSAFE)
         if is_taken:
             self._optimizer.step()
+        if not self.is_every_step:
+            self.state.spent_gradients.after_update()
         self.state.settle(progress, None if self.is_every_step else self._reading())
         self._syncer.accumulation = None
         if self._has_turn:
@@ -379,7 +403,6 @@ class Driver:
     def _adopt(self, progress: Progress) -> None:
         self.state.settle(progress)
         self.states_taken += 1
-        self._syncer.forget()
         self.numbers.clear()
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())

@@ -24,8 +24,22 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def _float(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _shift(tensor: torch.Tensor, places: int) -> torch.Tensor:
+    """Move the binary point, in place. A power of two that float32 cannot hold takes two steps."""
+    first = max(-126, min(126, places))
+    tensor.mul_(2.0**first)
+    return tensor if first == places else tensor.mul_(2.0 ** (places - first))
+
+
 class ExactSum:
-    """For tensors like these. `terms` bounds how many are added up in all, here and elsewhere."""
+    """For tensors like these. `terms` bounds how many are added up in all, here and elsewhere.
+
+    `measure` each term before it is added, or written with the sums.
+    """
 
     def __init__(self, like: Sequence[torch.Tensor], terms: int) -> None:
         self.scales = bytearray(len(like))
@@ -33,55 +47,67 @@ class ExactSum:
         # The three sums, with their carries, must fit into one integer of 64 bits.
         self._width = (63 - (terms - 1).bit_length()) // _DIGITS
         self._sums: list[list[torch.Tensor]] = [[] for _ in like]
+        self._scales_of_sums = bytearray(len(like))
+
+    def size(self, place: int) -> int:
+        return _real(self._like[place]).numel()
 
     def _exponent(self, scale: int) -> int:
         """That of the top digit's unit. The lowest is one that float32 can still be multiplied by."""
         return self._width * (scale - _LOWEST_SCALE - 126 // self._width)
 
-    def add(self, tensors: Sequence[torch.Tensor | None]) -> bool:
-        """Returns False, and adds nothing, if any of them is not finite."""
+    def _unit(self, scale: int) -> int:
+        """The exponent of the lowest digit's unit."""
+        return self._exponent(scale) - (_DIGITS - 1) * self._width
+
+    def measure(self, tensors: Sequence[torch.Tensor | None]) -> bool:
+        """Raise the scales to fit them. Returns False, and changes nothing, if any is not finite."""
         terms = {place: _real(each) for place, each in enumerate(tensors) if each is not None}
-        peaks = {place: each.abs().max().double() for place, each in terms.items() if each.numel()}
-        largest = dict(zip(peaks, torch.stack([*peaks.values()]).tolist() if peaks else (), strict=True))
-        if not all(map(math.isfinite, largest.values())):
+        ranges = {
+            place: torch.stack(each.aminmax()).double() for place, each in terms.items() if each.numel()
+        }
+        peaks = torch.stack([*ranges.values()]).abs().amax(1).tolist() if ranges else []
+        if not all(map(math.isfinite, peaks)):
             return False
-        for place, term in terms.items():
+        largest = dict(zip(ranges, peaks, strict=True))
+        for place in terms:
             scale = _LOWEST_SCALE
             if largest.get(place):
                 bits = math.frexp(largest[place])[1] - self._exponent(_LOWEST_SCALE)
                 scale = max(scale, _LOWEST_SCALE - 1 + math.ceil(bits / self._width))
-            self._add(place, term, max(scale, self.scales[place]))
+            self.scales[place] = max(scale, self.scales[place])
         return True
 
+    def add(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        for place, term in enumerate(tensors):
+            if term is not None:
+                self._add(place, _real(term), self.scales[place])
+
     def _add(self, place: int, term: torch.Tensor, scale: int) -> None:
-        rise = min(_DIGITS, scale - self.scales[place]) if self._sums[place] else _DIGITS
+        rise = min(_DIGITS, scale - self._scales_of_sums[place]) if self._sums[place] else _DIGITS
         higher = [torch.zeros_like(term, dtype=torch.int32) for _ in range(rise)]
         self._sums[place] = [*higher, *self._sums[place]][:_DIGITS]
-        self.scales[place] = scale
+        self._scales_of_sums[place] = scale
         # Each of these operations is exact: they only shift the binary point, and cut at it.
-        rest = term.to(torch.promote_types(term.dtype, torch.float32)) * 2.0 ** -self._exponent(scale)
+        rest = term.to(_float(term.dtype)) * 2.0 ** -self._exponent(scale)
         for total in self._sums[place]:
             total += rest.to(torch.int32)
             rest.frac_().mul_(2.0**self._width)
 
-    def as_integers(self, scales: bytes) -> torch.Tensor:
-        """All sums in one flat tensor, at the highest scales that any holder of a part of the sum has."""
-        sizes = [_real(each).numel() for each in self._like]
-        flat = torch.zeros(sum(sizes), dtype=torch.int64, device=self._like[0].device)
-        for place, part in enumerate(flat.split(sizes)):
-            kept = max(0, _DIGITS - (scales[place] - self.scales[place]))
-            for total in self._sums[place][:kept]:
-                part.mul_(2**self._width).add_(total.reshape(-1))
-        return flat
+    def write_integers(self, place: int, scale: int, last: torch.Tensor | None, *, out: torch.Tensor) -> None:
+        """The sum there with one `last` term, at the highest scale that any holder of a part of it has."""
+        if last is None:
+            out.zero_()
+        else:  # Cutting it at the lowest digit gives what its three digits together would.
+            term = _real(last)
+            out.view(term.shape).copy_(_shift(term.to(_float(term.dtype), copy=True), -self._unit(scale)))
+        kept = self._sums[place][: max(0, _DIGITS - (scale - self._scales_of_sums[place]))]
+        for digit, total in enumerate(reversed(kept)):
+            out.add_(total.reshape(-1).to(out.device), alpha=2 ** (digit * self._width))
 
-    def quotient(self, flat: torch.Tensor, scales: bytes, divisor: float) -> list[torch.Tensor | None]:
-        """The sum of several `as_integers`, divided. It is None for a tensor to which nobody has added."""
-        results: list[torch.Tensor | None] = []
-        parts = flat.split([_real(each).numel() for each in self._like])
-        for like, part, scale in zip(self._like, parts, scales, strict=True):
-            unit = 2.0 ** (self._exponent(scale) - (_DIGITS - 1) * self._width)
-            result = torch.empty_like(like) if scale else None
-            if result is not None:
-                _real(result).copy_(part.double().mul_(unit / divisor).view(_real(like).shape))
-            results.append(result)
-        return results
+    def quotient(self, place: int, scale: int, total: torch.Tensor, divisor: float) -> torch.Tensor:
+        """The sum of all holders' integers, divided."""
+        like = self._like[place]
+        real = _shift(total.to(_float(_real(like).dtype)).div_(divisor), self._unit(scale))
+        real = real.view(_real(like).shape)
+        return (torch.view_as_complex(real) if like.is_complex() else real).to(like)

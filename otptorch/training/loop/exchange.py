@@ -1,4 +1,4 @@
-"""One sync's collectives between replicas. They work on copies, so a failed sync can simply be done again.
+"""A sync's small collectives between replicas: headers, buffers and the confirmation.
 
 Each method raises if it fails on this rank. On a GPU, a peer's abort can also let one end without an error,
 holding stale numbers. So headers carry a checksum, and all else counts only after `confirm`.
@@ -7,7 +7,6 @@ holding stale numbers. So headers carry a checksum, and all else counts only aft
 import itertools
 import struct
 import zlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -20,7 +19,7 @@ from otptorch.training.rank.peers import Peers
 _STALE = "a collective between replicas was aborted, and left stale numbers"
 # A header's size, a checksum of that size, and one of the header. So many of its bytes follow at once.
 _SIZE = struct.Struct("<qqq")
-_INLINE = 168
+_INLINE = 232
 _DECODER = msgspec.msgpack.Decoder(Header)
 
 
@@ -70,24 +69,6 @@ class Exchange:
             table = self._peers.sum(flat).cpu().numpy().tobytes()
         ends = itertools.accumulate(sizes.values())
         return {each: table[end - sizes[each] : end] for each, end in zip(sizes, ends, strict=True)}
-
-    def mean(self, tensors: Sequence[torch.Tensor], factor: float, divisor: float) -> list[torch.Tensor]:
-        """The sum of each replica's tensors times its factor, divided. With 0, ours give only the shapes."""
-        by_dtype = defaultdict(list)
-        for place, tensor in enumerate(tensors):  # Half precision would lose the small differences.
-            by_dtype[torch.promote_types(tensor.dtype, torch.float32)].append(place)
-        means = {}
-        for dtype, places in by_dtype.items():
-            sizes = [tensors[place].numel() for place in places]
-            flat = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
-            for place, part in zip(places, flat.split(sizes), strict=True):
-                means[place] = part.view(tensors[place].shape)
-                if factor:
-                    means[place].copy_(tensors[place])
-            if factor not in (0, 1):
-                flat.mul_(factor)
-            self._peers.sum(flat).div_(divisor)
-        return [means[place] for place in range(len(tensors))]
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> list[torch.Tensor]:
         """That replica's tensors. They travel as a sum of bytes with zeros, which is exact for any dtype."""

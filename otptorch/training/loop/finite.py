@@ -1,7 +1,7 @@
 """Steps whose numbers are not finite: finding them, and giving up when they keep coming."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -25,10 +25,26 @@ class Streak:
             raise NonFinite(f"The loss or the gradients were not finite {_LIMIT} steps in a row.")
 
 
-def is_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    by_device = defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(
-            tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).real.float()
-        )
-    return all(torch.stack(sums).isfinite().all() for sums in by_device.values())
+def total_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of its elements, left on its device. It is not finite if any of them is not."""
+    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return (total.real + total.imag if total.is_complex() else total).float()
+
+
+def _by_device(totals: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """One tensor for each device, so that each is waited for only once."""
+    groups = defaultdict(list)
+    for total in totals:
+        groups[total.device].append(total)
+    return [torch.stack(group) for group in groups.values()]
+
+
+def are_finite(totals: Iterable[torch.Tensor]) -> bool:
+    return all(group.isfinite().all() for group in _by_device(totals))
+
+
+def are_equal(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether the two totals of each pair are the same, even if that is NaN."""
+    firsts, seconds = _by_device(each for each, _ in pairs), _by_device(each for _, each in pairs)
+    groups = zip(firsts, seconds, strict=True)
+    return all(torch.equal(first.view(torch.int32), second.view(torch.int32)) for first, second in groups)

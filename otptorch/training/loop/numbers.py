@@ -1,5 +1,6 @@
 """What `replica.log` is given, kept until the next sync averages it over the replicas."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -72,6 +73,15 @@ class NumberLog:
         for (step, name), (total, weight) in self._sums.items():
             means.setdefault(step, {})[name] = total / weight
         return means
+
+    def savepoint(self) -> Callable[[], None]:
+        """Returns a function that takes back all that is logged from now on."""
+        unread, sums = list(self._unread), dict(self._sums)
+
+        def roll_back() -> None:
+            self._unread, self._sums = list(unread), dict(sums)
+
+        return roll_back
 
     def clear(self) -> None:
         self._unread = []

@@ -309,5 +309,8 @@ def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
         if replica._managed and not getattr(exit, "code", None):
             replica._managed.leave()
         raise
+    finally:
+        if replica._managed:
+            replica._managed.stop_averaging()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -71,6 +71,8 @@ class DataTurns:
                     piece = hand.next_microbatch()
                     for batch in self._read(feed, piece):
                         accumulation.before_microbatch(is_last=not any(map(self._is_sure, hand.waiting)))
+                        if not hand.waiting and not accumulation.has_set_aside:
+                            driver.before_last_backward()
                         seed_all(derive(driver.state.progress.seed, "compute", piece.name))
                         self.microbatch = microbatch = Microbatch()
                         yield batch

@@ -45,7 +45,10 @@ class Offer:
 
 @dataclass(frozen=True)
 class ShareHeaders:
-    """Add what only the rank knows to `header`. Gives all headers by replica, or None on failure."""
+    """Add what only the rank knows to `header`. Gives all headers by replica, or None on failure.
+
+    If the quorum's last sync has planned early sums, which run beside the backward pass, those come first.
+    """
 
     quorum: messages.Train
     header: Header
@@ -53,7 +56,10 @@ class ShareHeaders:
 
 @dataclass(frozen=True)
 class Average:
-    """Average the contributors' work, into copies. Gives whether that ended without an error."""
+    """Average what early sums have left of the contributors' work. Gives whether there was no error.
+
+    Like those, it overwrites the gradients of microbatches, and works on copies of anything else.
+    """
 
     agreement: Agreement
 
@@ -68,6 +74,16 @@ class ReportFailure:
     """Tell the roster why this rank's sync failed, and wait until the quorum has been dissolved."""
 
     quorum: int
+
+
+@dataclass(frozen=True)
+class StopAveraging:
+    """The quorum is over, so end any early sums. Gives whether our own work is still intact."""
+
+
+@dataclass(frozen=True)
+class DropMicrobatches:
+    """Forget this step's microbatches, with their gradients and what they have logged."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +203,8 @@ Action = (
     | Average
     | Confirm
     | ReportFailure
+    | StopAveraging
+    | DropMicrobatches
     | Apply
     | SkipStep
     | Update

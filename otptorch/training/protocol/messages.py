@@ -8,6 +8,7 @@ at any time. Messages from or to every rank say so.
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from otptorch.journal.causes import Cause
 from otptorch.training.protocol.dealing import PieceName
@@ -135,6 +136,13 @@ class RescueEnded:
 # The roster's replies.
 
 
+class Dealing(NamedTuple):
+    """As in a `Place`."""
+
+    present: tuple[int, ...]
+    absent: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Train:
     """A quorum, whose members all hold the same version. It stands until they end it or it is dissolved."""
@@ -144,8 +152,9 @@ class Train:
     store: str
     # The job's other replicas, which may yet come.
     absent: tuple[int, ...] = ()
-    # Whether any member has drawn data since the last sync, and the microbatches that they have computed.
-    has_drawn: bool = False
+    # Among whom the data is dealt until the next sync, if no longer as the last sync has left it.
+    dealing: Dealing | None = None
+    # The microbatches that the members have computed of the step under way.
     computed: frozenset[int] = frozenset()
 
 

@@ -13,8 +13,8 @@ Invariants:
 
 1. The ranks of a replica act alike. Whatever may differ between them passes through a `Tally` or a
    `Receive` before it decides anything.
-2. A sync commits only after a later collective has confirmed it, on every rank. Until then it has worked
-   on copies, so a failed one can be done again.
+2. A sync commits only after a later collective has confirmed it, on every rank. A failed one is done
+   again: from the same work if it has used copies, and from microbatches computed anew if it has not.
 3. The version changes only by a committed sync or by taking a whole state, and never while the replica waits
    for the roster.
 4. A state is loaded only between steps, when the loop's own code has finished with the old one.
@@ -125,6 +125,11 @@ class ReplicaMachine:
     @property
     def is_mid_step(self) -> bool:
         return self.phase in (Phase.COMPUTING, Phase.CHECKED)
+
+    @property
+    def quorum_number(self) -> int | None:
+        """Of the quorum that the next sync will be tried in, if there is one yet."""
+        return self._quorum.quorum if self._quorum else None
 
     @property
     def is_alone(self) -> bool:
@@ -300,6 +305,8 @@ class ReplicaMachine:
         while not self._has_fetched and not self.is_over:
             yield from self._read_notices()
             if self._quorum is None:
+                if not (yield from self._keep_work()):
+                    weight, spoils = 0, False
                 yield from self._ask()
                 continue
             if self._is_every_step and self.is_mid_step:
@@ -324,6 +331,7 @@ class ReplicaMachine:
             if agreement is None:
                 self._quorum = None
             elif self._replica in agreement.left_behind:
+                yield actions.StopAveraging()
                 self._quorum = None
                 self._is_idle = False
                 self._question = messages.Ask(None, leaves=header.leaves, has_idled=True)
@@ -331,6 +339,16 @@ class ReplicaMachine:
             else:
                 yield from self._apply(quorum, agreement)
                 return bool(agreement.contributors)
+        return False
+
+    def _keep_work(self) -> Acting[bool]:
+        """Between two quorums. Returns False if an average that never committed has overwritten our work."""
+        is_intact = yield actions.StopAveraging()
+        if (yield from self._all_ranks(is_intact)):
+            return True
+        self._forget_work()
+        self._turn.computed_before = self.hand.pieces_computed
+        yield actions.DropMicrobatches()
         return False
 
     def _exchange(self, quorum: messages.Train, header: Header) -> Acting[Agreement | None]:
@@ -348,7 +366,8 @@ class ReplicaMachine:
                 outcome = agreement
         if has_failed:
             yield actions.ReportFailure(quorum.quorum)
-        if (yield from self._all_ranks(not has_failed)):
+        # Ranks have headers of their own, so only some may have found that the sync is postponed.
+        if (yield from self._all_ranks(outcome is not None)):
             return outcome
         return None
 
@@ -462,8 +481,8 @@ class ReplicaMachine:
             case messages.Train():
                 self._quorum = reply
                 self._question = None
-                if not reply.has_drawn:
-                    yield from self._deal_among(reply)
+                if reply.dealing:
+                    yield from self._deal_among(reply.dealing)
             case messages.Heal():
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
@@ -482,9 +501,9 @@ class ReplicaMachine:
             case messages.Release(done):
                 self.phase = Phase.FINISHED if done else Phase.LEFT
 
-    def _deal_among(self, quorum: messages.Train) -> Acting[None]:
-        """Nobody has drawn anything by the lanes of the last sync, so newcomers can have theirs at once."""
-        place = replace(self.progress.place, present=quorum.replicas, absent=quorum.absent)
+    def _deal_among(self, dealing: messages.Dealing) -> Acting[None]:
+        """If we have drawn anything since the last sync, it was by this very dealing."""
+        place = replace(self.progress.place, present=dealing.present, absent=dealing.absent)
         self.progress = replace(self.progress, place=place)
         self.hand.redeal(place)
         yield actions.Redeal(self.progress)

@@ -97,6 +97,8 @@ class Roster(Membership[ReplicaEntry]):
         # Those of them whose own code has returned. The others were stopped, and a user may restart them.
         self._returned: set[int] = set()
         self._proposal = b""
+        # The last change of dealing between two syncs, under the version that it was made for.
+        self._dealings: dict[Version | None, messages.Dealing] = {}
         self._heals = 0
         self._is_state_initial = True
         # So that a message costs no pass over a large job: who is admitted and not waiting, and the newest
@@ -516,12 +518,18 @@ class Roster(Membership[ReplicaEntry]):
         self._is_state_initial = False
         replicas = tuple(entry.replica for entry in holders)
         questions = [entry.question for entry in holders if entry.question]
+        absent = tuple(sorted(set(range(self.replicas)) - self.members - self._retired))
+        version = holders[0].version
+        # While nobody has drawn any data, newcomers can have their share at once. Later quorums of this
+        # version are told again, since a joiner may have copied the state just before the change.
+        if not any(question.has_drawn for question in questions):
+            self._dealings = {version: messages.Dealing(replicas, absent)}
         train = messages.Train(
             self._quorum,
             replicas,
             holders[0].join.store,
-            absent=tuple(sorted(set(range(self.replicas)) - self.members - self._retired)),
-            has_drawn=any(question.has_drawn for question in questions),
+            absent,
+            self._dealings.get(version),
             computed=frozenset(number for question in questions for number in question.computed),
         )
         for entry in holders:

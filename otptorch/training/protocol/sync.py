@@ -14,7 +14,7 @@ LoggedSum = tuple[int, str, float, float]
 
 
 class Header(Struct, frozen=True, array_like=True):
-    """One replica's part of a sync's first collective."""
+    """What one replica tells the others at a sync."""
 
     step: int
     # How much work of its own it puts into the average. 0 if it has none.
@@ -32,9 +32,17 @@ class Header(Struct, frozen=True, array_like=True):
     # With microbatches under EveryStep: whether it has the first, and whether one of its own was not finite.
     leads: bool = False
     spoils: bool = False
-    # The rank adds these: what it has logged, and the scales of an exact sum.
+    # The rank adds the rest. What it has logged, and the scales of an exact sum.
     logged: tuple[LoggedSum, ...] = ()
     scales: bytes = b""
+    # A bit for each parameter, which is set if it has a gradient here, or has changed in this round.
+    used: bytes = b""
+    # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
+    misses: bool = False
+    # Whether it could send gradients during the next backward pass, and if none were sent during this one,
+    # the order in which they were ready.
+    overlaps: bool = False
+    order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,12 +62,25 @@ class Agreement:
         return self.is_every_step and self.plan is not None and self.plan.per_step > 0
 
     @property
-    def is_postponed(self) -> bool:
-        """A joiner has the state of this round, which the sync would make stale. So it gets in first.
+    def _has_miss(self) -> bool:
+        return any(header.misses for header in self.headers.values())
 
-        Under EveryStep a joiner has nothing yet, and gets in after the sync.
+    @property
+    def is_postponed(self) -> bool:
+        """Whether the sync must be done again in a new quorum, although nothing has failed.
+
+        In a round, a joiner has the state that the sync would make stale, so it gets in first. With
+        microbatches, a wrong sum has overwritten the gradients, so they must be computed again.
         """
-        return not self.is_every_step and any(header.regroups for header in self.headers.values())
+        if self.is_every_step:
+            return self.is_dealt and self._has_miss
+        return any(header.regroups for header in self.headers.values())
+
+    @property
+    def keeps_early_sums(self) -> bool:
+        """Whether what was summed before the headers is right. Every replica counted once in it."""
+        has_equal_weights = len({header.weight for header in self.headers.values()}) == 1
+        return not self._has_miss and (self.is_dealt or has_equal_weights)
 
     @property
     def is_void(self) -> bool:

@@ -1,8 +1,8 @@
 """A rank's GPU: insisting on it when the job is meant for one, and using it from several threads."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -96,13 +96,23 @@ def wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
+def is_capturing() -> bool:
+    """Whether what is queued now goes into a CUDA graph, and does not run."""
+    return current_gpu() is not None and torch.cuda.is_current_stream_capturing()
+
+
 def mark_stream() -> Any:
     """An event at the end of the work that is queued in the current stream, or None without a GPU."""
-    if current_gpu() is None or torch.cuda.is_current_stream_capturing():
+    if current_gpu() is None or is_capturing():
         return None
     event = torch.cuda.Event()
     event.record()
     return event
+
+
+def new_stream() -> Any:
+    """A stream on this GPU, or None without one."""
+    return None if current_gpu() is None else torch.cuda.Stream()
 
 
 def side_stream(after: Any = None) -> AbstractContextManager[object]:
@@ -110,9 +120,24 @@ def side_stream(after: Any = None) -> AbstractContextManager[object]:
 
     In the default stream, copies to the host would take turns with training, or wait for a stuck collective.
     """
-    if current_gpu() is None:
+    stream = new_stream()
+    if stream is None:
         return nullcontext()
-    stream = torch.cuda.Stream()
     if after is not None:
         stream.wait_event(after)
     return torch.cuda.stream(stream)
+
+
+@contextmanager
+def finished_in(stream: Any, after: Iterable[Any]) -> Iterator[None]:
+    """Work in that stream, `after` some marks, and wait until the device has done it."""
+    if stream is None:
+        yield
+        return
+    for mark in after:
+        stream.wait_event(mark)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()

@@ -1,6 +1,6 @@
 """What each sync mode averages, what it does with the average, and what it keeps between syncs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,14 +10,22 @@ from otptorch.training.state.tensors import fill, local
 
 
 class Algorithm(Protocol):
-    def offer(self) -> list[torch.Tensor]:
-        """This replica's part of the average. It changes nothing."""
+    """A parameter is known by its place among the trained ones."""
 
-    def apply(self, mean: Sequence[torch.Tensor]) -> None:
-        """Take the average of all offers."""
+    def used(self) -> list[bool]:
+        """For each place, whether this replica has anything to average. If none has, nothing is sent."""
+
+    def offer(self, place: int) -> torch.Tensor | None:
+        """This replica's part of the average there, or None for zeros. It changes nothing."""
+
+    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
+        """Take the averages of all offers, at the places that any replica has used."""
 
     def last_synced(self) -> list[torch.Tensor]:
-        """The tensors that all replicas have alike, and that only a sync changes. A heal copies these."""
+        """The tensors that all replicas have alike, and that only a sync changes. A heal copies these.
+
+        They begin with one for each place, which has the shape and the type of the average there.
+        """
 
     def resume(self) -> None:
         """Set the weights from what `last_synced` holds now."""
@@ -26,7 +34,12 @@ class Algorithm(Protocol):
         """Start from the weights as they are now."""
 
 
-def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Sequence[torch.Tensor | None]) -> None:
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """This rank's part of it."""
+    return None if parameter.grad is None else local(parameter.grad).to_dense()
+
+
+def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[torch.Tensor | None]) -> None:
     """Each gradient is this rank's part of it."""
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if gradient is None:
@@ -34,7 +47,19 @@ def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Sequence[
             continue
         if parameter.grad is None or parameter.grad.is_sparse:
             parameter.grad = torch.empty_like(parameter)
-        local(parameter.grad).copy_(gradient)
+        if local(parameter.grad).data_ptr() != gradient.data_ptr():
+            local(parameter.grad).copy_(gradient)
+
+
+def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[torch.Tensor]) -> list[bool]:
+    pairs = zip(map(local, parameters), synced, strict=True)
+    return [not torch.equal(weights, before.to(weights)) for weights, before in pairs]
+
+
+def _change(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
+    """From the weights back to where the round began. For half precision, that is a rounding of `synced`."""
+    weights = local(parameter)
+    return synced.to(weights).to(torch.promote_types(weights.dtype, torch.float32)) - weights
 
 
 class Gradients:
@@ -43,17 +68,15 @@ class Gradients:
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
 
-    def offer(self) -> list[torch.Tensor]:
-        gradients = [
-            torch.zeros_like(local(each)) if each.grad is None else local(each.grad).to_dense()
-            for each in self._parameters
-        ]
-        # A parameter that no replica used must stay without a gradient, or weight decay would move it.
-        return [*gradients, torch.tensor([float(each.grad is not None) for each in self._parameters])]
+    def used(self) -> list[bool]:
+        return [each.grad is not None for each in self._parameters]
 
-    def apply(self, mean: Sequence[torch.Tensor]) -> None:
-        used = zip(mean[:-1], mean[-1].tolist(), strict=True)
-        set_gradients(self._parameters, [gradient if is_used else None for gradient, is_used in used])
+    def offer(self, place: int) -> torch.Tensor | None:
+        return gradient_of(self._parameters[place])
+
+    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
+        # A parameter that no replica used must stay without a gradient, or weight decay would move it.
+        set_gradients(self._parameters, map(means.get, range(len(self._parameters))))
 
     def last_synced(self) -> list[torch.Tensor]:
         return [local(parameter) for parameter in self._parameters]
@@ -66,27 +89,40 @@ class Gradients:
 
 
 class Weights:
-    """LocalSGD: the weights are averaged, and a copy of the last average is kept for joiners."""
+    """LocalSGD: the weights are averaged, and a copy of the last average is kept for joiners.
 
-    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+    Rounding the weights for the wire would lose a round's small steps, so their changes go instead.
+    """
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: LocalSGD) -> None:
         self._parameters = parameters
-        self._synced = [weights.clone() for weights in self.offer()]
+        self._offers_changes = sync.wire_dtype is not None
+        self._synced = [local(each).clone() for each in parameters]
 
-    def offer(self) -> list[torch.Tensor]:
-        return [local(parameter) for parameter in self._parameters]
+    def used(self) -> list[bool]:
+        return _have_changed(self._parameters, self._synced)
 
-    def apply(self, mean: Sequence[torch.Tensor]) -> None:
-        fill(self._synced, mean)
+    def offer(self, place: int) -> torch.Tensor:
+        if self._offers_changes:
+            return _change(self._parameters[place], self._synced[place])
+        return local(self._parameters[place])
+
+    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
+        for place, mean in means.items():
+            if self._offers_changes:
+                self._synced[place].sub_(mean)
+            else:
+                self._synced[place].copy_(mean)
         self.resume()
 
     def last_synced(self) -> list[torch.Tensor]:
         return self._synced
 
     def resume(self) -> None:
-        fill(self.offer(), self._synced)
+        fill([local(each) for each in self._parameters], self._synced)
 
     def reset(self) -> None:
-        fill(self._synced, self.offer())
+        fill(self._synced, [local(each) for each in self._parameters])
 
 
 class OuterOptimizer:
@@ -100,17 +136,16 @@ class OuterOptimizer:
         ]
         self._momentum = [torch.zeros_like(each) for each in self._synced]
 
-    def offer(self) -> list[torch.Tensor]:
-        """The change from where the round began. For half precision, that is a rounding of `_synced`."""
-        return [
-            synced.to(each.dtype).to(synced.dtype) - local(each)
-            for synced, each in zip(self._synced, self._parameters, strict=True)
-        ]
+    def used(self) -> list[bool]:
+        return _have_changed(self._parameters, self._synced)
 
-    def apply(self, mean: Sequence[torch.Tensor]) -> None:
+    def offer(self, place: int) -> torch.Tensor:
+        return _change(self._parameters[place], self._synced[place])
+
+    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
         lr, decay = self._sync.lr, self._sync.momentum
-        for synced, momentum, change in zip(self._synced, self._momentum, mean, strict=True):
-            change = change.to(synced.device)
+        for place, (synced, momentum) in enumerate(zip(self._synced, self._momentum, strict=True)):
+            change = means.get(place, 0.0)
             # Each operation rounds once. A fused multiply-add could differ from host to host.
             momentum.mul_(decay).add_(change)
             synced.sub_((momentum * decay).add_(change).mul_(lr))
@@ -139,6 +174,6 @@ def algorithm_for(sync: Sync, parameters: Sequence[torch.nn.Parameter]) -> Algor
         case EveryStep():
             return Gradients(parameters)
         case LocalSGD():
-            return Weights(parameters)
+            return Weights(parameters, sync)
         case DiLoCo():
             return OuterOptimizer(parameters, sync)

@@ -13,6 +13,7 @@ from otptorch.training.protocol.place import Reading
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.settings import Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
+from otptorch.training.state.gradients import SpentGradients
 from otptorch.training.state.names import PlainNames
 from otptorch.training.state.tensors import fill, local
 
@@ -65,6 +66,7 @@ class State:
         self._buffers_before_step: list[tuple[str, torch.Tensor]] | None = None
         # In the middle of a round: the data that our weights have been trained on since the last sync.
         self._unsynced: Reading | None = None
+        self.spent_gradients = SpentGradients(self.trained)
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""

@@ -1,0 +1,189 @@
+"""Under EveryStep: summing gradients over the replicas while the backward pass is still computing others.
+
+Each sync plans the *early sums* of the next one in its quorum: which gradients, in which order, and a guess
+at the divisor. So a quorum's first sync has none. They run on two threads, so that one bucket is packed or
+unpacked while another is on the wire.
+
+Invariants:
+
+1. Every member does all the planned sums, in order, before it shares its header. What its backward pass has
+   not set off by then is sent then, as zeros if it has no such gradient.
+2. If a gradient changes after it has been sent, that is a *miss*, and the header says so.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import torch
+
+from otptorch.training.loop.arrivals import Arrival, Arrivals
+from otptorch.training.loop.finite import are_equal, total_of
+from otptorch.training.loop.means import Means, Measures, Terms
+from otptorch.training.rank.devices import finished_in, mark_stream, new_stream, on_this_gpu
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.state.algorithms import gradient_of
+from otptorch.training.state.tensors import local
+
+
+class SumPlan(NamedTuple):
+    quorum: int
+    places: Sequence[int]
+    guess: Measures
+
+
+class EarlySums:
+    """The planned sums of one sync. Their results go to `means`."""
+
+    def __init__(self, plan: SumPlan, means: Means, threads: ThreadPoolExecutor, stream: Any) -> None:
+        self.plan = plan
+        self.means = means
+        # False if this replica has finished, so that no step will come of them.
+        self.is_wanted = True
+        # The gradients that the backward pass has set off.
+        self.sent: dict[int, Arrival] = {}
+        self._threads = threads
+        self._stream = stream
+        self._unsent = deque(means.buckets(plan.places))
+        self._complete: dict[int, Arrival] = {}
+        self._tasks: list[Future[None]] = []
+        # It is set once the last bucket that was started has been summed, or has failed.
+        self._wire_is_free = threading.Event()
+        self._wire_is_free.set()
+        self._error: Exception | None = None
+        # For each gradient that has been overwritten: the sums of its elements just before, and just after.
+        self._totals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def complete(self, place: int, arrival: Arrival) -> None:
+        self._complete[place] = arrival
+        while self._unsent and all(each in self._complete for each in reversed(self._unsent[0])):
+            arrivals = {each: self._complete[each] for each in self._unsent.popleft()}
+            self.sent |= arrivals
+            terms = {each: local(arrival.gradient) for each, arrival in arrivals.items()}
+            self._start(terms, [each.mark for each in arrivals.values()])
+
+    def _start(self, terms: Terms, marks: list[Any]) -> None:
+        if self.is_wanted:
+            self.means.reserve(terms)
+        marks.append(mark_stream())  # Until then, the memory of the results may be in other use.
+        turn, self._wire_is_free = self._wire_is_free, threading.Event()
+        self._tasks.append(
+            self._threads.submit(on_this_gpu(self._sum), terms, marks, turn, self._wire_is_free)
+        )
+
+    def _sum(
+        self, terms: Terms, marks: Iterable[Any], turn: threading.Event, next_turn: threading.Event
+    ) -> None:
+        watched = [place for place in terms if place in self.sent and self.means.in_place]
+        try:
+            with finished_in(self._stream, marks), self.means.room_for(terms) as flat:
+                self.means.pack(terms, flat)
+                turn.wait()
+                if self._error:
+                    return
+                self.means.sum(flat)
+                next_turn.set()
+                before = [self._total(place) for place in watched]
+                if self.is_wanted:
+                    self.means.keep(terms, flat, self.plan.guess.divisor)
+                after = [self._total(place) for place in watched]
+            self._totals.update(zip(watched, zip(before, after, strict=True), strict=True))
+        except Exception as error:
+            self._error = self._error or error
+        finally:
+            next_turn.set()
+
+    def _total(self, place: int) -> torch.Tensor:
+        return total_of(local(self.sent[place].gradient))
+
+    @property
+    def is_running(self) -> bool:
+        return not all(task.done() for task in self._tasks)
+
+    def wait(self) -> None:
+        """Each sum ends within the timeout of a collective, or soon after the quorum does."""
+        with vitals.waiting():
+            wait(self._tasks)
+
+    def finish(self, parameters: Sequence[torch.nn.Parameter]) -> bool:
+        """Do the rest, and raise if any has failed here.
+
+        Returns whether anyone else has written to a gradient that we have overwritten, before that or after.
+        """
+        while self._unsent:
+            terms = {place: gradient_of(parameters[place]) for place in self._unsent.popleft()}
+            self._start(terms, [])
+        # The loop's own code has finished with the gradients, so this can be done while we wait.
+        pairs = [(after, self._total(place)) for place, (_, after) in list(self._totals.items())]
+        self.wait()
+        error, self._error = self._error, None
+        if error:
+            raise error
+        pairs += [(self.sent[place].total, before) for place, (before, _) in self._totals.items()]
+        return not are_equal(pairs)
+
+
+class Overlap:
+    """Call `begin` before a step's last backward passes, `inspect` after them, and `finish` at its sync."""
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        # That of the next sync.
+        self.plan: SumPlan | None = None
+        self.sums: EarlySums | None = None
+        self.has_missed = False
+        # The places whose gradients came in the last backward pass, first to last.
+        self.order: tuple[int, ...] = ()
+        self._parameters = parameters
+        self._arrivals = Arrivals(parameters)
+        self._threads = ThreadPoolExecutor(2, "otptorch-sums")
+        # torch's allocator keeps freed memory for the stream that used it, so all buckets go through one.
+        self._stream = new_stream()
+
+    @property
+    def is_possible(self) -> bool:
+        return self._arrivals.is_trusted
+
+    def start(self, plan: SumPlan, means: Means) -> None:
+        self.plan, self.sums = None, EarlySums(plan, means, self._threads, self._stream)
+
+    def begin(self) -> None:
+        self._arrivals.begin(self.sums.complete if self.sums else None)
+
+    def inspect(self) -> list[torch.Tensor]:
+        """The sum of the elements of each of this rank's own gradients, even if it has been overwritten."""
+        self._arrivals.end()
+        latest, parameters = self._arrivals.latest, self._parameters
+        sent = self.sums.sent if self.sums else {}
+        overwritten = sent if self.sums and self.sums.means.in_place else {}
+        totals = {
+            place: total_of(local(parameter.grad))
+            for place, parameter in enumerate(parameters)
+            if parameter.grad is not None and place not in overwritten
+        }
+        is_untouched = all(arrival.stands(parameters[place]) for place, arrival in latest.items())
+        pairs = [(latest[place].total, totals[place]) for place in latest if place in totals]
+        if not (is_untouched and are_equal(pairs)):
+            self._arrivals.distrust()
+        self.order = tuple(latest) if self.is_possible else ()
+        # A gradient that has come once more than it ever did is a miss too, but the next guess allows for it.
+        has_come_again = any(latest.get(place) is not arrival for place, arrival in sent.items())
+        self.has_missed = bool(sent) and (has_come_again or not self.is_possible)
+        if overwritten and self.has_missed:  # What we have is of no use, and will be computed again.
+            return []
+        return [*totals.values(), *(arrival.total for arrival in overwritten.values())]
+
+    def finish(self) -> None:
+        """Raises if an early sum has failed here."""
+        was_written_to = self.sums is not None and self.sums.finish(self._parameters)
+        if was_written_to and not self.has_missed:
+            self._arrivals.distrust()
+            self.has_missed = True
+
+    def forget(self) -> None:
+        """No sum is running any more. Let go of the gradients."""
+        self._arrivals.end()
+        self._arrivals.latest = {}
+        self.plan = self.sums = None
+        self.has_missed = False

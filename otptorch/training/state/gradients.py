@@ -1,0 +1,75 @@
+"""Looking after the memory of the parameters' gradients."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from otptorch.native import linux
+from otptorch.training.state.tensors import local
+
+
+def reuse_gradient_memory(parameters: Sequence[torch.nn.Parameter]) -> None:
+    """On the CPU, the kernel would otherwise be given their pages at each step, and clear them anew."""
+    size = sum(local(each).nbytes for each in parameters if local(each).device.type == "cpu")
+    if size:
+        linux.keep_freed_memory(2 * size)
+
+
+def zero_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
+    """Unlike dropping them, this leaves a CUDA graph the tensors that it writes to."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.zero_()
+
+
+def separate_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
+    """Autograd can give two parameters the same memory for their gradients, where a sum would count twice."""
+    gradients = [(each.grad, each) for each in parameters if each.grad is not None]
+    plain = [pair for pair in gradients if type(pair[0]) is torch.Tensor and not pair[0].is_sparse]
+    end = 0
+    for gradient, parameter in sorted(plain, key=lambda pair: pair[0].data_ptr()):
+        if gradient.nbytes and gradient.data_ptr() < end:
+            parameter.grad = gradient.clone()
+        else:
+            end = max(end, gradient.data_ptr() + gradient.nbytes)
+
+
+class SpentGradients:
+    """The gradients that the optimizer has used, and that the loop will drop before its next backward pass.
+
+    We know that of a gradient which is another tensor than at the update before. Dropping it a little sooner
+    makes room for a round's average.
+    """
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._at_update: dict[torch.nn.Parameter, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._spent: list[torch.nn.Parameter] = []
+
+    def after_update(self) -> None:
+        before = self._at_update
+        self._at_update = {
+            each: (weakref.ref(each.grad), each.grad._version)
+            for each in self._parameters
+            if each.grad is not None
+        }
+        self._spent = [
+            each for each in self._at_update if each in before and before[each][0]() is not each.grad
+        ]
+
+    def drop(self) -> None:
+        for parameter in self._spent:
+            gradient, version = self._at_update[parameter]
+            if (
+                parameter.grad is not None
+                and parameter.grad is gradient()
+                and parameter.grad._version == version
+            ):
+                parameter.grad = None
+        self.release()
+
+    def release(self) -> None:
+        """On the CPU, malloc seldom fits the averages into the gradients' holes, or the other way round."""
+        if any(local(each).device.type == "cpu" for each in self._spent):
+            linux.release_freed_memory()

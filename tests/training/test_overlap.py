@@ -1,0 +1,112 @@
+"""Gradients are summed beside the backward pass, and the model is right whatever the loop then does."""
+
+import pytest
+import torch
+
+import otptorch as otp
+from otptorch.training import DiLoCo, EveryStep, LocalSGD
+from otptorch.training.state.algorithms import algorithm_for
+from otptorch.training.state.gradients import SpentGradients
+from tests.training import probes
+from tests.training.data.loops import differences, together
+from tests.training.overlap_loops import STEPS, WIDTH, Habit, job, plain_pytorch
+
+EXACT = EveryStep(exact=True)
+# Of the layers that are not frozen.
+TRAINED = 3 * WIDTH * (WIDTH + 1)
+
+
+def train(otptorch, habits, tolerance=1e-6):
+    """Each job's replicas must end alike, and as plain PyTorch does. Returns what each has computed."""
+    run = otptorch(together(*map(job, habits)))
+    run.wait()
+    computed = {}
+    for habit in habits:
+        (first, count), (second, _) = (torch.load(run.folder / f"{habit.label} {n}.pt") for n in range(2))
+        weights, losses = plain_pytorch(habit)
+        assert differences(first, second) == [], habit
+        assert differences(first, weights, tolerance) == [], habit
+        assert all(each.isfinite().all() for each in first.values()), habit
+        if habit.name != "nan":
+            events = run.events("numbers_logged", path=f"all/{habit.label}")
+            assert [event.numbers["loss"] for event in events] == pytest.approx(losses, abs=tolerance), habit
+        computed[habit.label] = count
+    return run, computed
+
+
+def sent(run, label):
+    return {note["sent"] for note in probes.notes(run.folder, f"{label} bytes")}
+
+
+def test_sums_run_during_the_backward_pass_and_a_wrong_guess_or_a_death_in_one_changes_nothing(otptorch):
+    habits = [
+        Habit(name, has_microbatches) for name in ("steady", "again") for has_microbatches in (False, True)
+    ]
+    run, computed = train(otptorch, [*habits, Habit("die", True), Habit("mask", True)])
+    for label in ("steady-plain", "steady-dealt", "die-dealt"):
+        assert {note["has_overlapped"] for note in probes.notes(run.folder, label)} == {True}
+    assert sent(run, "steady-plain") == sent(run, "steady-dealt") == {4 * TRAINED}
+    # The second backward pass surprises only once, and only microbatches are computed again.
+    assert (computed["again-plain"], computed["again-dealt"]) == (STEPS, STEPS + 1)
+    assert len(run.events("incident")) == 1
+    assert len(run.events("quorum_changed", path="all/steady-dealt")) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("has_microbatches", [False, True])
+def test_whatever_else_a_loop_does_to_its_gradients(otptorch, has_microbatches):
+    names = ["mask", "twins", "unused", "unfreeze", "nan", "stale"]
+    run, _ = train(otptorch, [Habit(name, has_microbatches) for name in names])
+    assert not run.events("incident") and run.events("sync_failed")
+
+
+@pytest.mark.thorough
+def test_the_same_with_exact_sums_hot_spares_and_several_microbatches_each(otptorch):
+    habits = [Habit(name, True, EXACT) for name in ("steady", "grow", "die", "again")]
+    habits += [Habit("twins", True, per_step=5), Habit("unused", True, per_step=1)]
+    run, _ = train(otptorch, habits)
+    assert {note["has_overlapped"] for note in probes.notes(run.folder, "steady-dealt-exact")} == {True}
+    assert sent(run, "steady-dealt-exact") == {8 * TRAINED}
+
+
+@pytest.mark.long
+def test_bfloat16_on_the_wire_halves_the_bytes_and_replicas_stay_equal(otptorch):
+    habit = Habit("steady", True, EveryStep(wire_dtype=torch.bfloat16))
+    run, _ = train(otptorch, [habit], tolerance=1e-3)
+    assert sent(run, habit.label) == {2 * TRAINED}
+
+
+@pytest.mark.parametrize("sync", [LocalSGD(wire_dtype="bfloat16"), DiLoCo(lr=1, momentum=0)], ids=repr)
+def test_a_round_sends_only_what_has_changed_and_small_steps_outlast_rounding(sync):
+    moved, frozen = parameters = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+    algorithm = algorithm_for(sync, parameters)
+    moved.data += 1e-4
+    assert algorithm.used() == [True, False]
+    algorithm.apply({0: algorithm.offer(0).bfloat16().float()})
+    assert moved.tolist() == pytest.approx([1.0001] * 2, abs=1e-6) and frozen.tolist() == [1, 1]
+
+
+def test_a_round_drops_only_the_gradients_that_the_loop_was_about_to():
+    dropped, zeroed, added_to = parameters = [torch.nn.Parameter(torch.ones(1)) for _ in range(3)]
+    zeroed.grad = torch.zeros(1)
+    spent = SpentGradients(parameters)
+    for _ in range(2):
+        dropped.grad = added_to.grad = None
+        zeroed.grad.zero_()
+        sum(parameters).backward()
+        spent.after_update()
+    added_to.backward()
+    spent.drop()
+    assert [each.grad and each.grad.item() for each in parameters] == [None, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ({"wire_dtype": torch.float16}, "Use torch.bfloat16"),
+        ({"wire_dtype": "bfloat16", "exact": True}, "Leave out"),
+    ],
+)
+def test_a_wire_dtype_that_would_go_wrong_is_refused(options, cure):
+    with pytest.raises(otp.SpecError, match=cure):
+        EveryStep(**options)
