@@ -1,4 +1,4 @@
-"""The rows of the benchmark: what each runs, and its targets. All take about 15 minutes."""
+"""The rows of the benchmark: what each runs, and its targets. All take about 25 minutes."""
 
 import statistics
 
@@ -6,6 +6,13 @@ from benchmarks.figures import Figure, compared, figure, pick, ratio, text
 
 TRAINERS = ("otptorch", "monarch-tuned", "monarch", "torchrun")
 BALLAST_MIB = 512
+# The settings of overhead.py, and for each system the most that its step and its memory may be over DDP's.
+OVERHEAD = [
+    ("No limit", {"mbit": 0}, {"dealt": (1.03, 1.05), "plain": (1.05, None), "exact": (1.3, None)}),
+    ("3 Gbit/s", {"mbit": 3000}, {"dealt": (1.03, 1.05), "plain": (1.05, None), "exact": (1.3, None)}),
+    ("3 Gbit/s, frozen", {"mbit": 3000, "frozen": []}, {"plain": (1.03, 1.1)}),
+    ("1 Gbit/s", {"mbit": 1000}, {"bf16": (0.7, None)}),
+]
 
 
 def kill_5s(sitting):
@@ -63,6 +70,36 @@ def no_faults(sitting):
     for system, label, limit in (("monarch", "Monarch + TorchFT", 3), ("torchrun", "plain DDP", None)):
         share = ratio(medians.get("otptorch"), medians.get(system))
         yield figure(f"Step, longer than under {label}", share and 100 * (share - 1), "%", at_most=limit)
+
+
+def overhead(sitting):
+    """A step beside DDP's"""
+    for title, options, limits in OVERHEAD:
+        results = {
+            system: sitting.measure("overhead", system, **options, rounds=sitting.size(2, 1))
+            for system in ("ddp", *limits)
+        }
+        for system, (most_time, most_memory) in limits.items():
+            for key, what, unit, most in (
+                ("step_ms", "step", "ms", most_time),
+                ("peak_mib", "peak memory", "MiB", most_memory),
+            ):
+                ours, theirs = pick(results, system, key), pick(results, "ddp", key)
+                line = figure(f"{title}, {system}: {what} over DDP's", ratio(ours, theirs), "x", at_most=most)
+                yield line._replace(beside=f"{text(ours, unit)}; DDP {text(theirs, unit)}")
+    diloco = sitting.measure("overhead", "diloco", mbit=3000, rounds=sitting.size(2, 1))
+    yield figure("3 Gbit/s, diloco: step", diloco.get("step_ms"), "ms")
+    yield figure("3 Gbit/s, diloco: peak memory", diloco.get("peak_mib"), "MiB", at_most=320)
+
+
+def dealt_kills(sitting):
+    """Microbatches with a kill every 5 s"""
+    figures = sitting.measure("dealt_kills", None, steps=sitting.size(120, 30))
+    beside = {"no kills": figures.get("calm_s")}
+    yield figure(f"Time with {figures.get('kills')} kills", figures.get("killed_s"), "s", beside=beside)
+    yield figure(
+        "Over the time with none", ratio(figures.get("killed_s"), figures.get("calm_s")), "x", at_most=1.1
+    )
 
 
 def large_state(sitting):
@@ -175,5 +212,18 @@ def scale(sitting):
 
 ROWS = {
     row.__name__.replace("_", "-"): row
-    for row in (kill_5s, kill_1s, no_faults, large_state, demo, actors, supervision, rounds, journal, scale)
+    for row in (
+        kill_5s,
+        kill_1s,
+        no_faults,
+        overhead,
+        dealt_kills,
+        large_state,
+        demo,
+        actors,
+        supervision,
+        rounds,
+        journal,
+        scale,
+    )
 }

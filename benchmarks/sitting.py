@@ -17,6 +17,8 @@ ISOLATED = [
     *["unshare", "--user", "--map-root-user", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"],
     *["sh", "-c", 'ip link set lo up && hostname localhost && "$@"; exit $?', "sh"],
 ]
+# This variable tells a script that the loopback link is its own.
+IS_ISOLATED = "OTPTORCH_BENCH_ISOLATED"
 NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "TORCHFT_USE_OTEL": "false",
@@ -75,7 +77,7 @@ class Sitting:
 def _run_isolated(argv, stem):
     """Says what went wrong, if anything."""
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-    env |= NO_TELEMETRY | {"PYTHONPATH": str(ROOT)}
+    env |= NO_TELEMETRY | {"PYTHONPATH": str(ROOT), IS_ISOLATED: "1"}
     with stem.with_suffix(".out").open("w") as out, stem.with_suffix(".log").open("w") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": log}
         try:

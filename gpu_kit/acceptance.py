@@ -87,6 +87,9 @@ class Acceptance:
             Part("A step under DDP", 1.2, partial(step_time, "ddp"), skip),
             Part("A step on TorchFT's group", 1.2, partial(step_time, "torchft"), skip),
             Part("A step on the native group", 1.2, partial(step_time, "native"), skip_native),
+            Part("A step of microbatches", 1.2, partial(step_time, "dealt"), skip),
+            Part("A step with exact sums", 1.2, partial(step_time, "exact"), skip),
+            Part("A step with bfloat16 on the wire", 1.2, partial(step_time, "bf16"), skip),
         ]
         yield from run_parts(parts, end)
 

@@ -1,8 +1,9 @@
 """Times a step of examples/gpt.py's model on two processes: as DDP ranks, or as replicas.
 
-    python -m gpu_kit.step_time ddp|torchft|native FOLDER [OPTIONS OF gpt.py]
+    python -m gpu_kit.step_time ddp|torchft|native|dealt|exact|bf16 FOLDER [OPTIONS OF gpt.py]
 
-Both sides do the same work on a fixed batch, and wait for the device at the end of each step.
+Both sides do the same work on a fixed batch, and wait for the device at the end of each step. The
+last three loop over `replica.microbatches`, on TorchFT's group.
 """
 
 import json
@@ -20,12 +21,13 @@ import torch.distributed as dist
 import otptorch as otp
 from examples import gpt
 from gpu_kit.report import note
-from otptorch.training import TrainingJob
+from otptorch.training import EveryStep, TrainingJob
 
 PROCESSES = 2
 WARM_UP_STEPS = 10
 TIMED_STEPS = 40
 STEPS = WARM_UP_STEPS + TIMED_STEPS
+DEALT = {"dealt": EveryStep(), "exact": EveryStep(exact=True), "bf16": EveryStep(wire_dtype=torch.bfloat16)}
 
 
 def prepare(options, device):
@@ -47,6 +49,8 @@ def save_timing(path, moments, model, device):
     seconds = [after - before for before, after in pairwise(timed)]
     timing = {"median": statistics.median(seconds), "device": device.type}
     timing["parameters"] = sum(parameter.numel() for parameter in model.parameters())
+    if device.type == "cuda":
+        timing["peak_mib"] = torch.cuda.max_memory_allocated(device) >> 20
     path.write_text(json.dumps(timing))
 
 
@@ -80,15 +84,17 @@ def ddp_rank(rank, options, path):
     dist.destroy_process_group()
 
 
-def replica_rank(options, path, replica):
+def replica_rank(options, path, is_dealt, replica):
     device = replica.device
     model, optimizer, samples = prepare(options, device)
     replica.manage(model, optimizer)
+    loader = replica.loader(range(PROCESSES), batch_size=1)
     moments = []
     for _ in replica.steps(STEPS):
         optimizer.zero_grad()
-        loss = gpt.loss_of(model, samples, device)
-        loss.backward()
+        for _ in replica.microbatches(loader) if is_dealt else range(1):
+            loss = gpt.loss_of(model, samples, device)
+            loss.backward()
         replica.average_gradients(loss)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         replica.step(loss)
@@ -101,10 +107,11 @@ def time_replicas(group, options, path):
     # A step of one replica alone is not the one to time, and a restart would spoil the figure.
     job = TrainingJob(
         "step-time",
-        partial(replica_rank, options, path),
+        partial(replica_rank, options, path, group in DEALT),
         replicas=PROCESSES,
         min_replicas=PROCESSES,
-        collectives=group,
+        sync=DEALT.get(group, EveryStep()),
+        collectives="native" if group == "native" else "torchft",
         max_restarts=0,
         max_reallocations=0,
     )
@@ -129,6 +136,8 @@ def main(group, logs, *model):
 
     timing = json.loads(path.read_text())
     note(f"{timing['median'] * 1000:.1f} ms, the median of {TIMED_STEPS}")
+    if "peak_mib" in timing:
+        note(f"{timing['peak_mib']} MiB of GPU memory at most")
     baseline = Path(logs) / "step-time-ddp.json"
     if group != "ddp" and baseline.exists():
         note(f"{timing['median'] / json.loads(baseline.read_text())['median']:.2f} times DDP's")

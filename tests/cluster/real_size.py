@@ -143,7 +143,7 @@ def measure(job):
         means = Means(
             peers,
             Rooms(peers.device),
-            algorithm.last_synced(),
+            algorithm.like(),
             None,
             in_place=isinstance(job.sync, EveryStep),
         )

@@ -92,10 +92,14 @@ class Checks:
             )
 
     def is_ended(self, attempt):
-        """The roster has ordered this attempt to go. It cannot know of deaths that are yet to be reported."""
+        """The roster has ordered this attempt to go.
+
+        It cannot know of deaths that are yet to be reported, nor of a step that nobody has announced.
+        """
         if attempt.version is None or attempt.has_tried_to_save or not attempt.is_alive:
             return
-        world, step = self._world, attempt.synced_step
+        world = self._world
+        step = min(attempt.synced_step, world.announced_step)
         others = [
             each for each in world.attempts.values() if each is not attempt and each.version is not None
         ]

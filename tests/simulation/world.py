@@ -96,6 +96,7 @@ class World:
         self.disk = {}
         self.has_excuse = False
         self.step_of_last_try_at_saving = 0
+        self.announced_step = 0
         self._ready = []
         self._attempts_started = 0
         self._failing_saves = 0
@@ -229,7 +230,12 @@ class World:
 
     def _deliver_to_roster(self, rank):
         if rank.to_roster:
-            self._tell_roster(membership.Heard(rank.replica, rank.number, rank.to_roster.popleft()))
+            message = rank.to_roster.popleft()
+            if isinstance(message, messages.Committed):
+                self.announced_step = max(self.announced_step, message.step)
+            elif isinstance(message, messages.Ask | messages.Holds):
+                self.announced_step = max(self.announced_step, message.synced_step)
+            self._tell_roster(membership.Heard(rank.replica, rank.number, message))
 
     # The network between replicas.
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -53,6 +54,8 @@ def compute(habit, model, sample, before_first_layer=None):
             hidden.register_hook(before_first_layer)
         if habit.name == "twins" and is_surprise:  # Autograd gives both the same memory.
             hidden = hidden + (model.twins[0].view(4, 4) + model.twins[1].view(4, 4)).view(-1) * 2
+        if habit.name == "view":  # Its gradient is a view of the one that the first layer has yet to read.
+            hidden = (hidden.view(4, 4) + model.twins[0].view(4, 4)).view(-1)
         hidden = model[1](hidden.tanh())
         if habit.name != "unused" or not (step % 3 and sample % 4):
             hidden = model[2](hidden.tanh())
@@ -69,6 +72,8 @@ def compute(habit, model, sample, before_first_layer=None):
         backward(0.5)
     if habit.name == "mask" and is_surprise:
         model[3].weight.grad.data[:4] = 0
+    if habit.name == "read" and is_surprise:
+        loss = model[3].weight.grad.norm()
     return loss
 
 
@@ -103,7 +108,7 @@ def train(habit, replica):
     from otptorch.training.loop import means
     from tests.training import stand_in_nccl
 
-    means._CPU_BUCKET = WIDTH * WIDTH  # Each layer's weights fill one.
+    means._CPU_BUCKET = 1  # Each parameter has one.
     if habit.name == "stale":
         stand_in_nccl.install()
     model, optimizer = build()
@@ -116,6 +121,8 @@ def train(habit, replica):
 
     def before_first_layer(_):
         """The later layers' gradients are summed while this waits."""
+        if habit.name == "view":
+            time.sleep(0.1)
         if not habit.name.startswith(("steady", "die")) or not 1 <= replica.steps_done <= SURPRISE:
             return
         struck = Path(f"{habit.label} struck")

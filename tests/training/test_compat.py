@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torchft
 
+from otptorch.training.compat.torch_storage import sharers
 from otptorch.training.compat.torchft_abort import make_abortable
 from otptorch.training.rank.quorum import Dissolved, Quorum
 
@@ -95,3 +96,12 @@ def test_tensorboard_shows_one_unbroken_run_across_kills(tmp_path):
         (4, 107),
         (5, 107),
     ]
+
+
+def test_the_sharers_of_a_tensors_memory_are_counted():
+    tensor = torch.ones(4)
+    assert sharers(tensor) == 0
+    alias = tensor.data
+    assert sharers(alias) == 1
+    del tensor
+    assert sharers(alias) == 0

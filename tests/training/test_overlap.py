@@ -1,12 +1,18 @@
 """Gradients are summed beside the backward pass, and the model is right whatever the loop then does."""
 
+from collections import Counter
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import otptorch as otp
-from otptorch.training import DiLoCo, EveryStep, LocalSGD
+from otptorch.training import DiLoCo, EveryStep, LocalSGD, TrainingJob
+from otptorch.training.loop.tripwire import Tripwire
 from otptorch.training.state.algorithms import algorithm_for
 from otptorch.training.state.gradients import SpentGradients
+from otptorch.training.state.tensors import local
 from tests.training import probes
 from tests.training.data.loops import differences, together
 from tests.training.overlap_loops import STEPS, WIDTH, Habit, job, plain_pytorch
@@ -42,7 +48,7 @@ def test_sums_run_during_the_backward_pass_and_a_wrong_guess_or_a_death_in_one_c
     habits = [
         Habit(name, has_microbatches) for name in ("steady", "again") for has_microbatches in (False, True)
     ]
-    run, computed = train(otptorch, [*habits, Habit("die", True), Habit("mask", True)])
+    run, computed = train(otptorch, [*habits, Habit("die", True), Habit("read", True), Habit("view", True)])
     for label in ("steady-plain", "steady-dealt", "die-dealt"):
         assert {note["has_overlapped"] for note in probes.notes(run.folder, label)} == {True}
     assert sent(run, "steady-plain") == sent(run, "steady-dealt") == {4 * TRAINED}
@@ -69,7 +75,7 @@ def test_the_same_with_exact_sums_hot_spares_and_several_microbatches_each(otpto
     assert sent(run, "steady-dealt-exact") == {8 * TRAINED}
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_bfloat16_on_the_wire_halves_the_bytes_and_replicas_stay_equal(otptorch):
     habit = Habit("steady", True, EveryStep(wire_dtype=torch.bfloat16))
     run, _ = train(otptorch, [habit], tolerance=1e-3)
@@ -84,6 +90,65 @@ def test_a_round_sends_only_what_has_changed_and_small_steps_outlast_rounding(sy
     assert algorithm.used() == [True, False]
     algorithm.apply({0: algorithm.offer(0).bfloat16().float()})
     assert moved.tolist() == pytest.approx([1.0001] * 2, abs=1e-6) and frozen.tolist() == [1, 1]
+
+
+@pytest.mark.thorough
+def test_fsdp_inside_a_replica_overlaps_too(otptorch):
+    def train(replica):
+        from torch.distributed.fsdp import fully_shard
+
+        from otptorch.training.loop.overlap import Overlap
+
+        dist.init_process_group("gloo")
+        mesh = dist.init_device_mesh("cpu", (2,))
+        model = torch.nn.Sequential(*(fully_shard(torch.nn.Linear(4, 4), mesh=mesh) for _ in range(2)))
+        optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters())
+        replica.manage(model, optimizer)
+        probes.after(
+            Overlap,
+            "inspect",
+            lambda each: probes.note("sent", early=len(each.sums.sent if each.sums else ())),
+        )
+        loader = replica.loader(torch.ones(64, 4), 1)
+        for _ in replica.steps(4):
+            optimizer.zero_grad()
+            for x in replica.microbatches(loader, per_step=4):
+                model(x).sum().backward()
+            replica.step()
+
+    run = otptorch(TrainingJob("job", train, replicas=2, procs_per_host=2))
+    run.wait()
+    assert Counter(note["early"] for note in probes.notes(run.folder, "sent")) == {0: 4, 4: 12}
+
+
+def test_a_gradient_of_a_wider_type_than_its_parameter_keeps_it():
+    parameter = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    parameter.grad_dtype = torch.float32
+    algorithm = algorithm_for(EveryStep(), [parameter])
+    algorithm.apply({0: torch.empty_like(algorithm.like()[0]).fill_(1.001)})
+    assert parameter.grad.tolist() == pytest.approx([1.001] * 2)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_any_use_of_a_watched_gradient_is_noticed_and_works_as_usual(is_sharded, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parameter = torch.nn.Parameter(torch.ones(2))
+        if is_sharded:
+            parameter = distribute_tensor(parameter, dist.init_device_mesh("cpu", (1,)), [Shard(0)])
+        parameter.square().sum().backward()
+        kind = type(parameter.grad)
+        uses = [lambda: parameter.grad.data, lambda: torch.nn.utils.clip_grad_norm_([parameter], 100)]
+        for use in uses:
+            tripwire = Tripwire()
+            tripwire.watch(parameter.grad)
+            parameter.square().sum().backward()
+            use()
+            assert tripwire.is_tripped and type(parameter.grad) is kind
+        assert local(parameter.grad).tolist() == [6, 6]
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_round_drops_only_the_gradients_that_the_loop_was_about_to():

@@ -85,7 +85,7 @@ class Accumulation:
                 raise UnfitData("an exact sum must do DDP's reduction for it. Leave out static_graph=True")
             if per_step * self._group_size > MOST_TERMS:
                 raise UnfitData(f"an exact sum takes {MOST_TERMS} batches at most. Lower per_step")
-            self.exact = ExactSum([local(each) for each in state.trained], per_step * self._group_size)
+            self.exact = ExactSum(state.algorithm.like(), per_step * self._group_size)
         if wrappers:
             self._require_no_gradients()
 

@@ -144,6 +144,9 @@ class Driver:
         """No further microbatch will follow in this step, unless a replica fails."""
         self._syncer.before_last_backward(self._machine.quorum_number)
 
+    def after_microbatch(self) -> None:
+        self._syncer.after_microbatch()
+
     def deal(self, plan: Plan, accumulation: Accumulation) -> None:
         """This step is one of microbatches. Compute those that wait in the hand, then `end_microbatches`."""
         if self._syncer.accumulation or not self.is_computing or self._machine.pieces_in_step:

@@ -115,8 +115,7 @@ class Means:
         for place, term in terms.items():
             like = self._like[place]
             if self.in_place and term is not None and term.dtype == like.dtype:
-                # Through `data`, so that the term's version counts only what the loop's own code writes.
-                self.results[place] = term.data
+                self.results[place] = term
             else:
                 self.results[place] = torch.empty_like(like)
 
@@ -135,7 +134,8 @@ class Means:
         self._peers.sum(flat)
 
     def keep(self, terms: Terms, flat: torch.Tensor, divisor: float) -> None:
-        self.has_overwritten |= self.in_place and any(term is not None for term in terms.values())
+        if self.in_place and any(term is not None for term in terms.values()):
+            self.has_overwritten = True
         for place, part in self._parts(terms, flat):
             result = self.results[place]
             if result.itemsize < part.itemsize:  # The division is done in the wider of the two types.

@@ -8,7 +8,8 @@ Invariants:
 
 1. Every member does all the planned sums, in order, before it shares its header. What its backward pass has
    not set off by then is sent then, as zeros if it has no such gradient.
-2. If a gradient changes after it has been sent, that is a *miss*, and the header says so.
+2. If a gradient changes after it has been sent, or is read while a sum may overwrite it, that is a *miss*,
+   and the header says so.
 """
 
 import threading
@@ -53,30 +54,28 @@ class EarlySums:
         self._wire_is_free = threading.Event()
         self._wire_is_free.set()
         self._error: Exception | None = None
-        # For each gradient that has been overwritten: the sums of its elements just before, and just after.
-        self._totals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def complete(self, place: int, arrival: Arrival) -> None:
         self._complete[place] = arrival
         while self._unsent and all(each in self._complete for each in reversed(self._unsent[0])):
-            arrivals = {each: self._complete[each] for each in self._unsent.popleft()}
+            arrivals = {each: self._complete[each] for each in self._unsent[0]}
+            terms = {each: arrival.values for each, arrival in arrivals.items()}
+            self._start_next(terms, [each.mark for each in arrivals.values()])
             self.sent |= arrivals
-            terms = {each: local(arrival.gradient) for each, arrival in arrivals.items()}
-            self._start(terms, [each.mark for each in arrivals.values()])
 
-    def _start(self, terms: Terms, marks: list[Any]) -> None:
+    def _start_next(self, terms: Terms, marks: list[Any]) -> None:
+        """If this runs out of memory, and the loop goes on, the bucket is still to be sent."""
         if self.is_wanted:
             self.means.reserve(terms)
         marks.append(mark_stream())  # Until then, the memory of the results may be in other use.
-        turn, self._wire_is_free = self._wire_is_free, threading.Event()
-        self._tasks.append(
-            self._threads.submit(on_this_gpu(self._sum), terms, marks, turn, self._wire_is_free)
-        )
+        turn, next_turn = self._wire_is_free, threading.Event()
+        self._tasks.append(self._threads.submit(on_this_gpu(self._sum), terms, marks, turn, next_turn))
+        self._wire_is_free = next_turn
+        self._unsent.popleft()
 
     def _sum(
         self, terms: Terms, marks: Iterable[Any], turn: threading.Event, next_turn: threading.Event
     ) -> None:
-        watched = [place for place in terms if place in self.sent and self.means.in_place]
         try:
             with finished_in(self._stream, marks), self.means.room_for(terms) as flat:
                 self.means.pack(terms, flat)
@@ -85,18 +84,18 @@ class EarlySums:
                     return
                 self.means.sum(flat)
                 next_turn.set()
-                before = [self._total(place) for place in watched]
                 if self.is_wanted:
+                    self.means.reserve(dict.fromkeys(self._shared(terms)))
                     self.means.keep(terms, flat, self.plan.guess.divisor)
-                after = [self._total(place) for place in watched]
-            self._totals.update(zip(watched, zip(before, after, strict=True), strict=True))
         except Exception as error:
             self._error = self._error or error
         finally:
             next_turn.set()
 
-    def _total(self, place: int) -> torch.Tensor:
-        return total_of(local(self.sent[place].gradient))
+    def _shared(self, terms: Terms) -> list[int]:
+        """The places whose terms the backward pass may still need, and which must not be overwritten."""
+        arrivals = {place: self._complete[place] for place in terms if place in self._complete}
+        return [place for place, each in arrivals.items() if each.values is terms[place] and each.is_shared]
 
     @property
     def is_running(self) -> bool:
@@ -107,22 +106,14 @@ class EarlySums:
         with vitals.waiting():
             wait(self._tasks)
 
-    def finish(self, parameters: Sequence[torch.nn.Parameter]) -> bool:
-        """Do the rest, and raise if any has failed here.
-
-        Returns whether anyone else has written to a gradient that we have overwritten, before that or after.
-        """
+    def finish(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        """Do the rest, and raise if any has failed here."""
         while self._unsent:
-            terms = {place: gradient_of(parameters[place]) for place in self._unsent.popleft()}
-            self._start(terms, [])
-        # The loop's own code has finished with the gradients, so this can be done while we wait.
-        pairs = [(after, self._total(place)) for place, (_, after) in list(self._totals.items())]
+            self._start_next({place: gradient_of(parameters[place]) for place in self._unsent[0]}, [])
         self.wait()
         error, self._error = self._error, None
         if error:
             raise error
-        pairs += [(self.sent[place].total, before) for place, (before, _) in self._totals.items()]
-        return not are_equal(pairs)
 
 
 class Overlap:
@@ -148,8 +139,12 @@ class Overlap:
     def start(self, plan: SumPlan, means: Means) -> None:
         self.plan, self.sums = None, EarlySums(plan, means, self._threads, self._stream)
 
-    def begin(self) -> None:
-        self._arrivals.begin(self.sums.complete if self.sums else None)
+    def begin(self, *, in_place: bool) -> None:
+        self._arrivals.begin(self.sums.complete if self.sums else None, in_place=in_place)
+
+    def end(self) -> None:
+        """Call it before we ourselves use gradients that may be summed in place."""
+        self._arrivals.end()
 
     def inspect(self) -> list[torch.Tensor]:
         """The sum of the elements of each of this rank's own gradients, even if it has been overwritten."""
@@ -176,10 +171,8 @@ class Overlap:
 
     def finish(self) -> None:
         """Raises if an early sum has failed here."""
-        was_written_to = self.sums is not None and self.sums.finish(self._parameters)
-        if was_written_to and not self.has_missed:
-            self._arrivals.distrust()
-            self.has_missed = True
+        if self.sums:
+            self.sums.finish(self._parameters)
 
     def forget(self) -> None:
         """No sum is running any more. Let go of the gradients."""

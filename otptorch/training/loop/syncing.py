@@ -67,21 +67,15 @@ class Syncer:
             self._error = error
 
     def _new_means(self, measures: Measures) -> Means:
+        like = self._state.algorithm.like()
         if measures.scales:
             # A replica that has finished has no sum of its own, and sends zeros.
             exact = self.accumulation and self.accumulation.exact
-            self._means = ExactTotals(
-                self._peers, self._rooms, exact or ExactSum(self._like(), 1), measures.scales
-            )
+            self._means = ExactTotals(self._peers, self._rooms, exact or ExactSum(like, 1), measures.scales)
         else:  # Microbatches can be computed again, so their gradients need no copy.
             in_place = self.accumulation is not None
-            self._means = Means(
-                self._peers, self._rooms, self._like(), self._sync.wire_dtype, in_place=in_place
-            )
+            self._means = Means(self._peers, self._rooms, like, self._sync.wire_dtype, in_place=in_place)
         return self._means
-
-    def _like(self) -> list[torch.Tensor]:
-        return self._state.algorithm.last_synced()
 
     # While a step is computed.
 
@@ -90,7 +84,10 @@ class Syncer:
         if not self._can_overlap:
             return
         self._start_early_sums(quorum)
-        self._overlap.begin()
+        self._overlap.begin(in_place=self.accumulation is not None and not self.accumulation.is_exact)
+
+    def after_microbatch(self) -> None:
+        self._overlap.end()
 
     def _start_early_sums(self, quorum: int | None) -> None:
         plan = self._overlap.plan

@@ -76,12 +76,14 @@ class DataTurns:
                         seed_all(derive(driver.state.progress.seed, "compute", piece.name))
                         self.microbatch = microbatch = Microbatch()
                         yield batch
+                        driver.after_microbatch()
                         weight = 1 if microbatch.weight is None else microbatch.weight
                         for numbers in microbatch.logged:
                             driver.numbers.add(step, numbers, weight)
                         accumulation.after_microbatch(weight, is_first=is_first)
             finally:
                 self.microbatch = None
+                driver.after_microbatch()
                 accumulation.pause()
             driver.end_microbatches()
         # The rest of the step, which every replica does, draws the same numbers on each.

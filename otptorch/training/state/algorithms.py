@@ -12,6 +12,9 @@ from otptorch.training.state.tensors import fill, local
 class Algorithm(Protocol):
     """A parameter is known by its place among the trained ones."""
 
+    def like(self) -> list[torch.Tensor]:
+        """For each place, a tensor with the shape, the type and the device of the average there."""
+
     def used(self) -> list[bool]:
         """For each place, whether this replica has anything to average. If none has, nothing is sent."""
 
@@ -22,10 +25,7 @@ class Algorithm(Protocol):
         """Take the averages of all offers, at the places that any replica has used."""
 
     def last_synced(self) -> list[torch.Tensor]:
-        """The tensors that all replicas have alike, and that only a sync changes. A heal copies these.
-
-        They begin with one for each place, which has the shape and the type of the average there.
-        """
+        """The tensors that all replicas have alike, and that only a sync changes. A heal copies these."""
 
     def resume(self) -> None:
         """Set the weights from what `last_synced` holds now."""
@@ -46,9 +46,16 @@ def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[
             parameter.grad = None
             continue
         if parameter.grad is None or parameter.grad.is_sparse:
-            parameter.grad = torch.empty_like(parameter)
+            parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype)
         if local(parameter.grad).data_ptr() != gradient.data_ptr():
             local(parameter.grad).copy_(gradient)
+
+
+def _like_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    weights, dtype = local(parameter), parameter.grad_dtype
+    if dtype in (None, weights.dtype):
+        return weights
+    return weights.new_empty((), dtype=dtype).expand_as(weights)
 
 
 def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[torch.Tensor]) -> list[bool]:
@@ -67,6 +74,9 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
+
+    def like(self) -> list[torch.Tensor]:
+        return [_like_gradient(each) for each in self._parameters]
 
     def used(self) -> list[bool]:
         return [each.grad is not None for each in self._parameters]
@@ -98,6 +108,9 @@ class Weights:
         self._parameters = parameters
         self._offers_changes = sync.wire_dtype is not None
         self._synced = [local(each).clone() for each in parameters]
+
+    def like(self) -> list[torch.Tensor]:
+        return self._synced
 
     def used(self) -> list[bool]:
         return _have_changed(self._parameters, self._synced)
@@ -135,6 +148,9 @@ class OuterOptimizer:
             local(each).to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in parameters
         ]
         self._momentum = [torch.zeros_like(each) for each in self._synced]
+
+    def like(self) -> list[torch.Tensor]:
+        return self._synced
 
     def used(self) -> list[bool]:
         return _have_changed(self._parameters, self._synced)

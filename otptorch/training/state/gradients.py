@@ -25,25 +25,28 @@ def zero_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
 
 def separate_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
     """Autograd can give two parameters the same memory for their gradients, where a sum would count twice."""
-    gradients = [(each.grad, each) for each in parameters if each.grad is not None]
-    plain = [pair for pair in gradients if type(pair[0]) is torch.Tensor and not pair[0].is_sparse]
+    gradients = [
+        (each, each.grad) for each in parameters if each.grad is not None and not each.grad.is_sparse
+    ]
     end = 0
-    for gradient, parameter in sorted(plain, key=lambda pair: pair[0].data_ptr()):
-        if gradient.nbytes and gradient.data_ptr() < end:
+    for parameter, gradient in sorted(gradients, key=lambda pair: local(pair[1]).data_ptr()):
+        start, size = local(gradient).data_ptr(), local(gradient).nbytes
+        if size and start < end:
             parameter.grad = gradient.clone()
         else:
-            end = max(end, gradient.data_ptr() + gradient.nbytes)
+            end = max(end, start + size)
 
 
 class SpentGradients:
     """The gradients that the optimizer has used, and that the loop will drop before its next backward pass.
 
     We know that of a gradient which is another tensor than at the update before. Dropping it a little sooner
-    makes room for a round's average.
+    makes room for a round's average. This is only for the CPU, since a CUDA graph that was captured in the
+    last step would go on writing to the dropped tensor.
     """
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._parameters = parameters
+        self._parameters = [each for each in parameters if local(each).device.type == "cpu"]
         self._at_update: dict[torch.nn.Parameter, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._spent: list[torch.nn.Parameter] = []
 
@@ -70,6 +73,6 @@ class SpentGradients:
         self.release()
 
     def release(self) -> None:
-        """On the CPU, malloc seldom fits the averages into the gradients' holes, or the other way round."""
-        if any(local(each).device.type == "cpu" for each in self._spent):
+        """malloc seldom fits the averages into the gradients' holes, or the other way round."""
+        if self._spent:
             linux.release_freed_memory()
