@@ -62,7 +62,7 @@ class Wrappers:
 class Accumulation:
     """`wrappers` is None for a trainer that tends those itself, and clears `.grad` before each microbatch.
 
-    We then never replace a `.grad`, since a CUDA graph may go on writing to that very tensor.
+    We then never replace a `.grad` that is there already, since a CUDA graph may go on writing to it.
     """
 
     def __init__(self, state: State, wrappers: Wrappers | None, per_step: int, *, is_exact: bool) -> None:
