@@ -98,6 +98,8 @@ class Checks:
         """
         if attempt.version is None or attempt.has_tried_to_save or not attempt.is_alive:
             return
+        if attempt.is_released:  # It was judged then, and has only been slow to exit.
+            return
         world = self._world
         step = min(attempt.synced_step, world.announced_step)
         others = [

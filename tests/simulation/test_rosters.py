@@ -99,3 +99,8 @@ def test_a_joiner_that_copied_the_state_before_the_data_was_dealt_anew_is_told_o
     assert quorum_of([0, 1], has_drawn=[]).dealing == ((0, 1), (2,))
     assert quorum_of([0, 1, 2], has_drawn=[1]).dealing == ((0, 1), (2,))
     assert quorum_of([0, 1, 2], has_drawn=[]).dealing == ((0, 1, 2), ())
+
+
+def test_training_may_begin_at_an_earlier_sync_but_the_code_after_the_loop_may_not():
+    training, finished = (messages.Found(Version(1, 0), 6, ending) for ending in (None, "finished"))
+    assert training.can_begin_at(4) and finished.can_begin_at(6) and not finished.can_begin_at(4)

@@ -320,8 +320,8 @@ class World:
             newest = max(self.disk, default=0)
             initial = [Model(number) for number in range(self.shape.ranks)]
             self._restoring[found] = self.disk.get(newest, Checkpoint(Progress(), tuple(initial)))
-            is_lost = newest < found.committed_step and (found.ending or not newest)
-            if is_lost:
+            has_nothing = found.committed_step and not newest
+            if has_nothing or not found.can_begin_at(self._restoring[found].progress.synced_step):
                 self._restoring[found] = None
                 self._end(attempt)
                 self.soon(self._give_up, "the training state is lost")

@@ -417,8 +417,7 @@ class Driver:
         with vitals.slow(None):
             checkpoint = newest_whole(self._settings, self.ranks)
             step = checkpoint.manifest.step if checkpoint else 0
-            # Training can make up for lost steps. The code after the loop must have the very last.
-            if step < found.committed_step and (found.ending or not checkpoint):
+            if checkpoint is None and found.committed_step:
                 _fail(LostState(found.committed_step))
             if checkpoint is None:
                 step = self.initialise()
@@ -428,6 +427,8 @@ class Driver:
             progress = contents.read(
                 self.state, checkpoint.path, checkpoint.manifest, self.ranks, self._own_seed
             )
+        if not found.can_begin_at(progress.synced_step):
+            _fail(LostState(found.committed_step))
         if not checkpoint.manifest.is_rescue:
             self._saver.mark_saved(progress)
         phases = {"quorum": began - (self._asked_at or began), "transfer": time.monotonic() - began}

@@ -178,6 +178,13 @@ class Found:
     # Set if training is over, and the state is needed only for the code after the loop.
     ending: Ending | None = None
 
+    def can_begin_at(self, synced_step: int) -> bool:
+        """Training can make up for lost steps, but the code after the loop must have the very last sync.
+
+        A rescue from the middle of the last round may have the last step's number, and yet other weights.
+        """
+        return self.ending is None or synced_step >= self.committed_step
+
 
 @dataclass(frozen=True)
 class SaveLast:
