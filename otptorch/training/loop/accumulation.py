@@ -16,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from otptorch.training.loop.exact import MOST_TERMS, ExactSum
 from otptorch.training.protocol.place import UnfitData
-from otptorch.training.state.algorithms import gradient_of, set_gradients
-from otptorch.training.state.gradients import separate_gradients, zero_gradients
+from otptorch.training.state.gradients import gradient_of, separate_gradients, set_gradients, zero_gradients
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, local
 
@@ -124,12 +123,15 @@ class Accumulation:
 
     def _set_aside(self) -> None:
         """Make way for the next microbatch's gradients, unless autograd is to add them to ours."""
-        if self.exact and self.is_finite:
-            self.exact.add(self._gradients())
-        if self.exact and not self.is_trainers:
-            self._state.drop_gradients()
-        if self.exact or not self.is_trainers:
-            return
+        if self.exact:
+            if self.is_finite:
+                self.exact.add(self._gradients())
+            if not self.is_trainers:
+                self._state.drop_gradients()
+        elif self.is_trainers:
+            self._add_to_earlier()
+
+    def _add_to_earlier(self) -> None:
         for parameter in self._state.trained:
             if parameter.grad is not None and parameter in self._earlier:
                 self._earlier[parameter] += parameter.grad

@@ -416,10 +416,9 @@ class Driver:
         began = time.monotonic()
         with vitals.slow(None):
             checkpoint = newest_whole(self._settings, self.ranks)
-            step = checkpoint.manifest.step if checkpoint else 0
-            if checkpoint is None and found.committed_step:
-                _fail(LostState(found.committed_step))
             if checkpoint is None:
+                if found.committed_step:
+                    _fail(LostState(found.committed_step))
                 step = self.initialise()
                 self.state.algorithm.reset()
                 place = Place(step, per_step=self._settings.first_replicas)
@@ -431,6 +430,7 @@ class Driver:
             _fail(LostState(found.committed_step))
         if not checkpoint.manifest.is_rescue:
             self._saver.mark_saved(progress)
+        step = checkpoint.manifest.step
         phases = {"quorum": began - (self._asked_at or began), "transfer": time.monotonic() - began}
         self._roster.send(CheckpointRestored(step, max(0, found.committed_step - step), phases))
         return progress

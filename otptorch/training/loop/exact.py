@@ -14,6 +14,8 @@ from collections.abc import Sequence
 
 import torch
 
+from otptorch.training.state.tensors import widened
+
 _DIGITS = 3
 # A scale is a top as one byte. It is 0 for a tensor to which nothing has been added.
 _LOWEST_SCALE = 1
@@ -22,10 +24,6 @@ MOST_TERMS = 2**15
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _float(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _shift(tensor: torch.Tensor, places: int) -> torch.Tensor:
@@ -89,7 +87,7 @@ class ExactSum:
         self._sums[place] = [*higher, *self._sums[place]][:_DIGITS]
         self._scales_of_sums[place] = scale
         # Each of these operations is exact: they only shift the binary point, and cut at it.
-        rest = term.to(_float(term.dtype)) * 2.0 ** -self._exponent(scale)
+        rest = term.to(widened(term.dtype)) * 2.0 ** -self._exponent(scale)
         for total in self._sums[place]:
             total += rest.to(torch.int32)
             rest.frac_().mul_(2.0**self._width)
@@ -100,7 +98,7 @@ class ExactSum:
             out.zero_()
         else:  # Cutting it at the lowest digit gives what its three digits together would.
             term = _real(last)
-            out.view(term.shape).copy_(_shift(term.to(_float(term.dtype), copy=True), -self._unit(scale)))
+            out.view(term.shape).copy_(_shift(term.to(widened(term.dtype), copy=True), -self._unit(scale)))
         kept = self._sums[place][: max(0, _DIGITS - (scale - self._scales_of_sums[place]))]
         for digit, total in enumerate(reversed(kept)):
             out.add_(total.reshape(-1).to(out.device), alpha=2 ** (digit * self._width))
@@ -108,6 +106,6 @@ class ExactSum:
     def quotient(self, place: int, scale: int, total: torch.Tensor, divisor: float) -> torch.Tensor:
         """The sum of all holders' integers, divided."""
         like = self._like[place]
-        real = _shift(total.to(_float(_real(like).dtype)).div_(divisor), self._unit(scale))
+        real = _shift(total.to(widened(_real(like).dtype)).div_(divisor), self._unit(scale))
         real = real.view(_real(like).shape)
         return (torch.view_as_complex(real) if like.is_complex() else real).to(like)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from otptorch.training.state.tensors import widened
 from otptorch.tree.budget import Budget
 
 _LIMIT = 5
@@ -27,7 +28,7 @@ class Streak:
 
 def total_of(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of its elements, left on its device. It is not finite if any of them is not."""
-    total = tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    total = tensor.sum(dtype=widened(tensor.dtype))
     return (total.real + total.imag if total.is_complex() else total).float()
 
 

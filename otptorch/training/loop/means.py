@@ -13,6 +13,7 @@ import torch
 
 from otptorch.training.loop.exact import ExactSum
 from otptorch.training.rank.peers import Peers
+from otptorch.training.state.tensors import widened
 
 _MIB = 1 << 20
 # A bucket is sent once it has so many bytes. NCCL needs larger messages than TCP does to fill its links.
@@ -29,11 +30,6 @@ class Measures(NamedTuple):
     divisor: float
     # Those of an exact sum.
     scales: bytes = b""
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    """Half precision would lose the small differences."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 class Rooms:
@@ -78,7 +74,7 @@ class Means:
         dtype = self._like[place].dtype
         if self._wire_dtype and dtype.is_floating_point:
             return self._wire_dtype
-        return _wide(dtype)
+        return widened(dtype)
 
     def _size(self, place: int) -> int:
         return self._like[place].numel()

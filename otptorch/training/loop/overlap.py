@@ -25,7 +25,7 @@ from otptorch.training.loop.finite import are_equal, total_of
 from otptorch.training.loop.means import Means, Measures, Terms
 from otptorch.training.rank.devices import finished_in, mark_stream, new_stream, on_this_gpu
 from otptorch.training.rank.vitals import vitals
-from otptorch.training.state.algorithms import gradient_of
+from otptorch.training.state.gradients import gradient_of
 from otptorch.training.state.tensors import local
 
 
@@ -169,9 +169,10 @@ class Overlap:
             return []
         return [*totals.values(), *(arrival.total for arrival in overwritten.values())]
 
-    def finish(self) -> None:
+    def finish(self, *, is_wanted: bool) -> None:
         """Raises if an early sum has failed here."""
         if self.sums:
+            self.sums.is_wanted = is_wanted
             self.sums.finish(self._parameters)
 
     def forget(self) -> None:

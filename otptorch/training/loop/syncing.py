@@ -117,9 +117,7 @@ class Syncer:
         with self._keeping_error():
             self._peers.enter(quorum)
             self._start_early_sums(quorum.quorum)
-            if overlap.sums:
-                overlap.sums.is_wanted = not header.finishes
-            overlap.finish()
+            overlap.finish(is_wanted=not header.finishes)
             # A loop that has no microbatches cannot take back gradients that turn out not to be finite.
             has_sent_in_vain = overlap.sums is not None and not (self._counts(header) or header.finishes)
             header = structs.replace(

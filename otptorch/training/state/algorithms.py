@@ -1,12 +1,13 @@
 """What each sync mode averages, what it does with the average, and what it keeps between syncs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from otptorch.training.settings import DiLoCo, EveryStep, LocalSGD, Sync
-from otptorch.training.state.tensors import fill, local
+from otptorch.training.state.gradients import gradient_of, set_gradients
+from otptorch.training.state.tensors import fill, local, widened
 
 
 class Algorithm(Protocol):
@@ -34,23 +35,6 @@ class Algorithm(Protocol):
         """Start from the weights as they are now."""
 
 
-def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """This rank's part of it."""
-    return None if parameter.grad is None else local(parameter.grad).to_dense()
-
-
-def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[torch.Tensor | None]) -> None:
-    """Each gradient is this rank's part of it."""
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        if gradient is None:
-            parameter.grad = None
-            continue
-        if parameter.grad is None or parameter.grad.is_sparse:
-            parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype)
-        if local(parameter.grad).data_ptr() != gradient.data_ptr():
-            local(parameter.grad).copy_(gradient)
-
-
 def _like_gradient(parameter: torch.Tensor) -> torch.Tensor:
     weights, dtype = local(parameter), parameter.grad_dtype
     if dtype in (None, weights.dtype):
@@ -66,7 +50,7 @@ def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[tor
 def _change(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
     """From the weights back to where the round began. For half precision, that is a rounding of `synced`."""
     weights = local(parameter)
-    return synced.to(weights).to(torch.promote_types(weights.dtype, torch.float32)) - weights
+    return synced.to(weights).to(widened(weights.dtype)) - weights
 
 
 class Gradients:
@@ -144,9 +128,7 @@ class OuterOptimizer:
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
         self._parameters = parameters
         self._sync = sync
-        self._synced = [
-            local(each).to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in parameters
-        ]
+        self._synced = [local(each).to(widened(each.dtype), copy=True) for each in parameters]
         self._momentum = [torch.zeros_like(each) for each in self._synced]
 
     def like(self) -> list[torch.Tensor]:

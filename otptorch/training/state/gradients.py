@@ -1,12 +1,29 @@
-"""Looking after the memory of the parameters' gradients."""
+"""Reading and setting the parameters' gradients, and looking after their memory."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from otptorch.native import linux
 from otptorch.training.state.tensors import local
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """This rank's part of it."""
+    return None if parameter.grad is None else local(parameter.grad).to_dense()
+
+
+def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[torch.Tensor | None]) -> None:
+    """Each gradient is this rank's part of it."""
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is None:
+            parameter.grad = None
+            continue
+        if parameter.grad is None or parameter.grad.is_sparse:
+            parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype)
+        if local(parameter.grad).data_ptr() != gradient.data_ptr():
+            local(parameter.grad).copy_(gradient)
 
 
 def reuse_gradient_memory(parameters: Sequence[torch.nn.Parameter]) -> None:

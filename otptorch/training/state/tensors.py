@@ -22,6 +22,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return shard.detach()
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The type to add such numbers in. Half precision would lose the small differences."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
     """Copy each of `theirs` into the one of `ours` at the same place."""
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
