@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from otptorch.cli import replica_options
 from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.cluster.local import visible_gpus
 from otptorch.controller.session import Display, run_shown
@@ -66,12 +67,10 @@ def add_to(commands: Commands) -> None:
 
     add("nproc-per-node", default="1", metavar="N", help="ranks on each host: a number, gpu, cpu or auto")
     add("nnodes", default="1", metavar="N", help="hosts in each replica (default: 1)")
-    add("replicas", type=int, metavar="R", help="run R replicas of a TorchFT script, with a Lighthouse")
-    add("min-replicas", type=int, default=1, metavar="N", help="train only with at least this many")
+    replica_options.add_flags(add)
     add("max-restarts", type=int, metavar="K", help="restarts in place (default: 0, or 3 with --replicas)")
     add("within", type=float, default=math.inf, metavar="SECONDS", help="count K over this time, not the run")
     add("max-reallocations", type=int, metavar="N", help="new hosts (default: K, or 8 with --replicas)")
-    add("standby", action="store_true", help="with --replicas: keep ranks that have set up, to take over")
     add("compile-cache", metavar="FOLDER", help="keep torch.compile's work here, for other hosts to find")
     add("hang-timeout", type=float, metavar="SECONDS", help="default: learned from the run")
     add(
@@ -157,14 +156,11 @@ def perform(options: argparse.Namespace) -> None:
     job = TrainingJob(
         _job_name(script),
         script,
-        replicas=options.replicas,
-        min_replicas=options.min_replicas,
         hosts_per_replica=_hosts(options.nnodes),
         procs_per_host=_ranks_per_host(options.nproc_per_node, options.on),
         max_restarts=restarts,
         within=options.within,
         max_reallocations=reallocations,
-        standby=options.standby,
         compile_cache=options.compile_cache,
         on=allocator(options),
         timeouts=Timeouts(hang=options.hang_timeout),
@@ -172,6 +168,7 @@ def perform(options: argparse.Namespace) -> None:
         master_addr=options.master_addr,
         master_port=options.master_port,
         shutdown=options.shutdown_timeout,
+        **replica_options.job_arguments(options),
     )
     # The script's stdout is its own, as under torchrun.
     run_shown(job, options.run_dir, Display(fd=2, prefix=False))
