@@ -290,6 +290,12 @@ class HangSuspected(Event, tag="hang_suspected"):
     stack: str = ""
 
 
+class DebuggerEntered(Event, tag="debugger_entered"):
+    """A process has stopped in pdb. `where` is the file and the line."""
+
+    where: str
+
+
 class Logged(Event, tag="logged"):
     """A record that the user's code logged. `thinned` counts those left out before it."""
 

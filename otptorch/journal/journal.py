@@ -19,6 +19,8 @@ class Output:
     fd: int
     data: bytes
     echo: bool
+    # What begins each of its lines on the console.
+    prefix: str = ""
 
 
 class Journal:

@@ -1,5 +1,6 @@
 """What a job's ranks run: a TorchTitan config, a script, or a function of a Replica."""
 
+import copy
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -85,6 +86,12 @@ class Script:
     @property
     def files(self) -> list[str]:
         return [self.target] if self.kind == "file" else []
+
+    def _with_args(self, args: Sequence[str]) -> "Script":
+        """The target is not looked for again, since it may be on another host."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "args", tuple(args))
+        return changed
 
 
 Workload = Titan | Script | Callable[..., object]

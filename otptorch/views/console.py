@@ -117,6 +117,8 @@ def describe(event: events.Event) -> str | None:
         case events.HangSuspected():
             spared = f"it gets {event.limit:g} s in all, since no other replica has the state"
             return f"{who} has not moved for {event.seconds:.0f} s; {spared}"
+        case events.DebuggerEntered():
+            return f"{Party(event.path, event.replica, event.rank)} is in the debugger, at {event.where}"
         case events.CheckpointRestored(steps_discarded=0):
             return f"resumed from the checkpoint of step {event.step}"
         case events.CheckpointRestored():

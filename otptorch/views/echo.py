@@ -46,7 +46,7 @@ class Echo:
     def _show(self, output: Output, data: bytes) -> None:
         lines = re.sub("\r\n?", "\n", data.decode(errors="replace"))
         lines = plain(lines).removesuffix("\n")
-        prefix = ""
+        prefix = plain(output.prefix)
         if self._prefix:
             prefix = f"[{output.path}] "
         text = prefix + lines.replace("\n", f"\n{prefix}") + "\n"
