@@ -52,12 +52,15 @@ class Kill(NamedTuple):
 
 def launchers(replicas, folder):
     monarch = [sys.executable, HERE / "under_monarch.py", replicas]
+    ray = [sys.executable, HERE / "under_ray.py", replicas]
     restarts = ["--max-restarts", 1000]
     launch = [BIN / "otptorch", "launch", "--replicas", replicas, "--nproc-per-node", 1]
     return {
         "otptorch": [*launch, *restarts, "--run-dir", folder / "run"],
         "monarch": [*monarch, 5000],  # TorchFT's default heartbeat timeout, in milliseconds.
         "monarch-tuned": [*monarch, 300],
+        "ray-train": [*ray, 5000, 2],  # The same, and Ray Train's default seconds between looks at workers.
+        "ray-train-tuned": [*ray, 300, 0.1],
         "torchrun": [BIN / "torchrun", "--standalone", "--nproc-per-node", replicas, *restarts],
     }
 

@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.figures import Figure, compared, figure, pick, ratio, text
 
-TRAINERS = ("otptorch", "monarch-tuned", "monarch", "torchrun")
+TRAINERS = ("otptorch", "monarch-tuned", "monarch", "ray-train-tuned", "ray-train", "torchrun")
 BALLAST_MIB = 512
 # The settings of overhead.py, and for each system the most that its step and its memory may be over DDP's.
 OVERHEAD = [
@@ -18,7 +18,8 @@ OVERHEAD = [
 def kill_5s(sitting):
     """A kill every 5 s"""
     # The peers need more than 5 s to recover, so the clock's kills would overstate their time to rejoin.
-    lone = {"otptorch": sitting.size(4, 1), "monarch-tuned": sitting.size(2, 1)}
+    tuned = ("monarch-tuned", "ray-train-tuned")
+    lone = {"otptorch": sitting.size(4, 1)} | dict.fromkeys(tuned, sitting.size(2, 1))
     results = {
         system: sitting.measure(
             "recovery",
@@ -30,11 +31,12 @@ def kill_5s(sitting):
         for system in TRAINERS
     }
     alone = {system: results[system] for system in lone}
-    sooner = ratio(*(pick(results, system, "lone", "rejoin_s") for system in ("monarch-tuned", "otptorch")))
     yield compared("Goodput", results, "clocked", "goodput", at_least=0.96)
     yield compared("Survivors stall", results, "clocked", "stall_steps", unit="steps", at_most=1.2)
     yield compared("Rejoin after a lone kill", alone, "lone", "rejoin_s", unit="s")
-    yield figure("Rejoin, sooner than monarch-tuned", sooner, "x", at_least=30)
+    for peer, least in zip(tuned, (30, None), strict=True):
+        sooner = ratio(*(pick(results, system, "lone", "rejoin_s") for system in (peer, "otptorch")))
+        yield figure(f"Rejoin, sooner than {peer}", sooner, "x", at_least=least)
     yield compared("Steps that diverged", results, "diverged", at_most=0)
 
 
@@ -53,7 +55,7 @@ def kill_1s(sitting):
 def no_faults(sitting):
     """No faults"""
     # Each system takes each place in the order once, so that a drift of the machine's speed favours none.
-    order = ["otptorch", "monarch", "torchrun"]
+    order = ["otptorch", "monarch", "ray-train", "torchrun"]
     paces = {system: [] for system in order}
     for turn in range(sitting.size(len(order), 1)):
         for system in order[turn:] + order[:turn]:
@@ -67,7 +69,11 @@ def no_faults(sitting):
     }
     ours = spans.pop("otptorch", "none")
     yield Figure("Step: the median run, and the range", ours, "; ".join(map(" ".join, spans.items())))
-    for system, label, limit in (("monarch", "Monarch + TorchFT", 3), ("torchrun", "plain DDP", None)):
+    for system, label, limit in (
+        ("monarch", "Monarch + TorchFT", 3),
+        ("ray-train", "Ray Train + TorchFT", None),
+        ("torchrun", "plain DDP", None),
+    ):
         share = ratio(medians.get("otptorch"), medians.get(system))
         yield figure(f"Step, longer than under {label}", share and 100 * (share - 1), "%", at_most=limit)
 
@@ -106,7 +112,7 @@ def large_state(sitting):
     """512 MiB more state"""
     results = {
         system: sitting.measure("recovery", system, lone=sitting.size(kills, 1), ballast_mib=BALLAST_MIB)
-        for system, kills in (("otptorch", 5), ("monarch-tuned", 1))
+        for system, kills in (("otptorch", 5), ("monarch-tuned", 1), ("ray-train-tuned", 1))
     }
     no_copy = {"unit": "MiB", "at_most": BALLAST_MIB // 4}
     yield compared("Survivors stall", results, "lone", "stall_steps", unit="steps", at_most=3)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PEERS = {"monarch", "monarch-tuned", "torchrun", "ray"}
+PEERS = {"monarch", "monarch-tuned", "torchrun", "ray", "ray-train", "ray-train-tuned"}
 LIMIT_SECONDS = 420
 
 # A network with only loopback, a host name that resolves there, and nothing left running afterwards.

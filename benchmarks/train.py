@@ -49,7 +49,8 @@ def main(log_path):
     if "TORCHFT_LIGHTHOUSE" in os.environ:
         import torchft
 
-        dist.init_process_group("gloo")
+        if not dist.is_initialized():  # Ray Train has done it already.
+            dist.init_process_group("gloo")
         replica = int(os.environ["REPLICA_GROUP_ID"])
         group = torchft.ProcessGroupGloo(timeout=timedelta(seconds=5))  # As in TorchFT's own example.
         manager = torchft.Manager(group, load, state, min_replica_size=1, replica_id=f"replica_{replica}")
