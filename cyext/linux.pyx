@@ -37,14 +37,8 @@ cdef extern from *:
         mallopt(M_TRIM_THRESHOLD, bytes);
     #endif
     }
-    static void release_freed(void) {
-    #ifdef __GLIBC__
-        malloc_trim(0);
-    #endif
-    }
     """
     void keep_freed(int bytes)
-    void release_freed()
 
 
 cdef long checked(long result) except -1:
@@ -92,8 +86,3 @@ def memfd_create(bytes name not None):
 def keep_freed_memory(size):
     """Have malloc keep about so many freed bytes for reuse, and not give them back to the kernel."""
     keep_freed(min(max(size, 64 << 20), 2**31 - 1))
-
-
-def release_freed_memory():
-    """Give the kernel all that malloc has kept, the holes between blocks in use included."""
-    release_freed()

@@ -144,6 +144,15 @@ class BadData(_Cause, frozen=True, tag="bad_data"):
         return f"cannot train on its data: {self.message}"
 
 
+class BadLoop(_Cause, frozen=True, tag="bad_loop"):
+    """The training loop is written so that replicas would come to differ, or nothing would be trained."""
+
+    message: str
+
+    def __str__(self) -> str:
+        return f"cannot run its training loop: {self.message}"
+
+
 class LostHost(_Cause, frozen=True, tag="lost_host"):
     """The process's host, or the agent on it, has died or gone silent."""
 
@@ -214,6 +223,7 @@ Cause = (
     | LostState
     | BadCheckpoint
     | BadData
+    | BadLoop
     | LostHost
     | Unkillable
     | BadGpu

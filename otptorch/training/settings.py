@@ -71,23 +71,49 @@ class LocalSGD:
 class DiLoCo:
     """Train apart, and after `every` steps give the mean change in weights to SGD with Nesterov momentum.
 
-    `wire_dtype` is as for EveryStep.
+    `wire_dtype` is as for EveryStep. The other two make it Streaming DiLoCo: the model is cut into
+    `fragments` that sync in turn, each once in `every` steps, and a fragment's change travels while `delay`
+    further steps are computed.
     """
 
     every: int = 20
     _: KW_ONLY
     lr: float = 0.7
     momentum: float = 0.9
+    fragments: int = 1
+    delay: int = 0
     wire_dtype: "torch.dtype | str | None" = None
 
     def __post_init__(self) -> None:
         check_count("DiLoCo", "every", self.every, least=1)
         if not (self.lr > 0 and 0 <= self.momentum < 1):
             raise SpecError("DiLoCo: use an lr above 0, and a momentum from 0 up to but not including 1.")
+        check_count("DiLoCo", "fragments", self.fragments, least=1)
+        check_count("DiLoCo", "delay", self.delay, least=0)
+        if self.every % self.fragments:
+            raise SpecError(
+                f"DiLoCo: {self.fragments} fragments cannot take equal turns in {self.every} steps. "
+                "Make every a multiple of fragments."
+            )
+        if self.delay >= self.every // self.fragments:
+            raise SpecError(
+                f"DiLoCo: a fragment syncs every {self.every // self.fragments} steps, so it cannot take "
+                f"{self.delay} to arrive. Make delay less than every / fragments."
+            )
         _check_wire_dtype(self)
+
+    @property
+    def streams(self) -> bool:
+        return self.fragments > 1 or self.delay > 0
 
 
 Sync = EveryStep | LocalSGD | DiLoCo
+
+
+def steps_between_syncs(sync: Sync) -> int:
+    return sync.every // sync.fragments if isinstance(sync, DiLoCo) else sync.every
+
+
 # Whose process group carries the syncs of a model on GPUs.
 Collectives = Literal["torchft", "native"]
 

@@ -18,13 +18,16 @@ class Model(NamedTuple):
     weights: int
     # Positions in the sequence of samples, or else pairs of a shard and the number of a batch in it.
     trained: frozenset = frozenset()
+    # How many averages it has taken, and the calls that have been made to it since it was founded.
+    updates: int = 0
+    calls: tuple = ()
 
     def including(self, work):
         """`work` lists what each replica has computed."""
         items = [item for each in work for item in each]
         trained = self.trained.union(items)
         require(len(trained) == len(self.trained) + len(items), "a sample was trained on twice")
-        return Model(hash((self.weights, trained)), trained)
+        return Model(hash((self.weights, trained)), trained, self.updates + 1, self.calls)
 
 
 def trained_in(place):
@@ -39,6 +42,9 @@ class Checks:
         self._world = world
         self._models = {}
         self._dealings = {}
+        # By a meeting's name and version: its results, and who was last given each of its parts.
+        self._outcomes = {}
+        self._workers = {}
         # Steps whose every copy died, and which nobody has done again since.
         self._destroyed_steps = set()
 
@@ -46,6 +52,8 @@ class Checks:
         """A new controller numbers its quorums from 1."""
         self._models.clear()
         self._dealings.clear()
+        self._outcomes.clear()
+        self._workers.clear()
 
     def _live_holders(self):
         return [
@@ -61,15 +69,36 @@ class Checks:
         if key not in self._models:
             self._models[key] = rank.model
             require(rank.model.trained == trained_in(progress.place), "the place in the data is wrong")
-            self._check_step_is_fixed(rank.model, progress.step)
-        require(self._models[key] == rank.model, f"two replicas hold different states as {progress.version}")
+            self._check_step_is_fixed(rank.model, progress)
+        # The calls that are due with a version are made a little later.
+        first, ours = (model._replace(calls=()) for model in (self._models[key], rank.model))
+        require(first == ours, f"two replicas hold different states as {progress.version}")
 
-    def _check_step_is_fixed(self, model, step):
+    def has_called(self, rank):
+        expected = tuple(range(1, rank.progress.calls + 1))
+        require(rank.model.calls == expected, "a call was made twice, or not at all")
+
+    def works_on(self, rank, attend, part):
+        before = self._workers.get((attend.name, attend.version, part), rank.attempt)
+        require(before is rank.attempt or not before.is_alive, "two replicas did the same part of a meeting")
+        self._workers[attend.name, attend.version, part] = rank.attempt
+
+    def has_met(self, attend, results):
+        if attend.parts:
+            require([each[:1] for each in results] == [b"0", b"1"], "a meeting lacks a part")
+        first = self._outcomes.setdefault((attend.name, attend.version), results)
+        require(results == first or attend.is_behind, "replicas have different results of a meeting")
+
+    def _check_step_is_fixed(self, model, progress):
         """Under EveryStep, a step's microbatches are the same whatever has happened."""
         shape = self._world.shape
         plan = shape.plan
         if shape.steps_per_round or not plan.per_step:
             return
+        step = progress.step + bool(progress.updates)
+        if shape.steps_in_turn and plan.end is None and shape.breaks is None:
+            updates = 2 * progress.step + len(progress.updates)
+            require(model.updates == updates, "an update was made twice, or not at all")
         expected = set(range(step * plan.per_step * plan.batch_size * plan.parts))
         if plan.kind == "stream":
             expected = {
@@ -131,7 +160,10 @@ class Checks:
         )
         require(len(set(world.epilogues.values())) == 1, "the replicas ended with different models")
         if world.shape.save_every:
-            require(world.disk[newest].models == world.epilogues[0], "the last save is not the final model")
+            saved, final = (
+                [each[:3] for each in models] for models in (world.disk[newest].models, world.epilogues[0])
+            )
+            require(saved == final, "the last save is not the final model")
 
     def failed(self, why):
         """A job may fail only if its disk did, or if every holder of the state died.

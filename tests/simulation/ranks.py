@@ -8,6 +8,7 @@ from msgspec import structs
 
 from otptorch.journal.events import CheckpointRestored
 from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
 from tests.simulation.checks import Model, require
@@ -18,6 +19,12 @@ BLOCKED = object()
 
 class Sleep:
     """What a loop does while only an absent replica has data left."""
+
+
+class Hear(NamedTuple):
+    """Wait for the roster's next word on a meeting."""
+
+    wait: bool = True
 
 
 class Checkpoint(NamedTuple):
@@ -51,6 +58,7 @@ class Attempt:
     returned: int = 0
     # What rank 0 has heard, and the ranks that wait for each other in a `Tally` or a `Receive`.
     inbox: deque = field(default_factory=deque)
+    meeting_inbox: deque = field(default_factory=deque)
     barrier: list = field(default_factory=list)
 
     @property
@@ -72,9 +80,10 @@ class Attempt:
             result = [sum(column) for column in zip(*(each.numbers for _, each in self.barrier), strict=True)]
         else:
             require(all(each == action for _, each in self.barrier), "ranks act differently")
-            if action.wait and not self.inbox:
+            inbox = self.meeting_inbox if isinstance(action, Hear) else self.inbox
+            if action.wait and not inbox:
                 return
-            result = self.inbox.popleft() if self.inbox else None
+            result = inbox.popleft() if inbox else None
         barrier, self.barrier = self.barrier, []
         for rank, _ in barrier:
             self.world.soon(rank.resume, result)
@@ -97,7 +106,10 @@ class Attempt:
 class Rank:
     def __init__(self, world, attempt, number):
         self.world, self.attempt, self.replica, self.number = world, attempt, attempt.replica, number
-        self.machine = ReplicaMachine(self.replica, world.shape.steps_per_round, world.shape.save_every)
+        shape = world.shape
+        self.machine = ReplicaMachine(
+            self.replica, shape.steps_per_round, shape.save_every, streams=shape.streams
+        )
         self.progress = Progress()
         self.model = None
         # The data in its gradients. And in a round, what its hand has drawn and the data in its weights.
@@ -130,6 +142,7 @@ class Rank:
         while (yield from machine.begin_step(shape.steps)):
             if shape.breaks == self.replica and self.progress.step >= shape.steps - 2:
                 break
+            has_turn = True
             if shape.plan.per_step:
                 yield from self._compute_microbatches()
             elif not self._compute_batches():
@@ -137,11 +150,33 @@ class Rank:
                     yield Sleep()
                 idled_at = self.progress.step
                 machine.run_out()
+                has_turn = False
+            is_in_turn = shape.steps_in_turn and has_turn
             if machine.phase is Phase.COMPUTING:
-                yield from machine.check(is_finite=True, loss=1.0, weight=bool(self.gradients))
+                yield from machine.check(True, 1.0, bool(self.gradients), 1 if is_in_turn else None)
             if machine.is_mid_step:
-                yield from machine.end_step()
+                yield from machine.end_step(optimizers=1 if is_in_turn else None)
+            if machine.has_updated:
+                yield from machine.check(True, 1.0, 1, optimizers=2)
+            if machine.has_updated:
+                yield from machine.end_step(optimizers=2)
+            if shape.meets and has_turn and not machine.is_over:
+                yield from self._meet()
+            if machine.has_updated:
+                yield from machine.close_step()
         yield from machine.finish()
+        if shape.meets and self.is_done:
+            yield from self._meet()
+
+    def _meet(self):
+        """As `replica.mean` and `replica.evaluate` do."""
+        for kind, parts in [("mean", 0), ("evaluate", 2)]:
+            attend = self.machine.attend(kind, parts, self.attempt.id.encode())
+            yield actions.Send(attend)
+            while isinstance(reply := (yield Hear()), messages.DoPart):
+                self.world.checks.works_on(self, attend, reply.part)
+                yield actions.Send(messages.PartDone(f"{reply.part} {self.attempt.id}".encode()))
+            self.world.checks.has_met(attend, reply.results)
 
     def _compute_microbatches(self):
         machine = self.machine
@@ -182,7 +217,8 @@ class Rank:
         return tuple(self.gradients)
 
     def _overwrite(self, quorum):
-        if self.world.shape.plan.per_step and not self.world.shape.steps_per_round:
+        shape = self.world.shape
+        if shape.plan.per_step and not shape.steps_per_round and not self.machine.has_updated:
             self._overwritten_in = self._overwritten_in or quorum
 
     def resume(self, result=None):
@@ -226,6 +262,9 @@ class Rank:
         if self.number == 0 and isinstance(message, messages.Reply | messages.Notice):
             self.attempt.inbox.append(message)
             self.attempt.meet()
+        if isinstance(message, messages.DoPart | messages.Adjourned):
+            self.attempt.meeting_inbox.append(message)
+            self.attempt.meet()
 
     def fail_collective(self, *, own):
         self._is_own_error = own
@@ -242,7 +281,7 @@ class Rank:
         self.attempt.meet()
         return BLOCKED
 
-    _do_Receive = _do_Tally
+    _do_Receive = _do_Hear = _do_Tally
 
     # A sync.
 
@@ -297,6 +336,8 @@ class Rank:
         )
 
     def _do_Average(self, action):
+        action.agreement.check_loops(self.replica, Place(step=1))
+
         def summed(values):
             self._averaged = values
             if values not in (FAILED, STALE):
@@ -355,7 +396,13 @@ class Rank:
             self.unsynced = self.machine.hand.reading, (*self._work, *self.gradients)
             self.progress = action.progress
         self.gradients = []
+        if action.optimizers is not None:
+            self._overlaps_in = None
         return self._later()
+
+    def _do_MakeCalls(self, action):
+        self.model = self.model._replace(calls=self.model.calls + tuple(call.number for call in action.calls))
+        self.world.checks.has_called(self)
 
     def _do_Redeal(self, action):
         self.progress = action.progress
@@ -375,8 +422,14 @@ class Rank:
     def _do_GiveRest(self, action):
         transfer = self.world.transfer(action.number, self.number)
         require(transfer.is_cut or transfer.bulk == self.model, "a heal's two parts are of different syncs")
-        transfer.rest = actions.Loaded(self.progress, action.trains_on)
+        progress = replace(self.progress, step=self.progress.step - action.repeats_turn)
+        transfer.rest = actions.Loaded(progress, action.trains_on)
         self._wake(transfer)
+
+    def _do_Lend(self, action):
+        self.world.seen["Lend"] += 1
+        self._do_GiveBulk(action)
+        self._do_GiveRest(actions.GiveRest(action.number, trains_on=False))
 
     def _do_CancelDonations(self, _):
         while self._donations:
@@ -427,11 +480,12 @@ class Rank:
             return BLOCKED
         if self.number == 0 and checkpoint.progress.step:
             self.world.send_to_roster(self, CheckpointRestored(checkpoint.progress.step, 0))
-        self._loaded = checkpoint.models[self.number]
-        return self._later(checkpoint.progress)
+        self._loaded = checkpoint.models[self.number]._replace(calls=())
+        return self._later(replace(checkpoint.progress, calls=0))
 
     def _do_Adopt(self, action):
         self.model, self.progress = self._loaded, action.progress
+        self.world.seen["mid-turn state"] += bool(action.progress.updates)
         self.world.checks.holds(self, action.progress)
         self.gradients, self.unsynced = [], None
 

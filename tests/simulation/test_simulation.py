@@ -22,7 +22,7 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     assert failures == []
     orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
-    expected += ["early sums", "wrong guess", "DropMicrobatches"]
+    expected += ["early sums", "wrong guess", "DropMicrobatches", "Lend", "mid-turn state", "DoPart"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
@@ -88,6 +88,18 @@ BUGS = {
         "if lane in readings else 0",
         "if lane in readings else 1",
         "place in the data is wrong",
+    ),
+    "a joiner makes the updates that its state has": (
+        ReplicaMachine._begin_turn,
+        ", updates=progress.updates",
+        "",
+        "twice|not of its own|steps other",
+    ),
+    "a meeting waits for a replica that waits for the roster": (
+        Roster._asked,
+        "self._orders += self._meetings.excuse(entry.replica)",
+        "pass",
+        "is stuck",
     ),
     "a death dissolves no quorum": (Membership._remove, "self._dissolve()", "pass", "is stuck"),
     "the last holder is ended unsaved": (

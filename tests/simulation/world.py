@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from otptorch.journal.causes import Hung
 from otptorch.training import Checkpoints
 from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.membership import Standing
 from otptorch.training.protocol.place import Plan
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.roster import Roster
@@ -25,6 +26,7 @@ FAULTS = {
     "preemption": 3,
     "failed_save": 1,
     "resize": 2,
+    "call": 2,
     "stop": 0.5,
     "lost_controller": 0.5,
 }
@@ -45,6 +47,10 @@ class Shape:
     plan: Plan
     # How many turns a loop over batches accumulates for each step.
     turns: int
+    # Whether the loop steps two optimizers in turn, whether it calls meetings, and whether DiLoCo streams.
+    steps_in_turn: bool
+    meets: bool
+    streams: bool
 
     def shard_size(self, shard):
         """Shards are of unequal lengths, if they end at all."""
@@ -64,16 +70,20 @@ class Shape:
     @classmethod
     def random(cls, chance):
         replicas = chance.choices(range(1, 9), [4, 12, 12, 4, 1, 1, 0.5, 0.5])[0]
+        steps_per_round = chance.choice([None, None, 2, 4])
         return cls(
             replicas,
             ranks=chance.choices(range(1, 9), [16, 10, 2, 1, 0.5, 0.3, 0.3, 0.3])[0],
             min_replicas=chance.choice([1, 1, chance.randint(1, replicas)]),
-            steps_per_round=chance.choice([None, None, 2, 4]),
+            steps_per_round=steps_per_round,
             steps=chance.randint(4, 10),
             checkpoints=chance.choice([None, Checkpoints("/saves", every=3)]),
             breaks=chance.choice([None, None, None, chance.randrange(replicas)]),
             plan=random_plan(chance, replicas),
             turns=chance.choice([1, 1, 2]),
+            steps_in_turn=chance.random() < 0.2,
+            meets=chance.random() < 0.2,
+            streams=steps_per_round is not None and chance.random() < 0.2,
         )
 
 
@@ -118,6 +128,7 @@ class World:
         self._vouched, self._proposers = set(), {}
         self._staged, self._restoring = defaultdict(list), {}
         self._failure = None
+        self._calls = []
         self.sleepers = []
         for replica in range(shape.replicas):
             self.soon(self._start, replica)
@@ -168,7 +179,9 @@ class World:
         attempt.returned += 1
         if attempt.is_alive and attempt.returned == len(attempt.ranks):
             if rank.is_done:
-                self.epilogues[attempt.replica] = tuple(each.model for each in attempt.ranks)
+                self.epilogues[attempt.replica] = tuple(
+                    each.model._replace(calls=()) for each in attempt.ranks
+                )
             self._end(attempt, has_returned=True)
 
     def _end(self, attempt, *, has_returned=False):
@@ -235,6 +248,9 @@ class World:
                 self.announced_step = max(self.announced_step, message.step)
             elif isinstance(message, messages.Ask | messages.Holds):
                 self.announced_step = max(self.announced_step, message.synced_step)
+            elif isinstance(message, messages.Join):
+                for call in self._calls:
+                    self._send_to_ranks(rank.attempt, call, 0)
             self._tell_roster(membership.Heard(rank.replica, rank.number, message))
 
     # The network between replicas.
@@ -338,6 +354,12 @@ class World:
             if self.roster.entries[attempt.replica].is_rescuing:
                 self._tell_roster(membership.RescueOverdue(attempt.replica))
                 return True
+        for attempt in alive:  # A pulse says that its rank is in a sync.
+            if self.shape.meets and attempt.ranks[0].collective:
+                pulse = messages.AtSync(attempt.ranks[0].machine.progress.version)
+                self._tell_roster(membership.Heard(attempt.replica, 0, pulse))
+        if self._ready:
+            return True
         if self.roster.has_enough and self.roster.is_gathering:
             self._tell_roster(membership.GatheringOver())
         elif stuck:
@@ -431,6 +453,13 @@ class World:
         for replica in range(before, self.roster.replicas):
             self.soon(self._start, replica)
         return True
+
+    def _fault_call(self, _):
+        """It is no fault, but it too comes at any moment."""
+        self._calls.append(messages.TrainerCall(len(self._calls) + 1, "", b"", wants_result=False))
+        for replica, attempt in self.attempts.items():
+            if self.roster.entries[replica].standing in (Standing.JOINED, Standing.ADMITTED):
+                self._send_to_ranks(attempt, self._calls[-1], 0)
 
     def _fault_stop(self, _):
         self._tell_roster(membership.StopAsked())

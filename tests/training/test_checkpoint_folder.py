@@ -33,7 +33,7 @@ class Job:
     def save(self, *steps, is_rescue=False):
         for step in steps:
             progress = Progress(step=step, synced_step=step)
-            host_copy = contents.collect(self.state, progress, {} if is_rescue else None)
+            host_copy = contents.collect(self.state, progress, {}, is_rescue=is_rescue)
             assert CheckpointWriter(self.settings, self.ranks).write(host_copy, 0.0) is None
 
     def newest(self, **changes):

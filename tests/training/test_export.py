@@ -40,7 +40,7 @@ def saved(tmp_path):
     model, optimizer = trained()
     partial = folder.new_partial(tmp_path / "saves", 3)
     state = State([model], {"optimizer": optimizer}, EveryStep())
-    contents.write(contents.collect(state, Progress(step=3)), partial, ALONE)
+    contents.write(contents.collect(state, Progress(step=3), {}), partial, ALONE)
     files = folder.checksums(partial.iterdir())
     return folder.publish(partial, folder.Manifest(2, 3, 1, 1, "job", files=files)), model, optimizer
 

@@ -11,7 +11,6 @@ import otptorch as otp
 from otptorch.training import DiLoCo, EveryStep, LocalSGD, TrainingJob
 from otptorch.training.loop.tripwire import Tripwire
 from otptorch.training.state.algorithms import algorithm_for
-from otptorch.training.state.gradients import SpentGradients
 from otptorch.training.state.tensors import local
 from tests.training import probes
 from tests.training.data.loops import differences, together
@@ -88,7 +87,7 @@ def test_a_round_sends_only_what_has_changed_and_small_steps_outlast_rounding(sy
     algorithm = algorithm_for(sync, parameters)
     moved.data += 1e-4
     assert algorithm.used() == [True, False]
-    algorithm.apply({0: algorithm.offer(0).bfloat16().float()})
+    algorithm.apply({0: algorithm.offer(0).bfloat16().float()}, [0, 1])
     assert moved.tolist() == pytest.approx([1.0001] * 2, abs=1e-6) and frozen.tolist() == [1, 1]
 
 
@@ -125,7 +124,7 @@ def test_a_gradient_of_a_wider_type_than_its_parameter_keeps_it():
     parameter = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
     parameter.grad_dtype = torch.float32
     algorithm = algorithm_for(EveryStep(), [parameter])
-    algorithm.apply({0: torch.empty_like(algorithm.like()[0]).fill_(1.001)})
+    algorithm.apply({0: torch.empty_like(algorithm.like()[0]).fill_(1.001)}, [0])
     assert parameter.grad.tolist() == pytest.approx([1.001] * 2)
 
 
@@ -149,20 +148,6 @@ def test_any_use_of_a_watched_gradient_is_noticed_and_works_as_usual(is_sharded,
         assert local(parameter.grad).tolist() == [6, 6]
     finally:
         dist.destroy_process_group()
-
-
-def test_a_round_drops_only_the_gradients_that_the_loop_was_about_to():
-    dropped, zeroed, added_to = parameters = [torch.nn.Parameter(torch.ones(1)) for _ in range(3)]
-    zeroed.grad = torch.zeros(1)
-    spent = SpentGradients(parameters)
-    for _ in range(2):
-        dropped.grad = added_to.grad = None
-        zeroed.grad.zero_()
-        sum(parameters).backward()
-        spent.after_update()
-    added_to.backward()
-    spent.drop()
-    assert [each.grad and each.grad.item() for each in parameters] == [None, 1, 2]
 
 
 @pytest.mark.parametrize(

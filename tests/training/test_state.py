@@ -22,7 +22,7 @@ from otptorch.training.state.tensors import flatten, local, unflatten
 
 def test_rounding_to_half_precision_is_not_taken_for_training():
     outer = OuterOptimizer([torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))], DiLoCo())
-    outer.apply({0: torch.tensor([-0.002])})
+    outer.apply({0: torch.tensor([-0.002])}, [0])
     assert 1 < outer.last_synced()[0].item() < 1.003 and outer.offer(0).item() == 0
 
 

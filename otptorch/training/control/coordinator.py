@@ -12,6 +12,7 @@ import trio
 
 from otptorch.journal.events import DrainStarted, Event, NumbersLogged
 from otptorch.training.control.bad_samples import SampleInquiry
+from otptorch.training.control.calls import TrainerCalls
 from otptorch.training.control.escalation import Answer, Escalation
 from otptorch.training.control.faults import Injector
 from otptorch.training.control.folders import JobFolders
@@ -52,6 +53,7 @@ class Coordinator:
         self.folders = JobFolders(context, needs_rescue_folder=not (self.scripted or job.checkpoints))
         self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown)
         self.inquiry = SampleInquiry(self.roster, job.sync.every, skips=job.bad_samples == "skip")
+        self.calls = TrainerCalls(context.path, self.roster)
         # The last save that failed, unless one has succeeded since.
         self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)
@@ -124,6 +126,7 @@ class Coordinator:
 
     def close(self, *, has_finished: bool) -> None:
         self._is_closed.set()
+        self.calls.close()
         self.folders.close(has_finished=has_finished)
 
     async def settings(self, replica: int) -> RankSettings:

@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from otptorch.journal.causes import BadCheckpoint, BadData, Exited, LostState, Raised, Refused
+from otptorch.journal.causes import BadCheckpoint, BadData, BadLoop, Exited, LostState, Raised, Refused
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
@@ -84,6 +84,8 @@ class Escalation:
             self._fatal = policy.GiveUp("its checkpoints cannot be used")
         elif isinstance(exit.cause, BadData):
             self._fatal = policy.GiveUp("its data cannot be used")
+        elif isinstance(exit.cause, BadLoop):
+            self._fatal = policy.GiveUp("its training loop must be corrected")
         elif not self._roster.needs(replica):
             return "stop"
         elif is_error and record.had_finished:

@@ -7,7 +7,9 @@ from functools import partial
 
 import trio
 
+from otptorch.actors.errors import ActorDied
 from otptorch.journal.events import JobFinished, JobScaled, Status, SupervisorGaveUp
+from otptorch.training.control.calls import TrainerCalls, TrainerHandle
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.escalation import EPILOGUE_FAILED
 from otptorch.training.control.lighthouse import Lighthouse
@@ -143,6 +145,22 @@ class JobHandle(SupervisorHandle):
         if coordinator is None:
             raise LookupError(f"{self.path} is not running.")
         return coordinator
+
+    @property
+    def trainer(self) -> TrainerHandle:
+        """The endpoints of the object that the training function gives to `replica.serve`.
+
+        weights = await tree["job"].trainer.weights.call_one()
+        """
+        return TrainerHandle(self._calls)
+
+    def _calls(self) -> TrainerCalls:
+        coordinator = self._node.shared.service(_RunningJobs).get(self.path)
+        if coordinator is None:
+            raise ActorDied(self.path, "is not running")
+        if not isinstance(coordinator.roster.machine, Roster):
+            raise TypeError(f"{self.path} runs a Script, which has no endpoints. They need replica.serve().")
+        return coordinator.calls
 
     def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
         """Inject a fault now, by default into the last replica. Returns the target's path."""

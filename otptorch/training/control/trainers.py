@@ -113,6 +113,10 @@ class _TrainingRanks(Group):
                 self._heard_at[member] = trio.current_time()
                 if not member.rank:
                     self._unsynced_steps = message.unsynced_steps
+                if not member.rank and message.syncs_from:
+                    self._roster.hear(attempt, 0, messages.AtSync(message.syncs_from))
+            case messages.CallMade():
+                coordinator.calls.hear(attempt.replica, message)
             case wire.Ended():
                 if member.cause is None:
                     coordinator.hangs.forget([member])
@@ -149,6 +153,7 @@ class _TrainingRanks(Group):
             self.fail(member, refusal)
         else:
             self._coordinator.inquiry.tell(self.attempt)
+            self._coordinator.calls.tell(self.attempt)
             self._roster.hear(self.attempt, 0, join)
 
     def _record_event(self, event: events.Event) -> None:
@@ -159,6 +164,7 @@ class _TrainingRanks(Group):
                 self._recovery.clear()
                 self._record.committed(event.step)
                 coordinator.inquiry.trained()
+                coordinator.calls.review()
                 coordinator.batches[replica].append(event.batches or 0)
                 coordinator.standby_slots[replica].trains(self.context.attempt)
                 coordinator.incidents.synced(self.attempt, discarded=0)
@@ -240,6 +246,7 @@ class _TrainingRanks(Group):
         self._suspect_the_data()
         self._roster.remove(attempt, is_final=is_final, has_returned=has_returned)
         coordinator.incidents.forget(attempt)
+        coordinator.calls.review()
         self._recovery.noticed(self._began_to_fail())
         if self.attempt.is_dismissed or (self.has_failed and not self._coordinator.plain):
             self.grace = 0  # Their peers have the state, and are waiting for their sockets to close.

@@ -15,8 +15,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from otptorch.training.loop.exact import MOST_TERMS, ExactSum
+from otptorch.training.loop.finite import are_zero
+from otptorch.training.loop.sparse import has_sparse_rows
 from otptorch.training.protocol.place import UnfitData
 from otptorch.training.state.gradients import gradient_of, separate_gradients, set_gradients, zero_gradients
+from otptorch.training.state.optimizers import parameters_of
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, local
 
@@ -58,17 +61,26 @@ class Wrappers:
             parameter.grad = gradient.div_(self.ddp_group.size()) if is_used else None
 
 
+def _has_gradients(parameters: Iterable[torch.Tensor]) -> bool:
+    gradients = [local(each.grad) for each in parameters if each.grad is not None]
+    return not are_zero((each._values() if each.is_sparse else each).any() for each in gradients)
+
+
 class Accumulation:
     """`wrappers` is None for a trainer that tends those itself, and clears `.grad` before each microbatch.
 
     We then never replace a `.grad` that is there already, since a CUDA graph may go on writing to it.
     """
 
-    def __init__(self, state: State, wrappers: Wrappers | None, per_step: int, *, is_exact: bool) -> None:
+    def __init__(
+        self, state: State, wrappers: Wrappers | None, per_step: int, *, is_exact: bool, is_in_turn: bool
+    ) -> None:
         # What the microbatches so far count for, and whether all that an exact sum has taken was finite.
         self.weight = 0
         self.is_finite = True
         self.is_trainers = wrappers is None
+        # For an exact sum, which takes whole tensors: the places whose gradients were sparse.
+        self.sparse: set[int] = set()
         # For such a trainer, the sum of the microbatches before the present one.
         self._earlier: dict[torch.nn.Parameter, torch.Tensor] = {}
         self._state = state
@@ -86,7 +98,7 @@ class Accumulation:
                 raise UnfitData(f"an exact sum takes {MOST_TERMS} batches at most. Lower per_step")
             self.exact = ExactSum(state.algorithm.like(), per_step * self._group_size)
         if wrappers:
-            self._require_no_gradients()
+            self._require_no_gradients(is_in_turn)
 
     @property
     def is_exact(self) -> bool:
@@ -97,17 +109,19 @@ class Accumulation:
         """Whether `.grad` will lack the earlier microbatches until `pause`."""
         return bool(self._earlier)
 
-    def _require_no_gradients(self) -> None:
-        """What is there already would be counted once for each replica."""
+    def _require_no_gradients(self, is_in_turn: bool) -> None:
+        """What is there already would be counted once for each replica.
+
+        A loop that steps its optimizers in turn clears only the gradients of the one whose turn it is.
+        """
+        is_uncleared = [_has_gradients(parameters_of(each)) for each in self._state.optimizers]
+        if all(is_uncleared) if is_in_turn else any(is_uncleared):
+            raise RuntimeError(
+                "There are gradients from before replica.microbatches(). Call optimizer.zero_grad() "
+                "first, and call backward() on any other term inside that loop or after it."
+            )
         for parameter in self._state.trained:
-            if parameter.grad is None:
-                continue
-            if parameter in self._state.optimized and local(parameter.grad).any():
-                raise RuntimeError(
-                    "There are gradients from before replica.microbatches(). Call optimizer.zero_grad() "
-                    "first, and call backward() on any other term inside that loop or after it."
-                )
-            if self.exact or parameter not in self._state.optimized:
+            if self.exact or is_in_turn or parameter not in self._state.optimized:
                 parameter.grad = None
 
     def before_microbatch(self, *, is_last: bool) -> None:
@@ -146,6 +160,7 @@ class Accumulation:
             separate_gradients(self._state.trained)
             return
         self._state.complete_gradients()
+        self.sparse |= {place for place, each in enumerate(self._state.trained) if has_sparse_rows(each)}
         self.is_finite &= self.exact.measure(self._gradients())
 
     def pause(self) -> None:
@@ -181,7 +196,7 @@ class Accumulation:
         dist.all_reduce(scales, dist.ReduceOp.MAX, group=self._group)
         return bytes(scales.tolist())
 
-    def take(self, totals: dict[int, torch.Tensor], scales: bytes, divisor: float) -> None:
+    def take(self, totals: dict[int, torch.Tensor], scales: bytes, divisor: float, sparse: set[int]) -> None:
         """Make the sums of all replicas' integers, divided, the gradients. It empties `totals`."""
 
         def mean(place: int) -> torch.Tensor | None:
@@ -191,6 +206,7 @@ class Accumulation:
             total = totals.pop(place)
             if self._group is not None:
                 dist.all_reduce(total, group=self._group)
-            return self.exact.quotient(place, scales[place], total, divisor * self._group_size)
+            quotient = self.exact.quotient(place, scales[place], total, divisor * self._group_size)
+            return quotient.to_sparse(1) if place in sparse else quotient
 
         set_gradients(self._state.trained, map(mean, range(len(scales))))

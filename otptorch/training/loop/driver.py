@@ -3,38 +3,40 @@
 All decisions are in protocol/replica.py. Everything here runs on the rank's main thread.
 """
 
+import copy
 import math
 import os
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from msgspec import structs
 
-from otptorch.journal.causes import BadCheckpoint, Cause, LostState
-from otptorch.journal.events import CheckpointRestored, DataEnded, NumbersLogged
-from otptorch.runtime.link import Failed, current_link
+from otptorch.journal.events import DataEnded, NumbersLogged
+from otptorch.training.loop import likeness
 from otptorch.training.loop.accumulation import Accumulation
+from otptorch.training.loop.calls import Endpoints
 from otptorch.training.loop.data.feeds import Feed
 from otptorch.training.loop.finite import Streak
+from otptorch.training.loop.founding import Founder
 from otptorch.training.loop.numbers import NumberLog
 from otptorch.training.loop.syncing import Syncer
+from otptorch.training.loop.updating import Updater, forbid_other_steps
 from otptorch.training.loop.watch import SampleWatch
 from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.actions import Acting
 from otptorch.training.protocol.place import Place, Plan, Reading, UnfitData
-from otptorch.training.protocol.progress import Progress
-from otptorch.training.protocol.replica import Acting, Phase, ReplicaMachine
+from otptorch.training.protocol.progress import Optimizers, Progress
+from otptorch.training.protocol.replica import Phase, ReplicaMachine
+from otptorch.training.protocol.sync import NO_STEP, UnfitLoop
 from otptorch.training.rank.peers import Peers
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.roster_client import RosterClient
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
-from otptorch.training.settings import EveryStep, RankSettings
-from otptorch.training.state.checkpoint import contents
-from otptorch.training.state.checkpoint.folder import Unusable
+from otptorch.training.settings import DiLoCo, EveryStep, RankSettings, steps_between_syncs
 from otptorch.training.state.checkpoint.rescue import Rescuer
-from otptorch.training.state.checkpoint.restoring import newest_whole
 from otptorch.training.state.checkpoint.saving import Saver
 from otptorch.training.state.gradients import reuse_gradient_memory
 from otptorch.training.state.guard import Moment, StateGuard
@@ -53,17 +55,18 @@ def _as_number(loss: torch.Tensor | float | None) -> float | None:
 
 
 class Driver:
-    """`optimizer` needs only a `step` method. Every rank must call the same methods in the same order."""
+    """`steppers` are as for Updater. Every rank must call the same methods in the same order."""
 
-    def __init__(self, settings: RankSettings, state: State, optimizer: Any) -> None:
+    def __init__(self, settings: RankSettings, state: State, steppers: Sequence[Any]) -> None:
         self.state = state
         self.ranks = Ranks(settings.timeouts)
         self.numbers = NumberLog(self.ranks)
         self.watch = SampleWatch()
         # What the loop reads its data through, unless it reads by itself.
         self.feed: Feed | None = None
-        # The seed that the user has given this rank, or that torch has.
-        self._own_seed = torch.initial_seed()
+        self.endpoints = Endpoints(settings.replica, self.ranks)
+        # Whether the loop has been seen to step its optimizers in turn.
+        self.steps_in_turn = False
         # How often this attempt has been given a state, by a heal or as the founder.
         self.states_taken = 0
         self.is_every_step = isinstance(settings.sync, EveryStep)
@@ -76,22 +79,31 @@ class Driver:
         # that this replica has likely committed.
         self.read_ahead: Callable[[int], None] | None = None
         self._settings = settings
-        self._optimizer = optimizer
+        self._updater = Updater(state, steppers)
         self._machine = ReplicaMachine(
             settings.replica,
-            steps_per_round=None if self.is_every_step else settings.sync.every,
+            steps_per_round=None if self.is_every_step else steps_between_syncs(settings.sync),
             save_every=settings.checkpoints.every if settings.checkpoints else None,
+            streams=isinstance(settings.sync, DiLoCo) and settings.sync.streams,
         )
         self.hand = self._machine.hand
         peers = Peers(settings, local(state.trained[0]).device)
         self._roster = RosterClient(settings, self.ranks, peers.dissolve)
-        self._syncer = Syncer(settings.replica, self.ranks.size, settings.sync, state, peers)
+        self._syncer = Syncer(settings, self.ranks.size, state, peers)
         self._donor = Donor(settings, state)
         self._healer = Healer(settings, state)
         self._guard = StateGuard()
         self._saver = Saver(settings, state)
         self._rescuer = Rescuer(settings, state, self._guard)
+        self._founder = Founder(settings, state, self.ranks, self._saver)
         self._streak = Streak()
+        # Whether the gradients of the next update have overflowed, and whether the last one was taken.
+        self._has_overflowed = False
+        self._was_taken: bool | None = None
+        # For a state from the middle of a turn: its settings and objects, which the loop is about to change
+        # again on its way there.
+        self._mid_turn: tuple[bytes, dict[str, Any]] | None = None
+        self._promotion: messages.Promoted | None = None
         self._unlog_microbatches = self.numbers.savepoint()
         self._has_joined = False
         # False while we end a step that the loop's own code takes no part in.
@@ -114,8 +126,16 @@ class Driver:
         return self._machine.phase is Phase.COMPUTING
 
     @property
-    def has_computed_in_step(self) -> bool:
-        return self._machine.pieces_in_step > 0
+    def pieces_in_step(self) -> int:
+        return self._machine.pieces_in_step
+
+    @property
+    def has_updated(self) -> bool:
+        return self._machine.has_updated
+
+    @property
+    def is_in_microbatches(self) -> bool:
+        return self._syncer.accumulation is not None and self.is_computing
 
     @property
     def suspects(self) -> messages.Suspects:
@@ -125,6 +145,9 @@ class Driver:
 
     def boundary(self, total: int | None) -> bool:
         """Call it between steps. True if there is another step to take; if not, training is over."""
+        if self.has_updated:
+            self._resume_mid_turn()
+            self._run(self._machine.close_step())
         if self.is_mid_step:  # There has been no step since the last call: gradients are being accumulated.
             return True
         if self.is_over:
@@ -136,6 +159,7 @@ class Driver:
         self._guard.move_to(Moment.UNSAFE)
         self.state.begin_step()
         self._guard.move_to(Moment.COMPUTING)
+        self._was_taken = None
         if not (self.hand.plan and self.hand.plan.per_step):
             self.before_last_backward()
         return True
@@ -152,7 +176,7 @@ class Driver:
         if self._syncer.accumulation or not self.is_computing or self._machine.pieces_in_step:
             raise RuntimeError(
                 "Call replica.microbatches() once in each turn of `for ... in replica.steps()`, and then "
-                "replica.step()."
+                "replica.step(). Only under EveryStep may it come again after replica.step(optimizer=...)."
             )
         self._syncer.accumulation = accumulation
         self._unlog_microbatches = self.numbers.savepoint()
@@ -167,8 +191,8 @@ class Driver:
             (weight,) = self.ranks.tally(accumulation.weight)
             accumulation.divide(weight / self.ranks.size or 1)
 
-    def check(self, loss: torch.Tensor | float | None) -> None:
-        """Look at this step's gradients, once, and with EveryStep replace them by the replicas' mean."""
+    def check(self, loss: torch.Tensor | float | None, optimizers: Optimizers | None = None) -> None:
+        """Look at these optimizers' gradients, once, and with EveryStep replace them by their mean."""
         if not self.is_computing:
             return
         if self._syncer.accumulation:
@@ -177,29 +201,57 @@ class Driver:
                 "and call replica.step() after it."
             )
         if self.is_exact:
-            raise UnfitData("EveryStep(exact=True) needs a loop over replica.microbatches(loader)")
-        self._check(_as_number(loss), weight=int(self._has_turn or self.has_computed_in_step))
+            raise UnfitData(
+                "EveryStep(exact=True) needs a loop over replica.microbatches() before each update"
+            )
+        has_work = self._has_turn or self.pieces_in_step > 0
+        if self.has_updated:  # A joiner that has skipped this turn's microbatches has nothing to add.
+            has_work = any(
+                self.state.trained[place].grad is not None for place in self.state.places_of(optimizers)
+            )
+        self._check(_as_number(loss), int(has_work), optimizers)
 
-    def _check(self, loss: float | None, weight: int) -> None:
+    def _check(self, loss: float | None, weight: int, optimizers: Optimizers | None = None) -> None:
         self.state.check_gradients()
         self.state.complete_gradients()
-        is_good = self._syncer.has_finite_gradients(loss)
+        is_good = self._syncer.has_finite_gradients(loss, optimizers)
         self.watch.end()
-        if self._run(self._machine.check(is_good, loss, weight)):
+        self._resume_mid_turn()
+        if self._run(
+            self._machine.check(is_good, loss, weight, optimizers, is_scaled=self._updater.is_scaled)
+        ):
             self._streak.count(is_bad=False)
+        if self._machine.phase is Phase.CHECKED:
+            self._was_taken = self._machine.is_update_taken
 
-    def step(self, loss: torch.Tensor | float | None) -> bool:
-        """Returns whether the optimizer was stepped."""
+    def step(self, loss: torch.Tensor | float | None, optimizers: Optimizers | None = None) -> bool:
+        """Returns whether they were stepped. With `optimizers`, the step lasts until `boundary`."""
         late_loss = None
         if self._machine.phase is Phase.CHECKED:
             late_loss = _as_number(loss)
+            if self._machine.checked_optimizers not in (None, optimizers):
+                raise UnfitLoop("it gives replica.step() another optimizer than replica.average_gradients()")
         accumulation = self._syncer.accumulation
-        self.check(loss)
-        is_taken = not self.is_over and self._run(self._machine.end_step(late_loss))
+        self.steps_in_turn |= optimizers is not None
+        self.check(loss, optimizers)
+        is_taken = not self.is_over and self._run(self._machine.end_step(late_loss, optimizers))
         # A loop may clear its gradients only after a step that was taken.
         if accumulation and not (is_taken or accumulation.is_trainers):
             self.state.drop_gradients()
         return is_taken
+
+    def forbid_other_steps(self) -> None:
+        """From now on, only we may step an optimizer of the model in the training loop."""
+        forbid_other_steps(
+            self.state,
+            is_loops_turn=lambda: self._has_joined and not (self._is_acting or self.is_over),
+            has_mean=lambda: self._was_taken if self.is_every_step else True,
+        )
+
+    def attend(self, kind: str, parts: int, value: bytes) -> messages.Attend:
+        """What to tell the roster, now that the loop has called for a meeting."""
+        self._await_promotion()
+        return self._machine.attend(kind, parts, value)
 
     def run_out(self) -> None:
         """There is no batch for this turn. What has been accumulated for this step still counts."""
@@ -214,8 +266,11 @@ class Driver:
     def save_if_alone(self) -> None:
         """What comes next may kill us, and must not take the only copy of the state with it."""
         if self._machine.is_alone:
-            with vitals.slow(None):
-                self._rescuer.save_now()
+            self.save_now()
+
+    def save_now(self) -> None:
+        with vitals.slow(None):
+            self._rescuer.save_now()
 
     def finish(self) -> None:
         """Agree with the others to end, see the last save through, and leave together."""
@@ -243,13 +298,26 @@ class Driver:
             self._guard.move_to(Moment.BETWEEN_STEPS)
             self._rescuer.schedulers.turn_ended()
 
+    def _resume_mid_turn(self) -> None:
+        """If the loop has now come to where our donor's was, undo what it has done a second time."""
+        if self._mid_turn and not self._machine.skips_update:
+            (settings, objects), self._mid_turn = self._mid_turn, None
+            likeness.take_settings(self.state, settings)
+            for name, exported in objects.items():
+                self.state.load_object(name, exported)
+
+    def _await_promotion(self) -> None:
+        """A standby waits here, since the roster does not know it."""
+        if self._settings.standby_for and not self._promotion:
+            self._promotion = park()
+
     def _join(self) -> None:
         settings = self._settings
         self.state.forget_warm_up()
         reuse_gradient_memory(self.state.trained)
-        batches = park().batches if settings.standby_for else settings.batches
+        self._await_promotion()
         if self.read_ahead:
-            self.read_ahead(batches)
+            self.read_ahead((self._promotion or settings).batches)
         store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         addresses = tuple(self.ranks.gather(self._donor.address))
         has_own_source = self.read_ahead is not None
@@ -266,6 +334,8 @@ class Driver:
         self.report_numbers()
         if self._machine.phase is Phase.LEFT:
             raise SystemExit(0)  # The code after the loop is for a model that has finished training.
+        if not self.state.progress.step:
+            raise UnfitLoop(NO_STEP)
         if self.feed:
             place = self.state.progress.place
             self._roster.send(DataEnded(place.batches.get(self._settings.replica, 0), _unread(place)))
@@ -309,7 +379,9 @@ class Driver:
                 return self._syncer.offer()
             case actions.ShareHeaders(quorum, header):
                 self._asked_at = None
-                header = structs.replace(header, reading=self._reading(), logged=self.numbers.sums())
+                vitals.syncs_from = self._machine.progress.version
+                reading = self._reading() if header.reading.plan else header.reading
+                header = structs.replace(header, reading=reading, logged=self.numbers.sums())
                 return self._syncer.share_headers(quorum, header)
             case actions.Average(agreement):
                 return self._syncer.average(agreement)
@@ -326,16 +398,26 @@ class Driver:
 
             case actions.SkipStep():
                 self.state.undo_forward_pass()
-                self._streak.count(is_bad=True)
-            case actions.Update(is_taken, progress):
-                self._update(is_taken, progress)
+                self._has_overflowed = not self.is_every_step  # Otherwise the sync tells.
+                if not self._updater.expects_overflows:
+                    self._streak.count(is_bad=True)
+            case actions.Update():
+                self._update(action)
+            case actions.MakeCalls(calls, answerer):
+                self._guard.move_to(Moment.UNSAFE)
+                self.endpoints.call(calls, self.state.progress.step, answerer)
+                self._guard.move_to(Moment.BETWEEN_STEPS)
             case actions.Redeal(progress):
                 self.state.progress = progress
 
             case actions.GiveBulk(number, trains_on):
                 self._donor.give_bulk(number, trains_on=trains_on)
-            case actions.GiveRest(number, trains_on):
-                self._donor.give_rest(number, trains_on=trains_on)
+            case actions.GiveRest(number, trains_on, repeats_turn):
+                self._donor.give_rest(number, trains_on=trains_on, repeats_turn=repeats_turn)
+            case actions.Lend(number):
+                self.state.begin_step()  # The forward pass will change the buffers, so copies of them go.
+                self._donor.give_bulk(number, trains_on=False)
+                self._donor.give_rest(number, trains_on=False)
             case actions.CancelDonations():
                 self._donor.cancel()
 
@@ -347,10 +429,7 @@ class Driver:
                 self._guard.move_to(Moment.UNSAFE)
                 return self._healer.joiner.load()
             case actions.Restore(found):
-                try:
-                    return self._found(found)
-                except Unusable as error:
-                    _fail(BadCheckpoint(str(error)))
+                return self._founder.found(found, self.initialise, self._asked_at or time.monotonic())
             case actions.Adopt(progress):
                 self._adopt(progress)
 
@@ -364,6 +443,8 @@ class Driver:
         if isinstance(message, messages.Ask):
             self._asked_at = self._asked_at or time.monotonic()
             self._healer.abandon()
+            self._syncer.take_leaders_objects()
+            vitals.syncs_from = None
         self._roster.send(message)
 
     def _reading(self) -> Reading:
@@ -379,25 +460,35 @@ class Driver:
 
     def _apply(self, progress: Progress | None) -> None:
         self.numbers.clear()
+        vitals.syncs_from = None
         if progress is None:  # In the middle of a step, only gradients and buffers change.
             self._syncer.apply()
+            self._has_overflowed = self._syncer.was_spoilt
             return
+        moment = self._guard.moment
         self._guard.move_to(Moment.UNSAFE)
         self.state.reshard()
         self._syncer.apply()
         self.state.settle(progress)
-        self._guard.move_to(Moment.BETWEEN_STEPS)
+        self._guard.move_to(moment if moment is Moment.AFTER_UPDATE else Moment.BETWEEN_STEPS)
         vitals.unsynced_steps = 0
 
-    def _update(self, is_taken: bool, progress: Progress) -> None:
+    def _update(self, update: actions.Update) -> None:
         self._donor.before_update()
         self._guard.move_to(Moment.UNSAFE)
-        if is_taken:
-            self._optimizer.step()
-        if not self.is_every_step:
-            self.state.spent_gradients.after_update()
-        self.state.settle(progress, None if self.is_every_step else self._reading())
+        has_overflowed, self._has_overflowed = self._has_overflowed, False
+        self._updater.update(update.optimizers, is_taken=update.is_taken, has_overflowed=has_overflowed)
+        if self._mid_turn:
+            self.state.undo_forward_pass()
+        self.state.settle(update.progress, None if self.is_every_step else self._reading())
         self._syncer.accumulation = None
+        if update.optimizers is not None:
+            self._syncer.after_update()
+            self.state.begin_step()
+            self._guard.move_to(Moment.COMPUTING)
+            vitals.progress += 1
+            return
+        self._syncer.after_inner_step(self._machine.quorum_number)
         if self._has_turn:
             self._rescuer.schedulers.updated()
         self._guard.move_to(Moment.AFTER_UPDATE)
@@ -407,37 +498,17 @@ class Driver:
         self.state.settle(progress)
         self.states_taken += 1
         self.numbers.clear()
+        self._mid_turn = None
+        if progress.updates:
+            objects = {name: self.state.export_object(name) for name in self.state.object_names}
+            self._mid_turn = likeness.settings_of(self.state), copy.deepcopy(objects)
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())
         vitals.unsynced_steps = 0
 
-    def _found(self, found: messages.Found) -> Progress:
-        """Nobody has a state. Take the newest checkpoint's, or in a new job the one that we have built."""
-        began = time.monotonic()
-        with vitals.slow(None):
-            checkpoint = newest_whole(self._settings, self.ranks)
-            if checkpoint is None:
-                if found.committed_step:
-                    _fail(LostState(found.committed_step))
-                step = self.initialise()
-                self.state.algorithm.reset()
-                place = Place(step, per_step=self._settings.first_replicas)
-                return Progress(step=step, synced_step=step, place=place, seed=self._own_seed)
-            progress = contents.read(
-                self.state, checkpoint.path, checkpoint.manifest, self.ranks, self._own_seed
-            )
-        if not found.can_begin_at(progress.synced_step):
-            _fail(LostState(found.committed_step))
-        if not checkpoint.manifest.is_rescue:
-            self._saver.mark_saved(progress)
-        step = checkpoint.manifest.step
-        phases = {"quorum": began - (self._asked_at or began), "transfer": time.monotonic() - began}
-        self._roster.send(CheckpointRestored(step, max(0, found.committed_step - step), phases))
-        return progress
-
     def _save_last(self, checkpoint: bool) -> bool:
         self.state.undo_forward_pass()  # We may be in the middle of a step that will never be taken.
-        has_saved = not checkpoint or self._saver.save_last()
+        has_saved = not checkpoint or self._saver.save_last(self._rescuer.schedulers.owed())
         if self.state.progress.ending == "finished":
             with vitals.slow(None):
                 self.export()
@@ -453,8 +524,3 @@ def _unread(place: Place) -> int | None:
         return sum(shard.owed for shard in place.shards.values() if not shard.has_ended) or None
     left = place.owed if plan.end is None else place.left(plan.end)
     return math.ceil(left / (plan.batch_size * plan.parts)) if left else None
-
-
-def _fail(cause: Cause) -> NoReturn:
-    current_link().send(Failed(cause))
-    raise SystemExit(1)

@@ -30,16 +30,25 @@ class Exchange:
         self._replica = replica
         # The quorum's number, and how many syncs have been tried in it. No earlier sync had both.
         self._occasion = (0, 0)
+        self._shares = 0
 
     def _checksum(self, *parts: object) -> int:
-        return zlib.crc32(repr((self._occasion, parts)).encode()) + 1
+        return zlib.crc32(repr((self._occasion, self._shares, parts)).encode()) + 1
 
     def headers(self, ours: Header) -> dict[int, Header]:
         """Begin a sync. Returns each member's header."""
         quorum = self._peers.quorum
         number, syncs = self._occasion
         self._occasion = (quorum.number, syncs + 1 if quorum.number == number else 1)
-        packed = msgspec.msgpack.encode(ours)
+        self._shares = 0
+        return {
+            each: _DECODER.decode(theirs) for each, theirs in self.share(msgspec.msgpack.encode(ours)).items()
+        }
+
+    def share(self, packed: bytes) -> dict[int, bytes]:
+        """Each member's bytes, of any length. They carry a checksum, so they can be used at once."""
+        quorum = self._peers.quorum
+        self._shares += 1
         sizes = _SIZE.pack(len(packed), self._checksum(self._replica, len(packed)), self._seal(packed))
         rows = self._gather(sizes + packed[:_INLINE], dict.fromkeys(quorum.replicas, _SIZE.size + _INLINE))
         stated = {replica: _SIZE.unpack_from(row) for replica, row in rows.items()}
@@ -47,13 +56,13 @@ class Exchange:
             raise ConnectionError(_STALE)
         # Only a long header, as with the state of a loader, takes a second collective.
         rests = self._gather(packed[_INLINE:], {each: max(0, stated[each][0] - _INLINE) for each in rows})
-        headers = {}
+        shared = {}
         for replica, (size, _, seal) in stated.items():
             theirs = (rows[replica][_SIZE.size :] + rests[replica])[:size]
             if seal != self._seal(theirs):
                 raise ConnectionError(_STALE)
-            headers[replica] = _DECODER.decode(theirs)
-        return headers
+            shared[replica] = theirs
+        return shared
 
     def _seal(self, packed: bytes) -> int:
         return zlib.crc32(packed, self._checksum())

@@ -44,6 +44,10 @@ def are_finite(totals: Iterable[torch.Tensor]) -> bool:
     return all(group.isfinite().all() for group in _by_device(totals))
 
 
+def are_zero(totals: Iterable[torch.Tensor]) -> bool:
+    return not any(group.any() for group in _by_device(totals))
+
+
 def are_equal(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """Whether the two totals of each pair are the same, even if that is NaN."""
     firsts, seconds = _by_device(each for each, _ in pairs), _by_device(each for _, each in pairs)

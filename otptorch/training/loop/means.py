@@ -134,7 +134,7 @@ class Means:
             self.has_overwritten = True
         for place, part in self._parts(terms, flat):
             result = self.results[place]
-            if result.itemsize < part.itemsize:  # The division is done in the wider of the two types.
+            if result.itemsize <= part.itemsize:  # The division is done in the wider of the two types.
                 result.copy_(part.div_(divisor).view(result.shape))
             else:
                 result.copy_(part.view(result.shape)).div_(divisor)

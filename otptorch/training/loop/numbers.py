@@ -1,6 +1,7 @@
 """What `replica.log` is given, kept until the next sync averages it over the replicas."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,18 @@ _MOST_NAMES = 256
 _LONGEST_NAME = 200
 # In a round that logs more than this, the rest counts toward the last step that there was room for.
 _MOST_SUMS = 4096
+
+
+def as_floats(values: Sequence[Any]) -> list[float]:
+    """Each device is waited for once, however many of them are tensors on it."""
+    places: defaultdict[torch.device | None, list[int]] = defaultdict(list)
+    for place, value in enumerate(values):
+        places[value.device if isinstance(value, torch.Tensor) else None].append(place)
+    floats = {place: float(values[place]) for place in places.pop(None, ())}
+    for there in places.values():
+        stacked = torch.stack([local(values[place]).reshape(()).double() for place in there])
+        floats.update(zip(there, stacked.tolist(), strict=True))
+    return [floats[place] for place in range(len(values))]
 
 
 class NumberLog:
@@ -46,12 +59,13 @@ class NumberLog:
             self._read()
 
     def _read(self) -> None:
-        for step, name, value, weight in self._unread:
+        values = as_floats([value for _, _, value, _ in self._unread])
+        for (step, name, _, weight), value in zip(self._unread, values, strict=True):
             if len(self._sums) < _MOST_SUMS:
                 self._last_step = step
             key = min(step, self._last_step), name
             total, weights = self._sums.get(key, (0.0, 0.0))
-            self._sums[key] = total + float(value) * weight, weights + weight
+            self._sums[key] = total + value * weight, weights + weight
         self._unread = []
 
     def sums(self) -> tuple[LoggedSum, ...]:

@@ -1,4 +1,6 @@
-"""Under EveryStep: summing gradients over the replicas while the backward pass is still computing others.
+"""Summing gradients over the replicas while the backward pass is still computing others.
+
+Streaming DiLoCo sums a fragment's change in the same way, beside the steps before its sync.
 
 Each sync plans the *early sums* of the next one in its quorum: which gradients, in which order, and a guess
 at the divisor. So a quorum's first sync has none. They run on two threads, so that one bucket is packed or
@@ -14,7 +16,7 @@ Invariants:
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -25,7 +27,6 @@ from otptorch.training.loop.finite import are_equal, total_of
 from otptorch.training.loop.means import Means, Measures, Terms
 from otptorch.training.rank.devices import finished_in, mark_stream, new_stream, on_this_gpu
 from otptorch.training.rank.vitals import vitals
-from otptorch.training.state.gradients import gradient_of
 from otptorch.training.state.tensors import local
 
 
@@ -33,6 +34,8 @@ class SumPlan(NamedTuple):
     quorum: int
     places: Sequence[int]
     guess: Measures
+    # Under Streaming DiLoCo: what each replica is expected to count for.
+    weights: Mapping[int, int] = {}
 
 
 class EarlySums:
@@ -106,10 +109,13 @@ class EarlySums:
         with vitals.waiting():
             wait(self._tasks)
 
-    def finish(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        """Do the rest, and raise if any has failed here."""
+    def start_rest(self, term_at: Callable[[int], torch.Tensor | None]) -> None:
         while self._unsent:
-            self._start_next({place: gradient_of(parameters[place]) for place in self._unsent[0]}, [])
+            self._start_next({place: term_at(place) for place in self._unsent[0]}, [])
+
+    def finish(self, term_at: Callable[[int], torch.Tensor | None]) -> None:
+        """Do the rest, and raise if any has failed here."""
+        self.start_rest(term_at)
         self.wait()
         error, self._error = self._error, None
         if error:
@@ -146,8 +152,8 @@ class Overlap:
         """Call it before we ourselves use gradients that may be summed in place."""
         self._arrivals.end()
 
-    def inspect(self) -> list[torch.Tensor]:
-        """The sum of the elements of each of this rank's own gradients, even if it has been overwritten."""
+    def inspect(self, places: Collection[int]) -> list[torch.Tensor]:
+        """For each place, the sum of this rank's own gradient's elements, even if it has been overwritten."""
         self._arrivals.end()
         latest, parameters = self._arrivals.latest, self._parameters
         sent = self.sums.sent if self.sums else {}
@@ -167,13 +173,14 @@ class Overlap:
         self.has_missed = bool(sent) and (has_come_again or not self.is_possible)
         if overwritten and self.has_missed:  # What we have is of no use, and will be computed again.
             return []
-        return [*totals.values(), *(arrival.total for arrival in overwritten.values())]
+        totals |= {place: arrival.total for place, arrival in overwritten.items()}
+        return [totals[place] for place in places if place in totals]
 
-    def finish(self, *, is_wanted: bool) -> None:
+    def finish(self, term_at: Callable[[int], torch.Tensor | None], *, is_wanted: bool) -> None:
         """Raises if an early sum has failed here."""
         if self.sums:
             self.sums.is_wanted = is_wanted
-            self.sums.finish(self._parameters)
+            self.sums.finish(term_at)
 
     def forget(self) -> None:
         """No sum is running any more. Let go of the gradients."""

@@ -1,32 +1,41 @@
 """What a hand-written training loop sees of its job."""
 
+import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset
 
-from otptorch.journal.causes import BadData
+from otptorch.journal.causes import BadData, BadLoop
 from otptorch.runtime.link import current_link
+from otptorch.training.loop import evaluation
 from otptorch.training.loop.accumulation import Wrappers
 from otptorch.training.loop.data.feeds import Feed, OwnFeed, SampleFeed, StreamFeed, StreamSource
 from otptorch.training.loop.data.loader import SampleLoader
 from otptorch.training.loop.data.parts import DataPart, part_in, tensor_parallel_ranks
 from otptorch.training.loop.driver import Driver
+from otptorch.training.loop.meetings import Attendee
+from otptorch.training.loop.numbers import as_floats
 from otptorch.training.loop.turns import DataTurns
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import UnfitData
+from otptorch.training.protocol.progress import Optimizers
+from otptorch.training.protocol.sync import NO_STEP, UnfitLoop
 from otptorch.training.rank.devices import choose_device, require_gpus
 from otptorch.training.rank.roster_client import report_warnings
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.optimizers import OptimizerList
 from otptorch.training.state.state import State
 from otptorch.tree.exits import Shutdown
+
+T = TypeVar("T")
 
 _IDLE_TURNS = 1000
 # A rescue begins well within this time, if it does at all.
@@ -61,7 +70,12 @@ class Replica:
     @property
     def steps_done(self) -> int:
         """The job's optimizer steps so far, including those from before this attempt."""
-        return self._driver.state.progress.step
+        return self._driver.state.progress.step + self._driver.has_updated
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the lowest of the replicas that train now. It changes when that one dies."""
+        return self.index == min(self._driver.state.progress.place.present, default=0)
 
     @property
     def _driver(self) -> Driver:
@@ -77,11 +91,30 @@ class Replica:
     def _wrappers(self) -> Wrappers:
         return Wrappers(self._driver.state, self.size)
 
-    def manage(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **stateful: Any) -> None:
-        """Name the state to sync, heal and save. Keywords need `state_dict` and `load_state_dict`."""
+    @cached_property
+    def _attendee(self) -> Attendee:
+        return Attendee(self._driver, self._settings.timeouts.for_quorum)
+
+    def manage(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        **stateful: Any,
+    ) -> None:
+        """Name the state to sync, heal and save: the model, its optimizer or a list of them, and the rest.
+
+            replica.manage(model, [muon, adamw], scheduler=scheduler, scaler=scaler)
+
+        Keywords need `state_dict` and `load_state_dict`. `step` unscales, steps and updates a GradScaler.
+        """
         if not isinstance(model, torch.nn.Module):
             raise TypeError("manage() takes one model first. Put several in a torch.nn.ModuleDict.")
-        driver = self._manage([model], optimizer, {"optimizer": optimizer, **stateful})
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
+            raise TypeError("manage() takes an optimizer, or a list of them, after the model.")
+        as_one = optimizers[0] if len(optimizers) == 1 else OptimizerList(optimizers)
+        driver = self._manage([model], optimizers, {"optimizer": as_one, **stateful})
+        driver.forbid_other_steps()
         if self.size > 1:
             firsts = driver.ranks.gather(min(tensor_parallel_ranks([model], driver.state.parameters)))
             groups = sorted(set(firsts))
@@ -92,7 +125,9 @@ class Replica:
                 )
             self._data_part = DataPart(groups.index(firsts[self.rank]), len(groups))
 
-    def _manage(self, parts: Sequence[torch.nn.Module], optimizer: Any, stateful: dict[str, Any]) -> Driver:
+    def _manage(
+        self, parts: Sequence[torch.nn.Module], steppers: Sequence[Any], stateful: dict[str, Any]
+    ) -> Driver:
         if self._managed:
             raise RuntimeError("manage() was already called. Pass all the state in one call.")
         require_gpus(self._settings.gpus)
@@ -109,7 +144,7 @@ class Replica:
                 f"This replica has {self.size} ranks. Call torch.distributed.init_process_group(), and wrap "
                 "the model in DDP or FSDP, before manage()."
             )
-        self._managed = Driver(self._settings, state, optimizer)
+        self._managed = Driver(self._settings, state, steppers)
         return self._managed
 
     def loader(
@@ -166,11 +201,11 @@ class Replica:
         while driver.boundary(total):
             self._turns.seed_turn()
             yield self.steps_done
-            idle_turns = idle_turns + 1 if driver.is_mid_step else 0
+            idle_turns = idle_turns + 1 if driver.is_mid_step and not driver.has_updated else 0
             if idle_turns > _IDLE_TURNS:
-                raise RuntimeError(
+                raise UnfitLoop(
                     "replica.steps() moves on only when replica.step() is called. To accumulate gradients, "
-                    "put a loop over microbatches inside each turn."
+                    "put a loop over microbatches inside each turn"
                 )
 
     def microbatches(
@@ -244,7 +279,7 @@ class Replica:
         if self._turns.microbatch:
             self._turns.microbatch.logged.append(checked)
             return
-        driver.numbers.add(self.steps_done + driver.is_mid_step, checked)
+        driver.numbers.add(driver.state.progress.step + driver.is_mid_step, checked)
         if driver.is_over:
             driver.report_numbers()
 
@@ -255,17 +290,89 @@ class Replica:
             )
         return self._driver
 
-    def average_gradients(self, loss: torch.Tensor | float | None = None) -> None:
+    def average_gradients(
+        self, loss: torch.Tensor | float | None = None, *, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
         """With EveryStep, average now, so that clipping sees what DDP's would. Otherwise `step` does it."""
-        self._in_loop().check(loss)
+        self._in_loop().check(loss, self._bit_of(optimizer))
 
-    def step(self, loss: torch.Tensor | float | None = None) -> bool:
-        """Takes the place of `optimizer.step()`. False if the optimizer was not stepped.
+    def step(
+        self, loss: torch.Tensor | float | None = None, *, optimizer: torch.optim.Optimizer | None = None
+    ) -> bool:
+        """Takes the place of `optimizer.step()`, for all managed optimizers. False if they were not stepped.
 
         That happens when the loss or the gradients are not finite, or this replica has to heal first.
         Step a scheduler either way, or this replica's learning rate would fall behind the others'.
+
+        With `optimizer`, only that one is stepped, and others may follow in the same turn, as in a GAN. The
+        whole turn is one step.
         """
-        return self._in_loop().step(loss)
+        return self._in_loop().step(loss, self._bit_of(optimizer))
+
+    def _bit_of(self, optimizer: torch.optim.Optimizer | None) -> Optimizers | None:
+        if optimizer is None:
+            return None
+        for bit, managed in enumerate(self._driver.state.optimizers):
+            if managed is optimizer:
+                return 1 << bit
+        raise ValueError("That optimizer is not managed. Call replica.manage(model, [optimizer, other]).")
+
+    def mean(self, value: torch.Tensor | float | None) -> float:
+        """The mean of one number over all ranks of all replicas. It is the same on each, whoever dies.
+
+            scheduler.step(replica.mean(loss))
+
+        Every replica must call it at the same place, in the loop or after it. None is left out of the mean,
+        for a replica that has computed nothing.
+        """
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            raise TypeError("mean() takes one number. Give it the tensor's own mean.")
+        if self._driver.state.progress.version is None:
+            raise RuntimeError(
+                "Replicas meet only once the training loop has begun. Call mean() in or after it."
+            )
+        numbers = as_floats([] if value is None else [value])
+        tallies = self._attendee.gather("mean", self._driver.ranks.tally(sum(numbers), len(numbers)))
+        count = sum(count for _, count in tallies)
+        return float(sum(total for total, _ in tallies) / count) if count else math.nan
+
+    def once(self, function: Callable[[], T]) -> T:
+        """Run it on one replica, and on another if that one dies first. All wait, and get its result.
+
+            replica.once(lambda: torch.save(model.state_dict(), "model.pt"))
+
+        Every replica must call this at the same place. All ranks of the chosen one run the function, so it
+        may gather a sharded model. The result is rank 0's. An exception is raised only where it happens, and
+        the next replica then tries.
+        """
+        result: T = self._attendee.share("once", 1, lambda _: function())[0]
+        return result
+
+    def evaluate(self, loader: SampleLoader, function: Callable[[Any], Any]) -> Any:
+        """The mean of `function(batch)` over all of a loader's samples, each counted once whoever dies.
+
+            held_out = replica.loader(dataset, batch_size=64)
+            loss = replica.evaluate(held_out, lambda batch: F.mse_loss(model(batch[0]), batch[1]))
+
+        The function returns its batch's mean, or a dict of means. If they are not over the batch's samples,
+        it returns them with their count, as in `loss, tokens`. It runs in eval mode, without gradients.
+        Every replica must call this at the same place. They share the batches, and all get the same result.
+        """
+        if not isinstance(loader, SampleLoader):
+            raise TypeError(
+                f"evaluate() needs data that any replica can read, and a {type(loader).__name__} is this "
+                "one's own. Give it replica.loader(dataset, batch_size)."
+            )
+        return evaluation.evaluate(
+            self._driver, self._attendee, loader, function, self._settings.first_replicas
+        )
+
+    def serve(self, server: object) -> None:
+        """Let `tree["job"].trainer` call this object's `@otp.endpoint` methods.
+
+        Each call runs in every rank of every replica, between the same two steps.
+        """
+        self._driver.endpoints.serve(server)
 
     def finish(self) -> None:
         """After a `break`: end the whole job's training, with a last sync and save."""
@@ -296,11 +403,13 @@ def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
     replica = Replica(settings)
     try:
         function(replica)
-        if replica._managed:
-            replica.finish()
-    except UnfitData as error:
+        if not replica._managed:
+            raise UnfitLoop(NO_STEP)
+        replica.finish()
+    except (UnfitData, UnfitLoop) as error:
+        kind = BadData if isinstance(error, UnfitData) else BadLoop
         # The controller ends us, after a rescue if no other replica holds the state.
-        current_link().send(messages.CannotTrain(BadData(str(error))))
+        current_link().send(messages.CannotTrain(kind(str(error))))
         with vitals.slow(None):
             time.sleep(2 * settings.shutdown + _RESCUE_SECONDS)
         raise

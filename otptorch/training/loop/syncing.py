@@ -1,7 +1,8 @@
 """Carrying out the actions of a sync: what is offered, averaged and applied, and what went wrong."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
@@ -13,48 +14,80 @@ from otptorch.training.loop.accumulation import Accumulation
 from otptorch.training.loop.exact import ExactSum
 from otptorch.training.loop.exchange import Exchange
 from otptorch.training.loop.finite import are_finite, total_of
+from otptorch.training.loop.likeness import LeadersCopy, settings_of, tensor_settings
 from otptorch.training.loop.means import ExactTotals, Means, Measures, Rooms
 from otptorch.training.loop.overlap import Overlap, SumPlan
+from otptorch.training.loop.sparse import has_sparse_rows, sparse_mean
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import UnfitData
+from otptorch.training.protocol.progress import Optimizers
 from otptorch.training.protocol.sync import Agreement, Header
 from otptorch.training.rank.peers import Peers
-from otptorch.training.settings import EveryStep, Sync
+from otptorch.training.settings import DiLoCo, EveryStep, RankSettings
+from otptorch.training.state.algorithms import StreamedOuterOptimizer
 from otptorch.training.state.gradients import zero_gradients
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, local
 
 
-def _as_bits(flags: list[bool]) -> bytes:
-    return sum(flag << place for place, flag in enumerate(flags)).to_bytes((len(flags) + 7) // 8, "little")
+def _as_bits(places: Iterable[int]) -> bytes:
+    bits = sum(1 << place for place in set(places))
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
 
 
-def _used_by_any(headers: Iterable[Header]) -> list[int]:
-    bits = reduce(or_, (int.from_bytes(header.used, "little") for header in headers))
+def _number(bits: bytes) -> int:
+    return int.from_bytes(bits, "little")
+
+
+def _in_any(numbers: Iterable[int]) -> list[int]:
+    """The places whose bit is set in any of these."""
+    bits = reduce(or_, numbers)
     return [place for place in range(bits.bit_length()) if bits >> place & 1]
+
+
+def _sparse_places(headers: Iterable[Header]) -> set[int]:
+    """A mean is sparse unless some replica has a dense gradient there."""
+    pairs = [(_number(header.used), _number(header.sparse)) for header in headers]
+    return {*_in_any(sparse for _, sparse in pairs)} - {*_in_any(used & ~sparse for used, sparse in pairs)}
+
+
+def _factor(weights: Mapping[int, int], replica: int) -> float:
+    return weights.get(replica, 0) / max(weights.values())
 
 
 class Syncer:
     """The methods that talk to peers give None or False on failure. `report_failure` then says why."""
 
-    def __init__(self, replica: int, ranks: int, sync: Sync, state: State, peers: Peers) -> None:
+    def __init__(self, settings: RankSettings, ranks: int, state: State, peers: Peers) -> None:
         # The microbatches of the step under way, if it has any.
         self.accumulation: Accumulation | None = None
+        # Whether the last sync found that some replica's gradients were not finite.
+        self.was_spoilt = False
         self._ranks = ranks
-        self._replica = replica
-        self._sync = sync
+        self._replica = replica = settings.replica
+        self._sync = sync = settings.sync
+        self._secret = settings.secret
         self._state = state
         self._peers = peers
         self._exchange = Exchange(peers, replica)
         self._rooms = Rooms(peers.device)
         self._overlap = Overlap(state.trained)
-        self._can_overlap = isinstance(sync, EveryStep)
+        self._is_every_step = isinstance(sync, EveryStep)
+        self._stream = state.algorithm if isinstance(state.algorithm, StreamedOuterOptimizer) else None
+        self._edits_weights = False
         # The order in which this quorum sends gradients early, and what it will do at its next sync.
         self._order: Iterable[int] = ()
         self._next_plan: SumPlan | None = None
-        # What this try at a sync has averaged, and the places of the parameters that any replica has used.
-        self._means: Means | None = None
+        # This try at a sync: the places that it is for, those of them that any replica has used, and those
+        # whose means are sparse.
+        self._agreement: Agreement | None = None
+        self._places: Sequence[int] = ()
         self._used: list[int] | None = None
+        self._sparse: set[int] = set()
+        self._means: Means | None = None
+        self._leaders_copy: LeadersCopy | None = None
+        # That of the job's last sync, which waits until the loop has finished with its turn.
+        self._last_copy: LeadersCopy | None = None
         self._measures = Measures(1)
         self._buffers: list[torch.Tensor] = []
         self._error: Exception | None = None
@@ -81,7 +114,7 @@ class Syncer:
 
     def before_last_backward(self, quorum: int | None) -> None:
         """What follows are the last backward passes before a sync in that quorum."""
-        if not self._can_overlap:
+        if not self._is_every_step:
             return
         self._start_early_sums(quorum)
         self._overlap.begin(in_place=self.accumulation is not None and not self.accumulation.is_exact)
@@ -94,79 +127,150 @@ class Syncer:
         if plan and plan.quorum == quorum:
             self._overlap.start(plan, self._new_means(plan.guess))
 
-    def has_finite_gradients(self, loss: float | None) -> bool:
-        return are_finite([*self._overlap.inspect(), torch.tensor(loss or 0.0)])
+    def has_finite_gradients(self, loss: float | None, optimizers: Optimizers | None) -> bool:
+        totals = self._overlap.inspect(self._state.places_of(optimizers))
+        return are_finite([*totals, torch.tensor(loss or 0.0)])
+
+    def after_update(self) -> None:
+        """One of several optimizers has stepped. The next sync will be of other gradients than the last."""
+        if self._is_every_step:
+            self._overlap.forget()
+
+    def after_inner_step(self, quorum: int | None) -> None:
+        """Under Streaming DiLoCo, a fragment's change sets off some steps before its sync in that quorum."""
+        if self._stream and self._stream.set_aside_if_due(self._state.progress):
+            self._start_early_sums(quorum)
+            if self._overlap.sums:
+                self._overlap.sums.start_rest(self._early_term)
+
+    def _early_term(self, place: int) -> torch.Tensor | None:
+        assert self._overlap.sums is not None
+        weights, term = self._overlap.sums.plan.weights, self._state.algorithm.offer(place)
+        factor = _factor(weights, self._replica) if weights else 1
+        if term is None or not factor:
+            return None
+        return term if factor == 1 else term * factor
 
     # A sync.
 
     def offer(self) -> bool:
         """Returns whether this round's work is finite."""
-        self._state.spent_gradients.drop()
         return are_finite([total_of(local(each)) for each in self._state.trained])
 
     def _counts(self, header: Header) -> bool:
         """Microbatches count even if their weight is 0, or the sum would depend on who was dealt them."""
         return bool(header.weight or self.accumulation)
 
-    def share_headers(self, quorum: messages.Train, header: Header) -> dict[int, Header] | None:
-        overlap = self._overlap
+    def _described(self, header: Header) -> Header:
+        """The header, with what only the rank knows of its work."""
+        state = self._state
+        self._edits_weights |= self.accumulation is not None and state.has_edited_weights
+        settings = zlib.crc32(settings_of(state))
+        header = structs.replace(header, settings=settings, edits_weights=self._edits_weights)
         if self._counts(header):
-            header = structs.replace(header, used=_as_bits(self._state.algorithm.used()))
+            is_used = state.algorithm.used()
+            used = [place for place in state.places_of(header.optimizers) if is_used[place]]
+            header = structs.replace(header, used=_as_bits(used))
+            if self._is_every_step:
+                sparse = [place for place in used if has_sparse_rows(state.trained[place])]
+                earlier = self.accumulation.sparse if self.accumulation else ()
+                header = structs.replace(header, sparse=_as_bits([*sparse, *earlier]))
         if self.accumulation and self.accumulation.is_exact:
             header = structs.replace(header, scales=self.accumulation.scales())
+        return header
+
+    def share_headers(self, quorum: messages.Train, header: Header) -> dict[int, Header] | None:
+        overlap, header = self._overlap, self._described(header)
         with self._keeping_error():
             self._peers.enter(quorum)
             self._start_early_sums(quorum.quorum)
-            overlap.finish(is_wanted=not header.finishes)
+            overlap.finish(self._early_term, is_wanted=not header.finishes)
             # A loop that has no microbatches cannot take back gradients that turn out not to be finite.
             has_sent_in_vain = overlap.sums is not None and not (self._counts(header) or header.finishes)
             header = structs.replace(
                 header,
                 misses=overlap.has_missed or has_sent_in_vain,
-                overlaps=self._can_overlap and overlap.is_possible,
+                overlaps=self._is_every_step and overlap.is_possible,
                 order=() if overlap.sums else overlap.order,
             )
             return self._exchange.headers(header)
         return None
 
     def average(self, agreement: Agreement) -> bool:
-        objection = agreement.objection(self._replica, self._state.progress.place)
+        state = self._state
+        agreement.check_loops(self._replica, state.progress.place)
+        objection = agreement.objection(self._replica, state.progress.place)
         if objection:
             raise UnfitData(objection)
+        self._agreement = agreement
         with self._keeping_error():
             if agreement.contributors:
                 self._average(agreement)
-                self._buffers = self._exchange.broadcast(self._state.buffers, agreement.buffer_source)
+                small = [*state.buffers, *tensor_settings(state)]
+                self._buffers = self._exchange.broadcast(small, agreement.buffer_source)
+            self._leaders_copy = LeadersCopy(state, self._exchange, agreement, self._replica, self._secret)
             return True
         return False
 
     def _average(self, agreement: Agreement) -> None:
-        weights = {replica: agreement.headers[replica].weight for replica in agreement.contributors}
+        state, weights, headers = self._state, agreement.weights, agreement.headers.values()
+        ours = agreement.headers[self._replica]
         if agreement.is_dealt:  # A weight is a sum over the replica's ranks, whose gradients are their mean.
-            factor = float(self._counts(agreement.headers[self._replica]))
+            factor = float(self._counts(ours))
             divisor = sum(weights.values()) / self._ranks
         else:
-            factor = weights.get(self._replica, 0) / max(weights.values())
+            factor = _factor(weights, self._replica)
             divisor = sum(weights.values()) / max(weights.values())
-        headers = agreement.headers.values()
         scales = bytes(map(max, zip(*(header.scales for header in headers), strict=True)))
-        self._measures = measures = Measures(divisor, scales)
-        self._used = (
-            [place for place, scale in enumerate(scales) if scale] if scales else _used_by_any(headers)
-        )
+        self._measures = Measures(divisor, scales)
+        used = _in_any(_number(header.used) for header in headers)
+        if scales:
+            used = [place for place, scale in enumerate(scales) if scale]
+        self._places = self._places_of(agreement)
+        self._used = sorted({*used} & {*self._places})
+        self._sparse = _sparse_places(headers)
 
-        early = self._overlap.sums
-        if early and agreement.keeps_early_sums:
-            means = early.means
-            means.correct(early.plan.guess, measures)
-        else:
-            if early:
-                early.means.results.clear()
-            means = self._new_means(measures)
+        means = self._means_so_far(agreement)
+        # An exact sum is of whole tensors, whose empty rows are left out afterwards.
+        by_rows = set() if scales else self._sparse
+        for place in (place for place in self._used if place in by_rows):
+            means.results[place] = sparse_mean(self._peers, state.trained[place], factor, divisor)
         for bucket in means.buckets([place for place in self._used if place not in means.results]):
-            terms = {place: self._state.algorithm.offer(place) if factor else None for place in bucket}
+            terms = {place: state.algorithm.offer(place) if factor else None for place in bucket}
             means.average(terms, factor or 1, divisor)
-        self._next_plan = self._plan_early_sums(agreement, self._used)
+        if self._stream:
+            self._next_plan = self._plan_next_fragment(agreement, used)
+        else:
+            self._next_plan = self._plan_early_sums(agreement, [each for each in used if each not in by_rows])
+
+    def _places_of(self, agreement: Agreement) -> Sequence[int]:
+        """Those that this sync is for."""
+        if self._stream and agreement.is_whole:
+            self._stream.take_back()
+        elif self._stream:
+            return self._stream.fragment(self._state.progress.round)
+        return self._state.places_of(agreement.headers[agreement.leader].optimizers)
+
+    def _means_so_far(self, agreement: Agreement) -> Means:
+        """They begin with the results of the early sums, if those are right."""
+        early = self._overlap.sums
+        if early is None:
+            return self._new_means(self._measures)
+        is_right = agreement.keeps_early_sums
+        if self._stream:
+            is_right = early.plan.weights == agreement.weights and not agreement.is_whole
+        if not is_right:
+            early.means.results.clear()
+            return self._new_means(self._measures)
+        early.means.correct(early.plan.guess, self._measures)
+        return early.means
+
+    def _plan_next_fragment(self, agreement: Agreement, used: list[int]) -> SumPlan | None:
+        assert self._stream is not None and isinstance(self._sync, DiLoCo)
+        if len(agreement.headers) == 1 or not self._sync.delay:
+            return None
+        places = sorted({*used} & {*self._stream.fragment(self._state.progress.round + 1)})
+        return SumPlan(self._peers.quorum.number, places, self._measures, agreement.weights)
 
     def _plan_early_sums(self, agreement: Agreement, used: list[int]) -> SumPlan | None:
         """All members work this out alike, from the headers."""
@@ -208,28 +312,41 @@ class Syncer:
 
     def apply(self) -> None:
         """Put the confirmed average into the gradients or the weights."""
+        state, agreement = self._state, self._agreement
+        assert agreement is not None and self._leaders_copy is not None
         if self._means and self._used is not None:
             self._take(self._means.results, self._used)
+            if self._stream and self._replica not in agreement.contributors:  # Its weights may not be finite.
+                state.algorithm.resume()
         else:  # Nobody had finite work, so all go back to where the round began.
-            self._state.algorithm.resume()
-            self._state.undo_forward_pass()
+            state.algorithm.resume()
+            state.undo_forward_pass()
             if self._means and self._means.has_overwritten:  # The loop must not meet another's NaN.
-                zero_gradients(self._state.trained)
+                zero_gradients(state.trained)
         if self._buffers:
-            fill(self._state.buffers, self._buffers)
+            fill([*state.buffers, *tensor_settings(state)], self._buffers)
+        self._leaders_copy.take_settings()
+        if agreement.ending == "finished":
+            self._last_copy = self._leaders_copy
+        self.was_spoilt = agreement.is_spoilt
         plan = self._next_plan
         self._forget()
         self._overlap.plan = plan
-        self._state.spent_gradients.release()
 
     def _take(self, results: dict[int, torch.Tensor], used: list[int]) -> None:
         divisor, scales = self._measures
         if self.accumulation and scales:
-            self.accumulation.take(results, scales, divisor)
+            self.accumulation.take(results, scales, divisor, self._sparse)
         else:
-            self._state.algorithm.apply({place: results[place] for place in used})
+            self._state.algorithm.apply({place: results[place] for place in used}, self._places)
+
+    def take_leaders_objects(self) -> None:
+        """The loop has finished with a turn. If that was its last, we end with what the leader has."""
+        copy, self._last_copy = self._last_copy, None
+        if copy:
+            copy.take_all()
 
     def _forget(self) -> None:
         self._overlap.forget()
-        self._means = self._used = self._next_plan = None
+        self._agreement = self._means = self._used = self._leaders_copy = self._next_plan = None
         self._buffers = []

@@ -10,10 +10,13 @@ from otptorch.training.loop.data.seeds import derive, seed_all
 from otptorch.training.loop.driver import Driver
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.dealing import Piece
+from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.vitals import vitals
 
 # Replicas that have only an absent one's data left to wait for sync this often, to let it in.
 _IDLE_SECONDS = 0.1
+# No loop accumulates the gradients of more batches than this for one step.
+_MOST_BATCHES = 10_000
 
 
 class Microbatch:
@@ -40,6 +43,11 @@ class DataTurns:
         while driver.boundary(steps):
             self._hand.follow(feed.plan(driver.state.progress.place, 0))
             piece = self._hand.next_batch(is_every_step=driver.is_every_step)
+            if driver.pieces_in_step > _MOST_BATCHES:
+                raise UnfitLoop(
+                    f"it has read {_MOST_BATCHES:,} batches without one step. Call replica.step(loss) in the "
+                    "loop over replica.batches()"
+                )
             if piece is not None:
                 yield from self._read(feed, piece)
                 continue
@@ -47,7 +55,7 @@ class DataTurns:
                 with vitals.waiting():
                     time.sleep(_IDLE_SECONDS)
             idled_at = driver.state.progress.step
-            if driver.has_computed_in_step:
+            if driver.pieces_in_step:
                 wrappers().reduce_now()
             driver.run_out()
 
@@ -60,7 +68,9 @@ class DataTurns:
     def microbatches(self, feed: Feed, per_step: int | None, wrappers: Wrappers | None) -> Iterator[Any]:
         driver, hand = self._driver, self._hand
         plan = feed.plan(driver.state.progress.place, per_step)
-        accumulation = Accumulation(driver.state, wrappers, plan.per_step, is_exact=driver.is_exact)
+        accumulation = Accumulation(
+            driver.state, wrappers, plan.per_step, is_exact=driver.is_exact, is_in_turn=driver.steps_in_turn
+        )
         driver.feed = feed
         step = driver.state.progress.step + 1
         driver.deal(plan, accumulation)

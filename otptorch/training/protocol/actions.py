@@ -3,12 +3,12 @@
 loop/driver.py carries these out with torch and sockets, and tests/simulation with neither.
 """
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from otptorch.training.protocol import messages
-from otptorch.training.protocol.progress import Progress
+from otptorch.training.protocol.progress import Optimizers, Progress
 from otptorch.training.protocol.sync import Agreement, Header
 
 # With the roster and the replica's other ranks. These give every rank the same answer.
@@ -103,10 +103,22 @@ class SkipStep:
 
 @dataclass(frozen=True)
 class Update:
-    """Step the optimizer if `is_taken`, and make `progress` the state's own."""
+    """Step the optimizers if `is_taken`, and make `progress` the state's own.
+
+    With `optimizers`, only those are stepped, and the step goes on.
+    """
 
     is_taken: bool
     progress: Progress
+    optimizers: Optimizers | None = None
+
+
+@dataclass(frozen=True)
+class MakeCalls:
+    """Call the trainer's endpoints, as every replica does at this step. `answerer` sends the results."""
+
+    calls: Sequence[messages.TrainerCall]
+    answerer: int
 
 
 @dataclass(frozen=True)
@@ -129,8 +141,18 @@ class GiveBulk:
 
 @dataclass(frozen=True)
 class GiveRest:
+    """With `repeats_turn`, our loop has yet to finish the turn of our last step, so the joiner's does it."""
+
     number: int
     trains_on: bool
+    repeats_turn: bool = False
+
+
+@dataclass(frozen=True)
+class Lend:
+    """Send both parts while the next step is computed. The joiner will have them before its update."""
+
+    number: int
 
 
 @dataclass(frozen=True)
@@ -208,9 +230,11 @@ Action = (
     | Apply
     | SkipStep
     | Update
+    | MakeCalls
     | Redeal
     | GiveBulk
     | GiveRest
+    | Lend
     | CancelDonations
     | FetchBulk
     | FetchRest
@@ -220,3 +244,7 @@ Action = (
     | Save
     | SaveAndWait
 )
+
+Result = TypeVar("Result")
+# A part of the machine: it yields an action, is sent that action's result, and so on until it returns.
+Acting = Generator[Action, Any, Result]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from otptorch.journal.causes import Cause
+from otptorch.journal.causes import Cause, Raised
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.progress import Ending, Version
 from otptorch.training.settings import Checkpoints
@@ -89,6 +89,8 @@ class Committed:
     # How many samples the job has trained on, and the means of what the replicas logged, by step.
     samples: int | None = None
     logged: Mapping[int, dict[str, float]] = field(default_factory=dict)
+    # Whether a joiner could copy the state while the next step is computed.
+    can_lend: bool = False
 
 
 @dataclass(frozen=True)
@@ -264,7 +266,78 @@ class Suspects:
     reads_ahead_from: int = 0
 
 
-Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry | Suspects
+# The most bytes in a call's arguments, or in its result.
+CALL_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class TrainerCall:
+    """A call to an endpoint of the trainer, with its pickled arguments. Calls are numbered from 1."""
+
+    number: int
+    endpoint: str
+    arguments: bytes
+    wants_result: bool
+
+
+Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry | Suspects | TrainerCall
+
+
+# Meetings, in which the loops' own code shares work or numbers. See meetings.py.
+
+
+class MeetingName(NamedTuple):
+    """It is the same on all replicas that have come to the same call in their loops."""
+
+    # The step whose turn it is in, or one of the two below.
+    turn: int
+    kind: str
+    # How many of that kind the turn has had before.
+    earlier: int
+
+
+BEFORE_THE_LOOP, AFTER_THE_LOOP = 0, -1
+
+
+@dataclass(frozen=True)
+class Attend:
+    """This replica has come to a meeting, where so many `parts` of work are shared, or else `value`s."""
+
+    name: MeetingName
+    version: Version | None
+    parts: int = 0
+    value: bytes = b""
+    # Whether it has missed this turn's step, so that its loop may call for other meetings than the others'.
+    is_behind: bool = False
+
+
+@dataclass(frozen=True)
+class PartDone:
+    """Without a `result`, the work has raised, and this replica has left the meeting."""
+
+    result: bytes | None
+
+
+@dataclass(frozen=True)
+class AtSync:
+    """This replica waits in the sync that follows this version, and comes to no meeting before that."""
+
+    version: Version
+
+
+@dataclass(frozen=True)
+class DoPart:
+    """With `saves_first`, another replica has failed at it, and this one is the last to hold the state."""
+
+    part: int
+    saves_first: bool
+
+
+@dataclass(frozen=True)
+class Adjourned:
+    """The results of all parts, or all values, in order."""
+
+    results: tuple[bytes, ...]
 
 
 # From the roster to a Replica's other threads, which act while its main thread is busy or stuck.
@@ -373,6 +446,17 @@ class Survived:
 
 
 @dataclass(frozen=True)
+class CallMade:
+    """This replica has made a `TrainerCall` after that step. Only `answerer` sends the result."""
+
+    number: int
+    step: int
+    answerer: int
+    result: bytes | None = None
+    error: Raised | None = None
+
+
+@dataclass(frozen=True)
 class Parked:
     """This rank of a standby has set up."""
 
@@ -410,6 +494,8 @@ class Pulse:
     asking: bool = False
     # Whether its main thread is inside a call of torch.distributed.
     communicating: bool = field(default=False, compare=False)
+    # Inside a sync of a Replica, the version that it began from.
+    syncs_from: Version | None = field(default=None, compare=False)
     # The longest timeout that the script itself gave a process group.
     patience: float = 0.0
     # Numbers the moments at which all of a replica's ranks send one. 0 for a pulse out of turn.

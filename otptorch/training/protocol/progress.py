@@ -7,6 +7,8 @@ from otptorch.training.protocol.place import Place
 
 # How the replicas have agreed to end: with training complete, or early, because the job was told to stop.
 Ending = Literal["finished", "stopped"]
+# Some of the managed optimizers, as a bit for each.
+Optimizers = int
 
 
 class Version(NamedTuple):
@@ -35,3 +37,7 @@ class Progress:
     place: Place = field(default_factory=Place)
     # The seed that this rank of the job's founder had. All random numbers of microbatches come from it.
     seed: int = 0
+    # In a loop that steps its optimizers in turn: which ones each update of the unfinished step was for.
+    updates: tuple[Optimizers, ...] = ()
+    # The number of the last call to the trainer that every replica makes before its next step.
+    calls: int = 0

@@ -6,8 +6,12 @@ returns. Every rank of a replica runs a machine of its own.
     JOINING ──> BETWEEN_STEPS ──> COMPUTING ──> CHECKED ──> BETWEEN_STEPS ──> ... ──> FINISHED or LEFT
 
 From any of the first three it may ask the roster, which answers with a quorum, a donor, or an order to
-found the state, to save it or to leave. LocalSGD and DiLoCo sync between steps, and EveryStep on its way to
-CHECKED.
+found the state, to save it or to leave. LocalSGD and DiLoCo sync as soon as they are between steps, and
+EveryStep on its way to CHECKED.
+
+A loop that steps its optimizers in turn goes from CHECKED back to COMPUTING after each *update*, and its step
+ends when it comes for the next. Under EveryStep each update has a sync and a version of its own, and one more
+sync ends the step. A replica that is given such a state begins the turn anew, and skips the updates it has.
 
 Invariants:
 
@@ -22,20 +26,18 @@ Invariants:
 6. Its gradients, or its weights in a round, hold exactly the data that its hand has drawn.
 """
 
-from collections.abc import Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, TypeVar
 
 from otptorch.journal.events import StepSkipped
 from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol.actions import Acting
 from otptorch.training.protocol.dealing import Hand
+from otptorch.training.protocol.donations import Donations
 from otptorch.training.protocol.place import Plan, Reading
-from otptorch.training.protocol.progress import Progress, Version
+from otptorch.training.protocol.progress import Optimizers, Progress, Version
 from otptorch.training.protocol.sync import Agreement, Header
-
-Result = TypeVar("Result")
-Acting = Generator[actions.Action, Any, Result]
+from otptorch.training.protocol.turn import Gradient, Round, Turn, Wishes
 
 
 class Phase(Enum):
@@ -51,47 +53,15 @@ class Phase(Enum):
     LEFT = auto()
 
 
-@dataclass
-class _Wishes:
-    """What the roster's notices have asked for. They take effect at the next sync."""
-
-    leave: bool = False
-    stop: bool = False
-    hurry: bool = False
-    save: bool = False
-    # The quorum that is to end.
-    regroup: int = 0
-
-
-@dataclass
-class _Round:
-    """This replica's own work since the last sync."""
-
-    # Microbatches or batches, or steps in a loop that reads its data by itself.
-    work: int = 0
-    losses: list[float] = field(default_factory=list)
-
-
-@dataclass
-class _Turn:
-    """The step that is being computed."""
-
-    # How much the hand had drawn before it, and how much of all that it ever drew had been computed.
-    drawn_before: int = 0
-    computed_before: int = 0
-    has_microbatches: bool = False
-    # The quorum whose dealing of them has been taken.
-    dealt_in: int = 0
-    # Whether its numbers have been found not to be finite.
-    is_spoilt: bool = False
-    # In the phase CHECKED: whether the optimizer is to step.
-    is_taken: bool = False
-
-
 class ReplicaMachine:
-    """`steps_per_round` is None under EveryStep, and `save_every` for a job without checkpoints."""
+    """`steps_per_round` is None under EveryStep, and `save_every` for a job without checkpoints.
 
-    def __init__(self, replica: int, steps_per_round: int | None, save_every: int | None) -> None:
+    With `streams`, a sync may average only a fragment of the weights, and leave other work where it is.
+    """
+
+    def __init__(
+        self, replica: int, steps_per_round: int | None, save_every: int | None, *, streams: bool = False
+    ) -> None:
         self.phase = Phase.JOINING
         self.progress = Progress()
         self.hand = Hand(replica)
@@ -100,22 +70,30 @@ class ReplicaMachine:
         self._total: int | None = None
         self._steps_per_round = steps_per_round
         self._save_every = save_every
+        self._streams = streams
         self._quorum: messages.Train | None = None
-        self._wishes = _Wishes()
-        self._round = _Round()
+        # One that has ended only to let a joiner in. The next step is still dealt among its members.
+        self._former_quorum: messages.Train | None = None
+        self._wishes = Wishes()
+        self._round = Round()
         # What to tell the roster next, apart from the progress. While it is set, we may not train.
         self._question: messages.Ask | None = messages.Ask(None)
         self._is_aligned = True
         # Work that waits for the end of the step: a state that has been fetched, and a checkpoint.
         self._has_fetched = False
         self._is_writer = False
-        self._turn = _Turn()
+        self._answerer = replica
+        self._turn = Turn()
+        # Whether the loop has ever called `replica.step`, and whether its last step had updates in turn.
+        self._has_stepped = False
+        self._steps_in_turn = False
+        # Whether our weights have work that the last sync did not average.
+        self._carries_work = False
         # Whether there is no data for us until after the next sync.
         self._is_idle = False
         # The commit to announce once the optimizer has stepped.
         self._commit: messages.Committed | None = None
-        # The heals whose joiners have yet to be given the rest of the state.
-        self._donations: list[int] = []
+        self._donations = Donations(is_every_step=self._is_every_step)
         self._receives_in_place = True
 
     @property
@@ -138,8 +116,26 @@ class ReplicaMachine:
 
     @property
     def pieces_in_step(self) -> int:
-        """How many the loop has been given in this step."""
-        return self.hand.pieces_computed - self._turn.computed_before
+        """How many the loop has been given in this step, or under EveryStep since its last update."""
+        return self.hand.pieces_computed - self._turn.gradient.computed_before
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the step under way has had an update, so that it ends with the loop's turn."""
+        return self.is_mid_step and self._turn.asked > 0
+
+    @property
+    def checked_optimizers(self) -> Optimizers | None:
+        return self._turn.gradient.optimizers
+
+    @property
+    def is_update_taken(self) -> bool:
+        return self._turn.gradient.is_taken
+
+    @property
+    def skips_update(self) -> bool:
+        """Whether the state has the loop's next update already, or training has ended before it."""
+        return self._turn.asked < len(self._turn.updates) or self.progress.ending == "finished"
 
     @property
     def _is_every_step(self) -> bool:
@@ -152,11 +148,15 @@ class ReplicaMachine:
         self._total = total
         while not self.is_mid_step and not self.is_over:
             yield from self._catch_up()
+            has_no_data = self.hand.is_exhausted and not self.progress.updates
             if self._question:
                 yield from self._ask()
-            elif (total is not None and self.progress.step >= total) or self.hand.is_exhausted:
+            elif (total is not None and self.progress.step >= total) or has_no_data:
                 yield from self._end_round(finishes=True)
             elif self._is_every_step:
+                if self._former_quorum:
+                    yield from self._read_notices()
+                    yield from self._donations.lend()
                 self._begin_turn()
             else:
                 yield from self._begin_inner_step()
@@ -165,60 +165,138 @@ class ReplicaMachine:
     def deal(self, plan: Plan) -> None:
         """This step is one of microbatches. Ours go to `hand.waiting`, and `check` may put more there."""
         self.hand.follow(plan)
-        self._turn.has_microbatches = True
-        if self._is_every_step:
-            self._take_share()
-        else:
+        self._turn.gradient.has_microbatches = True
+        if not self._is_every_step:
             self.hand.deal_inner_step(self.progress.step, self._round_end)
+        elif not self.skips_update:
+            self._take_share()
 
     def run_out(self) -> None:
         """There is no batch for us. If the phase is still COMPUTING, the step must be ended as usual."""
         self._is_idle = True
+        self._turn.asked = len(self._turn.updates)
         if not self._is_every_step and not self.pieces_in_step:
             self.phase = Phase.BETWEEN_STEPS
 
-    def check(self, is_finite: bool, loss: float | None, weight: int) -> Acting[bool]:
-        """Look at this step's gradients, and under EveryStep average them. True if ours are finite.
+    def check(
+        self,
+        is_finite: bool,
+        loss: float | None,
+        weight: int,
+        optimizers: Optimizers | None = None,
+        *,
+        is_scaled: bool = False,
+    ) -> Acting[bool]:
+        """Look at the gradients of these optimizers, and under EveryStep average them. True if finite.
 
-        `weight` is what this rank's gradients count for. If the phase is still COMPUTING afterwards, another
-        replica has gone, and its microbatches are waiting for us.
+        `weight` is what this rank's gradients count for. If they are scaled, an overflow is every replica's.
+        If the phase is still COMPUTING afterwards, another replica has gone, and its microbatches are waiting
+        for us.
         """
+        gradient = self._turn.gradient
+        gradient.optimizers = optimizers
+        self._has_stepped |= not self._is_idle
+        if self.skips_update:
+            self.phase = Phase.CHECKED
+            return True
         numbers = [not is_finite, loss or 0.0, loss is not None, weight]
         bad, total, count, weight = yield actions.Tally(numbers)
-        if bad and not self._turn.is_spoilt:
-            self._turn.is_spoilt = True
-            yield actions.Send(
-                StepSkipped(self.progress.step + 1, "the loss or the gradients are not finite")
+        if bad and not gradient.is_spoilt:
+            gradient.is_spoilt = True
+            reason = (
+                "the scaled gradients overflow" if is_scaled else "the loss or the gradients are not finite"
             )
+            yield actions.Send(StepSkipped(self.progress.step + 1, reason))
             yield actions.SkipStep()
         losses = [total / count] if count and not bad else []
-        self._turn.is_taken = bool(weight) and not bad
+        gradient.is_taken = bool(weight) and not bad
         if self._is_every_step:
-            self._round.losses = losses
-            spoils = bool(bad) and self._turn.has_microbatches
-            self._turn.is_taken = yield from self._sync(0 if bad else int(weight), spoils=spoils)
+            self._round.losses = self._turn.losses + losses
+            spoils = bool(bad) and (gradient.has_microbatches or is_scaled)
+            gradient.is_taken = yield from self._sync(0 if bad else int(weight), spoils=spoils)
+            self._turn.losses += losses
         else:
             self._round.losses += losses
         if not (self.is_over or self.hand.waiting):
             self.phase = Phase.CHECKED
         return not bad
 
-    def end_step(self, late_loss: float | None = None) -> Acting[bool]:
-        """Returns whether the optimizer was stepped. `late_loss` counts if `check` was given none."""
-        is_taken = self._turn.is_taken
+    def end_step(self, late_loss: float | None = None, optimizers: Optimizers | None = None) -> Acting[bool]:
+        """Returns whether they were stepped. `late_loss` counts if `check` was given none.
+
+        With `optimizers`, this is one update of several, and `close_step` must follow the last.
+        """
+        turn = self._turn
+        is_taken = turn.gradient.is_taken
+        turn.has_worked |= is_taken
+        if late_loss is not None and is_taken:
+            (turn.losses if self._is_every_step else self._round.losses).append(late_loss)
+        if optimizers is not None or turn.asked < len(turn.updates):
+            yield from self._end_update(optimizers or 0)
+            return is_taken
+        if self._commit and self._commit.loss is None:
+            self._commit = replace(self._commit, loss=late_loss)
+        self._steps_in_turn = False
+        yield from self._end_step()
+        if not (self._is_every_step or self._is_idle) and self.progress.step >= self._round_end:
+            # The rest of this turn may evaluate or export, and should see the synced weights.
+            self._donations.repeats_turn = True
+            yield from self._end_round(finishes=False)
+            self._donations.repeats_turn = False
+        return is_taken
+
+    def close_step(self) -> Acting[None]:
+        """The loop has come to the end of a turn in which it `has_updated`."""
+        if self.phase is Phase.CHECKED:
+            yield from self.end_step(optimizers=self._turn.gradient.optimizers or 0)
+        self._turn.gradient = Gradient(optimizers=0, computed_before=self._turn.gradient.computed_before)
+        self._steps_in_turn = True
+        if self._is_every_step and self.progress.ending != "finished":
+            self._forget_work()
+            self._round.losses = self._turn.losses
+            yield from self._sync(0)
+        if not self.is_over:
+            yield from self._end_step()
+
+    def _end_update(self, optimizers: Optimizers) -> Acting[None]:
+        turn, gradient = self._turn, self._turn.gradient
+        turn.asked += 1
+        if self._commit and self.progress.ending != "finished":
+            # The sync may have come before the loop said that the step goes on, so it has counted the step.
+            start = turn.start
+            turn.updates += (optimizers,)
+            self.progress = replace(
+                self.progress,
+                step=start.step,
+                synced_step=start.step,
+                calls=start.calls,
+                updates=turn.updates,
+            )
+            self._commit = replace(self._commit, step=start.step, round=None)
+        turn.gradient = Gradient(gradient.drawn_before, gradient.computed_before)
+        if self._is_every_step:
+            self._forget_work()
+            turn.gradient = Gradient(0, self.hand.pieces_computed)
+        yield actions.Update(gradient.is_taken, self.progress, optimizers)
+        self.phase = Phase.COMPUTING
+        yield from self._announce()
+
+    def _end_step(self) -> Acting[None]:
         if self._is_every_step:  # If the sync has not committed here, our gradients are thrown away.
             self._forget_work()
         else:
             self.progress = replace(self.progress, step=self.progress.step + 1)
-            self._round.work += is_taken * max(1, self.pieces_in_step)
-            if late_loss is not None and is_taken:
-                self._round.losses.append(late_loss)
-        yield actions.Update(is_taken, self.progress)
+            self._round.work += self._turn.has_worked * max(1, self.pieces_in_step)
+        yield actions.Update(self._turn.gradient.is_taken, self.progress)
         self.phase = Phase.BETWEEN_STEPS
-        if self._commit and self._commit.loss is None:
-            self._commit = replace(self._commit, loss=late_loss)
         yield from self._announce()
-        return is_taken
+
+    def attend(self, kind: str, parts: int, value: bytes) -> messages.Attend:
+        """What to tell the roster, now that the loop has called for a meeting of this kind."""
+        turn = self._turn
+        name = messages.MeetingName(turn.number, kind, turn.meetings[kind])
+        turn.meetings[kind] += 1
+        return messages.Attend(name, self.progress.version, parts, value, is_behind=self._has_fetched)
 
     def finish(self) -> Acting[None]:
         """The loop has ended here. End the whole job's training, with a last sync and save."""
@@ -236,28 +314,40 @@ class ReplicaMachine:
     # Between steps.
 
     def _abandon_step(self) -> Acting[None]:
-        if self.phase is Phase.CHECKED:  # The other replicas may have taken this step, so we must.
-            yield from self.end_step()
+        if self.phase is Phase.CHECKED:  # The other replicas may have made this update, so we must.
+            yield from self.end_step(optimizers=self._turn.gradient.optimizers)
+        if self.has_updated and not self._is_every_step:
+            yield from self.close_step()
         if self.phase is Phase.COMPUTING:
             self.phase = Phase.BETWEEN_STEPS
-            self.hand.put_back(self._turn.drawn_before)
-        self._turn = _Turn()
+            self.hand.put_back(self._turn.gradient.drawn_before)
+        self._turn.gradient = Gradient()
 
     def _begin_turn(self) -> None:
         self.phase = Phase.COMPUTING
-        self._turn = _Turn(self.hand.reading.drawn, self.hand.pieces_computed)
+        progress = self.progress
+        gradient = Gradient(self.hand.reading.drawn, self.hand.pieces_computed)
+        self._turn = Turn(progress.step + 1, progress, gradient, updates=progress.updates)
 
     def _forget_work(self) -> None:
-        self._round = _Round()
+        self._round = Round()
         self._is_idle = False
         self.hand.reset(self.progress.place)
 
     def _catch_up(self) -> Acting[None]:
         if self._has_fetched:
             yield from self._load()
+        calls = self._take_due_calls()
+        if calls:
+            yield actions.MakeCalls(calls, self._answerer)
         if self._is_writer:
             self._is_writer = False
             yield actions.Save()
+
+    def _take_due_calls(self) -> list[messages.TrainerCall]:
+        due = [call for call in self._wishes.calls if call.number <= self.progress.calls]
+        del self._wishes.calls[: len(due)]
+        return due
 
     @property
     def _round_end(self) -> int:
@@ -277,7 +367,7 @@ class ReplicaMachine:
             self._begin_turn()
 
     def _end_round(self, *, finishes: bool) -> Acting[None]:
-        weight = self._round.work
+        weight = self._round.work or int(self._carries_work)
         if weight:
             is_finite = yield actions.Offer()
             weight *= yield from self._all_ranks(is_finite)
@@ -292,9 +382,9 @@ class ReplicaMachine:
 
     def _take_share(self) -> None:
         """Under EveryStep, each quorum that a step sees deals the microbatches that are left."""
-        quorum = self._quorum
-        if quorum and self._turn.has_microbatches and self._turn.dealt_in != quorum.quorum:
-            self._turn.dealt_in = quorum.quorum
+        quorum, gradient = self._quorum or self._former_quorum, self._turn.gradient
+        if quorum and gradient.has_microbatches and gradient.dealt_in != quorum.quorum:
+            gradient.dealt_in = quorum.quorum
             self.hand.deal_step(quorum.replicas, quorum.absent, quorum.computed)
 
     def _sync(self, weight: int, *, finishes: bool = False, spoils: bool = False) -> Acting[bool]:
@@ -314,19 +404,7 @@ class ReplicaMachine:
                 if self.hand.waiting:
                     return False
             quorum = self._quorum
-            header = Header(
-                self.progress.step,
-                weight,
-                finishes,
-                idles=self._is_idle,
-                leaves=self._wishes.leave,
-                stops=self._wishes.stop,
-                regroups=self._wishes.regroup == quorum.quorum,
-                saves=self._wishes.save,
-                reading=self.hand.reading,
-                leads=self._is_every_step and 0 in self.hand.computed,
-                spoils=spoils,
-            )
+            header = self._header(quorum, weight, finishes=finishes, spoils=spoils)
             agreement = yield from self._exchange(quorum, header)
             if agreement is None:
                 self._quorum = None
@@ -341,13 +419,43 @@ class ReplicaMachine:
                 return bool(agreement.contributors)
         return False
 
+    def _header(self, quorum: messages.Train, weight: int, *, finishes: bool, spoils: bool) -> Header:
+        progress, gradient, wishes = self.progress, self._turn.gradient, self._wishes
+        reading, optimizers = self.hand.reading, None
+        if self._is_every_step and self.is_mid_step:
+            optimizers = gradient.optimizers
+            if reading.plan and reading.plan.per_step and not gradient.has_microbatches:
+                reading = Reading()
+            # A change of the quorum is best left to the sync that ends the step.
+            if optimizers or (optimizers is None and self._steps_in_turn and not self._is_idle):
+                wishes = Wishes()
+        is_last_step = self._total is not None and progress.step >= self._total
+        return Header(
+            progress.step,
+            weight,
+            finishes,
+            idles=self._is_idle,
+            leaves=wishes.leave,
+            stops=wishes.stop,
+            regroups=wishes.regroup == quorum.quorum,
+            saves=wishes.save,
+            reading=reading,
+            leads=self._is_every_step and 0 in self.hand.computed,
+            spoils=spoils,
+            updates=progress.updates,
+            optimizers=optimizers,
+            is_whole=is_last_step or finishes or wishes.leave or wishes.stop,
+            calls=wishes.calls[-1].number if wishes.calls else 0,
+            has_stepped=self._has_stepped,
+        )
+
     def _keep_work(self) -> Acting[bool]:
         """Between two quorums. Returns False if an average that never committed has overwritten our work."""
         is_intact = yield actions.StopAveraging()
         if (yield from self._all_ranks(is_intact)):
             return True
         self._forget_work()
-        self._turn.computed_before = self.hand.pieces_computed
+        self._turn.gradient.computed_before = self.hand.pieces_computed
         yield actions.DropMicrobatches()
         return False
 
@@ -376,7 +484,7 @@ class ReplicaMachine:
         assert before.version is not None
         version = Version(quorum.quorum, before.version.syncs + 1)
         self.progress = after = agreement.advance(before, version, quorum.absent, self._save_every)
-        yield from self._cancel_donations()
+        yield from self._donations.cancel()
         yield actions.Apply(None if self.is_mid_step else after)
 
         writer = agreement.writer if after.saved_step > before.saved_step else None
@@ -384,19 +492,28 @@ class ReplicaMachine:
         self._forget_work()
         self._wishes.save &= not agreement.headers[self._replica].saves
         self._is_aligned = agreement.is_aligned(self._replica)
-        self._is_writer = writer == self._replica
+        self._is_writer |= writer == self._replica
+        self._answerer = agreement.writer
+        self._carries_work = self._streams and not agreement.is_whole
 
         leaves = agreement.headers[self._replica].leaves
         # What had been computed when the quorum formed was of the step that has now ended.
-        self._quorum = None if agreement.ends_quorum else replace(quorum, computed=frozenset())
+        self._quorum = replace(quorum, computed=frozenset())
+        if agreement.trains_on_without_quorum:
+            self._former_quorum = self._quorum
+        if agreement.ends_quorum:
+            self._quorum = None
         # Under LocalSGD and DiLoCo, a replica that stays needs no quorum until its next sync.
-        if leaves or after.ending or (self._quorum is None and self._is_every_step):
+        needs_quorum = self._is_every_step and not (self._quorum or self._former_quorum)
+        if leaves or after.ending or needs_quorum:
             self._question = messages.Ask(None, leaves=leaves)
 
     def _commit_of(self, agreement: Agreement, version: Version, writer: int | None) -> messages.Committed:
         progress, logged = self.progress, agreement.logged()
-        commit = messages.Committed(version, progress.step, writer=writer, logged=logged)
-        if not agreement.contributors:
+        commit = messages.Committed(
+            version, progress.step, writer=writer, logged=logged, can_lend=agreement.can_lend
+        )
+        if not (agreement.contributors or agreement.has_updates):
             return commit
         losses = self._round.losses or [each["loss"] for each in logged.values() if "loss" in each]
         plan = progress.place.plan
@@ -438,24 +555,16 @@ class ReplicaMachine:
                 self._wishes.hurry = True
             case messages.Suspects():
                 self.suspects = notice
-            case messages.Donate(number) if trains_on:
-                self._donations.append(number)
-                yield actions.GiveBulk(number, trains_on=True)
-            case messages.Donate(number):
-                yield actions.GiveBulk(number, trains_on=False)
-                yield actions.GiveRest(number, trains_on=False)
-            case messages.DonateRest(number) if number in self._donations:
-                self._donations.remove(number)
-                yield actions.GiveRest(number, trains_on)
-
-    def _cancel_donations(self) -> Acting[None]:
-        self._donations = []
-        yield actions.CancelDonations()
+            case messages.TrainerCall():
+                self._wishes.calls.append(notice)
+            case messages.Donate(number) if not trains_on:
+                yield from self._donations.give_all(number)
+            case messages.Donate() | messages.DonateRest():
+                yield from self._donations.note(notice)
 
     def _ask(self) -> Acting[None]:
         """Ask the roster once, serve joiners until it replies, and do as it says."""
-        while self._donations:
-            yield actions.GiveRest(self._donations.pop(), trains_on=False)
+        yield from self._donations.give_all()
         question = replace(
             self._question or messages.Ask(None),
             version=self.progress.version,
@@ -466,13 +575,13 @@ class ReplicaMachine:
             has_drawn=self.hand.reading != Reading(self.hand.plan),
             computed=tuple(self.hand.computed) if self._is_every_step else (),
         )
-        self._quorum = None
+        self._quorum = self._former_quorum = None
         yield actions.Send(question)
         message = yield actions.Receive(wait=True)
         while not isinstance(message, messages.Reply):
             yield from self._note(message, trains_on=False)
             message = yield actions.Receive(wait=True)
-        yield from self._cancel_donations()
+        yield from self._donations.cancel()
         self._question = replace(question, has_failed=False)
         yield from self._obey(message, self._question)
 
@@ -500,6 +609,7 @@ class ReplicaMachine:
                 self._question = replace(question, has_failed=not has_saved)
             case messages.Release(done):
                 self.phase = Phase.FINISHED if done else Phase.LEFT
+                self._turn = Turn(messages.AFTER_THE_LOOP)
 
     def _deal_among(self, dealing: messages.Dealing) -> Acting[None]:
         """If we have drawn anything since the last sync, it was by this very dealing."""
@@ -537,4 +647,6 @@ class ReplicaMachine:
         self.phase = Phase.BETWEEN_STEPS
         self._forget_work()
         self._is_aligned = True
+        self._carries_work = False
+        self._take_due_calls()  # Our donor has made them.
         yield actions.Adopt(progress)

@@ -6,7 +6,7 @@ that applies:
     nobody has a state                      one replica founds it, from a checkpoint or from nothing
     the job has stopped                     one holder saves, and then all leave
     only replicas that are leaving hold it  one of them saves
-    some do not hold it                     they heal
+    some do not hold it                     they heal, each holder serving one at a time
     training has finished                   one holder saves, and then all run the code after the loop
     there are fewer than `min_replicas`     they wait
     otherwise                               the Lighthouse proposes them, and they are a quorum
@@ -19,11 +19,13 @@ Invariants, beside those of membership.py:
 4. `unfinished` is None only if the last save was made, and replica 0 has run the code after the loop.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from otptorch.journal.causes import Cause, NoProgress
 from otptorch.journal.events import CheckpointRestored, CheckpointSaved, NumbersLogged, StepCommitted
 from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.meetings import Meetings
 from otptorch.training.protocol.membership import (
     DismissAttempt,
     Membership,
@@ -101,6 +103,9 @@ class Roster(Membership[ReplicaEntry]):
         self._dealings: dict[Version | None, messages.Dealing] = {}
         self._heals = 0
         self._is_state_initial = True
+        # Under EveryStep: whether a donor can lend its state while it computes.
+        self._can_lend = False
+        self._meetings = Meetings(self._on_their_way, self.is_last_holder)
         # So that a message costs no pass over a large job: who is admitted and not waiting, and the newest
         # version that anyone has reported.
         self._busy: set[int] = set()
@@ -168,6 +173,12 @@ class Roster(Membership[ReplicaEntry]):
                     self._orders.append(Note(CheckpointSaved(step, folder, seconds), entry.replica))
             case messages.RescueEnded():
                 self._rescue_ended(entry)
+            case messages.Attend():
+                self._orders += self._meetings.attend(entry.replica, message)
+            case messages.PartDone(result):
+                self._orders += self._meetings.part_done(entry.replica, result)
+            case messages.AtSync(version):
+                self._orders += self._meetings.excuse(entry.replica, version)
             case _ if entry.standing is Standing.RELEASED:
                 pass  # It has been dismissed, and sent this before it was ended.
             case messages.Join():
@@ -196,10 +207,17 @@ class Roster(Membership[ReplicaEntry]):
                 self.step = self.saved_step = self._due_step = step
                 self._orders.append(Note(message, entry.replica))
 
+    def _on_their_way(self, turn: int) -> set[int]:
+        """The replicas that may yet come to a meeting in that turn of the loop."""
+        if turn == messages.AFTER_THE_LOOP:
+            return {entry.replica for entry in self.entries.values() if entry.is_in_epilogue}
+        return {entry.replica for entry in self._holders() if not (entry.question or entry.task)}
+
     def _asked(self, entry: ReplicaEntry, question: messages.Ask) -> None:
         is_ordinary = entry.task is None and entry.standing is Standing.ADMITTED and not question.leaves
         if question.abandons:
             self._dissolve()
+        self._orders += self._meetings.excuse(entry.replica)
         entry.question = question
         self._busy.discard(entry.replica)
         self._task_ended(entry, has_failed=question.has_failed)
@@ -232,6 +250,7 @@ class Roster(Membership[ReplicaEntry]):
         is_news = commit.version != self._newest or len(self._busy) < len(self.members)
         self._holds(entry, commit.version, commit.step)
         self._committed(entry, commit.step)
+        self._can_lend = commit.can_lend
         if commit.writer is not None and commit.step > self._due_step:
             self._due_step = commit.step
             writer = self.entries.get(commit.writer)
@@ -253,6 +272,7 @@ class Roster(Membership[ReplicaEntry]):
         was_holder = self.entries[event.replica] in self._holders()
         entry = self._remove(event.replica)
         self._busy.discard(entry.replica)
+        self._orders += self._meetings.attempt_over(entry.replica)
         self._newest = max((each.version for each in self.entries.values() if each.version), default=None)
         has_done_epilogue = entry.is_in_epilogue and event.has_returned
         if (event.is_final or has_done_epilogue) and entry.replica < self.replicas:
@@ -350,7 +370,7 @@ class Roster(Membership[ReplicaEntry]):
                 return
             self.is_gathering = False
         self._release_covered_leavers()
-        if self._has_rounds:
+        if self._has_rounds or (self._can_lend and not self._is_dissolved):
             self._heal_beside_training()
         self._admit([entry for entry in self._with(Standing.JOINED) if entry.question])
         admitted = sorted(self._with(Standing.ADMITTED), key=lambda entry: entry.replica)
@@ -420,32 +440,54 @@ class Roster(Membership[ReplicaEntry]):
         return len(self._with(Standing.ADMITTED)) < self._min_replicas
 
     def _heal_beside_training(self) -> None:
-        """Under LocalSGD and DiLoCo, a donor serves between its inner steps, and nobody waits for that.
+        """A donor that trains serves a joiner meanwhile, and nobody waits for that. See donations.py.
 
-        The next sync cuts off a first try. The second try begins with a round, and its sync waits for it.
+        Under LocalSGD and DiLoCo, the next sync cuts off a first try. The second try begins with a round,
+        and its sync waits for it. Under EveryStep, only a first try is made beside training.
         """
         joiners = [each for each in self.entries.values() if each.question and each.version != self._newest]
+        if not self._has_rounds:
+            joiners = [each for each in joiners if each.standing is Standing.JOINED]
         if not joiners:
             return
         donors = [each for each in self._holders() if each.version == self._newest]
         donors = [each for each in donors if not each.question and not each.task and not each.is_draining]
+        sending = self._sending()
         for joiner in joiners:
             if donors and not joiner.sentence:
-                if joiner.last_donor is not None or self._is_short():
+                if joiner.last_donor is not None or self._is_short() or not self._has_rounds:
                     self._admit([joiner])
-                self._heal(joiner, donors)
+                donor = self._best_donor(joiner, donors, sending)
+                sending[donor.replica] += 1
+                self._heal(joiner, donor)
 
-    def _heal(self, joiner: ReplicaEntry, donors: list[ReplicaEntry]) -> None:
-        sending = [each.task.donor for each in self.entries.values() if isinstance(each.task, messages.Heal)]
+    def _sending(self) -> Counter[int]:
+        """How many joiners each donor is serving."""
+        tasks = (entry.task for entry in self.entries.values())
+        return Counter(task.donor for task in tasks if isinstance(task, messages.Heal))
 
-        def cost(donor: ReplicaEntry) -> tuple[bool, bool, int, int]:
-            is_misaligned = donor.question is not None and not donor.question.is_aligned
+    def _spread(self, joiners: list[ReplicaEntry], holders: list[ReplicaEntry]) -> None:
+        """Each holder serves one joiner, who then serves too. So the holders double with every copy."""
+        aligned = [entry for entry in holders if entry.question and entry.question.is_aligned]
+        tasks = (entry.task for entry in self._with(Standing.ADMITTED))
+        serving = {task.donor for task in tasks if isinstance(task, messages.Heal)}
+        donors = [entry for entry in aligned or holders if entry.replica not in serving]
+        for joiner in joiners[: len(donors)]:
+            donor = self._best_donor(joiner, donors, Counter())
+            donors.remove(donor)
+            self._heal(joiner, donor)
+
+    def _best_donor(
+        self, joiner: ReplicaEntry, donors: list[ReplicaEntry], sending: Counter[int]
+    ) -> ReplicaEntry:
+        def cost(donor: ReplicaEntry) -> tuple[bool, int, int]:
             # The last donor may be one that this joiner cannot reach.
             has_failed_before = donor.replica == joiner.last_donor
-            turn = (donor.replica - joiner.replica) % self.replicas
-            return is_misaligned, has_failed_before, sending.count(donor.replica), turn
+            return has_failed_before, sending[donor.replica], (donor.replica - joiner.replica) % self.replicas
 
-        donor = min(donors, key=cost)
+        return min(donors, key=cost)
+
+    def _heal(self, joiner: ReplicaEntry, donor: ReplicaEntry) -> None:
         joiner.last_donor = donor.replica
         self._heals += 1
         self._tell(donor, messages.Donate(self._heals))
@@ -470,8 +512,7 @@ class Roster(Membership[ReplicaEntry]):
         if ending == "stopped":
             self._end("stopped", waiting)
         elif behind or is_healing:
-            for entry in behind:
-                self._heal(entry, holders)
+            self._spread(behind, holders)
         elif ending == "finished":
             self._finish(holders, newest)
         elif any(self._is_leaving(entry) for entry in holders):
@@ -501,6 +542,7 @@ class Roster(Membership[ReplicaEntry]):
         whole = [entry for entry in waiting if entry.question and not entry.question.is_damaged]
         if whole:
             self._is_state_initial = True
+            self._meetings.forget_after(None)
             self._reply(whole[0], messages.Found(Version(self._next_number(), 0), self.step, self.ending))
             return
         for entry in waiting:
@@ -520,6 +562,7 @@ class Roster(Membership[ReplicaEntry]):
         questions = [entry.question for entry in holders if entry.question]
         absent = tuple(sorted(set(range(self.replicas)) - self.members - self._retired))
         version = holders[0].version
+        self._meetings.forget_after(version)
         # While nobody has drawn any data, newcomers can have their share at once. Later quorums of this
         # version are told again, since a joiner may have copied the state just before the change.
         if not any(question.has_drawn for question in questions):

@@ -7,10 +7,19 @@ from functools import cached_property
 from msgspec import Struct
 
 from otptorch.training.protocol.place import Place, Plan, Position, Reading
-from otptorch.training.protocol.progress import Ending, Progress, Version
+from otptorch.training.protocol.progress import Ending, Optimizers, Progress, Version
 
 # A step, a name, the weighted sum of what was logged under it, and the sum of the weights.
 LoggedSum = tuple[int, str, float, float]
+
+NO_STEP = (
+    "the job has ended without one step. Call replica.manage(model, optimizer), and then replica.step(loss) "
+    "in each turn of `for step in replica.steps(N)` or `for batch in replica.batches(loader)`"
+)
+
+
+class UnfitLoop(Exception):
+    """The loop is written so that replicas would come to differ. The message has the corrected call."""
 
 
 class Header(Struct, frozen=True, array_like=True):
@@ -29,14 +38,31 @@ class Header(Struct, frozen=True, array_like=True):
     regroups: bool = False
     saves: bool = False
     reading: Reading = Reading()
-    # With microbatches under EveryStep: whether it has the first, and whether one of its own was not finite.
+    # Under EveryStep: whether it has the first microbatch, and whether nobody may take this step because
+    # its gradients were not finite.
     leads: bool = False
     spoils: bool = False
+    # Where optimizers are stepped in turn: the updates of this step so far, and the optimizers that this
+    # sync is for, if not all. For none, the sync only ends the step.
+    updates: tuple[Optimizers, ...] = ()
+    optimizers: Optimizers | None = None
+    # Under Streaming DiLoCo: whether it wants all fragments averaged, because it may take no further step.
+    is_whole: bool = False
+    # The number of the last call to the trainer that it has heard of.
+    calls: int = 0
+    # Whether its loop has ever called `replica.step`.
+    has_stepped: bool = False
     # The rank adds the rest. What it has logged, and the scales of an exact sum.
     logged: tuple[LoggedSum, ...] = ()
     scales: bytes = b""
     # A bit for each parameter, which is set if it has a gradient here, or has changed in this round.
     used: bytes = b""
+    # The same for those whose gradient is sparse.
+    sparse: bytes = b""
+    # A checksum of its optimizers' settings.
+    settings: int = 0
+    # Whether its loop has been seen to change a parameter before the optimizer's step.
+    edits_weights: bool = False
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
     misses: bool = False
     # Whether it could send gradients during the next backward pass, and if none were sent during this one,
@@ -87,12 +113,24 @@ class Agreement:
         """Under EveryStep, a replica that has finished cannot take this step, so nobody may."""
         return self.is_every_step and self.ending == "finished"
 
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether all skip this step. Leaving out one bad microbatch would make it depend on the dealing."""
+        return not self.is_void and any(header.spoils for header in self.headers.values())
+
+    @property
+    def is_whole(self) -> bool:
+        return any(header.is_whole for header in self.headers.values())
+
     @cached_property
     def contributors(self) -> list[int]:
-        # Leaving out only the replica that had a bad microbatch would make the step depend on the dealing.
-        if self.is_void or any(header.spoils for header in self.headers.values()):
+        if self.is_void or self.is_spoilt:
             return []
         return sorted(replica for replica, header in self.headers.items() if header.weight)
+
+    @property
+    def weights(self) -> dict[int, int]:
+        return {replica: self.headers[replica].weight for replica in self.contributors}
 
     @property
     def buffer_source(self) -> int:
@@ -115,7 +153,14 @@ class Agreement:
     def step(self) -> int:
         """The step that this sync commits."""
         has_no_data = self.plan is not None and not any(each.reading.drawn for each in self.headers.values())
+        if self.has_updates:
+            return self._last_step + 1
         return self._last_step + (self.is_every_step and not self.is_void and not has_no_data)
+
+    @property
+    def has_updates(self) -> bool:
+        """Whether some optimizer has been stepped in this step already."""
+        return any(header.updates for header in self.headers.values())
 
     @cached_property
     def left_behind(self) -> set[int]:
@@ -135,6 +180,17 @@ class Agreement:
         has_change = any(header.regroups or header.leaves for header in self.headers.values())
         return has_change or bool(self.ending or self.left_behind)
 
+    @property
+    def can_lend(self) -> bool:
+        """Whether a joiner could copy the state while the next step is computed, and have no share in it."""
+        return self.is_dealt and not any(header.edits_weights for header in self.headers.values())
+
+    @property
+    def trains_on_without_quorum(self) -> bool:
+        """Whether the quorum ends only to let a joiner in, for whom the next step need not wait."""
+        has_leaver = any(header.leaves for header in self.headers.values())
+        return self.ends_quorum and self.can_lend and not (has_leaver or self.ending or self.left_behind)
+
     def is_aligned(self, replica: int) -> bool:
         """Whether that replica's loop has taken one turn for each step, so that its schedule is right."""
         header = self.headers[replica]
@@ -148,6 +204,30 @@ class Agreement:
         headers = self.headers
         takers = headers.keys() - self.left_behind
         return min(takers, key=lambda each: (-headers[each].step, headers[each].leaves, each))
+
+    @property
+    def leader(self) -> int:
+        """The replica whose settings all take, and at the end its objects. Its loop has missed no turn."""
+
+        def rank(replica: int) -> tuple[bool, int, bool, int]:
+            header = self.headers[replica]
+            return not self.is_aligned(replica), -header.step, header.idles, replica
+
+        return min(self.headers, key=rank)
+
+    def check_loops(self, replica: int, place: Place) -> None:
+        """Raises UnfitLoop if that replica must not go on. `place` is the one before."""
+        headers = self.headers.values()
+        has_run_through = all(header.idles and not header.has_stepped for header in headers)
+        if has_run_through and self.contributors and not place.step:
+            raise UnfitLoop(NO_STEP)
+        ours, theirs = self.headers[replica], self.headers[self.leader]
+        is_comparable = not (self.is_void or ours.idles or theirs.idles)
+        if ours.updates != theirs.updates or (is_comparable and ours.optimizers != theirs.optimizers):
+            raise UnfitLoop(
+                f"it steps other optimizers than replica-{self.leader} does. Decide that from the step's "
+                "number, or from replica.mean(loss), and not from a replica's own loss"
+            )
 
     def objection(self, replica: int, place: Place) -> str | None:
         """Why that replica's data must not be trained on, with the cure. `place` is the one before."""
@@ -203,6 +283,7 @@ class Agreement:
     ) -> Progress:
         """The progress once this sync has committed. `absent` are the job's replicas outside the quorum."""
         step = self.step
+        heard_by_all = min(header.calls for header in self.headers.values())
         return replace(
             before,
             version=version,
@@ -212,6 +293,8 @@ class Agreement:
             saved_step=step if self._is_save_due(step, before.saved_step, save_every) else before.saved_step,
             ending=self.ending,
             place=self._place_after(before.place, absent),
+            updates=(),
+            calls=before.calls if self.ending else max(before.calls, heard_by_all),
         )
 
     def _is_save_due(self, step: int, saved_step: int, every: int | None) -> bool:

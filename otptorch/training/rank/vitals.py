@@ -12,6 +12,7 @@ from types import FrameType
 
 from otptorch.runtime.link import Link
 from otptorch.training.protocol.messages import Pulse
+from otptorch.training.protocol.progress import Version
 from otptorch.training.rank.device_progress import DeviceWatch, StartedCollectives
 from otptorch.training.settings import Timeouts
 
@@ -35,6 +36,7 @@ class Vitals:
         self.progress = 0
         self.stepped = self.is_asking = False
         self.unsynced_steps = 0
+        self.syncs_from: Version | None = None
         # For each collective between replicas that has been issued in this step: whether it has ended.
         self.issued: list[Callable[[], bool]] = []
         self.device = DeviceWatch()
@@ -152,6 +154,7 @@ class Vitals:
             asking=self.is_asking,
             # Where the host is says nothing of a rank whose device has not got that far.
             communicating=is_in_call and begun == enqueued,
+            syncs_from=self.syncs_from,
             patience=max([self.replaced_timeout, *chosen_timeouts]),
             beat=beat,
         )

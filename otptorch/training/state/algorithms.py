@@ -1,11 +1,12 @@
 """What each sync mode averages, what it does with the average, and what it keeps between syncs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from otptorch.training.settings import DiLoCo, EveryStep, LocalSGD, Sync
+from otptorch.training.protocol.progress import Progress
+from otptorch.training.settings import DiLoCo, EveryStep, LocalSGD, Sync, steps_between_syncs
 from otptorch.training.state.gradients import gradient_of, set_gradients
 from otptorch.training.state.tensors import fill, local, widened
 
@@ -22,8 +23,8 @@ class Algorithm(Protocol):
     def offer(self, place: int) -> torch.Tensor | None:
         """This replica's part of the average there, or None for zeros. It changes nothing."""
 
-    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
-        """Take the averages of all offers, at the places that any replica has used."""
+    def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
+        """Take the averages of all offers. No replica has used the rest of the sync's `places`."""
 
     def last_synced(self) -> list[torch.Tensor]:
         """The tensors that all replicas have alike, and that only a sync changes. A heal copies these."""
@@ -42,12 +43,21 @@ def _like_gradient(parameter: torch.Tensor) -> torch.Tensor:
     return weights.new_empty((), dtype=dtype).expand_as(weights)
 
 
+def _host_copy(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """What only a sync needs is kept off the device, in pinned memory, which the device copies fastest."""
+    weights = local(parameter)
+    return torch.empty(weights.shape, dtype=dtype, device="cpu", pin_memory=weights.is_cuda).copy_(weights)
+
+
 def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[torch.Tensor]) -> list[bool]:
-    pairs = zip(map(local, parameters), synced, strict=True)
-    return [not torch.equal(weights, before.to(weights)) for weights, before in pairs]
+    """One that has a gradient is taken to have changed, which spares comparing it."""
+    return [
+        each.grad is not None or not torch.equal(local(each), before.to(local(each)))
+        for each, before in zip(parameters, synced, strict=True)
+    ]
 
 
-def _change(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
+def change_of(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
     """From the weights back to where the round began. For half precision, that is a rounding of `synced`."""
     weights = local(parameter)
     return synced.to(weights).to(widened(weights.dtype)) - weights
@@ -68,9 +78,9 @@ class Gradients:
     def offer(self, place: int) -> torch.Tensor | None:
         return gradient_of(self._parameters[place])
 
-    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
+    def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
         # A parameter that no replica used must stay without a gradient, or weight decay would move it.
-        set_gradients(self._parameters, map(means.get, range(len(self._parameters))))
+        set_gradients([self._parameters[place] for place in places], map(means.get, places))
 
     def last_synced(self) -> list[torch.Tensor]:
         return [local(parameter) for parameter in self._parameters]
@@ -91,7 +101,7 @@ class Weights:
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: LocalSGD) -> None:
         self._parameters = parameters
         self._offers_changes = sync.wire_dtype is not None
-        self._synced = [local(each).clone() for each in parameters]
+        self._synced = [_host_copy(each, each.dtype) for each in parameters]
 
     def like(self) -> list[torch.Tensor]:
         return self._synced
@@ -101,10 +111,10 @@ class Weights:
 
     def offer(self, place: int) -> torch.Tensor:
         if self._offers_changes:
-            return _change(self._parameters[place], self._synced[place])
+            return change_of(self._parameters[place], self._synced[place])
         return local(self._parameters[place])
 
-    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
+    def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
         for place, mean in means.items():
             if self._offers_changes:
                 self._synced[place].sub_(mean)
@@ -128,8 +138,8 @@ class OuterOptimizer:
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
         self._parameters = parameters
         self._sync = sync
-        self._synced = [local(each).to(widened(each.dtype), copy=True) for each in parameters]
-        self._momentum = [torch.zeros_like(each) for each in self._synced]
+        self._synced = [_host_copy(each, widened(each.dtype)) for each in parameters]
+        self._momentum = [_host_copy(each, widened(each.dtype)).zero_() for each in parameters]
 
     def like(self) -> list[torch.Tensor]:
         return self._synced
@@ -138,16 +148,23 @@ class OuterOptimizer:
         return _have_changed(self._parameters, self._synced)
 
     def offer(self, place: int) -> torch.Tensor:
-        return _change(self._parameters[place], self._synced[place])
+        return change_of(self._parameters[place], self._synced[place])
 
-    def apply(self, means: Mapping[int, torch.Tensor]) -> None:
-        lr, decay = self._sync.lr, self._sync.momentum
-        for place, (synced, momentum) in enumerate(zip(self._synced, self._momentum, strict=True)):
-            change = means.get(place, 0.0)
-            # Each operation rounds once. A fused multiply-add could differ from host to host.
-            momentum.mul_(decay).add_(change)
-            synced.sub_((momentum * decay).add_(change).mul_(lr))
-        self.resume()
+    def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
+        for place in places:
+            local(self._parameters[place]).copy_(self._outer_step(place, means.get(place)))
+
+    def _outer_step(self, place: int, mean: torch.Tensor | None) -> torch.Tensor:
+        """Returns the new synced weights. The device does the arithmetic, for one tensor at a time."""
+        lr, decay, device = self._sync.lr, self._sync.momentum, local(self._parameters[place]).device
+        synced, momentum = self._synced[place].to(device), self._momentum[place].to(device)
+        change = 0.0 if mean is None else mean.to(device)
+        # Each operation rounds once. A fused multiply-add could differ from host to host.
+        momentum.mul_(decay).add_(change)
+        synced.sub_((momentum * decay).add_(change).mul_(lr))
+        self._synced[place].copy_(synced)
+        self._momentum[place].copy_(momentum)
+        return synced
 
     def last_synced(self) -> list[torch.Tensor]:
         return self._synced + self._momentum
@@ -167,11 +184,63 @@ class OuterOptimizer:
         fill(self.last_synced(), state["synced"] + state["momentum"])
 
 
+class StreamedOuterOptimizer(OuterOptimizer):
+    """Streaming DiLoCo: each sync is for one fragment of the model, whose change was set aside earlier.
+
+    What a replica has learnt since then stays in its weights, and goes out at the fragment's next turn.
+    """
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
+        super().__init__(parameters, sync)
+        self._set_aside: dict[int, torch.Tensor] = {}
+        # Neighbouring parameters go together. Each belongs to the fragment that its middle falls into.
+        self._fragments: list[list[int]] = [[] for _ in range(sync.fragments)]
+        total, before = sum(each.numel() for each in parameters), 0
+        for place, parameter in enumerate(parameters):
+            middle = before + parameter.numel() // 2
+            self._fragments[middle * sync.fragments // (total + 1)].append(place)
+            before += parameter.numel()
+
+    def fragment(self, round: int) -> list[int]:
+        """The places that sync after so many rounds."""
+        return self._fragments[round % len(self._fragments)]
+
+    def set_aside_if_due(self, progress: Progress) -> bool:
+        """Call it after each step. True if the next fragment's change has now been set aside."""
+        steps_left = progress.synced_step + steps_between_syncs(self._sync) - progress.step
+        if self._set_aside or not 0 < steps_left <= self._sync.delay:
+            return False
+        self._set_aside = {place: self.offer(place) for place in self.fragment(progress.round)}
+        return True
+
+    def take_back(self) -> None:
+        """This sync may be the last, so it must have all of our work."""
+        self._set_aside = {}
+
+    def offer(self, place: int) -> torch.Tensor:
+        if place in self._set_aside:
+            return self._set_aside[place]
+        return super().offer(place)
+
+    def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
+        for place in places:
+            parameter, sent = self._parameters[place], self._set_aside.pop(place, None)
+            learnt_since = None if sent is None else sent - change_of(parameter, self._synced[place])
+            synced = self._outer_step(place, means.get(place))
+            local(parameter).copy_(synced if learnt_since is None else learnt_since.add_(synced))
+
+    def resume(self) -> None:
+        self.take_back()
+        super().resume()
+
+
 def algorithm_for(sync: Sync, parameters: Sequence[torch.nn.Parameter]) -> Algorithm:
     match sync:
         case EveryStep():
             return Gradients(parameters)
         case LocalSGD():
             return Weights(parameters, sync)
+        case DiLoCo(streams=True):
+            return StreamedOuterOptimizer(parameters, sync)
         case DiLoCo():
             return OuterOptimizer(parameters, sync)

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from otptorch.training.protocol.place import Reading
-from otptorch.training.protocol.progress import Progress
+from otptorch.training.protocol.progress import Optimizers, Progress
 from otptorch.training.settings import Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
-from otptorch.training.state.gradients import SpentGradients
 from otptorch.training.state.names import PlainNames
+from otptorch.training.state.optimizers import OptimizerList, parameters_of
 from otptorch.training.state.tensors import fill, local
 
 # DiLoCo's outer optimizer is saved under this name, beside the user's objects.
@@ -46,8 +46,9 @@ class State:
         self.plain_name = PlainNames(parts)
         self.name_of = {each: self.plain_name(name) for name, each in reversed(self.named_parameters.items())}
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
-        groups = stateful["optimizer"].param_groups
-        self.optimized = {each for group in groups for each in group["params"]}
+        optimizer = stateful["optimizer"]
+        self.optimizers = optimizer.optimizers if isinstance(optimizer, OptimizerList) else [optimizer]
+        self.optimized = parameters_of(optimizer)
         if not self.optimized <= set(self.parameters):
             raise ValueError(
                 "manage(): the optimizer has parameters outside the model, which would not be synced. "
@@ -66,7 +67,26 @@ class State:
         self._buffers_before_step: list[tuple[str, torch.Tensor]] | None = None
         # In the middle of a round: the data that our weights have been trained on since the last sync.
         self._unsynced: Reading | None = None
-        self.spent_gradients = SpentGradients(self.trained)
+        # How often the parameters had been written to when the step began.
+        self._writes_before_step = 0
+
+    def optimizers_in(self, optimizers: Optimizers | None) -> list[Any]:
+        """With None, all of them."""
+        return [
+            each for bit, each in enumerate(self.optimizers) if optimizers is None or optimizers >> bit & 1
+        ]
+
+    def places_of(self, optimizers: Optimizers | None) -> Sequence[int]:
+        """The places, among the trained parameters, of those that these optimizers train."""
+        if optimizers is None:
+            return range(len(self.trained))
+        theirs = set().union(*map(parameters_of, self.optimizers_in(optimizers)))
+        return [place for place, each in enumerate(self.trained) if each in theirs]
+
+    @property
+    def object_names(self) -> list[str]:
+        """Of what `manage` was given as keywords."""
+        return [name for name in self.stateful if name not in ("optimizer", OUTER)]
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""
@@ -112,6 +132,12 @@ class State:
 
     def begin_step(self) -> None:
         self._buffers_before_step = [(name, each.detach().clone()) for name, each in self._named_buffers()]
+        self._writes_before_step = sum(each._version for each in self.parameters)
+
+    @property
+    def has_edited_weights(self) -> bool:
+        """Whether the loop's own code has changed a parameter since the step began."""
+        return self._writes_before_step != sum(each._version for each in self.parameters)
 
     def undo_forward_pass(self) -> None:
         """Set the buffers back, such as running statistics, for a step that does not count."""
@@ -161,8 +187,11 @@ class State:
                 f"The state to load has {sorted(objects)}, and ours has {sorted(self.stateful)}. "
                 "Give manage() the same objects, and the job the same sync, as when it was made."
             )
-        for name, each in self.stateful.items():
-            each.load_state_dict(tree_map(self._wrap, objects[name], is_leaf=_is_shard))
+        for name in self.stateful:
+            self.load_object(name, objects[name])
+
+    def load_object(self, name: str, exported: Any) -> None:
+        self.stateful[name].load_state_dict(tree_map(self._wrap, exported, is_leaf=_is_shard))
 
     def _unwrap(self, value: Any) -> Any:
         if self.layout_of(value):

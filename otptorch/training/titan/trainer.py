@@ -68,7 +68,9 @@ def train(source: Any, replica: Replica) -> None:
     with loaders.watching_the_build():
         adapter = build(config)
     try:
-        driver = replica._manage(adapter.model_parts, SimpleNamespace(step=adapter.update), adapter.stateful)
+        driver = replica._manage(
+            adapter.model_parts, [SimpleNamespace(step=adapter.update)], adapter.stateful
+        )
         _join_loop(adapter, driver)
         stream = StreamSource(loaders.open, 1, lambda: loaders.part, group=adapter.batches_per_step)
         _join_step(adapter, driver, partial(replica._turns.microbatches, StreamFeed(stream, 1), None, None))

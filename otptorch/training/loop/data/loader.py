@@ -117,6 +117,12 @@ class SampleLoader:
             next(self._expected)
         return next(self._batches)
 
+    def read(self, batches: Iterable[list[int]]) -> Iterator[Any]:
+        """The batches of these indices. Their random numbers depend on nothing else."""
+        self._expected = iter(())
+        self._sampler.orders = [_BatchOrder(indices, derive("read", indices[0])) for indices in batches]
+        return iter(self._loader)
+
     # As a DataLoader, for a loop that reads by itself.
 
     def _share_of_job(self) -> DataPart:

@@ -43,8 +43,9 @@ class _SavedProgress(msgspec.Struct):
     round: int
     seed: int
     place: Place
-    # In a rescue: which schedulers the loop had yet to step, and how often.
+    # Which schedulers the loop had yet to step, and how often.
     owed_steps: dict[str, int]
+    updates: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,10 @@ def _to_host(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def collect(state: State, progress: Progress, owed_steps: Mapping[str, int] | None = None) -> RankContents:
-    """The tensors are not copied.
-
-    `owed_steps` makes it a rescue. It says which schedulers the loop had yet to step, and how often.
-    """
-    is_rescue = owed_steps is not None
+def collect(
+    state: State, progress: Progress, owed_steps: Mapping[str, int], *, is_rescue: bool = False
+) -> RankContents:
+    """The tensors are not copied. `owed_steps` says how often the loop has yet to step each scheduler."""
     outline, tensors = objects.take_apart(state, objects.by_name(state))
     model = _model_of(state, is_rescue=is_rescue)
     items = {f"model.{state.plain_name(name)}": value for name, value in model.items()} | tensors
@@ -95,7 +94,8 @@ def collect(state: State, progress: Progress, owed_steps: Mapping[str, int] | No
         progress.round,
         progress.seed,
         replace(progress.place, shards=shards),
-        dict(owed_steps or {}),
+        dict(owed_steps),
+        progress.updates,
     )
     return RankContents(progress.step, is_rescue, items, outline, msgspec.msgpack.encode(saved))
 
@@ -117,7 +117,7 @@ def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
     if ranks.size == 1:
         return set()
     ours = {
-        key: (spec_of(value), zlib.crc32(raw_bytes(value).cpu().numpy().data))
+        key: (spec_of(value), zlib.crc32(raw_bytes(value).to("cpu", copy=True).numpy().data))
         for key, value in items.items()
         if is_plain(value)
     }
@@ -176,7 +176,9 @@ def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: i
     if place.plan and place.plan.kind == "stream":
         place = replace(place, positions=_all_positions(manifest, ranks, read_items))
     seed = own_seed if is_resized else saved.seed
-    return Progress(None, saved.step, saved.synced_step, saved.round, saved.step, None, place, seed)
+    return Progress(
+        None, saved.step, saved.synced_step, saved.round, saved.step, None, place, seed, saved.updates
+    )
 
 
 def _check_resizable(state: State, stored: Collection[str], manifest: Manifest) -> None:

@@ -3,6 +3,7 @@
 Their tensors are stored whole, under names that say what they are:
 
     optimizer.state.PARAMETER.KEY    as `torch.distributed.checkpoint.state_dict` lays an optimizer out
+    optimizer.each.N.state...        the same for each of several
     outer.synced.PARAMETER, ...      DiLoCo's outer optimizer
     objects.NAME.PATH                a tensor in the `state_dict` of the object that `manage` got as NAME
 
@@ -12,12 +13,13 @@ The rest is a pickle, the *outline*, in which those names stand for the tensors.
 import io
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from otptorch.training.state.checkpoint.folder import Unusable
+from otptorch.training.state.optimizers import EACH, OptimizerList
 from otptorch.training.state.state import OUTER, State
 from otptorch.training.state.tensors import identity, is_plain, local
 
@@ -41,15 +43,24 @@ def _is_by_index(state_dict: Any) -> bool:
     return isinstance(state_dict, dict) and {"state", "param_groups"} <= state_dict.keys()
 
 
-def _group_names(state: State) -> list[list[str]]:
-    return [
-        [state.name_of[each] for each in group["params"]]
-        for group in state.stateful["optimizer"].param_groups
-    ]
+def _group_names(state: State, optimizer: Any) -> list[list[str]]:
+    return [[state.name_of[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
-def _optimizer_by_name(state: State, by_index: dict[str, Any]) -> dict[str, Any]:
-    groups = list(zip(by_index["param_groups"], _group_names(state), strict=True))
+def _for_each_optimizer(state: State, convert: Callable[[State, Any, Any], Any], state_dict: Any) -> Any:
+    def converted(optimizer: Any, its_state: Any) -> Any:
+        return convert(state, optimizer, its_state) if _is_by_index(its_state) else its_state
+
+    is_list = isinstance(state.stateful["optimizer"], OptimizerList)
+    states = state_dict.get(EACH, [state_dict])
+    if len(states) != len(state.optimizers):
+        raise Unusable(f"it has {len(states)} optimizers. Give manage() as many, in the same order")
+    results = [converted(*pair) for pair in zip(state.optimizers, states, strict=True)]
+    return {EACH: results} if is_list else results[0]
+
+
+def _optimizer_by_name(state: State, optimizer: Any, by_index: dict[str, Any]) -> dict[str, Any]:
+    groups = list(zip(by_index["param_groups"], _group_names(state, optimizer), strict=True))
     names = {index: name for group, ours in groups for index, name in zip(group["params"], ours, strict=True)}
     return by_index | {
         "state": {names.get(index, index): each for index, each in by_index["state"].items()},
@@ -57,8 +68,8 @@ def _optimizer_by_name(state: State, by_index: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _optimizer_by_index(state: State, by_name: dict[str, Any]) -> dict[str, Any]:
-    ours = _group_names(state)
+def _optimizer_by_index(state: State, optimizer: Any, by_name: dict[str, Any]) -> dict[str, Any]:
+    ours = _group_names(state, optimizer)
     if [set(group["params"]) for group in by_name["param_groups"]] != [set(names) for names in ours]:
         raise Unusable(
             "its optimizer has other parameters, or other groups of them, than this rank's. Build the same "
@@ -75,15 +86,17 @@ def _optimizer_by_index(state: State, by_name: dict[str, Any]) -> dict[str, Any]
 def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     if not isinstance(parameter, DTensor):
         return shard
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(shard, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    # `DTensor.from_local` would move a shard that is in host memory to the GPU.
+    sharded: Any = torch.empty_like(parameter.detach(), dtype=shard.dtype, device=shard.device)
+    sharded._local_tensor = shard
+    return cast(torch.Tensor, sharded)
 
 
 def by_name(state: State) -> dict[str, Any]:
     """The state of each object, with parameters known by their names. Tensors are not copied."""
     objects = state.state_dicts()
     optimizer, outer = objects.pop("optimizer"), objects.pop(OUTER, None)
-    named = {"optimizer": _optimizer_by_name(state, optimizer) if _is_by_index(optimizer) else optimizer}
+    named = {"optimizer": _for_each_optimizer(state, _optimizer_by_name, optimizer)}
     if outer:
         named["outer"] = {
             kind: {
@@ -96,8 +109,7 @@ def by_name(state: State) -> dict[str, Any]:
 
 
 def load(state: State, named: dict[str, Any]) -> None:
-    optimizer = named["optimizer"]
-    objects = {"optimizer": _optimizer_by_index(state, optimizer) if _is_by_index(optimizer) else optimizer}
+    objects = {"optimizer": _for_each_optimizer(state, _optimizer_by_index, named["optimizer"])}
     if "outer" in named:
         objects[OUTER] = {
             kind: [local(tensors[state.name_of[parameter]]) for parameter in state.trained]
@@ -178,7 +190,8 @@ def put_together(
     """The reverse. `read` fills the tensors that it is given, each of which is sharded as we need it now."""
     stored, body = pickle.loads(outline)
     ours = dict(_paths(by_name(state)))
-    parameters = {f"optimizer.state.{name}": parameter for parameter, name in state.name_of.items()}
+    owners = ["optimizer", *(f"optimizer.{EACH}.{number}" for number in range(len(state.optimizers)))]
+    parameters = {f"{owner}.state.{name}": each for owner in owners for each, name in state.name_of.items()}
     tensors = {}
     for each in map(StoredTensor._make, stored):
         like = ours.get(each.name, parameters.get(each.name.rpartition(".")[0]))

@@ -171,7 +171,7 @@ class Rescuer:
         try:
             owed = self.schedulers.owed()
             with side_stream(after=self._guard.device_mark):
-                host_copy = contents.collect(self._state, progress, owed).on_host()
+                host_copy = contents.collect(self._state, progress, owed, is_rescue=True).on_host()
             if owed != self.schedulers.owed():
                 raise RuntimeError("the loop stepped a scheduler while the state was being copied")
         except Exception as error:  # The loop's own code runs on, and may have changed an object under us.

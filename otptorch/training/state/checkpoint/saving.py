@@ -3,7 +3,7 @@
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -144,7 +144,7 @@ class Saver:
         progress = self._state.progress_to_save(self._settings.replica)
         with vitals.slow(None):
             self.wait()
-            own = self._writer.collect(lambda: contents.collect(self._state, progress).on_host())
+            own = self._writer.collect(lambda: contents.collect(self._state, progress, {}).on_host())
         if not isinstance(own, contents.RankContents):
             self._writer.report(progress.step, own)
             return
@@ -160,7 +160,7 @@ class Saver:
         else:
             self.mark_saved(progress)
 
-    def save_last(self) -> bool:
+    def save_last(self, owed_steps: Mapping[str, int]) -> bool:
         """Save before this replica goes, and wait. Returns whether the state is now on the disk."""
         began = time.monotonic()
         progress = self._state.progress_to_save(self._settings.replica)
@@ -171,7 +171,7 @@ class Saver:
             if self._settings.save_folder is None:
                 return False
             # Nothing changes the state meanwhile, so it needs no copy.
-            own = self._writer.collect(lambda: contents.collect(self._state, progress))
+            own = self._writer.collect(lambda: contents.collect(self._state, progress, owed_steps))
             if isinstance(own, contents.RankContents):
                 cause = self._writer.write(own, began, is_last=progress.ending is not None)
             else:

@@ -57,11 +57,11 @@ class Donor:
         with side_stream():
             return PackedState(snapshot.bulk(), self._gpu)
 
-    def give_rest(self, number: int, *, trains_on: bool) -> None:
+    def give_rest(self, number: int, *, trains_on: bool, repeats_turn: bool = False) -> None:
         donation = self._donations.get(number)
         if donation is None:  # Its joiner has given up.
             return
-        rest = PackedState(donation.snapshot.rest(trains_on=trains_on), self._gpu)
+        rest = PackedState(donation.snapshot.rest(trains_on=trains_on, repeats_turn=repeats_turn), self._gpu)
         with self._changed:
             donation.rest = rest
             self._changed.notify_all()

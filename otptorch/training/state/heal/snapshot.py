@@ -7,7 +7,7 @@ donor has reached by then, and ends the round with the same learning rate.
 """
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Snapshot:
             tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         return {"bulk": {**self._fixed, "optimizer": tensors, "devices": devices}}
 
-    def rest(self, *, trains_on: bool) -> dict[str, Any]:
+    def rest(self, *, trains_on: bool, repeats_turn: bool = False) -> dict[str, Any]:
         def unless_sent(path: Any, leaf: Any) -> Any:
             name = keystr(path)
             return _InBulk(name) if name in self._optimizer else leaf
@@ -67,7 +67,8 @@ class Snapshot:
             if _mark(each) != mark
         }
         wait_for_gpu()
-        return {"rest": {**rest, "frozen": changed, "loaded": Loaded(self._state.progress, trains_on)}}
+        progress = replace(self._state.progress, step=self._state.progress.step - repeats_turn)
+        return {"rest": {**rest, "frozen": changed, "loaded": Loaded(progress, trains_on)}}
 
 
 def _fixed_tensors(state: State) -> dict[str, list[torch.Tensor]]:

@@ -1,0 +1,124 @@
+"""Calling a job's trainer from the controller's process, as in `tree["job"].trainer.weights.call_one()`.
+
+A call goes to every replica as a notice. The next sync at which all have heard of it makes it due, and each
+then runs the endpoint before its next step. So a call that changes the state changes it alike everywhere.
+"""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import trio
+
+from otptorch.actors.errors import ActorDied, ActorError
+from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.roster import LiveRoster
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.membership import Standing
+
+# Further callers wait until one of so many has had its answer.
+_MAILBOX = 64
+
+
+@dataclass(eq=False)
+class _OpenCall:
+    message: messages.TrainerCall
+    # The first word that it has been made, which says who answers, and that answer.
+    made: messages.CallMade | None = None
+    answer: messages.CallMade | None = None
+    is_settled: trio.Event = field(default_factory=trio.Event)
+
+
+class TrainerCalls:
+    def __init__(self, path: str, roster: LiveRoster) -> None:
+        self._path = path
+        self._roster = roster
+        self._mailbox = trio.Semaphore(_MAILBOX)
+        self._last_number = 0
+        # A call is kept until a later step has been committed, since the one that it followed may be lost.
+        self._open: dict[int, _OpenCall] = {}
+        self._is_closed = False
+
+    async def call(self, endpoint: str, args: Any, kwargs: Any, *, wants_result: bool) -> Any:
+        arguments = cloudpickle.dumps((args, kwargs))
+        if len(arguments) > messages.CALL_BYTES:
+            raise ValueError(
+                f"The arguments of {endpoint}() are over {messages.CALL_BYTES >> 20} MiB. "
+                "Write them to a file, and pass its path."
+            )
+        await self._mailbox.acquire()
+        self._last_number += 1
+        call = _OpenCall(messages.TrainerCall(self._last_number, endpoint, arguments, wants_result))
+        self._open[self._last_number] = call
+        for attempt in self._roster.attempts.values():
+            if self._roster.entry(attempt).standing in (Standing.JOINED, Standing.ADMITTED):
+                attempt.group.members[0].tell(call.message)
+        self.review()
+        await call.is_settled.wait()
+        if call.answer is None and call.made:
+            raise ActorDied(f"{self._path}/replica-{call.made.answerer}", "died before it answered")
+        if call.answer is None:
+            raise ActorDied(self._path, "has ended its training")
+        if call.answer.error:
+            raise ActorError(self._path, endpoint, call.answer.error)
+        return pickle.loads(call.answer.result) if call.answer.result else None
+
+    def tell(self, joiner: ReplicaAttempt) -> None:
+        for call in self._open.values():
+            joiner.group.members[0].tell(call.message)
+
+    def hear(self, replica: int, made: messages.CallMade) -> None:
+        call = self._open.get(made.number)
+        if call:
+            call.made = messages.CallMade(made.number, made.step, made.answerer)
+            if not call.is_settled.is_set() and (replica == made.answerer or not call.message.wants_result):
+                call.answer = made
+            self.review()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.review()
+
+    def review(self) -> None:
+        """Call it when a step has been committed, or an attempt has ended."""
+        machine = self._roster.machine
+        for number, call in list(self._open.items()):
+            is_lost = call.made is not None and call.made.answerer not in machine.members
+            if (call.answer or is_lost or self._is_closed) and not call.is_settled.is_set():
+                call.is_settled.set()
+                self._mailbox.release()
+            if call.is_settled.is_set() and (call.made is None or machine.step > call.made.step):
+                del self._open[number]
+
+
+class TrainerEndpoint:
+    """One endpoint of the object that the training function gave to `replica.serve`.
+
+    Both verbs raise ActorError if it raises, and ActorDied if training ends before it is called.
+    """
+
+    def __init__(self, calls: Callable[[], TrainerCalls], name: str) -> None:
+        self._calls = calls
+        self._name = name
+
+    async def call_one(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it on all replicas, and return one's result. Raises ActorDied if that one dies just then."""
+        return await self._calls().call(self._name, args, kwargs, wants_result=True)
+
+    async def broadcast(self, *args: Any, **kwargs: Any) -> None:
+        """Run it on all replicas, and return once any of them has."""
+        await self._calls().call(self._name, args, kwargs, wants_result=False)
+
+
+class TrainerHandle:
+    """The trainer's endpoints are its attributes."""
+
+    def __init__(self, calls: Callable[[], TrainerCalls]) -> None:
+        self._calls = calls
+
+    def __getattr__(self, name: str) -> TrainerEndpoint:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return TrainerEndpoint(self._calls, name)

@@ -1,0 +1,67 @@
+"""The trainer's side of a call from outside: `replica.serve`, and running its endpoints between steps."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils._pytree import tree_map_only
+
+from otptorch.actors.actor import endpoints_of
+from otptorch.journal.causes import raised
+from otptorch.runtime.link import current_link
+from otptorch.training.protocol import messages
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.vitals import vitals
+
+
+def pack_result(what: str, value: object, limit: int) -> bytes:
+    """It is for another process, which may have no GPU."""
+    packed: bytes = cloudpickle.dumps(tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), value))
+    if len(packed) > limit:
+        raise ValueError(
+            f"{what} is {len(packed) / 2**20:.0f} MiB, and the controller passes on {limit >> 20} at most. "
+            "Write it to a file, and return the path."
+        )
+    return packed
+
+
+class Endpoints:
+    def __init__(self, replica: int, ranks: Ranks) -> None:
+        self._replica = replica
+        self._ranks = ranks
+        self._server: object = None
+        self._names: list[str] = []
+
+    def serve(self, server: Any) -> None:
+        self._server = server
+        self._names = list(endpoints_of("serve()", type(server)))
+        if not self._names:
+            raise TypeError("serve() takes an object that has methods marked with @otp.endpoint.")
+
+    def call(self, calls: Sequence[messages.TrainerCall], step: int, answerer: int) -> None:
+        """An endpoint's exception goes to its caller, and training goes on."""
+        for call in calls:
+            made = messages.CallMade(call.number, step, answerer)
+            try:
+                with vitals.slow(None):
+                    made = replace(made, result=self._call(call, answers=self._replica == answerer))
+            except Exception as error:
+                made = replace(made, error=raised(error))
+            errors = filter(None, self._ranks.gather(made.error))
+            if self._ranks.is_leader:
+                current_link().send(replace(made, error=next(errors, None)))
+
+    def _call(self, call: messages.TrainerCall, *, answers: bool) -> bytes | None:
+        if call.endpoint not in self._names:
+            raise AttributeError(
+                f"The trainer has no endpoint {call.endpoint!r}. It has: {', '.join(self._names) or 'none'}. "
+                "Mark a method with @otp.endpoint, and give its object to replica.serve()."
+            )
+        args, kwargs = pickle.loads(call.arguments)
+        value = getattr(self._server, call.endpoint)(*args, **kwargs)
+        if answers and call.wants_result and self._ranks.is_leader:
+            return pack_result("The result", value, messages.CALL_BYTES)
+        return None

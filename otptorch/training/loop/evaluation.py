@@ -1,0 +1,97 @@
+"""`replica.evaluate`: one pass over held-out samples, shared out among the replicas and their ranks."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+
+from otptorch.training.loop.data.loader import SampleLoader
+from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed_all
+from otptorch.training.loop.driver import Driver
+from otptorch.training.loop.meetings import Attendee
+from otptorch.training.loop.numbers import as_floats
+from otptorch.training.rank.devices import current_gpu
+from otptorch.training.rank.vitals import vitals
+
+# The pass is cut into this many parts, or more in a large job. A death costs one of them again.
+_PARTS = 32
+_PARTS_FOR_EACH_REPLICA = 2
+
+# For each name, the weighted sum and the sum of the weights. A lone number has the name None.
+_Sums = dict[str | None, tuple[float, float]]
+
+
+@contextmanager
+def _evaluating(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Replicas do different shares of the work, so none of it may leave a trace in training."""
+    modes = [(module, module.training) for part in parts for module in part.modules()]
+    gpu = current_gpu()
+    for part in parts:
+        part.eval()
+    try:
+        with torch.no_grad(), keeping_random_state(), torch.random.fork_rng([] if gpu is None else [gpu]):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def _terms(result: Any, samples: int) -> Iterator[tuple[str | None, Any, Any]]:
+    """The name, the value and the weight of each number that the user's function has returned."""
+    numbers, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, samples)
+    for name, value in numbers.items() if isinstance(numbers, Mapping) else [(None, numbers)]:
+        if not (isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)):
+            raise TypeError(
+                f"evaluate(): the function gave a {type(value).__name__}. Have it return its batch's mean, "
+                "a dict of such means, or either of those with the count that it is a mean over."
+            )
+        yield name, value, weight
+
+
+def _add(sums: _Sums, name: str | None, total: float, weight: float) -> None:
+    before = sums.get(name, (0.0, 0.0))
+    sums[name] = before[0] + total, before[1] + weight
+
+
+def evaluate(
+    driver: Driver, attendee: Attendee, loader: SampleLoader, function: Callable[[Any], Any], replicas: int
+) -> Any:
+    """`replicas` is the job's number of them, as its spec has it."""
+    own, width = loader.data_part()
+    # A row has a batch for each of a replica's ranks that read different data.
+    rows = math.ceil(loader.size / (loader.batch_size * width))
+    parts = min(rows, max(_PARTS, _PARTS_FOR_EACH_REPLICA * replicas))
+
+    def work(part: int) -> _Sums:
+        numbers = [row * width + own for row in range(part * rows // parts, (part + 1) * rows // parts)]
+        batches = [range(loader.size)[each * loader.batch_size :][: loader.batch_size] for each in numbers]
+        terms: list[tuple[str | None, Any, Any]] = []
+        # A rank that has no batch in the last row still takes part in the model's collectives.
+        loaded = loader.read([list(indices or [0]) for indices in batches])
+        for number, indices, batch in zip(numbers, batches, loaded, strict=True):
+            seed_all(derive("evaluate", number))
+            result = function(batch)
+            terms += _terms(result, len(indices)) if indices else ()
+            vitals.progress += 1
+        floats = as_floats([each for _, value, weight in terms for each in (value, weight)])
+        sums: _Sums = {}
+        for (name, _, _), value, weight in zip(terms, floats[::2], floats[1::2], strict=True):
+            _add(sums, name, value * weight if weight else 0.0, weight)
+        # Ranks that are tensor-parallel have the same batches, which count once.
+        return _merged(list(dict(driver.ranks.gather((own, sums))).values()))
+
+    with _evaluating(driver.state.parts):
+        sums = _merged(attendee.share("evaluate", parts, work))
+    means = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+    return means.get(None, means)
+
+
+def _merged(all_sums: Sequence[_Sums]) -> _Sums:
+    merged: _Sums = {}
+    for sums in all_sums:
+        for name, (total, weight) in sums.items():
+            _add(merged, name, total, weight)
+    return merged

@@ -1,0 +1,68 @@
+"""Founding the job's state when no replica has one: from the newest checkpoint, or from what we built."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from otptorch.journal.causes import BadCheckpoint, Cause, LostState
+from otptorch.journal.events import CheckpointRestored
+from otptorch.runtime.link import Failed, current_link
+from otptorch.training.protocol import messages
+from otptorch.training.protocol.place import Place
+from otptorch.training.protocol.progress import Progress
+from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.settings import RankSettings
+from otptorch.training.state.checkpoint import contents
+from otptorch.training.state.checkpoint.folder import Unusable
+from otptorch.training.state.checkpoint.restoring import newest_whole
+from otptorch.training.state.checkpoint.saving import Saver
+from otptorch.training.state.state import State
+
+
+def _fail(cause: Cause) -> NoReturn:
+    current_link().send(Failed(cause))
+    raise SystemExit(1)
+
+
+class Founder:
+    def __init__(self, settings: RankSettings, state: State, ranks: Ranks, saver: Saver) -> None:
+        self._settings = settings
+        self._state = state
+        self._ranks = ranks
+        self._saver = saver
+        # The seed that the user has given this rank, or that torch has.
+        self._own_seed = torch.initial_seed()
+
+    def found(self, order: messages.Found, initialise: Callable[[], int], asked_at: float) -> Progress:
+        """`initialise` is for a job with no checkpoint. This ends the process if committed steps are lost."""
+        try:
+            return self._found(order, initialise, asked_at)
+        except Unusable as error:
+            _fail(BadCheckpoint(str(error)))
+
+    def _found(self, order: messages.Found, initialise: Callable[[], int], asked_at: float) -> Progress:
+        began = time.monotonic()
+        with vitals.slow(None):
+            checkpoint = newest_whole(self._settings, self._ranks)
+            if checkpoint is None:
+                if order.committed_step:
+                    _fail(LostState(order.committed_step))
+                step = initialise()
+                self._state.algorithm.reset()
+                place = Place(step, per_step=self._settings.first_replicas)
+                return Progress(step=step, synced_step=step, place=place, seed=self._own_seed)
+            progress = contents.read(
+                self._state, checkpoint.path, checkpoint.manifest, self._ranks, self._own_seed
+            )
+        if not order.can_begin_at(progress.synced_step):
+            _fail(LostState(order.committed_step))
+        if not checkpoint.manifest.is_rescue:
+            self._saver.mark_saved(progress)
+        step = checkpoint.manifest.step
+        phases = {"quorum": began - asked_at, "transfer": time.monotonic() - began}
+        if self._ranks.is_leader:
+            current_link().send(CheckpointRestored(step, max(0, order.committed_step - step), phases))
+        return progress

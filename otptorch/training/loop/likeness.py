@@ -1,0 +1,109 @@
+"""Keeping alike what the loop's own code may change in another way on each replica.
+
+A scheduler that is fed a replica's own loss gives it a learning rate of its own, and under LocalSGD and
+DiLoCo a moving average follows a replica's own weights. So all take the leader's optimizer settings at every
+sync, and the leader's other objects at the last.
+"""
+
+import hmac
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import torch
+
+from otptorch.training.loop.exchange import Exchange
+from otptorch.training.protocol.sync import Agreement
+from otptorch.training.state.state import State
+from otptorch.training.state.tensors import TensorSpec, checksum, empty, flatten, spec_of, unflatten
+
+_PROOF_BYTES = 32
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (isinstance(value, tuple) and all(map(_is_number, value)))
+
+
+def _groups(state: State) -> list[dict[str, Any]]:
+    groups: list[dict[str, Any]] = state.stateful["optimizer"].param_groups
+    return groups
+
+
+def settings_of(state: State) -> bytes:
+    """The numbers in the optimizers' parameter groups."""
+    numbers = [{key: value for key, value in group.items() if _is_number(value)} for group in _groups(state)]
+    return json.dumps(numbers, default=float, sort_keys=True).encode()
+
+
+def tensor_settings(state: State) -> list[torch.Tensor]:
+    """A learning rate that is a tensor travels with the buffers, so that nobody waits to read it."""
+    return [value for group in _groups(state) for value in group.values() if isinstance(value, torch.Tensor)]
+
+
+def take_settings(state: State, settings: bytes) -> None:
+    for group, numbers in zip(_groups(state), json.loads(settings), strict=True):
+        group.update({key: tuple(each) if isinstance(each, list) else each for key, each in numbers.items()})
+
+
+class LeadersCopy:
+    """What we are to take from the leader of a sync. Making it takes part in the sync, and may raise."""
+
+    def __init__(self, state: State, exchange: Exchange, agreement: Agreement, replica: int, secret: bytes):
+        self._state = state
+        self._exchange = exchange
+        self._leader = agreement.leader
+        self._is_leader = replica == self._leader
+        self._secret = secret
+        self._settings = b""
+        self._objects: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
+        is_last = agreement.ending == "finished" and len(agreement.headers) > 1
+        if is_last or len({header.settings for header in agreement.headers.values()}) > 1:
+            self._settings = self._from_leader(settings_of(state))
+        if is_last:
+            self._objects = dict(self._differing_objects())
+
+    def _from_leader(self, ours: bytes) -> bytes:
+        return self._exchange.share(ours if self._is_leader else b"")[self._leader]
+
+    def _differing_objects(self) -> Iterator[tuple[str, tuple[bytes, list[torch.Tensor]]]]:
+        for name in sorted(self._state.object_names):
+            skeleton = mark = b""
+            tensors: list[torch.Tensor] = []
+            with suppress(Exception):  # What cannot be pickled cannot be healed or saved either.
+                skeleton, tensors = flatten(self._state.export_object(name))
+                mark = str((zlib.crc32(skeleton), [*map(checksum, tensors)])).encode()
+            marks = set(self._exchange.share(mark).values())
+            if len(marks) == 1 or b"" in marks:
+                continue
+            # Nothing is unpickled that does not come from a holder of the job's secret.
+            signed = self._from_leader(self._proof(skeleton) + skeleton)
+            proof, skeleton = signed[:_PROOF_BYTES], signed[_PROOF_BYTES:]
+            if not hmac.compare_digest(proof, self._proof(skeleton)):
+                raise ConnectionError(f"the leader's {name} came without the job's proof")
+            specs = json.loads(self._from_leader(json.dumps([*map(spec_of, tensors)]).encode()))
+            sent = tensors if self._is_leader else map(empty, specs)
+            yield name, (skeleton, [self._exchange.broadcast([each], self._leader)[0].cpu() for each in sent])
+
+    def _proof(self, skeleton: bytes) -> bytes:
+        return hmac.digest(self._secret, b"objects " + skeleton, "sha256")
+
+    def take_settings(self) -> None:
+        if self._settings and not self._is_leader:
+            take_settings(self._state, self._settings)
+
+    def take_all(self) -> None:
+        """Call it once the loop's own code has finished with its last step."""
+        self.take_settings()
+        while self._objects and not self._is_leader:
+            self._take_object(*self._objects.popitem())
+
+    def _take_object(self, name: str, flattened: tuple[bytes, list[torch.Tensor]]) -> None:
+        skeleton, tensors = flattened
+
+        def on_their_devices(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+            return [each.to(device) for each, (_, _, device) in zip(tensors, specs, strict=True)]
+
+        self._state.load_object(name, unflatten(skeleton, on_their_devices))

@@ -1,0 +1,84 @@
+"""A replica's side of a meeting, in which the loops share values or work. See protocol/meetings.py."""
+
+import pickle
+import queue
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from otptorch.runtime.link import current_link
+from otptorch.training.loop.calls import pack_result
+from otptorch.training.loop.driver import Driver
+from otptorch.training.protocol import messages
+from otptorch.training.rank.vitals import vitals
+
+_RESULT_BYTES = 16 << 20
+
+
+class Attendee:
+    """All ranks call the same methods in the same order. Rank 0 speaks, and all get what it hears."""
+
+    def __init__(self, driver: Driver, seconds: float) -> None:
+        self._driver = driver
+        self._ranks = driver.ranks
+        self._seconds = seconds
+        self._is_attending = False
+        # The roster sends one message for each of ours.
+        self._unread: queue.SimpleQueue[messages.DoPart | messages.Adjourned] = queue.SimpleQueue()
+        current_link().on(messages.DoPart, self._unread.put)
+        current_link().on(messages.Adjourned, self._unread.put)
+
+    def gather(self, kind: str, value: object) -> list[Any]:
+        """Rank 0's value from each replica that makes this call too, in the order of the replicas."""
+        return self._attend(kind, 0, lambda _: None, pack_result(f"{kind}()'s value", value, _RESULT_BYTES))
+
+    def share(self, kind: str, parts: int, work: Callable[[int], object]) -> list[Any]:
+        """What `work(part)` gave on rank 0 for each part. All ranks of one replica have run it."""
+        return self._attend(kind, parts, work, b"") if parts else []
+
+    def _attend(self, kind: str, parts: int, work: Callable[[int], object], value: bytes) -> list[Any]:
+        if self._is_attending or self._driver.is_in_microbatches:
+            raise RuntimeError(
+                f"Every replica must come to replica.{kind}(). Call it outside the loop over "
+                "replica.microbatches(), and outside the functions given to once() and evaluate()."
+            )
+        self._is_attending = True
+        try:
+            reply = self._ask(self._driver.attend(kind, parts, value))
+            while isinstance(reply, messages.DoPart):
+                reply = self._ask(messages.PartDone(self._do(kind, work, reply)))
+        finally:
+            self._is_attending = False
+        return [pickle.loads(result) for result in reply.results]
+
+    def _do(self, kind: str, work: Callable[[int], object], order: messages.DoPart) -> bytes:
+        if order.saves_first:
+            self._driver.save_now()
+        try:
+            with vitals.slow(None):
+                result = work(order.part)
+            self._driver.state.reshard()
+            return pack_result(f"{kind}()'s result", result if self._ranks.is_leader else None, _RESULT_BYTES)
+        except BaseException:
+            self._send(messages.PartDone(None))
+            raise
+
+    def _send(self, message: object) -> None:
+        if self._ranks.is_leader:
+            current_link().send(message)
+
+    def _ask(self, message: object) -> messages.DoPart | messages.Adjourned:
+        self._ranks.all(True)  # A part is done only once every rank has got through it.
+        self._send(message)
+        reply = None
+        with vitals.waiting():
+            if self._ranks.is_leader:
+                with suppress(queue.Empty):
+                    reply = self._unread.get(timeout=self._seconds)
+            reply = self._ranks.from_leader(reply)
+        if reply is None:
+            raise TimeoutError(
+                f"The other replicas did not answer within {self._seconds:g} s. "
+                "If they take that long, raise Timeouts.quorum."
+            )
+        return reply
