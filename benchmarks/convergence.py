@@ -4,6 +4,8 @@ Runs `otptorch demo` without faults, and then with a fault of a random kind at a
 EveryStep(exact=True), and once with DiLoCo. Each final model is scored on files that it has never seen. The
 exit status is 1 unless each run with faults met enough of them, never restarted as a whole, and ends at its
 clean twin's loss: exactly for EveryStep, and within 3% for DiLoCo.
+
+Then come the settings that change the arithmetic, each without faults and beside its mode's clean run.
 """
 
 import argparse
@@ -26,6 +28,10 @@ from otptorch.training.state.checkpoint.folder import complete
 
 # Each mode's `--sync-every`, and how far its held-out loss may be from the clean run's.
 MODES = {"EveryStep": (1, 0.0), "DiLoCo": (20, 0.03)}
+VARIANTS = {
+    "EveryStep": {"bfloat16": {"wire-dtype": "bfloat16"}},
+    "DiLoCo": {"bfloat16": {"wire-dtype": "bfloat16"}, "streaming": {"fragments": 4, "delay": 1}},
+}
 LEAST_FAULTS = 15
 HELD_OUT_EVERY, HELD_OUT_WINDOWS = 20, 1024
 
@@ -132,11 +138,11 @@ def main():
     options.out.mkdir(parents=True)
     held_out = split_corpus(data := options.out / "train.jsonl")
 
-    def train(mode, fault_every):
-        run_dir = options.out / f"{mode}-{'faults' if fault_every else 'clean'}"
+    def train(mode, fault_every, variant=None):
+        run_dir = options.out / f"{mode}-{variant or ('faults' if fault_every else 'clean')}"
         flags = {"replicas": 4, "sync-every": MODES[mode][0], "steps": options.steps, "seed": options.seed}
         flags |= {"checkpoint-every": options.steps, "fault-every": fault_every, "faults": "all"}
-        flags |= {"hang-timeout": 3, "data": data, "run-dir": run_dir}
+        flags |= {"hang-timeout": 3, "data": data, "run-dir": run_dir} | VARIANTS[mode].get(variant, {})
         words = [f"--{flag}={value}" for flag, value in flags.items()]
         subprocess.run([sys.executable, "-m", "otptorch", "demo", *words], check=True, stdout=sys.stderr)
         name = "with faults" if fault_every else "no faults"
@@ -153,6 +159,10 @@ def main():
         for line, holds in verdicts(*runs, MODES[mode][1]).items():
             print("ok    " if holds else "MISSED", line)
             has_missed |= not holds
+        for variant in VARIANTS[mode]:
+            loss = train(mode, 0, variant).held_out
+            gap = loss / runs[0].held_out - 1
+            print(f"{mode}, {variant}: held-out loss {loss:.6f}, {gap:+.2%} from the clean run's")
     print(f"The plot is {options.out / 'convergence.png'}")
     return int(has_missed)
 

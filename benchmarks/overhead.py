@@ -27,7 +27,12 @@ from otptorch.training import DiLoCo, EveryStep, TrainingJob
 PROCESSES, LAYERS, WIDTH, ROUND = 2, 16, 1024, 8
 FORWARD_SECONDS, BACKWARD_SECONDS = 0.25, 0.5
 DEALT = {"dealt": EveryStep(), "exact": EveryStep(exact=True), "bf16": EveryStep(wire_dtype=torch.bfloat16)}
-SYNCS = {"plain": EveryStep(), **DEALT, "diloco": DiLoCo(ROUND)}
+SYNCS = {
+    "plain": EveryStep(),
+    **DEALT,
+    "diloco": DiLoCo(ROUND),
+    "streaming": DiLoCo(ROUND, fragments=4, delay=1),
+}
 
 
 def build(is_frozen):
@@ -56,7 +61,7 @@ def peak_mib():
 
 
 def train(options, index, replica):
-    """`replica` is None under DDP."""
+    """`replica` is None under DDP, and in one process alone."""
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # Its imports are not the model's memory.
     before = peak_mib()
@@ -66,7 +71,7 @@ def train(options, index, replica):
     if replica:
         replica.manage(model, optimizer)
         turns = replica.steps(len(turns))
-    else:
+    elif options.system == "ddp":
         network = torch.nn.parallel.DistributedDataParallel(
             model, bucket_cap_mb=4, gradient_as_bucket_view=True
         )
@@ -105,7 +110,7 @@ def replica_rank(options, replica):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("system", choices=["ddp", *SYNCS])
+    parser.add_argument("system", choices=["alone", "ddp", *SYNCS])
     parser.add_argument("--mbit", type=int, default=0, help="for the link that both processes share")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--frozen", action="store_true", help="train two small layers, but optimize all")
@@ -117,7 +122,9 @@ def main():
         subprocess.run(limit.split(), check=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options.folder = Path(folder)
-        if options.system == "ddp":
+        if options.system == "alone":
+            train(options, 0, None)
+        elif options.system == "ddp":
             torch.multiprocessing.spawn(ddp_rank, (options,), nprocs=PROCESSES)
         else:
             sync = SYNCS[options.system]

@@ -5,6 +5,7 @@ backward passes. The optimizer's step and the syncs are real, and share the proc
 
 stall_s      from the kill until the replacement's first sync: a survivor's longest step or sync, beyond the
              usual one (median of kills)
+copy_stall_s the same until the replacement has taken a step, which leaves its first sync out
 noise_s      the same in two rounds without a kill
 step_s       the usual step; sync_s: what a sync adds to it
 computing_s  from the kill until the replacement has taken a step
@@ -75,7 +76,7 @@ def reached(log, step, replicas):
 def gaps(log, replicas, first, last):
     """(whether it holds a sync, seconds) for each step of these replicas after `first`, up to `last`."""
     return [
-        (before.step % EVERY == 0, after.time - before.time)
+        (after.step % EVERY == 0, after.time - before.time)
         for replica in replicas
         for before, after in pairwise(each for each in steps(log) if each.replica == replica)
         if first < after.step <= last
@@ -87,7 +88,7 @@ def excess(seen, usual):
 
 
 def kill(log, everyone, victim, step, delay, usual):
-    """Returns the stall, the time to compute again, and the step after the replacement's first sync."""
+    """Returns both stalls, the time to compute again, and the step after the replacement's first sync."""
     pid = reached(log, step, everyone)[victim].pid
     time.sleep(delay)
     os.kill(pid, signal.SIGKILL)
@@ -96,7 +97,11 @@ def kill(log, everyone, victim, step, delay, usual):
     first = next(each for each in steps(log) if each.replica == victim and each.time > at and each.pid != pid)
     end = -(-first.step // EVERY) * EVERY + 1
     reached(log, end, everyone)
-    return excess(gaps(log, set(everyone) - {victim}, step, end), usual), first.time - at, end
+    stalls = (
+        excess(gaps(log, set(everyone) - {victim}, step, last), usual)
+        for last in (end, max(first.step, step + 1))
+    )
+    return *stalls, first.time - at, end
 
 
 def measure(log, mib, options):
@@ -108,9 +113,10 @@ def measure(log, mib, options):
     for when, kills in [("between syncs", options.kills), ("in a sync", 1)]:
         results = []
         for number in range(kills):
-            moment = (step + EVERY - 1, sync / 3) if when == "in a sync" else (step + 1, 0)
+            moment = (step + EVERY - 2, usual[False] + sync / 3) if when == "in a sync" else (step + 1, 0)
             *figures, step = kill(log, everyone, number % options.replicas, *moment, usual)
             results.append(figures)
+        stall, copy_stall, computing = map(statistics.median, zip(*results, strict=True))
         checksums = defaultdict(set)
         for each in steps(log):
             if each.step % EVERY == 1:
@@ -119,11 +125,12 @@ def measure(log, mib, options):
         show(
             {
                 "case": f"{mib} MiB, a kill {when}",
-                "stall_s": round(statistics.median(stall for stall, _ in results), 3),
+                "stall_s": round(stall, 3),
+                "copy_stall_s": round(copy_stall, 3),
                 "noise_s": round(excess(calm, usual), 3),
                 "step_s": round(usual[False], 3),
                 "sync_s": round(sync, 3),
-                "computing_s": round(statistics.median(computing for _, computing in results), 3),
+                "computing_s": round(computing, 3),
                 "repeated": sum(taken.values()) - len(taken),
                 "diverged": sum(len(values) > 1 for values in checksums.values()),
             }

@@ -31,7 +31,7 @@ def kill_5s(sitting):
         for system in TRAINERS
     }
     alone = {system: results[system] for system in lone}
-    yield compared("Goodput", results, "clocked", "goodput", at_least=0.96)
+    yield compared("Goodput", results, "clocked", "goodput", at_least=0.97)
     yield compared("Survivors stall", results, "clocked", "stall_steps", unit="steps", at_most=1.2)
     yield compared("Rejoin after a lone kill", alone, "lone", "rejoin_s", unit="s")
     for peer, least in zip(tuned, (30, None), strict=True):
@@ -48,7 +48,7 @@ def kill_1s(sitting):
         )
         for system in TRAINERS
     }
-    yield compared("Goodput", results, "clocked", "goodput", at_least=0.85)
+    yield compared("Goodput", results, "clocked", "goodput", at_least=0.9)
     yield compared("Steps that diverged", results, "diverged", at_most=0)
 
 
@@ -93,7 +93,14 @@ def overhead(sitting):
                 ours, theirs = pick(results, system, key), pick(results, "ddp", key)
                 line = figure(f"{title}, {system}: {what} over DDP's", ratio(ours, theirs), "x", at_most=most)
                 yield line._replace(beside=f"{text(ours, unit)}; DDP {text(theirs, unit)}")
-    diloco = sitting.measure("overhead", "diloco", mbit=3000, rounds=sitting.size(2, 1))
+    alone, diloco, streaming = (
+        sitting.measure("overhead", system, mbit=3000, rounds=sitting.size(2, 1))
+        for system in ("alone", "diloco", "streaming")
+    )
+    ours, theirs = streaming.get("step_ms"), alone.get("step_ms")
+    line = figure("3 Gbit/s, streaming: step over one process's", ratio(ours, theirs), "x", at_most=1.03)
+    yield line._replace(beside=f"{text(ours, 'ms')}; alone {text(theirs, 'ms')}")
+    yield figure("3 Gbit/s, streaming: peak memory", streaming.get("peak_mib"), "MiB")
     yield figure("3 Gbit/s, diloco: step", diloco.get("step_ms"), "ms")
     yield figure("3 Gbit/s, diloco: peak memory", diloco.get("peak_mib"), "MiB", at_most=320)
 
@@ -106,6 +113,9 @@ def dealt_kills(sitting):
     yield figure(
         "Over the time with none", ratio(figures.get("killed_s"), figures.get("calm_s")), "x", at_most=1.1
     )
+    figures = sitting.measure("dealt_kills", None, steps=sitting.size(60, 30), ballast_mib=256)
+    yield figure("With 256 MiB more state: a joiner's copy", figures.get("copy_s"), "s")
+    yield figure("Survivors' stall for that copy", figures.get("stall_steps"), "steps", at_most=0.25)
 
 
 def large_state(sitting):
@@ -183,9 +193,10 @@ def rounds(sitting):
     sizes = sitting.size([64, 1024], [16, 64])
     cases = _by_case(sitting.run("rounds", mib=sizes, kills=sitting.size(3, 1)))
     yield from _as_printed(cases)
-    small, large = (cases.get(f"{mib} MiB, a kill between syncs") for mib in sizes)
-    growth = small and large and (large["stall_s"] - small["stall_s"]) / large["step_s"]
-    yield figure(f"Stall at {sizes[1]:,} MiB, beyond that at {sizes[0]}", growth, "steps", at_most=1)
+    large = cases.get(f"{sizes[1]} MiB, a kill between syncs", {})
+    for key, what in (("copy_stall_s", "while a joiner copies"), ("stall_s", "up to its first sync")):
+        stall = ratio(large.get(key), large.get("step_s"))
+        yield figure(f"{sizes[1]:,} MiB: survivors' stall {what}", stall, "steps", at_most=0.25)
     yield figure("Syncs that diverged", max((c["diverged"] for c in cases.values()), default=None), at_most=0)
 
 
@@ -210,6 +221,7 @@ def scale(sitting):
         name = f"1,024 hosts, {hosts} to a replica"
         yield figure(f"{name}: controller's load", pick(many, "cores"), "cores", at_most=1)
         yield figure(f"{name}: controller's memory", pick(many, "mib"), "MiB", at_most=10**9 >> 20)
+        yield figure(f"{name}: from a death to the next quorum", pick(many, "quorum_ms"), "ms", at_most=300)
         for key, what in (("restart_ms", "restart"), ("freed_ms", "freeing the others")):
             yield figure(
                 f"{name}: {what}, over 8 hosts'", ratio(pick(many, key), pick(few, key)), "x", at_most=2

@@ -1,11 +1,11 @@
 """How the controller bears many hosts and processes. Prints a line of JSON for each case.
 
 For simulated hosts of 8 ranks each (simulated_hosts.py), with a real controller, journal and Lighthouse:
-  start_s       until every rank is in a ratified quorum
+  start_s       until every replica is in a quorum
   cores, mib    the controller's share of a core, at one sync a second, and its peak memory
   restart_ms    from a rank's death until all ranks of its replica have been asked for anew
   freed_ms      from that death until every other rank has been told to stop waiting for it
-  ratify_ms     from the ranks' proposal of the next quorum until each has its answer
+  quorum_ms     from that death until every other replica has been given the next quorum
 The last three are medians, and hold the simulator's own time too.
 
 For real processes in one supervisor:
@@ -45,14 +45,13 @@ def control(replicas, hosts, folder):
 
 
 def simulate(replicas, hosts, seconds, faults):
-    size, total = hosts * RANKS, replicas * hosts * RANKS
+    size = hosts * RANKS
     with tempfile.TemporaryDirectory() as folder:
         argv = [sys.executable, Path(__file__).resolve(), "--control", str(replicas), str(hosts), folder]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=folder) as controller:
             try:
                 world, began = World(controller.stdout), time.monotonic()
-                world.run_until(lambda: len(world.admitted) == total)
-                ratify(world, total)
+                world.run_until(lambda: len(world.training) == replicas)
                 figures = {"start_s": round(time.monotonic() - began, 2)}
                 world.spread_beats()
                 idle(world, 1)
@@ -60,9 +59,9 @@ def simulate(replicas, hosts, seconds, faults):
                 before = sum(process.cpu_times()[:2])
                 idle(world, seconds)
                 figures["cores"] = round((sum(process.cpu_times()[:2]) - before) / seconds, 3)
-                timings = [fail(world, number % replicas, size, total) for number in range(faults)]
+                timings = [fail(world, number % replicas, replicas, size) for number in range(faults)]
                 for name, each in zip(
-                    ("restart", "freed", "ratify"), zip(*timings, strict=True), strict=True
+                    ("restart", "freed", "quorum"), zip(*timings, strict=True), strict=True
                 ):
                     figures[f"{name}_ms"] = round(1000 * statistics.median(each), 1)
                 peak = Path(f"/proc/{controller.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
@@ -77,26 +76,18 @@ def idle(world, seconds):
     world.run_until(lambda: time.monotonic() > until)
 
 
-def ratify(world, total):
+def fail(world, replica, replicas, size):
+    victim = next(rank for rank in world.leaders if rank.name.startswith(f"{replica}-"))
     world.heard.clear()
-    began = time.monotonic()
-    world.propose()
-    world.run_until(lambda: world.heard.get(messages.Verdict) == total)
-    return world.heard_at[messages.Verdict] - began
-
-
-def fail(world, replica, size, total):
-    victim = next(rank for rank in world.admitted if rank.name.startswith(f"{replica}-"))
-    world.heard.clear()
+    world.holds_back = True  # A real replacement takes longer to set up than the survivors to regroup.
     began = time.monotonic()
     victim.host.end(victim.id, Signalled("SIGKILL"))
-    world.run_until(lambda: world.heard.get(messages.Admitted) == size)
-    world.run_until(lambda: world.heard.get(messages.Dissolve, 0) >= total - size)
-    timings = (
-        world.heard_at[link.Run] - began,
-        world.heard_at[messages.Dissolve] - began,
-        ratify(world, total),
-    )
+    awaited = {link.Run: size, messages.Dissolve: (replicas - 1) * size, messages.Train: replicas - 1}
+    world.run_until(lambda: all(world.heard.get(kind, 0) >= count for kind, count in awaited.items()))
+    timings = [world.heard_at[kind] - began for kind in awaited]
+    world.holds_back = False
+    world.let_join()
+    world.run_until(lambda: len(world.training) == replicas)
     idle(world, 1)
     return timings
 
@@ -123,12 +114,15 @@ async def real_processes(count, faults):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="only see that it works")
+    parser.add_argument("--only", type=int, nargs=2, metavar=("REPLICAS", "HOSTS"), help="one simulated case")
     parser.add_argument("--control", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.control:
         return control(int(options.control[0]), int(options.control[1]), options.control[2])
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     seconds, faults = (1, 2) if options.quick else (8, 7)
+    if options.only:
+        return show(simulate(*options.only, seconds, faults=3))
     for count in (8,) if options.quick else (8, 256):
         show(trio.run(real_processes, count, faults))
     for replicas, hosts in [(4, 2)] if options.quick else [(8, 1), (1024, 1), (2, 4), (256, 4)]:

@@ -1,7 +1,8 @@
 """Simulated hosts: each is a real TLS connection that speaks for an agent and its ranks, which do not exist.
 
 They send what real ones send: a ping every second, each rank's pulse as often as it is told, and a commit
-for each replica and step. They do not call the Lighthouse, and take no time to start or to compute.
+for each replica and step. Each replica's rank 0 talks to the roster as a Replica's does. They do not call the
+Lighthouse, and take no time to start, to heal or to compute.
 """
 
 import os
@@ -19,11 +20,11 @@ import trio
 
 from otptorch.cluster import Cluster
 from otptorch.journal.causes import Signalled
-from otptorch.journal.events import StepCommitted
 from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime import link, wire
 from otptorch.runtime.credentials import Credentials, Greeting, software
 from otptorch.training.protocol import messages
+from otptorch.training.protocol.progress import Version
 from otptorch.training.settings import RankSettings
 
 _DECODE = msgspec.msgpack.Decoder(wire.ToAgent).decode
@@ -53,11 +54,18 @@ class Rank:
     env: dict
     name: str = ""  # Its replica's, at the Lighthouse.
     progress: int = 0
-    quorum: int = 0
     pulse: float = 1.0
+    # For rank 0: what it holds, and the quorum that it trains in, or 0 while it waits for the roster.
+    version: Version | None = None
+    quorum: int = 0
 
     def say(self, message):
         self.host.send(wire.Data(self.id, pickle.dumps(message)))
+
+    def ask(self):
+        self.quorum = 0
+        self.host.world.training.discard(self)
+        self.say(messages.Ask(self.version))
 
 
 @dataclass(eq=False)
@@ -73,7 +81,8 @@ class Host:
 
     def end(self, id, cause):
         if rank := self.ranks.pop(id, None):
-            self.world.admitted.discard(rank)
+            self.world.training.discard(rank)
+            self.world.leaders.discard(rank)
             self.send(wire.Ended(id, cause))
 
     def hear(self, message):
@@ -98,7 +107,11 @@ class Host:
 
 class World:
     def __init__(self, requests):
-        self.admitted = set()
+        # Each replica's rank 0, and those of them that are in a quorum.
+        self.leaders, self.training = set(), set()
+        # While it is set, new ranks do not finish their set-up.
+        self.holds_back = False
+        self._setting_up = []
         self.hosts = []
         # When a rank last heard each kind of message, and how many have.
         self.heard_at, self.heard = {}, {}
@@ -108,7 +121,7 @@ class World:
         self._selector.register(requests, selectors.EVENT_READ)
         self._beats = deque()
         self._context = None
-        self._quorums = 0
+        self._version = self._digest = None
         self._salt = secrets.token_hex(18)  # TorchFT's names end in a UUID.
 
     def hear(self, rank, order):
@@ -120,25 +133,36 @@ class World:
             case RankSettings(replica):
                 rank.pulse = order.timeouts.pulse
                 rank.name = f"{replica}-{rank.env['TORCHELASTIC_RESTART_COUNT']}:{self._salt}"
-                rank.say(messages.Joining(rank.name, 1))
-            case messages.Admitted():
-                self.admitted.add(rank)
-            case messages.Verdict(quorum):
-                assert quorum, "the roster refused a quorum of all who are alive"
+                self._setting_up += [rank] * (rank.env["RANK"] == "0")
+                self.let_join()
+            case messages.Found(version):
+                rank.version = self._version = version
+                rank.ask()
+            case messages.Heal():
+                rank.version = self._version
+                rank.say(messages.HasBulk())
+                rank.ask()
+            case messages.Propose():
+                self._digest = self._digest or messages.digest_of(each.name for each in self.leaders)
+                rank.say(messages.Proposed(self._digest))
+            case messages.Train(quorum):
                 rank.quorum = quorum
+                self.training.add(rank)
+            case messages.Dissolve(quorum) | messages.Regroup(quorum) if 0 < rank.quorum <= quorum:
+                rank.ask()
 
-    def propose(self):
-        """As every rank does when the Lighthouse has answered."""
-        self._quorums += 1
-        names = sorted({rank.name for rank in self.admitted})
-        payload = pickle.dumps(messages.Ratify(self._quorums, messages.digest_of(names), self._quorums - 1))
-        for rank in self.admitted:
-            rank.host.send(wire.Data(rank.id, payload))
+    def let_join(self):
+        while self._setting_up and not self.holds_back:
+            rank = self._setting_up.pop()
+            self.leaders.add(rank)
+            self._digest = None
+            rank.say(messages.Join(rank.name))
+            rank.ask()
 
     def run_until(self, condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not condition():
-            assert time.monotonic() < deadline, f"stuck, with {len(self.admitted)} ranks admitted"
+            assert time.monotonic() < deadline, f"stuck, with {len(self.training)} replicas training"
             for key, _ in self._selector.select(0.001):
                 self._read(key.data) if key.data else self._connect()
             for _ in range(8):  # Few at a time, so that what arrives is timed when it does.
@@ -179,10 +203,9 @@ class World:
     def _beat(self, due, host):
         self._beats.append((due + 1, host))
         host.send(wire.Ping())
-        for rank in host.ranks.values():
-            if rank.quorum:
-                rank.progress += 1
-                if (rank.progress + host.sock.fileno()) % rank.pulse < 1:
-                    rank.say(messages.Pulse(rank.progress, {"0": 40 * rank.progress}, stepped=True))
-                if rank.env["RANK"] == "0":
-                    rank.say(StepCommitted(rank.progress, rank.progress, 1 / rank.progress))
+        for rank in (each for each in host.ranks.values() if each.name):
+            rank.progress += 1
+            if (rank.progress + host.sock.fileno()) % rank.pulse < 1:
+                rank.say(messages.Pulse(rank.progress, {"0": 40 * rank.progress}, stepped=True))
+            if rank.quorum:  # The version stays, since the hosts' beats are no sync.
+                rank.say(messages.Committed(rank.version, rank.progress, rank.progress, 1 / rank.progress))

@@ -1,4 +1,4 @@
-"""REINFORCE with a mesh of rollout actors and a learner. The reward rises while the actors are killed.
+"""REINFORCE with a fault-tolerant learner and rollout actors. The reward rises while both are killed.
 
 The task: walk along a line to a goal. Each step that ends at the goal earns 1.
 """
@@ -7,14 +7,16 @@ import os
 import random
 import signal
 from contextlib import suppress
+from functools import partial
 
 import torch
 import trio
 from torch.distributions import Categorical
 
 import otptorch as otp
+from otptorch.training import Replica, TrainingJob
 
-EPISODES, STEPS, ROUNDS = 32, 12, 60
+REPLICAS, EPISODES, STEPS, ROUNDS = 2, 48, 12, 60
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
@@ -44,9 +46,11 @@ class Rollout(otp.Actor):
         return states, actions, rewards
 
 
-class Learner(otp.Actor):
+class Learner:
+    """What the rest of the program may ask of the trainer. Calls run between two of its steps."""
+
     def __init__(self) -> None:
-        self.policy = make_policy()
+        self.policy, self.reward = make_policy(), 0.0
         self.optimizer = torch.optim.Adam(self.policy.parameters(), lr=0.03)
 
     @otp.endpoint
@@ -54,37 +58,56 @@ class Learner(otp.Actor):
         return self.policy.state_dict()
 
     @otp.endpoint
-    def learn(self, batches: list[Batch]) -> float:
-        states, actions, rewards = map(torch.cat, zip(*batches, strict=True))
+    def last_reward(self) -> float:
+        return self.reward
+
+    @otp.endpoint
+    def set_lr(self, lr: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = lr
+
+    def backward(self, batch: Batch) -> None:
+        states, actions, rewards = batch
         to_go = rewards.flip(1).cumsum(1).flip(1)
-        loss = -(Categorical(logits=self.policy(states)).log_prob(actions) * (to_go - to_go.mean(0))).mean()
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return float(rewards.sum(1).mean())
+        log_probs = Categorical(logits=self.policy(states)).log_prob(actions)
+        (-(log_probs * (to_go - to_go.mean(0))).mean()).backward()
+        self.reward = float(rewards.sum(1).mean())
+
+
+def train(rollouts: otp.Actors[Rollout], replica: Replica) -> None:
+    """Each replica learns from a rollout actor of its own, until the tree is stopped."""
+    learner = Learner()
+    replica.manage(learner.policy, learner.optimizer)
+    replica.serve(learner)
+    play = rollouts.slice(workers=replica.index).play.blocking()
+    for _ in replica.steps(10**9):
+        learner.optimizer.zero_grad()
+        with suppress(otp.ActorDied):  # The step goes on with the other replicas' batches.
+            batch = play.call_one()
+            if batch:
+                learner.backward(batch)
+        replica.step()
 
 
 async def main() -> None:
-    preload, env = ["torch", "torch._dynamo"], {"OMP_NUM_THREADS": "1"}
-    children = [
-        otp.Mesh("learner", Learner, shape={"learners": 1}, preload=preload, env=env),
-        otp.Mesh("rollouts", Rollout, shape={"workers": 3}, preload=preload, env=env),
-    ]
-    async with otp.open_tree(otp.Supervisor("root", children, max_restarts=20)) as tree:
-        learner, rollouts = tree["root/learner"], tree["root/rollouts"]
+    env = {"OMP_NUM_THREADS": "1"}
+    mesh = otp.Mesh("rollouts", Rollout, shape={"workers": REPLICAS}, preload=["torch"], env=env)
+    async with otp.open_tree(otp.Supervisor("root", [mesh], max_restarts=20)) as tree:
+        rollouts = tree["root/rollouts"]
+        await tree["root"].start_child(TrainingJob("learner", partial(train, rollouts), replicas=REPLICAS))
+        job = tree["root/learner"]
         for number in range(1, ROUNDS + 1):
-            batches = []
-            with suppress(otp.ActorDied):  # The round goes on with the batches that it has.
-                await rollouts.load.broadcast(await learner.weights.call_one())
-                if number % 10 == 5 and (victim := random.choice(list(rollouts.pids().values()))):
-                    os.kill(victim, signal.SIGKILL)
-                    print(f"round {number}: killed pid {victim}")
-                async for batch in rollouts.play.stream():
-                    batches += [batch] if batch else []
-            if batches:
-                reward = await learner.learn.call_one(batches)
-                if number == 1 or number % 10 == 0:
-                    print(f"round {number}: reward {reward:.2f}")
+            with suppress(otp.ActorDied):  # The next round makes up for this one.
+                await rollouts.load.broadcast(await job.trainer.weights.call_one())
+            if number % 10 == 0 or number == 2:
+                with suppress(otp.ActorDied):
+                    print(f"round {number}: reward {await job.trainer.last_reward.call_one():.2f}")
+            if number == ROUNDS // 2:
+                await job.trainer.set_lr.broadcast(0.01)
+            if number == 15:
+                print(f"round {number}: killed {job.inject('kill', replica=0)}")
+            elif number % 10 == 5 and (victim := random.choice(list(rollouts.pids().values()))):
+                os.kill(victim, signal.SIGKILL)
+                print(f"round {number}: killed the rollout actor with pid {victim}")
 
 
 if __name__ == "__main__":

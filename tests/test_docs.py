@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 import trio
@@ -32,7 +33,7 @@ from tests.views.journals import MadeUp
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their examples start processes that import torch.
-LONG = {"actors.md", "monarch.md", "rdma.md"}
+LONG = {"actors.md", "loops.md", "monarch.md", "rdma.md"}
 
 
 def test_every_event_and_cause_is_documented_with_its_fields():
@@ -160,7 +161,18 @@ async def native(patch):
     yield {"config": SimpleNamespace(dataloader=None), "tensor": torch.ones(4)}
 
 
-PRELUDES = {f"{prelude.__name__}.md": prelude for prelude in (supervision, actors, inspection, native)}
+@asynccontextmanager
+async def loops(patch):
+    """Its first program runs as it is. tests/training/test_everyday_loops.py runs the like of the rest."""
+    yield {
+        "replica": MagicMock(),
+        "tree": {"root/job": AsyncMock()},
+        **dict.fromkeys(("critic", "generator", "d_optimizer", "g_optimizer")),
+        **dict.fromkeys(("loader", "model", "optimizer")),
+    }
+
+
+PRELUDES = {f"{prelude.__name__}.md": prelude for prelude in (supervision, actors, inspection, native, loops)}
 
 
 def run_briefly(spec, *, run=otp.run, run_dir="run", on_event=None, **options):

@@ -14,7 +14,9 @@ from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, 
 from otptorch.training.control.faults import KINDS
 from otptorch.training.demo import small_llama
 from otptorch.training.demo.pacing import Pacing
+from otptorch.training.settings import Sync
 from otptorch.tree.checks import check_count
+from otptorch.tree.exits import SpecError
 from otptorch.views.lines import StyledLine, show
 
 
@@ -34,6 +36,9 @@ def add_to(commands: Commands) -> None:
         help="1 averages gradients exactly at each step, so that faults change nothing (default: 20)",
     )
     add("--sync", choices=["diloco", "localsgd"], default="diloco", help="for --sync-every above 1")
+    add("--fragments", type=int, default=1, metavar="N", help="for Streaming DiLoCo (default: 1)")
+    add("--delay", type=int, default=0, metavar="STEPS", help="for Streaming DiLoCo (default: 0)")
+    add("--wire-dtype", choices=["bfloat16"], help="send half as many bytes, in place of an exact sum too")
     add(
         "--fault-every",
         type=float,
@@ -58,6 +63,7 @@ def add_to(commands: Commands) -> None:
 def perform(options: argparse.Namespace) -> None:
     for name, least in {"steps": 1, "sync_every": 1, "replicas": 1, "nproc_per_node": 1, "seed": 0}.items():
         check_count("demo", f"--{name.replace('_', '-')}", getattr(options, name), least=least)
+    sync = _sync(options)
     run_dir = options.run_dir or default_run_dir("llama")
     kinds = KINDS if options.faults == "all" else options.faults.split(",")
     faults: Faults | None
@@ -71,7 +77,6 @@ def perform(options: argparse.Namespace) -> None:
     save_every = options.checkpoint_every or (
         options.sync_every if options.replicas == 1 and faults else None
     )
-    rounds = DiLoCo if options.sync == "diloco" else LocalSGD
     job = TrainingJob(
         "llama",
         small_llama(
@@ -79,7 +84,7 @@ def perform(options: argparse.Namespace) -> None:
         ),
         replicas=options.replicas,
         procs_per_host=options.nproc_per_node,
-        sync=EveryStep(exact=True) if options.sync_every == 1 else rounds(options.sync_every),
+        sync=sync,
         within=30,
         standby=options.standby,
         # Injected faults must not use up the budget that real ones are measured against.
@@ -96,6 +101,17 @@ def perform(options: argparse.Namespace) -> None:
         _report(run_dir)
         raise
     _report(run_dir)
+
+
+def _sync(options: argparse.Namespace) -> Sync:
+    every, wire_dtype = options.sync_every, options.wire_dtype
+    if options.sync == "diloco" and every > 1:
+        return DiLoCo(every, fragments=options.fragments, delay=options.delay, wire_dtype=wire_dtype)
+    if options.fragments != 1 or options.delay:
+        raise SpecError("demo: --fragments and --delay are for --sync diloco, with --sync-every above 1.")
+    if every == 1:
+        return EveryStep(exact=wire_dtype is None, wire_dtype=wire_dtype)
+    return LocalSGD(every, wire_dtype=wire_dtype)
 
 
 def _pace(run_dir: Path, steps: int, sync_every: int, faults: Faults) -> Callable[[int], None]:

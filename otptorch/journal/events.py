@@ -225,6 +225,13 @@ class SyncFailed(Event, tag="sync_failed"):
     own: bool
 
 
+class LoopStarted(Event, tag="loop_started"):
+    """A replica's loop has begun. It ends after so many `steps` or `samples`, where those are known."""
+
+    steps: int | None = None
+    samples: int | None = None
+
+
 class DataEnded(Event, tag="data_ended"):
     """At the end of training, a replica had trained on `batches`, and the job had `unread` left."""
 

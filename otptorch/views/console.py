@@ -2,16 +2,19 @@
 
 import math
 import shlex
+from collections import defaultdict
 
 from otptorch.journal import events
 from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
 from otptorch.views.formatting import count, plural, size
 from otptorch.views.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
+from otptorch.views.progress import ProgressBar
 from otptorch.views.summary import bad_samples, loss_change, slow_rank_name
-from otptorch.views.terminal import Terminal, stream_of
+from otptorch.views.terminal import Terminal, is_terminal, stream_of
 
 _PROGRESS_SECONDS = 1.0
+_BAR_SECONDS = 0.1
 
 
 def _replicas(numbers: list[int]) -> str:
@@ -143,6 +146,9 @@ class Console:
         self._colour = wants_colour(stream_of(fd))
         self._state = RunState()
         self._next_progress = 0.0
+        # A terminal gets a bar in place of the lines of progress. With several jobs, they take turns at it.
+        self._has_bar = is_terminal(stream_of(fd))
+        self._bars: defaultdict[str, ProgressBar] = defaultdict(ProgressBar)
         # These two pair each replica's incident with its restart, whichever comes first.
         self._explained: set[str] = set()
         self._unexplained: dict[str, events.RestartDecided] = {}
@@ -154,6 +160,10 @@ class Console:
         if isinstance(event, events.QuorumChanged):
             before = self._state.job_of(event).participants
         self._state.apply(event)
+        if self._has_bar and isinstance(
+            event, events.JobFinished | events.RunFinished | events.DebuggerEntered
+        ):
+            self._terminal.set_status("", self._fd)
         match event:
             case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
                 gone = sorted(set(before) - set(staying))
@@ -162,6 +172,10 @@ class Console:
                 self._say(
                     f"running {event.path}; the journal and each process's output are in {self._run_dir}"
                 )
+            case events.LoopStarted():
+                self._bars[self._state.job_of(event).path].plan(event)
+            case events.StepCommitted() if self._has_bar:
+                self._draw_bar(event)
             case events.StepCommitted():
                 self._progress(event)
             case events.RunFinished():
@@ -215,6 +229,14 @@ class Console:
             parts.append(f"loss {job.loss:.3f}")
         parts.append(f"participants {_replicas(job.participants)}")
         self._say("  ".join(parts))
+
+    def _draw_bar(self, event: events.StepCommitted) -> None:
+        now, job = self._state.seconds, self._state.job_of(event)
+        if now < self._next_progress:
+            return
+        self._next_progress = now + (_BAR_SECONDS if len(self._state.jobs) == 1 else _PROGRESS_SECONDS)
+        line = self._bars[job.path].line(now, job, event)
+        self._terminal.set_status(line if len(self._state.jobs) == 1 else f"{job.path}  {line}", self._fd)
 
     def _summary(self, event: events.RunFinished) -> str:
         state = self._state

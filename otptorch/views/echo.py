@@ -8,6 +8,10 @@ from otptorch.journal.journal import Journal, Output
 from otptorch.views.terminal import Terminal, plain
 
 _LINE_LIMIT = 64 * 1024
+# What c10d and Gloo print from C++ whenever a group forms or a peer goes. The process's own file keeps it.
+_CHATTER = re.compile(
+    rb"^(?:\[rank\d+\]:)?(?:\[[IW]\d+ [^]\n]*\] \[c10d\]|\[Gloo\] Rank \d+ is connected).*\n", re.M
+)
 
 
 class Echo:
@@ -23,7 +27,7 @@ class Echo:
     def __call__(self, output: Output) -> None:
         if not output.echo:
             return
-        lines = self._take_whole_lines(output)
+        lines = _CHATTER.sub(b"", self._take_whole_lines(output))
         if lines:
             self._show(output, lines)
         has_ended = not output.data

@@ -1,5 +1,6 @@
 """Writing to a terminal or a pipe without ever waiting for its reader."""
 
+import os
 import re
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;]*[mKA]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
+_ERASE_LINE = "\r\x1b[K"
 
 
 def plain(text: str) -> str:
@@ -40,11 +42,44 @@ def stream_of(fd: int) -> TextIO:
     return sys.stderr
 
 
+def _write(stream: TextIO, text: str) -> None:
+    with suppress(OSError, ValueError):  # A reader that has left must not end the job.
+        stream.write(encodable(text, stream))
+        stream.flush()
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """Whether a line on it can be written over."""
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
 class Terminal:
     """Standard output and standard error, written in order on a thread of their own."""
 
     def __init__(self) -> None:
         self._spool = Spool("console", _BACKLOG_BYTES)
+        # The line that stays below all others, and its stream. Only the spool's thread uses it.
+        self._status: tuple[TextIO, str] | None = None
+
+    def set_status(self, line: str, fd: int) -> None:
+        """Keep this line at the bottom of a terminal, in place of the last. An empty one removes it."""
+        self._spool.offer(partial(self._set_status, stream_of(fd), plain(line)), len(line), share=1.0)
+
+    def _set_status(self, stream: TextIO, line: str) -> None:
+        self._erase_status()
+        self._status = (stream, line) if line else None
+        self._draw_status()
+
+    def _erase_status(self) -> None:
+        if self._status:
+            _write(self._status[0], _ERASE_LINE)
+
+    def _draw_status(self) -> None:
+        if self._status:
+            stream, line = self._status
+            with suppress(OSError, ValueError):  # A line that wraps could not be erased.
+                line = line[: (os.get_terminal_size(stream.fileno()).columns or 80) - 1]
+            _write(stream, line)
 
     def write(self, text: str, fd: int, *, urgent: bool) -> bool:
         """False if the reader is too far behind. Half of the room is kept for urgent text."""
@@ -53,11 +88,10 @@ class Terminal:
             share = 1.0
         return self._spool.offer(partial(self._write, stream_of(fd), text), len(text), share=share)
 
-    @staticmethod
-    def _write(stream: TextIO, text: str) -> None:
-        with suppress(OSError, ValueError):  # A reader that has left must not end the job.
-            stream.write(encodable(text, stream))
-            stream.flush()
+    def _write(self, stream: TextIO, text: str) -> None:
+        self._erase_status()
+        _write(stream, text)
+        self._draw_status()
 
     def close(self) -> None:
         self._spool.close(_FLUSH_SECONDS)

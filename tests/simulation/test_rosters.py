@@ -104,3 +104,59 @@ def test_a_joiner_that_copied_the_state_before_the_data_was_dealt_anew_is_told_o
 def test_training_may_begin_at_an_earlier_sync_but_the_code_after_the_loop_may_not():
     training, finished = (messages.Found(Version(1, 0), 6, ending) for ending in (None, "finished"))
     assert training.can_begin_at(4) and finished.can_begin_at(6) and not finished.can_begin_at(4)
+
+
+def told(orders, kind):
+    """The messages of that kind, by replica."""
+    tells = [order for order in orders if isinstance(order, TellRanks) and isinstance(order.message, kind)]
+    return {replica: order.message for order in tells for replica in order.replicas}
+
+
+def training(replicas):
+    """A roster whose replicas have all got the founder's state, and the heals that ran side by side."""
+    roster = Roster(replicas, 1, has_rounds=False, has_epilogue=False, can_rescue=True)
+    for replica in range(replicas):
+        roster.handle(AttemptStarted(replica))
+        roster.handle(Heard(replica, 0, messages.Join(f"id{replica}")))
+        orders = roster.handle(Heard(replica, 0, messages.Ask(None)))
+    has_state = messages.Ask(told(orders, messages.Found)[0].version)
+    waves, arriving = [], [0]
+    while arriving:
+        orders = [order for replica in arriving for order in roster.handle(Heard(replica, 0, has_state))]
+        waves.append(told(orders, messages.Heal))
+        arriving = list(waves[-1])
+    digest = messages.digest_of(f"id{replica}" for replica in range(replicas))
+    assert len(told(roster.handle(Heard(0, 0, messages.Proposed(digest))), messages.Train)) == replicas
+    return roster, has_state.version, waves[:-1]
+
+
+def test_a_new_state_spreads_as_a_tree():
+    _, _, waves = training(16)
+    assert [len({heal.donor for heal in wave.values()}) for wave in waves] == [1, 2, 4, 8]
+
+
+def test_survivors_get_their_next_quorum_without_the_lighthouse():
+    roster, version, _ = training(3)
+    roster.handle(AttemptOver(1))
+    roster.handle(Heard(0, 0, messages.Ask(version)))
+    assert told(roster.handle(Heard(2, 0, messages.Ask(version))), messages.Train).keys() == {0, 2}
+
+
+def test_work_that_has_killed_one_replica_goes_to_the_next_who_saves_first_if_it_is_the_last_holder():
+    roster, version, _ = training(2)
+    once = messages.Attend(messages.MeetingName(1, "once", 0), version, parts=1)
+    assert told(roster.handle(Heard(0, 0, once)), messages.DoPart) == {0: messages.DoPart(0, False)}
+    assert roster.handle(Heard(1, 0, once)) == []
+    assert told(roster.handle(AttemptOver(0)), messages.DoPart) == {1: messages.DoPart(0, True)}
+    done = messages.Adjourned((b"done",))
+    assert told(roster.handle(Heard(1, 0, messages.PartDone(b"done"))), messages.Adjourned) == {1: done}
+    roster.handle(AttemptStarted(0))
+    assert told(roster.handle(Heard(0, 0, once)), messages.Adjourned) == {0: done}
+
+
+def test_a_mean_waits_for_a_replica_in_the_sync_before_it_but_not_for_one_in_the_sync_after():
+    roster, version, _ = training(2)
+    later = Version(version.quorum + 1, 1)
+    mean = messages.Attend(messages.MeetingName(1, "mean", 0), later, value=b"1")
+    assert roster.handle(Heard(0, 0, mean)) + roster.handle(Heard(1, 0, messages.AtSync(version))) == []
+    assert told(roster.handle(Heard(1, 0, messages.AtSync(later))), messages.Adjourned)[0].results == (b"1",)

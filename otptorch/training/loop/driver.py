@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from msgspec import structs
 
-from otptorch.journal.events import DataEnded, NumbersLogged
+from otptorch.journal.events import DataEnded, LoopStarted, NumbersLogged
 from otptorch.training.loop import likeness
 from otptorch.training.loop.accumulation import Accumulation
 from otptorch.training.loop.calls import Endpoints
@@ -67,6 +67,8 @@ class Driver:
         self.endpoints = Endpoints(settings.replica, self.ranks)
         # Whether the loop has been seen to step its optimizers in turn.
         self.steps_in_turn = False
+        # For the console: after how many samples the data ends, if that is known.
+        self.last_sample: int | None = None
         # How often this attempt has been given a state, by a heal or as the founder.
         self.states_taken = 0
         self.is_every_step = isinstance(settings.sync, EveryStep)
@@ -152,7 +154,10 @@ class Driver:
             return True
         if self.is_over:
             return False
+        is_first_turn = not self._has_joined
         self._end_turn()
+        if is_first_turn:
+            self._roster.send(LoopStarted(total, self.last_sample))
         if not self._run(self._machine.begin_step(total)):
             return False
         self._guard.stay_if_halted()

@@ -244,6 +244,7 @@ class Replica:
         feed: Feed
         if isinstance(source, SampleLoader):
             feed = SampleFeed(source, epochs)
+            driver.last_sample = None if epochs is None else epochs * source.size
         elif isinstance(source, StreamSource):
             feed = StreamFeed(source, epochs)
         else:

@@ -9,7 +9,7 @@ that applies:
     some do not hold it                     they heal, each holder serving one at a time
     training has finished                   one holder saves, and then all run the code after the loop
     there are fewer than `min_replicas`     they wait
-    otherwise                               the Lighthouse proposes them, and they are a quorum
+    otherwise                               they are a quorum, once the Lighthouse has proposed any newcomer
 
 Invariants, beside those of membership.py:
 
@@ -550,7 +550,10 @@ class Roster(Membership[ReplicaEntry]):
 
     def _train(self, holders: list[ReplicaEntry]) -> None:
         # A drain must not wait for a Lighthouse, which may be the very reason that the job gave up.
-        if not self.is_stopping and self._proposal != messages.digest_of(entry.id for entry in holders):
+        # Nor do survivors, whom it would keep until the dead replica's heartbeat had timed out.
+        are_survivors = all(entry.quorum == self._quorum for entry in holders)
+        is_proposed = are_survivors or self._proposal == messages.digest_of(entry.id for entry in holders)
+        if not (self.is_stopping or is_proposed):
             for entry in holders:
                 if not entry.is_proposing:
                     entry.is_proposing = True

@@ -16,6 +16,7 @@ from otptorch.runtime.link import ORDER_SECONDS, current_link
 from otptorch.training.compat import torchft_abort, torchft_nccl
 from otptorch.training.protocol import messages
 from otptorch.training.rank import sabotage
+from otptorch.training.rank.chatter import send_torchft_log_aside
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.quorum import Dissolved, Quorum
 from otptorch.training.rank.vitals import vitals
@@ -32,6 +33,7 @@ class Peers:
         if isinstance(self._group, ProcessGroupWrapper):
             # The tree aborts what a failure has blocked, so a short timeout could only hurt the healthy.
             self._group.set_timeout(timedelta(seconds=settings.timeouts.for_collective))
+        send_torchft_log_aside()
         torchft_nccl.apply()
         torchft_abort.make_abortable(self._group, lambda: self.quorum)
         # The news of a quorum's end can overtake the main thread's reading of its beginning.

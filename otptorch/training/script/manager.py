@@ -1,7 +1,6 @@
 """TorchFT's Manager, tied to the supervision tree. An unchanged script trains through it."""
 
 import inspect
-import logging
 import os
 import time
 from contextlib import suppress
@@ -16,10 +15,11 @@ from torchft.manager import QUORUM_RETRIES_ENV, QUORUM_TIMEOUT_SEC_ENV, REPLICA_
 
 from otptorch.journal.causes import raised
 from otptorch.runtime.blame import is_secondhand
-from otptorch.runtime.link import Aside, current_link
+from otptorch.runtime.link import current_link
 from otptorch.training.compat import torchft_abort, torchft_bind, torchft_nccl
 from otptorch.training.protocol import messages
 from otptorch.training.rank import sabotage
+from otptorch.training.rank.chatter import send_torchft_log_aside
 from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.rank.quorum import Quorum
 from otptorch.training.rank.vitals import vitals
@@ -38,14 +38,6 @@ _IN_PLACE_FROM = 8 << 20
 
 class PeerError(RuntimeError):
     """A step cannot be committed, for a reason that lies with another rank."""
-
-
-class _ToOutputFile(logging.Handler):
-    """TorchFT logs a traceback for each failure that it survives. Keep those off the console."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not logging.root.handlers:
-            current_link().send(Aside(f"{self.format(record)}\n"))
 
 
 def _is_done(work: Any, gpu: int | None) -> bool:
@@ -87,7 +79,7 @@ class Manager(_Upstream):  # type: ignore[misc]
             # The tree vouches for us from the moment we join until it knows us dead.
             heartbeat_interval=timedelta(days=365),
         )
-        logging.getLogger("torchft").addHandler(_ToOutputFile())
+        send_torchft_log_aside()
         torchft_bind.apply()
         torchft_nccl.apply()
         super().__init__(**call)

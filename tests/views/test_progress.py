@@ -1,0 +1,70 @@
+"""The console on a terminal, and what it leaves out of processes' output."""
+
+import os
+import pty
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from otptorch.journal import events, read_events
+from otptorch.journal.journal import Journal, Output
+from otptorch.views.console import Console
+from otptorch.views.echo import Echo
+from otptorch.views.progress import ProgressBar
+from otptorch.views.terminal import Terminal
+from tests.views.journals import MadeUp
+
+
+def test_a_terminal_keeps_one_bar_below_all_lines_and_loses_it_at_the_end(tmp_path, monkeypatch):
+    journal = MadeUp(tmp_path / "run")
+    journal.emit(events.LoopStarted(steps=10), 0)
+    journal.train(4)
+    journal.failure(2)
+    journal.finish()
+    screen, device = pty.openpty()
+    with os.fdopen(device, "w") as stream:
+        monkeypatch.setattr(sys, "stdout", stream)
+        monkeypatch.setenv("TERM", "xterm")
+        terminal = Terminal()
+        console = Console(terminal, 1, None)
+        for event in read_events(tmp_path / "run"):
+            console(event)
+        terminal.close()
+        shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    assert "[########------------]  step 4/10  loss 0.250  3 replicas  6.00 s left" in shown
+    left_standing = [line.rpartition("\x1b[K")[2] for line in shown.split("\r\n")]
+    assert any("SIGKILL" in line for line in left_standing)
+    assert not any("[#" in line for line in left_standing)
+
+
+@pytest.mark.parametrize(
+    ("plan", "expected"),
+    [
+        ({"samples": 400}, "[##########----------]  step 2  1 replica  2.00 s left"),
+        ({"steps": 10**9}, "step 2  1 replica"),
+        ({}, "step 2  1 replica"),
+    ],
+)
+def test_a_bar_goes_by_samples_too_and_promises_no_end_that_it_does_not_know(plan, expected):
+    bar = ProgressBar()
+    bar.plan(events.LoopStarted(**plan))
+    for step in (1, 2):
+        job = SimpleNamespace(step=step, loss=None, participants=[0])
+        line = bar.line(step, job, events.StepCommitted(step, step, samples=100 * step))
+    assert line == expected
+
+
+def test_c10ds_chatter_stays_off_the_console_and_its_errors_do_not(capsys):
+    kept = ["mine [c10d]", "[E1230 08:00:00.1 socket.cpp:1] [c10d] The client socket has timed out"]
+    chatter = [
+        "[Gloo] Rank 0 is connected to 1 peer ranks. Expected number of connected peer ranks is : 1",
+        "[rank1]:[W1230 08:00:00.123456789 socket.cpp:207] [c10d] The hostname cannot be retrieved. err=-3",
+    ]
+    terminal = Terminal()
+    Echo(Journal(), terminal, prefix=False)(
+        Output("rank", 1, 1, "\n".join([*chatter, *kept, ""]).encode(), True)
+    )
+    terminal.close()
+    assert capsys.readouterr().out.splitlines() == kept
