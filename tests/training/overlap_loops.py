@@ -155,5 +155,6 @@ def train(habit, replica):
     torch.save((model.state_dict(), computed), f"{habit.label} {replica.index}.pt")
 
 
-def job(habit, replicas=2):
-    return TrainingJob(habit.label, partial(train, habit), replicas=replicas, sync=habit.sync)
+def job(habit):
+    """A lone survivor could finish before the replacement is back, so it waits."""
+    return TrainingJob(habit.label, partial(train, habit), replicas=2, min_replicas=2, sync=habit.sync)

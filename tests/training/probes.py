@@ -37,9 +37,9 @@ def watch_state(describe):
     from otptorch.training.state.heal.snapshot import Snapshot
     from otptorch.training.state.state import State
 
-    def noted(kind, state):
+    def noted(kind, state, repeats_turn=False):
         where = {"replica": int(os.environ["REPLICA_GROUP_ID"]), "rank": int(os.environ["RANK"])}
-        note(kind, step=state.progress.step, **where, **describe(state))
+        note(kind, step=state.progress.step - repeats_turn, **where, **describe(state))
 
     versions = set()
 
@@ -59,6 +59,15 @@ def watch_state(describe):
     after(Driver, "_adopt", note_taken)
     after(State, "state_dicts", lambda state: noted("given", state))
     after(Snapshot, "__init__", lambda snapshot: noted("given", snapshot._state))
+    rest = Snapshot.rest
+
+    def note_rest(snapshot, **options):
+        """A donor that waits at the end of a round has the joiner repeat the round's last turn."""
+        parts = rest(snapshot, **options)
+        noted("given", snapshot._state, options["repeats_turn"])
+        return parts
+
+    Snapshot.rest = note_rest
 
 
 def after(kind, name, hook):
