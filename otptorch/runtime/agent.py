@@ -21,7 +21,7 @@ from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.net.streams import Stream
 from otptorch.runtime import interfaces, mirror, network, wire
-from otptorch.runtime.child import DISMISS_SIGNAL, ignore_stop_signals, limit_files
+from otptorch.runtime.child import DISMISS_SIGNAL, STOP_SIGNALS, ignore_stop_signals, limit_files
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
@@ -69,8 +69,8 @@ class Agent:
                 for process in self._processes.values():
                     nursery.start_soon(self._end_orphan, process)
 
-    async def follow_controller(self, pid: int) -> None:
-        """Notice the death of a controller on this machine, even if a fork of it holds its socket open."""
+    async def follow_parent(self, pid: int) -> None:
+        """End with the controller or launcher that started us, even if a fork of it holds its socket open."""
         with suppress(ProcessLookupError):
             pidfd = linux.pidfd_open(pid)
             await trio.lowlevel.wait_readable(pidfd)
@@ -112,6 +112,8 @@ class Agent:
                 self._nursery.start_soon(self._watch, id)
             case wire.Signal(id, signum, whole_group) if id in self._processes:
                 self._processes[id].signal(signum, whole_group=whole_group)
+            case wire.StopProgram(id, signum) if id in self._processes:
+                self._processes[id].stop_program(signum)
             case wire.Tell(ids, payload):
                 for id in self._processes.keys() & ids:
                     self._processes[id].outbox.put(payload)
@@ -142,13 +144,14 @@ class Agent:
         return [self._mirror.name]
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGUSR1, DISMISS_SIGNAL) as signals:
+        warnings = set(STOP_SIGNALS) - {signal.SIGINT}  # Ctrl-C is for whoever started us.
+        with trio.open_signal_receiver(*warnings, DISMISS_SIGNAL) as signals:
             task_status.started()
             async for signum in signals:
                 if signum == DISMISS_SIGNAL:
                     self._dismiss()
                 else:
-                    self._connection.send(wire.Preempt())
+                    self._connection.send(wire.Preempt(int(signum)))
 
     async def _watch(self, id: int) -> None:
         cause = await self._processes[id].run()
@@ -174,17 +177,17 @@ async def run(
     keep_lease: LeaseKeeper | None = None,
     *,
     is_guess: bool = False,
-    controller_pid: int | None = None,
+    parent_pid: int | None = None,
 ) -> None:
     """Serve one controller, and leave nothing running when it has gone.
 
     `is_guess` says that nobody chose the network of `address`, so the site may know a better one for NCCL.
-    `controller_pid` is given if the controller is on this machine.
+    `parent_pid` is given if the controller or a launcher on this machine has started the agent.
     """
     async with trio.open_nursery() as nursery:
         agent = Agent(stream, nursery)
-        if controller_pid:
-            nursery.start_soon(agent.follow_controller, controller_pid)
+        if parent_pid:
+            nursery.start_soon(agent.follow_parent, parent_pid)
         try:
             await agent.serve(address, keep_lease, is_guess=is_guess)
         finally:
@@ -208,7 +211,7 @@ def main(fd: int, controller_pid: int) -> None:
     """The start of an agent on the controller's own machine."""
 
     async def work() -> None:
-        await run(Stream(socket.socket(fileno=fd)), network.loopback(), controller_pid=controller_pid)
+        await run(Stream(socket.socket(fileno=fd)), network.loopback(), parent_pid=controller_pid)
 
     os.set_inheritable(fd, False)
     # If this agent is frozen when the controller dies, nobody else is left to wake it or end its processes.

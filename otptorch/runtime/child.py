@@ -15,11 +15,21 @@ from typing import NamedTuple, NoReturn
 
 from otptorch.journal.causes import cause_of
 from otptorch.native import linux
-from otptorch.runtime import interfaces, link, wire
+from otptorch.runtime import binding, interfaces, link, stop_signal, wire
 from otptorch.runtime.records import stamp_records
+from otptorch.runtime.remote_pdb import RemotePdb
 from otptorch.tree.exits import Shutdown
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# What terminals and schedulers send to warn of an end.
+STOP_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 # faulthandler answers it in C, so a stack arrives even when the GIL is held.
 STACK_SIGNAL = signal.SIGRTMIN + 7
 # To an agent it means the same as wire.Dismiss, but it cannot be held up behind other messages.
@@ -78,6 +88,8 @@ def become(launch: wire.LaunchSpec, fds: Descriptors, parent: int) -> NoReturn:
     interfaces.apply_guess()
     try:
         os.chdir(launch.cwd)
+        if launch.binding:
+            binding.bind(launch.binding)
         if launch.argv is not None:
             for fd in (fds.link, fds.stacks):  # The link's closing is the news that exec worked.
                 os.set_inheritable(fd, False)
@@ -125,6 +137,8 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
         sys.stdout.reconfigure(line_buffering=True)
     channel = link.open_link(link_fd)
     pid = os.getpid()
+    RemotePdb(channel).install()
+    channel.on(link.StopWith, lambda order: os.kill(pid, stop_signal.for_this_process(order.signum)))
     try:
         order = channel.expect(link.Run, timeout=link.ORDER_SECONDS)
         sys.path[:] = order.sys_path

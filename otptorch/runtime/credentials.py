@@ -23,6 +23,8 @@ class Credentials(msgspec.Struct, frozen=True):
     certificate: str
     token: str
     interface: str | None = None
+    # The address at which other hosts reach this agent's, if the user chose one. It outranks `interface`.
+    own_address: str | None = None
 
 
 class Greeting(msgspec.Struct):
@@ -44,12 +46,12 @@ def software() -> str:
     return f"otptorch {version('otptorch')} (protocol {wire.PROTOCOL}) on {python}"
 
 
-async def tell(stream: Stream, message: Greeting | Reply) -> None:
-    """Send a greeting or its reply."""
+async def tell(stream: Stream, message: msgspec.Struct) -> None:
+    """Send a greeting, its reply or the like."""
     await stream.send(framed(msgspec.json.encode(message)))
 
 
-async def hear(stream: Stream) -> bytes:
-    """One small frame, and not a byte more. Raises FrameError if it is over GREETING_LIMIT."""
+async def hear(stream: Stream, limit: int = GREETING_LIMIT) -> bytes:
+    """One frame, and not a byte more. Raises FrameError if it is over `limit`."""
     header = await stream.receive_exactly(HEADER.size)
-    return await stream.receive_exactly(payload_size(header, GREETING_LIMIT))
+    return await stream.receive_exactly(payload_size(header, limit))

@@ -101,22 +101,22 @@ def _settle_gpu_variables() -> None:
                 del os.environ[name]
 
 
-async def _main(credentials: Credentials) -> None:
+async def _main(credentials: Credentials, launcher_pid: int | None) -> None:
     dialler = Dialler(credentials)
     # We look before we dial. A host that lacks the interface must say so, and not just seem silent.
     chosen = network.address_of(credentials.interface) if credentials.interface else None
     stream = await dialler.connect()
-    address = chosen or stream.socket.getsockname()[0]
-    await agent.run(stream, address, dialler.keep_lease, is_guess=chosen is None)
+    address = credentials.own_address or chosen or stream.socket.getsockname()[0]
+    await agent.run(stream, address, dialler.keep_lease, is_guess=chosen is None, parent_pid=launcher_pid)
 
 
-def main(path: str) -> None:
-    """`path` is a private file, or "-" for standard input."""
+def main(path: str, launcher_pid: int | None = None) -> None:
+    """`path` is a private file, or "-" for standard input. The agent ends with its launcher, if any."""
     line = sys.stdin.buffer.readline() if path == "-" else Path(path).read_bytes()
     credentials = msgspec.json.decode(line, type=Credentials)
     _settle_gpu_variables()
     try:
-        agent.run_as_agent(partial(_main, credentials))
+        agent.run_as_agent(partial(_main, credentials, launcher_pid))
     except (AgentRefused, LookupError) as error:
         where = f"{credentials.address}, port {credentials.port}"
         sys.exit(f"otptorch's agent on {network.host_name()} cannot join the controller at {where}: {error}")

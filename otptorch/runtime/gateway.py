@@ -28,10 +28,10 @@ from otptorch.runtime.host import Host
 from otptorch.tree.node import Shared
 
 # More than other listeners allow, because all the hosts of a large job dial at once.
-_STRANGERS_AT_ONCE = 512
+STRANGERS_AT_ONCE = 512
 
 
-def _identity() -> tuple[str, ssl.SSLContext]:
+def new_identity() -> tuple[str, ssl.SSLContext]:
     """A new certificate, and a context that holds its key. The key never touches a disk."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
@@ -106,14 +106,14 @@ class Gateway:
 
         The first use of an address and port starts a listener there, which lasts as long as the tree.
         """
-        self._identity = self._identity or _identity()
+        self._identity = self._identity or new_identity()
         certificate, context = self._identity
         if (address, port) not in self._ports:
             listener = listen(address, port)
             self._ports[address, port] = listener.getsockname()[1]
             self.address = self.address or address
             limit_files(None)  # Each host takes a descriptor, so we raise the limit as far as it goes.
-            serve = partial(serve_in_tasks, strangers=_STRANGERS_AT_ONCE, keep_open=True)
+            serve = partial(serve_in_tasks, strangers=STRANGERS_AT_ONCE, keep_open=True)
             greet = partial(self._greet, context)
             self._shared.supervise(
                 "gateway", serve, listener, greet, clean_up=partial(stop_listening, listener)

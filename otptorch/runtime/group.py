@@ -21,18 +21,18 @@ from functools import partial
 
 import trio
 
-from otptorch.journal.causes import Cause, Hung, Party, Preempted, Unkillable
+from otptorch.journal.causes import Cause, Hung, Party, Preempted, Unkillable, cause_of
 from otptorch.journal.events import ChildExited, ChildStarted, Incident
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.member import Member
-from otptorch.runtime.placement import hosts_for
+from otptorch.runtime.placement import Machine, hosts_for
 from otptorch.runtime.program import Program, pack
 from otptorch.runtime.store import serve_store
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
-from otptorch.tree.node import Context
+from otptorch.tree.node import Context, Shared
 from otptorch.tree.timeouts import move_on_after_awake
 
 # How long the real culprit may take to show itself after a victim has failed.
@@ -47,12 +47,28 @@ class Store:
     port: int = 0
 
 
+@dataclass
+class RankStart:
+    """What one member is about to be started with."""
+
+    member: Member
+    program: Program
+    env: dict[str, str]
+
+
+class RankHook:
+    """A service of the tree. `adjust` may change the starts of each group that has a store, in rank order."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.adjust: Callable[[Sequence[RankStart]], None] = lambda starts: None
+
+
 class Group:
     """Runs one attempt. Subclasses override `environment`, `prepare`, `heard`, `drain`, `ending` and
     `report`.
 
     Without `size`, there is one member. With it, members are ranks, spread evenly over the hosts, and `only`
-    runs a single one of them.
+    runs a single one of them. Hosts that have launchers of their own each say how many ranks they run.
     """
 
     def __init__(
@@ -76,6 +92,9 @@ class Group:
         self._store_member: Member | None = None
         self._store_env: dict[str, str] = {}
         self._hosts: Sequence[Host] = ()
+        # For each rank, the number of its host and its own number there. And how many each host has.
+        self._places: list[tuple[int, int]] = []
+        self._counts: list[int] = []
         self._failed: list[Member] = []
         # Why the attempt ends, if that is no member's fault.
         self._refusal: Cause | None = None
@@ -90,16 +109,15 @@ class Group:
         """Variables for one rank, set after the fork."""
         if not self._store_env:
             return {}
-        size = self._size or 1
-        per_host = self._per_host()
-        host, local_rank = divmod(rank, per_host)
+        size = len(self._places)
+        host, local_rank = self._places[rank]
         numbers = {
             "RANK": rank,
             "WORLD_SIZE": size,
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": min(per_host, size - host * per_host),
+            "LOCAL_WORLD_SIZE": self._counts[host],
             "GROUP_RANK": host,
-            "GROUP_WORLD_SIZE": math.ceil(size / per_host),
+            "GROUP_WORLD_SIZE": len(self._counts),
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": size,
             "TORCHELASTIC_RESTART_COUNT": self.context.attempt - 1,
@@ -141,6 +159,15 @@ class Group:
             bool(self.members) and all(each.ready and each.alive for each in self.members) and not is_ending
         )
 
+    @property
+    def launchers_signal(self) -> int:
+        """The signal that is stopping the controller or the launcher of one of the hosts, or else SIGTERM."""
+        received = [
+            self.context.shared.service(Machine).stopped_by,
+            *(host.warned_by for host in self._hosts),
+        ]
+        return next(filter(None, received), signal.SIGTERM)
+
     def adopt(self, other: "Group") -> None:
         """Before `run`: take the processes of a running group on the same hosts, in place of starting any."""
         self.members = other.members
@@ -170,6 +197,7 @@ class Group:
             with self._over, unwrapped():
                 async with trio.open_nursery() as nursery:
                     self._hosts = await hosts_for(self.context)
+                    self._place_ranks()
                     await self.prepare()
                     await self._start()
                     for host in self._hosts:
@@ -181,6 +209,8 @@ class Group:
             self._refusal = error.cause
         finally:
             with trio.CancelScope(shield=True):
+                for member in self.members:
+                    member.leave_debugger()
                 if not self._over.cancel_called:
                     deadline = trio.current_time() + self.grace
                     with move_on_after_awake(self.grace):
@@ -192,8 +222,15 @@ class Group:
                 self.context.outcome = outcome = self._conclude(culprit)
         return outcome
 
-    def _per_host(self) -> int:
-        return math.ceil((self._size or 1) / len(self._hosts))
+    def _place_ranks(self) -> None:
+        size = self._size or 1
+        per_host = math.ceil(size / len(self._hosts))
+        launchers = [host.launcher for host in self._hosts if host.launcher]
+        if launchers:
+            self._counts = [launcher.procs for launcher in launchers]
+        else:
+            self._counts = [min(per_host, size - first) for first in range(0, size, per_host)]
+        self._places = [(host, local) for host, count in enumerate(self._counts) for local in range(count)]
 
     async def _start(self) -> None:
         if self.members:  # They were adopted from another group, and run already.
@@ -203,9 +240,10 @@ class Group:
             if self._store:
                 await self._start_store(self._store)
             self._make_members()
+            starts = self._plan_starts()
             async with trio.open_nursery() as nursery:
-                for member in self.members:
-                    nursery.start_soon(self._spawn, member)
+                for start in starts:
+                    nursery.start_soon(self._spawn, start)
             await self._until(lambda: all(member.ready for member in self.members))
         if timer.cancelled_caught:
             raise CannotStart(Hung(limit, "It did not start within its start_timeout."))
@@ -215,17 +253,28 @@ class Group:
         if self._size is None or self._only is not None:
             paths = {self._only or 0: self.context.path}
         else:
-            paths = {rank: f"{self.context.path}/{rank}" for rank in range(self._size or 1)}
+            paths = {rank: f"{self.context.path}/{rank}" for rank in range(len(self._places))}
         for position, path in paths.items():
-            host = self._hosts[position // self._per_host()]
+            host = self._hosts[self._places[position][0]]
             rank = position if self._size else None
             self.members.append(Member(self.context, host, path, rank, self._hear))
 
-    async def _spawn(self, member: Member) -> None:
+    def _plan_starts(self) -> list[RankStart]:
+        starts = [
+            RankStart(member, self.program, self.environment(member.rank or 0)) for member in self.members
+        ]
+        if self._store:
+            try:
+                self.context.shared.service(RankHook).adjust(starts)
+            except Exception as error:  # It may run a plug-in of the user's.
+                raise CannotStart(cause_of(error)) from error
+        return starts
+
+    async def _spawn(self, start: RankStart) -> None:
         try:
-            await member.spawn(self.program, self.environment(member.rank or 0), self._size or 1)
+            await start.member.spawn(start.program, start.env, len(self._places))
         except CannotStart as error:
-            self.fail(member, error.cause)
+            self.fail(start.member, error.cause)
 
     async def _start_store(self, store: Store) -> None:
         host = self._hosts[0]

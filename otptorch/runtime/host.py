@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -51,6 +52,17 @@ class CannotStart(Exception):
         self.cause = cause
 
 
+@dataclass(frozen=True)
+class HostLauncher:
+    """The `otptorch launch` that the user has run on a host, and what it has chosen for that host."""
+
+    cwd: str
+    procs: int
+    is_controller: bool
+    # The rest of its command line, for the tree's RankHook.
+    command: object
+
+
 class Host:
     """One agent, and the processes on its host.
 
@@ -84,7 +96,10 @@ class Host:
         # How to get a fork server here. An allocator may replace it, as with `warm_branch`.
         self.warm: WarmFunction = self.warm_own
         self.lost: LostHost | None = None
+        self.launcher: HostLauncher | None = None
         self.preempted = trio.Event()
+        # The signal that its launcher has got, if that is why it is preempted.
+        self.warned_by: int | None = None
         self.greeted = trio.Event()
         self.gone = trio.Event()
         self._connection = LeasedConnection[wire.ToController, wire.ToAgent](
@@ -126,6 +141,13 @@ class Host:
         """Mark the host as lost, with the scheduler's reason, which says more than a closed connection."""
         self.lost = self.lost or LostHost(why)
 
+    def warn(self, signum: int) -> None:
+        """The host is about to be taken away, as a signal to its agent or its launcher has told."""
+        # Without a launcher, the signal is one that we have asked the scheduler for, and not the user.
+        if self.launcher:
+            self.warned_by = self.warned_by or signum
+        self.preempted.set()
+
     def renew_lease(self) -> None:
         """The agent has reached the gateway over a new connection, so its silence here is no death."""
         self._connection.renew()
@@ -142,6 +164,13 @@ class Host:
             with suppress(CannotStart):
                 await self.ask(wire.Inspect(0, 0, stack=False), wire.Inspected)
         return self._connection.is_unstable
+
+    @property
+    def cwd(self) -> str:
+        """The working folder of its processes, before `place`."""
+        if self.launcher:
+            return self.launcher.cwd
+        return str(Path.cwd())
 
     def place(self, path: str) -> str:
         """Where this host has the controller's `path`."""
@@ -165,8 +194,8 @@ class Host:
                 self._connection.set_lease(self._lease)
                 self.send(wire.Welcome(self._lease, is_mutual=self._local_agent is None))
                 self.greeted.set()
-            case wire.Preempt():
-                self.preempted.set()
+            case wire.Preempt(signum):
+                self.warn(signum)
             case wire.Warmed(id) | wire.Inspected(id) | wire.FilesDone(id) if id in self._questions:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:

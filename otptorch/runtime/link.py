@@ -104,6 +104,13 @@ class Moved:
 
 
 @dataclass(frozen=True)
+class StopWith:
+    """The process is to send itself this signal, or SIGTERM if it handles only that. See stop_signal.py."""
+
+    signum: int
+
+
+@dataclass(frozen=True)
 class AskStack:
     """The answer is Stack."""
 

@@ -12,10 +12,12 @@ from otptorch.journal.causes import Cause, Party, Unkillable
 from otptorch.journal.events import ColdStart, Event, Logged, OutputDropped, Reason
 from otptorch.journal.journal import Output
 from otptorch.runtime import link, wire
+from otptorch.runtime.debuggers import PdbNews, debuggers_of
 from otptorch.runtime.host import Host, ProcessNews, sys_path
 from otptorch.runtime.placement import Machine
 from otptorch.runtime.program import Program
 from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.runtime.remote_pdb import LeavePdb
 from otptorch.runtime.stacks import Stacks
 from otptorch.tree.node import Context
 from otptorch.tree.timeouts import move_on_after_awake
@@ -53,6 +55,8 @@ class Member:
         self._id = 0
         self._program = Program()
         self._lines_dropped = 0
+        self._has_link_closed = False
+        self._debuggers = debuggers_of(context.shared.journal)
 
     @property
     def party(self) -> Party:
@@ -75,6 +79,16 @@ class Member:
     @property
     def is_python(self) -> bool:
         return self._program.argv is None
+
+    @property
+    def is_in_debugger(self) -> bool:
+        return self._debuggers.holds(self)
+
+    def leave_debugger(self) -> None:
+        """Have the process run on, and pause no more, so that it can take part in a stop."""
+        if self.is_python:
+            self.tell(LeavePdb())
+        self._debuggers.forget(self)
 
     def move(self, context: Context, heard: Callable[["Member", object], None], *, echo: bool) -> None:
         """From now on the process belongs to another child."""
@@ -109,11 +123,14 @@ class Member:
             argv = [self._executable(program.argv[0]), *program.argv[1:]]
         launch = wire.LaunchSpec(
             name=self._context.node.spec.name,
-            cwd=self.host.place(program.cwd or str(Path.cwd())),
+            cwd=self.host.place(program.cwd or self.host.cwd),
             env={**self.host.env, **program.env, **env},
             argv=argv,
             cold=bool(cold),
             orphan_grace=program.orphan_grace,
+            copies=list(program.copies),
+            folders=list(program.folders),
+            binding=program.binding,
         )
         self._id = self.host.spawn(parent.address, launch, self._hear)
         if program.function is not None:
@@ -159,7 +176,7 @@ class Member:
         if self.alive and grace > 0:
             if self.cause is None:
                 self.told_to_stop = True
-                self.signal(signum)
+                self._ask_to_stop(signum)
                 self.signal(signal.SIGCONT)
             with move_on_after_awake(grace):
                 await self.ended.wait()
@@ -174,6 +191,15 @@ class Member:
             # If the process has ended after all, this is ignored.
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
 
+    def _ask_to_stop(self, signum: int) -> None:
+        """SIGTERM may take the place of another signal, which is decided where the handlers can be seen."""
+        if signum == signal.SIGTERM:
+            self.signal(signum)
+        elif self.is_python and not self._has_link_closed:  # A script that calls exec becomes a program.
+            self.tell(link.StopWith(signum))
+        else:
+            self.host.send(wire.StopProgram(self._id, signum))
+
     def _hear(self, news: ProcessNews) -> None:
         match news:
             case _ if self.ended.is_set():
@@ -182,9 +208,12 @@ class Member:
                 self.pid = news.pid
             case wire.Wrote():
                 self._lines_dropped += news.lines_dropped
-                output = Output(self.path, self._context.attempt, news.fd, news.data, self._program.echo)
+                prefix = self._program.echo_prefixes.get(news.fd)
+                echo = self._program.echo and prefix is not None
+                output = Output(self.path, self._context.attempt, news.fd, news.data, echo, prefix or "")
                 self._context.shared.journal.output(output)
             case wire.Data(payload=b""):  # The link has closed. For a program, that means that exec worked.
+                self._has_link_closed = True
                 if not self.is_python and self.cause is None:
                     self._receive(link.Ready())
             case wire.Data():
@@ -201,6 +230,9 @@ class Member:
                 self._context.shared.service(Stacks).answered(self, text)
             case Logged():
                 self.emit(message)
+                return
+            case _ if isinstance(message, PdbNews):
+                self._debuggers.hear(self, message)
                 return
             case link.Aside(text):
                 output = Output(
@@ -222,6 +254,7 @@ class Member:
         if self._lines_dropped:
             self.emit(OutputDropped(self._lines_dropped, "agent"))
         self._context.shared.service(Stacks).members.discard(self)
+        self._debuggers.forget(self)
         self.ended.set()
         self._heard(self, news)
 

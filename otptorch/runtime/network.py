@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+# To listen on one of these is to listen on every interface.
+ANY_ADDRESS = ("0.0.0.0", "::")
+
 
 def host_name() -> str:
     """This host's name as the scheduler knows it, which in a container is not what the kernel says."""

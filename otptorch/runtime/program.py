@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import cloudpickle
 
 from otptorch.net.frames import FRAME_LIMIT
+from otptorch.runtime.wire import Binding, OutputCopy
 from otptorch.tree.exits import SpecError
 
 _FUNCTION_LIMIT = FRAME_LIMIT // 2
@@ -28,6 +29,12 @@ class Program:
     needs_clean_parent: bool = True
     # Whether its output goes to the console as well as to its file.
     echo: bool = True
+    # The streams that `echo` covers, by descriptor, each with what begins its lines.
+    echo_prefixes: Mapping[int, str] = field(default_factory=lambda: {1: "", 2: ""})
+    # What its agent writes of its output, and the folders that its agent makes before it starts.
+    copies: Sequence[OutputCopy] = ()
+    folders: Sequence[str] = ()
+    binding: Binding | None = None
     # Seconds that the process gets to exit by itself if its agent loses the controller. See Link.on_lost.
     orphan_grace: float = 0.0
 

@@ -40,7 +40,7 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(f"{folder}/" for folder in [*folders, Path(__file__).parent.parent])
 
 
-_LIBRARIES = _library_folders()
+LIBRARIES = _library_folders()
 _STRUCTLOG = f"{Path(structlog.__file__).parent}/"
 
 
@@ -115,7 +115,7 @@ def _wrap_logging(copier: _RecordCopier) -> None:
 
     def call_handlers_and_copy(self: logging.Logger, record: logging.LogRecord) -> None:
         call_handlers(self, record)  # The handlers come first, since their filters may redact the record.
-        if record.levelno < logging.INFO or record.pathname.startswith(_LIBRARIES):
+        if record.levelno < logging.INFO or record.pathname.startswith(LIBRARIES):
             return
         extra = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
         level = _LEVELS.get(record.levelname.lower(), "info")
@@ -131,7 +131,7 @@ def _is_from_library(frame: FrameType) -> bool:
     """Whether the nearest caller outside structlog, from `frame` outwards, is a library."""
     for caller, _ in traceback.walk_stack(frame):
         if not caller.f_code.co_filename.startswith(_STRUCTLOG):
-            return caller.f_code.co_filename.startswith(_LIBRARIES)
+            return caller.f_code.co_filename.startswith(LIBRARIES)
     return False
 
 

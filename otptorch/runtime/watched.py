@@ -24,17 +24,20 @@ from otptorch.journal.causes import (
 from otptorch.native import linux
 from otptorch.net.frames import FrameError, Unframer
 from otptorch.net.streams import Stream
-from otptorch.runtime import wire
+from otptorch.runtime import stop_signal, wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
 from otptorch.runtime.connection import LeasedConnection, Outbox
 from otptorch.runtime.forkserver import ProcessStatus
 from otptorch.runtime.lifeline import Lifeline
 from otptorch.runtime.link import HELD
+from otptorch.runtime.output_copies import CopyWriter, open_copies
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20
 _STDERR_TAIL = 4096
 _STACK_LIMIT = 1 << 20
+# After a process has ended, how long a slow disk or reader gets to take the rest of its output.
+_COPY_SECONDS = 10.0
 
 AgentConnection = LeasedConnection[wire.ToAgent, wire.ToController]
 
@@ -92,6 +95,7 @@ class WatchedProcess:
         self._killed = False
         self._stderr = b""
         self._last_word = b""
+        self._copies: list[CopyWriter] = []
 
     def signal(self, signum: int, *, whole_group: bool) -> None:
         self._killed |= signum == signal.SIGKILL
@@ -103,6 +107,12 @@ class WatchedProcess:
                     os.killpg(self._pid, signum)
                 else:
                     linux.pidfd_send_signal(self._pidfd, signum)
+
+    def stop_program(self, signum: int) -> None:
+        """Send the whole group `signum`, or SIGTERM if the program would only save on that."""
+        if self._pidfd is not None:
+            signum = stop_signal.for_program(self._pid, signum)
+        self.signal(signum, whole_group=True)
 
     async def orphan(self) -> None:
         """The controller is lost. End the link, and wait out the process's grace if it has one."""
@@ -140,8 +150,7 @@ class WatchedProcess:
 
     def _is_writing_stacks(self) -> bool:
         """Whether the dump is still being written: a signal is blocked for as long as its handler runs."""
-        status = Path(f"/proc/{self._pid}/status").read_bytes()
-        return bool(int(status.partition(b"\nSigBlk:")[2].split()[0], 16) >> (STACK_SIGNAL - 1) & 1)
+        return stop_signal.has_signal_in(self._pid, "SigBlk", STACK_SIGNAL)
 
     def _take_stacks(self) -> str:
         text = os.pread(self._stacks, _STACK_LIMIT, 0).decode(errors="replace")
@@ -165,6 +174,9 @@ class WatchedProcess:
             self.gone.set()
 
     async def _run(self, owned: ExitStack) -> Cause | None:
+        launch = self._order.launch
+        if launch.copies or launch.folders:
+            self._copies = await trio.to_thread.run_sync(open_copies, launch, owned, abandon_on_cancel=True)
         lifeline = Lifeline()
         owned.callback(lifeline.close)
         self._stacks = linux.memfd_create(b"otptorch-stacks")
@@ -176,7 +188,7 @@ class WatchedProcess:
             stdout, their_stdout = _open_pipe(owned, passed)
             stderr, their_stderr = _open_pipe(owned, passed)
             fds = Descriptors(their_stdout, their_stderr, their_link.fileno(), self._stacks)
-            await lifeline.fork(self._order.parent, self._order.launch, fds)
+            await lifeline.fork(self._order.parent, launch, fds)
         self._pid = lifeline.pid
         self._pidfd = lifeline.pidfd
         self._connection.send(wire.Spawned(self._order.id, self._pid))
@@ -198,7 +210,7 @@ class WatchedProcess:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(self._pid, signal.SIGKILL)
                 # All writers are gone, so the pipes end by themselves, unless one was handed to a stranger.
-                readers.cancel_scope.deadline = trio.current_time() + 1
+                readers.cancel_scope.deadline = trio.current_time() + (_COPY_SECONDS if self._copies else 1)
             sender.cancel_scope.cancel()
         if status is None:
             return LostHost("its warm parent, the fork server, died")
@@ -240,6 +252,9 @@ class WatchedProcess:
         while True:
             await trio.lowlevel.wait_readable(reader)
             data = os.read(reader, 1 << 16)
+            for copy in self._copies:
+                if copy.source == fd:
+                    await copy.write(data)
             if fd == 2:
                 self._stderr = (self._stderr + data)[-_STDERR_TAIL:]
             if data and self._connection.outbox.backlog > OUTPUT_BACKLOG:

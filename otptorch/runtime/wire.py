@@ -6,7 +6,7 @@ import msgspec
 
 from otptorch.journal.causes import Cause
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -42,6 +42,25 @@ class Warm(Message):
     branch_from: str = ""
 
 
+class OutputCopy(msgspec.Struct, frozen=True):
+    """The agent appends what a process writes to `fd` to this file, or with no file to its own `fd`."""
+
+    fd: int
+    file: str
+    # What begins each line.
+    prefix: str = ""
+    # If there are any, only the lines that have one of these are copied.
+    needles: list[str] = []
+
+
+class Binding(msgspec.Struct, frozen=True):
+    """How a process is tied to the GPU with this number on its host. See binding.py."""
+
+    gpu: int
+    hides_other_gpus: bool
+    numa_mode: str | None
+
+
 class LaunchSpec(msgspec.Struct):
     """One process, as a fork server is asked for it."""
 
@@ -52,6 +71,10 @@ class LaunchSpec(msgspec.Struct):
     argv: list[str] | None
     cold: bool
     orphan_grace: float = 0.0
+    # These three are as in Program.
+    copies: list[OutputCopy] = []
+    folders: list[str] = []
+    binding: Binding | None = None
 
 
 class Spawn(Message):
@@ -68,6 +91,13 @@ class Signal(Message):
     id: int
     signum: int
     whole_group: bool = False
+
+
+class StopProgram(Message):
+    """Send a program's process group this signal, or SIGTERM if it handles only that. See stop_signal.py."""
+
+    id: int
+    signum: int
 
 
 class Inspect(Message):
@@ -185,7 +215,9 @@ class Inspected(Message):
 
 
 class Preempt(Message):
-    """The agent has been told that its host is about to be taken away."""
+    """The agent has been told that its host is about to be taken away, by this signal."""
+
+    signum: int = 0
 
 
 ToAgent = (
@@ -195,6 +227,7 @@ ToAgent = (
     | Warm
     | Spawn
     | Signal
+    | StopProgram
     | Inspect
     | Die
     | Tell

@@ -81,7 +81,7 @@ async def test_a_token_admits_only_its_own_hosts_and_only_while_its_allocation_l
             await dial.Dialler(seen(on)[0]).connect()
         with pytest.raises(dial.AgentRefused, match="not this job's controller"):
             await dial.Dialler(
-                msgspec.structs.replace(seen(on)[0], certificate=gateway._identity()[0])
+                msgspec.structs.replace(seen(on)[0], certificate=gateway.new_identity()[0])
             ).connect()
         os.kill(tree["root/held/sleep"]._node.context.allocation.granted[0].agent_pid, 9)
         await until(lambda: len(seen(on)) == 2 and tree["root/held/sleep"].running)
