@@ -23,6 +23,7 @@ class StandInHost:
 class StandInRank:
     alive = True
     host = StandInHost()
+    is_in_debugger = False
 
     def __init__(self, replica, rank):
         self.path, self.rank, self.pulse = f"{replica}/{rank}", rank, Pulse()
@@ -105,6 +106,17 @@ async def test_a_slow_section_gets_its_allowance_and_teaches_nothing(nursery, au
     assert await job.wait(800) == []
     job.ranks[1][0].set(allowance=None)
     assert await job.wait(70) == ["1/0"]
+
+
+async def test_time_in_the_debugger_counts_against_no_rank_and_teaches_nothing(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 2)
+    await job.train(3, 1)
+    job.ranks[0][0].set(waiting=True)
+    job.ranks[1][0].is_in_debugger = True
+    assert await job.wait(300) == []
+    job.ranks[1][0].is_in_debugger = False
+    assert await job.wait(30) == []
+    assert await job.wait(45) != []
 
 
 async def test_a_rank_that_waits_for_its_sibling_who_waits_for_a_hung_peer_is_innocent(

@@ -9,7 +9,7 @@ import threading
 
 from torch.utils.data._utils import signal_handling
 
-_WARNINGS = {signal.SIGTERM, signal.SIGUSR1}
+_WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
 
 
 def _heed_parent_only() -> None:

@@ -107,6 +107,8 @@ class HangWatch:
         while True:
             before = trio.current_time()
             await trio.sleep(tick)
+            if any(member.is_in_debugger for member in self._signs):
+                continue  # The clock stops for all, since any rank may be waiting for that one.
             self._clock += min(trio.current_time() - before, 2 * tick)
             self._stragglers.tick()
             await self._look()

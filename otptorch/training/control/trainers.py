@@ -1,6 +1,5 @@
 """A replica's ranks, as one child: they start together, fail together and restart together."""
 
-import signal
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,6 @@ from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.group import Group
 from otptorch.runtime.member import Member
-from otptorch.runtime.placement import Machine
 from otptorch.runtime.process import ProcessChild
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
@@ -200,8 +198,7 @@ class _TrainingRanks(Group):
     async def drain(self) -> None:
         self._is_draining = True
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
-            if self.context.shared.service(Machine).stopped_by == signal.SIGUSR1:
-                self.stop_signal = signal.SIGUSR1
+            self.stop_signal = self.launchers_signal
             if self._has_peers and not self._roster.entry(self.attempt).commits:
                 self.grace = 0  # It has nothing of its own to save, and may hold half of a heal.
             return
