@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from otptorch.cli import demo, doctor, export, launch, live, run, views
+from otptorch.cli import debug, demo, doctor, export, launch, live, run, views
 from otptorch.controller.control import ControlError
 from otptorch.journal import JournalError
 from otptorch.journal.folder import RunFolderError
@@ -19,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="otptorch", description="Supervision trees for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"otptorch {version('otptorch')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, run, launch, views, live, export, doctor):
+    for module in (demo, run, launch, views, live, debug, export, doctor):
         module.add_to(commands)
     return parser
 

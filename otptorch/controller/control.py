@@ -10,6 +10,9 @@ from pathlib import Path
 import msgspec
 import trio
 
+from otptorch.controller.debugging import serve_client
+from otptorch.journal.causes import Party
+from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.stacks import Stacks
 from otptorch.training.control.job import JobHandle
 from otptorch.tree.exits import ChildError, SpecError
@@ -47,7 +50,19 @@ class TakeStacks(msgspec.Struct, tag=True):
     """Ask where each Python process is."""
 
 
-_Request = Stop | InjectFault | Scale | TakeStacks
+class Debug(msgspec.Struct, tag=True):
+    """Attach to the processes that are in pdb and match. From then on the connection carries plain text."""
+
+    replica: int | None
+    rank: int | None
+    path: str | None
+
+    def matches(self, party: Party) -> bool:
+        is_beneath = self.path is None or f"{party.path}/".startswith(f"{self.path.rstrip('/')}/")
+        return is_beneath and self.replica in (None, party.replica) and self.rank in (None, party.rank)
+
+
+_Request = Stop | InjectFault | Scale | TakeStacks | Debug
 
 
 class _ControlReply(msgspec.Struct):
@@ -74,20 +89,26 @@ def _address(folder: Path) -> Iterator[str]:
         os.close(fd)
 
 
-def _ask(folder: Path, request: _Request) -> _ControlReply:
+@contextmanager
+def connected(folder: Path, request: _Request) -> Iterator[socket.socket]:
+    """A connection on which `request` has been sent. Raises ControlError if it fails, in the block too."""
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(_ANSWER_SECONDS)
         try:
             with _address(folder) as address:
                 sock.connect(address)
             sock.sendall(msgspec.json.encode(request))
-            with sock.makefile("rb") as stream:
-                answer = msgspec.json.decode(stream.read(), type=_ControlReply)
+            yield sock
         except (OSError, msgspec.DecodeError):
             raise ControlError(
                 f"No controller answers in {folder}. Name the folder of a live run, on the controller's host "
                 "and as its user."
             ) from None
+
+
+def _ask(folder: Path, request: _Request) -> _ControlReply:
+    with connected(folder, request) as sock, sock.makefile("rb") as stream:
+        answer = msgspec.json.decode(stream.read(), type=_ControlReply)
     if not answer.ok:
         raise ControlError(answer.text)
     return answer
@@ -180,11 +201,12 @@ def serve_control(
         with suppress(OSError):
             (folder / _SOCKET).unlink()
 
-    shared.supervise("control socket", _serve, listener, trees, stop, clean_up=close)
+    shared.supervise("control socket", _serve, shared, listener, trees, stop, clean_up=close)
+    shared.supervise("watch on debuggers", debuggers_of(shared.journal).quit_unattended)
 
 
 async def _serve(
-    listener: trio.socket.SocketType, trees: Sequence[Tree], stop: Callable[[], None] | None
+    shared: Shared, listener: trio.socket.SocketType, trees: Sequence[Tree], stop: Callable[[], None] | None
 ) -> None:
     """Answer one client at a time, with one request each."""
     while True:
@@ -197,10 +219,16 @@ async def _serve(
             packet = await client.recv(_REQUEST_LIMIT)
             timeout.deadline += _ANSWER_SECONDS
             answer = await _perform(packet, trees, stop)
-            await trio.SocketStream(client).send_all(msgspec.json.encode(answer))
+            if isinstance(answer, Debug):  # It lasts, so it gets a task and a socket of its own.
+                shared.spawn(serve_client, debuggers_of(shared.journal), client.dup(), answer.matches)
+            else:
+                await trio.SocketStream(client).send_all(msgspec.json.encode(answer))
 
 
-async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None) -> _ControlReply:
+async def _perform(
+    packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None
+) -> _ControlReply | Debug:
+    """The reply, or the request itself if one reply does not settle it."""
     try:
         request = msgspec.json.decode(packet, type=_Request)
         match request:
@@ -208,6 +236,8 @@ async def _perform(packet: bytes, trees: Sequence[Tree], stop: Callable[[], None
                 return _ControlReply(True, _inject(trees, request))
             case Scale():
                 return _ControlReply(True, _scale(trees, request))
+            case Debug():
+                return request
             case TakeStacks():
                 return _ControlReply(True, stacks=await _stacks(trees))
     except (LookupError, SpecError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +20,11 @@ from otptorch.actors.background import BackgroundTree
 from otptorch.cluster.claims import reap_claims
 from otptorch.controller.alerts import OnEvent, check_on_event, subscribed
 from otptorch.controller.control import serve_control
+from otptorch.controller.debugging import serve_terminal
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
 from otptorch.journal.journal import Journal
+from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.host import dismiss_all_agents
 from otptorch.runtime.placement import Machine
 from otptorch.tree.child import Child
@@ -36,6 +38,8 @@ from otptorch.views.terminal import Terminal
 
 RunDir = str | os.PathLike[str]
 
+_USUAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
 
 @dataclass(frozen=True)
 class Display:
@@ -48,6 +52,7 @@ class Display:
 @dataclass
 class _RecordedRun:
     journal: Journal
+    terminal: Terminal
     status: Status = "finished"
 
 
@@ -59,10 +64,10 @@ def _recorded(
     check_root(spec)
     check_on_event(on_event)
     journal = Journal()
-    run = _RecordedRun(journal)
     with ExitStack() as stack:
         terminal = Terminal()
         stack.callback(terminal.close)
+        run = _RecordedRun(journal, terminal)
         if run_dir is not None:
             stack.enter_context(record(journal, Path(run_dir)))
             journal.folder = Path(run_dir).absolute()
@@ -131,26 +136,34 @@ def run(
     run_shown(spec, run_dir, Display(1 if console else None), on_event)
 
 
-def run_shown(spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None = None) -> None:
-    """`run`, for commands that choose where the console's lines go."""
+def run_shown(
+    spec: Child,
+    run_dir: RunDir | None,
+    display: Display,
+    on_event: OnEvent | None = None,
+    stop_signals: Collection[int] = _USUAL_SIGNALS,
+) -> None:
+    """`run`, for commands that choose where the console's lines go, and which signals stop the tree."""
     check_root(spec)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("otp.run() blocks. Inside Trio, use `async with otp.open_tree(spec) as tree:`.")
     folder = default_run_dir(spec.name) if run_dir is None else Path(run_dir)
     with _recorded(spec, folder, display, on_event) as run:
-        signum = trio.run(_supervise, spec, run, folder)
+        signum = trio.run(_supervise, spec, run, folder, stop_signals)
         if signum:
             raise SystemExit(128 + signum)
 
 
-def _stop_signals() -> list[signal.Signals]:
-    wanted = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hang-up must stay ignored.
-        wanted.append(signal.SIGHUP)
-    return wanted
+def to_heed(signals: Collection[int]) -> set[int]:
+    """Those signals, less SIGHUP under nohup, where a hang-up must stay ignored."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return set(signals) - {signal.SIGHUP}
+    return set(signals)
 
 
-async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None:
+async def _supervise(
+    spec: Child, run: _RecordedRun, folder: Path, stop_signals: Collection[int]
+) -> int | None:
     """Returns the signal that stopped the tree, if one did."""
     stopped_by = None
     scope = trio.CancelScope()
@@ -182,12 +195,13 @@ async def _supervise(spec: Child, run: _RecordedRun, folder: Path) -> int | None
     with ExitStack() as stack, unwrapped():
         async with trio.open_nursery() as nursery:
             if threading.current_thread() is threading.main_thread():
-                signals = stack.enter_context(trio.open_signal_receiver(*_stop_signals()))
+                signals = stack.enter_context(trio.open_signal_receiver(*to_heed(stop_signals)))
                 nursery.start_soon(watch, signals)
             # The control socket answers before the tree starts, so it cannot be one of the tree's services.
             services = Shared(run.journal, nursery, spec.name)
             services.give_up = give_up
             serve_control(services, folder, trees, stop)
+            services.supervise("debugger", serve_terminal, debuggers_of(run.journal), run.terminal, folder)
             with scope:
                 await _reap_earlier_runs(spec, run.journal)
                 async with open_root(spec, run.journal) as tree:
