@@ -36,6 +36,8 @@ class Request:
     # For what all requests of a tree share, such as one poll for all jobs.
     shared: Shared
     emit: Callable[[Event], None]
+    # The number of the replica that asks, if it is one.
+    replica: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +99,7 @@ class Allocator(ABC):
             waiting=waiting,
             shared=context.shared,
             emit=context.emit,
+            replica=context.node.labels.get("replica", 0),
         )
         names: list[str] = []
         try:
