@@ -216,9 +216,20 @@ def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
 @pytest.mark.parametrize(
     ("words", "cure"),
     [
-        (["--rdzv_backend=c10d", DDP], "use --nnodes and --on"),
-        (["--tee", "3", DDP], "its own file"),
-        (["--nnodes", "1:4", DDP], "whole --replicas"),
+        (["--tee", "4", DDP], "3 for both"),
+        (["--local-ranks-filter", "all", DDP], "numbers with commas"),
+        (["--log-dir", DDP, DDP], "Name a folder"),
+        (["--logs-specs", "mine", DDP], "Use one of 'default'"),
+        (["--signals-to-handle", "SIGKILL", DDP], "such as SIGUSR1"),
+        (["--nnodes", "4:1", DDP], "MIN:MAX"),
+        (["--rdzv-endpoint", "localhost:99999", DDP], "HOST:PORT"),
+        (["--rdzv-conf", "timeout", DDP], "KEY=VALUE"),
+        (["--nnodes=2", "--node-rank=2", DDP], "from 0 to 1"),
+        (["--nnodes=2", "--node-rank=1", "--rdzv-conf=timeout=soon", DDP], "number of seconds"),
+        (["--nnodes=2", "--node-rank=1", "--on=slurm", DDP], "leave out --on"),
+        (["--nnodes=3", "--node-rank=1", "--replicas=2", DDP], "a multiple of --replicas"),
+        (["--nnodes=2", "--rdzv-endpoint=localhost:0", DDP], "from 1 to 65535"),
+        (["--nnodes=2", "--rdzv-endpoint=localhost", "--rdzv-backend=etcd", DDP], "--rdzv-backend c10d"),
         (["--nproc-per-node", "many", DDP], "gpu, cpu or auto"),
         (["--nproc-per-node", "gpu", DDP], "shows no GPU"),
         (["--replicas", "2", "--min-replicas", "3", DDP], "Lower min_replicas"),
@@ -229,3 +240,9 @@ def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
 def test_a_wrong_call_is_status_2_with_the_cure(capsys, monkeypatch, words, cure):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     assert main(["launch", *map(str, words)]) == 2 and cure in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["PET_MAX_RESTARTS", "PET_STANDALONE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
+def test_a_wrong_variable_is_named(capsys, monkeypatch, name):
+    monkeypatch.setenv(name, "yes")
+    assert main(["launch", str(DDP)]) == 2 and f"{name} is 'yes'" in capsys.readouterr().err

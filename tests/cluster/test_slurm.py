@@ -11,7 +11,7 @@ import pytest
 
 from otptorch.cluster import Slurm
 from otptorch.training import Checkpoints, LocalSGD, Timeouts
-from tests.support import OTPTORCH, ROOT, events, marked_processes, wait_for
+from tests.support import OTPTORCH, ROOT, Controller, events, marked_processes, wait_for
 from tests.testbed import Testbed
 from tests.training import probes
 from tests.training.loops import finish, loop_job
@@ -276,3 +276,27 @@ def test_scaling_asks_for_allocations_and_gives_them_back_and_nobody_restarts(be
         wait_for(lambda size=size: len(queue(bed)) == size)
     finish(run)
     assert not run.events("incident") and not run.events("restart_decided")
+
+
+@pytest.mark.usefixtures("no_leftovers")
+def test_under_srun_hosts_divide_into_replicas_and_one_that_is_started_again_rejoins(bed, tmp_path):
+    launch = (
+        f"{OTPTORCH} launch --nnodes $SLURM_NNODES --rdzv_id $SLURM_JOB_ID --rdzv_backend c10d "
+        f"--rdzv_endpoint n1:29500 --replicas 2 --run-dir run {ROOT}/tests/cli/scripts/replicated.py ddp"
+    )
+    srun = ["srun", "--job-name=wrap", "--nodelist=n1,n2", "--nodes=2", "--label"]
+    run = Controller([*bed.prefix, *srun, "sh", "-c", f"{launch} || {launch}"], tmp_path)
+    trains_on(run, 1, after=run.wait_for("quorum_changed", participants=[0, 1]))
+    assert sorted(granted(run, replica).hosts for replica in (0, 1)) == [["n1"], ["n2"]]
+    assert (bed.scratch / "home/.otptorch/secret").exists()
+
+    (victim,) = run.events("allocation_granted", hosts=["n2"])
+    survivor = run.pid(1 - victim.replica)
+    there = [each for each in marked_processes() if each.environ().get("SLURMD_NODENAME") == "n2"]
+    (launcher,) = [each for each in there if each.name() == "otptorch"]
+    launcher.kill()
+    assert replaced(run, victim).hosts == ["n2"]
+    assert run.pid(1 - victim.replica) == survivor
+    assert [event.culprit.host for event in run.events("incident")] == ["n2"]
+    finish(run)  # srun's status is 0 only if that of each host is.
+    assert "1: otptorch on n2: The job has ended." in run.console

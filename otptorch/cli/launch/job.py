@@ -1,0 +1,129 @@
+"""The job that `otptorch launch` runs: a TrainingJob whose ranks follow torchrun's flags."""
+
+import argparse
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from otptorch.cli import replica_options
+from otptorch.cli.launch.command import HostCommand, script_words
+from otptorch.cli.launch.meeting import Meeting, endpoint_of, host_range
+from otptorch.cli.launch.ranks import RankFitter
+from otptorch.cli.options import allocator
+from otptorch.cluster.joined.allocator import JoinedHosts
+from otptorch.cluster.joined.launcher import JoiningHost
+from otptorch.runtime.group import RankHook
+from otptorch.runtime.placement import Machine
+from otptorch.training import Timeouts, TrainingJob
+from otptorch.tree.checks import check_count
+from otptorch.tree.exits import Exit, SpecError
+from otptorch.tree.node import Context
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LaunchedJob(TrainingJob):
+    """`own_host` is given if hosts join the job, and offers the controller's own."""
+
+    command: HostCommand
+    own_host: JoiningHost | None = None
+
+    @property
+    def label(self) -> str:
+        return "launch"
+
+    async def run(self, context: Context) -> Exit:
+        shared = context.shared
+        assert shared.journal.folder, "a command always has a run folder"
+        shared.service(RankHook).adjust = RankFitter(self.command, shared.journal.folder)
+        if not (isinstance(self.on, JoinedHosts) and self.own_host):
+            return await super().run(context)
+        self.on.rendezvous.start(shared)
+        shared.spawn(self.own_host.run)
+        try:
+            return await super().run(context)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.on.rendezvous.finish(*_ending(context))
+
+
+def _ending(context: Context) -> tuple[int, str]:
+    """The status with which the controller is about to exit, and a line that says why."""
+    if context.outcome and context.outcome.failed:
+        return 1, f"The job has failed: {context.outcome.origin}. The controller's console says more."
+    signum = context.shared.service(Machine).stopped_by
+    if signum:
+        return 128 + signum, "The controller was stopped by a signal."
+    return 0, "The job has ended."
+
+
+def job_settings(
+    options: argparse.Namespace, command: HostCommand, meeting: Meeting | None
+) -> dict[str, Any]:
+    """The arguments of LaunchedJob. Where hosts meet, the controller has yet to add their allocator."""
+    restarts = options.max_restarts
+    reallocations = options.max_reallocations
+    if restarts is None:
+        restarts = 0 if options.replicas is None else 3
+    if reallocations is None:
+        reallocations = restarts if options.replicas is None else 8
+    settings = {
+        "name": _job_name(options),
+        "workload": command.script,
+        "command": command,
+        "procs_per_host": command.procs,
+        "max_restarts": restarts,
+        "within": options.within,
+        "max_reallocations": reallocations,
+        "compile_cache": options.compile_cache,
+        "on": allocator(options),
+        "timeouts": Timeouts(hang=options.hang_timeout),
+        "preload": [] if options.no_preload else options.preload,
+        "shutdown": options.shutdown_timeout,
+        **replica_options.job_arguments(options),
+    }
+    if meeting is None:
+        return settings | {"hosts_per_replica": host_range(options.nnodes)[0], **_store(options)}
+    # A host that fails the GPU check could not be replaced, and its GPUs need not be this job's alone.
+    return settings | {"check_gpus": False, **_division(meeting, options.replicas, options.min_replicas)}
+
+
+def _job_name(options: argparse.Namespace) -> str:
+    target = script_words(options)[0]
+    name = target if options.module and not options.run_path else Path(target).stem
+    return re.sub(r"[^\w.-]", "_", name)[:50].strip(".") or "job"
+
+
+def _store(options: argparse.Namespace) -> dict[str, Any]:
+    """Where the store listens in a job that one command starts."""
+    address = options.master_addr
+    port = options.master_port
+    if options.on == "local":
+        endpoint = endpoint_of(options)
+        address = address or options.local_addr
+        if endpoint and options.rdzv_backend == "static":
+            address, port = endpoint
+    # A line that was written for one command on each host names a port, which replicas cannot share.
+    is_for_meeting = options.node_rank is not None or options.rdzv_endpoint
+    if is_for_meeting and (options.replicas or 1) > 1:
+        port = 0
+    return {"master_addr": address and address.strip("[]"), "master_port": port}
+
+
+def _division(meeting: Meeting, replicas: int | None, min_replicas: int) -> dict[str, int]:
+    """How the hosts that meet divide into replicas."""
+    if replicas is None:
+        return {"hosts_per_replica": meeting.least}
+    check_count("launch", "--replicas", replicas, least=1)
+    each, left_over = divmod(meeting.most, replicas)
+    if left_over:
+        raise SpecError(
+            f"{meeting.most} hosts do not divide into {replicas} replicas. Where each host runs the command, "
+            "--nnodes counts the hosts of all replicas: make it a multiple of --replicas."
+        )
+    if meeting.least < meeting.most:
+        min_replicas = max(min_replicas, math.ceil(meeting.least / each))
+    return {"hosts_per_replica": each, "min_replicas": min_replicas}
