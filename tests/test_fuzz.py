@@ -50,6 +50,7 @@ MESSAGES = [
     wire.Wrote(2, 1, b"a line\n", 0),
     wire.Ended(2, Exited(1, "its last words")),
     wire.Inspected(3, stack="a stack"),
+    wire.StopProgram(2, 10),
     wire.Preempt(),
 ]
 REFUSAL = "sent something that is not otptorch's protocol"
