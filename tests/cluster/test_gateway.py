@@ -45,7 +45,7 @@ def in_tmp_path(tmp_path, monkeypatch, no_leftovers):
 
 
 async def test_strangers_are_hung_up_on_and_disturb_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(gateway, "_STRANGERS_AT_ONCE", 16)
+    monkeypatch.setattr(gateway, "STRANGERS_AT_ONCE", 16)
     attempts = [
         random.Random(0).randbytes(5000),
         b"GET / HTTP/1.1\r\n\r\n",
