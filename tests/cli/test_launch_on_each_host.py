@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from otptorch.cli import make_parser
-from otptorch.cli.launch.meeting import Meeting
+from otptorch.cli.launch.rendezvous_options import RendezvousOptions
 from otptorch.cluster.joined import secret
 from otptorch.cluster.joined.protocol import prove_secret
 from otptorch.net.streams import Stream
@@ -153,8 +153,8 @@ def test_a_host_that_waits_in_vain_or_loses_its_controller_says_so(host):
     assert "has gone" in b.wait(1)
 
 
-def meeting(line):
-    return Meeting.from_flags(make_parser().parse_args(["launch", *line.split(), "s.py"]))
+def options_of(line):
+    return RendezvousOptions.from_flags(make_parser().parse_args(["launch", *line.split(), "s.py"]))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def meeting(line):
     ],
 )
 def test_one_command_starts_the_whole_job(line):
-    assert meeting(line) is None
+    assert options_of(line) is None
 
 
 @pytest.mark.parametrize(
@@ -187,12 +187,12 @@ def test_one_command_starts_the_whole_job(line):
     ],
 )
 def test_where_hosts_meet(line, expected):
-    found = meeting(line)
+    found = options_of(line)
     assert (found.host, found.port, found.least, found.node_rank, found.is_controller) == expected
 
 
 def test_a_controller_that_is_given_loopback_listens_nowhere_else_and_a_second_one_joins_it():
-    found = meeting(f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:{free_port()}")
+    found = options_of(f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:{free_port()}")
     listener, address = found.listen_if_controller()
     with listener:
         assert listener.getsockname()[0] == address == "127.0.0.1"

@@ -11,7 +11,7 @@ from otptorch.cli import replica_options
 from otptorch.cli.launch import flags, joining
 from otptorch.cli.launch.command import host_command, stop_signals
 from otptorch.cli.launch.job import LaunchedJob, job_settings
-from otptorch.cli.launch.meeting import Meeting, host_range
+from otptorch.cli.launch.rendezvous_options import RendezvousOptions, host_range
 from otptorch.cli.options import Commands, add_on, add_run_dir
 from otptorch.cluster.joined import secret
 from otptorch.controller.session import Display, run_shown
@@ -49,17 +49,17 @@ def perform(options: argparse.Namespace) -> None:
     flags.read_variables(options)
     known_secret = secret.take_from_environment()
     signals = stop_signals(options)
-    meeting = Meeting.from_flags(options)
-    command = host_command(options, has_whole_host=meeting is None and _is_one_local_host(options))
+    rdzv = RendezvousOptions.from_flags(options)
+    command = host_command(options, has_whole_host=rdzv is None and _is_one_local_host(options))
     # Every host makes the job, so that each is told at once of a wrong flag.
-    job = LaunchedJob(**job_settings(options, command, meeting))
-    if meeting:
-        offer = joining.offer_of(options, meeting, command)
-        place = meeting.listen_if_controller()
+    job = LaunchedJob(**job_settings(options, command, rdzv))
+    if rdzv:
+        offer = joining.offer_of(options, rdzv, command)
+        place = rdzv.listen_if_controller()
         if place is None:
-            host = joining.other_host(meeting, offer, known_secret)
+            host = joining.other_host(rdzv, offer, known_secret)
             raise SystemExit(trio.run(joining.serve_as_host, host, signals, job.shutdown))
-        hosts, own_host = joining.open_rendezvous(job, meeting, offer, known_secret, *place)
+        hosts, own_host = joining.open_rendezvous(job, rdzv, offer, known_secret, *place)
         job = replace(job, on=hosts, own_host=own_host)
     # The script's stdout is its own, as under torchrun.
     run_shown(job, options.run_dir, Display(fd=2, prefix=False), stop_signals=signals)

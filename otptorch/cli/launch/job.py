@@ -11,8 +11,8 @@ import trio
 
 from otptorch.cli import replica_options
 from otptorch.cli.launch.command import HostCommand, script_words
-from otptorch.cli.launch.meeting import Meeting, endpoint_of, host_range
 from otptorch.cli.launch.ranks import RankFitter
+from otptorch.cli.launch.rendezvous_options import RendezvousOptions, endpoint_of, host_range
 from otptorch.cli.options import allocator
 from otptorch.cluster.joined.allocator import JoinedHosts
 from otptorch.cluster.joined.launcher import JoiningHost
@@ -61,7 +61,7 @@ def _ending(context: Context) -> tuple[int, str]:
 
 
 def job_settings(
-    options: argparse.Namespace, command: HostCommand, meeting: Meeting | None
+    options: argparse.Namespace, command: HostCommand, rdzv: RendezvousOptions | None
 ) -> dict[str, Any]:
     """The arguments of LaunchedJob. Where hosts meet, the controller has yet to add their allocator."""
     restarts = options.max_restarts
@@ -85,10 +85,10 @@ def job_settings(
         "shutdown": options.shutdown_timeout,
         **replica_options.job_arguments(options),
     }
-    if meeting is None:
+    if rdzv is None:
         return settings | {"hosts_per_replica": host_range(options.nnodes)[0], **_store(options)}
     # A host that fails the GPU check could not be replaced, and its GPUs need not be this job's alone.
-    return settings | {"check_gpus": False, **_division(meeting, options.replicas, options.min_replicas)}
+    return settings | {"check_gpus": False, **_division(rdzv, options.replicas, options.min_replicas)}
 
 
 def _job_name(options: argparse.Namespace) -> str:
@@ -107,23 +107,23 @@ def _store(options: argparse.Namespace) -> dict[str, Any]:
         if endpoint and options.rdzv_backend == "static":
             address, port = endpoint
     # A line that was written for one command on each host names a port, which replicas cannot share.
-    is_for_meeting = options.node_rank is not None or options.rdzv_endpoint
-    if is_for_meeting and (options.replicas or 1) > 1:
+    is_for_each_host = options.node_rank is not None or options.rdzv_endpoint
+    if is_for_each_host and (options.replicas or 1) > 1:
         port = 0
     return {"master_addr": address and address.strip("[]"), "master_port": port}
 
 
-def _division(meeting: Meeting, replicas: int | None, min_replicas: int) -> dict[str, int]:
+def _division(rdzv: RendezvousOptions, replicas: int | None, min_replicas: int) -> dict[str, int]:
     """How the hosts that meet divide into replicas."""
     if replicas is None:
-        return {"hosts_per_replica": meeting.least}
+        return {"hosts_per_replica": rdzv.least}
     check_count("launch", "--replicas", replicas, least=1)
-    each, left_over = divmod(meeting.most, replicas)
+    each, left_over = divmod(rdzv.most, replicas)
     if left_over:
         raise SpecError(
-            f"{meeting.most} hosts do not divide into {replicas} replicas. Where each host runs the command, "
+            f"{rdzv.most} hosts do not divide into {replicas} replicas. Where each host runs the command, "
             "--nnodes counts the hosts of all replicas: make it a multiple of --replicas."
         )
-    if meeting.least < meeting.most:
-        min_replicas = max(min_replicas, math.ceil(meeting.least / each))
+    if rdzv.least < rdzv.most:
+        min_replicas = max(min_replicas, math.ceil(rdzv.least / each))
     return {"hosts_per_replica": each, "min_replicas": min_replicas}

@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from otptorch.cli.launch.command import HostCommand
-from otptorch.cli.launch.meeting import Meeting
+from otptorch.cli.launch.rendezvous_options import RendezvousOptions
 from otptorch.cluster.joined import secret
 from otptorch.cluster.joined.allocator import JoinedHosts
 from otptorch.cluster.joined.launcher import JoiningHost
@@ -28,12 +28,12 @@ from otptorch.tree.exceptions import unwrapped
 from otptorch.views.terminal import plain
 
 
-def offer_of(options: argparse.Namespace, meeting: Meeting, command: HostCommand) -> HostOffer:
+def offer_of(options: argparse.Namespace, rdzv: RendezvousOptions, command: HostCommand) -> HostOffer:
     terms = {
         "the software": software(),
         "--rdzv-id": options.rdzv_id or "none",
-        "--nnodes": f"{meeting.least}:{meeting.most}".removesuffix(f":{meeting.least}"),
-        "--rdzv-backend": "c10d" if meeting.node_rank is None else "static",
+        "--nnodes": f"{rdzv.least}:{rdzv.most}".removesuffix(f":{rdzv.least}"),
+        "--rdzv-backend": "c10d" if rdzv.node_rank is None else "static",
         "--replicas": str(options.replicas).lower(),
         "as its script a": "program" if command.script.kind == "program" else "Python file or module",
     }
@@ -41,13 +41,13 @@ def offer_of(options: argparse.Namespace, meeting: Meeting, command: HostCommand
         terms["--nproc-per-node"] = str(command.procs)
     name = network.host_name()
     return HostOffer(
-        terms, name, meeting.node_rank, command.procs, str(Path.cwd()), sys_path(), pickle.dumps(command)
+        terms, name, rdzv.node_rank, command.procs, str(Path.cwd()), sys_path(), pickle.dumps(command)
     )
 
 
 def open_rendezvous(
     job: TrainingJob,
-    meeting: Meeting,
+    rdzv: RendezvousOptions,
     offer: HostOffer,
     known_secret: bytes | None,
     listener: socket.socket,
@@ -59,10 +59,10 @@ def open_rendezvous(
     hosts = JoinedHosts(
         rendezvous=rendezvous,
         address=address,
-        most_hosts=meeting.most // (job.replicas or 1),
-        by_node_rank=meeting.node_rank is not None,
-        join_timeout=meeting.join_timeout,
-        last_call=meeting.last_call,
+        most_hosts=rdzv.most // (job.replicas or 1),
+        by_node_rank=rdzv.node_rank is not None,
+        join_timeout=rdzv.join_timeout,
+        last_call=rdzv.last_call,
         lease=job.on.lease,
         gpus=job.on.gpus,
     )
@@ -71,20 +71,20 @@ def open_rendezvous(
         (address if listening_on in network.ANY_ADDRESS else listening_on, port),
         msgspec.structs.replace(offer, is_controller=True),
         known_secret=known_secret,
-        address=meeting.local_address,
-        join_timeout=meeting.join_timeout,
+        address=rdzv.local_address,
+        join_timeout=rdzv.join_timeout,
         say=lambda line: None,
     )
     return hosts, own_host
 
 
-def other_host(meeting: Meeting, offer: HostOffer, known_secret: bytes | None) -> JoiningHost:
+def other_host(rdzv: RendezvousOptions, offer: HostOffer, known_secret: bytes | None) -> JoiningHost:
     return JoiningHost(
-        (meeting.host, meeting.port),
+        (rdzv.host, rdzv.port),
         offer,
         known_secret=known_secret,
-        address=meeting.local_address,
-        join_timeout=meeting.join_timeout,
+        address=rdzv.local_address,
+        join_timeout=rdzv.join_timeout,
         say=_say,
     )
 

@@ -78,7 +78,7 @@ def _own_addresses(name: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousOptions:
     """The flags of a job in which each host runs the command."""
 
     host: str
