@@ -141,6 +141,7 @@ def journal():
         events.StopOverdue(5.0),
         events.HangSuspected(61.0, 1800.0, "a stack"),
         events.DebuggerEntered("train.py:7"),
+        events.LoopStarted(100),
         events.CheckpointSkipped(30, "saves/step-00000030", "it has no otptorch.json"),
         events.StateRescued(30, "run/rescue"),
         events.ServiceFailed("control socket", Exited(1), True),
