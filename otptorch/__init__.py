@@ -4,7 +4,7 @@ from otptorch.actors.actor import Actor, endpoint
 from otptorch.actors.background import BackgroundTree
 from otptorch.actors.buffer import BufferLost, RdmaBuffer
 from otptorch.actors.calls import Endpoint
-from otptorch.actors.errors import ActorDied, ActorError
+from otptorch.actors.errors import ActorDied, ActorError, Deadlock
 from otptorch.actors.handle import Actors, MeshHandle
 from otptorch.actors.mesh import Mesh
 from otptorch.actors.shape import Values
@@ -31,6 +31,7 @@ __all__ = [
     "Child",
     "ChildError",
     "Command",
+    "Deadlock",
     "Decision",
     "Endpoint",
     "Exit",

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import trio
 
 from otptorch.actors.address import Address
+from otptorch.actors.deadlock.detector import DeadlockDetector
+from otptorch.actors.deadlock.messages import ConfirmWait, WaitReport
 from otptorch.actors.directory import Directory
 from otptorch.actors.listing import Listing
 from otptorch.actors.serve import ActorEnding, DrainMailbox
@@ -39,6 +41,7 @@ class ActorGroup(Group):
     ):
         super().__init__(context, mesh.program, size=mesh.size, only=only, store=store)
         self._listing = mesh.listing
+        self._detector = context.shared.service(DeadlockDetector)
 
     def heard(self, member: Member, message: object) -> None:
         """Keeps the listing in step with what the actors and their agents report."""
@@ -49,12 +52,16 @@ class ActorGroup(Group):
                 self._listing.extend(member, message)
             case BufferConnected():
                 member.emit(message)
+            case WaitReport() | ConfirmWait():
+                self._detector.hear(member, self.context, message)
             case ActorEnding() | wire.Ended():
                 self._listing.withdraw(member)
                 # The group ends even if this actor left of its own accord, or its callers would wait in vain.
                 self.finish()
-        if isinstance(message, wire.Ended) and member.ready:
-            self.context.shared.service(Directory).record_end(member.ready.value, member.host)
+        if isinstance(message, wire.Ended):
+            self._detector.forget(member)
+            if member.ready:
+                self.context.shared.service(Directory).record_end(member.ready.value, member.host)
 
     async def drain(self) -> None:
         """Let the actors empty their mailboxes, for half the grace. The rest is for their clean-up."""

@@ -1,16 +1,19 @@
-"""How blocking code waits for async code: another thread's Trio run does the work."""
+"""How blocking code and asyncio wait for Trio code: another thread's Trio run does the work."""
 
+import asyncio
 import os
 import queue
+import sys
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
-from otptorch.actors.current import current_actor
+from otptorch.actors.current import current_actor, handling
 
 T = TypeVar("T")
 
@@ -19,45 +22,107 @@ _lock = threading.Lock()
 _token: trio.lowlevel.TrioToken | None = None
 
 
+class _Errand(Generic[T]):
+    """An action that another thread's Trio run does for us. One run's errands begin in the order given."""
+
+    def __init__(self, token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -> None:
+        self.outcome: Future[T] = Future()
+        self._token = token
+        self._action = action
+        self._handling = handling.get()
+        self._scope = trio.CancelScope()
+        token.run_sync_soon(self._enqueue)
+
+    def cancel(self) -> None:
+        if not self.outcome.done():
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._scope.cancel)
+
+    def _enqueue(self) -> None:
+        errands = _errands.get(None) or deque()
+        _errands.set(errands)
+        try:
+            # Trio starts new tasks in a random order. So each takes the oldest errand, and not its own.
+            trio.lowlevel.spawn_system_task(_do_oldest, errands)
+        except RuntimeError:
+            self.outcome.set_exception(trio.RunFinishedError())
+        else:
+            errands.append(self)
+
+    async def do(self) -> None:
+        handling.set(self._handling)
+        try:
+            with self._scope:
+                self.outcome.set_result(await self._action())
+        except trio.Cancelled:
+            self.outcome.set_exception(RuntimeError("The tree was closed while this was waiting for it."))
+        except BaseException as error:
+            # Any exception that left a system task would end the whole Trio run.
+            self.outcome.set_exception(error)
+        if self._scope.cancelled_caught:
+            self.outcome.cancel()
+
+
+# The errands of a Trio run that have not begun.
+_errands = trio.lowlevel.RunVar[deque[_Errand[Any]] | None]("errands")
+
+
+async def _do_oldest(errands: deque[_Errand[Any]]) -> None:
+    await errands.popleft().do()
+
+
 def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -> T:
     """Runs `action` in another thread's Trio run, and waits for its result.
 
     Unlike trio.from_thread.run, this cancels `action` if the waiting thread is interrupted.
     """
-    outcome: Future[T] = Future()
-    scope = trio.CancelScope()
-
-    async def work() -> None:
-        try:
-            with scope:
-                outcome.set_result(await action())
-        except trio.Cancelled:
-            outcome.set_exception(RuntimeError("The tree was closed while this was waiting for it."))
-        except BaseException as error:
-            # Any exception that left a system task would end the whole Trio run.
-            outcome.set_exception(error)
-
-    def begin() -> None:
-        try:
-            trio.lowlevel.spawn_system_task(work)
-        except RuntimeError:
-            outcome.set_exception(trio.RunFinishedError())
-
-    token.run_sync_soon(begin)
+    errand = _Errand(token, action)
     try:
-        return outcome.result()
+        return errand.outcome.result()
     finally:
-        if not outcome.done():
-            with suppress(trio.RunFinishedError):
-                token.run_sync_soon(scope.cancel)
+        errand.cancel()
 
 
 def block_on(action: Callable[[], Awaitable[T]]) -> T:
-    """Runs `action` on a helper thread, which starts on first use and keeps the connections to actors."""
-    global _token
+    """Runs `action` on the helper thread, and waits for its result."""
     # A plain endpoint may block its actor's Trio run. Any other run may be the tree's, which has to answer.
     if trio.lowlevel.in_trio_run() and current_actor.mesh is None:
         raise RuntimeError("A blocking call would stall Trio. Leave out .blocking(), and await the call.")
+    return run_in(_helper_token(), action)
+
+
+async def under_trio(action: Callable[[], Awaitable[T]]) -> T:
+    """Awaits `action`: in this task if it is Trio's, and on the helper thread if it is asyncio's."""
+    if _is_trio_task():
+        return await action()
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(ended.set)
+
+    errand = _Errand(_helper_token(), action)
+    errand.outcome.add_done_callback(wake)
+    try:
+        await ended.wait()
+    except asyncio.CancelledError:
+        # As under Trio, a cancelled action has let go of the caller's memory by the time that this raises.
+        errand.cancel()
+        await ended.wait()
+        raise
+    return errand.outcome.result()
+
+
+def _is_trio_task() -> bool:
+    """Either library can run inside a task of the other. The innermost has set the generator hooks last."""
+    innermost = getattr(sys.get_asyncgen_hooks().firstiter, "__self__", None)
+    return trio.lowlevel.in_trio_task() and not isinstance(innermost, asyncio.AbstractEventLoop)
+
+
+def _helper_token() -> trio.lowlevel.TrioToken:
+    """The helper thread starts on first use, and keeps the connections to actors."""
+    global _token
     with _lock:
         if _token is None:
             tokens: queue.SimpleQueue[trio.lowlevel.TrioToken] = queue.SimpleQueue()
@@ -65,7 +130,7 @@ def block_on(action: Callable[[], Awaitable[T]]) -> T:
                 target=trio.run, args=(_idle, tokens), name="otptorch-calls", daemon=True
             ).start()
             _token = tokens.get(timeout=60)
-    return run_in(_token, action)
+        return _token
 
 
 async def _idle(tokens: "queue.SimpleQueue[trio.lowlevel.TrioToken]") -> None:

@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from otptorch.actors import buffer_owner, buffer_wire
-from otptorch.actors.blocking import block_on
+from otptorch.actors.blocking import block_on, under_trio
 from otptorch.actors.buffer_user import OwnerConnection, connected_to
 from otptorch.net.memory import Memory, memory_of
 
@@ -40,21 +40,24 @@ class RdmaBuffer:
 
     async def read_into(self, target: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
         """Fill all of `target` with the buffer's bytes, from byte `offset` on."""
-        return await self._move(memory_of(target), offset, timeout, write=False)
+        return await under_trio(partial(self._move, memory_of(target), offset, timeout, write=False))
 
     async def write_from(self, source: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
         """Put all of `source` into the buffer, from byte `offset` on."""
-        return await self._move(memory_of(source), offset, timeout, write=True)
+        return await under_trio(partial(self._move, memory_of(source), offset, timeout, write=True))
 
     async def drop(self, *, timeout: float = _SECONDS) -> None:
         """End every holder's access, and let go of the memory. It may be gone already."""
+        await under_trio(partial(self._drop, timeout))
+
+    def blocking(self, timeout: float = _SECONDS) -> "BlockingBuffer":
+        """The same three methods, for code that is not async, such as a plain endpoint."""
+        return BlockingBuffer(self, timeout)
+
+    async def _drop(self, timeout: float) -> None:
         with suppress(BufferLost):
             async with self._connected("", None, timeout) as connection:
                 await connection.in_thread(partial(connection.ask, buffer_wire.Drop(self._info.id)))
-
-    def blocking(self, timeout: float = _SECONDS) -> "BlockingBuffer":
-        """The same three methods, for code outside Trio, such as a plain endpoint."""
-        return BlockingBuffer(self, timeout)
 
     async def _move(self, memory: Memory, offset: int, timeout: float, *, write: bool) -> str:
         if write and not self._info.writable:

@@ -1,24 +1,24 @@
 """The ways to send a message: call, call_one, choose, broadcast and stream, awaited or blocking.
 
 Each has two halves. The first checks and packs the arguments, in the caller's own thread. The second sends
-them and waits, under Trio: in the caller's task if it awaits, and on a helper thread if it blocks.
+them and waits, under Trio: in the caller's task if that is Trio's, and otherwise on a helper thread.
 
 A message goes to all of its actors or to none, and is never sent again. So it runs at most once in each.
 """
 
 import math
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import trio
 
-from otptorch.actors.blocking import block_on
+from otptorch.actors.blocking import block_on, under_trio
 from otptorch.actors.channel import Kind
 from otptorch.actors.client import ActorClient, Answer, Answers, clients_for, least_loaded, post
-from otptorch.actors.current import current_actor
+from otptorch.actors.current import current_actor, current_handling
 from otptorch.actors.errors import ActorDied, ActorError
+from otptorch.actors.exceptions import rebuild_exception
 from otptorch.actors.packing import PackedValue, pack, unpack
 from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
@@ -33,8 +33,8 @@ _CALL_FORMS_KEPT = 64
 
 
 def own_rank(route: Route) -> int | None:
-    """Our rank, if we are an actor of that mesh and this is the thread that handles its messages."""
-    if current_actor.mesh_id == route.id and threading.current_thread() is threading.main_thread():
+    """Our rank, if we are an actor of that mesh and it takes no message until this code is done."""
+    if current_actor.mesh_id == route.id and current_handling():
         return current_actor.rank
     return None
 
@@ -78,7 +78,7 @@ def _value_of(name: str, client: ActorClient, answer: Answer) -> Any:
                 )
                 raise ActorError(client.path, name, raised(error)) from None
         case Kind.ERROR:
-            raise ActorError(client.path, name, unpack(answer.payload))
+            raise rebuild_exception(client.path, name, unpack(answer.payload))
         case Kind.REFUSED:
             raise RuntimeError(
                 f"{client.path} cannot send {name}() to itself: its mailbox is full. "
@@ -187,9 +187,10 @@ class Endpoint(Generic[P, R]):
         totals = await counters.add.call(1)
         total = counters.slice(gpus=0).add.blocking(timeout=5).call_one(1)
 
-    Each verb takes the endpoint's own arguments. It raises ActorError if the endpoint raised, ActorDied if
-    the actor ended before it answered, TypeError for arguments that do not fit or cannot be pickled, and
-    ValueError for a message over the mesh's limit.
+    Each verb takes the endpoint's own arguments, and is awaited under Trio or asyncio. It raises ActorError
+    if the endpoint raised, ActorDied if the actor ended before it answered, Deadlock if that actor waits for
+    this one, TypeError for arguments that do not fit or cannot be pickled, and ValueError for a message over
+    the mesh's limit.
     """
 
     def __init__(self, route: Route, region: Region, name: str) -> None:
@@ -211,30 +212,30 @@ class Endpoint(Generic[P, R]):
     async def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Values[R]:
         """Run it on every actor, and return the results by coordinate."""
         send = self._dispatcher.gather(Kind.CALL, args, kwargs)
-        return Values(self._dispatcher.region, await send())
+        return Values(self._dispatcher.region, await under_trio(send))
 
     async def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run it on the handle's only actor. Raises ValueError if the handle has several."""
         send = self._dispatcher.one(args, kwargs)
-        values: list[R] = await send()
+        values: list[R] = await under_trio(send)
         return values[0]
 
     async def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run it on the actor that has the fewest messages to finish."""
         send = self._dispatcher.choose(args, kwargs)
-        values: list[R] = await send()
+        values: list[R] = await under_trio(send)
         return values[0]
 
     async def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Return once it is in every actor's mailbox. If it raises there, that actor crashes."""
         send = self._dispatcher.gather(Kind.TELL, args, kwargs)
-        await send()
+        await under_trio(send)
 
     async def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[R]:
         """Run it on every actor, and yield the results as they come."""
-        take = await self._dispatcher.stream(args, kwargs)()
+        take = await under_trio(self._dispatcher.stream(args, kwargs))
         for _ in self._dispatcher.region.ranks:
-            yield await take()
+            yield await under_trio(take)
 
     def blocking(self, timeout: float = math.inf) -> "BlockingEndpoint[P, R]":
         """The same verbs, for code that is not async. A wait raises TimeoutError after `timeout` seconds."""

@@ -41,6 +41,7 @@ class Kind(IntEnum):
     ERROR = 7
     REFUSED = 8  # The message was withdrawn, or had no room.
     GOODBYE = 9  # The actor is stopping: it answers what it has, and takes no more.
+    DEFERRED = 10  # The endpoint has returned a future. The actor goes on, and answers when that is done.
 
 
 class Frame(NamedTuple):

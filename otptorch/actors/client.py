@@ -9,8 +9,8 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import trio
@@ -18,6 +18,8 @@ import trio
 from otptorch.actors.address import Address
 from otptorch.actors.channel import CallChannel, Kind, dial
 from otptorch.actors.current import current_actor
+from otptorch.actors.deadlock.messages import Blocker
+from otptorch.actors.deadlock.waits import Awaited, waiting_for
 from otptorch.actors.errors import ActorDied
 from otptorch.actors.packing import EMPTY, PackedValue, Payload, unpack
 from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Location, Route, TreeClosed, ask
@@ -59,9 +61,19 @@ class Answers:
         """Wait until `count` answers are there, or one that is not a value."""
         self._wanted = count
         if len(self.arrived) < count and not self._failed:
-            await self._waiter.park()
+            with waiting_for(self._awaited, needs_all=count > 1):
+                await self._waiter.park()
         else:
             await trio.lowlevel.cancel_shielded_checkpoint()
+
+    def _awaited(self) -> list[Awaited]:
+        """The actors that must get round to this message before `wait` returns."""
+        unanswered = [(connection, id) for connection, id in self.sent if id in connection.pending]
+        held: list[Awaited] = [connection for connection, id in unanswered if id not in connection.deferred]
+        # A deferred answer can come however stuck its actor is, and one may be all that we wait for.
+        if self._wanted == 1 and len(held) < len(unanswered):
+            return []
+        return held
 
     def collect(self) -> None:
         """Take what has come already. That spares a turn of the loop, and waking each client's reader."""
@@ -86,7 +98,10 @@ class _AttemptConnection:
 
     def __init__(self, client: "ActorClient", channel: CallChannel, name: str) -> None:
         self.pending: dict[int, tuple[Answers, int]] = {}
+        # The ids of the pending messages whose endpoints have returned a future.
+        self.deferred: set[int] = set()
         self.silent = False
+        self.blocker = client.blocker._replace(name=name)
         self._client = client
         self._channel = channel
         # This is false once the actor takes no new messages, though answers may still come.
@@ -94,6 +109,8 @@ class _AttemptConnection:
         self._closed = False
         self._flushing = False
         self._ids = itertools.count()
+        # The ids of the pending messages that hold no place in the client's window.
+        self._placeless: set[int] = set()
         trio.lowlevel.spawn_system_task(self._read, name, name=f"client to {client.path}")
 
     @property
@@ -106,6 +123,14 @@ class _AttemptConnection:
         self.pending[id] = answers, position
         answers.sent.append((self, id))
         self.write(kind, id, packed)
+
+    async def catch_up(self) -> None:
+        """Waits for all that the actor has sent so far: the answer to a new probe comes behind that."""
+        if not self._closed:
+            answers = Answers()
+            self.ask(Kind.PROBE, EMPTY, answers, 0)
+            self._placeless.update(id for _, id in answers.sent)
+            await answers.wait(1)
 
     def write(self, kind: Kind, id: int, packed: PackedValue) -> None:
         self._channel.send(kind, id, packed)
@@ -142,6 +167,8 @@ class _AttemptConnection:
             self.silent = False
             if kind == Kind.GOODBYE:
                 self._retire()
+            elif kind == Kind.DEFERRED:
+                self.deferred.add(id)
             else:
                 self._settle(id, kind, payload)
 
@@ -160,7 +187,11 @@ class _AttemptConnection:
 
     def _settle(self, id: int, kind: int | None, payload: Payload) -> None:
         answers, position = self.pending.pop(id)
-        self._client.window.release()
+        self.deferred.discard(id)
+        if id in self._placeless:
+            self._placeless.remove(id)
+        else:
+            self._client.window.release()
         answers.deliver(Answer(position, kind, payload))
 
 
@@ -175,6 +206,11 @@ class ActorClient:
         self.connection: _AttemptConnection | None = None
         self.route = route
         self.rank = rank
+        self.blocker = Blocker(self.path, route.id, rank)
+        # The messages that cannot be sent yet, oldest first, by their ranks, of which this one is the lowest.
+        self.queues: dict[tuple[int, ...], deque[trio.Event]] = {}
+        # How many messages for this actor are behind another in some client's queue.
+        self.queued = 0
         self._tried: Address | None = None
         self._obstacle = ""
         self._connecting = trio.Lock()
@@ -186,7 +222,20 @@ class ActorClient:
     @property
     def claims(self) -> int:
         """How many messages of ours the actor has yet to answer, or wait to be sent."""
-        return self.route.mailbox - self.window.value + self.window.statistics().tasks_waiting
+        in_window = self.route.mailbox - self.window.value
+        return in_window + self.window.statistics().tasks_waiting + self.queued
+
+    def awaited(self) -> list[Awaited]:
+        """What keeps messages from being sent: the actor's start, or its answers to earlier ones."""
+        if self.connection is None or not self.usable:
+            return [self]
+        is_full = self.window.statistics().tasks_waiting
+        if is_full and self.connection.pending and not self.connection.deferred:
+            return [self.connection]
+        return []
+
+    async def catch_up(self) -> None:
+        """An actor that we are not connected to has sent us nothing."""
 
     async def connect(self) -> None:
         """Wait for the actor, or for its replacement."""
@@ -276,12 +325,16 @@ def clients_for(route: Route, ranks: Sequence[int]) -> list[ActorClient]:
     ]
 
 
-async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[PackedValue]) -> Answers:
-    """Send to all or to none, with no pause in between. Collectives need that of a message to a mesh.
+async def _connect_all(clients: Sequence[ActorClient]) -> None:
+    # All are checked again after any wait, so one message never reaches two attempts of a mesh.
+    while not all(client.usable for client in clients):
+        for client in clients:
+            if not client.usable:
+                await client.connect()
 
-    `clients` are in rank order, so that two tasks cannot each hold a place that the other waits for.
-    """
-    await trio.lowlevel.checkpoint_if_cancelled()
+
+async def _take_places(clients: Sequence[ActorClient]) -> None:
+    """Returns once we hold a place in each client's window, and all of them are connected."""
     held = 0
     try:
         for client in clients:
@@ -290,15 +343,57 @@ async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[Pa
             except trio.WouldBlock:
                 await client.window.acquire()
             held += 1
-        # All are checked again after any wait, so one message never reaches two attempts of a mesh.
-        while not all(client.usable for client in clients):
-            for client in clients:
-                if not client.usable:
-                    await client.connect()
+        await _connect_all(clients)
     except BaseException:
         for client in clients[:held]:
             client.window.release()
         raise
+
+
+@asynccontextmanager
+async def _in_turn(clients: Sequence[ActorClient]) -> AsyncIterator[None]:
+    """Enters the block after all earlier messages for these same actors, so that none is overtaken."""
+    ranks = tuple(client.rank for client in clients)
+    queue = clients[0].queues.setdefault(ranks, deque())
+    turn = trio.Event()
+    queue.append(turn)
+    try:
+        if queue[0] is not turn:
+            await _wait_for_turn(clients, turn)
+        yield
+    finally:
+        queue.remove(turn)
+        if queue:
+            queue[0].set()
+        else:
+            del clients[0].queues[ranks]
+
+
+async def _wait_for_turn(clients: Sequence[ActorClient], turn: trio.Event) -> None:
+    for client in clients:
+        client.queued += 1
+    try:
+        # All who are queued wait for a missing actor together, or each would add its own start_timeout.
+        await _connect_all(clients)
+        await turn.wait()
+    finally:
+        for client in clients:
+            client.queued -= 1
+
+
+async def post(clients: Sequence[ActorClient], kind: Kind, messages: Sequence[PackedValue]) -> Answers:
+    """Send to all or to none, with no pause in between. Collectives need that of a message to a mesh.
+
+    `clients` are in rank order, so that two tasks cannot each hold a place that the other waits for.
+    """
+    await trio.lowlevel.checkpoint_if_cancelled()
+    if not clients[0].queues and all(client.window.value and client.usable for client in clients):
+        for client in clients:
+            client.window.acquire_nowait()
+    else:
+        with waiting_for(lambda: [each for client in clients for each in client.awaited()]):
+            async with _in_turn(clients):
+                await _take_places(clients)
     answers = Answers()
     # An actor that sends to itself is refused if its own mailbox is full. Any other full one makes it wait.
     includes_self = kind == Kind.TELL_SELF
@@ -324,7 +419,8 @@ async def least_loaded(clients: list[ActorClient]) -> ActorClient:
     deadline = trio.current_time() + best.route.patience
     for client in clients[:-1]:
         try:
-            await client.connect()
+            with waiting_for(client.awaited):
+                await client.connect()
             return client
         except ActorDied:
             # An actor that has stopped for good raises at once. We try the next, which may be restarting.

@@ -1,5 +1,6 @@
-"""Which actor this process is, if any."""
+"""Which actor this process is, if any, and which of its messages the running code belongs to."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,36 @@ class CurrentActor:
 
 
 current_actor = CurrentActor()
+
+
+@dataclass(eq=False)
+class Handling:
+    """A `with` block during which the actor takes no message: an endpoint, its constructor or its clean-up.
+
+    `doing` names it in errors. It `has_caller` if an exception in it would be some call's answer.
+    """
+
+    doing: str
+    has_caller: bool = False
+    is_over: bool = False
+
+    def __enter__(self) -> None:
+        handling.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        self.is_over = True
+
+
+# The tasks that an endpoint starts inherit this, and so do the threads that they wait for in `to_thread`.
+handling: ContextVar[Handling | None] = ContextVar("handling", default=None)
+
+
+def current_handling() -> Handling | None:
+    """What the running code is part of, or None if the actor can take messages while this code waits."""
+    found = handling.get()
+    if found is None or found.is_over:
+        return None
+    return found
 
 
 def identity() -> Identity | None:

@@ -90,6 +90,10 @@ class Directory:
         self._listings[listing.id] = listing
         return listing
 
+    def listing(self, id: str) -> Listing | None:
+        """None for a mesh that has been removed, or is another tree's."""
+        return self._listings.get(id)
+
     def record_end(self, address: Address, host: Host) -> None:
         """Tells subscribers that the actor at `address` has ended."""
         seconds = LINGER_SECONDS
@@ -142,7 +146,7 @@ class Directory:
                     await self._subscribe(channel, question)
 
     async def _find(self, question: Find, via: str | None) -> Location:
-        listing = self._listings.get(question.mesh)
+        listing = self.listing(question.mesh)
         if listing is None:
             return Location(gone="has been removed from its tree. Get a new handle from the tree.")
         found = listing.find(question.rank, via)

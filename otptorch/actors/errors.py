@@ -15,18 +15,39 @@ class ActorDied(Exception):
 
 
 class ActorError(Exception):
-    """An endpoint raised. Its exception arrives as text, so it does not matter what that held.
+    """An endpoint raised. If the caller has that exception's class, this is an instance of it too.
+
+        try:
+            await table.get.call_one("absent")
+        except KeyError as error:
+            print(error.args, error.path)
 
     `path` and `endpoint` say where. `type`, `message` and `traceback` are the exception's, as strings.
     """
 
     def __init__(self, path: str, endpoint: str, cause: Raised) -> None:
-        super().__init__(path, endpoint, cause)
+        # Not super(): the next class may be the endpoint's own, whose constructor we know nothing of.
+        BaseException.__init__(self, path, endpoint, cause)
         self.path = path
         self.endpoint = endpoint
         self.type = cause.type
         self.message = cause.message
         self.traceback = cause.traceback
+        self._cause = cause
 
     def __str__(self) -> str:
-        return f"{self.endpoint}() of {self.path} {self.args[2]}\n\n{self.traceback.rstrip()}"
+        return f"{self.endpoint}() of {self.path} {self._cause}\n\n{self.traceback.rstrip()}"
+
+    def __repr__(self) -> str:
+        return f"<ActorError: {self.endpoint}() of {self.path} {self._cause}>"
+
+
+class Deadlock(RuntimeError):
+    """Actors wait for each other in a cycle. One of their calls raises this, so that the others can go on.
+
+    `actors` has their paths, each of which waits for the next, and the last for the first.
+    """
+
+    def __init__(self, message: str, actors: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.actors = actors

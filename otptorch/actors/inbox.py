@@ -9,7 +9,8 @@ A message goes through these states, in the order of its arrival:
     waiting     it has been read, but the mailbox is full
     admitted    it is in the mailbox. A broadcast is answered now, which lets its sender go on.
     running     `take` has given it to the actor. At most one message is running.
-    finished    `finish` has answered it, if it is a call
+    deferred    only if its endpoint has returned a future. The next message may run meanwhile.
+    finished    `finish` or `finish_deferred` has answered it, if it is a call
 
 Its sender may withdraw it until it runs. No message is answered twice.
 """
@@ -53,6 +54,8 @@ class ReceivedMessage:
     id: int
     is_call: bool
     payload: Payload
+    # Whether its sender has stopped waiting, too late to keep it from running.
+    is_abandoned: bool = False
 
 
 class Inbox:
@@ -69,6 +72,8 @@ class Inbox:
         # The first `mailbox` of these are the mailbox. The senders of the rest are still waiting.
         self._messages: deque[ReceivedMessage] = deque()
         self._running: ReceivedMessage | None = None
+        self._deferred: set[ReceivedMessage] = set()
+        self._failure: BaseException | None = None
         # Other threads leave work here and write to `_wakeup`. Whichever thread has the lock then does it.
         self._tasks: deque[Callable[[], None]] = deque()
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -126,14 +131,16 @@ class Inbox:
     @property
     def drained(self) -> bool:
         """Whether a drain has begun, and no message is left."""
-        return self.closing and not self._messages
+        return self.closing and not (self._messages or self._deferred or self._failure)
 
     def take(self, *, wait: bool) -> ReceivedMessage | None:
-        """The next message, which must then be given to `finish`."""
-        if wait and not self._messages:
+        """The next message, which must then be given to `finish` or `defer`. Raises what `fail` was given."""
+        if wait and not self._messages and not self._failure:
             self._poll(_NO_TIMEOUT)
         else:
             self._poll(0)
+        if self._failure:
+            raise self._failure
         if not self._messages:
             return None
         self._running = self._messages.popleft()
@@ -144,10 +151,39 @@ class Inbox:
 
     def finish(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
         """Takes the inbox back from the helper thread, and answers the message if that is still due."""
+        self._take_back()
+        self._answer(message, kind, packed)
+
+    def defer(self, message: ReceivedMessage) -> None:
+        """Like `finish`, but the answer is left to `finish_deferred`."""
+        self._take_back()
+        self._deferred.add(message)
+        if message.is_abandoned:
+            self._withdraw(message)
+        elif message.id in message.caller.unanswered:
+            self._send(message.caller, Kind.DEFERRED, message.id, EMPTY)
+
+    def finish_deferred(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
+        """From any thread."""
+
+        def task() -> None:
+            self._deferred.remove(message)
+            self._answer(message, kind, packed)
+
+        self._run_soon(task)
+
+    def fail(self, error: BaseException) -> None:
+        """From any thread: have the main thread raise this, in place of taking its next message."""
+
+        def task() -> None:
+            self._failure = self._failure or error
+
+        self._run_soon(task)
+
+    def _take_back(self) -> None:
         self._lock.acquire()
         self._helper_poll.modify(self._sockets, 0)
         self._running = None
-        self._answer(message, kind, packed)
 
     def close(self, *, flush: bool) -> None:
         """Callers that are still waiting learn that the actor has died. The lock is kept for good."""
@@ -221,14 +257,12 @@ class Inbox:
     def _hear(self, caller: _Caller, frame: Frame) -> None:
         kind, id, payload = frame
         if kind == Kind.WITHDRAW:
-            message = caller.unanswered.get(id)
-            if message and message is not self._running:
-                self._messages.remove(message)
-                self._answer(message, Kind.REFUSED, EMPTY)
-                self._admit()
+            if id in caller.unanswered:
+                self._withdraw(caller.unanswered[id])
         elif kind == Kind.PROBE:
             # We leave out this caller's own unanswered messages, since it counts those itself.
-            load = len(self._messages) + (self._running is not None) - len(caller.unanswered)
+            unfinished = len(self._messages) + (self._running is not None) + len(self._deferred)
+            load = unfinished - len(caller.unanswered)
             self._send(caller, Kind.VALUE, id, pack(load, "the load", limit=64))
         elif not self.closing:
             has_room = len(self._messages) < self._route.mailbox
@@ -240,6 +274,16 @@ class Inbox:
             self._messages.append(message)
             if has_room and not message.is_call:
                 self._answer(message, Kind.VALUE, EMPTY)
+
+    def _withdraw(self, message: ReceivedMessage) -> None:
+        if message is self._running:
+            message.is_abandoned = True
+            return
+        # A deferred message goes on, but its sender gets the place back: the future may never be done.
+        self._answer(message, Kind.REFUSED, EMPTY)
+        if message not in self._deferred:
+            self._messages.remove(message)
+            self._admit()
 
     def _admit(self) -> None:
         """A message has left the mailbox. Tell the sender of the one that now has room, if it waits."""

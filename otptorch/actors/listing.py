@@ -1,6 +1,8 @@
 """Where each of a mesh's actors listens now, as the controller knows it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import trio
 
@@ -8,7 +10,7 @@ from otptorch.actors.address import Address
 from otptorch.actors.route import TREE_CLOSED, Location
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.member import Member
-from otptorch.tree.node import Node
+from otptorch.tree.node import Context, Node
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,29 @@ class Listing:
             entry.member.tell(Listen(via))
         return Location(entry.opened.get(via))
 
+    def constructors_ahead_of(self, rank: int, constructing: Mapping[Member, Context]) -> list[Member]:
+        """Which of the actors that are still in their constructors must finish before this one is up.
+
+        That is the actor itself. If it has no process yet, it is those whose start its supervisor is waiting
+        for, since a supervisor does one thing at a time.
+        """
+        if rank in self._entries:
+            return []
+        node = self._node_of(rank)
+        if node.context:
+            ours = (member for member, context in constructing.items() if context is node.context)
+            return [member for member in ours if member.rank == rank]
+        supervisor = next((above for above in _lineage(node) if above.context), None)
+        return [member for member, context in constructing.items() if supervisor in _starters(context)]
+
+    def _node_of(self, rank: int) -> Node:
+        """An actor that restarts alone has a node of its own."""
+        return self._node.children.get(str(rank), self._node)
+
     def _absence(self, rank: int) -> Location:
         """For an actor that is not listed: whether it is on its way, or gone for good."""
-        node = self._node.children.get(str(rank), self._node)
-        lineage = [node]
-        while lineage[-1].parent:
-            lineage.append(lineage[-1].parent)
+        node = self._node_of(rank)
+        lineage = _lineage(node)
         root = lineage[-1].context
         if root is None or root.scope.cancel_called:
             return TREE_CLOSED
@@ -91,3 +110,21 @@ class Listing:
         if node.last_exit and node.last_exit.failed:
             last = f" ({node.last_exit})"
         return Location(gone=f"has stopped{last}, and no restart is due. Start it with restart_child.")
+
+
+def _lineage(node: Node) -> list[Node]:
+    """The node and those above it, up to the root."""
+    lineage = [node]
+    while lineage[-1].parent:
+        lineage.append(lineage[-1].parent)
+    return lineage
+
+
+def _starters(context: Context) -> list[Node]:
+    """The supervisors that are waiting for this attempt to start."""
+    starters = []
+    for child, parent in pairwise(_lineage(context.node)):
+        if child.running:
+            break
+        starters.append(parent)
+    return starters

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from otptorch.actors.blocking import under_trio
 from otptorch.actors.calls import exchange, own_rank, pack_call
 from otptorch.actors.channel import Kind
 from otptorch.actors.client import clients_for
@@ -48,7 +49,7 @@ async def _send(route: Route, name: str, ranks: Sequence[int], messages: Sequenc
         raise RuntimeError(
             f"An actor of {route.path} would wait for itself. Use self.device_mesh and DTensor."
         )
-    values = await exchange(name, clients_for(route, ranks), Kind.CALL, messages)
+    values = await under_trio(lambda: exchange(name, clients_for(route, ranks), Kind.CALL, messages))
     return values[0]
 
 
