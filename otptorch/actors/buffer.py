@@ -27,7 +27,7 @@ class RdmaBuffer:
     """
 
     def __init__(self, data: object, *, readonly: bool = False) -> None:
-        memory = memory_of(data)
+        memory = memory_of(data, lend=True)
         self._info = buffer_owner.register(memory, writable=not (readonly or memory.readonly))
 
     def __repr__(self) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from otptorch.net.tensors import raw_bytes
+from otptorch.net.tensors import host_view, raw_bytes
 
-# A small tensor gets memory of its own, or keeping it would keep the whole message.
+# A small tensor gets memory from torch, which costs little and lets it be resized.
 _COPY_BELOW = 64 << 10
 
 
@@ -21,8 +21,7 @@ def reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Pickles only the tensor's own elements, and not the rest of a storage that it is a view of."""
     buffer = None
     if tensor.numel():
-        flat: Any = raw_bytes(tensor).cpu().numpy()
-        buffer = pickle.PickleBuffer(flat)
+        buffer = pickle.PickleBuffer(host_view(raw_bytes(tensor).cpu()))
     is_parameter = type(tensor) is torch.nn.Parameter
     details = (tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter, vars(tensor))
     return rebuild, (buffer, *details)

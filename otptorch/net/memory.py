@@ -36,14 +36,17 @@ def port_for(gpu_index: int | None) -> rdma.Port:
     return rdma.nearest(pci_id, turn=int(rank) if rank.isdecimal() else gpu_index or 0)
 
 
-def memory_of(data: Any) -> "Memory":
+def memory_of(data: Any, *, lend: bool = False) -> "Memory":
     """The bytes of a contiguous tensor, array or buffer. Never a copy: what is written there shows in `data`.
+
+    With `lend`, the bytes are in use for longer than the caller waits. A CPU tensor then cannot be resized
+    ever after, since that would free them.
 
     Raises TypeError for anything else, and ValueError if its elements do not lie in order.
     """
     torch: Any = sys.modules.get("torch")
     if isinstance(data, getattr(torch, "Tensor", ())):
-        return _of_tensor(torch, data)
+        return _of_tensor(torch, data, lend)
     try:
         view = memoryview(data)
     except TypeError:
@@ -53,16 +56,16 @@ def memory_of(data: Any) -> "Memory":
     return Memory(view.cast("B") if view.nbytes else memoryview(bytearray()))
 
 
-def _of_tensor(torch: Any, tensor: Any) -> "Memory":
+def _of_tensor(torch: Any, tensor: Any, lend: bool) -> "Memory":
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
         raise TypeError("Expected a plain tensor with data. For a DTensor, pass its to_local().")
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         raise ValueError("This tensor's elements do not lie in order in memory. Pass a contiguous copy.")
-    from otptorch.net.tensors import raw_bytes
+    from otptorch.net.tensors import host_view, raw_bytes
 
     flat = raw_bytes(tensor)
     if flat.is_cpu:
-        return Memory(flat.numpy().data)
+        return Memory(flat.numpy().data if lend else host_view(flat))
     memory = GpuMemory(flat)
     memory.settle()  # A NIC knows nothing of streams, and kernels may still be using this memory.
     return memory

@@ -1,6 +1,7 @@
 """A tensor as plain bytes. It imports torch, so only a process that has met a tensor imports it."""
 
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -16,3 +17,12 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
         data = data.view(_INTEGER_OF_SIZE.get(data.element_size(), data.dtype)).contiguous()
     # Not `view(-1)`: a contiguous tensor may still have any stride in a dimension of size 1.
     return data.as_strided((data.numel(),), (1,)).view(torch.uint8)
+
+
+def host_view(flat: torch.Tensor) -> memoryview:
+    """The memory of a CPU tensor from `raw_bytes`. Its storage must not be resized while this is in use.
+
+    `Tensor.numpy` would forbid resizing for good, and FSDP resizes its parameters' storage. So we call that
+    on an alias, which keeps the tensor alive but has a storage object of its own.
+    """
+    return from_dlpack(to_dlpack(flat)).numpy().data
