@@ -1,6 +1,12 @@
 """System calls that Python lacks: prctl everywhere, and the rest in builds for old glibc, such as conda's."""
 
 cimport cpython.exc
+from cpython.buffer cimport PyBuffer_FillInfo
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED
+from posix.mman cimport PROT_NONE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+
+cdef extern from "<unistd.h>":
+    int getpagesize()
 
 cdef extern from "<sys/prctl.h>" nogil:
     int prctl(int option, ...)
@@ -86,3 +92,56 @@ def memfd_create(bytes name not None):
 def keep_freed_memory(size):
     """Have malloc keep about so many freed bytes for reuse, and not give them back to the kernel."""
     keep_freed(min(max(size, 64 << 20), 2**31 - 1))
+
+
+cdef size_t huge_page = 2 << 20
+HUGE_PAGE_BYTES = huge_page
+
+
+cdef class MemoryMap:
+    """A writable buffer: the first `size` bytes of a file, or without one, new memory.
+
+    Unlike Python's mmap, it begins at a multiple of the size of a huge page, as those need, and it keeps no
+    descriptor. It is unmapped when nothing refers to it any more.
+    """
+
+    cdef char *start
+    cdef size_t size
+    cdef object __weakref__
+
+    def __cinit__(self, size_t size, int fd=-1, *, bint shared=False):
+        cdef size_t page = getpagesize()
+        if not 0 < size < <size_t>1 << 62:
+            raise ValueError(f"Cannot map {size} bytes.")
+        cdef size_t length = (size + page - 1) // page * page
+        cdef int flags = (MAP_SHARED if shared else MAP_PRIVATE) | (MAP_ANONYMOUS if fd < 0 else 0)
+        # We reserve more addresses than we need, and give back those on each side of the aligned part.
+        cdef size_t reserved = length + huge_page
+        cdef char *room = <char *>mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if room == MAP_FAILED:
+            cpython.exc.PyErr_SetFromErrno(OSError)
+        cdef size_t lead = (huge_page - <size_t>room % huge_page) % huge_page
+        if lead:
+            munmap(room, lead)
+        munmap(room + lead + length, huge_page - lead)
+        self.start = room + lead
+        self.size = size
+        if mmap(self.start, size, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0) == MAP_FAILED:
+            cpython.exc.PyErr_SetFromErrno(OSError)
+
+    def __dealloc__(self):
+        if self.start:
+            munmap(self.start, self.size)
+
+    def __len__(self):
+        return self.size
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.start, self.size, 0, flags)
+
+    def advise(self, int advice):
+        """madvise, for the whole map. Other threads run meanwhile."""
+        cdef int result
+        with nogil:
+            result = madvise(self.start, self.size, advice)
+        checked(result)
