@@ -19,6 +19,8 @@ Payload = bytes | memoryview
 # From this size on, a value goes into shared memory.
 _SHARE_FROM = 128 << 10
 _ALIGNMENT = 64
+# A buffer stays in its message only if it is at least this share of it, since it keeps all of that alive.
+_IN_PLACE_SHARE = 1 / 3
 # A table begins with a zero byte, which no pickle does, and then the number of parts.
 _TABLE = struct.Struct("!xI")
 _ATOMS = frozenset([type(None), bool, int, float, str])
@@ -139,7 +141,7 @@ def _lay_out(file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> list[Paylo
 
 
 def unpack(payload: Payload) -> Any:
-    """The value again. Its tensors and arrays use the payload's memory, which must be ours alone."""
+    """The value again. Its largest tensors and arrays use the payload's memory, which must be ours alone."""
     is_bare_pickle = payload[0] != 0
     if is_bare_pickle:
         return pickle.loads(payload)
@@ -153,4 +155,6 @@ def unpack(payload: Payload) -> Any:
         offset += -offset % _ALIGNMENT
         parts.append(payload[offset : offset + size])
         offset += size
-    return pickle.loads(parts[0], buffers=parts[1:])
+    least = _IN_PLACE_SHARE * len(payload)
+    buffers = (part if len(part) >= least else segments.private_copy(part) for part in parts[1:])
+    return pickle.loads(parts[0], buffers=buffers)

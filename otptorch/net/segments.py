@@ -5,6 +5,9 @@ new open file that holds a shared lock. The kernel keeps that lock for as long a
 through a socket or mapped by any receiver, and drops it however they end. So an unlocked segment is free,
 and nobody has to say so.
 
+A segment is made of huge pages where the kernel allows. A receiver maps each message anew, and with small
+pages that costs it more than half as much as reading the message.
+
 This is for actors' messages, which are copies anyway. A heal must not copy its state, and uses `bulk.py`.
 """
 
@@ -14,13 +17,19 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 
 from otptorch.native import linux
 
 _POOL_SEGMENTS = 8
 _POOL_BYTES = 1 << 30
-# Copies and mappings hold descriptors, and a replay buffer may keep thousands of messages.
+# Each copy that is on its way holds a descriptor.
 _DESCRIPTOR_LIMIT = 128
+# A replay buffer may keep any number of messages, but a process can have only about 65,000 mappings.
+_MAPPING_LIMIT = 4096
+# Advice that Python's mmap module has no names for. Linux has them since 5.14 and 6.1.
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
 
 
 class SharedCopy:
@@ -36,8 +45,16 @@ class _Segment:
     def __init__(self, size: int) -> None:
         self.fd = linux.memfd_create(b"otptorch-message")
         weakref.finalize(self, os.close, self.fd).atexit = False
+        os.ftruncate(self.fd, size)
+        self.memory = linux.MemoryMap(size, self.fd, shared=True)
+        # The kernel makes a huge page only of a range that has a page already, and copies all that it has.
+        for offset in range(0, size, linux.HUGE_PAGE_BYTES):
+            os.pwrite(self.fd, b"\0", offset)
+        with suppress(OSError):
+            self.memory.advise(_MADV_COLLAPSE)
         os.posix_fallocate(self.fd, 0, size)  # A lack of memory is then an error here, not a later SIGBUS.
-        self.memory = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        with suppress(OSError):
+            self.memory.advise(_MADV_POPULATE_WRITE)
 
     def is_free(self) -> bool:
         try:
@@ -84,7 +101,7 @@ class _SegmentPool:
 
 
 _pool = _SegmentPool()
-_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_mappings: "weakref.WeakSet[linux.MemoryMap]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_pool.reset)
 
 
@@ -105,14 +122,25 @@ def share(chunks: Iterable[bytes | memoryview], size: int) -> SharedCopy | None:
 def attach(fd: int, size: int) -> memoryview:
     """A received segment's contents, which takes over `fd`. What the receiver writes there stays its own."""
     try:
-        mapping = mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE)
+        mapping = linux.MemoryMap(size, fd)
     finally:
         os.close(fd)
-    if len(_mappings) >= _DESCRIPTOR_LIMIT:
-        with mapping:
-            return memoryview(bytearray(mapping))
+    if len(_mappings) >= _MAPPING_LIMIT:
+        return private_copy(memoryview(mapping))
     _mappings.add(mapping)
     return memoryview(mapping)
+
+
+def private_copy(view: memoryview) -> memoryview:
+    """The same bytes in new memory, which is freed when nothing refers to it."""
+    if len(view) < linux.HUGE_PAGE_BYTES:
+        return memoryview(bytearray(view))
+    memory = linux.MemoryMap(len(view))
+    with suppress(OSError):
+        memory.advise(mmap.MADV_HUGEPAGE)
+    copy = memoryview(memory)
+    copy[:] = view
+    return copy
 
 
 def release_spares() -> None:
