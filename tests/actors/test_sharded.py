@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 import trio
@@ -31,6 +33,7 @@ async def check_shards(mesh):
         assert torch.equal(await (await sharded.apply(lambda a, b: a + b, b=sharded)).fetch(), 2 * whole)
     sharded = await otp.shard(mesh, whole, x=0, y=1)
     assert torch.equal(await sharded.fetch(x=1, y=0), whole[3:, :2])
+    assert torch.equal(await trio.to_thread.run_sync(asyncio.run, sharded.fetch()), whole)
     total = await sharded.apply(torch.sum)
     assert (await total.fetch(x=0, y=1)).item() == whole[:3, 2:].sum()
     assert (await (await total.reduce("x")).fetch(x=0, y=1)).item() == whole[:, 2:].sum()
