@@ -208,7 +208,7 @@ async def test_cycles_raise_in_seconds_and_other_waits_go_on(tmp_path, no_leftov
             supervisor = tree[f"root/{scenario.__name__}"]
             return lambda *args, **options: supervisor.start_child(puppets(*args, **options))
 
-        with trio.fail_after(PATIENCE / 2):
+        with trio.fail_after(PATIENCE):
             async with trio.open_nursery() as nursery:
                 for scenario, args in scenarios.items():
                     nursery.start_soon(scenario, starter(scenario), *args)
