@@ -75,7 +75,8 @@ def test_any_rank_is_debugged_from_outside_and_a_stop_lets_a_paused_one_save(otp
     wait_for(lambda: "otptorch debug run --path s/replica-0/trainers/1" in run.console)
 
     # The end of the input only detaches, so the next person finds the rank where it was.
-    assert "42014" in debug(run, "p width * 7\nprint('\\x1b]0;')\nnext\n", "--rank", 1)
+    shown = debug(run, "p width * 7\nprint('\\x1b]0;')\nnext\n", "--rank", 1)
+    assert "42014" in shown and "\\x1b]0;" in shown and "\x1b" not in shown
     assert "(Pdb) " in debug(run, "width = 10\r\ncontinue", "--path", "s/replica-0/trainers/1")
     wait_for(lambda: list(run.folder.glob("width 1 1[01]")))
     assert not list(run.folder.glob("width 0 *"))

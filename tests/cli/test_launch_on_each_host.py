@@ -14,6 +14,7 @@ from otptorch.cli.launch.rendezvous_options import RendezvousOptions
 from otptorch.cluster.joined import secret
 from otptorch.cluster.joined.protocol import prove_secret
 from otptorch.net.streams import Stream
+from otptorch.runtime import network
 from otptorch.tree.exits import SpecError
 from tests.support import OTPTORCH, Controller, leaving_nothing, wait_for
 
@@ -35,7 +36,10 @@ def host(tmp_path):
         folder.mkdir(exist_ok=True)
         (folder / "witness.py").write_bytes(WITNESS.read_bytes())
         env = {"HOME": str(tmp_path), "OTPTORCH_HOST": name, "SEEN": str(tmp_path / "seen")} | variables
-        started.append(Controller([OTPTORCH, "launch", "--run-dir", "run", *words], folder, env))
+        # The witness needs no torch, so it is quicker without a warm parent on each host.
+        started.append(
+            Controller([OTPTORCH, "launch", "--run-dir", "run", "--no-preload", *words], folder, env)
+        )
         return started[-1]
 
     def seen(attempt, ranks):
@@ -135,10 +139,12 @@ def test_an_elastic_job_starts_with_the_hosts_that_it_has_and_then_grows_and_shr
 @pytest.mark.thorough
 def test_every_host_exits_with_the_jobs_status(host, variables, status):
     words = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}", "witness.py"]
-    hosts = [host(name, *words, **variables) for name in "ab"]  # Whichever gets the port is the controller.
+    # Whichever gets the port is the controller.
+    hosts = [host(name, "--local-addr=127.0.0.2", *words, **variables) for name in "ab"]
     for each in hosts:
         assert ("exited with code 3" in each.wait(status)) == bool(status)
     assert sorted(each.run_dir.exists() for each in hosts) == [False, True]
+    assert [each["env"]["MASTER_ADDR"] for each in host.seen(0, 2)] == ["127.0.0.2"] * 2
 
 
 @pytest.mark.thorough
@@ -197,6 +203,22 @@ def test_a_controller_that_is_given_loopback_listens_nowhere_else_and_a_second_o
     with listener:
         assert listener.getsockname()[0] == address == "127.0.0.1"
         assert found.listen_if_controller() is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "resolves_to", "expected"),
+    [
+        ("--master-addr node0", ["127.0.1.1", "192.0.2.1"], ("192.0.2.1", "192.0.2.1")),
+        ("--master-addr node0", ["127.0.1.1"], ("0.0.0.0", "192.0.2.9")),
+        ("--master-addr behind-a-gateway", [], ("0.0.0.0", "192.0.2.9")),
+        ("--master-addr 127.0.0.1", ["127.0.0.1"], ("127.0.0.1", "127.0.0.1")),
+    ],
+)
+def test_a_controller_listens_everywhere_only_if_it_cannot_tell_its_address(
+    monkeypatch, flags, resolves_to, expected
+):
+    monkeypatch.setattr(network, "routable_address", lambda: "192.0.2.9")
+    assert options_of(f"--nnodes 2 --node-rank 0 {flags}")._addresses(resolves_to) == expected
 
 
 @pytest.mark.parametrize("hosts_view", [b"the controller's certificate", b"that of someone in between"])

@@ -107,13 +107,11 @@ class RendezvousOptions:
             raise SpecError(
                 f"--node-rank is {node_rank}, and --nnodes {most}. Number the hosts from 0 to {most - 1}."
             )
-        host, port = endpoint or (
-            (options.master_addr or network.loopback()).strip("[]"),
-            options.master_port or _STATIC_PORT,
-        )
+        master_addr = (options.master_addr or network.loopback()).strip("[]")
+        host, port = endpoint or (master_addr, options.master_port or _STATIC_PORT)
         # Port 0 is one chosen at random, which no other host could find.
         is_alone = most == 1 or (least == 1 and port == 0)
-        # A host that is not the endpoint would then train all the replicas a second time.
+        # If --nnodes was meant for each replica, a host other than the endpoint must not run them all too.
         is_one_of_several = (options.replicas or 1) > 1 and endpoint is not None and not _own_addresses(host)
         if is_alone and not is_one_of_several:
             return None
