@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from otptorch.cli import make_parser
@@ -110,6 +111,11 @@ class Launched:
         assert self.process.poll() is None, (self.folder.parent / "stderr").read_text()
         return len(list(self.folder.glob(f"seen/{pattern}.json")))
 
+    def is_at_rest(self):
+        """torchrun loses a signal that comes while it starts its ranks, or its copying of their logs."""
+        is_copying = all(file.stat().st_size for file in self.folder.glob("logs/*/*/filtered_*.log"))
+        return is_copying and psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING
+
     def outcome(self, has_run_id, has_log_dir):
         """All that the two launchers must agree on."""
         seen = {file.name: json.loads(file.read_text()) for file in self.folder.glob("seen/*.json")}
@@ -204,6 +210,7 @@ def test_the_script_cannot_tell_the_launchers_apart(tmp_path, words, env, signum
     for run in runs.values():
         if signum:
             wait_for(lambda run=run: run.has_seen(f"{last_attempt}.*") == ranks)
+            wait_for(run.is_at_rest)
             run.process.send_signal(signum)
     statuses = {name: run.process.wait(PATIENCE) for name, run in runs.items()}
     assert statuses == ({"torchrun": 1, "ours": 128 + signum} if signum else {"torchrun": 0, "ours": 0})
