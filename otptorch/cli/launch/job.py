@@ -38,7 +38,7 @@ class LaunchedJob(TrainingJob):
     async def run(self, context: Context) -> Exit:
         shared = context.shared
         assert shared.journal.folder, "a command always has a run folder"
-        shared.service(RankHook).adjust = RankFitter(self.command, shared.journal.folder)
+        shared.service(RankHook).adjust = RankFitter(self.command, self.workload, shared.journal.folder)
         if not (isinstance(self.on, JoinedHosts) and self.own_host):
             return await super().run(context)
         self.on.rendezvous.start(shared)

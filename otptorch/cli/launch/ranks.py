@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 from string import Template
-from typing import cast
+from typing import Any, cast
 
 from otptorch.cli.launch.command import HostCommand
 from otptorch.cli.launch.logs import HostLogs, LogOptions, StreamRoute
@@ -16,6 +16,7 @@ from otptorch.runtime.group import RankStart
 from otptorch.runtime.program import Program, pack
 from otptorch.training import Script
 from otptorch.training.rank.entry import run_rank
+from otptorch.training.workloads import Workload
 
 _THREADS = "OMP_NUM_THREADS"
 
@@ -23,7 +24,8 @@ _THREADS = "OMP_NUM_THREADS"
 class RankFitter:
     """Fits each attempt's ranks to their host's command, which is `own` unless it has a launcher."""
 
-    def __init__(self, own: HostCommand, run_folder: Path) -> None:
+    def __init__(self, own: HostCommand, workload: Workload, run_folder: Path) -> None:
+        self._workload = workload
         self._own = own
         self._run_folder = run_folder
         # By replica, and by the host's number within it.
@@ -44,7 +46,7 @@ class RankFitter:
         command = cast(HostCommand, launcher.command) if launcher else self._own
         for local_rank, start in enumerate(starts):
             start.env |= {**command.env, "ROLE_NAME": command.role}
-            start.program = _with_script(start.program, command.script, local_rank)
+            start.program = _with_script(start.program, self._workload, command.script, local_rank)
             if launcher:
                 start.program = _with_threads(start.program, command.threads)
             if command.is_local_rank_virtual:
@@ -63,11 +65,14 @@ class RankFitter:
         return self._logs[place]
 
 
-def _with_script(program: Program, script: Script, local_rank: int) -> Program:
+def _with_script(program: Program, workload: Any, script: Script, local_rank: int) -> Program:
     args = [Template(word).safe_substitute(local_rank=local_rank) for word in script.args]
     if script.kind == "program":
         return replace(program, argv=[script.target, *args])
-    return replace(program, function=pack("launch", partial(run_rank, script._with_args(args))))
+    own = script._with_args(args)
+    # The job may have put the script inside a workload of another kind, which each rank must still run.
+    workload = own if isinstance(workload, Script) else replace(workload, script=own)
+    return replace(program, function=pack("launch", partial(run_rank, workload)))
 
 
 def _with_threads(program: Program, threads: str | None) -> Program:

@@ -3,18 +3,20 @@
 import math
 import pickle
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import trio
 
 from otptorch.cluster.allocator import AllocationError, Allocator, Request
 from otptorch.cluster.joined.protocol import StartAgent
 from otptorch.cluster.joined.rendezvous import JoinedLauncher, Rendezvous
+from otptorch.cluster.sharing import SharedFolders
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.gateway import Gateway, Ticket
-from otptorch.runtime.host import Host, HostLauncher
+from otptorch.runtime.host import CannotStart, Host, HostLauncher
 from otptorch.tree.exceptions import unwrapped
 
 # An agent dials for a minute, and may first have to wait for the last one to kill its processes.
@@ -42,6 +44,11 @@ class JoinedHosts(Allocator):
     by_node_rank: bool
     join_timeout: float
     last_call: float
+    shared_folders: SharedFolders = field(default_factory=lambda: SharedFolders([]))
+
+    def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
+        """Nothing is shipped, since each host runs its own script."""
+        return replace(self, hosts=hosts, procs=procs, shared_folders=SharedFolders(list(shared)))
 
     def controller_address(self) -> str:
         return self.address
@@ -57,7 +64,7 @@ class JoinedHosts(Allocator):
                     held.callback(self._give_back, launcher)
                 async with trio.open_nursery() as nursery:
                     hosts = await self._start_agents(request, launchers, nursery, held)
-                    if hosts:
+                    if hosts and await self._share_folders(hosts):
                         is_granted = True
                         nursery.start_soon(self._end_when_more_join, request, hosts)
                         yield hosts
@@ -175,6 +182,17 @@ class JoinedHosts(Allocator):
         if not all_stay():
             return []
         return [launcher.host for launcher in launchers if launcher.host]
+
+    async def _share_folders(self, hosts: Sequence[Host]) -> bool:
+        """Raises AllocationError unless all see the same folders. False if one is lost meanwhile."""
+        with suppress(CannotStart):
+            for host in hosts:
+                with trio.move_on_after(_AGENT_SECONDS) as timer:
+                    await self.shared_folders.check(host)
+                if timer.cancelled_caught:
+                    raise AllocationError(f"a shared folder does not answer on {host.name}. Check its mount")
+            return True
+        return False
 
     async def _end_when_more_join(self, request: Request, hosts: Sequence[Host]) -> None:
         """A group of ranks cannot grow. So it is drained, at no cost in budget, and the next is larger."""
