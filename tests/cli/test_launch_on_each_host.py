@@ -5,13 +5,16 @@ import signal
 import socket
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 from otptorch.cli import make_parser
 from otptorch.cli.launch.rendezvous_options import RendezvousOptions
+from otptorch.cluster import AllocationError
 from otptorch.cluster.joined import secret
+from otptorch.cluster.joined.allocator import JoinedHosts
 from otptorch.cluster.joined.protocol import prove_secret
 from otptorch.net.streams import Stream
 from otptorch.runtime import network
@@ -256,3 +259,28 @@ def test_the_secret_is_private_stays_the_same_and_reads_the_same_however_it_was_
     monkeypatch.setenv("HOME", "/dev/null")
     with pytest.raises(SpecError, match=f"the same {secret.VARIABLE}"):
         secret.read_or_make_file()
+
+
+class StandInFolders:
+    """In place of SharedFolders, for hosts of which the second has a folder of its own."""
+
+    async def check(self, host):
+        if host == "b":
+            raise AllocationError("ckpt is not the same folder on b and a")
+
+
+async def test_a_host_without_the_shared_folder_fails_a_start_but_is_only_sent_away_later():
+    sent_away = []
+    launchers = [
+        SimpleNamespace(
+            host=name, offer=SimpleNamespace(name=name), send_away=lambda *why: sent_away.append(why)
+        )
+        for name in "ab"
+    ]
+    settings = {"address": "", "most_hosts": 2, "by_node_rank": False, "join_timeout": 1, "last_call": 1}
+    hosts = JoinedHosts(rendezvous=None, shared_folders=StandInFolders(), **settings)
+    assert await hosts._share_folders(SimpleNamespace(attempt=1), launchers[:1])
+    with pytest.raises(AllocationError, match="not the same folder"):
+        await hosts._share_folders(SimpleNamespace(attempt=1), launchers)
+    assert not await hosts._share_folders(SimpleNamespace(attempt=2), launchers)
+    assert sent_away == [(2, "ckpt is not the same folder on b and a.")]

@@ -3,10 +3,10 @@
 import math
 import pickle
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import trio
 
@@ -64,7 +64,7 @@ class JoinedHosts(Allocator):
                     held.callback(self._give_back, launcher)
                 async with trio.open_nursery() as nursery:
                     hosts = await self._start_agents(request, launchers, nursery, held)
-                    if hosts and await self._share_folders(hosts):
+                    if hosts and await self._share_folders(request, launchers):
                         is_granted = True
                         nursery.start_soon(self._end_when_more_join, request, hosts)
                         yield hosts
@@ -183,16 +183,23 @@ class JoinedHosts(Allocator):
             return []
         return [launcher.host for launcher in launchers if launcher.host]
 
-    async def _share_folders(self, hosts: Sequence[Host]) -> bool:
-        """Raises AllocationError unless all see the same folders. False if one is lost meanwhile."""
-        with suppress(CannotStart):
-            for host in hosts:
-                with trio.move_on_after(_AGENT_SECONDS) as timer:
-                    await self.shared_folders.check(host)
-                if timer.cancelled_caught:
-                    raise AllocationError(f"a shared folder does not answer on {host.name}. Check its mount")
-            return True
-        return False
+    async def _share_folders(self, request: Request, launchers: Sequence[JoinedLauncher]) -> bool:
+        """Whether all their hosts see the job's shared folders. At the start, a difference raises."""
+        for launcher in launchers:
+            problem = f"a shared folder does not answer on {launcher.offer.name}. Check its mount"
+            try:
+                with trio.move_on_after(_AGENT_SECONDS):
+                    await self.shared_folders.check(cast(Host, launcher.host))
+                    continue
+            except CannotStart:  # The host was lost meanwhile.
+                return False
+            except AllocationError as error:
+                problem = str(error)
+            if request.attempt == 1:
+                raise AllocationError(problem)
+            launcher.send_away(2, f"{problem}.")  # One unfit replacement must not end a job that trains.
+            return False
+        return True
 
     async def _end_when_more_join(self, request: Request, hosts: Sequence[Host]) -> None:
         """A group of ranks cannot grow. So it is drained, at no cost in budget, and the next is larger."""
