@@ -429,7 +429,6 @@ class Rank:
     def _do_Lend(self, action):
         self.world.seen["Lend"] += 1
         self._do_GiveBulk(action)
-        self._do_GiveRest(actions.GiveRest(action.number, trains_on=False))
 
     def _do_CancelDonations(self, _):
         while self._donations:
@@ -448,6 +447,9 @@ class Rank:
         self.transfer = self.world.transfer(action.heal.number, self.number)
         self._donor = action.heal.donor
         return self._wait_for("bulk")
+
+    def _do_HasReceived(self, _):
+        return self.transfer.bulk is not None
 
     def _do_FetchRest(self, _):
         return self._wait_for("rest")

@@ -26,7 +26,7 @@ FAULTS = {
     "preemption": 3,
     "failed_save": 1,
     "resize": 2,
-    "call": 2,
+    "call": 4,
     "stop": 0.5,
     "lost_controller": 0.5,
 }

@@ -5,6 +5,7 @@ They import torch only when they run.
 
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -96,7 +97,8 @@ def in_turn(replica):
 
     data = inputs()
     critic, maker = torch.nn.Linear(4, 1), torch.nn.Linear(4, 4)
-    model = torch.nn.ModuleDict({"critic": critic, "maker": maker})
+    target = torch.nn.Linear(4, 1).requires_grad_(False)
+    model = torch.nn.ModuleDict({"critic": critic, "maker": maker, "target": target})
     first, second = optimizers = [torch.optim.Adam(each.parameters(), lr=0.01) for each in (critic, maker)]
     schedule = torch.optim.lr_scheduler.ExponentialLR(first, 0.9)
     replica.manage(model, optimizers, schedule=schedule)
@@ -107,6 +109,7 @@ def in_turn(replica):
             (critic(maker(x).detach()) - critic(x)).tanh().mean().backward()
         replica.step(optimizer=first)
         schedule.step()
+        target.weight.data.lerp_(critic.weight.data, 0.5)
         die(replica, "in turn", where=step == 3)
         if step % 3:  # With data of its own, or else with none.
             second.zero_grad()
@@ -117,6 +120,29 @@ def in_turn(replica):
             critic(maker(torch.ones(4))).square().sum().backward()
         replica.step(optimizer=second)
     return model.state_dict() | {"epoch": torch.tensor(schedule.last_epoch)}
+
+
+def teacher(replica):
+    """It changes the state at the top of each turn, which a joiner must not do a second time."""
+    import numpy
+    import torch
+
+    data = inputs()
+    model = torch.nn.ModuleDict({"student": torch.nn.Linear(4, 1), "teacher": torch.nn.Linear(4, 1)})
+    model.teacher.requires_grad_(False)
+    average = torch.optim.swa_utils.AveragedModel(model.student)
+    optimizer = torch.optim.SGD(model.student.parameters(), lr=0.1)
+    replica.manage(model, optimizer, average=average)
+    loader = replica.loader(data, BATCH, shuffle=False)
+    for step in replica.steps(numpy.int64(STEPS)):
+        model.teacher.weight.data.lerp_(model.student.weight.data, 0.2)
+        average.update_parameters(model.student)
+        die(replica, "teacher", where=step == 4)
+        optimizer.zero_grad()
+        for x in replica.microbatches(loader, per_step=PER_STEP):
+            (model.student(x) - model.teacher(x) - 1).square().mean().backward()
+        replica.step()
+    return model.state_dict() | average.state_dict()
 
 
 def sparse(replica):
@@ -152,6 +178,7 @@ def plateau(replica):
         replica.step(loss)
         scheduler.step(loss.item())
         average.update_parameters(model)
+        model.weight.data[0, 0] = 0  # It is pruned.
         probes.note(f"plateau {replica.steps_done}", weights=probes.digest(model.state_dict()))
     last = torch.tensor([optimizer.param_groups[0]["lr"], scheduler.best])
     return model.state_dict() | average.state_dict() | {"last": last}
@@ -189,6 +216,8 @@ def meetings(replica):
             probes.note("scores", scores=scores, right=right, is_training=model[1].training)
         if step == 4:
             assert replica.once(export) == 5
+            with suppress(FileNotFoundError):
+                replica.once(lambda: replica.rank or Path("no such folder/file").touch())
         # It goes on until all three replicas are back.
         mean = replica.mean(2**replica.index)
         probes.note("means", step=step, mean=mean)

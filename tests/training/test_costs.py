@@ -122,6 +122,7 @@ def lending(replica):
     replica.manage(model, optimizer)
     loader = replica.loader(torch.randn(64, 4), 2)
     for step in replica.steps(10**9):
+        model[0][0].bias.data += 0.01  # The joiner must get this once, although the bulk may lack it.
         optimizer.zero_grad()
         for x in replica.microbatches(loader, per_step=4):
             model(x).square().sum().backward()

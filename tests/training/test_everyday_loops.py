@@ -38,7 +38,7 @@ def check_meetings(run, ranks):
 
 @pytest.mark.long
 def test_several_optimizers_a_scaler_sparse_gradients_and_meetings_live_through_deaths(otptorch):
-    compared = [loops.together, loops.in_turn, loops.sparse]
+    compared = [loops.together, loops.in_turn, loops.teacher, loops.sparse]
     meetings = job(loops.meetings, replicas=3, min_replicas=1)
     run = otptorch(together(*map(job, [*compared, loops.plateau]), meetings))
     run.wait()
@@ -66,7 +66,7 @@ def test_the_same_with_rounds_exact_sums_and_several_ranks(otptorch):
     run.wait()
     for loop in (loops.together, loops.sparse):
         assert differences(result(run, loop.__name__), loop(Alone()), 2e-5) == [], loop
-    result(run, "plateau")
+    assert result(run, "plateau")["weight"][0, 0] == 0
     # Right after a round's last step, and only then, the loop sees the synced weights.
     weights = [probes.notes(run.folder, f"plateau {step + 1}") for step in range(loops.STEPS)]
     assert [len({note["weights"] for note in each}) for each in weights] == [2, 2, 2, 1] * 3
@@ -101,6 +101,9 @@ def mistaken(mistake, replica):
     steps = {"no turn": 0, "no step": None}.get(mistake, 4)
     for x in replica.batches(replica.loader(torch.ones(16, 4), 2), steps=steps):
         model(x).sum().backward()
+        if mistake == "own rate":
+            replica.average_gradients()
+            optimizer.param_groups[0]["lr"] /= 1 + replica.index
         if mistake == "own step":
             optimizer.step()
         if mistake not in ("no step", "no end"):
@@ -116,6 +119,7 @@ def mistaken(mistake, replica):
     [
         ("own step", "Call replica.step(loss) in its place"),
         ("unmanaged", "replica.manage(model, [optimizer, other])"),
+        ("own rate", "scheduler.step(replica.mean(loss))"),
         ("other turns", "replica.mean(loss)"),
         *[(mistake, "without one step") for mistake in ("no step", "no end", "no turn", "no manage")],
     ],

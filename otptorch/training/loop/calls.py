@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -47,12 +48,14 @@ class Endpoints:
             made = messages.CallMade(call.number, step, answerer)
             try:
                 with vitals.slow(None):
-                    made = replace(made, result=self._call(call, answers=self._replica == answerer))
+                    result = self._ranks.together(
+                        partial(self._call, call, answers=self._replica == answerer)
+                    )
+                made = replace(made, result=result)
             except Exception as error:
                 made = replace(made, error=raised(error))
-            errors = filter(None, self._ranks.gather(made.error))
             if self._ranks.is_leader:
-                current_link().send(replace(made, error=next(errors, None)))
+                current_link().send(made)
 
     def _call(self, call: messages.TrainerCall, *, answers: bool) -> bytes | None:
         if call.endpoint not in self._names:

@@ -3,7 +3,6 @@
 All decisions are in protocol/replica.py. Everything here runs on the rank's main thread.
 """
 
-import copy
 import math
 import os
 import time
@@ -14,13 +13,13 @@ import torch
 from msgspec import structs
 
 from otptorch.journal.events import DataEnded, LoopStarted, NumbersLogged
-from otptorch.training.loop import likeness
 from otptorch.training.loop.accumulation import Accumulation
 from otptorch.training.loop.calls import Endpoints
 from otptorch.training.loop.data.feeds import Feed
 from otptorch.training.loop.finite import Streak
 from otptorch.training.loop.founding import Founder
 from otptorch.training.loop.numbers import NumberLog
+from otptorch.training.loop.replaying import EditWatch, MidTurnCopy
 from otptorch.training.loop.syncing import Syncer
 from otptorch.training.loop.updating import Updater, forbid_other_steps
 from otptorch.training.loop.watch import SampleWatch
@@ -102,9 +101,10 @@ class Driver:
         # Whether the gradients of the next update have overflowed, and whether the last one was taken.
         self._has_overflowed = False
         self._was_taken: bool | None = None
-        # For a state from the middle of a turn: its settings and objects, which the loop is about to change
-        # again on its way there.
-        self._mid_turn: tuple[bytes, dict[str, Any]] | None = None
+        self._edits = EditWatch(state)
+        # Whether the state that was last loaded is from the middle of a turn, and then a copy of it.
+        self._is_loaded_mid_turn = False
+        self._mid_turn: MidTurnCopy | None = None
         self._promotion: messages.Promoted | None = None
         self._unlog_microbatches = self.numbers.savepoint()
         self._has_joined = False
@@ -157,13 +157,15 @@ class Driver:
         is_first_turn = not self._has_joined
         self._end_turn()
         if is_first_turn:
-            self._roster.send(LoopStarted(total, self.last_sample))
+            steps = None if total in (None, math.inf) else int(total or 0)
+            self._roster.send(LoopStarted(steps, self.last_sample and int(self.last_sample)))
         if not self._run(self._machine.begin_step(total)):
             return False
         self._guard.stay_if_halted()
         self._guard.move_to(Moment.UNSAFE)
         self.state.begin_step()
         self._guard.move_to(Moment.COMPUTING)
+        self._edits.begin_turn()
         self._was_taken = None
         if not (self.hand.plan and self.hand.plan.per_step):
             self.before_last_backward()
@@ -183,6 +185,8 @@ class Driver:
                 "Call replica.microbatches() once in each turn of `for ... in replica.steps()`, and then "
                 "replica.step(). Only under EveryStep may it come again after replica.step(optimizer=...)."
             )
+        if self._mid_turn and not self._machine.skips_update:
+            self._mid_turn.restore()  # The microbatches must see the weights that the others' do.
         self._syncer.accumulation = accumulation
         self._unlog_microbatches = self.numbers.savepoint()
         self._machine.deal(plan)
@@ -221,6 +225,7 @@ class Driver:
         self.state.complete_gradients()
         is_good = self._syncer.has_finite_gradients(loss, optimizers)
         self.watch.end()
+        self._edits.before_average()
         self._resume_mid_turn()
         if self._run(
             self._machine.check(is_good, loss, weight, optimizers, is_scaled=self._updater.is_scaled)
@@ -306,10 +311,8 @@ class Driver:
     def _resume_mid_turn(self) -> None:
         """If the loop has now come to where our donor's was, undo what it has done a second time."""
         if self._mid_turn and not self._machine.skips_update:
-            (settings, objects), self._mid_turn = self._mid_turn, None
-            likeness.take_settings(self.state, settings)
-            for name, exported in objects.items():
-                self.state.load_object(name, exported)
+            self._mid_turn.restore()
+            self._mid_turn = None
 
     def _await_promotion(self) -> None:
         """A standby waits here, since the roster does not know it."""
@@ -418,11 +421,13 @@ class Driver:
             case actions.GiveBulk(number, trains_on):
                 self._donor.give_bulk(number, trains_on=trains_on)
             case actions.GiveRest(number, trains_on, repeats_turn):
-                self._donor.give_rest(number, trains_on=trains_on, repeats_turn=repeats_turn)
+                is_mid_turn = (self.is_mid_step or repeats_turn) and self._edits.has_seen_edits
+                self._donor.give_rest(
+                    number, trains_on=trains_on, repeats_turn=repeats_turn, is_mid_turn=is_mid_turn
+                )
             case actions.Lend(number):
-                self.state.begin_step()  # The forward pass will change the buffers, so copies of them go.
-                self._donor.give_bulk(number, trains_on=False)
-                self._donor.give_rest(number, trains_on=False)
+                self._edits.look_closely()
+                self._donor.give_bulk(number, trains_on=False, lends=True)
             case actions.CancelDonations():
                 self._donor.cancel()
 
@@ -430,9 +435,13 @@ class Driver:
                 return self._healer.begin(heal).fetch_bulk(in_place=in_place)
             case actions.FetchRest():
                 return self._healer.joiner.fetch_rest()
+            case actions.HasReceived():
+                return self._healer.joiner.has_begun
             case actions.Load():
                 self._guard.move_to(Moment.UNSAFE)
-                return self._healer.joiner.load()
+                loaded = self._healer.joiner.load()
+                self._is_loaded_mid_turn = loaded is not None and loaded.is_mid_turn
+                return loaded
             case actions.Restore(found):
                 return self._founder.found(found, self.initialise, self._asked_at or time.monotonic())
             case actions.Adopt(progress):
@@ -470,6 +479,7 @@ class Driver:
             self._syncer.apply()
             self._has_overflowed = self._syncer.was_spoilt
             return
+        self._mid_turn = None
         moment = self._guard.moment
         self._guard.move_to(Moment.UNSAFE)
         self.state.reshard()
@@ -482,6 +492,7 @@ class Driver:
         self._donor.before_update()
         self._guard.move_to(Moment.UNSAFE)
         has_overflowed, self._has_overflowed = self._has_overflowed, False
+        self._syncer.note_update(is_taken=update.is_taken)
         self._updater.update(update.optimizers, is_taken=update.is_taken, has_overflowed=has_overflowed)
         if self._mid_turn:
             self.state.undo_forward_pass()
@@ -503,10 +514,10 @@ class Driver:
         self.state.settle(progress)
         self.states_taken += 1
         self.numbers.clear()
-        self._mid_turn = None
-        if progress.updates:
-            objects = {name: self.state.export_object(name) for name in self.state.object_names}
-            self._mid_turn = likeness.settings_of(self.state), copy.deepcopy(objects)
+        self._syncer.note_update(is_taken=False)
+        is_mid_turn, self._is_loaded_mid_turn = self._is_loaded_mid_turn or bool(progress.updates), False
+        self._edits.has_seen_edits |= is_mid_turn
+        self._mid_turn = MidTurnCopy(self.state) if is_mid_turn else None
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())
         vitals.unsynced_steps = 0

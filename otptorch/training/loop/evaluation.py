@@ -65,7 +65,7 @@ def evaluate(
     rows = math.ceil(loader.size / (loader.batch_size * width))
     parts = min(rows, max(_PARTS, _PARTS_FOR_EACH_REPLICA * replicas))
 
-    def work(part: int) -> _Sums:
+    def own_sums(part: int) -> _Sums:
         numbers = [row * width + own for row in range(part * rows // parts, (part + 1) * rows // parts)]
         batches = [range(loader.size)[each * loader.batch_size :][: loader.batch_size] for each in numbers]
         terms: list[tuple[str | None, Any, Any]] = []
@@ -80,6 +80,10 @@ def evaluate(
         sums: _Sums = {}
         for (name, _, _), value, weight in zip(terms, floats[::2], floats[1::2], strict=True):
             _add(sums, name, value * weight if weight else 0.0, weight)
+        return sums
+
+    def work(part: int) -> _Sums:
+        sums = driver.ranks.together(lambda: own_sums(part))
         # Ranks that are tensor-parallel have the same batches, which count once.
         return _merged(list(dict(driver.ranks.gather((own, sums))).values()))
 

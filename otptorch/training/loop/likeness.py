@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from otptorch.training.loop.exchange import Exchange
+from otptorch.training.loop.finite import are_finite, total_of
 from otptorch.training.protocol.sync import Agreement
 from otptorch.training.state.state import State
-from otptorch.training.state.tensors import TensorSpec, checksum, empty, flatten, spec_of, unflatten
+from otptorch.training.state.tensors import TensorSpec, checksum, empty, flatten, local, spec_of, unflatten
 
 _PROOF_BYTES = 32
 
@@ -45,7 +46,8 @@ def tensor_settings(state: State) -> list[torch.Tensor]:
 
 def take_settings(state: State, settings: bytes) -> None:
     for group, numbers in zip(_groups(state), json.loads(settings), strict=True):
-        group.update({key: tuple(each) if isinstance(each, list) else each for key, each in numbers.items()})
+        theirs = {key: tuple(each) if isinstance(each, list) else each for key, each in numbers.items()}
+        group.update({key: each for key, each in theirs.items() if group.get(key) != each})
 
 
 class LeadersCopy:
@@ -59,16 +61,36 @@ class LeadersCopy:
         self._secret = secret
         self._settings = b""
         self._objects: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
+        self._edited_weights: dict[int, torch.Tensor] = {}
+        # Whether the loop has yet to run the rest of a turn, which may change what is equal now.
+        self._is_mid_turn = not agreement.headers[replica].finishes
+        if agreement.ending == "finished" and not (agreement.is_every_step or agreement.contributors):
+            self._edited_weights = self._leaders_edits()
         is_last = agreement.ending == "finished" and len(agreement.headers) > 1
         if is_last or len({header.settings for header in agreement.headers.values()}) > 1:
             self._settings = self._from_leader(settings_of(state))
         if is_last:
-            self._objects = dict(self._differing_objects())
+            self._objects = dict(self._objects_to_end_with())
 
     def _from_leader(self, ours: bytes) -> bytes:
         return self._exchange.share(ours if self._is_leader else b"")[self._leader]
 
-    def _differing_objects(self) -> Iterator[tuple[str, tuple[bytes, list[torch.Tensor]]]]:
+    def _leaders_edits(self) -> dict[int, torch.Tensor]:
+        """What its loop has done to the weights since the last round's sync, such as pruning them."""
+        weights = [local(each) for each in self._state.trained]
+        pairs = zip(weights, self._state.algorithm.last_synced(), strict=False) if self._is_leader else ()
+        edited = [place for place, (now, synced) in enumerate(pairs) if not torch.equal(now, synced.to(now))]
+        if not are_finite([total_of(weights[place]) for place in edited]):
+            edited = []
+        places = json.loads(self._from_leader(json.dumps(edited).encode()))
+        return {place: self._exchange.broadcast([weights[place]], self._leader)[0].cpu() for place in places}
+
+    def take_edited_weights(self) -> None:
+        """Make them the synced ones."""
+        for place, weights in self._edited_weights.items():
+            self._state.algorithm.last_synced()[place].copy_(weights)
+
+    def _objects_to_end_with(self) -> Iterator[tuple[str, tuple[bytes, list[torch.Tensor]]]]:
         for name in sorted(self._state.object_names):
             skeleton = mark = b""
             tensors: list[torch.Tensor] = []
@@ -76,7 +98,11 @@ class LeadersCopy:
                 skeleton, tensors = flatten(self._state.export_object(name))
                 mark = str((zlib.crc32(skeleton), [*map(checksum, tensors)])).encode()
             marks = set(self._exchange.share(mark).values())
-            if len(marks) == 1 or b"" in marks:
+            if b"" in marks:
+                continue
+            if len(marks) == 1:
+                if self._is_mid_turn:
+                    yield name, (skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
                 continue
             # Nothing is unpickled that does not come from a holder of the job's secret.
             signed = self._from_leader(self._proof(skeleton) + skeleton)
@@ -91,13 +117,13 @@ class LeadersCopy:
         return hmac.digest(self._secret, b"objects " + skeleton, "sha256")
 
     def take_settings(self) -> None:
-        if self._settings and not self._is_leader:
+        if self._settings:
             take_settings(self._state, self._settings)
 
     def take_all(self) -> None:
         """Call it once the loop's own code has finished with its last step."""
         self.take_settings()
-        while self._objects and not self._is_leader:
+        while self._objects:
             self._take_object(*self._objects.popitem())
 
     def _take_object(self, name: str, flattened: tuple[bytes, list[torch.Tensor]]) -> None:

@@ -54,11 +54,15 @@ class Attendee:
     def _do(self, kind: str, work: Callable[[int], object], order: messages.DoPart) -> bytes:
         if order.saves_first:
             self._driver.save_now()
-        try:
-            with vitals.slow(None):
-                result = work(order.part)
+
+        def packed_result() -> bytes:
+            result = work(order.part)
             self._driver.state.reshard()
             return pack_result(f"{kind}()'s result", result if self._ranks.is_leader else None, _RESULT_BYTES)
+
+        try:
+            with vitals.slow(None):
+                return self._ranks.together(packed_result)
         except BaseException:
             self._send(messages.PartDone(None))
             raise
@@ -68,7 +72,6 @@ class Attendee:
             current_link().send(message)
 
     def _ask(self, message: object) -> messages.DoPart | messages.Adjourned:
-        self._ranks.all(True)  # A part is done only once every rank has got through it.
         self._send(message)
         reply = None
         with vitals.waiting():

@@ -74,7 +74,7 @@ class Syncer:
         self._overlap = Overlap(state.trained)
         self._is_every_step = isinstance(sync, EveryStep)
         self._stream = state.algorithm if isinstance(state.algorithm, StreamedOuterOptimizer) else None
-        self._edits_weights = False
+        self._last_settings: int | None = None
         # The order in which this quorum sends gradients early, and what it will do at its next sync.
         self._order: Iterable[int] = ()
         self._next_plan: SumPlan | None = None
@@ -131,6 +131,11 @@ class Syncer:
         totals = self._overlap.inspect(self._state.places_of(optimizers))
         return are_finite([*totals, torch.tensor(loss or 0.0)])
 
+    def note_update(self, *, is_taken: bool) -> None:
+        """Call it before the optimizers step. The loop may have changed their settings since the sync."""
+        is_shared = is_taken and self._is_every_step
+        self._last_settings = zlib.crc32(settings_of(self._state)) if is_shared else None
+
     def after_update(self) -> None:
         """One of several optimizers has stepped. The next sync will be of other gradients than the last."""
         if self._is_every_step:
@@ -164,9 +169,8 @@ class Syncer:
     def _described(self, header: Header) -> Header:
         """The header, with what only the rank knows of its work."""
         state = self._state
-        self._edits_weights |= self.accumulation is not None and state.has_edited_weights
         settings = zlib.crc32(settings_of(state))
-        header = structs.replace(header, settings=settings, edits_weights=self._edits_weights)
+        header = structs.replace(header, settings=settings, last_settings=self._last_settings)
         if self._counts(header):
             is_used = state.algorithm.used()
             used = [place for place in state.places_of(header.optimizers) if is_used[place]]
@@ -319,6 +323,7 @@ class Syncer:
             if self._stream and self._replica not in agreement.contributors:  # Its weights may not be finite.
                 state.algorithm.resume()
         else:  # Nobody had finite work, so all go back to where the round began.
+            self._leaders_copy.take_edited_weights()
             state.algorithm.resume()
             state.undo_forward_pass()
             if self._means and self._means.has_overwritten:  # The loop must not meet another's NaN.

@@ -87,6 +87,8 @@ def forbid_other_steps(
             return
         if model.isdisjoint(parameters_of(optimizer)):
             return
+        if not any(group.get("lr", 1) for group in optimizer.param_groups):
+            return  # torch's `get_state_dict` takes such a step, to have an optimizer make its state.
         if any(optimizer is each for each in state.optimizers):
             raise UnfitLoop(
                 "it calls optimizer.step() itself, so the replicas would differ. Call replica.step(loss) in "

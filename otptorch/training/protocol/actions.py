@@ -150,7 +150,7 @@ class GiveRest:
 
 @dataclass(frozen=True)
 class Lend:
-    """Send both parts while the next step is computed. The joiner will have them before its update."""
+    """Send the bulk from where it lies, while the next step is computed. It has gone before the update."""
 
     number: int
 
@@ -176,10 +176,17 @@ class FetchRest:
     """Receive the second part. Gives whether it arrived."""
 
 
+@dataclass(frozen=True)
+class HasReceived:
+    """Gives whether anything at all of this heal has arrived."""
+
+
 class Loaded(NamedTuple):
     progress: Progress
     # If not, the donor is waiting for a quorum, and that quorum for us.
     donor_trains_on: bool
+    # Whether the donor's loop has changed the state in the turn that ours is about to run from its top.
+    is_mid_turn: bool = False
 
 
 @dataclass(frozen=True)
@@ -238,6 +245,7 @@ Action = (
     | CancelDonations
     | FetchBulk
     | FetchRest
+    | HasReceived
     | Load
     | Restore
     | Adopt

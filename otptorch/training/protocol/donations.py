@@ -5,8 +5,8 @@ While the donor waits for the roster, its state stands still, and both parts go 
     LocalSGD, DiLoCo   The bulk stands still until the next sync, so it goes at once. The rest follows when
                        the joiner is ready for it.
     EveryStep          The sync under way is about to change everything, so the order is *held*. That sync
-                       ends the quorum, and no later one can commit without the joiner. So both parts are
-                       *lent* while the next step is computed.
+                       ends the quorum, and no later one can commit without the joiner. So the bulk is
+                       *lent* while the next step is computed, and the rest follows at that step's sync.
 """
 
 from otptorch.training.protocol import actions, messages
@@ -29,13 +29,14 @@ class Donations:
             case messages.Donate(number):
                 self._begun.append(number)
                 yield actions.GiveBulk(number, trains_on=True)
-            case messages.DonateRest(number) if number in self._begun:
+            case messages.DonateRest(number) if number in self._begun and not self._is_every_step:
                 self._begun.remove(number)
                 yield actions.GiveRest(number, True, self.repeats_turn)
 
     def lend(self) -> actions.Acting[None]:
         while self._held:
-            yield actions.Lend(self._held.pop(0))
+            self._begun.append(self._held.pop(0))
+            yield actions.Lend(self._begun[-1])
 
     def give_all(self, *numbers: int) -> actions.Acting[None]:
         """We wait for the roster. Give what is owed, and the heals of these numbers too."""

@@ -429,7 +429,7 @@ class ReplicaMachine:
             # A change of the quorum is best left to the sync that ends the step.
             if optimizers or (optimizers is None and self._steps_in_turn and not self._is_idle):
                 wishes = Wishes()
-        is_last_step = self._total is not None and progress.step >= self._total
+        is_last_step = self._total is not None and bool(progress.step >= self._total)
         return Header(
             progress.step,
             weight,
@@ -511,7 +511,7 @@ class ReplicaMachine:
     def _commit_of(self, agreement: Agreement, version: Version, writer: int | None) -> messages.Committed:
         progress, logged = self.progress, agreement.logged()
         commit = messages.Committed(
-            version, progress.step, writer=writer, logged=logged, can_lend=agreement.can_lend
+            version, progress.step, writer=writer, logged=logged, can_lend=agreement.is_dealt
         )
         if not (agreement.contributors or agreement.has_updates):
             return commit
@@ -555,7 +555,7 @@ class ReplicaMachine:
                 self._wishes.hurry = True
             case messages.Suspects():
                 self.suspects = notice
-            case messages.TrainerCall():
+            case messages.TrainerCall(number) if number > self.progress.calls:  # Or our donor has made it.
                 self._wishes.calls.append(notice)
             case messages.Donate(number) if not trains_on:
                 yield from self._donations.give_all(number)
@@ -596,7 +596,7 @@ class ReplicaMachine:
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
                 self._has_fetched = yield from self._fetch(reply, in_place)
-                is_damaged = question.is_damaged or in_place
+                is_damaged = question.is_damaged or (in_place and (yield from self._has_received()))
                 self._question = replace(question, is_damaged=is_damaged, has_failed=not self._has_fetched)
             case messages.Found():
                 restored = yield actions.Restore(reply)
@@ -628,6 +628,11 @@ class ReplicaMachine:
         yield actions.Send(messages.HasBulk())
         has_rest = yield actions.FetchRest()
         return (yield from self._all_ranks(has_rest))
+
+    def _has_received(self) -> Acting[bool]:
+        """A donor may die before it has sent a byte, and we can then still found the state anew."""
+        has_received = yield actions.HasReceived()
+        return not (yield from self._all_ranks(not has_received))
 
     def _load(self) -> Acting[None]:
         assert self._question is not None

@@ -61,8 +61,8 @@ class Header(Struct, frozen=True, array_like=True):
     sparse: bytes = b""
     # A checksum of its optimizers' settings.
     settings: int = 0
-    # Whether its loop has been seen to change a parameter before the optimizer's step.
-    edits_weights: bool = False
+    # Under EveryStep, the same for the settings that its last update was made with, if it has made that one.
+    last_settings: int | None = None
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
     misses: bool = False
     # Whether it could send gradients during the next backward pass, and if none were sent during this one,
@@ -181,15 +181,10 @@ class Agreement:
         return has_change or bool(self.ending or self.left_behind)
 
     @property
-    def can_lend(self) -> bool:
-        """Whether a joiner could copy the state while the next step is computed, and have no share in it."""
-        return self.is_dealt and not any(header.edits_weights for header in self.headers.values())
-
-    @property
     def trains_on_without_quorum(self) -> bool:
         """Whether the quorum ends only to let a joiner in, for whom the next step need not wait."""
         has_leaver = any(header.leaves for header in self.headers.values())
-        return self.ends_quorum and self.can_lend and not (has_leaver or self.ending or self.left_behind)
+        return self.ends_quorum and self.is_dealt and not (has_leaver or self.ending or self.left_behind)
 
     def is_aligned(self, replica: int) -> bool:
         """Whether that replica's loop has taken one turn for each step, so that its schedule is right."""
@@ -221,6 +216,11 @@ class Agreement:
         has_run_through = all(header.idles and not header.has_stepped for header in headers)
         if has_run_through and self.contributors and not place.step:
             raise UnfitLoop(NO_STEP)
+        if len({header.last_settings for header in headers} - {None}) > 1:
+            raise UnfitLoop(
+                "it changes the learning rate by a replica's own loss just before replica.step(), so the "
+                "replicas differ. Call scheduler.step(replica.mean(loss)), or step the scheduler afterwards"
+            )
         ours, theirs = self.headers[replica], self.headers[self.leader]
         is_comparable = not (self.is_void or ours.idles or theirs.idles)
         if ours.updates != theirs.updates or (is_comparable and ours.optimizers != theirs.optimizers):

@@ -1,17 +1,30 @@
 """Keeping the ranks of one replica in step with each other."""
 
 import pickle
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from otptorch.journal.causes import cause_of
 from otptorch.runtime.link import current_link
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import Timeouts
 
 T = TypeVar("T")
+
+# How long a rank on which the user's code has raised waits for the others to get through that code.
+_ERROR_PATIENCE = timedelta(seconds=30)
+
+
+def _picklable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"Another rank of this replica raised {error!r}.")
+    return copy
 
 
 class Ranks:
@@ -26,9 +39,10 @@ class Ranks:
         self.rank = identity.rank
         self.size = identity.size
         self.group: Any = None
+        self._timeout = timedelta(seconds=timeouts.for_quorum)
         if self.size > 1:
             # The others wait here while rank 0 waits for a quorum. The tree finds a rank that hangs.
-            self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeouts.for_quorum))
+            self.group = dist.new_group(backend="gloo", timeout=self._timeout)
             vitals.default_timeouts.add(timeouts.for_quorum)
             if in_background:
                 vitals.background_groups.add(self.group.group_name)
@@ -49,6 +63,30 @@ class Ranks:
     def all(self, claim: bool) -> bool:
         """Whether the claim holds on every rank."""
         return not self.tally(not claim)[0]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run the user's code. If it raises on any rank, it raises on all, so they stay in step."""
+        if self.group is None:
+            return work()
+        error = None
+        try:
+            result = work()
+        except Exception as its_error:
+            error = its_error
+        failures = torch.tensor([error is not None], dtype=torch.int64, device="cpu")
+        tally = dist.all_reduce(failures, group=self.group, async_op=True)
+        try:
+            tally.wait(_ERROR_PATIENCE if error else self._timeout)
+        except RuntimeError:
+            if error is None:
+                raise
+            # The others are stuck in a collective of the user's, which this rank will never come to.
+            current_link().fail(cause_of(error))
+            raise error from None
+        if not failures.item():
+            return result
+        first = next(filter(None, self.gather(error and _picklable(error))))
+        raise error or first
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""

@@ -67,8 +67,8 @@ class State:
         self._buffers_before_step: list[tuple[str, torch.Tensor]] | None = None
         # In the middle of a round: the data that our weights have been trained on since the last sync.
         self._unsynced: Reading | None = None
-        # How often the parameters had been written to when the step began.
-        self._writes_before_step = 0
+        # How many updates, syncs and heals have ended. It is the same on all ranks that are equally far.
+        self.changes = 0
 
     def optimizers_in(self, optimizers: Optimizers | None) -> list[Any]:
         """With None, all of them."""
@@ -132,12 +132,6 @@ class State:
 
     def begin_step(self) -> None:
         self._buffers_before_step = [(name, each.detach().clone()) for name, each in self._named_buffers()]
-        self._writes_before_step = sum(each._version for each in self.parameters)
-
-    @property
-    def has_edited_weights(self) -> bool:
-        """Whether the loop's own code has changed a parameter since the step began."""
-        return self._writes_before_step != sum(each._version for each in self.parameters)
 
     def undo_forward_pass(self) -> None:
         """Set the buffers back, such as running statistics, for a step that does not count."""
@@ -147,6 +141,7 @@ class State:
         """An update, a sync or a heal has ended."""
         self._buffers_before_step = None
         self._unsynced = unsynced
+        self.changes += 1
         self.progress = progress
 
     def progress_to_save(self, replica: int) -> Progress:

@@ -41,6 +41,11 @@ def sample(tensor: torch.Tensor) -> bytes:
     return flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True).numpy().tobytes()
 
 
+def mark_of(tensor: torch.Tensor) -> tuple[int, bytes]:
+    """This changes when the tensor does. A write through `.data` shows only in the sample."""
+    return tensor._version, sample(local(tensor))
+
+
 def checksum(tensor: torch.Tensor) -> int:
     """Summed where it lies and at its own width, since a wider sum would make a wider copy."""
     kind = _INTEGERS.get(tensor.element_size(), torch.int64)

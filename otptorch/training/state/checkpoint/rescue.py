@@ -37,6 +37,12 @@ _TRIES_WHILE_WAITED_FOR = [_TRIES[1], *_TRIES[1:]]
 _PAUSE_SECONDS = 0.02
 
 
+def _inner(managed: object) -> object:
+    """TorchTitan keeps its schedulers in a container, which steps them all alike."""
+    schedulers = getattr(managed, "schedulers", None)
+    return schedulers[0] if isinstance(schedulers, list) and schedulers else managed
+
+
 class _Schedulers:
     """Learns how often the loop steps each scheduler after an update, to tell when it has yet to."""
 
@@ -44,13 +50,15 @@ class _Schedulers:
         self._schedulers = {
             name: each
             for name, each in state.stateful.items()
-            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
+            if isinstance(_inner(each), LRScheduler) and not isinstance(_inner(each), ReduceLROnPlateau)
         }
         self._at_update: dict[str, int] = {}
         self._usual: dict[str, int] = {}
 
     def updated(self) -> None:
-        self._at_update = {name: getattr(each, "last_epoch", 0) for name, each in self._schedulers.items()}
+        self._at_update = {
+            name: getattr(_inner(each), "last_epoch", 0) for name, each in self._schedulers.items()
+        }
 
     def turn_ended(self) -> None:
         for name, steps in self._steps_since_update().items():
@@ -65,7 +73,7 @@ class _Schedulers:
 
     def _steps_since_update(self) -> dict[str, int]:
         return {
-            name: getattr(self._schedulers[name], "last_epoch", 0) - before
+            name: getattr(_inner(self._schedulers[name]), "last_epoch", 0) - before
             for name, before in self._at_update.items()
         }
 
@@ -151,7 +159,7 @@ class Rescuer:
             try:
                 is_held = self._guard.hold(moments, seconds)
                 progress = self._state.progress
-                places = self._ranks.gather((is_held, progress.version, progress.step))
+                places = self._ranks.gather((is_held, progress.version, progress.step, self._state.changes))
                 if is_held and len(set(places)) == 1:
                     self._tell(messages.RescueBegun())
                     host_copy = self._copy()

@@ -45,8 +45,8 @@ class Donor:
         self._server = ThreadedServer(listener, on_this_gpu(self._serve), name="otptorch-donor")
         self.address = f"{self._server.host} {self._server.port}"
 
-    def give_bulk(self, number: int, *, trains_on: bool) -> None:
-        snapshot = Snapshot(self._state, trains_on=trains_on)
+    def give_bulk(self, number: int, *, trains_on: bool, lends: bool = False) -> None:
+        snapshot = Snapshot(self._state, trains_on=trains_on, lends=lends)
         bulk = self._copier.submit(on_this_gpu(self._pack_bulk), snapshot)
         self._copies.append(bulk)
         with self._changed:
@@ -57,11 +57,16 @@ class Donor:
         with side_stream():
             return PackedState(snapshot.bulk(), self._gpu)
 
-    def give_rest(self, number: int, *, trains_on: bool, repeats_turn: bool = False) -> None:
+    def give_rest(
+        self, number: int, *, trains_on: bool, repeats_turn: bool = False, is_mid_turn: bool = False
+    ) -> None:
         donation = self._donations.get(number)
         if donation is None:  # Its joiner has given up.
             return
-        rest = PackedState(donation.snapshot.rest(trains_on=trains_on, repeats_turn=repeats_turn), self._gpu)
+        rest = PackedState(
+            donation.snapshot.rest(trains_on=trains_on, repeats_turn=repeats_turn, is_mid_turn=is_mid_turn),
+            self._gpu,
+        )
         with self._changed:
             donation.rest = rest
             self._changed.notify_all()

@@ -32,6 +32,10 @@ class Joiner:
         self._channel: HealChannel | None = None
         self._is_cut = False
 
+    @property
+    def has_begun(self) -> bool:
+        return self._began > 0
+
     def cut(self) -> None:
         """From any thread: make the fetch fail."""
         with self._cutting:

@@ -17,7 +17,7 @@ from otptorch.training.protocol.actions import Loaded
 from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.state.heal.destination import Destination
 from otptorch.training.state.state import OUTER, State
-from otptorch.training.state.tensors import checksum, fill, local, sample, spec_of
+from otptorch.training.state.tensors import checksum, fill, local, mark_of, spec_of
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,25 @@ class Snapshot:
     """The donor's side. Make it, and call `rest`, on the main thread.
 
     If the donor `trains_on`, whatever its steps change is copied. Otherwise it is sent from where it lies.
+    That goes for a donor that `lends` too, which computes meanwhile but makes no update.
     """
 
-    def __init__(self, state: State, *, trains_on: bool) -> None:
+    def __init__(self, state: State, *, trains_on: bool, lends: bool = False) -> None:
         self._state = state
         self._trains_on = trains_on
         self._fixed = _fixed_tensors(state)
         self._optimizer = _optimizer_tensors(state.export_object("optimizer"))
         wait_for_gpu()
-        self._marks = [_mark(each) for each in state.frozen] if trains_on else []
+        # The loop's own code may change these before the rest is taken, and they are then sent again.
+        self._watched = {
+            "frozen": state.frozen if trains_on or lends else [],
+            "synced": state.trained if lends else [],
+        }
+        self._marks = {part: [*map(self._mark, watched)] for part, watched in self._watched.items()}
+
+    def _mark(self, parameter: torch.Tensor) -> object:
+        """A donor that lends is waited for at the end of its step, so it spares itself the checksum."""
+        return mark_of(parameter), self._trains_on and checksum(local(parameter))
 
     def bulk(self) -> dict[str, Any]:
         """Any thread may call this, until the optimizer's next step."""
@@ -49,7 +59,9 @@ class Snapshot:
             tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         return {"bulk": {**self._fixed, "optimizer": tensors, "devices": devices}}
 
-    def rest(self, *, trains_on: bool, repeats_turn: bool = False) -> dict[str, Any]:
+    def rest(
+        self, *, trains_on: bool, repeats_turn: bool = False, is_mid_turn: bool = False
+    ) -> dict[str, Any]:
         def unless_sent(path: Any, leaf: Any) -> Any:
             name = keystr(path)
             return _InBulk(name) if name in self._optimizer else leaf
@@ -62,13 +74,16 @@ class Snapshot:
             rest = tree_map(_copy, rest)
         # A frozen parameter can change too, such as a moving average of the model that no optimizer trains.
         changed = {
-            place: local(each).to("cpu", copy=True)
-            for place, (each, mark) in enumerate(zip(self._state.frozen, self._marks, strict=False))
-            if _mark(each) != mark
+            part: {
+                place: local(each).to("cpu", copy=True)
+                for place, (each, mark) in enumerate(zip(watched, self._marks[part], strict=True))
+                if self._mark(each) != mark
+            }
+            for part, watched in self._watched.items()
         }
         wait_for_gpu()
         progress = replace(self._state.progress, step=self._state.progress.step - repeats_turn)
-        return {"rest": {**rest, "frozen": changed, "loaded": Loaded(progress, trains_on)}}
+        return {"rest": {**rest, **changed, "loaded": Loaded(progress, trains_on, is_mid_turn)}}
 
 
 def _fixed_tensors(state: State) -> dict[str, list[torch.Tensor]]:
@@ -88,11 +103,6 @@ def _small_parts(state: State) -> dict[str, Any]:
     return {"objects": objects, "buffers": [local(each) for _, each in state.settled_buffers]}
 
 
-def _mark(parameter: torch.Tensor) -> tuple[int, int, bytes]:
-    """This changes when the parameter does. A write through `.data` leaves its version as it was."""
-    return parameter._version, checksum(local(parameter)), sample(local(parameter))
-
-
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().clone()
@@ -109,8 +119,9 @@ def destination_in(state: State) -> Destination:
 
 
 def update_bulk(bulk: dict[str, Any], rest: dict[str, Any]) -> None:
-    """Put the frozen parameters that were sent again where their first copies arrived."""
-    fill([bulk["frozen"][place] for place in rest["frozen"]], [*rest["frozen"].values()])
+    """Put the parameters that were sent again where their first copies arrived."""
+    for part in ("frozen", "synced"):
+        fill([bulk[part][place] for place in rest[part]], [*rest[part].values()])
 
 
 def load(state: State, bulk: dict[str, Any], rest: dict[str, Any]) -> Loaded:
