@@ -202,7 +202,7 @@ def meetings(replica):
         return {"loss": network(x).square().mean(), "first": x[:, 0].mean()}
 
     def export():
-        die(replica, "once")
+        die(replica, "once", where=replica.rank == 0)
         probes.note("exported", step=replica.steps_done, rank=replica.rank)
         return replica.steps_done
 

@@ -166,7 +166,7 @@ async def test_a_call_to_the_trainer_runs_on_all_replicas_at_one_step(tmp_path, 
         step, weights = await trainer.weights.call_one()
         assert step >= 1 and weights["weight"].shape == (1, 4)
         await trainer.scale_lr.broadcast(0.5)
-        with pytest.raises(otp.ActorError, match="It has: weights, scale_lr"):
+        with pytest.raises(AttributeError, match="It has: weights, scale_lr"):
             await trainer.weigths.call_one()
         tree["job"].inject("kill", replica=0)
         await until(lambda: any(event.event == "heal_finished" for event in events))

@@ -12,7 +12,8 @@ from typing import Any
 import cloudpickle
 import trio
 
-from otptorch.actors.errors import ActorDied, ActorError
+from otptorch.actors.errors import ActorDied
+from otptorch.actors.exceptions import rebuild_exception
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol import messages
@@ -62,7 +63,7 @@ class TrainerCalls:
         if call.answer is None:
             raise ActorDied(self._path, "has ended its training")
         if call.answer.error:
-            raise ActorError(self._path, endpoint, call.answer.error)
+            raise rebuild_exception(self._path, endpoint, pickle.loads(call.answer.error))
         return pickle.loads(call.answer.result) if call.answer.result else None
 
     def tell(self, joiner: ReplicaAttempt) -> None:

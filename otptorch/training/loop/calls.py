@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from otptorch.actors.actor import endpoints_of
-from otptorch.journal.causes import raised
+from otptorch.actors.exceptions import pack_exception
 from otptorch.runtime.link import current_link
 from otptorch.training.protocol import messages
 from otptorch.training.rank.ranks import Ranks
@@ -53,7 +53,7 @@ class Endpoints:
                     )
                 made = replace(made, result=result)
             except Exception as error:
-                made = replace(made, error=raised(error))
+                made = replace(made, error=pack_exception(error, key=b"").data)
             if self._ranks.is_leader:
                 current_link().send(made)
 

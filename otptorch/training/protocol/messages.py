@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from otptorch.journal.causes import Cause, Raised
+from otptorch.journal.causes import Cause
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.progress import Ending, Version
 from otptorch.training.settings import Checkpoints
@@ -453,7 +453,8 @@ class CallMade:
     step: int
     answerer: int
     result: bytes | None = None
-    error: Raised | None = None
+    # An exception, as actors pack one.
+    error: bytes | None = None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 
-from otptorch.net.tensors import raw_bytes
+from otptorch.net.tensors import host_view, raw_bytes
 from otptorch.training.protocol.place import Place, Position
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.rank.ranks import Ranks
@@ -117,7 +117,7 @@ def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
     if ranks.size == 1:
         return set()
     ours = {
-        key: (spec_of(value), zlib.crc32(raw_bytes(value).to("cpu", copy=True).numpy().data))
+        key: (spec_of(value), zlib.crc32(host_view(raw_bytes(value).cpu())))
         for key, value in items.items()
         if is_plain(value)
     }
