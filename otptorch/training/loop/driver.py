@@ -28,7 +28,7 @@ from otptorch.training.protocol.actions import Acting
 from otptorch.training.protocol.place import Place, Plan, Reading, UnfitData
 from otptorch.training.protocol.progress import Optimizers, Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
-from otptorch.training.protocol.sync import NO_STEP, UnfitLoop
+from otptorch.training.protocol.sync import NO_STEP, Agreement, UnfitLoop
 from otptorch.training.rank.peers import Peers
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.roster_client import RosterClient
@@ -60,6 +60,8 @@ class Driver:
         self.state = state
         self.ranks = Ranks(settings.timeouts)
         self.numbers = NumberLog(self.ranks)
+        # What the replicas told each other at our last sync.
+        self.agreement: Agreement | None = None
         self.watch = SampleWatch()
         # What the loop reads its data through, unless it reads by itself.
         self.feed: Feed | None = None
@@ -170,6 +172,10 @@ class Driver:
         if not (self.hand.plan and self.hand.plan.per_step):
             self.before_last_backward()
         return True
+
+    def end_round_by(self, step: int) -> None:
+        """Sync after that step at the latest. All replicas must say so in each step, before it is dealt."""
+        self._machine.end_round_by(step)
 
     def before_last_backward(self) -> None:
         """No further microbatch will follow in this step, unless a replica fails."""
@@ -392,6 +398,7 @@ class Driver:
                 header = structs.replace(header, reading=reading, logged=self.numbers.sums())
                 return self._syncer.share_headers(quorum, header)
             case actions.Average(agreement):
+                self.agreement = agreement
                 return self._syncer.average(agreement)
             case actions.Confirm():
                 return self._syncer.confirm()

@@ -32,12 +32,24 @@ class Attendee:
         """Rank 0's value from each replica that makes this call too, in the order of the replicas."""
         return self._attend(kind, 0, lambda _: None, pack_result(f"{kind}()'s value", value, _RESULT_BYTES))
 
-    def share(self, kind: str, parts: int, work: Callable[[int], object]) -> list[Any]:
-        """What `work(part)` gave on rank 0 for each part. All ranks of one replica have run it."""
-        return self._attend(kind, parts, work, b"") if parts else []
+    def share(
+        self, kind: str, parts: int, work: Callable[[int], object], *, in_microbatches: bool = False
+    ) -> list[Any]:
+        """What `work(part)` gave on rank 0 for each part. All ranks of one replica have run it.
 
-    def _attend(self, kind: str, parts: int, work: Callable[[int], object], value: bytes) -> list[Any]:
-        if self._is_attending or self._driver.is_in_microbatches:
+        `in_microbatches` allows it there too, for a framework's loop that has the same turns everywhere.
+        """
+        return self._attend(kind, parts, work, b"", in_microbatches) if parts else []
+
+    def _attend(
+        self,
+        kind: str,
+        parts: int,
+        work: Callable[[int], object],
+        value: bytes,
+        in_microbatches: bool = False,
+    ) -> list[Any]:
+        if self._is_attending or (self._driver.is_in_microbatches and not in_microbatches):
             raise RuntimeError(
                 f"Every replica must come to replica.{kind}(). Call it outside the loop over "
                 "replica.microbatches(), and outside the functions given to once() and evaluate()."

@@ -162,6 +162,10 @@ class ReplicaMachine:
                 yield from self._begin_inner_step()
         return self.is_mid_step
 
+    def end_round_by(self, step: int) -> None:
+        """For this turn, rounds end as if that step were the last. Training goes on after it."""
+        self._total = step
+
     def deal(self, plan: Plan) -> None:
         """This step is one of microbatches. Ours go to `hand.waiting`, and `check` may put more there."""
         self.hand.follow(plan)
