@@ -4,14 +4,62 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from otptorch.training.settings import Checkpoints, DiLoCo, EveryStep, LocalSGD, Sync
+from otptorch.tree.exits import SpecError
+
+_EVERY_STEP = {"every-step": EveryStep(), "exact": EveryStep(exact=True)}
+_IN_ROUNDS: dict[str, Callable[..., Sync]] = {"local-sgd": LocalSGD, "diloco": DiLoCo}
+
 
 def add_flags(add: Callable[..., None]) -> None:
     """`add` takes a flag's name without its dashes, and then what argparse's `add_argument` takes."""
-    add("replicas", type=int, metavar="R", help="run R replicas of a TorchFT script, with a Lighthouse")
+    add(
+        "replicas",
+        type=int,
+        metavar="R",
+        help="run R replicas of a script that uses an integration or TorchFT",
+    )
     add("min-replicas", type=int, default=1, metavar="N", help="train only with at least this many")
     add("standby", action="store_true", help="with --replicas: keep ranks that have set up, to take over")
+    add("sync", choices=[*_EVERY_STEP, *_IN_ROUNDS], help="for an integration (default: every-step)")
+    add("sync-every", type=int, metavar="STEPS", help="with local-sgd or diloco (default: 20)")
+    add("checkpoints", metavar="FOLDER", help="for an integration: save here, and resume from here")
+    add("checkpoint-every", type=int, metavar="STEPS", help="default: 500")
+    add("keep-checkpoints", type=int, metavar="N", help="default: 3")
+
+
+def _given(**settings: int | None) -> dict[str, int]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _sync(options: argparse.Namespace) -> Sync:
+    settings = _given(every=options.sync_every)
+    if options.sync in _IN_ROUNDS:
+        return _IN_ROUNDS[options.sync](**settings)
+    if settings:
+        raise SpecError("--sync-every is the length of a round. Add --sync local-sgd or --sync diloco.")
+    return _EVERY_STEP[options.sync or "every-step"]
+
+
+def _checkpoints(options: argparse.Namespace) -> Checkpoints | None:
+    settings = _given(every=options.checkpoint_every, keep=options.keep_checkpoints)
+    if options.checkpoints:
+        return Checkpoints(options.checkpoints, **settings)
+    if settings or options.checkpoints is not None:
+        raise SpecError("There is nowhere to save checkpoints. Name a folder with --checkpoints FOLDER.")
+    return None
 
 
 def job_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """What those flags give to TrainingJob."""
-    return {"replicas": options.replicas, "min_replicas": options.min_replicas, "standby": options.standby}
+    if options.replicas is None and (options.sync or options.checkpoints):
+        raise SpecError(
+            "--sync and --checkpoints are for a job of replicas. Add --replicas R, even if R is 1."
+        )
+    return {
+        "replicas": options.replicas,
+        "min_replicas": options.min_replicas,
+        "standby": options.standby,
+        "sync": _sync(options),
+        "checkpoints": _checkpoints(options),
+    }

@@ -63,7 +63,10 @@ class Titan:
 
 @dataclass(frozen=True, init=False)
 class Script:
-    """An unchanged torchrun or TorchFT script. `kind` makes it a module or a program."""
+    """A torchrun or TorchFT script, or one that trains through one of `otptorch.integrations`.
+
+    `kind` makes it a module or a program.
+    """
 
     target: str
     args: tuple[str, ...]

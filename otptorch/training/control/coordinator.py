@@ -26,6 +26,7 @@ from otptorch.training.control.tensorboard import NumbersBoard
 from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
+from otptorch.training.script.integrated import IntegratedScript
 from otptorch.training.settings import EveryStep, JobTimeouts, RankSettings
 from otptorch.training.workloads import Script, Titan
 from otptorch.tree.exceptions import unwrapped
@@ -43,7 +44,7 @@ class Coordinator:
         self.allocator = job.on.fitted(
             hosts=job.hosts_per_replica,
             procs=job.procs_per_host,
-            ship=job.workload.files if isinstance(job.workload, Script | Titan) else (),
+            ship=job.workload.files if isinstance(job.workload, Script | IntegratedScript | Titan) else (),
             shared=[str(job.checkpoints.folder)] if job.checkpoints else [],
         )
         self.scripted = isinstance(job.workload, Script)

@@ -7,6 +7,7 @@ from functools import partial
 from otptorch.runtime.program import Program, pack
 from otptorch.training.rank.entry import run_rank
 from otptorch.training.script.cold import why_cold
+from otptorch.training.script.integrated import IntegratedScript
 from otptorch.training.workloads import Script, Titan, Workload
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -26,6 +27,8 @@ def program_for(
             return Program(argv=[workload.target, *workload.args], env=env)
         case Script():
             usual, cold = _TORCHFT if torchft else _TORCH, cold or why_cold(workload)
+        case IntegratedScript(script):
+            usual, cold = [*_TORCHFT, *workload.preload], cold or why_cold(script)
         case Titan():
             usual = [*_TORCHFT, *workload.preload]
         case _:

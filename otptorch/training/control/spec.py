@@ -13,6 +13,7 @@ from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, check_env, check_preload
 from otptorch.training.control.faults import Faults
 from otptorch.training.control.programs import program_for
+from otptorch.training.script.integrated import integrated
 from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
 from otptorch.training.workloads import Script, Titan, Workload
 from otptorch.tree.checks import check_choice, check_count, check_seconds
@@ -54,6 +55,8 @@ class JobSpec(ProcessChild):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.workload, Script) and self.replicas is not None:
+            self._set(workload=integrated(self.workload) or self.workload)
         self._check_numbers()
         self._check_parts()
         self._check_standby()
@@ -121,8 +124,9 @@ class JobSpec(ProcessChild):
                 raise SpecError(f"{self.label}: a Script makes its own process group. Leave out collectives.")
             case Script() if self.checkpoints or self.sync != EveryStep():
                 raise SpecError(
-                    f"{self.label}: a Script does its own syncing and saving. Leave out sync and "
-                    "checkpoints, or pass a function of a Replica in its place."
+                    f"{self.label}: a Script does its own syncing and saving, unless it has replicas and "
+                    "imports one of otptorch.integrations. Leave out sync and checkpoints, or pass a "
+                    "function of a Replica in its place."
                 )
             case Script(kind="program") if self.replicas is not None:
                 raise SpecError(

@@ -11,6 +11,8 @@ from otptorch.training.compat import torch_watchdog, triton_cache
 from otptorch.training.compat.imports import when_imported
 from otptorch.training.rank import device_progress, sabotage
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script import joining
+from otptorch.training.script.integrated import launch
 from otptorch.training.script.run import run_script
 from otptorch.training.settings import RankSettings
 from otptorch.training.workloads import Script, Titan, Workload
@@ -45,7 +47,9 @@ def run_rank(workload: Workload) -> None:
                 when_imported(
                     "torch", lambda: _load("rank.devices").require_gpus_at_first_step(settings.gpus)
                 )
-                run_script(workload)
+                launch.has_replicas = (settings.replicas or 1) > 1
+                with joining.required(workload, settings):
+                    run_script(workload)
             case Titan(config):
                 _load("rank.devices").require_gpus(settings.gpus)  # Before a large model is built.
                 _load("loop.replica").run(partial(_load("titan.trainer").train, config), settings)

@@ -12,6 +12,7 @@ from otptorch.training.loop.finite import Streak
 from otptorch.training.protocol import messages
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
+from otptorch.training.script import joining
 from otptorch.training.script.manager import Manager, PeerError
 from otptorch.training.settings import RankSettings
 
@@ -20,6 +21,7 @@ class ScriptManager(Manager):
     _has_begun = False  # In this process, with any Manager.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        joining.note_joined()
         super().__init__(*args, **kwargs)
         vitals.watch_stack(is_on=False)  # An earlier Manager of this script may have been shut down.
         # Set by TorchFT's DiLoCo and LocalSGD: see compat/torchft_rounds.py.

@@ -1,0 +1,79 @@
+"""A script that trains through one of `otptorch.integrations`.
+
+To its job it is a function of a Replica, so the job syncs, heals and saves it. The job must know that before
+any rank starts, so the script's source is read for the import.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from otptorch.training.script import joining
+from otptorch.training.script.cold import sets_up_framework
+from otptorch.training.script.reading import imported
+from otptorch.training.script.run import run_script
+from otptorch.training.workloads import Script
+
+_INTEGRATIONS = [f"otptorch.integrations.{name}" for name in ("transformers", "lightning", "accelerate")]
+
+
+class _ScriptLaunch:
+    """What an integration knows of the job that runs its script."""
+
+    def __init__(self) -> None:
+        # None under plain Python, and in a job without replicas.
+        self.replica: Any = None
+        # It is true in any rank of a job with replicas, even one whose script passes for TorchFT's.
+        self.has_replicas = False
+        # Called when the script has run to its end.
+        self.on_return: Callable[[], None] = lambda: None
+        self._waiting: list[Callable[[], None]] = []
+
+    def when_begun(self, action: Callable[[], None]) -> None:
+        """For work at import, which may come before there is a rank, in the warm parent."""
+        if self.replica is None:
+            self._waiting.append(action)
+        else:
+            action()
+
+    def begin(self, replica: Any) -> None:
+        self.replica = replica
+        for action in self._waiting:
+            action()
+
+
+launch = _ScriptLaunch()
+
+
+@dataclass(frozen=True)
+class IntegratedScript:
+    script: Script
+    preload: tuple[str, ...]
+
+    @property
+    def files(self) -> list[str]:
+        return self.script.files
+
+    def __call__(self, replica: Any) -> None:
+        launch.begin(replica)
+        with joining.required(self.script, replica._settings):
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            run_script(self.script)
+        except SystemExit as exit:
+            # `sys.exit(main())` is a script's ordinary end.
+            if not exit.code:
+                launch.on_return()
+            raise
+        launch.on_return()
+
+
+def integrated(script: Script) -> IntegratedScript | None:
+    """None unless the script, or a module beside it, imports an integration."""
+    modules = [] if script.kind == "program" else imported(script, _INTEGRATIONS)
+    if not modules:
+        return None
+    preload = [] if sets_up_framework(script) else modules
+    return IntegratedScript(script, ("otptorch.training.loop.replica", *preload))
