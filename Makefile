@@ -121,5 +121,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard cyext/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[titan,kubernetes,dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[titan,transformers,lightning,accelerate,kubernetes,dev]"
 	touch $@

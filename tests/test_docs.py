@@ -32,8 +32,8 @@ from tests.views.journals import MadeUp
 
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Their examples start processes that import torch.
-LONG = {"actors.md", "loops.md", "monarch.md", "rdma.md"}
+# Their examples start processes that import torch, or import a framework.
+LONG = {"accelerate.md", "actors.md", "lightning.md", "loops.md", "monarch.md", "rdma.md", "transformers.md"}
 
 
 def test_every_event_and_cause_is_documented_with_its_fields():

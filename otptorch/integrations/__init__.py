@@ -1,0 +1,1 @@
+"""Layers over `Replica` for Hugging Face's Trainer, Lightning and Accelerate. Each needs its own extra."""

@@ -1,0 +1,348 @@
+"""The Accelerator's methods that act otherwise in a job with replicas."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+
+from otptorch.integrations.accelerate.loop import ScriptLoop
+from otptorch.integrations.accelerate.prepared import PreparedLoader, PreparedOptimizer, PreparedScheduler
+from otptorch.integrations.accelerate.saving import SaveNote, read_note, save_with_note
+from otptorch.integrations.common.accelerated import refuse_engine, require_fit_accelerator
+from otptorch.integrations.common.run import job_replica, lanes_of
+from otptorch.integrations.common.writer import (
+    MainProcess,
+    is_writer,
+    leave_wandb_run,
+    run_name,
+    share_wandb_run,
+)
+from otptorch.training.protocol.sync import UnfitLoop
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.script.integrated import launch
+
+_ENGINES = {"deepspeed": "DeepSpeed", "megatron_lm": "Megatron-LM"}
+
+
+class Accelerator(accelerate.Accelerator):
+    """Use it in place of `accelerate.Accelerator`. Outside a job with replicas, it is just that."""
+
+    trackers: list[Any]
+    log_with: list[Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._replica = replica = job_replica()
+        self._loop: ScriptLoop | None = None
+        # While Accelerate's own code runs, the replica is the whole world to it.
+        self._is_inside = False
+        self._training_loader: Any = None
+        self._began_in_training_mode = False
+        self._is_accumulating = False
+        self._loaded_steps = 0
+        # The trackers that are to start when this replica becomes the first, and what starts them.
+        self._waiting_trackers: list[Any] = []
+        self._start_trackers: Callable[[], None] = lambda: None
+        for key, name in _ENGINES.items() if replica else ():
+            is_in_environment = os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
+            if is_in_environment or kwargs.get(f"{key}_plugin") or kwargs.get(f"{key}_plugins"):
+                raise refuse_engine(name)
+        with self._inside():
+            super().__init__(*args, **kwargs)
+        if replica:
+            require_fit_accelerator(replica, self, "Accelerator(cpu=True)")
+            if not self.gradient_state.sync_with_dataloader:
+                raise UnfitLoop("a step cannot reach into the next epoch. Leave sync_with_dataloader on")
+            if self.use_stateful_dataloader:
+                raise UnfitLoop(
+                    "with use_stateful_dataloader, a checkpoint would have one replica's place in the data. "
+                    "Resume with accelerator.skip_first_batches, or with --checkpoints"
+                )
+            self._main_process, self._local_main_process = MainProcess(replica), MainProcess(replica)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        was_inside, self._is_inside = self._is_inside, True
+        try:
+            yield
+        finally:
+            self._is_inside = was_inside
+
+    # Who this process is.
+
+    @property
+    def _is_replaying(self) -> bool:
+        return bool(self._loop and self._loop.is_replaying)
+
+    @property
+    def _writes(self) -> bool:
+        if self._replica is None or self._is_inside:
+            return True
+        return is_writer(self._replica) and not self._is_replaying
+
+    def _is_main(self, answer: str) -> bool:
+        if self._replica is None or self._is_inside:
+            return True
+        return bool(getattr(self, answer)) and not self._is_replaying
+
+    @property
+    def is_main_process(self) -> bool:
+        return super().is_main_process and self._is_main("_main_process")
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return super().is_local_main_process and self._is_main("_local_main_process")
+
+    @property
+    def _is_setting_up(self) -> bool:
+        return not (self._loop or self._is_inside)
+
+    @property
+    def num_processes(self) -> int:
+        """Schedules are worked out from the ranks of all replicas. From then on, it goes with `gather`."""
+        count: int = super().num_processes
+        return count * lanes_of(self._replica) if self._replica and self._is_setting_up else count
+
+    @property
+    def process_index(self) -> int:
+        index: int = super().process_index
+        if self._replica and self._is_setting_up:
+            return self._replica.index % lanes_of(self._replica) * self._replica.size + index
+        return index
+
+    def on_main_process(self, function: Callable[..., Any] | None = None) -> Any:
+        return self._only_if("is_main_process", super().on_main_process(function))
+
+    def on_local_main_process(self, function: Callable[..., Any] | None = None) -> Any:
+        return self._only_if("is_local_main_process", super().on_local_main_process(function))
+
+    def _only_if(self, condition: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs) if getattr(self, condition) else None
+
+        return guarded if self._replica else function
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        if self._writes:
+            super().print(*args, **kwargs)
+
+    # Preparing.
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        with self._inside():
+            return super().prepare(*args, **kwargs)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(data_loader) is PreparedLoader:
+            return data_loader
+        with self._inside():
+            loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if self._replica is None:
+            return loader
+        if self._training_loader is None:
+            self._training_loader = loader
+        return PreparedLoader(self, loader, lanes_of(self._replica) if loader is self._training_loader else 1)
+
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
+        if self._loop and prepared is not optimizer:
+            raise UnfitLoop(
+                "a job trains once, and this script trains again. Give each training its own launch"
+            )
+        if self._replica:
+            prepared.__class__, prepared.accelerator = PreparedOptimizer, self
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if self._replica:
+            prepared.__class__ = PreparedScheduler
+            prepared.accelerator, prepared.lanes = self, lanes_of(self._replica)
+        return prepared
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        if type(dataloader) is PreparedLoader:
+            return dataloader.skipping(num_batches)
+        return super().skip_first_batches(dataloader, num_batches)
+
+    # The loop.
+
+    def _is_training_pass(self, loader: Any) -> bool:
+        """A script may evaluate on its training loader too."""
+        if loader is not self._training_loader or not (self._optimizers and torch.is_grad_enabled()):
+            return False
+        is_in_training_mode = any(model.training for model in self._models)
+        if self._loop is None:
+            self._began_in_training_mode = is_in_training_mode
+        return is_in_training_mode or not self._began_in_training_mode
+
+    def _pass_over(self, loader: Any, skipped: int) -> Iterator[Any]:
+        assert self._replica is not None
+        if self._is_training_pass(loader):
+            if self._loop is None:
+                self._loop = ScriptLoop(self._replica, self, loader, self._loaded_steps, skipped)
+                launch.on_return = self._loop.finish
+            return self._loop.training_pass(skipped)
+        batches: Iterable[Any] = super().skip_first_batches(loader, skipped) if skipped else loader
+        if self._loop is None:
+            return iter(batches)
+        number = next((number for number, each in enumerate(self._dataloaders) if each is loader), -1)
+        return self._loop.other_pass(number, batches)
+
+    @property
+    def sync_gradients(self) -> bool:
+        if self._loop:
+            self._loop.reads_sync_gradients = True
+        return bool(self.gradient_state.sync_gradients)
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self.gradient_state.sync_gradients = value
+
+    @contextmanager
+    def accumulate(self, *models: Any) -> Iterator[None]:
+        self._is_accumulating = True
+        try:
+            with nullcontext() if self._loop else super().accumulate(*models):
+                yield
+        finally:
+            self._is_accumulating = False
+
+    def no_sync(self, model: Any) -> Any:
+        """Only the Replica knows which of its microbatches is the last."""
+        return nullcontext() if self._loop else super().no_sync(model)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        backward = partial(super().backward, **kwargs)
+        if self._replica is None:
+            backward(loss)
+            return
+        if self._loop is None:
+            raise UnfitLoop(
+                "it trains outside a loop over a prepared loader, so replicas cannot share its batches. Give "
+                "`prepare` the model, the optimizer and the DataLoader, and loop over the loader it returns"
+            )
+        if self.gradient_accumulation_steps > 1 and not self._is_accumulating:
+            raise UnfitLoop("gradient_accumulation_steps needs `with accelerator.accumulate(model)`")
+        self._loop.backward(loss, backward)
+
+    @property
+    def _has_gradients(self) -> bool:
+        return self._loop is None or self._loop.has_gradients
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        if self._has_gradients:
+            super().unscale_gradients(optimizer)
+
+    def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_gradients:
+            return super().clip_grad_norm_(*args, **kwargs)
+        return torch.zeros((), device=self.device)
+
+    def clip_grad_value_(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_gradients:
+            super().clip_grad_value_(*args, **kwargs)
+
+    def _step_optimizer(self, optimizer: PreparedOptimizer, closure: Any) -> None:
+        if self._loop is None or closure is not None:
+            raise UnfitLoop("optimizer.step() must follow accelerator.backward(loss), and take no closure")
+        self._loop.step(optimizer)
+
+    @property
+    def _is_mid_update(self) -> bool:
+        """Whether the script has stepped some of its optimizers, which wait for the rest."""
+        return bool(self._loop and self._loop.turns and self._loop.turns.stepped)
+
+    def _require_whole_update(self) -> None:
+        if self._is_mid_update:
+            raise UnfitLoop("its optimizers are stepped together. Step them all before any scheduler")
+
+    def check_trigger(self) -> bool:
+        check = super().check_trigger
+        return self._loop.check_trigger(check) if self._loop else bool(check())
+
+    def end_training(self) -> None:
+        if self._loop:
+            self._loop.finish()
+            self._follow_writer()
+        super().end_training()
+
+    # Trackers.
+
+    def init_trackers(self, *args: Any, **kwargs: Any) -> None:
+        start = partial(super().init_trackers, *args, **kwargs)
+        if self._replica is None:
+            start()
+            return
+        self._waiting_trackers, self._start_trackers = list(self.log_with), start
+        # While others train, one of them has the trackers.
+        if self._loop or not self._replica._settings.has_peers:
+            self._follow_writer()
+
+    def _follow_writer(self) -> None:
+        """Start the trackers if this replica has become the first, and let go of W&B's if it is no longer."""
+        assert self._replica is not None
+        if self._waiting_trackers and self._writes:
+            share_wandb_run(self._replica)
+            running, self.trackers = self.trackers, []
+            wanted, self.log_with = self.log_with, self._waiting_trackers
+            with vitals.slow(None):
+                self._start_trackers()
+            self.trackers, self.log_with, self._waiting_trackers = running + self.trackers, wanted, []
+        elif not self._writes and any(tracker.name == "wandb" for tracker in self.trackers):
+            with vitals.slow(None):
+                leave_wandb_run()
+            self.trackers = [tracker for tracker in self.trackers if tracker.name != "wandb"]
+            self._waiting_trackers = [each for each in self.log_with if str(each) == "wandb"]
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if self._writes:
+            super().log(*args, **kwargs)
+
+    # Files.
+
+    def _write(self, purpose: str, write: Callable[[], object], *, on_all_ranks: bool) -> None:
+        def as_the_whole_world() -> None:
+            with self._inside():
+                write()
+
+        if self._loop and not (self._is_replaying or self._is_inside):
+            self._loop.run.write(purpose, as_the_whole_world, on_all_ranks=on_all_ranks)
+        elif self._writes:
+            as_the_whole_world()
+
+    def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        self._write(f"file {f}", partial(super().save, obj, f, *args, **kwargs), on_all_ranks=False)
+
+    def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        save = partial(super().save_model, model, save_directory, *args, **kwargs)
+        self._write(f"model in {save_directory}", save, on_all_ranks=self.is_fsdp2)
+
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        save = partial(super().save_state, output_dir, *args, **kwargs)
+        if self._replica is None:
+            return save()
+        project, number = self.project_configuration, self.save_iteration
+        note = SaveNote(run_name(self._replica), self._loop.steps if self._loop else self._loaded_steps)
+        on_all_ranks = self.is_fsdp2 or project.automatic_checkpoint_naming
+        self._write(
+            f"state in {output_dir}", partial(save_with_note, self, note, save), on_all_ranks=on_all_ranks
+        )
+        project.iteration = max(project.iteration, number + 1)
+        if project.automatic_checkpoint_naming:
+            return Path(self.project_dir, "checkpoints", f"checkpoint_{project.iteration - 1}")
+        return Path(output_dir)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        def note_steps(_: object, folder: str) -> None:
+            self._loaded_steps = read_note(folder).step
+
+        if self._loop:  # It is after training, as for the best checkpoint. No replica may heal from that.
+            self._loop.finish()
+        with self._inside(), self.register_load_state_pre_hook(note_steps):
+            super().load_state(*args, **kwargs)

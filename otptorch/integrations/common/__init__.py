@@ -1,0 +1,1 @@
+"""What the integrations share: one run of a framework's loop, its batches, and who writes."""

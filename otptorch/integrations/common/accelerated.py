@@ -1,0 +1,60 @@
+"""What Accelerate's own scripts and Hugging Face's Trainer, which runs on Accelerate, have in common."""
+
+from typing import Any
+
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import DistributedType, send_to_device, synchronize_rng_states
+
+from otptorch.integrations.common.batches import FrameworkLoader
+from otptorch.training.loop.replica import Replica
+from otptorch.training.protocol.sync import UnfitLoop
+
+_FOREIGN_ENGINES = {
+    DistributedType.DEEPSPEED: "DeepSpeed",
+    DistributedType.MEGATRON_LM: "Megatron-LM",
+    DistributedType.XLA: "XLA",
+}
+
+
+def refuse_engine(name: str) -> UnfitLoop:
+    return UnfitLoop(
+        f"{name} averages and steps by itself, so replicas cannot. Use DDP or FSDP2 within a replica"
+    )
+
+
+def require_fit_accelerator(replica: Replica, accelerator: Any, cpu_setting: str) -> None:
+    """`cpu_setting` is how a script says that its ranks are to work together on the CPU."""
+    if accelerator.distributed_type in _FOREIGN_ENGINES:
+        raise refuse_engine(_FOREIGN_ENGINES[accelerator.distributed_type])
+    if accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2:
+        raise UnfitLoop("FSDP1 hides its parameters, so they cannot be healed. Use FSDP2")
+    if accelerator.split_batches:
+        raise UnfitLoop(
+            "split_batches keeps the global batch whatever the number of ranks, and replicas multiply it. "
+            "Leave it out, and divide the batch size"
+        )
+    if accelerator.state.num_processes != replica.size:
+        raise UnfitLoop(
+            f"a replica has {replica.size} ranks, and Accelerate has not joined them. Without GPUs, set "
+            f"{cpu_setting}"
+        )
+
+
+def source_of(loader: Any) -> FrameworkLoader:
+    """For a loader that may have been through `prepare`."""
+    if not issubclass(type(loader), DataLoaderShard):
+        return FrameworkLoader(loader)
+
+    def shuffle_alike_on_all_ranks() -> None:
+        if loader.rng_types is not None:
+            synchronize_rng_states(loader.rng_types, loader.synchronized_generator)
+
+    return FrameworkLoader(loader, loader.base_dataloader, shuffle_alike_on_all_ranks)
+
+
+def to_device(batch: Any, loader: Any) -> Any:
+    """As that loader would have done."""
+    device = getattr(loader, "device", None)
+    if device is None:
+        return batch
+    return send_to_device(batch, device, non_blocking=getattr(loader, "_non_blocking", False))

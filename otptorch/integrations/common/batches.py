@@ -1,0 +1,208 @@
+"""The batches of a framework's loader, by their numbers in an epoch, so that any replica can read any.
+
+The loader is the one that the framework has made for this rank of one replica, and it is the same in every
+replica. With R replicas, R batches in a row make a *row*: what R times as many ranks would have read at once.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from otptorch.integrations.common import randomness
+from otptorch.training.loop.data import sources
+from otptorch.training.loop.data.loader import SampleLoader, _BatchOrder
+from otptorch.training.loop.data.parts import DataPart
+from otptorch.training.loop.data.seeds import derive, keeping_random_state
+from otptorch.training.rank.vitals import vitals
+
+_LOADER_OPTIONS = (
+    *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
+# An order is told from another by so many of its first batches.
+_MARKED_BATCHES = 16
+
+
+def rows_of(loader: Any, replicas: int) -> int | None:
+    """The length that the loader would have had with `replicas` times as many ranks, if it has one."""
+    try:
+        return whole_rows(len(loader), loader, replicas)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def whole_rows(batches: int, loader: Any, replicas: int) -> int:
+    holders = (loader, getattr(loader, "batch_sampler", None))
+    if any(getattr(each, "drop_last", False) for each in holders):
+        return batches // replicas
+    return math.ceil(batches / replicas)
+
+
+class InRows:
+    """Stands for a loader where a framework only measures it. Its length is that in rows."""
+
+    def __init__(self, loader: Any, replicas: int) -> None:
+        self.loader = loader
+        self._replicas = replicas
+
+    def __len__(self) -> int:
+        return whole_rows(len(self.loader), self.loader, self._replicas)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Of a loader without a length, Lightning reads a batch ahead, which would then be lost.
+        if rows_of(self.loader, self._replicas) is not None:
+            yield from self.loader
+
+    def __getattr__(self, name: str) -> Any:
+        # The place in the data is the job's to save, and not the loader's.
+        if name in ("loader", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+
+def draw_workers_seed(loader: Any) -> None:
+    """A pass over a DataLoader begins with this, so the next shuffle depends on it."""
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+
+def _tell_epoch(loader: object, epoch: int) -> None:
+    for part in sources.components(loader):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+class IndexedEpoch:
+    """An epoch of a DataLoader with a batch sampler. A replica loads only the batches that it computes."""
+
+    def __init__(self, reader: SampleLoader, order: list[list[int]]) -> None:
+        self.mark = derive(len(order), [[str(index) for index in each] for each in order[:_MARKED_BATCHES]])
+        self._reader = reader
+        self._order = order
+
+    def count(self, first: int, stop: int) -> int:
+        """How many batches come before `stop`. None before `first` will be asked for again."""
+        return min(stop, len(self._order))
+
+    def samples_in(self, number: int) -> int:
+        return len(self._order[number])
+
+    def indices(self, number: int) -> tuple[int, ...]:
+        return tuple(index for index in self._order[number] if isinstance(index, int))
+
+    def read(self, number: int, seed: int, forecast: Iterable[int] | None) -> Any:
+        """`forecast` begins with `number`, and has those that will likely follow, for workers to load."""
+
+        def order_for(number: int) -> _BatchOrder:
+            indices = self._order[number]
+            return _BatchOrder(indices, derive(seed, number, str(indices[0])))
+
+        def orders() -> Iterator[_BatchOrder]:
+            return map(order_for, itertools.takewhile(lambda each: each < len(self._order), forecast or ()))
+
+        with keeping_random_state():
+            return self._reader.load(order_for(number), None if forecast is None else orders)
+
+    def close(self) -> None:
+        pass
+
+
+class StreamedEpoch:
+    """An epoch of anything else. Each replica reads all of it, and keeps the batches of the present step."""
+
+    def __init__(self, loader: Any) -> None:
+        self._iterator = iter(loader)
+        self._kept: dict[int, Any] = {}
+        self._read = 0
+        # The stream draws from random numbers of its own, which what happens between two reads leaves alone.
+        self._random_state = randomness.capture()
+        self.mark = sources.fingerprint(self._kept[0], reads_gpu=True) if self.count(0, 1) else 0
+
+    def count(self, first: int, stop: int) -> int:
+        self._kept = {number: batch for number, batch in self._kept.items() if number >= first}
+        if self._read < stop:
+            with keeping_random_state():
+                randomness.restore(self._random_state)
+                for batch in itertools.islice(self._iterator, stop - self._read):
+                    if self._read >= first:
+                        self._kept[self._read] = batch
+                    self._read += 1
+                    vitals.progress += 1
+                self._random_state = randomness.capture()
+        return min(stop, self._read)
+
+    def samples_in(self, number: int) -> int:
+        return _samples_in(self._kept[number]) or 1
+
+    def indices(self, number: int) -> tuple[int, ...]:
+        return ()
+
+    def read(self, number: int, seed: int, forecast: Iterable[int] | None) -> Any:
+        return self._kept[number]
+
+    def close(self) -> None:
+        """The next epoch goes on from the random numbers that this one has left, as it would without us."""
+        randomness.restore(self._random_state)
+        if hasattr(self._iterator, "close"):
+            self._iterator.close()
+
+
+def _samples_in(batch: object) -> int | None:
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.dim() else None
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple):
+        return next(filter(None, map(_samples_in, batch)), None)
+    return None
+
+
+EpochBatches = IndexedEpoch | StreamedEpoch
+
+
+class FrameworkLoader:
+    """`indexed` is the torch DataLoader that does the loading, if `loader` is a thin wrapper round one.
+
+    `before_shuffle` is what that wrapper does as an epoch begins.
+    """
+
+    def __init__(
+        self, loader: Any, indexed: Any = None, before_shuffle: Callable[[], None] = lambda: None
+    ) -> None:
+        self.loader = loader
+        # What to add to the run's count of epochs, for the number that the samplers are told.
+        self.epoch_shift = 0
+        self._indexed = loader if indexed is None else indexed
+        self._before_shuffle = before_shuffle
+        self._reader: SampleLoader | None = None
+        if _is_indexed(self._indexed):
+            options = {name: getattr(self._indexed, name) for name in _LOADER_OPTIONS}
+            whole = DataPart(0, 1)
+            self._reader = SampleLoader(self._indexed.dataset, 1, None, lambda: whole, whole, options)
+
+    @property
+    def is_stream(self) -> bool:
+        return self._reader is None
+
+    def open(self, epoch: int) -> EpochBatches:
+        """It draws the same random numbers as a pass over the loader would."""
+        _tell_epoch(self.loader, epoch + self.epoch_shift)
+        if self._reader is None:
+            sources.end_workers(sources.components(self.loader))
+            return StreamedEpoch(self.loader)
+        self._before_shuffle()
+        if not (epoch and self._indexed.persistent_workers):
+            draw_workers_seed(self._indexed)
+        with vitals.slow(None):
+            return IndexedEpoch(self._reader, [list(batch) for batch in self._indexed.batch_sampler])
+
+
+def _is_indexed(loader: Any) -> bool:
+    """A subclass with an `__iter__` of its own may do anything to its batches, so it is read in order."""
+    if not issubclass(type(loader), DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    is_torchs = type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+    return is_torchs and loader.batch_sampler is not None and hasattr(loader.dataset, "__len__")

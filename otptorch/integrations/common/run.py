@@ -1,0 +1,331 @@
+"""One run of a framework's training loop on a Replica.
+
+A framework counts epochs, and in each of them the batches of its loader. Here each such batch is a *row* of
+microbatches, one for each replica that the job began with. The place in those counts is part of the job's
+state, so a heal may move it. An integration drives a run like this, and sets its framework's counters from
+`place` whenever `has_moved`:
+
+    while run.begin_step():
+        step = run.deal(accumulation)
+        while step.take():
+            step.weigh(loss_of(step.dealt.batch), accumulation).backward()
+        step.update()
+        if not run.rows_ahead(1):
+            run.next_epoch()
+    run.finish()
+"""
+
+import copy
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from otptorch.integrations.common import randomness
+from otptorch.integrations.common.batches import EpochBatches, FrameworkLoader, rows_of, whole_rows
+from otptorch.integrations.common.feed import FrameworkFeed, StepLayout
+from otptorch.integrations.common.step import FrameworkStep
+from otptorch.integrations.common.writer import is_writer
+from otptorch.training.loop.data.seeds import derive, keeping_random_state
+from otptorch.training.loop.replica import Replica
+from otptorch.training.protocol.sync import UnfitLoop
+from otptorch.training.rank.roster_client import report_warnings
+from otptorch.training.rank.vitals import vitals
+from otptorch.training.script import joining
+from otptorch.training.script.integrated import launch
+
+T = TypeVar("T")
+
+
+class EpochPlace(NamedTuple):
+    epoch: int
+    # How many rows of it have been trained on.
+    row: int
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+def job_replica() -> Replica | None:
+    """None under plain Python, where an integration does nothing of its own."""
+    replica: Replica | None = launch.replica
+    if replica is None and launch.has_replicas:
+        joining.fail(
+            "otptorch found no import of otptorch.integrations in the script, or in a module beside it, when "
+            "it started the job. Import the integration in the script itself"
+        )
+    return replica
+
+
+def lanes_of(replica: Replica) -> int:
+    """How many microbatches make a row. Scaling the job does not change it."""
+    return replica._settings.first_replicas
+
+
+def _require_fit(replica: Replica, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
+    if replica._managed:
+        raise UnfitLoop("a job trains once, and this script trains again. Give each training its own launch")
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise UnfitLoop("FSDP1 hides its parameters, so they cannot be healed. Use FSDP2")
+    for optimizer in optimizers:
+        if isinstance(optimizer, torch.optim.LBFGS) or type(optimizer).__name__ in ("Lomo", "AdaLomo"):
+            raise UnfitLoop(
+                f"{type(optimizer).__name__} computes gradients and steps by itself, so replicas cannot "
+                "average them. Use another optimizer"
+            )
+
+
+class FrameworkRun:
+    """`stateful` is what else there is to heal and save. `step` and `place` are where the script begins."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        source: FrameworkLoader,
+        *,
+        scaler: Any,
+        stateful: Mapping[str, Stateful],
+        step: int,
+        place: EpochPlace,
+    ) -> None:
+        _require_fit(replica, model, optimizers)
+        joining.note_joined()
+        self.replica = replica
+        self.lanes = lanes_of(replica)
+        # Whether a heal or a checkpoint has changed the state. The integration sets it back.
+        self.has_moved = False
+        # Whether this replica is doing, by `once`, something for all of them.
+        self.is_in_once = False
+        # The most rows that an epoch may have, and the step at which the framework will stop.
+        self.most_rows: float = math.inf
+        self.last_step: float = math.inf
+        self._has_scaler = scaler is not None and scaler.is_enabled()
+        scaling = {"scaler": scaler} if self._has_scaler else {}
+        replica.manage(model, list(optimizers), run=self, **scaling, **stateful)
+        self._driver = replica._driver
+        self._driver.initialise = lambda: step
+        self._has_joined = False
+        self._epochs: dict[int, EpochBatches] = {}
+        self._spare_batches: list[Any] = []
+        self.read_from(source)
+        # The place as of that step, and the rows of the step that follows, once it has been dealt. The
+        # state may be copied at any moment after the update, and this holds before and after it.
+        self._mark = step, place, 0
+        # What this epoch's order is drawn from, and the script's random state as of the last step.
+        self._order_state = self._random_state = b""
+        self._open_epoch(place.epoch)
+        block = (getattr(source.loader, "batch_size", None) or 1) * replica.size
+        self._feed = FrameworkFeed(self._batches_of, block)
+        # A framework's own handlers would end this replica by themselves, before its state is safe.
+        report_warnings()
+
+    def read_from(self, source: FrameworkLoader) -> None:
+        """Call it before `next_epoch`, if the framework has made a new loader."""
+        if source.is_stream and not self._driver.is_every_step:
+            raise UnfitLoop(
+                "LocalSGD and DiLoCo need a DataLoader over a dataset with indices, and this loader can be "
+                "read only in order. Use --sync every-step, or such a dataset"
+            )
+        self.rows_in_epoch = rows_of(source.loader, self.lanes)
+        if self.rows_in_epoch == 0:
+            raise UnfitLoop(f"its loader has no batch for each of {self.lanes} replicas. Use fewer replicas")
+        self.source = source
+        self._close_epochs()
+
+    # The place.
+
+    @property
+    def place(self) -> EpochPlace:
+        step, place, rows = self._mark
+        if self._has_joined and self.replica.steps_done > step:
+            return place._replace(row=place.row + rows)
+        return place
+
+    @property
+    def steps_done(self) -> int:
+        return self.replica.steps_done if self._has_joined else self._mark[0]
+
+    @property
+    def is_mid_step(self) -> bool:
+        return self._driver.is_mid_step
+
+    @property
+    def is_over(self) -> bool:
+        return self._driver.is_over
+
+    def rows_ahead(self, most: int) -> int:
+        """How many rows are left in this epoch, up to `most`."""
+        epoch, row = self.place
+        batches = self._batches_of(epoch).count(row * self.lanes, (row + most) * self.lanes)
+        rows = min(whole_rows(batches, self.source.loader, self.lanes), self.most_rows)
+        return max(0, int(rows) - row)
+
+    def find_row(self) -> bool:
+        """A rescue may be of the very end of an epoch. Go on to the next, and tell whether it has any row."""
+        if not self.rows_ahead(1) and self.place.row:
+            self.next_epoch()
+            self.has_moved = True
+        return bool(self.rows_ahead(1))
+
+    def next_epoch(self, row: int = 0) -> None:
+        epoch = self.place.epoch + 1
+        self._mark = self.steps_done, EpochPlace(epoch, row), 0
+        self._open_epoch(epoch)
+
+    def _open_epoch(self, epoch: int) -> None:
+        self._close_epochs()
+        if self._driver.is_every_step:
+            self._order_state = self._common_random_state()
+            randomness.restore(self._order_state, self.source.loader)
+            self._epochs[epoch] = self.source.open(epoch)
+        self._random_state = randomness.capture()
+
+    def _common_random_state(self) -> bytes:
+        """Code that only one replica has run may have drawn random numbers, and all must shuffle alike."""
+        ours = randomness.capture(self.source.loader)
+        if not self._has_joined or self.is_mid_step or self.is_over:  # A heal makes or has made them equal.
+            return ours
+        return self.once("shuffle", lambda: self._driver.ranks.gather(ours))[self.replica.rank]
+
+    def _batches_of(self, epoch: int) -> EpochBatches:
+        if epoch not in self._epochs:
+            with keeping_random_state():
+                if self._driver.is_every_step:
+                    randomness.restore(self._order_state, self.source.loader)
+                else:  # A round may reach back into the last epoch, so any order must be within reach.
+                    randomness.seed(derive(self._driver.state.progress.seed, epoch), self.source.loader)
+                self._epochs[epoch] = self.source.open(epoch)
+        return self._epochs[epoch]
+
+    def _close_epochs(self) -> None:
+        while self._epochs:
+            self._epochs.popitem()[1].close()
+
+    def state_dict(self) -> dict[str, Any]:
+        step, place, rows = self._mark
+        return {
+            "mark": (step, *place, rows),
+            "width": self.lanes * self.replica.size,
+            "random": pickle.dumps((self._order_state, self._random_state)),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["width"] != self.lanes * self.replica.size:
+            raise UnfitLoop(
+                f"its checkpoint is of a job with {state['width']} ranks in all replicas, which fixes the "
+                "batch and the length of an epoch. Resume with that many, and then use `otptorch scale`"
+            )
+        step, epoch, row, rows = state["mark"]
+        self._close_epochs()
+        self._mark = step, EpochPlace(epoch, row), rows
+        self._order_state, self._random_state = pickle.loads(state["random"])
+        randomness.restore(self._random_state)
+        self.has_moved = True
+
+    def restore_random_state(self) -> None:
+        """To what the last heal brought, if the script has drawn numbers since that the others have not."""
+        randomness.restore(self._random_state)
+
+    # Steps.
+
+    def begin_step(self) -> bool:
+        """Sync, heal and save as is due, unless a step has begun. False if the job's training is over."""
+        if self.is_mid_step:
+            return True
+        self._mark = self.steps_done, self.place, 0
+        self._random_state = randomness.capture()
+        if not (self._has_joined or self._driver.is_every_step):  # The job's seed was not known yet.
+            self._close_epochs()
+        goes_on = self._driver.boundary(None)
+        self._has_joined = True
+        return goes_on
+
+    def deal(self, accumulation: int, usual_weight: int = 1) -> FrameworkStep:
+        """The step has so many rows, unless the epoch ends first. It must have one left.
+
+        `usual_weight` is about what the losses will be multiplied by, and the same on all replicas.
+        """
+        (epoch, row), rows, step = self.place, self.rows_ahead(accumulation), self.steps_done
+        self._mark = step, EpochPlace(epoch, row), rows
+        batches = self._batches_of(epoch)
+        first = row * self.lanes
+        layout = StepLayout(step, epoch, first, batches.count(first, first + rows * self.lanes))
+        factor_of: Callable[[int], float] = partial(self._factor, batches, layout)
+        if not self._driver.is_every_step:
+            rows_left = self.rows_ahead(len(self.source.loader))
+            size = batches.count(first, first + rows_left * self.lanes)
+            layout = layout._replace(full_step=accumulation * self.lanes, epoch_size=size)
+            factor_of = lambda _: rows  # noqa: E731
+            # What follows an epoch or the last step evaluates and saves, and should see the synced weights.
+            self._driver.end_round_by(int(min(self.last_step, step + math.ceil(rows_left / accumulation))))
+        self._feed.layout = layout
+        microbatches = self.replica._turns.microbatches(self._feed, None, self.replica._wrappers)
+        size = layout.full_step or layout.stop - first
+        unit = usual_weight if self._has_scaler else 1
+        return FrameworkStep(self.replica, microbatches, rows, size, factor_of, unit)
+
+    def _factor(self, batches: EpochBatches, layout: StepLayout, number: int) -> float:
+        """The job takes the mean over the microbatches. With this, that is the sum of the rows' means."""
+        start = number - number % self.lanes
+        row = range(start, min(start + self.lanes, layout.stop))
+        share = 1 / len(row)
+        if batches.count(layout.first, row.stop + 1) == row.stop:  # The epoch's last batch may be smaller.
+            share = batches.samples_in(number) / sum(map(batches.samples_in, row))
+        return share * (layout.stop - layout.first)
+
+    def spare_batch(self) -> Any:
+        """For a turn of the framework's loop in which this replica has no microbatch to compute."""
+        if not self._spare_batches:
+            epoch, row = self.place
+            self._spare_batches.append(self._batches_of(epoch).read(row * self.lanes, 0, None))
+        return copy.copy(self._spare_batches[0])
+
+    @property
+    def means(self) -> dict[str, float]:
+        """Of what this step has logged: over all replicas, or in a round over our own microbatches."""
+        driver = self._driver
+        if driver.is_every_step and driver.agreement:
+            means = driver.agreement.logged()
+        else:
+            means = driver.numbers.own_means()
+        return dict(means.get(self.steps_done + 1, {}))
+
+    @property
+    def has_finished(self) -> bool:
+        """False in a replica that has left early, as in a drain."""
+        return self.is_over and self._driver.state.progress.ending == "finished"
+
+    def finish(self) -> None:
+        """End the training of the whole job."""
+        self.replica.finish()
+
+    def once(self, purpose: str, function: Callable[[], T]) -> T:
+        """As `replica.once`, but calls with different purposes are never taken for one another."""
+        if self.is_in_once:
+            return function()
+
+        def marked() -> T:
+            self.is_in_once = True
+            try:
+                return function()
+            finally:
+                self.is_in_once = False
+
+        result: T = self.replica._attendee.share(purpose, 1, lambda _: marked(), in_microbatches=True)[0]
+        return result
+
+    def write(self, purpose: str, function: Callable[[], object], *, on_all_ranks: bool) -> None:
+        """Have one replica write some files. Unless `on_all_ranks`, a script may call it on rank 0 alone."""
+        if self.is_in_once or on_all_ranks or self.replica.size == 1:
+            self.once(purpose, function)
+        elif is_writer(self.replica):
+            with vitals.slow(None):
+                function()

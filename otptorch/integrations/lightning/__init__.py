@@ -1,0 +1,5 @@
+"""Lightning's strategies, for `otptorch launch --replicas`. See docs/lightning.md."""
+
+from otptorch.integrations.lightning.strategy import ModelParallelStrategy, Strategy
+
+__all__ = ["ModelParallelStrategy", "Strategy"]

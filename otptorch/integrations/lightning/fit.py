@@ -1,0 +1,302 @@
+"""One `Trainer.fit` on a Replica.
+
+Lightning's own loops run, and see one batch for each row, so all their counts are as with R times as many
+ranks. That batch is one of this replica's microbatches. Any that are left over are computed just before the
+optimizer's step, and if there are too few, the other turns are idle.
+"""
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.precision.amp import _optimizer_handles_unscaling
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+
+from otptorch.integrations.common.batches import FrameworkLoader, InRows
+from otptorch.integrations.common.run import EpochPlace, FrameworkRun
+from otptorch.integrations.common.step import FrameworkStep
+from otptorch.integrations.lightning.outputs import Outputs
+from otptorch.training.loop.replica import Replica
+from otptorch.training.protocol.sync import UnfitLoop
+from otptorch.training.rank.vitals import vitals
+
+# What a ModelCheckpoint remembers beside its state_dict, which it loads only into the same `dirpath`.
+_CHECKPOINT_FIELDS = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved")
+
+
+class _StepLost(BaseException):
+    """The others have taken this step without us, so its hooks must not run. We heal and go on."""
+
+
+class _FitOver(BaseException):
+    """The job's training has ended, and no further hook of an epoch is to run."""
+
+
+class _SeveralLoaders:
+    """The batches of several training loaders, as Lightning combines them."""
+
+    def __init__(self, combined: Any) -> None:
+        self.loaders = [each.loader for each in combined.flattened]
+        self._make = partial(CombinedLoader, combined.iterables, combined._mode)
+
+    def __iter__(self) -> Iterator[Any]:
+        combined = self._make()
+        combined.flattened = self.loaders
+        return (batch for batch, _, _ in combined)
+
+
+def _state_of(callback: Any) -> dict[str, Any]:
+    state = {"own": callback.state_dict()}
+    if isinstance(callback, ModelCheckpoint):
+        state["fields"] = {name: getattr(callback, name) for name in _CHECKPOINT_FIELDS}
+    return state
+
+
+def _load_state(callback: Any, state: dict[str, Any]) -> None:
+    vars(callback).update(state.get("fields", {}))
+    if state["own"]:
+        callback.load_state_dict(copy.deepcopy(state["own"]))
+
+
+class Fit:
+    """To Lightning's loop over an epoch, this is the fetcher of batches."""
+
+    def __init__(self, replica: Replica, trainer: Any, outputs: Outputs) -> None:
+        self.run: FrameworkRun | None = None
+        # Whether there is no microbatch for the present turn.
+        self.is_idle = False
+        # Lightning reads whether the last batch was the epoch's last, and adds to the count.
+        self.done = False
+        self.fetched = 0
+        self._replica = replica
+        self._trainer = trainer
+        self._outputs = outputs
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._step: FrameworkStep | None = None
+        self._turns = 0
+        self._combined_loader: Any = None
+        # The rows of all epochs before the present one.
+        self._earlier_rows = 0
+        self._join_loops()
+
+    def _join_loops(self) -> None:
+        fit_loop, epoch_loop = self._trainer.fit_loop, self._epoch_loop
+        run_epoch = partial(type(epoch_loop).run, epoch_loop, self)
+        epoch_loop.run = lambda _: self._run_epoch(run_epoch)
+        epoch_loop.val_loop.run = partial(self._validate, epoch_loop.val_loop.run)
+        fit_loop.on_run_end = partial(self._finish, partial(type(fit_loop).on_run_end, fit_loop))
+        for callback in self._trainer.checkpoint_callbacks:
+            for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+                if isinstance(callback, ModelCheckpoint):
+                    setattr(callback, name, partial(self._save_once, callback, name))
+
+    # Lightning's part of the job's state.
+
+    def _callbacks_modules(self) -> dict[str, torch.nn.Module]:
+        """Such as an average of the weights, which a callback keeps out of its state_dict."""
+        return {
+            f"{callback.state_key}.{name}": value
+            for callback in self._trainer.callbacks
+            for name, value in vars(callback).items()
+            if isinstance(value, torch.nn.Module) and value is not self._trainer.lightning_module
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "callbacks": {each.state_key: _state_of(each) for each in trainer.callbacks},
+            "modules": {name: each.state_dict() for name, each in self._callbacks_modules().items()},
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "versions": self._outputs.versions,
+            "earlier rows": self._earlier_rows,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        for callback in trainer.callbacks:
+            if callback.state_key in state["callbacks"]:
+                _load_state(callback, state["callbacks"][callback.state_key])
+        for name, module in self._callbacks_modules().items():
+            if name in state["modules"]:
+                module.load_state_dict(state["modules"][name])
+        trainer._logger_connector._callback_metrics.update(state["metrics"])
+        self._outputs.versions = state["versions"]
+        self._earlier_rows = state["earlier rows"]
+
+    # Epochs.
+
+    def _run_epoch(self, run_epoch: Callable[[], None]) -> None:
+        if self._step:
+            raise UnfitLoop(
+                "on_train_batch_start has ended an epoch with a step begun. Use limit_train_batches"
+            )
+        while True:
+            try:
+                return run_epoch()
+            except _StepLost:
+                continue
+            except _FitOver:
+                raise StopIteration from None  # This is how Lightning's loop over epochs is left.
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        with vitals.slow(None), self._step.interrupted() if self._step else nullcontext():
+            return validate()
+
+    def _source(self) -> FrameworkLoader:
+        self._combined_loader = combined = self._trainer.fit_loop._combined_loader
+        if isinstance(combined.iterables, InRows):
+            return FrameworkLoader(combined.iterables.loader)
+        return FrameworkLoader(_SeveralLoaders(combined))
+
+    def _start(self) -> FrameworkRun:
+        """Only now has Lightning worked out where a checkpoint of its own has left off."""
+        trainer = self._trainer
+        configs = enumerate(trainer.lr_scheduler_configs)
+        run = FrameworkRun(
+            self._replica,
+            trainer.lightning_module,
+            trainer.optimizers,
+            self._source(),
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            stateful={"lightning": self}
+            | {f"scheduler_{number}": each.scheduler for number, each in configs},
+            step=trainer.global_step,
+            place=EpochPlace(trainer.current_epoch, self._epoch_loop.batch_progress.current.ready),
+        )
+        self._earlier_rows = self._epoch_loop.batch_progress.total.ready - run.place.row
+        run.last_step = math.inf if trainer.max_steps < 0 else trainer.max_steps
+        return run
+
+    def _begin_step(self) -> FrameworkStep:
+        trainer, batches = self._trainer, self._epoch_loop.batch_progress
+        run = self.run = self.run or self._start()
+        if trainer.current_epoch > run.place.epoch:
+            if trainer.fit_loop._combined_loader is not self._combined_loader:
+                run.read_from(self._source())
+            self._earlier_rows = batches.total.ready
+            run.next_epoch()
+        run.most_rows = trainer.num_training_batches
+        goes_on = run.begin_step()
+        if run.has_moved:
+            goes_on &= self._move(run, announces=goes_on)
+        if not goes_on:
+            raise _FitOver
+        self._outputs.follow()
+        if not run.rows_ahead(1):
+            raise StopIteration
+        accumulation = trainer.accumulate_grad_batches
+        return run.deal(accumulation - run.place.row % accumulation)
+
+    def _move(self, run: FrameworkRun, *, announces: bool) -> bool:
+        """Set Lightning's counts to where a heal has put us. False if that is past its limits."""
+        trainer, epoch_loop = self._trainer, self._epoch_loop
+        rows = self._earlier_rows + run.place.row
+        run.find_row()
+        run.has_moved = False
+        (epoch, row), epoch_before = run.place, trainer.current_epoch
+        self._earlier_rows = rows - row
+        for counts in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+            counts.load_state_dict({"ready": epoch + 1, "started": epoch + 1})
+            counts.load_state_dict({"processed": epoch, "completed": epoch})
+        steps = epoch_loop.automatic_optimization.optim_progress.optimizer.step
+        batches = epoch_loop.batch_progress
+        for counts, number in ((batches.total, rows), (batches.current, row), (steps.total, run.steps_done)):
+            counts.reset()
+            counts.increment_by(number)
+        epoch_loop._batches_that_stepped = run.steps_done
+        if run.steps_done >= run.last_step or 0 <= trainer.max_epochs <= epoch:
+            return False
+        if epoch != epoch_before and announces:
+            trainer.fit_loop.on_iteration_done()  # It is no longer resuming from a checkpoint of its own.
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        return True
+
+    def _finish(self, end_training: Callable[[], None]) -> None:
+        if self.run:
+            self.run.finish()
+            self._outputs.follow()
+        end_training()
+
+    # Turns.
+
+    def __iter__(self) -> "Fit":
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        if self._step is None:
+            self._step, self._turns = self._begin_step(), 0
+        assert self.run is not None
+        step = self._step
+        self.is_idle = True
+        # Without one at hand, `take` would average, which must wait for the last turn.
+        if step.has_more or not self._turns:
+            self.is_idle = not step.take()
+            if self.is_idle:
+                step.hide_gradients()
+        self._turns += 1
+        self.done = self.run.rows_ahead(self._turns + 1) == self._turns
+        if self.is_idle or step.dealt is None:
+            return self.run.spare_batch(), 0, 0
+        return step.dealt.batch, 0, 0
+
+    def weigh(self, loss: torch.Tensor) -> torch.Tensor:
+        assert self._step is not None
+        return self._step.weigh(loss, self._trainer.accumulate_grad_batches)
+
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Compute what is left, and then do as Lightning's precision plugin would."""
+        trainer, run, step = self._trainer, self.run, self._step
+        assert run is not None and step is not None
+        self.is_idle = False
+        while step.take():
+            assert step.dealt is not None
+            self._compute(step.dealt.batch, optimizer)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler is not None and not (_optimizer_handles_unscaling(optimizer) or run.is_over):
+            scaler.unscale_(optimizer)
+        trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
+        steps_before = run.steps_done
+        step.update()
+        self._step = None
+        if run.steps_done == steps_before:
+            run.has_moved = True  # Lightning has counted this step's batches.
+            raise _StepLost
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a skip.
+        self._outputs.follow()
+
+    def _compute(self, batch: Any, optimizer: torch.optim.Optimizer) -> None:
+        trainer, epoch_loop = self._trainer, self._epoch_loop
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+        arguments = epoch_loop._build_kwargs(OrderedDict(), batch, epoch_loop.batch_idx)
+        loss = epoch_loop.automatic_optimization._training_step(arguments).closure_loss
+        if loss is not None:
+            call._call_strategy_hook(trainer, "backward", loss, optimizer)
+
+    # What one replica does for all.
+
+    @property
+    def is_in_once(self) -> bool:
+        return bool(self.run and self.run.is_in_once)
+
+    def decide(self, decision: bool) -> bool:
+        """One replica's decision stands for all."""
+        if self.run is None or self.run.is_over:
+            return decision
+        return self.run.once("decision", lambda: decision)
+
+    def _save_once(self, callback: Any, method: str, *args: Any) -> None:
+        def save() -> Any:
+            getattr(type(callback), method)(callback, *args)
+            return move_data_to_device(_state_of(callback), "cpu")
+
+        _load_state(callback, self.run.once(f"{callback.state_key} {method}", save) if self.run else save())

@@ -1,0 +1,5 @@
+"""Hugging Face's Trainer, for `otptorch launch --replicas`. See docs/transformers.md."""
+
+from otptorch.integrations.transformers.trainer import Trainer
+
+__all__ = ["Trainer"]

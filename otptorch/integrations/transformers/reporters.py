@@ -1,0 +1,88 @@
+"""The progress bar and the loggers of a Trainer, which follow the first replica."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from transformers.integrations import TensorBoardCallback, WandbCallback
+from transformers.trainer_callback import ProgressCallback
+
+from otptorch.integrations.common.writer import is_writer, leave_wandb_run, run_name, share_wandb_run
+from otptorch.training.loop.replica import Replica
+from otptorch.training.rank.vitals import vitals
+
+
+class _Asked:
+    """It is false, and notes that someone has looked."""
+
+    was_asked = False
+
+    def __bool__(self) -> bool:
+        self.was_asked = True
+        return False
+
+
+class Reporters:
+    """Starts and stops the callbacks that act only on the main process, as that moves between replicas."""
+
+    def __init__(self, trainer: Any, replica: Replica) -> None:
+        self._trainer = trainer
+        self._replica = replica
+        self._is_ours: bool | None = None
+        # Those that have left out their set-up because this was not the main process.
+        self._waiting: list[Any] = []
+        trainer.callback_handler.on_train_begin = self._begin
+
+    def _begin(self, args: Any, state: Any, control: Any) -> Any:
+        handler = self._trainer.callback_handler
+        del handler.on_train_begin
+        for callback in handler.callbacks:
+            # Its own choice of a folder goes by the time and the host.
+            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+                callback.logging_dir = str(Path(args.output_dir, "runs", run_name(self._replica)))
+        self._is_ours = self._tell_state()
+        if self._is_ours:
+            share_wandb_run(self._replica)
+            return handler.on_train_begin(args, state, control)
+        for callback in handler.callbacks:
+            state.is_world_process_zero = state.is_local_process_zero = answer = _Asked()
+            self._begin_one(callback)
+            if answer.was_asked:
+                self._waiting.append(callback)
+        self._tell_state()
+        return self._trainer.control
+
+    def _begin_one(self, callback: Any) -> None:
+        trainer = self._trainer
+        alone = copy.copy(trainer.callback_handler)
+        alone.callbacks = [callback]
+        trainer.control = alone.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
+
+    def _tell_state(self) -> bool:
+        trainer = self._trainer
+        trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        trainer.state.is_local_process_zero = trainer.is_local_process_zero()
+        return is_writer(self._replica)
+
+    def follow(self) -> None:
+        was_ours, self._is_ours = self._is_ours, self._tell_state()
+        if self._is_ours and not was_ours:
+            share_wandb_run(self._replica)
+            while self._waiting:
+                callback = self._waiting.pop(0)
+                if hasattr(callback, "_initialized"):  # A tracker's set-up runs only while this is false.
+                    callback._initialized = False
+                with vitals.slow(None):
+                    self._begin_one(callback)
+        elif was_ours and not self._is_ours:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.close()
+                self._waiting.append(callback)
+            elif isinstance(callback, WandbCallback):
+                with vitals.slow(None):
+                    leave_wandb_run()
+                self._waiting.append(callback)

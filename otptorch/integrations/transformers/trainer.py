@@ -1,0 +1,159 @@
+"""The Trainer's methods that act otherwise in a job with replicas."""
+
+from functools import partial
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import EvalLoopOutput
+
+from otptorch.integrations.common.accelerated import refuse_engine, require_fit_accelerator, source_of
+from otptorch.integrations.common.batches import InRows, draw_workers_seed
+from otptorch.integrations.common.run import EpochPlace, job_replica, lanes_of
+from otptorch.integrations.common.writer import is_writer
+from otptorch.integrations.transformers.loop import TrainerLoop
+from otptorch.training.loop.replica import Replica
+from otptorch.training.protocol.sync import UnfitLoop
+from otptorch.training.rank.vitals import vitals
+
+
+class Trainer(transformers.Trainer):
+    """Use it in place of `transformers.Trainer`. Outside a job with replicas, it is just that.
+
+    To replicate a subclass of that, put this class after it: `class Mine(Seq2SeqTrainer, Trainer): ...`
+    """
+
+    _replica: Replica | None = None
+    _training: TrainerLoop | None = None
+    _evaluates_together = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self._replica = job_replica()
+        if self._replica and self.args.deepspeed:
+            raise refuse_engine("DeepSpeed")
+        if self._replica and self.args.auto_find_batch_size:
+            raise UnfitLoop("auto_find_batch_size could give each replica another batch size. Leave it out")
+        super().create_accelerator_and_postprocess()
+        if self._replica:
+            require_fit_accelerator(self._replica, self.accelerator, "use_cpu=True in TrainingArguments")
+
+    @property
+    def _writes(self) -> bool:
+        if self._training and self._training.run.is_in_once:
+            return True
+        return self._replica is None or is_writer(self._replica)
+
+    def is_world_process_zero(self) -> bool:
+        return super().is_world_process_zero() and self._writes
+
+    def is_local_process_zero(self) -> bool:
+        return super().is_local_process_zero() and self._writes
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        if self._replica:
+            raise UnfitLoop("hyperparameter_search trains many models. Give each trial its own launch")
+        return super().hyperparameter_search(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        size: int = super().get_total_train_batch_size(args)
+        return size * lanes_of(self._replica) if self._replica else size
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if self._replica:
+            dataloader = InRows(dataloader, lanes_of(self._replica))
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_at = EpochPlace(*super()._init_training_state(*args, **kwargs))
+        return self._resumed_at
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if self._replica:
+            if resume_from_checkpoint:
+                self._load_rng_state(resume_from_checkpoint)
+            self._training = TrainerLoop(self, self._replica, model, loader)
+        return model, loader
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._training is None:
+            super()._run_epoch(*args, **kwargs)
+        else:
+            self._training.run_epochs(kwargs["ignore_keys_for_eval"], kwargs["start_time"])
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._training is None:
+            return super()._finalize_training(*args, **kwargs)
+        self._training.finish()
+        limit = self.args.save_total_limit
+        if not self.is_world_process_zero():  # With a limit, it would remove checkpoints too.
+            self.args.save_total_limit = None
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """This is an evaluation that the Trainer has scheduled, so every replica comes to it."""
+        training = self._training
+        if training is None:
+            return super()._evaluate(*args, **kwargs)
+        if training.has_joined_late and training.run.is_mid_step:  # It is `eval_on_start`, which is past.
+            return {}
+        self._evaluates_together = True
+        try:
+            return super()._evaluate(*args, **kwargs)
+        finally:
+            self._evaluates_together = False
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        evaluate_here = vitals.slow(None)(partial(super().evaluation_loop, dataloader, *args, **kwargs))
+        if not (self._training and self._evaluates_together):
+            return evaluate_here()
+        run, prefix = self._training.run, kwargs.get("metric_key_prefix", "eval")
+        if kwargs.get("prediction_loss_only") and not source_of(dataloader).is_stream:
+            return self._share_evaluation(run.replica, dataloader, prefix)
+        # What follows from the metrics must be the same everywhere, whatever the kernels' rounding.
+        output = evaluate_here()
+        return output._replace(metrics=run.once(f"metrics {prefix}", lambda: output.metrics))
+
+    def _share_evaluation(self, replica: Replica, dataloader: Any, prefix: str) -> Any:
+        """With no predictions to gather, each replica takes a share of the samples."""
+
+        def loss_of(batch: Any) -> dict[str, Any]:
+            loss, _, _ = self.prediction_step(self.model, batch, prediction_loss_only=True)
+            return {} if loss is None else {f"{prefix}_loss": loss}
+
+        self.optimizer.eval()  # A schedule-free optimizer puts its averaged weights in place.
+        options = {"collate_fn": dataloader.collate_fn, "num_workers": dataloader.num_workers}
+        loader = replica.loader(dataloader.dataset, self.args.eval_batch_size, shuffle=False, **options)
+        draw_workers_seed(dataloader)
+        return EvalLoopOutput(None, None, replica.evaluate(loader, loss_of), loader.size)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        vitals.progress += 1
+        return super().prediction_step(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        save = partial(super()._save_checkpoint, *args, **kwargs)
+        if self._training is None:
+            save()
+            return
+
+        def save_and_find_best() -> str | None:
+            if self.args.push_to_hub and self.hub_model_id is None:  # Only replica 0 has done this.
+                self.init_hf_repo()
+            save()
+            best: str | None = self.state.best_model_checkpoint
+            return best
+
+        self.store_flos()
+        self.state.best_model_checkpoint = self._training.run.once("checkpoint", save_and_find_best)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save = partial(super().save_model, output_dir, _internal_call)
+        if self._training:
+            self._training.run.write(f"model in {output_dir}", save, on_all_ranks=self.is_fsdp_enabled)
+        elif self._writes:
+            save()
