@@ -87,7 +87,11 @@ class Accelerator(accelerate.Accelerator):
     def _is_main(self, answer: str) -> bool:
         if self._replica is None or self._is_inside:
             return True
-        return bool(getattr(self, answer)) and not self._is_replaying
+        if self._is_replaying:
+            return False
+        # If the step that it has come back at was the last, it may have died in saving the final model.
+        is_back = bool(self._loop and self._loop.is_catching_up) and self._replica.index == 0
+        return is_back or bool(getattr(self, answer))
 
     @property
     def is_main_process(self) -> bool:

@@ -83,7 +83,7 @@ class ScriptLoop:
         self._triggers: set[tuple[int, int]] = set()
         self._trigger_checks: Counter[int] = Counter()
         # From a heal until the script's first turn after it.
-        self._is_catching_up = False
+        self.is_catching_up = False
         self._has_had_extra_turns = self._has_broken_off = self._has_finished = False
         source = source_of(loader)
         source.epoch_shift = loader.iteration
@@ -109,7 +109,7 @@ class ScriptLoop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch_ends, self._triggers, self._evaluations.passes = pickle.loads(state["history"])
-        self._is_catching_up = True
+        self.is_catching_up = True
 
     @property
     def is_replaying(self) -> bool:
@@ -219,8 +219,8 @@ class ScriptLoop:
             return False
         self._dry.end()
         self._objects.settle()
-        if self._is_catching_up:
-            self._is_catching_up = False
+        if self.is_catching_up:
+            self.is_catching_up = False
             run.restore_random_state()
         if rows <= accumulation and run.rows_in_epoch is None:
             self._epoch_ends[self.steps + 1] = rows
@@ -311,7 +311,7 @@ class ScriptLoop:
         self._trigger_checks = Counter({step: self._trigger_checks[step] + 1})
         occasion = step, self._trigger_checks[step]
         is_set = check_ranks()
-        if self._is_catching_up or self.run.is_over:
+        if self.is_catching_up or self.run.is_over:
             return occasion in self._triggers or step > self.run.steps_done
         if self.run.replica.mean(float(is_set)):
             self._triggers.add(occasion)

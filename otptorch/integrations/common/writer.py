@@ -25,19 +25,18 @@ def is_writer(replica: Replica) -> bool:
 class MainProcess:
     """Answers a script that asks whether it is the main process.
 
-    One that has been told no before training may have skipped the set-up that its main process needs, such
-    as opening a file. So it is never told yes.
+    One that asks before training may do set-up on its main process alone, such as opening a file, which no
+    other replica would then have. So its main process stays in replica 0.
     """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._has_missed_set_up = False
+        self._was_asked_in_set_up = False
 
     def __bool__(self) -> bool:
         driver = self._replica._managed
-        if driver is None or not driver.states_taken:
-            self._has_missed_set_up = self._replica.index != 0
-        return is_writer(self._replica) and not self._has_missed_set_up
+        self._was_asked_in_set_up |= driver is None or not driver.states_taken
+        return self._replica.index == 0 if self._was_asked_in_set_up else is_writer(self._replica)
 
 
 def run_name(replica: Replica) -> str:
