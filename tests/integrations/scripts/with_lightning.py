@@ -5,6 +5,7 @@ import lightning
 import torch
 from common import OPTIONS
 from lightning.pytorch import callbacks, loggers, plugins
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader
 
 from otptorch.integrations.lightning import ModelParallelStrategy, Strategy
@@ -17,8 +18,8 @@ class Regression(lightning.LightningModule):
         self.automatic_optimization = not OPTIONS.get("manual")
 
     def configure_model(self):
-        if OPTIONS.get("fsdp"):
-            torch.distributed.fsdp.fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+        if OPTIONS.get("fsdp") and not isinstance(self.network, FSDPModule):
+            fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
 
     def loss(self, batch):
         return torch.nn.functional.mse_loss(self.network(batch[0]), batch[1])
