@@ -28,7 +28,9 @@ def save_tiny_gpt2(folder):
 
     tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(pydoc_data.topics.topics.values(), 300)
     tokenizer.save_pretrained(folder)
-    config = transformers.GPT2Config(len(tokenizer), n_positions=64, n_embd=32, n_layer=1, n_head=2)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), n_positions=64, n_embd=32, n_layer=1, n_head=2
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
