@@ -5,7 +5,7 @@ Nothing here uses JAX, and the warm parent's output goes to the console, where t
 
 import logging
 
-from otptorch.training.compat.imports import when_imported
+from otptorch.runtime.imports import when_imported
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from otptorch.runtime.imports import when_imported
 from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
 from otptorch.training.compat import torch_watchdog, triton_cache
-from otptorch.training.compat.imports import when_imported
 from otptorch.training.rank import device_progress, sabotage
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script import joining

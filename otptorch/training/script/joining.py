@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from otptorch.journal.causes import BadLoop
+from otptorch.runtime.imports import when_imported
 from otptorch.runtime.link import Failed, current_link
-from otptorch.training.compat.imports import when_imported
 from otptorch.training.script.reading import imported
 from otptorch.training.settings import RankSettings
 from otptorch.training.workloads import Script
