@@ -54,7 +54,7 @@ def test_a_loop_that_knows_nothing_of_accumulation_takes_all_its_steps(otptorch)
     plain = plainly(otptorch, accumulates=1)
     assert_same_model(run, plain)
     assert_same_ends(run, plain)
-    assert run.events("step_committed")[-1].step == 30
+    assert run.events("step_committed")[-1].step == 32
 
 
 @pytest.mark.thorough

@@ -124,6 +124,7 @@ class ScriptLoop:
 
     def training_pass(self, first_row: int) -> Iterator[Any]:
         self._patience.close()
+        self._count_again_if_unsure()
         self._end_broken_step()
         self._has_broken_off = True
         iteration, row = self._loader.iteration, first_row
@@ -332,15 +333,21 @@ class ScriptLoop:
             )
         self._dry.end()
         self._objects.settle()
-        may_have_miscounted = self._has_had_extra_turns and not (self.reads_sync_gradients or self._triggers)
-        if may_have_miscounted and self._has_broken_off and not run.is_over:
-            self._count_again()
+        self._count_again_if_unsure()
         run.finish()
         self._has_finished = True
         self._objects.settle()
 
-    def _count_again(self) -> None:
-        """A script that counts turns as steps has ended too soon. A replay will count right."""
+    def _count_again_if_unsure(self) -> None:
+        """A script that counts turns as steps may have broken off too soon. A replay will count right."""
+        may_have_miscounted = self._has_had_extra_turns and not (self.reads_sync_gradients or self._triggers)
+        if self.run.is_over or not (may_have_miscounted and self._has_broken_off):
+            return
+        if not vitals.stepped:  # It has not got through one step, so the next attempt might not either.
+            raise UnfitLoop(
+                "it breaks off by a count of its loop's turns, of which there are more while a replica is "
+                "away. Count steps only if accelerator.sync_gradients, or set --min-replicas to --replicas"
+            )
         self.run.replica._driver.save_now()
         advice = "its loop may have taken extra turns for steps. Count them under accelerator.sync_gradients"
         current_link().send(Failed(NoProgress(advice)))

@@ -98,7 +98,7 @@ def with_a_step_in_each_turn():
     accelerator, raw_optimizer, model, optimizer, loader, _ = set_up()
     schedule = torch.optim.lr_scheduler.StepLR(raw_optimizer, 1, gamma=0.95)
     step = 0
-    while step < 30:
+    for _ in range(7):  # Each pass after the count is reached takes one more step.
         for batch in loader:
             common.in_step(step + 1)
             model.zero_grad()
@@ -108,7 +108,7 @@ def with_a_step_in_each_turn():
                 optimizer.step()
             schedule.step()
             step += 1
-            if step == 30:
+            if step >= 30:
                 break
     end(accelerator, model, step=step)
 
