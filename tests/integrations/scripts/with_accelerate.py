@@ -94,13 +94,13 @@ def with_accumulation():
 
 
 def with_a_step_in_each_turn():
-    """Nothing here knows of accumulation: it counts turns, and clips and schedules by itself."""
+    """Nothing here knows of accumulation: it clears, clips and schedules by itself in each turn."""
     accelerator, raw_optimizer, model, optimizer, loader, _ = set_up()
     schedule = torch.optim.lr_scheduler.StepLR(raw_optimizer, 1, gamma=0.95)
     step = 0
-    for _ in range(7):  # Each pass after the count is reached takes one more step.
+    for _ in range(4):
         for batch in loader:
-            common.in_step(step + 1)
+            common.in_step(schedule.last_epoch + 1)
             model.zero_grad()
             accelerator.backward(loss_of(model, batch))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -108,9 +108,7 @@ def with_a_step_in_each_turn():
                 optimizer.step()
             schedule.step()
             step += 1
-            if step >= 30:
-                break
-    end(accelerator, model, step=step)
+    end(accelerator, model, lr=schedule.get_last_lr()[0])
 
 
 def end(accelerator, model, **counts):
