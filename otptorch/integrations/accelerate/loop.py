@@ -93,7 +93,7 @@ class ScriptLoop:
             raw_optimizers,
             source,
             scaler=accelerator.scaler,
-            stateful={"script": self._objects, "history": self},
+            stateful={"script": self},
             step=steps,
             place=EpochPlace(0, first_row),
         )
@@ -105,11 +105,15 @@ class ScriptLoop:
 
     def state_dict(self) -> dict[str, Any]:
         history = dict(self._epoch_ends), set(self._triggers), dict(self._evaluations.passes)
-        return {"history": pickle.dumps(history)}
+        return {"history": pickle.dumps(history), "objects": self._objects.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch_ends, self._triggers, self._evaluations.passes = pickle.loads(state["history"])
-        self.is_catching_up = True
+        self._objects.load_state_dict(state["objects"])
+        if self.run.is_mid_step:  # The same state is being loaded again, and the script has caught up.
+            self._objects.settle()
+        else:
+            self.is_catching_up = True
 
     @property
     def is_replaying(self) -> bool:

@@ -218,6 +218,10 @@ class FrameworkRun:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A state from the middle of a turn is loaded again in that turn, to undo what our loop has done to it
+        # a second time. The place has not moved.
+        if self.is_mid_step:
+            return
         if state["width"] != self.lanes * self.replica.size:
             raise UnfitLoop(
                 f"its checkpoint is of a job with {state['width']} ranks in all replicas, which fixes the "

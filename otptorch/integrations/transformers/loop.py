@@ -76,6 +76,8 @@ class TrainerLoop:
         vars(self._trainer.state).update(state)
         for callback, attributes in zip(self._exportable_callbacks(), callbacks, strict=False):
             vars(callback).update(attributes)
+        if self._is_looping:  # This may be in the middle of a step, whose loss is then added to them.
+            self._take_counters()
 
     def _take_counters(self) -> None:
         counters, self._counters = dict(self._counters), {}
@@ -132,7 +134,6 @@ class TrainerLoop:
     def _begin_step(self) -> bool:
         run = self.run
         goes_on = run.begin_step()
-        self._take_counters()
         self._count_steps()
         self._reporters.follow()
         return goes_on and run.steps_done < self._trainer.state.max_steps and run.find_row()
@@ -227,6 +228,5 @@ class TrainerLoop:
 
     def finish(self) -> None:
         self.run.finish()
-        self._take_counters()
         self._count_steps()
         self._reporters.follow()
