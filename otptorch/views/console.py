@@ -149,6 +149,8 @@ class Console:
         # A terminal gets a bar in place of the lines of progress. With several jobs, they take turns at it.
         self._has_bar = is_terminal(stream_of(fd))
         self._bars: defaultdict[str, ProgressBar] = defaultdict(ProgressBar)
+        # The replicas that have stopped in pdb. A bar would write over the prompt until they train again.
+        self._debugged: set[int | None] = set()
         # These two pair each replica's incident with its restart, whichever comes first.
         self._explained: set[str] = set()
         self._unexplained: dict[str, events.RestartDecided] = {}
@@ -172,6 +174,9 @@ class Console:
                 self._say(
                     f"running {event.path}; the journal and each process's output are in {self._run_dir}"
                 )
+            case events.DebuggerEntered():
+                self._debugged.add(event.replica)
+                self._describe(event)
             case events.LoopStarted():
                 self._bars[self._state.job_of(event).path].plan(event)
             case events.StepCommitted() if self._has_bar:
@@ -232,7 +237,8 @@ class Console:
 
     def _draw_bar(self, event: events.StepCommitted) -> None:
         now, job = self._state.seconds, self._state.job_of(event)
-        if now < self._next_progress:
+        self._debugged -= {event.replica, None}
+        if now < self._next_progress or self._debugged:
             return
         self._next_progress = now + (_BAR_SECONDS if len(self._state.jobs) == 1 else _PROGRESS_SECONDS)
         line = self._bars[job.path].line(now, job, event)
