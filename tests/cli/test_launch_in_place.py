@@ -23,6 +23,7 @@ def assert_only_whole_states_were_committed(run):
     assert not (run.folder / "saw a mixture").exists()
 
 
+@pytest.mark.thorough
 def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_phase(otptorch):
     run = otptorch("launch", "--replicas", 2, "--hang-timeout", 2, SCRIPT)
     run.wait_for("step_committed", replica=1, step=3)

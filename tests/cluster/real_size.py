@@ -27,6 +27,7 @@ from otptorch.training import EveryStep
 from otptorch.training.compat import titan_cpu
 from otptorch.training.demo.corpus import prepare
 from otptorch.training.loop.means import Means, Rooms
+from otptorch.training.state import algorithms
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import local
 from otptorch.training.titan import trainer as titan
@@ -68,6 +69,16 @@ class Memory(TorchDispatchMode):
                 self._known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
+
+    def on_host(self, like, dtype=None):
+        """Stands in for a tensor in host memory, which is not counted."""
+        tensor = torch.empty(local(like).shape, dtype=dtype or like.dtype, device="meta")
+        storage = tensor.untyped_storage()
+        if storage in self._known:
+            self.now -= storage.nbytes()
+            weakref.finalize(storage, self._add, storage.nbytes())
+        self._known.add(storage)
+        return tensor
 
     def _add(self, size):
         self.now += size
@@ -127,6 +138,8 @@ def measure(job):
     trainer = adapter.trainer
     facts["tokens"] = next(iter(trainer.dataloader))[1].numel()
 
+    memory, peers = Memory(), StandInPeers()
+    algorithms._host_copy = memory.on_host
     state = State(adapter.model_parts, adapter.stateful, job.sync)
     facts["parameters"] = sum(each.numel() for each in state.parameters)
     facts["weights"] = size(state.parameters)
@@ -135,7 +148,6 @@ def measure(job):
     for parameter in state.trained:
         parameter.grad = torch.empty_like(parameter)
 
-    memory, peers = Memory(), StandInPeers()
     whole = [state.parameters, state.buffers, state.export_objects()]
     memory.count([whole, state.algorithm.last_synced(), [each.grad for each in state.trained]])
     with memory:
@@ -147,14 +159,22 @@ def measure(job):
             None,
             in_place=isinstance(job.sync, EveryStep),
         )
+        if not means.in_place:  # A round's means are where its last synced weights are.
+            means.results = {place: memory.on_host(like) for place, like in enumerate(algorithm.like())}
+            means.reserve = lambda terms: None
         for bucket in means.buckets(range(len(state.trained))):
             terms = {place: algorithm.offer(place) for place in bucket}
             means.average(terms, 1, job.replicas)
-        algorithm.apply(means.results)
+        algorithm.apply(means.results, range(len(state.trained)))
         del means, terms
         # TorchTitan's state_dict gathers its fused attention weights, so this is more than the rank's share.
         facts["staged"] = size([state.export_objects(), [part.state_dict() for part in state.parts]])
     facts["peak"], facts["summed"] = memory.peak, peers.bytes
+    facts["on_host"] = 0
+    if not isinstance(job.sync, EveryStep):
+        facts["on_host"] = size(algorithm.last_synced()) + facts["summed"]
+        # The outer step brings three tensors to the device at a time, which meta tensors do not show.
+        facts["peak"] += 3 * max(map(size, state.trained))
     facts["state"] = size(whole)
     trainer.close()
     dist.destroy_process_group()

@@ -58,6 +58,7 @@ async def test_a_suspect_is_avoided_until_there_is_no_other_host(no_leftovers):
     assert [event.hosts for event in events("run", "allocation_granted")] == [["n1"], ["n2"], ["n1"]]
 
 
+@pytest.mark.thorough
 async def test_a_suspect_is_taken_again_once_its_quarantine_is_over(no_leftovers):
     set_down(True, "n2")
     async with otp.open_tree(sleeper(StandIn(nodes=nodes(2), quarantine=1)), run_dir="run"):
@@ -66,6 +67,7 @@ async def test_a_suspect_is_taken_again_once_its_quarantine_is_over(no_leftovers
     assert events("run", "allocation_waiting")[0].reason == "Resources"
 
 
+@pytest.mark.thorough
 async def test_a_refusal_is_final_at_first_and_a_wait_once_the_settings_have_worked(
     no_leftovers, monkeypatch
 ):
@@ -86,6 +88,7 @@ async def test_a_refusal_is_final_at_first_and_a_wait_once_the_settings_have_wor
             pass
 
 
+@pytest.mark.thorough
 async def test_a_refusal_that_outlasts_the_queue_timeout_is_its_reason(no_leftovers, monkeypatch):
     monkeypatch.setattr(pool, "_LATE_SECONDS", 0)
     on = StandIn()
@@ -98,6 +101,7 @@ async def test_a_refusal_that_outlasts_the_queue_timeout_is_its_reason(no_leftov
     assert "queue_timeout" in cause.message and "exceeded quota" in cause.message
 
 
+@pytest.mark.thorough
 async def test_a_host_whose_agent_never_joins_is_not_tried_again(no_leftovers):
     on = StandIn(nodes={"broken": ["false"], "sound": []})
     set_down(True, "broken", "sound")  # In the queue, so that the tree has started.
@@ -107,6 +111,7 @@ async def test_a_host_whose_agent_never_joins_is_not_tried_again(no_leftovers):
     assert len(events("run", "incident")) == 1
 
 
+@pytest.mark.thorough
 async def test_a_waiting_request_does_not_get_the_host_that_another_has_just_blamed(no_leftovers):
     on = StandIn(nodes=nodes(3))
     set_down(True, "n2", "n3")
@@ -198,6 +203,7 @@ async def test_row_23_a_spare_is_promoted_and_the_host_that_returns_is_surplus(n
     assert len(events("run", "allocation_granted")) == 2 and len(events("run", "incident")) == 1
 
 
+@pytest.mark.thorough
 def test_row_6_hosts_that_fail_in_turn_share_one_budget(otptorch):
     script = """
         echo "$RANK $TORCHELASTIC_RESTART_COUNT $OTPTORCH_HOST" >>seen

@@ -4,6 +4,7 @@ The bytes are counted by real_size.py. The hardware, the rates and the allowance
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import yaml
 
 from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes, Slurm
+from otptorch.training.protocol.roster import _JOINERS_AT_ONCE
 from tests.cluster.test_kubernetes_pod import order
 from tests.support import ROOT
 
@@ -78,20 +80,20 @@ def test_the_whole_model_is_built_and_sharded_over_a_replica(spec):
 
 def test_a_sync_and_a_save_fit_on_each_gpu(spec):
     _, rank, assumed = spec
-    assert rank.peak > rank.state + rank.weights + rank.summed  # So gradients and the mean were counted.
+    assert rank.peak > 2 * rank.weights + rank.optimizer  # So the gradients were counted.
     assert rank.peak + assumed.activations < 0.9 * assumed.gpu
 
 
-def test_a_host_can_stage_a_save_while_it_heals_all_other_replicas(spec):
+def test_a_host_can_stage_a_save_while_it_syncs_and_heals(spec):
     job, rank, assumed = spec
     host = getattr(assumed, "host", None) or int(job.on.memory.rstrip("Gi+")) * GIB
-    snapshots = (job.replicas - 1) * rank.optimizer
-    assert job.procs_per_host * (assumed.process + rank.staged + snapshots) < 0.9 * host
+    snapshots = min(_JOINERS_AT_ONCE, job.replicas - 1) * rank.optimizer
+    assert job.procs_per_host * (assumed.process + rank.on_host + rank.staged + snapshots) < 0.9 * host
 
 
 def test_each_transfer_ends_within_its_timeout(spec):
     job, rank, _ = spec
-    first_heal = (job.replicas - 1) * rank.state * job.procs_per_host / NETWORK
+    first_heal = math.ceil(math.log2(job.replicas)) * rank.state * job.procs_per_host / NETWORK
     assert first_heal < job.timeouts.heal
     assert first_heal + sync_seconds(job, rank) < job.timeouts.for_collective
     assert save_seconds(job, rank) < job.timeouts.startup

@@ -11,7 +11,8 @@ from otptorch.training.protocol import actions, messages
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
-from tests.simulation.checks import Model, require
+from otptorch.training.protocol.sync import UnfitLoop
+from tests.simulation.checks import Model, Violation, require
 from tests.simulation.collectives import FAILED, STALE
 
 BLOCKED = object()
@@ -336,7 +337,10 @@ class Rank:
         )
 
     def _do_Average(self, action):
-        action.agreement.check_loops(self.replica, Place(step=1))
+        try:
+            action.agreement.check_loops(self.replica, Place(step=1))
+        except UnfitLoop as error:
+            raise Violation(f"a loop that is right was refused: {error}") from None
 
         def summed(values):
             self._averaged = values

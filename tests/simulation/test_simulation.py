@@ -134,6 +134,9 @@ def test_a_seeded_bug_is_caught(monkeypatch, bug):
     exec(source.replace(right, wrong), vars(module), changed)
     owner, name = method.__qualname__.split(".")
     monkeypatch.setattr(getattr(module, owner), name, changed[name])
+    # Small jobs show a bug sooner, and take only a few thousand events.
+    monkeypatch.setattr("tests.simulation.world._MOST_EVENTS", 30_000)
     with pytest.raises(Violation, match=report):
-        for seed in range(SCHEDULES):
-            World(seed).run()
+        for world in map(World, range(2 * SCHEDULES)):
+            if world.shape.replicas * world.shape.ranks <= 6:
+                world.run()

@@ -63,6 +63,7 @@ def reading_a_stream(replica):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_replacement_reads_up_to_its_place_before_anyone_waits_for_it(otptorch):
     run = otptorch(TrainingJob("job", reading_a_stream, replicas=2))
     run.wait_for("step_committed", replica=1, where=lambda event: event.batches >= 20)

@@ -145,6 +145,7 @@ def test_a_scheduler_that_signals_every_process_still_gets_its_slow_save(otptorc
     )
 
 
+@pytest.mark.thorough
 def test_a_signal_to_one_rank_drains_its_whole_replica_at_one_step(otptorch):
     run = otptorch(loop_job(replicas=2, procs_per_host=2, max_restarts=0, max_reallocations=0))
     run.wait_for("step_committed", replica=1)

@@ -68,6 +68,8 @@ class _LastSave:
 
 # A save that has failed on this many replicas is the folder's fault, and not a host's.
 _WRITERS_TRIED = 2
+# A donor that trains holds a copy of its optimizer for each joiner. Further ones heal at a sync.
+_JOINERS_AT_ONCE = 2
 
 
 class Roster(Membership[ReplicaEntry]):
@@ -454,6 +456,7 @@ class Roster(Membership[ReplicaEntry]):
         donors = [each for each in donors if not each.question and not each.task and not each.is_draining]
         sending = self._sending()
         for joiner in joiners:
+            donors = [each for each in donors if sending[each.replica] < _JOINERS_AT_ONCE]
             if donors and not joiner.sentence:
                 if joiner.last_donor is not None or self._is_short() or not self._has_rounds:
                     self._admit([joiner])

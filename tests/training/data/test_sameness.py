@@ -152,6 +152,7 @@ def test_a_loop_over_batches_trains_on_each_sample_once_from_any_source(otptorch
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_in_rounds_a_dead_replicas_samples_are_made_up_for_and_replicas_count_by_their_work(otptorch):
     def in_one_round(replica, data):
         return replica.loader(Subset(data, range(12)), 4)
@@ -181,7 +182,7 @@ def test_a_live_job_grows_and_shrinks_and_nobody_restarts(otptorch):
     def during(replica, ids):
         time.sleep(0 if Path("go").exists() else 0.3)
 
-    loop = Loop(steps=60, per_step=-1)
+    loop = Loop(steps=150, per_step=-1)
     run = otptorch(
         together(
             job("job", replace(loop, during=during), replicas=2, sync=EXACT),
