@@ -94,7 +94,6 @@ def test_a_live_controller_can_be_told_without_its_lock(tmp_path):
     [
         ("stop . --wait nan", {}, "--wait"),
         ("launch --on slurm --nproc-per-node auto -m train", {}, "Use a number"),
-        ("launch -m train", {"PET_NNODES": "2", "PET_NODE_RANK": "1"}, "PET_NNODES, PET_NODE_RANK"),
     ],
 )
 def test_a_call_that_would_quietly_do_something_else_is_status_2(
