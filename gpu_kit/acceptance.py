@@ -90,6 +90,8 @@ class Acceptance:
             Part("A step of microbatches", 1.2, partial(step_time, "dealt"), skip),
             Part("A step with exact sums", 1.2, partial(step_time, "exact"), skip),
             Part("A step with bfloat16 on the wire", 1.2, partial(step_time, "bf16"), skip),
+            Part("A step under DiLoCo", 1.2, partial(step_time, "diloco"), skip),
+            Part("A step under Streaming DiLoCo", 1.2, partial(step_time, "streaming"), skip),
         ]
         yield from run_parts(parts, end)
 

@@ -1,9 +1,9 @@
 """Times a step of examples/gpt.py's model on two processes: as DDP ranks, or as replicas.
 
-    python -m gpu_kit.step_time ddp|torchft|native|dealt|exact|bf16 FOLDER [OPTIONS OF gpt.py]
+    python -m gpu_kit.step_time ddp|torchft|native|dealt|exact|bf16|diloco|streaming FOLDER [OPTIONS OF gpt.py]
 
 Both sides do the same work on a fixed batch, and wait for the device at the end of each step. The
-last three loop over `replica.microbatches`, on TorchFT's group.
+last five loop over `replica.microbatches`, on TorchFT's group.
 """
 
 import json
@@ -21,13 +21,19 @@ import torch.distributed as dist
 import otptorch as otp
 from examples import gpt
 from gpu_kit.report import note
-from otptorch.training import EveryStep, TrainingJob
+from otptorch.training import DiLoCo, EveryStep, TrainingJob
 
 PROCESSES = 2
 WARM_UP_STEPS = 10
 TIMED_STEPS = 40
 STEPS = WARM_UP_STEPS + TIMED_STEPS
-DEALT = {"dealt": EveryStep(), "exact": EveryStep(exact=True), "bf16": EveryStep(wire_dtype=torch.bfloat16)}
+DEALT = {
+    "dealt": EveryStep(),
+    "exact": EveryStep(exact=True),
+    "bf16": EveryStep(wire_dtype=torch.bfloat16),
+    "diloco": DiLoCo(10),
+    "streaming": DiLoCo(10, fragments=2, delay=1),
+}
 
 
 def prepare(options, device):
@@ -47,7 +53,7 @@ def save_timing(path, moments, model, device):
     """`moments` are the ends of the steps."""
     timed = moments[WARM_UP_STEPS - 1 :]
     seconds = [after - before for before, after in pairwise(timed)]
-    timing = {"median": statistics.median(seconds), "device": device.type}
+    timing = {"mean": statistics.mean(seconds), "device": device.type}
     timing["parameters"] = sum(parameter.numel() for parameter in model.parameters())
     if device.type == "cuda":
         timing["peak_mib"] = torch.cuda.max_memory_allocated(device) >> 20
@@ -135,12 +141,12 @@ def main(group, logs, *model):
         time_replicas(group, options, path)
 
     timing = json.loads(path.read_text())
-    note(f"{timing['median'] * 1000:.1f} ms, the median of {TIMED_STEPS}")
+    note(f"{timing['mean'] * 1000:.1f} ms, the mean of {TIMED_STEPS}")
     if "peak_mib" in timing:
         note(f"{timing['peak_mib']} MiB of GPU memory at most")
     baseline = Path(logs) / "step-time-ddp.json"
     if group != "ddp" and baseline.exists():
-        note(f"{timing['median'] / json.loads(baseline.read_text())['median']:.2f} times DDP's")
+        note(f"{timing['mean'] / json.loads(baseline.read_text())['mean']:.2f} times DDP's")
     hardware = describe_hardware(timing["device"])
     note(f"{timing['parameters'] / 1e6:.1f} M parameters, {PROCESSES} processes {hardware}")
 

@@ -18,8 +18,8 @@ def strike(moment):
 
 
 def before(replica):
-    from otptorch.training.loop.exchange import Exchange
-    from otptorch.training.loop.means import Means
+    from otptorch.training.loop.averaging.exchange import Exchange
+    from otptorch.training.loop.averaging.means import Means
     from otptorch.training.state.checkpoint.saving import Saver
     from otptorch.training.state.heal.channel import HealChannel
 

@@ -105,7 +105,7 @@ def plain_pytorch(habit):
 def train(habit, replica):
     import torch
 
-    from otptorch.training.loop import means
+    from otptorch.training.loop.averaging import means
     from tests.training import stand_in_nccl
 
     means._CPU_BUCKET = 1  # Each parameter has one.

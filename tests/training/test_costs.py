@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 import otptorch as otp
 from otptorch.runtime.link import Link
 from otptorch.training import Checkpoints, DiLoCo, TrainingJob
-from otptorch.training.loop.overlap import EarlySums
+from otptorch.training.loop.averaging.overlap import EarlySums
 from otptorch.training.rank.peers import Peers
 from otptorch.training.state.algorithms import algorithm_for
 from otptorch.training.state.heal.joiner import Joiner

@@ -68,7 +68,7 @@ def test_crashing_at_the_same_step_too_slowly_for_the_intensity_still_escalates(
 @pytest.mark.thorough
 def test_a_replica_that_fails_every_commit_is_named_and_restarted(otptorch):
     def before(replica):
-        from otptorch.training.loop.means import Means
+        from otptorch.training.loop.averaging.means import Means
 
         def refuse(_):
             if replica.steps_done >= 5:

@@ -67,7 +67,7 @@ def test_survivors_train_on_and_the_joiner_equals_them(otptorch, sync):
 @pytest.mark.sampled
 def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, sync):
     def before(replica):
-        from otptorch.training.loop.means import Means
+        from otptorch.training.loop.averaging.means import Means
 
         mean, hook = Means.sum, die(lambda replica: replica.index == 2 and replica.steps_done == 10)
         Means.sum = lambda *args, **options: hook(replica) or mean(*args, **options)

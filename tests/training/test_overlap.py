@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import otptorch as otp
 from otptorch.training import DiLoCo, EveryStep, LocalSGD, TrainingJob
-from otptorch.training.loop.tripwire import Tripwire
+from otptorch.training.loop.averaging.tripwire import Tripwire
 from otptorch.training.state.algorithms import algorithm_for
 from otptorch.training.state.tensors import local
 from tests.training import probes
@@ -96,7 +96,7 @@ def test_fsdp_inside_a_replica_overlaps_too(otptorch):
     def train(replica):
         from torch.distributed.fsdp import fully_shard
 
-        from otptorch.training.loop.overlap import Overlap
+        from otptorch.training.loop.averaging.overlap import Overlap
 
         dist.init_process_group("gloo")
         mesh = dist.init_device_mesh("cpu", (2,))

@@ -12,8 +12,8 @@ from otptorch.integrations.common.accelerated import source_of, to_device
 from otptorch.integrations.common.run import FrameworkRun
 from otptorch.integrations.common.step import FrameworkStep
 from otptorch.integrations.transformers.reporters import Reporters
+from otptorch.training.loop.averaging.tripwire import Tripwire
 from otptorch.training.loop.replica import Replica
-from otptorch.training.loop.tripwire import Tripwire
 
 # What the Trainer adds up between two of its logs.
 _COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_initial_global_step")

@@ -13,14 +13,14 @@ import torch
 from msgspec import structs
 
 from otptorch.journal.events import DataEnded, LoopStarted, NumbersLogged
-from otptorch.training.loop.accumulation import Accumulation
-from otptorch.training.loop.calls import Endpoints
+from otptorch.training.loop.averaging.accumulation import Accumulation
+from otptorch.training.loop.averaging.finite import Streak
+from otptorch.training.loop.averaging.syncing import Syncer
 from otptorch.training.loop.data.feeds import Feed
-from otptorch.training.loop.finite import Streak
 from otptorch.training.loop.founding import Founder
 from otptorch.training.loop.numbers import NumberLog
 from otptorch.training.loop.replaying import EditWatch, MidTurnCopy
-from otptorch.training.loop.syncing import Syncer
+from otptorch.training.loop.shared.calls import Endpoints
 from otptorch.training.loop.updating import Updater, forbid_other_steps
 from otptorch.training.loop.watch import SampleWatch
 from otptorch.training.protocol import actions, messages

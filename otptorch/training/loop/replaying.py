@@ -12,7 +12,7 @@ from contextlib import suppress
 import torch
 from torch.utils._pytree import tree_map
 
-from otptorch.training.loop.likeness import settings_of, take_settings
+from otptorch.training.loop.averaging.likeness import settings_of, take_settings
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, flatten, local, mark_of, sample
 

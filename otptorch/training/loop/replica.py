@@ -14,14 +14,14 @@ from torch.utils.data import Dataset
 
 from otptorch.journal.causes import BadData, BadLoop
 from otptorch.runtime.link import current_link
-from otptorch.training.loop import evaluation
-from otptorch.training.loop.accumulation import Wrappers
+from otptorch.training.loop.averaging.accumulation import Wrappers
 from otptorch.training.loop.data.feeds import Feed, OwnFeed, SampleFeed, StreamFeed, StreamSource
 from otptorch.training.loop.data.loader import SampleLoader
 from otptorch.training.loop.data.parts import DataPart, part_in, tensor_parallel_ranks
 from otptorch.training.loop.driver import Driver
-from otptorch.training.loop.meetings import Attendee
 from otptorch.training.loop.numbers import as_floats
+from otptorch.training.loop.shared import evaluation
+from otptorch.training.loop.shared.meetings import Attendee
 from otptorch.training.loop.turns import DataTurns
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import UnfitData

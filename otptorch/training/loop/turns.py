@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from otptorch.training.loop.accumulation import Accumulation, Wrappers
+from otptorch.training.loop.averaging.accumulation import Accumulation, Wrappers
 from otptorch.training.loop.data.feeds import Feed
 from otptorch.training.loop.data.seeds import derive, seed_all
 from otptorch.training.loop.driver import Driver

@@ -22,7 +22,7 @@ from otptorch.training.rank.vitals import vitals
 _SIGNAL = signal.SIGRTMIN + 8
 _SLOW_SECONDS, _SLOW_PAUSE = 5.0, 0.2
 # An exception in these modules would only make a sync fail, and be tried again.
-_RETRYING_CODE = ("torchft.", "otptorch.training.loop.syncing")
+_RETRYING_CODE = ("torchft.", "otptorch.training.loop.averaging.syncing")
 
 
 class InjectedFault(BaseException):

@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from otptorch.journal.events import StepCommitted, StepSkipped
 from otptorch.training.compat import torchft_ddp, torchft_rounds
-from otptorch.training.loop.finite import Streak
+from otptorch.training.loop.averaging.finite import Streak
 from otptorch.training.protocol import messages
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from otptorch.training.loop.exact import ExactSum
+from otptorch.training.loop.averaging.exact import ExactSum
 
 
 def integers(exact, place, scale, last):

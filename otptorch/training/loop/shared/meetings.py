@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from otptorch.runtime.link import current_link
-from otptorch.training.loop.calls import pack_result
 from otptorch.training.loop.driver import Driver
+from otptorch.training.loop.shared.calls import pack_result
 from otptorch.training.protocol import messages
 from otptorch.training.rank.vitals import vitals
 

@@ -10,14 +10,14 @@ from operator import or_
 import torch
 from msgspec import structs
 
-from otptorch.training.loop.accumulation import Accumulation
-from otptorch.training.loop.exact import ExactSum
-from otptorch.training.loop.exchange import Exchange
-from otptorch.training.loop.finite import are_finite, total_of
-from otptorch.training.loop.likeness import LeadersCopy, settings_of, tensor_settings
-from otptorch.training.loop.means import ExactTotals, Means, Measures, Rooms
-from otptorch.training.loop.overlap import Overlap, SumPlan
-from otptorch.training.loop.sparse import has_sparse_rows, sparse_mean
+from otptorch.training.loop.averaging.accumulation import Accumulation
+from otptorch.training.loop.averaging.exact import ExactSum
+from otptorch.training.loop.averaging.exchange import Exchange
+from otptorch.training.loop.averaging.finite import are_finite, total_of
+from otptorch.training.loop.averaging.likeness import LeadersCopy, settings_of, tensor_settings
+from otptorch.training.loop.averaging.means import ExactTotals, Means, Measures, Rooms
+from otptorch.training.loop.averaging.overlap import Overlap, SumPlan
+from otptorch.training.loop.averaging.sparse import has_sparse_rows, sparse_mean
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import UnfitData
 from otptorch.training.protocol.progress import Optimizers

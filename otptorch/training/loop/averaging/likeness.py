@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from otptorch.training.loop.exchange import Exchange
-from otptorch.training.loop.finite import are_finite, total_of
+from otptorch.training.loop.averaging.exchange import Exchange
+from otptorch.training.loop.averaging.finite import are_finite, total_of
 from otptorch.training.protocol.sync import Agreement
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import TensorSpec, checksum, empty, flatten, local, spec_of, unflatten

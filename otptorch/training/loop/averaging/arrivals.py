@@ -17,8 +17,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from otptorch.training.compat.torch_storage import sharers
-from otptorch.training.loop.finite import total_of
-from otptorch.training.loop.tripwire import Tripwire
+from otptorch.training.loop.averaging.finite import total_of
+from otptorch.training.loop.averaging.tripwire import Tripwire
 from otptorch.training.rank.devices import is_capturing, mark_stream
 from otptorch.training.state.tensors import local
 

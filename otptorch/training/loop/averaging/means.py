@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from otptorch.training.loop.exact import ExactSum
+from otptorch.training.loop.averaging.exact import ExactSum
 from otptorch.training.rank.peers import Peers
 from otptorch.training.state.tensors import widened
 

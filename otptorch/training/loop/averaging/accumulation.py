@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from otptorch.training.loop.exact import MOST_TERMS, ExactSum
-from otptorch.training.loop.finite import are_zero
-from otptorch.training.loop.sparse import has_sparse_rows
+from otptorch.training.loop.averaging.exact import MOST_TERMS, ExactSum
+from otptorch.training.loop.averaging.finite import are_zero
+from otptorch.training.loop.averaging.sparse import has_sparse_rows
 from otptorch.training.protocol.place import UnfitData
 from otptorch.training.state.gradients import gradient_of, separate_gradients, set_gradients, zero_gradients
 from otptorch.training.state.optimizers import parameters_of

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from otptorch.training.loop.arrivals import Arrival, Arrivals
-from otptorch.training.loop.finite import are_equal, total_of
-from otptorch.training.loop.means import Means, Measures, Terms
+from otptorch.training.loop.averaging.arrivals import Arrival, Arrivals
+from otptorch.training.loop.averaging.finite import are_equal, total_of
+from otptorch.training.loop.averaging.means import Means, Measures, Terms
 from otptorch.training.rank.devices import finished_in, mark_stream, new_stream, on_this_gpu
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.state.tensors import local

@@ -11,8 +11,8 @@ import torch
 from otptorch.training.loop.data.loader import SampleLoader
 from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed_all
 from otptorch.training.loop.driver import Driver
-from otptorch.training.loop.meetings import Attendee
 from otptorch.training.loop.numbers import as_floats
+from otptorch.training.loop.shared.meetings import Attendee
 from otptorch.training.rank.devices import current_gpu
 from otptorch.training.rank.vitals import vitals
 
