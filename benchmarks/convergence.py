@@ -132,6 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--fault-every", type=float, default=3, metavar="SECONDS")
+    parser.add_argument("--no-faults", action="store_true", help="compare only those settings")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path(f"build/convergence/{datetime.now():%Y%m%d-%H%M%S}"))
     options = parser.parse_args()
@@ -148,6 +149,16 @@ def main():
         name = "with faults" if fault_every else "no faults"
         return Run(name, list(read_events(run_dir)), held_out_loss(run_dir, held_out))
 
+    def compare_variants(mode, clean):
+        for variant in VARIANTS[mode]:
+            loss = train(mode, 0, variant).held_out
+            gap = f"{loss / clean.held_out - 1:+.2%} from the clean run's {clean.held_out:.6f}"
+            print(f"{mode}, {variant}: held-out loss {loss:.6f}, {gap}", flush=True)
+
+    if options.no_faults:
+        for mode in MODES:
+            compare_variants(mode, train(mode, 0))
+        return 0
     pairs = {mode: (train(mode, 0), train(mode, options.fault_every)) for mode in MODES}
     plot(pairs, options.out / "convergence.png")
     has_missed = False
@@ -159,10 +170,7 @@ def main():
         for line, holds in verdicts(*runs, MODES[mode][1]).items():
             print("ok    " if holds else "MISSED", line)
             has_missed |= not holds
-        for variant in VARIANTS[mode]:
-            loss = train(mode, 0, variant).held_out
-            gap = loss / runs[0].held_out - 1
-            print(f"{mode}, {variant}: held-out loss {loss:.6f}, {gap:+.2%} from the clean run's")
+        compare_variants(mode, runs[0])
     print(f"The plot is {options.out / 'convergence.png'}")
     return int(has_missed)
 
