@@ -67,6 +67,7 @@ def wait_for_pauses(run, count):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_any_rank_is_debugged_from_outside_and_a_stop_lets_a_paused_one_save(otptorch):
     (otptorch.folder / "s.py").write_text(EVERY_WAY_IN)
     without_input = ["sh", "-c", 'exec "$@" </dev/null', "sh"]

@@ -111,6 +111,7 @@ def test_eight_ranks_print_flat_out_while_nobody_reads_the_console(tmp_path):
 
 
 @pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.thorough
 def test_the_example_loop_learns(tmp_path):
     run = Controller([sys.executable, ROOT / "examples/fault_tolerant_loop.py"], tmp_path)
     run.wait()

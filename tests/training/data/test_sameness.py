@@ -178,6 +178,7 @@ def test_in_rounds_a_dead_replicas_samples_are_made_up_for_and_replicas_count_by
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_live_job_grows_and_shrinks_and_nobody_restarts(otptorch):
     def during(replica, ids):
         time.sleep(0 if Path("go").exists() else 0.3)
