@@ -159,7 +159,7 @@ class World:
             rank.say(messages.Join(rank.name))
             rank.ask()
 
-    def run_until(self, condition, seconds=300):
+    def run_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"stuck, with {len(self.training)} replicas training"

@@ -277,9 +277,10 @@ def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
     """
 
     async def tell_the_rest() -> None:
-        for members in rest:
+        for first in range(0, len(rest), _GROUPS_AT_ONCE):
             await trio.lowlevel.checkpoint()
-            tell_all(members, message)
+            for members in rest[first : first + _GROUPS_AT_ONCE]:
+                tell_all(members, message)
 
     for members in groups[:_GROUPS_AT_ONCE]:
         tell_all(members, message)

@@ -160,3 +160,13 @@ def test_a_mean_waits_for_a_replica_in_the_sync_before_it_but_not_for_one_in_the
     mean = messages.Attend(messages.MeetingName(1, "mean", 0), later, value=b"1")
     assert roster.handle(Heard(0, 0, mean)) + roster.handle(Heard(1, 0, messages.AtSync(version))) == []
     assert told(roster.handle(Heard(1, 0, messages.AtSync(later))), messages.Adjourned)[0].results == (b"1",)
+
+
+def test_a_commit_costs_no_pass_over_the_job_while_others_wait_for_a_quorum(monkeypatch):
+    roster, version, _ = training(4)
+    roster.handle(AttemptOver(3))
+    roster.handle(Heard(0, 0, messages.Ask(version)))
+    passes = []
+    monkeypatch.setattr(roster, "_advance", lambda: passes.append(1))
+    roster.handle(Heard(1, 0, messages.Committed(version, 1, 1)))
+    assert passes == []

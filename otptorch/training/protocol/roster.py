@@ -108,9 +108,10 @@ class Roster(Membership[ReplicaEntry]):
         # Under EveryStep: whether a donor can lend its state while it computes.
         self._can_lend = False
         self._meetings = Meetings(self._on_their_way, self.is_last_holder)
-        # So that a message costs no pass over a large job: who is admitted and not waiting, and the newest
-        # version that anyone has reported.
+        # So that a message costs no pass over a large job: who is admitted and not waiting, who wants or
+        # has been told to go, and the newest version that anyone has reported.
         self._busy: set[int] = set()
+        self._leaving: set[int] = set()
         self._newest: Version | None = None
 
     @property
@@ -221,6 +222,8 @@ class Roster(Membership[ReplicaEntry]):
             self._dissolve()
         self._orders += self._meetings.excuse(entry.replica)
         entry.question = question
+        if question.leaves:
+            self._leaving.add(entry.replica)
         self._busy.discard(entry.replica)
         self._task_ended(entry, has_failed=question.has_failed)
         if question.version is not None:
@@ -248,8 +251,8 @@ class Roster(Membership[ReplicaEntry]):
         self._newest = max(version, self._newest or version)
 
     def _hear_commit(self, entry: ReplicaEntry, commit: messages.Committed) -> None:
-        # The first word of a new version may leave a waiting replica behind, or let a leaving one go.
-        is_news = commit.version != self._newest or len(self._busy) < len(self.members)
+        # The first word of a new version may leave a waiting replica behind, and any may let a leaver go.
+        is_news = commit.version != self._newest or bool(self._leaving - self._busy)
         self._holds(entry, commit.version, commit.step)
         self._committed(entry, commit.step)
         self._can_lend = commit.can_lend
@@ -274,6 +277,7 @@ class Roster(Membership[ReplicaEntry]):
         was_holder = self.entries[event.replica] in self._holders()
         entry = self._remove(event.replica)
         self._busy.discard(entry.replica)
+        self._leaving.discard(entry.replica)
         self._orders += self._meetings.attempt_over(entry.replica)
         self._newest = max((each.version for each in self.entries.values() if each.version), default=None)
         has_done_epilogue = entry.is_in_epilogue and event.has_returned
@@ -312,6 +316,7 @@ class Roster(Membership[ReplicaEntry]):
         for entry in self.entries.values():
             if replica in (None, entry.replica) and entry.standing is not Standing.RELEASED:
                 entry.is_draining = True
+                self._leaving.add(entry.replica)
                 self._tell(entry, messages.Drain(whole_job=replica is None))
         self._advance()
 
