@@ -1,7 +1,8 @@
 """Times a step of examples/gpt.py's model on two processes: as DDP ranks, or as replicas.
 
-    python -m gpu_kit.step_time ddp|torchft|native|dealt|exact|bf16|diloco|streaming FOLDER [OPTIONS OF gpt.py]
+    python -m gpu_kit.step_time SYSTEM FOLDER [OPTIONS OF gpt.py]
 
+SYSTEM is ddp, torchft, native, dealt, exact, bf16, diloco or streaming.
 Both sides do the same work on a fixed batch, and wait for the device at the end of each step. The
 last five loop over `replica.microbatches`, on TorchFT's group.
 """

@@ -23,6 +23,8 @@ from otptorch.tree.node import Context
 from otptorch.tree.timeouts import move_on_after_awake
 
 _GROUPS_AT_ONCE = 16
+# Between two turns the controller reads all that has arrived, so small turns would drag the news out.
+_GROUPS_IN_A_TURN = 256
 
 
 class Member:
@@ -277,9 +279,9 @@ def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
     """
 
     async def tell_the_rest() -> None:
-        for first in range(0, len(rest), _GROUPS_AT_ONCE):
+        for first in range(0, len(rest), _GROUPS_IN_A_TURN):
             await trio.lowlevel.checkpoint()
-            for members in rest[first : first + _GROUPS_AT_ONCE]:
+            for members in rest[first : first + _GROUPS_IN_A_TURN]:
                 tell_all(members, message)
 
     for members in groups[:_GROUPS_AT_ONCE]:
