@@ -45,7 +45,7 @@ test-rdma: install
 		$(BIN)/python -m pytest -p pytest_trio.plugin -p pytest_timeout -p no:cacheprovider --color=no \
 		--confcutdir=tests/rdma tests/rdma/test_verbs.py tests/rdma/test_path.py tests/rdma/test_buffer.py
 
-# An acceptance test to carry to a GPU host with no network, in build/gpu-kit; see docs/native.md.
+# An acceptance test to carry to a GPU host with no network, in build/gpu-kit; see docs/reference/native.md.
 .PHONY: gpu-kit
 gpu-kit:
 	$(PYTHON) -m gpu_kit.build $(KIT)
@@ -56,7 +56,7 @@ bench: install build/peers/installed
 	$(BIN)/python -m compileall -q otptorch
 	$(BIN)/python -m benchmarks $(BENCH)
 
-# Training with faults beside training without; see docs/performance.md.
+# Training with faults beside training without; see docs/reference/performance.md.
 .PHONY: convergence
 convergence: install
 	$(BIN)/python -m benchmarks.convergence

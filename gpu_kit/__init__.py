@@ -1,4 +1,4 @@
-"""An acceptance test for a GPU host with no network. docs/native.md says how to use it.
+"""An acceptance test for a GPU host with no network. docs/reference/native.md says how to use it.
 
 Three interpreters run this code, and each may import different things:
 

@@ -3,9 +3,9 @@
 It has not been run at this size, on a GPU or in a cloud. The tests check the spec, and that SkyPilot's
 parser accepts its task.
 
-Run it from a checkout of otptorch, on a machine in the hosts' own network: see docs/skypilot.md. First name
-your region and bucket below, and put the tokenizer in the bucket's Llama-3.1-8B/. Hosts read their data from
-the bucket too, so fetch C4, which is about 300 GB, and copy it to the bucket's c4/:
+Run it from a checkout of otptorch, on a machine in the hosts' own network: see docs/guides/skypilot.md. First
+name your region and bucket below, and put the tokenizer in the bucket's Llama-3.1-8B/. Hosts read their data
+from the bucket too, so fetch C4, which is about 300 GB, and copy it to the bucket's c4/:
 
     hf download allenai/c4 --repo-type dataset --include README.md --include "en/*" --local-dir c4
 

@@ -31,13 +31,15 @@ from tests.support import PATIENCE, ROOT
 from tests.views.journals import MadeUp
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Their examples start processes that import torch, or import a framework.
 LONG = {"accelerate.md", "actors.md", "lightning.md", "loops.md", "monarch.md", "rdma.md", "transformers.md"}
 
 
 def test_every_event_and_cause_is_documented_with_its_fields():
-    rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", (ROOT / "docs/journal.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \|([^|]*)\|", (ROOT / "docs/reference/journal.md").read_text(), re.MULTILINE
+    )
     documented = {
         name: set(re.findall(r"`(\w+)`", fields)) for name, fields in rows if name not in ("event", "kind")
     }

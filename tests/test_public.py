@@ -184,7 +184,7 @@ def test_what_is_public_is_as_pinned():
 
 
 def test_the_manual_names_all_that_is_promised():
-    manual = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    manual = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
     assert [name for name in listed(PINNED.read_text()) if name.rpartition(".")[2] not in words] == []
 

@@ -1,4 +1,4 @@
-"""Every kind of line in events.jsonl. docs/journal.md describes them, and a test keeps the two in step."""
+"""Every kind of line in events.jsonl."""
 
 from typing import Annotated, ClassVar, Literal
 

@@ -198,7 +198,7 @@ def test_inside_a_job_a_replica_moves_to_its_free_node(bed, otptorch):
 def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch):
     job = loop_job(replicas=1, checkpoints=Checkpoints(otptorch.folder / "saves", every=10**6), on=Slurm())
     (otptorch.folder / "spec.py").write_text(f"import pickle\nspec = pickle.loads({cloudpickle.dumps(job)})")
-    scripts = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
+    scripts = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/guides/slurm.md").read_text(), re.DOTALL)
     (script,) = [each for each in scripts if "otptorch run" in each]
     script = script.replace("otptorch run", f"{OTPTORCH} run")
     id = bed.run("sbatch", "--parsable", "-p", "main", "-D", otptorch.folder, input=script).strip()

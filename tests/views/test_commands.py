@@ -158,7 +158,7 @@ def test_metrics_parse_whatever_the_labels_hold_and_are_all_documented(hostile, 
         {"cause": "exception"},
     )
     assert samples["otptorch_step"].labels["path"].endswith('"} 1 forged')
-    manual = (ROOT / "docs/inspection.md").read_text()
+    manual = (ROOT / "docs/reference/inspection.md").read_text()
     names = [
         family.name.removeprefix("otptorch_") + "_total" * (family.type == "counter") for family in families
     ]

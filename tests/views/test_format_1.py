@@ -40,7 +40,9 @@ def test_it_opens_whole():
 
 def test_the_public_attributes_are_those_of_the_manual():
     documented = {name: [] for name in PUBLIC}
-    for cell in re.findall(r"^\| (`.*?) \|", (ROOT / "docs/inspection.md").read_text(), re.MULTILINE):
+    for cell in re.findall(
+        r"^\| (`.*?) \|", (ROOT / "docs/reference/inspection.md").read_text(), re.MULTILINE
+    ):
         for owner, attribute in re.findall(r"`(run|job|incident)\.(\w+)", cell):
             documented[owner].append(attribute)
     assert documented == {name: attributes.split() for name, attributes in PUBLIC.items()}

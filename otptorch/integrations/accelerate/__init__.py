@@ -1,4 +1,4 @@
-"""Accelerate's Accelerator, for `otptorch launch --replicas`. See docs/accelerate.md."""
+"""Accelerate's Accelerator, for `otptorch launch --replicas`. See docs/guides/accelerate.md."""
 
 from otptorch.integrations.accelerate.accelerator import Accelerator
 

@@ -1,4 +1,4 @@
-"""Lightning's strategies, for `otptorch launch --replicas`. See docs/lightning.md."""
+"""Lightning's strategies, for `otptorch launch --replicas`. See docs/guides/lightning.md."""
 
 from otptorch.integrations.lightning.strategy import ModelParallelStrategy, Strategy
 

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, for `otptorch launch --replicas`. See docs/transformers.md."""
+"""Hugging Face's Trainer, for `otptorch launch --replicas`. See docs/guides/transformers.md."""
 
 from otptorch.integrations.transformers.trainer import Trainer
 

@@ -1,1 +1,1 @@
-"""The protocol of a job, as state machines with no I/O. docs/architecture.md explains it."""
+"""The protocol of a job, as state machines with no I/O. docs/reference/architecture.md explains it."""

@@ -1,1 +1,1 @@
-"""Saving the state to disk, and reading it back. docs/training.md describes the format."""
+"""Saving the state to disk, and reading it back. docs/reference/training.md describes the format."""
