@@ -21,6 +21,7 @@ import pytest
 import trio
 
 import otptorch as otp
+from docs.hooks import generated
 from otptorch import cluster, training
 from otptorch.cli import make_parser
 from otptorch.cli.options import allocator
@@ -36,17 +37,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 LONG = {"accelerate.md", "actors.md", "lightning.md", "loops.md", "monarch.md", "rdma.md", "transformers.md"}
 
 
-def test_every_event_and_cause_is_documented_with_its_fields():
-    rows = re.findall(
-        r"^\| `(\w+)` \|([^|]*)\|", (ROOT / "docs/reference/journal.md").read_text(), re.MULTILINE
-    )
-    documented = {
-        name: set(re.findall(r"`(\w+)`", fields)) for name, fields in rows if name not in ("event", "kind")
-    }
-    common = set(events.Event.__struct_fields__)
-    actual = {name: set(kind.__struct_fields__) - common for name, kind in events.EVENT_TYPES.items()}
-    actual |= {kind.__struct_config__.tag: set(kind.__struct_fields__) for kind in get_args(causes.Cause)}
-    assert documented == actual
+def test_every_event_and_cause_has_a_docstring_for_the_manuals_table():
+    page = generated.on_page_markdown((ROOT / "docs/reference/journal.md").read_text())
+    meanings = dict(re.findall(r"^\| `(\w+)`<br>.*\| (.*) \|$", page, re.MULTILINE))
+    kinds = [*events.EVENT_TYPES.values(), *get_args(causes.Cause)]
+    assert [kind.__name__ for kind in kinds if not meanings[kind.__struct_config__.tag]] == []
 
 
 def test_the_readmes_diff_is_that_of_the_examples():

@@ -1,4 +1,7 @@
-"""Why a child failed. Causes are plain data, so they cross processes whatever the exception held."""
+"""Why a child failed. Causes are plain data, so they cross processes whatever the exception held.
+
+The manual's table of causes is made from these docstrings.
+"""
 
 import traceback
 from typing import ClassVar
@@ -27,7 +30,7 @@ class _Cause(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
 
 
 class Raised(_Cause, frozen=True, tag="exception"):
-    """An exception that nothing caught."""
+    """An exception that nothing caught. `type` is its class's name, and `base` its nearest built-in base."""
 
     type: str
     message: str
@@ -47,7 +50,7 @@ class Raised(_Cause, frozen=True, tag="exception"):
 
 
 class Signalled(_Cause, frozen=True, tag="signal"):
-    """The process was killed by a signal."""
+    """The process was killed by `signal`. `stack` shows where it was, if that is known."""
 
     signal: str
     stack: str = ""
@@ -61,7 +64,7 @@ class Signalled(_Cause, frozen=True, tag="signal"):
 
 
 class Exited(_Cause, frozen=True, tag="exit_code"):
-    """The process exited with a code other than 0."""
+    """The process exited with a `code` other than 0. `stderr` has the last that it wrote there."""
 
     code: int
     stderr: str = ""
@@ -205,7 +208,7 @@ class Preempted(_Cause, frozen=True, tag="preempted"):
 
 
 class Other(_Cause, frozen=True, tag="other"):
-    """What a reader makes of a cause from a later release."""
+    """A reader gives this for a kind of cause, `name`, that a later release wrote. It is never written."""
 
     name: str
 

@@ -1,4 +1,8 @@
-"""Every kind of line in events.jsonl."""
+"""Every kind of line in events.jsonl.
+
+The manual's table of events is made from these docstrings, so each says when its event is written and what
+its fields mean.
+"""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -17,7 +21,21 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event"):
-    """The fields that all events share. The journal fills in the first five."""
+    """One line of the journal. These are the fields that all events share.
+
+    Attributes:
+        v: The version of the journal's format, which is 1.
+        run_id: The run that wrote the event. A run folder can hold several runs.
+        seq: The event's number in its run. Numbers are missing where events were thinned or dropped.
+        timestamp: When it happened, in ISO 8601 and UTC.
+        level: `info`, `warning` or `error`.
+        path: The child of the tree that the event is about, such as `job/replica-0/trainers/1`.
+        host: The host of the process that the event is about, if it is about one.
+        pid: That process's id.
+        attempt: Which start of the child this is, counted from 1.
+        replica: The replica's number, in a training job.
+        rank: The process's rank in its replica or mesh.
+    """
 
     # Progress events are the first to be dropped when the disk cannot keep up.
     progress: ClassVar[bool] = False
@@ -41,19 +59,26 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event")
 
 
 class RunStarted(Event, tag="run_started"):
-    """A controller has started, with this command line."""
+    """A controller has started. `argv` is its command line."""
 
     argv: list[str]
 
 
 class RunFinished(Event, tag="run_finished"):
-    """The controller is about to end. A run without this event was killed, or is still live."""
+    """The controller is about to end, with the `status` `finished`, `stopped` or `gave_up`.
+
+    A run without this event was killed, or is still live.
+    """
 
     status: Status
 
 
 class ChildStarted(Event, tag="child_started"):
-    """A child has started an attempt. Each rank of a group has one too, with its pid."""
+    """A child has started an attempt. Each rank of a group has this event too, with its pid.
+
+    A supervisor gives its budget, `max_restarts` in `within` seconds. Without `within`, restarts count for
+    ever.
+    """
 
     # A supervisor's budget. With no `within`, restarts count for ever.
     max_restarts: int | None = None
@@ -61,14 +86,20 @@ class ChildStarted(Event, tag="child_started"):
 
 
 class ChildExited(Event, tag="child_exited"):
-    """A child's attempt has ended. `cause` says why, if it failed."""
+    """A child's attempt has ended, for the `reason` `normal`, `shutdown`, `crash` or `gave_up`.
+
+    If it failed, `cause` says why.
+    """
 
     reason: Reason
     cause: Cause | None
 
 
 class RestartDecided(Event, tag="restart_decided"):
-    """A supervisor will restart `group` because `child` ended. If `counts`, that spends of its budget."""
+    """A supervisor will restart the children in `group` after `delay` seconds, because `child` has ended.
+
+    It has used `restarts` of its `max_restarts`. `counts` is false if this restart is free of that budget.
+    """
 
     child: str
     group: list[str]
@@ -92,25 +123,33 @@ class StopOverdue(Event, tag="stop_overdue"):
 
 
 class ServiceFailed(Event, tag="service_failed"):
+    """One of the controller's own tasks, `service`, has failed with `cause`.
+
+    If `restarts` is true the task is started again, and otherwise the run stops.
+    """
+
     service: str
     cause: Cause
     restarts: bool
 
 
 class ColdStart(Event, tag="cold_start"):
-    """A process starts in a new interpreter, and is not forked from the warm parent."""
+    """A process starts in a new interpreter, and is not forked from the warm parent. `reason` says why."""
 
     reason: str
 
 
 class AllocationWaiting(Event, tag="allocation_waiting"):
-    """A wait for hosts has begun, or its reason has changed."""
+    """A wait for hosts has begun, or the scheduler's `reason` for the wait has changed."""
 
     reason: str
 
 
 class AllocationGranted(Event, tag="allocation_granted"):
-    """A supervisor has its hosts. `agents` are pids, and `job` is the scheduler's name for it."""
+    """A supervisor has got its `hosts`.
+
+    `agents` has the pid of the agent on each, and `job` is the scheduler's name for the allocation.
+    """
 
     hosts: list[str]
     agents: list[int]
@@ -124,7 +163,10 @@ class AllocationReleased(Event, tag="allocation_released"):
 
 
 class AllocationsReaped(Event, tag="allocations_reaped"):
-    """What a killed controller left at a scheduler was removed or, with `error`, could not be."""
+    """The `count` jobs with this `tag`, which a killed controller had left at `scheduler`, were removed.
+
+    If they could not be removed, `error` says why.
+    """
 
     scheduler: str
     tag: str
@@ -133,7 +175,7 @@ class AllocationsReaped(Event, tag="allocations_reaped"):
 
 
 class SpareReady(Event, tag="spare_ready"):
-    """A spare allocation has done its imports."""
+    """A spare allocation on these `hosts` has imported its modules, and is ready to be taken."""
 
     hosts: list[str]
 
@@ -145,14 +187,17 @@ class SpareTaken(Event, tag="spare_taken"):
 
 
 class CodeShipped(Event, tag="code_shipped"):
-    """A host lacked these folders, and works in a copy of them."""
+    """The event's host lacked the code in these `folders`, and works in a copy of so many `bytes`."""
 
     folders: list[str]
     bytes: Count
 
 
 class GpuChecked(Event, tag="gpu_checked"):
-    """A host's GPUs have passed the check before a start, or `skipped` says why there was none."""
+    """A host's GPUs have passed the check before a start, which took `seconds`.
+
+    `free` has each GPU's free bytes, by PCI id. If there was no check, `skipped` says why.
+    """
 
     # Free bytes by PCI id.
     free: dict[str, int]
@@ -161,7 +206,10 @@ class GpuChecked(Event, tag="gpu_checked"):
 
 
 class QuorumChanged(Event, tag="quorum_changed"):
-    """A quorum has formed, or has lost a replica."""
+    """A quorum has formed, or has lost a replica. `participants` are the replicas that are in it now.
+
+    After a late heartbeat, a quorum may form again with the same participants.
+    """
 
     quorum_id: int
     participants: list[int]
@@ -175,7 +223,12 @@ class QuorumWaiting(Event, tag="quorum_waiting"):
 
 
 class StepCommitted(Event, tag="step_committed", gc=False):
-    """A replica has committed a sync. `thinned` counts the job's commits left out before this one."""
+    """A replica has committed the sync that ends `round`, at `step`.
+
+    `loss` is its mean loss over the round, and `batches` counts the batches that it has trained on. With
+    `replica.loader`, `samples` counts the whole job's samples so far. `thinned` counts the job's commits that
+    were left out of the journal since the last one written.
+    """
 
     progress: ClassVar[bool] = True
     step: Count
@@ -187,7 +240,10 @@ class StepCommitted(Event, tag="step_committed", gc=False):
 
 
 class NumbersLogged(Event, tag="numbers_logged", gc=False):
-    """What the loop gave `replica.log` in a step, as means over microbatches and replicas."""
+    """The `numbers` that the loop gave `replica.log` in `step`, as means over microbatches and replicas.
+
+    A mean that is not finite is null. What is logged after the step's sync comes in a second event.
+    """
 
     progress: ClassVar[bool] = True
     step: Count
@@ -196,7 +252,11 @@ class NumbersLogged(Event, tag="numbers_logged", gc=False):
 
 
 class BadSamples(Event, tag="bad_samples"):
-    """Samples have killed whoever trained on them. `where` names the batch of a source without indices."""
+    """The `samples` with these indices have killed their trainer three times at `step`, with `cause`.
+
+    For a source without indices, `where` names the batch. `skipped` says whether the job goes on without
+    them.
+    """
 
     step: Count
     samples: list[int]
@@ -219,7 +279,11 @@ class StepSkipped(Event, tag="step_skipped"):
 
 
 class SyncFailed(Event, tag="sync_failed"):
-    """A sync broke before any death was known, and is done again. With `own`, it broke in this rank."""
+    """A sync broke with `error` before any death was known, and is done again.
+
+    The first rank to notice writes this event. If `own` is true, the error began in that rank. Otherwise a
+    peer or the network may be the cause.
+    """
 
     error: str
     own: bool
@@ -233,14 +297,22 @@ class LoopStarted(Event, tag="loop_started"):
 
 
 class DataEnded(Event, tag="data_ended"):
-    """At the end of training, a replica had trained on `batches`, and the job had `unread` left."""
+    """Training has ended. This replica had trained on so many `batches`.
+
+    `unread` counts the batches that the job had left, where that is known.
+    """
 
     batches: int
     unread: int | None = None
 
 
 class HealFinished(Event, tag="heal_finished"):
-    """A replica has copied the state of `donor`. `phases` are the seconds of its recovery's parts."""
+    """A replica has copied the state of `step` from the replica `donor`: so many `bytes`, in `seconds`.
+
+    `phases` gives the seconds of each part of the recovery: `detect`, `stop`, `start`, `setup`, `quorum` and
+    `transfer`. `transport` says how the large tensors crossed. It is `rdma`, `tcp`, `local` for host memory
+    within one host, or several of those joined by `+`. A script's own transport appears under its class name.
+    """
 
     donor: int
     step: Count
@@ -257,7 +329,10 @@ class StandbyReady(Event, tag="standby_ready"):
 
 
 class BufferConnected(Event, tag="buffer_connected"):
-    """A process has connected to a buffer's owner, by this transport."""
+    """The process `user` has connected to the `owner` of an `RdmaBuffer`, by `transport`.
+
+    For RDMA, `port` is the user's port. For TCP, `reason` says why RDMA was not used.
+    """
 
     owner: str
     user: str
@@ -267,13 +342,17 @@ class BufferConnected(Event, tag="buffer_connected"):
 
 
 class FaultInjected(Event, tag="fault_injected"):
-    """A fault was done to this process on purpose."""
+    """A fault of this `kind` was injected into the process on purpose."""
 
     kind: str
 
 
 class Incident(Event, tag="incident"):
-    """One failure: its culprit, its cause, and the victims that only failed because of it."""
+    """One failure: its `culprit`, its `cause`, and the `victims` that failed only because of it.
+
+    `steps_discarded` counts the culprit's steps since its last sync, and those that a script's survivors
+    lost. After a hang, `stacks` shows where the other ranks were.
+    """
 
     culprit: Party
     victims: list[Party]
@@ -290,7 +369,10 @@ class RankSlow(Event, tag="rank_slow"):
 
 
 class HangSuspected(Event, tag="hang_suspected"):
-    """This rank has stood still for `seconds`. As the last holder of the state, it gets `limit`."""
+    """This rank has stood still for `seconds`, at `stack`.
+
+    No other replica has its state, so it is given `limit` seconds before it is ended.
+    """
 
     seconds: Seconds
     limit: Seconds
@@ -304,7 +386,10 @@ class DebuggerEntered(Event, tag="debugger_entered"):
 
 
 class Logged(Event, tag="logged"):
-    """A record that the user's code logged. `thinned` counts those left out before it."""
+    """Your code has logged a record, through `logging` or structlog.
+
+    `fields` has the record's other keys. `thinned` counts the records that were left out before this one.
+    """
 
     progress: ClassVar[bool] = True
     severity: Level
@@ -316,13 +401,13 @@ class Logged(Event, tag="logged"):
 
 
 class DrainStarted(Event, tag="drain_started"):
-    """A job has begun to stop in order, and has `seconds` for that."""
+    """A job has begun to stop in order. It has `seconds` for that, or no limit if that is null."""
 
     seconds: float | None  # JSON has no infinity, so a drain with no limit is read back as None.
 
 
 class CheckpointSaved(Event, tag="checkpoint_saved"):
-    """A checkpoint is whole, in `folder`."""
+    """The checkpoint of `step` is complete, in `folder`. Saving it took `seconds`."""
 
     step: Count
     folder: str
@@ -352,7 +437,10 @@ class StateRescued(Event, tag="state_rescued"):
 
 
 class CheckpointRestored(Event, tag="checkpoint_restored"):
-    """A job has resumed from the checkpoint of `step`."""
+    """A job has resumed from the checkpoint of `step`, which undid `steps_discarded` steps.
+
+    `phases` is as in `heal_finished`. A script that restores its own checkpoint has none.
+    """
 
     step: Count
     steps_discarded: Count
@@ -360,20 +448,20 @@ class CheckpointRestored(Event, tag="checkpoint_restored"):
 
 
 class JobFinished(Event, tag="job_finished"):
-    """A training job has ended, at `step`."""
+    """A training job has ended at `step`, with the `status` `finished`, `stopped` or `gave_up`."""
 
     status: Status
     step: Count
 
 
 class EventsDropped(Event, tag="events_dropped"):
-    """The journal has lost events, because its disk is full or slow."""
+    """The journal has lost `count` events, because its disk is full or slow."""
 
     count: Count
 
 
 class OutputDropped(Event, tag="output_dropped"):
-    """Lines that a process wrote were lost. `where` is the agent, the disk or the console."""
+    """So many `lines` that a process wrote were lost. `where` is the agent, the disk or the console."""
 
     lines: Count
     where: str
