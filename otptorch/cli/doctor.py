@@ -26,11 +26,13 @@ from otptorch.native.gpu.errors import GpuError
 from otptorch.runtime.child import python_argv
 from otptorch.training.compat import titan_releases
 from otptorch.tree.exits import SpecError
-from otptorch.views.terminal import plain
+from otptorch.views.lines import Row, Tone, show
+from otptorch.views.terminal import width_of
 
 _PROBE_SECONDS = 60.0
 _LEAST_SHARED_MEMORY = 1 << 30
 _LEAST_FILES = 4096
+_TONES: dict[str, Tone] = {"ok": "plain", "absent": "faint", "warning": "warning", "problem": "error"}
 
 
 class Diagnosis(msgspec.Struct):
@@ -56,11 +58,20 @@ def perform(options: argparse.Namespace) -> None:
             *_shared_memory(),
             *_limits(),
         ]
-    for line in lines:
-        text = "\n".join(map(plain, line.text.splitlines())).replace("\n", "\n" + " " * 25)
-        print(f"{line.status:8} {line.subject:15} {text}")
+    _show(lines)
     if any(line.status == "problem" for line in lines):
         raise SystemExit(1)
+
+
+def _show(diagnoses: list[Diagnosis]) -> None:
+    from otptorch.views.tables import table  # No other command should wait for rich to be imported.
+
+    rows: list[Row] = []
+    for each in diagnoses:
+        first, *others = each.text.split("\n")
+        rows.append(([each.status, each.subject, first], _TONES[each.status]))
+        rows += [(["", "", text], _TONES[each.status]) for text in others]
+    show(table((), rows, width=width_of(sys.stdout)), sys.stdout)
 
 
 def _ask(subject: str) -> list[Diagnosis]:

@@ -1,4 +1,7 @@
-"""`otptorch tree`, `logs`, `why`, `top`, `report` and `metrics`: views of a run folder."""
+"""`otptorch tree`, `logs`, `why`, `top`, `report` and `metrics`: views of a run folder.
+
+A view that needs rich, Matplotlib or an HTTP server is imported by its own command, so that no other waits.
+"""
 
 import argparse
 import re
@@ -17,11 +20,10 @@ from otptorch.journal.reader import Reader
 from otptorch.journal.state import History, RunState
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
-from otptorch.views import logs, summary, why
+from otptorch.views import logs, summary
 from otptorch.views.formatting import some
 from otptorch.views.lines import StyledLine, one_line, show
-from otptorch.views.top import top
-from otptorch.views.tree import tree
+from otptorch.views.terminal import width_of
 
 _DAMAGE_TOLD = 5
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -112,6 +114,8 @@ def _choose(runs: list[RunState], wanted: str | None) -> RunState:
 
 
 def _why(options: argparse.Namespace) -> None:
+    from otptorch.views import why
+
     folder = options.run_dir
     if options.stacks:
         stacks = control.stacks(folder)
@@ -120,13 +124,16 @@ def _why(options: argparse.Namespace) -> None:
     runs = History(_reader(folder)).refresh()
     run = _choose(runs, options.run)
     if options.number is None:
-        return show(why.overview(run, runs, folder, every=options.all), sys.stdout)
+        lines = why.overview(run, runs, folder, every=options.all, width=width_of(sys.stdout))
+        return show(lines, sys.stdout)
     incident = why.find(run, options.number)
     last_output = logs.last_output(folder, run, incident.culprit.path, incident.attempt, 10)
     return show(why.in_full(run, incident, last_output), sys.stdout)
 
 
 def _tree(options: argparse.Namespace) -> None:
+    from otptorch.views.tree import tree
+
     run = _choose(History(_reader(options.run_dir)).refresh(), options.run)
     show([summary.headline(run), StyledLine(), *tree(run, siblings=None if options.all else 16)], sys.stdout)
 
@@ -169,6 +176,8 @@ def _latest(folder: Path) -> Callable[[], RunState]:
 
 
 def _top(options: argparse.Namespace) -> None:
+    from otptorch.views.top import top
+
     check_seconds("top", "--every", options.every)
     top(_latest(options.run_dir), sys.stdin, sys.stdout, every=min(options.every, 3600))
 
@@ -180,7 +189,7 @@ def _report(options: argparse.Namespace) -> None:
 def report(
     folder: Path, file: Path | None = None, run_id: str | None = None, compared: Iterable[Path] = ()
 ) -> Path:
-    from otptorch.views.report import write_report  # Matplotlib takes longer to load than a view to run.
+    from otptorch.views.report import write_report
 
     runs = History(_reader(folder)).refresh()
     run = _choose(runs, run_id)
@@ -193,7 +202,7 @@ def report(
 
 
 def _metrics(options: argparse.Namespace) -> None:
-    from otptorch.views import metrics  # No other command should wait for an HTTP server to be imported.
+    from otptorch.views import metrics
 
     latest = _latest(options.run_dir)
     run = latest()

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import structlog
 
 from otptorch.journal import lock
 from otptorch.journal.events import Event, EventsDropped, OutputDropped
@@ -104,6 +103,8 @@ class _FolderWriter:
     """Subscribes to a journal's events and output. Methods named `_write...` run on the spools' threads."""
 
     def __init__(self, folder: Path, journal: Journal, segment_bytes: int) -> None:
+        import structlog  # It imports rich, and only a controller should wait for that.
+
         self._files = OutputFiles(folder, journal.run_id)
         self._thinner = Thinner()
         self._journal = journal

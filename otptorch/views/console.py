@@ -165,7 +165,7 @@ class Console:
         if self._has_bar and isinstance(
             event, events.JobFinished | events.RunFinished | events.DebuggerEntered
         ):
-            self._terminal.set_status("", self._fd)
+            self._terminal.set_status(None, self._fd)
         match event:
             case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
                 gone = sorted(set(before) - set(staying))
@@ -240,9 +240,10 @@ class Console:
         self._debugged -= {event.replica, None}
         if now < self._next_progress or self._debugged:
             return
-        self._next_progress = now + (_BAR_SECONDS if len(self._state.jobs) == 1 else _PROGRESS_SECONDS)
-        line = self._bars[job.path].line(now, job, event)
-        self._terminal.set_status(line if len(self._state.jobs) == 1 else f"{job.path}  {line}", self._fd)
+        is_shared = len(self._state.jobs) > 1
+        self._next_progress = now + (_PROGRESS_SECONDS if is_shared else _BAR_SECONDS)
+        line = self._bars[job.path].line(now, job, event, named=is_shared)
+        self._terminal.set_status(line.draw, self._fd)
 
     def _summary(self, event: events.RunFinished) -> str:
         state = self._state

@@ -1,19 +1,69 @@
 """The progress bar that a terminal gets for each job: its step, its loss, its replicas and the time left."""
 
+import io
 from collections import deque
+from functools import lru_cache
+from typing import NamedTuple, TextIO
 
 from otptorch.journal import events
 from otptorch.journal.jobs import JobState
 from otptorch.views.formatting import count, duration
+from otptorch.views.lines import one_line, wants_colour
+from otptorch.views.terminal import encodable
 
 _CELLS = 20
+_FEWEST_CELLS = 5
 # The pace is that of so many of the last updates, which come about ten times a second at most.
 _UPDATES_KEPT = 300
 # A loop that is to end by `break` is often given a number of steps that it will never reach.
 _LONGEST_SECONDS = 1000 * 86400
 
 
+class StatusLine(NamedTuple):
+    """What the bar shows at one moment. `share` is None, and no bar is drawn, if the end is not known."""
+
+    share: float | None
+    text: str
+
+    def draw(self, stream: TextIO, width: int) -> str:
+        text = encodable(one_line(self.text), stream)
+        return _draw(self.share, text, width, stream.encoding or "utf-8", wants_colour(stream))
+
+
+@lru_cache(maxsize=1)  # The same line is drawn again below each line that a process prints.
+def _draw(share: float | None, text: str, width: int, encoding: str, colour: bool) -> str:
+    # Every process imports this module, and few of them have a terminal.
+    import rich.console
+    import rich.progress_bar
+    import rich.table
+    import rich.text
+
+    line = rich.table.Table.grid(padding=(0, 2, 0, 0))
+    words = rich.text.Text(text, no_wrap=True, overflow="crop")
+    cells: list[rich.console.RenderableType] = [words]
+    # On a narrow terminal the numbers matter more than the bar.
+    bar_width = min(_CELLS, width - words.cell_len - 2)
+    if share is not None and bar_width >= _FEWEST_CELLS:
+        bar = rich.progress_bar.ProgressBar(
+            1.0, share, bar_width, style="dim", complete_style="green", finished_style="green"
+        )
+        cells.insert(0, bar)
+    line.add_row(*cells)
+    console = rich.console.Console(
+        file=io.TextIOWrapper(io.BytesIO(), encoding),  # rich chooses the bar's characters by the encoding.
+        width=width,
+        height=1,
+        color_system="standard" if colour else None,
+        force_jupyter=False,
+    )
+    with console.capture() as drawn:
+        console.print(line)
+    return drawn.get().rstrip()
+
+
 class ProgressBar:
+    """Follows one job's commits, and estimates the time that is left from its recent pace."""
+
     def __init__(self) -> None:
         self._plan = events.LoopStarted()
         # When the job had done what share of its work.
@@ -37,17 +87,21 @@ class ProgressBar:
             return None
         return (1 - share) * (now - then) / (share - share_then)
 
-    def line(self, now: float, job: JobState, commit: events.StepCommitted) -> str:
+    def line(self, now: float, job: JobState, commit: events.StepCommitted, *, named: bool) -> StatusLine:
+        """The line after this commit. If `named`, its text begins with the job's path."""
         share = self._share(commit)
         left = None if share is None else self._seconds_left(now, share)
-        is_endless = left is not None and left > _LONGEST_SECONDS
-        parts = [f"step {job.step}"]
-        if share is not None and not is_endless:
-            total = f"/{self._plan.steps}" if self._plan.steps else ""
-            parts = [f"[{'#' * int(share * _CELLS):-<{_CELLS}}]", f"step {job.step}{total}"]
+        if left is not None and left > _LONGEST_SECONDS:
+            share = left = None
+
+        parts = [job.path] if named else []
+        if share is not None and self._plan.steps:
+            parts.append(f"step {job.step}/{self._plan.steps}")
+        else:
+            parts.append(f"step {job.step}")
         if job.loss is not None:
             parts.append(f"loss {job.loss:.3f}")
         parts.append(count(len(job.participants), "replica"))
-        if left is not None and not is_endless:
+        if left is not None:
             parts.append(f"{duration(left)} left")
-        return "  ".join(parts)
+        return StatusLine(share, "  ".join(parts))

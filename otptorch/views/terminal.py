@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TextIO
@@ -15,6 +16,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
 _ERASE_LINE = "\r\x1b[K"
+
+# Gives the status line for a stream, in at most so many columns.
+DrawStatus = Callable[[TextIO, int], str]
 
 
 def plain(text: str) -> str:
@@ -50,24 +54,43 @@ def _write(stream: TextIO, text: str) -> None:
 
 def is_terminal(stream: TextIO) -> bool:
     """Whether a line on it can be written over."""
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
+def size_of(stream: TextIO) -> os.terminal_size:
+    """The terminal's columns and lines. A pipe, or a terminal that does not say, counts as 120 by 60."""
+    columns = lines = 0
+    with suppress(OSError, ValueError):
+        columns, lines = os.get_terminal_size(stream.fileno())
+    return os.terminal_size((columns or 120, lines or 60))
+
+
+def width_of(stream: TextIO) -> int | None:
+    """The width that a table should fit. Only a terminal has one."""
+    if is_terminal(stream):
+        return size_of(stream).columns
+    return None
 
 
 class Terminal:
-    """Standard output and standard error, written in order on a thread of their own."""
+    """Standard output and standard error, written in order on a thread of their own.
+
+    The status line is not a `rich.live.Live`. That serves one stream of the two, and it hides the cursor,
+    which a controller that is killed would never show again.
+    """
 
     def __init__(self) -> None:
         self._spool = Spool("console", _BACKLOG_BYTES)
         # The line that stays below all others, and its stream. Only the spool's thread uses it.
-        self._status: tuple[TextIO, str] | None = None
+        self._status: tuple[TextIO, DrawStatus] | None = None
 
-    def set_status(self, line: str, fd: int) -> None:
-        """Keep this line at the bottom of a terminal, in place of the last. An empty one removes it."""
-        self._spool.offer(partial(self._set_status, stream_of(fd), plain(line)), len(line), share=1.0)
+    def set_status(self, draw: DrawStatus | None, fd: int) -> None:
+        """Keep what `draw` gives at the bottom of a terminal, in place of the last. None removes it."""
+        self._spool.offer(partial(self._set_status, stream_of(fd), draw), 0)
 
-    def _set_status(self, stream: TextIO, line: str) -> None:
+    def _set_status(self, stream: TextIO, draw: DrawStatus | None) -> None:
         self._erase_status()
-        self._status = (stream, line) if line else None
+        self._status = (stream, draw) if draw else None
         self._draw_status()
 
     def _erase_status(self) -> None:
@@ -76,10 +99,9 @@ class Terminal:
 
     def _draw_status(self) -> None:
         if self._status:
-            stream, line = self._status
-            with suppress(OSError, ValueError):  # A line that wraps could not be erased.
-                line = line[: (os.get_terminal_size(stream.fileno()).columns or 80) - 1]
-            _write(stream, line)
+            stream, draw = self._status
+            # The last column stays empty, since a line that wrapped could not be erased.
+            _write(stream, draw(stream, size_of(stream).columns - 1))
 
     def write(self, text: str, fd: int, *, urgent: bool) -> bool:
         """False if the reader is too far behind. Half of the room is kept for urgent text."""

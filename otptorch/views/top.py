@@ -11,19 +11,20 @@ from functools import partial
 from itertools import pairwise
 from typing import TextIO
 
+import rich.console
+from rich.live import Live
+from rich.text import Text
+
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.views import summary
 from otptorch.views.incidents import brief
-from otptorch.views.lines import StyledLine, render, show, wants_colour
-from otptorch.views.terminal import encodable
-from otptorch.views.tree import tree
+from otptorch.views.lines import STYLES, StyledLine, render, show, wants_colour
+from otptorch.views.terminal import encodable, is_terminal, size_of
+from otptorch.views.tree import fitted_tree
 
 _BARS = "▁▂▃▄▅▆▇█"
 _INCIDENTS = 5
-# The first switches to the alternate screen, with no cursor and no wrapping. The second switches back.
-_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"
-_LEAVE = "\x1b[?7h\x1b[?25h\x1b[?1049l"
 
 
 def frame(run: RunState, width: int, height: int) -> list[StyledLine]:
@@ -33,14 +34,8 @@ def frame(run: RunState, width: int, height: int) -> list[StyledLine]:
         head += _sparkline(job, width)
     head += [summary.total_cost(run), *summary.warnings(run)[:3], StyledLine()]
     foot = _latest_incidents(run, min(_INCIDENTS, max(height // 6, 1)))
-
-    # We draw the tree in less and less detail, until it fits between the two.
     room = max(height - len(head) - len(foot), 2)
-    for siblings, processes in ((16, True), (16, False), (8, False), (4, False), (2, False)):
-        rows = tree(run, siblings=siblings, processes=processes)
-        if len(rows) <= room:
-            break
-    return [*head, *rows[:room], *foot][:height]
+    return [*head, *fitted_tree(run, room), *foot][:height]
 
 
 def _latest_incidents(run: RunState, limit: int) -> list[StyledLine]:
@@ -107,32 +102,40 @@ def _keyboard(stdin: TextIO) -> Iterator[Callable[[float], bytes]]:
         termios.tcsetattr(fd, termios.TCSADRAIN, before)
 
 
-def _draw(lines: list[StyledLine], stdout: TextIO) -> None:
-    """Goes to the top left, overwrites line by line, and clears what is below. That way nothing flickers."""
-    colour = wants_colour(stdout)
-    screen = "".join(f"\x1b[K{render(line, colour=colour)}\n" for line in lines)
-    stdout.write(encodable(f"\x1b[H{screen}\x1b[Jq quits", stdout))
-    stdout.flush()
+def _screen(lines: list[StyledLine], stdout: TextIO) -> Text:
+    """The lines as one text for rich, which cuts those that are too wide."""
+    texts = [Text(encodable(render(line, colour=False), stdout), STYLES[line.tone]) for line in lines]
+    return Text("\n", no_wrap=True, overflow="crop").join(texts)
+
+
+def _watch(
+    run: RunState, latest: Callable[[], RunState], stdin: TextIO, stdout: TextIO, every: float
+) -> RunState:
+    """Redraws the alternate screen until `q` or the end of the run. Returns the run as last seen."""
+    console = rich.console.Console(
+        file=stdout,
+        force_terminal=True,
+        force_interactive=True,
+        color_system="standard" if wants_colour(stdout) else None,
+    )
+    live = Live(
+        console=console, screen=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    )
+    with _keyboard(stdin) as wait, live:
+        while run.is_live:
+            width, height = console.size = size_of(stdout)
+            lines = [*frame(run, width, height - 1), StyledLine("q quits", "faint")]
+            live.update(_screen(lines, stdout), refresh=True)
+            if b"q" in wait(every):
+                break
+            run = latest()
+    return run
 
 
 def top(latest: Callable[[], RunState], stdin: TextIO, stdout: TextIO, *, every: float) -> None:
     """Redraws until `q` or the end of the run. The last frame stays, and is all that a pipe gets."""
     run = latest()
-    width = 120
-    height = 60
-    if stdout.isatty() and os.environ.get("TERM") != "dumb" and run.is_live:
-        try:
-            with _keyboard(stdin) as wait:
-                stdout.write(_ENTER)
-                while run.is_live:
-                    columns, rows = os.get_terminal_size(stdout.fileno())
-                    width = columns or width
-                    # The last row is for the hint about `q`.
-                    height = (rows or height) - 1
-                    _draw(frame(run, width, height), stdout)
-                    if b"q" in wait(every):
-                        break
-                    run = latest()
-        finally:
-            stdout.write(_LEAVE)
-    show(frame(run, width, height), stdout)
+    if is_terminal(stdout) and run.is_live:
+        run = _watch(run, latest, stdin, stdout, every)
+    width, height = size_of(stdout)
+    show(frame(run, width, height - 1), stdout)

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from otptorch.journal.nodes import NodeState
 from otptorch.journal.state import RunState
 from otptorch.views.formatting import cut, duration, some
-from otptorch.views.lines import Row, StyledLine, Tone, table
+from otptorch.views.lines import StyledLine, Tone
+from otptorch.views.tables import TreeRow, tree_table
 
 _HEADINGS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
 _STATE_NAMES = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}
@@ -19,9 +21,22 @@ _TONES: dict[str, Tone] = {
 _DEPTH_LIMIT = 100
 
 
-def tree(run: RunState, *, siblings: int | None, processes: bool = True) -> list[StyledLine]:
-    """Of more than `siblings` children, the troubled are shown first, and the rest are counted."""
-    return table(_HEADINGS, list(_TreeRows(run, siblings, processes).rows("", "", 0)))
+def tree(run: RunState, *, siblings: int | None, height: int | None = None) -> list[StyledLine]:
+    """Of more than `siblings` children, the troubled are shown first, and the rest are counted.
+
+    With a `height`, the lines after that many are left out.
+    """
+    rows = _TreeRows(run, siblings, processes=True).rows("", 0)
+    return tree_table(_HEADINGS, list(islice(rows, height)))[:height]
+
+
+def fitted_tree(run: RunState, height: int) -> list[StyledLine]:
+    """The tree in as much detail as fits in so many lines."""
+    for siblings, processes in ((16, True), (16, False), (8, False), (4, False), (2, False)):
+        rows = list(islice(_TreeRows(run, siblings, processes).rows("", 0), height))
+        if len(rows) < height:  # The headings take one line.
+            break
+    return tree_table(_HEADINGS, rows)[:height]
 
 
 def _natural_order(node: NodeState) -> list[str | int]:
@@ -60,27 +75,18 @@ class _TreeRows:
                 return
             path = parent
 
-    def rows(self, parent: str, prefix: str, depth: int) -> Iterator[Row]:
-        """All that is below `parent`. Each row begins with `prefix`, the lines of the levels above."""
+    def rows(self, parent: str, depth: int) -> Iterator[TreeRow]:
+        """All that is below `parent`, whose children are at `depth`."""
         if depth >= _DEPTH_LIMIT:
             return
         shown, hidden = self._choose_children(parent)
         for node in shown:
-            if not parent:
-                branch = ""
-                below = ""
-            elif node is shown[-1] and not hidden:
-                branch = "└─ "
-                below = "   "
-            else:
-                branch = "├─ "
-                below = "│  "
-            yield self._row(node, prefix + branch)
-            yield from self.rows(node.path, prefix + below, depth + 1)
+            yield self._row(node, depth)
+            yield from self.rows(node.path, depth + 1)
         if hidden:
             states = sorted({self._state(node)[0] for node in hidden})
             blanks = [""] * (len(_HEADINGS) - 2)
-            yield [f"{prefix}└─ {len(hidden)} more", some(states, 2), *blanks], "faint"
+            yield TreeRow(depth, [f"{len(hidden)} more", some(states, 2), *blanks], "faint")
 
     def _choose_children(self, parent: str) -> tuple[list[NodeState], list[NodeState]]:
         """Those to show, in order, and those only to count. Counting a single one would save no row."""
@@ -125,13 +131,13 @@ class _TreeRows:
             return "slow"
         return ""
 
-    def _row(self, node: NodeState, prefix: str) -> Row:
+    def _row(self, node: NodeState, depth: int) -> TreeRow:
         state, since = self._state(node)
         age = ""
         if since and self._run.status is None:
             age = duration(self._run.end - since)
         cells = [
-            prefix + node.path.rpartition("/")[2],
+            node.path.rpartition("/")[2],
             state,
             age,
             node.host or some(node.hosts, 2),
@@ -140,4 +146,4 @@ class _TreeRows:
             self._budget(node),
             cut(self._note(node), 80),
         ]
-        return cells, _TONES.get(state, "plain")
+        return TreeRow(depth, cells, _TONES.get(state, "plain"))

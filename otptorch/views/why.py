@@ -10,7 +10,8 @@ from otptorch.journal.state import RunState
 from otptorch.views import summary, tracebacks
 from otptorch.views.formatting import count, duration, some
 from otptorch.views.incidents import brief, facts, title
-from otptorch.views.lines import StyledLine, block, table
+from otptorch.views.lines import StyledLine, block
+from otptorch.views.tables import table
 
 _GROUPS_SHOWN = 12
 _EARLIER_LISTED = 4
@@ -18,8 +19,13 @@ _EVIDENCE_LINES = 6
 _RUNS_LISTED = 5
 
 
-def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bool) -> Iterator[StyledLine]:
-    """The whole of `run`, one of the folder's `runs`: the latest incident of each kind, or `every` one."""
+def overview(
+    run: RunState, runs: Sequence[RunState], folder: Path, *, every: bool, width: int | None = None
+) -> Iterator[StyledLine]:
+    """The whole of `run`, one of the folder's `runs`: the latest incident of each kind, or `every` one.
+
+    The table of what broke is wrapped to `width`, if there is one.
+    """
     yield summary.headline(run)
     yield from summary.progress(run)
     yield summary.total_cost(run)
@@ -33,7 +39,7 @@ def overview(run: RunState, runs: Sequence[RunState], folder: Path, *, every: bo
 
     groups = summary.costliest_groups(run)
     if groups:
-        yield from _what_broke(groups)
+        yield from _what_broke(groups, width)
     yield from _where_time_went(run)
     yield from _logged(run)
     if groups:
@@ -52,10 +58,10 @@ def _section(name: str) -> list[StyledLine]:
     return [StyledLine(), StyledLine(name, "heading")]
 
 
-def _what_broke(groups: Sequence[IncidentGroup]) -> Iterator[StyledLine]:
+def _what_broke(groups: Sequence[IncidentGroup], width: int | None) -> Iterator[StyledLine]:
     yield from _section("What broke")
     rows = [summary.group_row(group) for group in groups[:_GROUPS_SHOWN]]
-    yield from table(summary.GROUP_HEADINGS, rows, 2)
+    yield from table(summary.GROUP_HEADINGS, rows, 2, width)
     rest = groups[_GROUPS_SHOWN:]
     if rest:
         incidents = count(sum(group.count for group in rest), "incident")

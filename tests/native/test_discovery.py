@@ -68,7 +68,7 @@ def test_importing_loads_neither_torch_nor_a_gpu_library(stand_in):
 def doctor():
     result = subprocess.run([OTPTORCH, "doctor"], capture_output=True, text=True, timeout=120)
     assert result.stderr == ""
-    return result.returncode, {line[9:24].strip(): line for line in result.stdout.splitlines()}
+    return result.returncode, {re.split(" {2,}", line)[1]: line for line in result.stdout.splitlines()}
 
 
 @pytest.mark.long

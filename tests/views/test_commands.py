@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +22,8 @@ from tests.views.journals import MadeUp
 
 VIEWS = [["why"], ["why", "1"], ["tree"], ["top"], ["logs"], ["logs", "--json"], ["metrics", "--once"]]
 HOSTILE = '<script>alert(1)</script><img src=x> [red]$\\frac$ \x1b]0;title\x07\x1b[2J\x9b\u202e"} 1\nforged'
+# What rich or Jinja2 would obey, or fail on, if it took a user's text for its own.
+MARKUP = "[red]r[bold]:fire:{{ 7*7 }}{% x"
 
 
 @pytest.fixture
@@ -150,6 +153,28 @@ def test_users_text_cannot_steer_a_terminal_or_forge_a_line(hostile, view):
     ]
 
 
+def test_markup_in_users_text_is_shown_as_it_was_written(tmp_path, view):
+    job = MadeUp(tmp_path, name=MARKUP)
+    job.train(3)
+    job.emit(events.NumbersLogged(3, {f"{MARKUP}[/x]": 1.0}, path=job.name))
+    job.failure(1, Raised("[/x]", MARKUP, MARKUP))
+    job.finish()
+    for name in ("tree", "top"):
+        assert re.search(rf"^{re.escape(MARKUP)}  ", view(name, tmp_path), re.MULTILINE)
+    told = view("why", tmp_path)
+    assert f"raised [/x]: {MARKUP}  replica-1" in told and f"  {MARKUP}[/x]  1 " in told
+    page = Path(view("report", tmp_path).strip()).read_text()
+    assert f"<td>{MARKUP}[/x]</td>" in page and f"<pre>{MARKUP}</pre>" in page
+
+
+def test_a_pipe_gets_plain_whole_lines_whatever_the_environment_asks(hostile, view, monkeypatch):
+    expected = [view(name, hostile, *rest) for name, *rest in VIEWS]
+    assert max(map(len, view("tree", hostile).splitlines())) > 120
+    for name, value in {"COLUMNS": "20", "LINES": "2", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    assert [view(name, hostile, *rest) for name, *rest in VIEWS] == expected
+
+
 def test_metrics_parse_whatever_the_labels_hold_and_are_all_documented(hostile, view):
     families = list(text_string_to_metric_families(view("metrics", hostile, "--once")))
     samples = {sample.name: sample for family in families for sample in family.samples}
@@ -180,6 +205,7 @@ def test_the_report_has_no_script_and_refers_to_nothing_outside_it(hostile, view
             texts.append(data)
 
     Page().feed((hostile / "report.html").read_text())
+    assert not re.search("[\x1b\x9b\u202e]", "".join(texts))
     assert "svg" in tags and not tags & {"script", "img", "iframe"}
     assert "#incident-1" in targets and all(target.startswith(("#", "data:")) for target in targets)
     assert str(other.folder) in texts and any("<script>alert(1)</script>" in text for text in texts)
@@ -225,7 +251,7 @@ sys.modules.update(dict.fromkeys(["torch", "torchft", "torchtitan"]))
 from otptorch.cli import main
 for name, *rest in {VIEWS}:
     assert main([name, {str(folder)!r}, *rest]) == 0
-assert "matplotlib" not in sys.modules
+assert not {{"matplotlib", "jinja2"}} & set(sys.modules)
 assert main(["report", {str(folder)!r}]) == 0
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -1,5 +1,6 @@
 """The console on a terminal, and what it leaves out of processes' output."""
 
+import io
 import os
 import pty
 import sys
@@ -11,7 +12,7 @@ from otptorch.journal import events, read_events
 from otptorch.journal.journal import Journal, Output
 from otptorch.views.console import Console
 from otptorch.views.echo import Echo
-from otptorch.views.progress import ProgressBar
+from otptorch.views.progress import ProgressBar, StatusLine
 from otptorch.views.terminal import Terminal
 from tests.views.journals import MadeUp
 
@@ -23,9 +24,10 @@ def test_a_terminal_keeps_one_bar_below_all_lines_and_loses_it_at_the_end(tmp_pa
     journal.failure(2)
     journal.finish()
     screen, device = pty.openpty()
-    with os.fdopen(device, "w") as stream:
+    with os.fdopen(device, "w", encoding="utf-8") as stream:
         monkeypatch.setattr(sys, "stdout", stream)
         monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.delenv("NO_COLOR", raising=False)
         terminal = Terminal()
         console = Console(terminal, 1, None)
         for event in read_events(tmp_path / "run"):
@@ -33,18 +35,19 @@ def test_a_terminal_keeps_one_bar_below_all_lines_and_loses_it_at_the_end(tmp_pa
         terminal.close()
         shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
-    assert "[########------------]  step 4/10  loss 0.250  3 replicas  6.00 s left" in shown
+    done, to_do = "\x1b[32m━━━━━━━━\x1b[0m", "\x1b[2m╺\x1b[0m\x1b[2m━━━━━━━━━━━\x1b[0m"
+    assert f"{done}{to_do}  step 4/10  loss 0.250  3 replicas  6.00 s left" in shown
     left_standing = [line.rpartition("\x1b[K")[2] for line in shown.split("\r\n")]
     assert any("SIGKILL" in line for line in left_standing)
-    assert not any("[#" in line for line in left_standing)
+    assert not any("━" in line for line in left_standing)
 
 
 @pytest.mark.parametrize(
     ("plan", "expected"),
     [
-        ({"samples": 400}, "[##########----------]  step 2  1 replica  2.00 s left"),
-        ({"steps": 10**9}, "step 2  1 replica"),
-        ({}, "step 2  1 replica"),
+        ({"samples": 400}, (0.5, "step 2  1 replica  2.00 s left")),
+        ({"steps": 10**9}, (None, "step 2  1 replica")),
+        ({}, (None, "step 2  1 replica")),
     ],
 )
 def test_a_bar_goes_by_samples_too_and_promises_no_end_that_it_does_not_know(plan, expected):
@@ -52,8 +55,22 @@ def test_a_bar_goes_by_samples_too_and_promises_no_end_that_it_does_not_know(pla
     bar.plan(events.LoopStarted(**plan))
     for step in (1, 2):
         job = SimpleNamespace(step=step, loss=None, participants=[0])
-        line = bar.line(step, job, events.StepCommitted(step, step, samples=100 * step))
+        line = bar.line(step, job, events.StepCommitted(step, step, samples=100 * step), named=False)
     assert line == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "width", "expected"),
+    [
+        ("utf-8", 80, "━━━━━━━━━━            [red]日本:fire: \\x07"),
+        ("utf-8", 30, "━━━━      [red]日本:fire: \\x07"),
+        ("utf-8", 9, "[red]日本"),
+        ("ascii", 80, "----------            [red]\\u65e5\\u672c:fire: \\x07"),
+    ],
+)
+def test_the_bar_fits_its_terminal_and_obeys_nothing_in_a_jobs_name(encoding, width, expected):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding)
+    assert StatusLine(0.5, "[red]日本:fire:\n\x07").draw(stream, width) == expected
 
 
 def test_c10ds_chatter_stays_off_the_console_and_its_errors_do_not(capsys):
