@@ -42,10 +42,17 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Allocator(ABC):
-    """`hosts` hosts with `gpus` GPUs each. A host whose agent is silent for `lease` seconds is lost.
+    """A source of hosts, which a supervisor or a job takes as `on=`. Every allocator has these settings.
 
-    Without `gpus`, each of a host's `procs` processes gets one if there are any. A TrainingJob sets
-    `hosts` and `procs` itself.
+    Args:
+        hosts: How many hosts an allocation has. A `TrainingJob` sets this itself.
+        gpus: How many GPUs each host has. The default is one for each process, and 0 asks for none. `Local`
+            and `Slurm` default to none where they find none.
+        procs: How many processes run on each host. A `TrainingJob` sets this itself.
+        lease: After this many seconds of silence from its agent, a host counts as lost.
+
+    Raises:
+        SpecError: A setting cannot work. The message says what to change.
     """
 
     hosts: int = 1

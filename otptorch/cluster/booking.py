@@ -27,30 +27,37 @@ from otptorch.tree.node import Shared
 
 @dataclass(kw_only=True)
 class Order:
-    """A booking, as its scheduler's module sees it."""
+    """A request for one job of a scheduler, as `Cluster.hold` is given it.
 
-    # Both are DNS labels. All jobs of a run have the same tag, and each has a name of its own.
+    Attributes:
+        tag: A DNS label that all jobs of the run share. Put it on the job, so that `reap` can find it.
+        name: A DNS label for this job alone.
+        exclude: The hosts that the job must not get.
+        credentials: One line of JSON. It must reach the agents in a private file, or on their standard input.
+        waiting: Call it with the scheduler's reason while the job is in the queue.
+        started: Call it when the job runs. From then on, its agents have `boot_timeout` seconds to join.
+        preempted: Call it when the scheduler takes the job away. That spends no budget, and blames no host.
+        id: Set it to what the scheduler calls the job, if that is not `name`.
+        hosts: Set it to the job's hosts, once they are known. Those whose agents never join become suspects.
+    """
+
     tag: str
     name: str
-    # The hosts that the job must not get.
     exclude: frozenset[str]
-    # One line of JSON. It must reach the agents in a private file, or on their standard input.
     credentials: bytes = field(repr=False)
     python: str
     shared: Shared
-    # Call it with the scheduler's reason while the job is in the queue.
     waiting: Callable[[str], None]
-    # Call it when the job runs. From then on, its agents have `boot_timeout` seconds to join.
     started: Callable[[], None]
-    # Call it when the scheduler takes the job away. That spends no restart budget, and blames no host.
     preempted: Callable[[], None]
-    # Set this to what the scheduler calls the job, if that is not `name`.
     id: str = ""
-    # Set this to the job's hosts, once they are known. Those whose agents never join become suspects.
     hosts: Sequence[str] = ()
 
     def agent_argv(self, credentials_path: str) -> list[str]:
-        """The command that starts an agent. With the path "-", it reads its credentials from stdin."""
+        """The command to run once on each host, which starts its agent.
+
+        The agent reads `credentials` from the file at this path, or with `"-"` from its standard input.
+        """
         return [self.python, *python_argv("otptorch.runtime.dial:main", credentials_path)[1:]]
 
 

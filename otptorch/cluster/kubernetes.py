@@ -42,13 +42,34 @@ _State = TypeVar("_State", bound=status.State)
 
 @dataclass(frozen=True, kw_only=True)
 class Kubernetes(Cluster):
-    """Each host is a pod of `image`, on a node that the allocation's other pods do not share.
+    """Hosts from Kubernetes. Each is a pod, on a node that the allocation's other pods do not share.
 
-    `context` and `namespace` default to kubectl's, or in a pod to its own. `cpus` and `memory` are for each
-    pod. `template` is part of a pod's manifest, in which a container without a name is the agent's.
+    The settings of `Cluster` apply too.
 
-    An allocation that has had only some of its nodes for `placement_timeout` gives them back, and asks again.
-    `gang` names the cluster's gang scheduler, if the template does not show it.
+    Args:
+        image: An image with otptorch and your job's packages. Its entry point is not run.
+        python: The interpreter in the image.
+        namespace: The default is kubectl's when the spec is made, or in a pod that pod's own.
+        context: The default is kubectl's. A kubeconfig without a current context needs this.
+        gpus: The default is one for each process. The cluster is not asked whether it has any, so set 0 where
+            it has none.
+        gpu_resource: The resource to ask for, such as `"amd.com/gpu"`. A taint of that name is tolerated.
+        cpus: Each pod's request for CPUs.
+        memory: Each pod's request for memory, and its limit. With neither this nor `cpus`, a pod may use the
+            whole node, but is the first to be evicted when memory runs short.
+        template: Part of a pod's manifest, in which a container without a name is otptorch's.
+        placement_timeout: An allocation that has had only some of its nodes for this many seconds gives them
+            back, and asks again. Keep it above the time that an autoscaler needs for a node.
+        gang: The cluster's gang scheduler, if `template` does not show it: `"kueue"`, `"volcano"` or
+            `"coscheduling"`.
+
+    Raises:
+        SpecError: A setting cannot work, or the extra `kubernetes` is not installed.
+
+    Example:
+        ```python
+        Kubernetes(image="registry.example/train:1", template={"spec": {"nodeSelector": {"pool": "h100"}}})
+        ```
     """
 
     image: str

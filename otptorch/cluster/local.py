@@ -88,7 +88,16 @@ class _Gpus:
 
 @dataclass(frozen=True, kw_only=True)
 class Local(Allocator):
-    """Each host is a new agent on this machine, with `gpus` of its GPUs if it has any. 0 hides them."""
+    """Hosts that are agents on the controller's own machine. It is the default for a `TrainingJob`.
+
+    It has the settings of `Allocator`. Each host gets the least used of the machine's GPUs, so hosts share
+    one only if there are too few. `gpus=0` hides them all.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=2, on=Local(gpus=0))  # Trains on the CPU.
+        ```
+    """
 
     @asynccontextmanager
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:

@@ -26,15 +26,24 @@ Paths = Sequence[str | os.PathLike[str]]
 class Cluster(Allocator):
     """Hosts from a scheduler, each with an agent that dials the controller.
 
-    spares         allocations kept warm, to replace a failed one at once.
-    python         the hosts' interpreter. It needs the same otptorch and Python version as the controller.
-    address, port  where the controller listens for agents. By default its own address, and a free port.
-    interface      the network that hosts use. By default the one through which they reach the controller.
-    ship           files or folders to copy to hosts that lack them, besides the Python code.
-    shared         folders that must be one and the same on all hosts.
-    quarantine     seconds for which a host that was blamed for a failure is avoided.
-    boot_timeout   seconds from the scheduler's start of a job until its agents have joined.
-    queue_timeout  seconds that a request may wait for hosts.
+    Every scheduler has these settings, and those of `Allocator`. To add a scheduler, subclass this as a
+    `@dataclass(frozen=True, kw_only=True)`, and write `hold`, `scope` and `reap`.
+
+    Args:
+        spares: How many allocations to keep warm, to replace a failed one at once.
+        python: The hosts' interpreter. It needs the same versions of otptorch and Python as the controller.
+            The default is the controller's own path.
+        address: The address on which the controller listens for agents. The default is that of its host name,
+            or else of its default route.
+        port: The port on which it listens. The default is a free one.
+        interface: The network interface for Gloo, NCCL's bootstrap, stores, healing and actors. The default
+            is the one through which a host reaches the controller.
+        ship: Files and folders to copy to hosts that lack them, besides the Python code.
+        shared: Folders that must be one and the same on all hosts. A job adds its checkpoint folder. Each
+            gets a file `.otptorch-folder`, by which that is checked.
+        quarantine: For how many seconds a host that was blamed for a failure is avoided.
+        boot_timeout: The seconds allowed from the start of the scheduler's job until its agents have joined.
+        queue_timeout: The seconds that a request may wait for hosts. The default is 30 days.
     """
 
     spares: int = 0
@@ -79,9 +88,16 @@ class Cluster(Allocator):
 
     @abstractmethod
     async def hold(self, order: Order) -> str:
-        """Submit one job that runs an agent on each host, and watch it. Say why it ended, when it does.
+        """Submit one job that runs an agent on each of `self.hosts` hosts, and watch it.
 
-        Raise AllocationError if it is refused. Cancellation gives the hosts back, in the background.
+        When this is cancelled, it must remove the job. That happens in the background, so it holds up no
+        restart.
+
+        Returns:
+            Why the job ended, if it ends by itself.
+
+        Raises:
+            AllocationError: The scheduler refused the job.
         """
 
     @abstractmethod
@@ -91,7 +107,13 @@ class Cluster(Allocator):
     @classmethod
     @abstractmethod
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int:
-        """Remove every job with this tag, and count them. Raise AllocationError if that fails."""
+        """Remove every job with this tag, and return their number.
+
+        `otptorch stop` calls it after a controller was killed, so it must be able to import your class.
+
+        Raises:
+            AllocationError: The jobs could not be removed.
+        """
 
     def allocate(self, request: Request) -> AbstractAsyncContextManager[Sequence[Host]]:
         return request.shared.service(Pools).of(self).allocate(request)

@@ -67,11 +67,32 @@ def _plain(name: str, value: object) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class SkyPilot(Cluster):
-    """The settings are those of a SkyPilot task, and `task` holds any others of its fields.
+    """Hosts from SkyPilot. Each allocation is a SkyPilot cluster. The settings of `Cluster` apply too.
 
-    accelerators  a kind, such as "H100", of which each host gets `gpus`; or a kind and a count, "H100:8".
-    idle_minutes  after its agents end, until a cluster takes itself down. None, for a cloud that cannot.
-    sky_python    the interpreter that has SkyPilot. By default the one beside `sky` on PATH.
+    Args:
+        infra: As in a SkyPilot task. Name one region, so that all hosts share a network.
+        accelerators: A kind, such as `"H100"`, of which each host gets `gpus`; or a kind and a count, such as
+            `"H100:8"`.
+        cpus: As in a SkyPilot task.
+        memory: As in a SkyPilot task.
+        spot: The task's `use_spot`.
+        image: The task's `image_id`.
+        setup: As in a SkyPilot task. Use it to install otptorch on the hosts.
+        file_mounts: As in a SkyPilot task.
+        task: Any other fields of the task, such as `{"resources": {"disk_size": 512}}`.
+        python: The hosts' interpreter. It may start with `~/`. The default is the controller's own path,
+            which suits only a shared file system.
+        sky_python: The interpreter that has SkyPilot. The default is the one beside `sky` on `PATH`.
+        idle_minutes: How long after its agents end a cluster takes itself down. Use `None` on a cloud where
+            SkyPilot cannot do that.
+
+    Raises:
+        SpecError: A setting cannot work. The message says what to change.
+
+    Example:
+        ```python
+        SkyPilot(infra="gcp/us-central1", accelerators="H100", python="~/env/bin/python")
+        ```
     """
 
     infra: str | None = None

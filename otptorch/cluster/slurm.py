@@ -70,13 +70,33 @@ def _job_id(answer: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Slurm(Cluster):
-    """`cpus` and `memory` are for each host. By default a job asks for its GPUs' share of a node.
+    """Hosts from Slurm. Each allocation is a batch job. The settings of `Cluster` apply too.
 
-    `options` are more arguments of sbatch, and `srun_options` of the srun that starts the agents. Options
-    for a container, such as pyxis's `--container-image`, go to srun from either.
+    Args:
+        partition: `sbatch --partition`. The default is Slurm's.
+        account: `sbatch --account`.
+        time: `sbatch --time`, such as `"4:00:00"`.
+        gpus: `--gres=gpu:N`. The default is one for each process, if the partition has any. For GPUs of one
+            type, leave this out and put `--gres=gpu:h100:8` in `options`.
+        cpus: `--cpus-per-task`, for each host. It bounds the ranks even with `--exclusive`. The default is
+            the GPUs' share of a node.
+        memory: `--mem`, for each host. The default is the GPUs' share of a node.
+        options: More arguments of `sbatch`, one word each. Those for a container, such as pyxis's
+            `--container-image`, go to `srun`. Slurm writes no output file unless you add `--output=FILE`,
+            which keeps the agents' own output.
+        srun_options: More arguments of the `srun` that starts the agents, such as `["--mpi=none"]`.
+        warning: This many seconds before its time limit, a replica drains and gets a new allocation. Keep it
+            above the job's `shutdown`.
+        inside: Take whole nodes of the job that the controller runs in, and submit none. `options` then go to
+            `srun`.
 
-    `warning` seconds before its time limit, an allocation drains and is replaced. With `inside=True`,
-    allocations are whole nodes of the job that the controller runs in, and `options` go to srun.
+    Raises:
+        SpecError: A setting cannot work. The message says what to change.
+
+    Example:
+        ```python
+        Slurm(partition="gpu", time="4:00:00", options=["--qos=high", "--exclusive"], spares=1)
+        ```
     """
 
     partition: str | None = None

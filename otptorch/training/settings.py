@@ -30,12 +30,21 @@ def _check_wire_dtype(sync: "Sync") -> None:
 
 @dataclass(frozen=True)
 class EveryStep:
-    """Average the gradients at every step, as DDP does.
+    """Average the gradients at every step, as DDP does. This is the default sync mode.
 
-    With `exact`, the sum over a step's microbatches does not depend on their order. The model is then the
-    same to the last bit through any faults and with any number of replicas, if the kernels are deterministic.
+    Args:
+        exact: Add the gradients so that their order does not matter. The model is then the same to the last
+            bit through any faults and with any number of replicas, if the kernels are deterministic.
+        wire_dtype: With `torch.bfloat16`, replicas send each other half as many bytes. They also add in that
+            type, so the rounding error grows with the number of replicas.
 
-    With `wire_dtype=torch.bfloat16`, replicas send each other half as many bytes, and add them in that type.
+    Raises:
+        SpecError: Both are given, or `wire_dtype` is another type.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=4, sync=EveryStep(exact=True))
+        ```
     """
 
     _: KW_ONLY
@@ -56,7 +65,20 @@ class EveryStep:
 
 @dataclass(frozen=True)
 class LocalSGD:
-    """Train apart, and average the weights after `every` steps. `wire_dtype` is as for EveryStep."""
+    """Let each replica train by itself for a round of steps, and then average the weights.
+
+    Args:
+        every: The steps in a round.
+        wire_dtype: As for `EveryStep`. The replicas then send the changes in their weights.
+
+    Raises:
+        SpecError: `every` is less than 1, or `wire_dtype` is not bfloat16.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=4, sync=LocalSGD(every=20))
+        ```
+    """
 
     every: int = 20
     _: KW_ONLY
@@ -69,11 +91,28 @@ class LocalSGD:
 
 @dataclass(frozen=True)
 class DiLoCo:
-    """Train apart, and after `every` steps give the mean change in weights to SGD with Nesterov momentum.
+    """Let each replica train by itself for a round of steps, and then take one step of an outer optimizer.
 
-    `wire_dtype` is as for EveryStep. The other two make it Streaming DiLoCo: the model is cut into
-    `fragments` that sync in turn, each once in `every` steps, and a fragment's change travels while `delay`
-    further steps are computed.
+    The outer optimizer is SGD with Nesterov momentum, and its gradient is the replicas' mean change in
+    weights. With `fragments` or `delay`, this is Streaming DiLoCo.
+
+    Args:
+        every: The steps in a round.
+        lr: The outer optimizer's learning rate.
+        momentum: The outer optimizer's momentum.
+        fragments: Cut the model into this many parts of about equal size. They sync in turn, each once in a
+            round. `every` must be a multiple of this.
+        delay: Let a fragment's change travel while this many further steps are computed. It must be less than
+            `every / fragments`.
+        wire_dtype: As for `EveryStep`.
+
+    Raises:
+        SpecError: A number is out of range, or the numbers do not fit each other.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=4, sync=DiLoCo(every=32, fragments=4, delay=1))
+        ```
     """
 
     every: int = 20
@@ -120,7 +159,23 @@ Collectives = Literal["torchft", "native"]
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Save to `folder` at the first sync at or after each multiple of `every` steps, and at the end."""
+    """Where and how often a job saves. A job that finds checkpoints there resumes from the newest.
+
+    A job also saves at its end, when it is stopped, and when a replica is preempted.
+
+    Args:
+        folder: A folder for this job alone. On a cluster, all hosts must mount it.
+        every: Save at the first sync at or after each multiple of this many steps.
+        keep: How many of the newest checkpoints to keep. `None` keeps them all.
+
+    Raises:
+        SpecError: The folder is a URL, or a number is less than 1.
+
+    Example:
+        ```python
+        TrainingJob("job", train, checkpoints=Checkpoints("ckpt", every=500, keep=3))
+        ```
+    """
 
     folder: str | os.PathLike[str]
     _: KW_ONLY
@@ -138,14 +193,29 @@ class Checkpoints:
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:
-    """In seconds. Only `hang` decides how soon a failure is noticed; the rest are outer bounds.
+    """A job's time limits, in seconds.
 
-    hang        without progress, before a rank counts as hung. By default it is learned from the run.
-    startup     for set-up and the first step, and for compiling, saving and slow sections.
-    heal        for copying the state to a replica that joins.
-    collective  for one collective between replicas. By default twice the longer of `heal` and `hang`.
-    quorum      for the other replicas to reach a sync. By default a day, or twice `collective`.
-    standby     that a Script's standby waits, before a new one reads a newer checkpoint.
+    Only `hang` decides how soon a failure is noticed. The others are outer bounds, since the tree aborts
+    whatever a failure has blocked.
+
+    Args:
+        hang: How long a rank may make no progress before it counts as hung. By default this is learned from
+            the run's own steps.
+        startup: The limit for set-up, the first step, compiling, saving and a `slow_section`.
+        heal: The limit for copying the state to a replica that joins.
+        collective: The limit for one collective between replicas. The default is twice the longer of `heal`
+            and `hang`.
+        quorum: The limit for the other replicas to reach a sync. The default is a day, or twice `collective`
+            if that is longer.
+        standby: How long a TorchFT script's standby waits, before a new one reads a newer checkpoint.
+
+    Raises:
+        SpecError: A limit is infinite, or is no longer than one that it must outlast.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=4, timeouts=Timeouts(hang=60))
+        ```
     """
 
     hang: float | None = None

@@ -15,12 +15,21 @@ from otptorch.tree.exits import SpecError
 
 @dataclass(frozen=True)
 class Titan:
-    """A TorchTitan `Trainer.Config`, a function that returns one, or such a function as "module:name".
+    """A workload that TorchTitan's own trainer runs, from one of its configs.
 
-    The config describes one replica. With a function or a name, the controller need not import torch.
-    `files` are shipped to hosts that lack them, where `otptorch.cluster.shipped` finds them.
+    Args:
+        config: A `Trainer.Config`, a function that returns one, or such a function's name as `"module:name"`.
+            It describes one replica. With a function or a name, the controller need not import torch.
+        files: Files to ship to hosts that lack them, where `otptorch.cluster.shipped` finds them.
 
-    Raises SpecError, with the pair to install, if the installed TorchTitan cannot run on the installed torch.
+    Raises:
+        SpecError: `config` is none of those, or the installed TorchTitan cannot run on the installed torch.
+            The message then names the pair to install.
+
+    Example:
+        ```python
+        TrainingJob("llama", Titan("my_configs:llama"), replicas=2, procs_per_host=8)
+        ```
     """
 
     config: Any
@@ -63,9 +72,22 @@ class Titan:
 
 @dataclass(frozen=True, init=False)
 class Script:
-    """A torchrun or TorchFT script, or one that trains through one of `otptorch.integrations`.
+    """A workload that is a script: for torchrun, for TorchFT, or one that uses `otptorch.integrations`.
 
-    `kind` makes it a module or a program.
+    `otptorch launch` builds a job with one of these.
+
+    Args:
+        target: The script's path, or the name of a module or program.
+        *args: Its command-line arguments.
+        kind: `"module"` runs the target as `python -m` does, and `"program"` runs it without Python.
+
+    Raises:
+        SpecError: There is no such file or program.
+
+    Example:
+        ```python
+        TrainingJob("job", Script("train.py", "--lr", 0.001), replicas=None, procs_per_host=8)
+        ```
     """
 
     target: str

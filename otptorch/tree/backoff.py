@@ -9,9 +9,22 @@ from otptorch.tree.exits import SpecError
 
 @dataclass(frozen=True)
 class Backoff:
-    """Wait `initial` seconds, times `factor` for each restart still in the window, up to `maximum`.
+    """How long a supervisor waits before each restart.
 
-    Each wait is cut by a random part of itself, at most `jitter`, so that many children spread out.
+    Args:
+        initial: The first wait, in seconds.
+        maximum: The longest wait.
+        factor: The wait is multiplied by this for each restart that is still in the supervisor's window.
+        jitter: Each wait is cut by a random part of itself, at most this fraction, so that many children
+            spread out.
+
+    Raises:
+        SpecError: A number is out of range.
+
+    Example:
+        ```python
+        otp.Supervisor("root", children, backoff=otp.Backoff(initial=1, maximum=60))
+        ```
     """
 
     initial: float = 0.1

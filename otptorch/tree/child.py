@@ -31,7 +31,24 @@ def check_options(owner: str, options: Iterable[str]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Child(ABC):
-    """The spec of a child. A new kind of child is a subclass with a `run`."""
+    """The base of every spec. A spec is a frozen value that describes one child of a supervisor.
+
+    Every kind of child takes these options. Within otptorch, a new kind is a subclass with a `run`.
+
+    Args:
+        name: Up to 200 bytes of printable text without `/`, unique among its siblings. A child's path is its
+            supervisors' names and its own, joined with `/`.
+        restart: `"permanent"` restarts it after any exit, `"transient"` only after a crash, and `"temporary"`
+            never.
+        significant: Whether its end can shut its supervisor down. That needs `auto_shutdown` on the
+            supervisor, and a child that is not permanent.
+        shutdown: The seconds of grace that it has to stop. A supervisor has no limit by default.
+        start_timeout: The seconds after which its start counts as failed. A supervisor has no limit by
+            default.
+
+    Raises:
+        SpecError: An option cannot work. The message says what to change.
+    """
 
     name: str
     _: KW_ONLY

@@ -10,7 +10,17 @@ from otptorch.journal.events import Reason
 
 @dataclass(frozen=True, eq=False)
 class Exit:
-    """The end of one attempt of a child. `decide=` and monitors receive these."""
+    """The end of one attempt of a child. `decide=` and monitors receive these.
+
+    Attributes:
+        path: The child's path.
+        name: The last part of that path.
+        attempt: Which start of the child has ended, counted from 1.
+        reason: `normal`, `shutdown`, `crash` or `gave_up`.
+        failed: Whether the reason is `crash` or `gave_up`.
+        error: For a worker that crashed, the exception itself. The variables of its traceback's frames are
+            cleared, so that a crashed attempt's tensors do not stay in memory.
+    """
 
     path: str
     attempt: int
@@ -74,7 +84,7 @@ class Exit:
 
 
 class SpecError(ValueError, TypeError):
-    """A spec that cannot work. The message says what to change."""
+    """A spec that cannot work. The message says what to change. It is both a ValueError and a TypeError."""
 
 
 class Shutdown(Exception):
@@ -96,18 +106,34 @@ class _ExitError(Exception):
 
 
 class StartFailed(_ExitError):
-    """A child did not start. `.chain` leads down to it, and `.cause` says why."""
+    """A tree did not start, or the child of a `start_child` or `restart_child` did not.
+
+    Attributes:
+        chain: The exits from the top down to the child that failed.
+        cause: Why that child failed.
+    """
 
 
 class GaveUp(_ExitError):
-    """A supervisor gave up. `.chain` leads down to the first failure, and `.cause` is that failure's."""
+    """The root gave up or crashed. `run` also raises it for a lower supervisor that gave up and stayed down.
+
+    Its message shows the chain and the traceback.
+
+    Attributes:
+        chain: The exits from the top down to the first failure that was still in the budget's window.
+        cause: The cause of that failure.
+    """
 
 
 ChildErrorCode = Literal["not_found", "running", "already_started", "already_present"]
 
 
 class ChildError(Exception):
-    """A supervisor refused a request about one of its children."""
+    """A supervisor refused a request about one of its children.
+
+    Attributes:
+        code: `not_found`, `running`, `already_started` or `already_present`.
+    """
 
     def __init__(self, code: ChildErrorCode, message: str) -> None:
         super().__init__(code, message)

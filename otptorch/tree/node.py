@@ -273,7 +273,13 @@ class Context:
 
 
 class Handle:
-    """A child of a live tree. It stays valid across the child's restarts."""
+    """A child of a live tree, as `tree[path]` gives it. It stays valid across the child's restarts.
+
+    Attributes:
+        name: The child's name.
+        path: Its path in the tree.
+        running: Whether an attempt is running now.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node

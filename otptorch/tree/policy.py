@@ -11,6 +11,7 @@ from otptorch.tree.exits import Exit
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one", "escalate"]
 AutoShutdown = Literal["never", "any_significant", "all_significant"]
 Decision = Literal["restart", "restart_free", "escalate", "stop"]
+"""What a supervisor's `decide` function may answer about a failure."""
 
 
 class ChildRules(Protocol):

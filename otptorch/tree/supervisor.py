@@ -44,14 +44,31 @@ def _can_decide(decide: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Supervisor(Child):
-    """Starts its children in order, restarts them by `strategy`, and stops them in reverse.
+    """Starts its children in order, restarts those that fail, and stops them in reverse.
 
+    It also takes the options of every `Child`.
+
+    Args:
+        children: Their specs, in the order in which they start.
+        strategy: What restarts when a child does. With `"one_for_one"` it is that child alone, with
+            `"one_for_all"` all children, and with `"rest_for_one"` that child and those listed after it. With
+            `"escalate"`, the supervisor gives up where another strategy would restart.
+        max_restarts: Its budget. It gives up when a failure would need more restarts than this in `within`
+            seconds.
+        within: The budget's window, in seconds.
+        auto_shutdown: With `"any_significant"` it shuts down when a significant child has ended for good, and
+            with `"all_significant"` when they all have.
+        backoff: The wait before each restart. A number is short for `Backoff(number)`.
+        decide: A function that is given each failure's `Exit`, and may overrule the child's `restart`.
+        on: An allocator from `otptorch.cluster`, which gives hosts to the processes below it.
+
+    Raises:
+        SpecError: An option cannot work. The message says what to change.
+
+    Example:
+        ```python
         otp.Supervisor("app", [otp.Worker("poller", poll)], max_restarts=5, within=60)
-
-    It gives up when a failure would need more than `max_restarts` restarts in `within` seconds. `backoff` is
-    the wait before a restart, `decide` may overrule what is done about a failure, and `on` is the allocator
-    that gives its children hosts. With `auto_shutdown`, it ends when its significant children have. Raises
-    SpecError for a value that cannot work.
+        ```
     """
 
     children: Sequence[Child] = ()
@@ -118,30 +135,55 @@ class Supervisor(Child):
 
 
 class SupervisorHandle(Handle):
-    """A live supervisor. Its requests take turns with its restarts, and spend no restart budget."""
+    """A live supervisor, through which you add, stop and remove children.
+
+    Requests take turns with its restarts. They spend no budget, are not retried, and touch no sibling. If the
+    caller is cancelled, a request that has begun is finished, and any other is withdrawn. A supervisor that
+    is not running raises `ChildError` with the code `not_found`.
+    """
 
     def children(self) -> list[Handle]:
         """The listed children, running or not, in start order."""
         return [node.handle for node in self._node.children.values()]
 
     async def start_child(self, spec: Child) -> Handle:
-        """Add a child at the end and start it. It is forgotten when this supervisor restarts."""
+        """Add a child at the end, start it and return its handle. It is forgotten if this supervisor
+        restarts.
+
+        Raises:
+            ChildError: The name is taken. The code is `already_started`, or `already_present` if that child
+                is stopped.
+            StartFailed: The child did not start, and so is not listed.
+        """
         server = self._server()
         server.spec.check_child(spec)
         return (await server.mailbox.ask(server.start_child, spec)).handle
 
     async def terminate_child(self, name: str) -> None:
-        """Stop a child. It stays listed unless it is temporary."""
+        """Stop a child, and call off any restart that it waits for. It stays listed unless it is temporary.
+
+        Raises:
+            ChildError: There is no such child. The code is `not_found`.
+        """
         server = self._server()
         await server.mailbox.ask(server.terminate_child, name)
 
     async def restart_child(self, name: str) -> None:
-        """Start a stopped child again."""
+        """Start a stopped child again, in its old place.
+
+        Raises:
+            ChildError: The code is `not_found` or `running`.
+            StartFailed: The child did not start.
+        """
         server = self._server()
         await server.mailbox.ask(server.restart_child, name)
 
     async def delete_child(self, name: str) -> None:
-        """Take a stopped child off the list."""
+        """Take a stopped child off the list.
+
+        Raises:
+            ChildError: The code is `not_found` or `running`.
+        """
         server = self._server()
         await server.mailbox.ask(server.delete_child, name)
 

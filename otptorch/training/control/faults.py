@@ -23,10 +23,25 @@ KINDS = (*_SIGNALS, *_FROM_WITHIN, "lighthouse", "agent")
 
 @dataclass(frozen=True)
 class Faults:
-    """A fault `every` so many seconds, once `after_step` is committed, and at most `limit` of them.
+    """A seeded schedule of faults, with which to test that a job recovers.
 
-    `seed` fixes the sequence of kinds and targets. A fault waits until its target is training and, if the
-    job has several replicas, until another is too: it tests recovery, not the loss of every copy.
+    A fault waits until its target is training and, if the job has several replicas, until another is too. So
+    it tests recovery, and not the loss of every copy.
+
+    Args:
+        every: The seconds between faults.
+        kinds: The kinds to choose from. `otptorch inject --help` lists them.
+        seed: Fixes the sequence of kinds and targets.
+        after_step: No fault comes before this step is committed.
+        limit: The most faults to inject. By default there is no limit.
+
+    Raises:
+        SpecError: A kind is unknown, or a number is out of range.
+
+    Example:
+        ```python
+        TrainingJob("job", train, replicas=3, faults=Faults(every=60, kinds=["kill", "hang"]))
+        ```
     """
 
     every: float

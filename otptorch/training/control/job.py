@@ -68,9 +68,50 @@ def _replica(coordinator: Coordinator, number: int) -> Child:
 class TrainingJob(JobSpec):
     """Replicas that train one model together, and carry on when one of them fails.
 
-    A replica restarts in place up to `max_restarts` times in `within` seconds, and then gets a new
-    allocation. After `max_reallocations` of those, the job gives up. `shutdown` bounds a drain.
-    `replicas=None` runs a Script as torchrun would, without TorchFT. `preload=[]` turns forking off.
+    It is an ordinary supervision tree. Run it with `otp.run(job)` or `otptorch run`, or make it a child of a
+    larger tree.
+
+    Args:
+        name: The job's name in the tree. Its checkpoints record it, so keep it the same to resume.
+        workload: What each rank runs: a function that takes a `Replica`, a `Titan` or a `Script`.
+        replicas: How many copies of the model train. `None` runs a `Script` as torchrun would.
+        hosts_per_replica: How many hosts each replica has.
+        procs_per_host: How many ranks run on each host. Each gets one GPU where there are any.
+        min_replicas: With fewer replicas than this, the rest wait. At the start, training begins 10 s after
+            this many are ready, or as soon as all are.
+        sync: How replicas keep in step: `EveryStep()`, which is the default, `LocalSGD()` or `DiLoCo()`.
+        max_restarts: How often a replica may restart on the same hosts in `within` seconds. After that it
+            gets new hosts.
+        within: The window for `max_restarts`, in seconds.
+        max_reallocations: How often the job as a whole may replace a replica's hosts. After that it gives up.
+        standby: Keep a second set of ranks for each replica, set up and ready to take over at a restart.
+        bad_samples: What to do about samples that kill whoever trains on them. `"fail"` saves and ends the
+            job, and `"skip"` records them and goes on.
+        on: Where hosts come from: an allocator from `otptorch.cluster`. The default is `Local()`.
+        checkpoints: Where and how often to save, as `Checkpoints`.
+        compile_cache: A folder that all hosts mount, in which `torch.compile` keeps its work.
+        timeouts: The deadline for a hang and the bounds on waits, as `Timeouts`.
+        faults: A schedule of faults to inject, as `Faults`.
+        collectives: What carries syncs between GPUs. `"torchft"` is TorchFT's process group, and `"native"`
+            is otptorch's own NCCL or RCCL communicator.
+        check_gpus: Whether to test each host's GPUs before its ranks start.
+        preload: More modules to import in the warm parent that ranks are forked from, beside torch, TorchFT
+            and TorchTitan. `[]` starts every rank in a new interpreter.
+        env: Environment variables for the ranks. Where ranks share a host, `OMP_NUM_THREADS` is 1 unless you
+            set it.
+        master_addr: The address on which a replica's store listens. On one machine, the default is loopback.
+        master_port: That store's port, for a job of one replica. The default is a free one.
+        shutdown: The seconds that a stop may take. After half of them the round is cut short, to leave the
+            rest for saving.
+
+    Raises:
+        SpecError: A setting cannot work. The message says what to change.
+
+    Example:
+        ```python
+        job = TrainingJob("sine", train, replicas=3, checkpoints=Checkpoints("ckpt", every=500))
+        otp.run(job)
+        ```
     """
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
@@ -137,7 +178,7 @@ class _RunningJobs(dict[str, Coordinator]):
 
 
 class JobHandle(SupervisorHandle):
-    """A live training job."""
+    """A live training job, as `tree["job"]` gives it."""
 
     @property
     def _coordinator(self) -> Coordinator:
@@ -150,7 +191,10 @@ class JobHandle(SupervisorHandle):
     def trainer(self) -> TrainerHandle:
         """The endpoints of the object that the training function gives to `replica.serve`.
 
-        weights = await tree["job"].trainer.weights.call_one()
+        Example:
+            ```python
+            weights = await tree["job"].trainer.weights.call_one()
+            ```
         """
         return TrainerHandle(self._calls)
 
@@ -163,7 +207,17 @@ class JobHandle(SupervisorHandle):
         return coordinator.calls
 
     def inject(self, kind: str, *, replica: int | None = None, rank: int = 0) -> str:
-        """Inject a fault now, by default into the last replica. Returns the target's path."""
+        """Inject a fault now, as `otptorch inject` does, and return the path of its target.
+
+        Args:
+            kind: The kind of fault, such as `"kill"` or `"hang"`.
+            replica: The replica to strike. The default is the last one.
+            rank: The rank of that replica.
+
+        Raises:
+            SpecError: There is no such kind.
+            LookupError: That process is not running now.
+        """
         return self._coordinator.injector.inject(kind, replica, rank)
 
     def check_scale(self, replicas: int) -> None:
@@ -184,11 +238,15 @@ class JobHandle(SupervisorHandle):
             raise LookupError(f"{self.path} is ending.")
 
     async def scale(self, replicas: int) -> None:
-        """Change the number of replicas. No other replica restarts.
+        """Change the number of replicas, as `otptorch scale` does. No other replica restarts.
 
-        New ones get hosts, heal and join as a replacement does; this does not wait for that. The highest
-        ones leave after their next sync and give their hosts back, and this returns once they have.
-        Raises SpecError if the job cannot have that many, and LookupError if it is not running.
+        New replicas get hosts, heal and join as a replacement does, and this call does not wait for that.
+        When there are to be fewer, the highest-numbered leave after their next sync and give their hosts
+        back, and this call returns once they have.
+
+        Raises:
+            SpecError: The job cannot have that many, or reads its data in a way that cannot be scaled.
+            LookupError: The job is not running.
         """
         coordinator = self._coordinator
         async with coordinator.scaling:

@@ -43,11 +43,14 @@ _RESCUE_SECONDS = 30.0
 
 
 class Replica:
-    """One rank's view of its replica. A TrainingJob passes it to your function, in each attempt.
+    """One rank's view of its replica. A `TrainingJob` passes it to your function, at each start.
 
-    index, count   which replica this is, and how many the job had when this attempt began
-    rank, size     which rank of the replica this is, and how many it has
-    attempt        1 for the replica's first start
+    Attributes:
+        index: Which replica this is, counted from 0.
+        count: How many replicas the job had when this attempt began.
+        rank: Which rank of the replica this is, counted from 0.
+        size: How many ranks the replica has.
+        attempt: Which start of the replica this is, counted from 1.
     """
 
     def __init__(self, settings: RankSettings) -> None:
@@ -101,11 +104,26 @@ class Replica:
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         **stateful: Any,
     ) -> None:
-        """Name the state to sync, heal and save: the model, its optimizer or a list of them, and the rest.
+        """Name the state to sync, heal and save. Call it once, before the loop.
 
+        With several ranks in a replica, first call `init_process_group` and wrap the model in DDP or FSDP.
+
+        Args:
+            model: It must hold everything that an optimizer trains. Put several models in a `ModuleDict`.
+            optimizer: One optimizer, or a list. Parameters that you will unfreeze later must be in one from
+                the start.
+            **stateful: Anything else that has `state_dict` and `load_state_dict`, such as a scheduler. If one
+                is a `GradScaler`, `step` unscales, steps and updates it.
+
+        Raises:
+            TypeError: An argument is not of those kinds.
+            ValueError: No parameter requires a gradient.
+            RuntimeError: It was called before, or a replica of several ranks has no process group.
+
+        Example:
+            ```python
             replica.manage(model, [muon, adamw], scheduler=scheduler, scaler=scaler)
-
-        Keywords need `state_dict` and `load_state_dict`. `step` unscales, steps and updates a GradScaler.
+            ```
         """
         if not isinstance(model, torch.nn.Module):
             raise TypeError("manage() takes one model first. Put several in a torch.nn.ModuleDict.")
@@ -157,10 +175,25 @@ class Replica:
         data_mesh: DeviceMesh | None = None,
         **options: Any,
     ) -> SampleLoader:
-        """A source for `microbatches` or `batches`, whose samples any replica can train on.
+        """Make a source for `microbatches`, `batches` or `evaluate`, from a dataset with indices.
 
-        Each rank gets `batch_size` samples at a time. Ranks that are tensor-parallel get the same ones; for
-        any other layout, `data_mesh` names the ranks that get different ones. Options go to DataLoader.
+        Any replica can read any of its samples. `len(loader)` is the number of turns that `batches` makes in
+        an epoch while all replicas are there.
+
+        Args:
+            dataset: The whole dataset, the same on every replica. Do not shard it.
+            batch_size: How many samples each rank gets at a time.
+            shuffle: Whether each epoch has a new order.
+            seed: The seed of that order.
+            data_mesh: The mesh of the ranks that get different samples. By default all do, except that
+                tensor-parallel ranks get the same ones. Give it for any other layout, such as a pipeline, or
+                if you need a tensor-parallel model's `len(loader)` before `manage`.
+            **options: Arguments for torch's `DataLoader`, such as `num_workers` and `collate_fn`.
+
+        Example:
+            ```python
+            loader = replica.loader(dataset, batch_size=16, num_workers=2)
+            ```
         """
         replicas = DataPart(self.index, self._settings.first_replicas)
         order_seed = operator.index(seed) if shuffle else None
@@ -173,12 +206,21 @@ class Replica:
         epochs: int | None = None,
         data_mesh: DeviceMesh | None = None,
     ) -> StreamSource:
-        """A source for `microbatches` or `batches`, from data that can be read only in order.
+        """Make a source for `microbatches` or `batches`, from data that can be read only in order.
 
+        Args:
+            open_shard: `open_shard(shard, shards)` returns the batches of one shard. They must be the same
+                each time, on any replica.
+            epochs: How often each shard is read. By default a shard that ends begins again.
+            data_mesh: As for `loader`.
+
+        Raises:
+            TypeError: `open_shard` is not a function.
+
+        Example:
+            ```python
             stream = replica.stream(lambda shard, shards: DataLoader(dataset.shard(shards, shard), 16))
-
-        `open_shard(shard, shards)` returns the batches of one shard, the same each time, on any replica. A
-        shard that ends begins again, up to `epochs` times. `data_mesh` is as for `loader`.
+            ```
         """
         if not callable(open_shard):
             raise TypeError("stream() takes a function: replica.stream(lambda shard, shards: batches).")
@@ -195,7 +237,14 @@ class Replica:
         return lambda: part
 
     def steps(self, total: int) -> Iterator[int]:
-        """Like `range(total)`, but it starts where the job is, and syncs, heals and saves between turns."""
+        """Like `range(total)`, but it starts at the step that the job has reached.
+
+        Syncs, heals and saves happen between its turns. Use one such loop for all of training, and call
+        `step` in each turn.
+
+        Raises:
+            RuntimeError: `manage` has not been called, or training is over.
+        """
         driver = self._fresh_loop()
         idle_turns = 0
         while driver.boundary(total):
@@ -211,17 +260,29 @@ class Replica:
     def microbatches(
         self, source: SampleLoader | StreamSource, *, per_step: int | None = None
     ) -> Iterator[Any]:
-        """Inside a turn of `steps`: this replica's share of the step's `per_step` microbatches.
+        """Inside a turn of `steps`, yield this replica's share of the step's microbatches.
 
+        If a replica dies, the others are given its share. After the inner loop, `.grad` is the mean over all
+        microbatches, so do not divide the loss. Under `LocalSGD` and `DiLoCo` it is the mean over this
+        replica's own.
+
+        Args:
+            source: What `loader` or `stream` returned.
+            per_step: How many microbatches a step has, over all replicas. The default is what the job last
+                used, and at first its number of replicas.
+
+        Raises:
+            TypeError: The source is of another kind, which other replicas could not read.
+            ValueError: `per_step` is not a whole number, 1 or more.
+
+        Example:
+            ```python
             for step in replica.steps(1000):
                 optimizer.zero_grad()
                 for x, y in replica.microbatches(loader, per_step=12):
                     F.mse_loss(model(x), y).backward()
                 replica.step()
-
-        If a replica dies, the others are given its share. After the inner loop, `.grad` is the mean over all
-        microbatches, or under LocalSGD and DiLoCo over our own. `per_step` defaults to what the job last
-        used, and at first to its number of replicas.
+            ```
         """
         if per_step is not None and (not isinstance(per_step, int) or per_step < 1):
             raise ValueError(f"microbatches(): per_step is {per_step!r}. Use a whole number, 1 or more.")
@@ -232,9 +293,26 @@ class Replica:
     def batches(
         self, source: Iterable[Any] | StreamSource, *, steps: int | None = None, epochs: int | None = None
     ) -> Iterator[Any]:
-        """Like `steps`, but it yields one batch at each turn, and a step is smaller while a replica is away.
+        """Yield one batch at each turn, in place of both `steps` and `microbatches`.
 
-        It ends after `steps` steps, or when the job has trained on `epochs` epochs; with neither, on one.
+        Each sample is still trained on once, but a step is smaller while a replica is away. With neither
+        limit, the loop ends after one epoch.
+
+        Args:
+            source: What `loader` or `stream` returned, or a loader that you have sharded by `index`.
+            steps: End after this many steps.
+            epochs: End when the job has trained on this many epochs.
+
+        Raises:
+            RuntimeError: `manage` has not been called, or training is over.
+
+        Example:
+            ```python
+            for x, y in replica.batches(loader, epochs=3):
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                replica.step()
+            ```
         """
         driver = self._fresh_loop()
         if epochs is None and isinstance(source, StreamSource):
@@ -253,11 +331,19 @@ class Replica:
         return self._turns.batches(feed, steps, lambda: self._wrappers)
 
     def weigh(self, loss: torch.Tensor, count: int | torch.Tensor) -> torch.Tensor:
-        """In a microbatch whose loss is a mean over `count` things, such as tokens: what to call backward on.
+        """Weight a microbatch whose loss is a mean over `count` things, such as tokens.
 
+        Call `backward` on the result. The step's gradient, and what the microbatch logs, are then means over
+        all of those things in the step.
+
+        Raises:
+            RuntimeError: It was called outside the loop over `microbatches`, or twice in one turn.
+            ValueError: `count` is not a whole number, 0 or more.
+
+        Example:
+            ```python
             replica.weigh(loss, (labels != -100).sum()).backward()
-
-        The step's gradient, and what the microbatch logs, are then means over all of those things.
+            ```
         """
         microbatch = self._turns.microbatch
         if microbatch is None or microbatch.weight is not None:
@@ -271,9 +357,15 @@ class Replica:
         return loss * weight
 
     def log(self, **numbers: torch.Tensor | float) -> None:
-        """Record these for this step, as means over its microbatches, ranks and replicas.
+        """Record numbers for this step, as means over its microbatches, ranks and replicas.
 
-        They go to the journal, the report and TensorBoard. It does not wait for a GPU.
+        They go to the journal, the report and TensorBoard. It works anywhere in any loop, for up to 256
+        names, and does not wait for a GPU.
+
+        Example:
+            ```python
+            replica.log(loss=loss, lr=scheduler.get_last_lr()[0])
+            ```
         """
         driver = self._driver
         checked = driver.numbers.check(numbers)
@@ -294,19 +386,30 @@ class Replica:
     def average_gradients(
         self, loss: torch.Tensor | float | None = None, *, optimizer: torch.optim.Optimizer | None = None
     ) -> None:
-        """With EveryStep, average now, so that clipping sees what DDP's would. Otherwise `step` does it."""
+        """Average the gradients now, so that clipping sees what it would under DDP.
+
+        Only a loop without `microbatches` needs it, and only under `EveryStep`. If you leave it out, `step`
+        does the averaging. The arguments are as for `step`.
+        """
         self._in_loop().check(loss, self._bit_of(optimizer))
 
     def step(
         self, loss: torch.Tensor | float | None = None, *, optimizer: torch.optim.Optimizer | None = None
     ) -> bool:
-        """Takes the place of `optimizer.step()`, for all managed optimizers. False if they were not stepped.
+        """Step the managed optimizers. It takes the place of `optimizer.step()`.
 
-        That happens when the loss or the gradients are not finite, or this replica has to heal first.
-        Step a scheduler either way, or this replica's learning rate would fall behind the others'.
+        Args:
+            loss: The loss, for the journal. If it is not finite, this replica's work is left out.
+            optimizer: Step only this one. Others may follow in the same turn, as in a GAN, and the whole turn
+                counts as one step.
 
-        With `optimizer`, only that one is stepped, and others may follow in the same turn, as in a GAN. The
-        whole turn is one step.
+        Returns:
+            False if nothing was stepped, because the loss or the gradients are not finite or this replica has
+            to heal first. Step a scheduler either way, or this replica's learning rate would fall behind.
+
+        Raises:
+            RuntimeError: It was called outside a turn of `steps` or `batches`.
+            ValueError: `optimizer` was not given to `manage`.
         """
         return self._in_loop().step(loss, self._bit_of(optimizer))
 
@@ -319,12 +422,23 @@ class Replica:
         raise ValueError("That optimizer is not managed. Call replica.manage(model, [optimizer, other]).")
 
     def mean(self, value: torch.Tensor | float | None) -> float:
-        """The mean of one number over all ranks of all replicas. It is the same on each, whoever dies.
+        """The mean of one number over all ranks of the live replicas. All get the same result.
 
+        Use it for decisions that must be the same everywhere, such as early stopping. Every replica must call
+        it at the same place, in the loop or after it.
+
+        Args:
+            value: This rank's number. `None` is left out of the mean, for a replica that has computed
+                nothing.
+
+        Raises:
+            TypeError: The value is a tensor of several numbers.
+            RuntimeError: The training loop has not begun.
+
+        Example:
+            ```python
             scheduler.step(replica.mean(loss))
-
-        Every replica must call it at the same place, in the loop or after it. None is left out of the mean,
-        for a replica that has computed nothing.
+            ```
         """
         if isinstance(value, torch.Tensor) and value.numel() != 1:
             raise TypeError("mean() takes one number. Give it the tensor's own mean.")
@@ -338,26 +452,44 @@ class Replica:
         return float(sum(total for total, _ in tallies) / count) if count else math.nan
 
     def once(self, function: Callable[[], T]) -> T:
-        """Run it on one replica, and on another if that one dies first. All wait, and get its result.
+        """Run a function on one replica while the others wait, and give all of them its result.
 
+        Every replica must call this at the same place. If the chosen replica dies, another runs the function,
+        so let it replace what it writes. If it raises, the exception goes on in that replica and the next one
+        tries. The last replica that holds the state saves before it tries.
+
+        Args:
+            function: It runs on all ranks of its replica, so it can gather a sharded model. The result is
+                rank 0's, and may have 16 MiB.
+
+        Example:
+            ```python
             replica.once(lambda: torch.save(model.state_dict(), "model.pt"))
-
-        Every replica must call this at the same place. All ranks of the chosen one run the function, so it
-        may gather a sharded model. The result is rank 0's. An exception is raised only where it happens, and
-        the next replica then tries.
+            ```
         """
         result: T = self._attendee.share("once", 1, lambda _: function())[0]
         return result
 
     def evaluate(self, loader: SampleLoader, function: Callable[[Any], Any]) -> Any:
-        """The mean of `function(batch)` over all of a loader's samples, each counted once whoever dies.
+        """The mean of `function(batch)` over all of a loader's samples.
 
+        Every replica must call this at the same place. They share the batches, each sample counts once
+        whoever dies, and all get the same result.
+
+        Args:
+            loader: What `loader` returned.
+            function: It returns its batch's mean, or a dict of means. If they are not means over the batch's
+                samples, it returns them with their count, as in `loss, tokens`. It runs in eval mode, without
+                gradients.
+
+        Raises:
+            TypeError: The loader is of another kind, which other replicas could not read.
+
+        Example:
+            ```python
             held_out = replica.loader(dataset, batch_size=64)
             loss = replica.evaluate(held_out, lambda batch: F.mse_loss(model(batch[0]), batch[1]))
-
-        The function returns its batch's mean, or a dict of means. If they are not over the batch's samples,
-        it returns them with their count, as in `loss, tokens`. It runs in eval mode, without gradients.
-        Every replica must call this at the same place. They share the batches, and all get the same result.
+            ```
         """
         if not isinstance(loader, SampleLoader):
             raise TypeError(
@@ -376,7 +508,10 @@ class Replica:
         self._driver.endpoints.serve(server)
 
     def finish(self) -> None:
-        """After a `break`: end the whole job's training, with a last sync and save."""
+        """End the whole job's training, with a last sync and save. Call it after a `break`.
+
+        If the loop ran to its end, this does nothing.
+        """
         self._driver.finish()
 
     def _in_loop(self) -> Driver:

@@ -192,9 +192,16 @@ vitals = Vitals()
 
 @contextmanager
 def slow_section(seconds: float | None = None) -> Iterator[None]:
-    """Mark code that may take long, such as an evaluation, so that it is not taken for a hang.
+    """Mark code that may take long, so that it is not taken for a hang. Outside a job this does nothing.
 
-    It gets `seconds`, or by default the job's `Timeouts.startup`. Outside a job this does nothing.
+    Args:
+        seconds: How long the block may take. The default is the job's `Timeouts.startup`.
+
+    Example:
+        ```python
+        with slow_section(3600):
+            generate_samples(model)
+        ```
     """
     with vitals.slow(seconds):
         yield
