@@ -20,10 +20,14 @@ class BufferLost(Exception):
 
 
 class RdmaBuffer:
-    """A handle to a contiguous tensor, array or buffer of this process. Send it to whoever should reach that.
+    """A handle to memory of this process. Whoever is sent it can read and write that memory directly.
 
     The memory is not copied, and is held until some holder calls `drop` or this process ends. Transfers use
-    RDMA where both ends have it, and TCP otherwise; each returns "rdma" or "tcp".
+    RDMA where both ends have it, and TCP otherwise. Each returns `"rdma"` or `"tcp"`.
+
+    Args:
+        data: A contiguous tensor on the CPU or a GPU, an array, or any other buffer.
+        readonly: Whether to refuse writes.
     """
 
     def __init__(self, data: object, *, readonly: bool = False) -> None:

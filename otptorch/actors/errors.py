@@ -17,12 +17,19 @@ class ActorDied(Exception):
 class ActorError(Exception):
     """An endpoint raised. If the caller has that exception's class, this is an instance of it too.
 
+    Attributes:
+        path: The actor's path.
+        type: The name of the exception's class.
+        message: Its message.
+        traceback: Its traceback, as text.
+
+    Example:
+        ```python
         try:
             await table.get.call_one("absent")
         except KeyError as error:
             print(error.args, error.path)
-
-    `path` and `endpoint` say where. `type`, `message` and `traceback` are the exception's, as strings.
+        ```
     """
 
     def __init__(self, path: str, endpoint: str, cause: Raised) -> None:

@@ -32,20 +32,32 @@ _SIZE_LIMIT = 1 << 16
 
 @dataclass(frozen=True, eq=False, init=False)
 class Mesh(ProcessChild):
-    """One `cls(*args, **kwargs)` for each point of `shape`, each in a process of its own.
+    """A grid of actors, each in a process of its own. It also takes the options of every `Child`.
 
+    Args:
+        cls: A subclass of `Actor`.
+        *args: The arguments of its constructor.
+        shape: The name and size of each dimension.
+        kwargs: Keyword arguments for the constructor.
+        strategy: With `"one_for_one"`, an actor that dies is replaced alone. With `"one_for_all"`, the mesh
+            fails as one child. The default is the first, unless the mesh is distributed, is temporary, has
+            one actor, or is under a supervisor whose own strategy is not `"one_for_one"`.
+        distributed: `"cpu"` (Gloo) or `"cuda"` (NCCL, one GPU for each actor) gives the actors a process
+            group and a `DeviceMesh`.
+        mailbox: How many messages an actor accepts ahead of the one that it is handling.
+        message_limit: The most bytes in one message's arguments, or in one result.
+        transport: `"unix"` uses a Unix socket within a host, and TCP between hosts. `"tcp"` uses TCP for
+            both.
+        preload: Modules for the warm parent to import, which makes restarts fast.
+        env: Environment variables for the actors.
+
+    Raises:
+        SpecError: A setting cannot work, or the class does not take these arguments.
+
+    Example:
+        ```python
         otp.Mesh("counters", Counter, 0, shape={"hosts": 2, "gpus": 4})
-
-    strategy        whether a death restarts that actor or all of them. Either way it counts against the
-                    supervisor's `max_restarts`. By default only that actor restarts, unless the mesh is
-                    `distributed` or its supervisor's own strategy is not one_for_one.
-    distributed     "cpu" or "cuda" gives the actors a process group and a DeviceMesh
-    mailbox         how many messages an actor accepts ahead of the one that it is handling
-    message_limit   the most bytes in one message's arguments, or in one result
-    transport       "tcp" uses TCP within a host too
-    preload, env    modules for the warm parent to import, and environment variables
-
-    Raises SpecError for a setting that cannot work, or arguments that the class does not take.
+        ```
     """
 
     region: Region

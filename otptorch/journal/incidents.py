@@ -44,15 +44,17 @@ def replica_of(event: events.Event) -> int | None:
 class IncidentState:
     """One failure, and what has come of it so far. `RunState.incidents` lists them.
 
-    These attributes are public. Moments are seconds since the epoch.
+    These attributes are public. Any other may change. Moments are seconds since the epoch.
 
-    number            what `otptorch why` calls it, counting from 1
-    at                the moment when it was found
-    culprit, cause    who failed and why. The cause is None for a permanent child that returned.
-    injected          the kind of fault that was injected to cause it, or None
-    recovered_at      the moment when the child was back, or None
-    cost              the seconds that it took from training, summed over all replicas
-    steps_discarded   the steps that had to be done again
+    Attributes:
+        number: What `otptorch why` calls it, counting from 1.
+        at: The moment when it was found.
+        culprit: Who failed.
+        cause: Why. It is None for a permanent child that returned.
+        injected: The kind of fault that was injected to cause it, or None.
+        recovered_at: The moment when the child was back, or None.
+        cost: The seconds that it took from training, summed over all replicas.
+        steps_discarded: The steps that had to be done again.
     """
 
     number: int

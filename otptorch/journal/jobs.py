@@ -30,11 +30,18 @@ _PRESENT = ("training", "stalled", "healing")
 class JobState:
     """One training job, as far as its events have told. `RunState.jobs` has them by path.
 
-    `step`, `loss`, `participants`, `goodput` and `seconds` are public:
+    These attributes are public, as are `loss`, `goodput` and `seconds`. Any other may change.
 
+    Attributes:
+        step: The last committed step.
+        participants: The replicas in the latest quorum.
+
+    Example:
+        ```python
         run = read_runs("runs/llama")[-1]
         job = run.jobs["llama"]
         print(job.step, job.loss, job.goodput(run.end))
+        ```
     """
 
     def __init__(self, path: str) -> None:

@@ -35,16 +35,18 @@ class SlowRank:
 
 
 class RunState:
-    """One run of a controller. `read_runs` makes them.
+    """One run of a controller. `read_runs` makes them. Moments are seconds since the epoch.
 
     These attributes are public, as are `end`, `incidents` and `failing_hosts`. Any other may change.
 
-    run_id, name      the run's id, and its root's name
-    status            "finished", "stopped", "gave_up", or None if the journal has no end
-    is_live           whether its controller was alive when the journal was read
-    started           the moment of its first event
-    jobs              a JobState for each training job, by path
-    steps_discarded   the steps lost to all failures and returns to checkpoints
+    Attributes:
+        run_id: The run's id.
+        name: Its root's name.
+        status: `"finished"`, `"stopped"`, `"gave_up"`, or None if the journal has no end.
+        is_live: Whether its controller was alive when the journal was read.
+        started: The moment of its first event.
+        jobs: A `JobState` for each training job, by path.
+        steps_discarded: The steps lost to all failures and returns to checkpoints.
     """
 
     def __init__(self, run_id: str = "") -> None:

@@ -95,13 +95,25 @@ async def _call_async(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Process(_Single):
-    """Runs `fn(*args)` on the main thread of its own process. An async function runs under Trio.
+    """Runs `fn(*args)` on the main thread of its own process. It also takes the options of every `Child`.
 
+    It has started when `fn` is about to be called. It is stopped by SIGTERM, which unwinds `fn`, and after
+    `shutdown` seconds by SIGKILL.
+
+    Args:
+        fn: A plain function, or an async one, which runs under Trio.
+        *args: Its arguments. They and `fn` are pickled when the spec is made. For keywords, use
+            `functools.partial`.
+        preload: Modules to import in the warm parent that the process is forked from.
+        env: Variables to add to its environment.
+
+    Raises:
+        SpecError: `fn` cannot take `args`, or either cannot be pickled.
+
+    Example:
+        ```python
         otp.Process("feeder", feed, "data/train", preload=["torch"], env={"OMP_NUM_THREADS": "1"})
-
-    The process is forked from a parent that has imported the modules in `preload`, with `env` added to its
-    environment. It is stopped by SIGTERM, which unwinds the function, and after `shutdown` seconds by
-    SIGKILL. Raises SpecError if `fn` cannot take `args`, or if either cannot be pickled.
+        ```
     """
 
     def __init__(
@@ -126,12 +138,23 @@ class Process(_Single):
 
 @dataclass(frozen=True, eq=False, init=False)
 class Command(_Single):
-    """Runs a program, without a shell, in the folder `cwd` and with `env` added to its environment.
+    """Runs a program, without a shell. It also takes the options of every `Child`.
 
+    It has started once it has been executed. It is stopped by SIGTERM, and after `shutdown` seconds by
+    SIGKILL.
+
+    Args:
+        argv: The program and its arguments.
+        env: Variables to add to its environment.
+        cwd: Its working folder.
+
+    Raises:
+        SpecError: `argv` is not a list of words.
+
+    Example:
+        ```python
         otp.Command("board", ["tensorboard", "--logdir", "runs"])
-
-    It is stopped by SIGTERM, and after `shutdown` seconds by SIGKILL. Raises SpecError unless `argv` is a
-    list of words.
+        ```
     """
 
     def __init__(

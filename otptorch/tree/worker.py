@@ -48,12 +48,22 @@ class _TaskStatus:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Worker(Child):
-    """Runs `await fn(*args)` as a Trio task, and stops it by cancellation.
+    """Runs `await fn(*args)` as a Trio task in the controller, and stops it by cancellation.
 
+    It also takes the options of every `Child`.
+
+    Args:
+        fn: An async function. If it takes `task_status`, the worker has started once it calls
+            `task_status.started()`. Otherwise it has started at once.
+        *args: Its arguments. For keywords, use `functools.partial`.
+
+    Raises:
+        SpecError: `fn` is not async, or cannot take `args`.
+
+    Example:
+        ```python
         otp.Worker("poller", poll, "status.json", restart="transient")
-
-    If `fn` takes `task_status`, it has started once it calls `task_status.started()`. Raises SpecError if
-    `fn` is not async, or cannot take `args`.
+        ```
     """
 
     fn: Callable[..., Awaitable[object]]
