@@ -10,8 +10,8 @@ import msgspec
 import pytest
 import trio
 
-from otptorch.actors.address import Address
-from otptorch.actors.channel import CallChannel
+from otptorch.actors.transport.address import Address
+from otptorch.actors.transport.channel import CallChannel
 from otptorch.journal import JournalError, events
 from otptorch.journal.causes import Exited, Hung
 from otptorch.journal.query import Filter, parse_time
@@ -22,7 +22,7 @@ from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.views import logs, metrics, why
-from otptorch.views.lines import render
+from otptorch.views.display.lines import render
 from otptorch.views.report import write_report
 from otptorch.views.top import frame
 from otptorch.views.tree import tree

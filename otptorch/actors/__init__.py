@@ -1,11 +1,13 @@
 """Actors and meshes of them: supervised processes that others call by name.
 
-what users hold      actor.py, mesh.py, handle.py, shape.py, sharded.py, buffer.py, background.py
-in the controller    attempts.py runs the processes; directory.py and listing.py know where each listens
-in a caller          calls.py has the verbs; route.py finds an actor, and watch.py hears of its end
-in an actor          serve.py is its main loop, inbox.py its mailbox, and spmd.py its process group
-                     aio/ lets its endpoints use asyncio
-between them         packing.py and tensors.py turn values into bytes, which go straight to the actor;
-                     exceptions.py carries what an endpoint raised
-in all three         deadlock/ finds actors that wait for each other
+The files here are what users hold. Two serve them all: current.py knows which actor this process is, and
+blocking.py lets code that does not run Trio wait for a call. The folders hold the machinery:
+
+    control/      in the controller: running a mesh's processes, and knowing where each listens
+    caller/       in a caller: finding an actor, sending to it, and hearing of its end
+    serving/      in an actor: its main loop, its mailbox and its process group
+    aio/          in an actor: letting its endpoints use asyncio
+    transport/    between them: sockets, and turning values and exceptions into bytes
+    buffers/      the two ends of an RdmaBuffer
+    deadlock/     finding actors that wait for each other
 """

@@ -6,9 +6,9 @@ from functools import partial
 
 import trio
 
-from otptorch.actors import buffer_owner, buffer_wire
 from otptorch.actors.blocking import block_on, under_trio
-from otptorch.actors.buffer_user import OwnerConnection, connected_to
+from otptorch.actors.buffers import owner, wire
+from otptorch.actors.buffers.user import OwnerConnection, connected_to
 from otptorch.net.memory import Memory, memory_of
 
 _SECONDS = 300.0
@@ -32,7 +32,7 @@ class RdmaBuffer:
 
     def __init__(self, data: object, *, readonly: bool = False) -> None:
         memory = memory_of(data, lend=True)
-        self._info = buffer_owner.register(memory, writable=not (readonly or memory.readonly))
+        self._info = owner.register(memory, writable=not (readonly or memory.readonly))
 
     def __repr__(self) -> str:
         return f"<RdmaBuffer of {self.size:,} bytes in {self._info.owner.name}>"
@@ -61,7 +61,7 @@ class RdmaBuffer:
     async def _drop(self, timeout: float) -> None:
         with suppress(BufferLost):
             async with self._connected("", None, timeout) as connection:
-                await connection.in_thread(partial(connection.ask, buffer_wire.Drop(self._info.id)))
+                await connection.in_thread(partial(connection.ask, wire.Drop(self._info.id)))
 
     async def _move(self, memory: Memory, offset: int, timeout: float, *, write: bool) -> str:
         if write and not self._info.writable:
@@ -94,6 +94,8 @@ class RdmaBuffer:
 
 
 class BlockingBuffer:
+    """What `RdmaBuffer.blocking` returns: the same methods, which wait in the calling thread."""
+
     def __init__(self, buffer: RdmaBuffer, timeout: float) -> None:
         self._buffer = buffer
         self._timeout = timeout

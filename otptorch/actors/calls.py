@@ -14,14 +14,14 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 import trio
 
 from otptorch.actors.blocking import block_on, under_trio
-from otptorch.actors.channel import Kind
-from otptorch.actors.client import ActorClient, Answer, Answers, clients_for, least_loaded, post
+from otptorch.actors.caller.client import ActorClient, Answer, Answers, clients_for, least_loaded, post
+from otptorch.actors.caller.route import Route
 from otptorch.actors.current import current_actor, current_handling
 from otptorch.actors.errors import ActorDied, ActorError
-from otptorch.actors.exceptions import rebuild_exception
-from otptorch.actors.packing import PackedValue, pack, unpack
-from otptorch.actors.route import Route
 from otptorch.actors.shape import Region, Values
+from otptorch.actors.transport.channel import Kind
+from otptorch.actors.transport.exceptions import rebuild_exception
+from otptorch.actors.transport.packing import PackedValue, pack, unpack
 from otptorch.journal.causes import raised
 
 P = ParamSpec("P")

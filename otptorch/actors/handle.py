@@ -4,9 +4,9 @@ import builtins
 import difflib
 from typing import Any, Generic, TypeVar, cast
 
+from otptorch.actors.caller.route import Route
 from otptorch.actors.calls import Endpoint
-from otptorch.actors.listing import Listing
-from otptorch.actors.route import Route
+from otptorch.actors.control.listing import Listing
 from otptorch.actors.shape import Region, Values
 from otptorch.tree.node import Handle, Node
 

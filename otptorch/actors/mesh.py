@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
 from otptorch.actors.actor import Actor, endpoints_of
-from otptorch.actors.attempts import ActorGroup, LiveMesh, run_one_for_one, supervisor_of
-from otptorch.actors.directory import Directory
+from otptorch.actors.caller.route import Route
+from otptorch.actors.control.attempts import ActorGroup, LiveMesh, run_one_for_one, supervisor_of
+from otptorch.actors.control.directory import Directory
 from otptorch.actors.handle import RESERVED, MeshHandle
-from otptorch.actors.route import Route
-from otptorch.actors.serve import serve
+from otptorch.actors.serving.serve import serve
 from otptorch.actors.shape import Region
 from otptorch.runtime.group import Store
 from otptorch.runtime.process import ProcessChild

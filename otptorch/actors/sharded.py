@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from otptorch.actors.blocking import under_trio
+from otptorch.actors.caller.client import clients_for
+from otptorch.actors.caller.route import Route
 from otptorch.actors.calls import exchange, own_rank, pack_call
-from otptorch.actors.channel import Kind
-from otptorch.actors.client import clients_for
 from otptorch.actors.current import current_actor
 from otptorch.actors.handle import Actors
-from otptorch.actors.packing import PackedValue
-from otptorch.actors.route import Route
 from otptorch.actors.shape import Region
+from otptorch.actors.transport.channel import Kind
+from otptorch.actors.transport.packing import PackedValue
 
 if TYPE_CHECKING:
     import torch
 
-    from otptorch.actors.spmd import Summary
+    from otptorch.actors.serving.spmd import Summary
 
 # For each mesh, the tensors that nobody here refers to any more. They go when it next makes one.
 _garbage: defaultdict[str, list[str]] = defaultdict(list)
@@ -27,7 +27,7 @@ _garbage: defaultdict[str, list[str]] = defaultdict(list)
 
 def _run(name: str, *args: object) -> object:
     """Runs in the actor. Going by name saves the caller from importing torch.distributed."""
-    from otptorch.actors import spmd
+    from otptorch.actors.serving import spmd
 
     return getattr(spmd, name)(*args)
 

@@ -12,7 +12,7 @@ from otptorch.controller.control import ControlError
 from otptorch.journal import JournalError
 from otptorch.journal.folder import RunFolderError
 from otptorch.tree.exits import GaveUp, SpecError, StartFailed
-from otptorch.views.terminal import plain
+from otptorch.views.display.terminal import plain
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -17,7 +17,7 @@ from otptorch.training.demo.pacing import Pacing
 from otptorch.training.settings import Sync
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
-from otptorch.views.lines import StyledLine, show
+from otptorch.views.display.lines import StyledLine, show
 
 
 def add_to(commands: Commands) -> None:

@@ -26,8 +26,8 @@ from otptorch.native.gpu.errors import GpuError
 from otptorch.runtime.child import python_argv
 from otptorch.training.compat import titan_releases
 from otptorch.tree.exits import SpecError
-from otptorch.views.lines import Row, Tone, show
-from otptorch.views.terminal import width_of
+from otptorch.views.display.lines import Row, Tone, show
+from otptorch.views.display.terminal import width_of
 
 _PROBE_SECONDS = 60.0
 _LEAST_SHARED_MEMORY = 1 << 30
@@ -64,7 +64,7 @@ def perform(options: argparse.Namespace) -> None:
 
 
 def _show(diagnoses: list[Diagnosis]) -> None:
-    from otptorch.views.tables import table  # No other command should wait for rich to be imported.
+    from otptorch.views.display.tables import table  # No other command should wait for rich to be imported.
 
     rows: list[Row] = []
     for each in diagnoses:

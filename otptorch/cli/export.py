@@ -6,8 +6,8 @@ from pathlib import Path
 from otptorch.cli.options import Commands
 from otptorch.training.state.checkpoint.folder import Unusable
 from otptorch.tree.exits import SpecError
+from otptorch.views.display.terminal import plain
 from otptorch.views.formatting import count, some
-from otptorch.views.terminal import plain
 
 
 def add_to(commands: Commands) -> None:

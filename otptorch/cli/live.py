@@ -15,7 +15,7 @@ from otptorch.training.control.faults import KINDS
 from otptorch.tree.checks import check_seconds
 from otptorch.tree.exits import SpecError
 from otptorch.views.console import describe
-from otptorch.views.terminal import plain
+from otptorch.views.display.terminal import plain
 
 
 def add_to(commands: Commands) -> None:

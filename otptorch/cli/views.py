@@ -21,9 +21,9 @@ from otptorch.journal.state import History, RunState
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 from otptorch.views import logs, summary
+from otptorch.views.display.lines import StyledLine, one_line, show
+from otptorch.views.display.terminal import width_of
 from otptorch.views.formatting import some
-from otptorch.views.lines import StyledLine, one_line, show
-from otptorch.views.terminal import width_of
 
 _DAMAGE_TOLD = 5
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

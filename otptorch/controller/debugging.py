@@ -12,7 +12,7 @@ import trio
 
 from otptorch.journal.causes import Party
 from otptorch.runtime.debuggers import Debuggers, Pause
-from otptorch.views.terminal import Terminal, plain
+from otptorch.views.display.terminal import Terminal, plain
 
 _LINE_LIMIT = 1 << 16
 _BACKLOG_TEXTS = 10_000

@@ -33,8 +33,8 @@ from otptorch.tree.exits import GaveUp, StartFailed
 from otptorch.tree.node import Shared
 from otptorch.tree.root import Tree, check_root, open_root, wait_until_done
 from otptorch.views.console import Console
+from otptorch.views.display.terminal import Terminal
 from otptorch.views.echo import Echo
-from otptorch.views.terminal import Terminal
 
 RunDir = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ Both ends know each piece's size beforehand, and work out its way alike. Nothing
 it lies on a GPU that the NIC cannot reach.
 
 Two other users of `memory.py` need something else. A buffer's owner takes no part in an RDMA transfer, so
-there is no series to follow (`actors/buffer_user.py`). An actor's message is a copy that must outlive its
+there is no series to follow (`actors/buffers/user.py`). An actor's message is a copy that must outlive its
 sender's changes, and may go to many receivers (`segments.py`).
 """
 

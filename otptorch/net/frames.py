@@ -1,8 +1,8 @@
 """Messages on a byte stream: each is its size in four bytes, and then that many bytes.
 
 Agents, links, heals and buffers all frame their messages so. Tensors are not framed: they follow a message
-that says how large they are. Only actors' calls have a header of their own, in `actors/channel.py`, because
-one call may hold more than 4 GiB, or lie in shared memory and have no bytes on the stream at all.
+that says how large they are. Only actors' calls have a header of their own, in `actors/transport/channel.py`,
+because one call may hold more than 4 GiB, or lie in shared memory and have no bytes on the stream at all.
 """
 
 import struct

@@ -7,11 +7,11 @@ from collections import defaultdict
 from otptorch.journal import events
 from otptorch.journal.causes import Party, Preempted
 from otptorch.journal.state import RunState
+from otptorch.views.display.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
+from otptorch.views.display.terminal import Terminal, is_terminal, stream_of
 from otptorch.views.formatting import count, plural, size
-from otptorch.views.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
 from otptorch.views.progress import ProgressBar
 from otptorch.views.summary import bad_samples, loss_change, slow_rank_name
-from otptorch.views.terminal import Terminal, is_terminal, stream_of
 
 _PROGRESS_SECONDS = 1.0
 _BAR_SECONDS = 0.1

@@ -5,7 +5,7 @@ from collections import Counter
 
 from otptorch.journal.events import OutputDropped
 from otptorch.journal.journal import Journal, Output
-from otptorch.views.terminal import Terminal, plain
+from otptorch.views.display.terminal import Terminal, plain
 
 _LINE_LIMIT = 64 * 1024
 # What c10d and Gloo print from C++ whenever a group forms or a peer goes. The process's own file keeps it.

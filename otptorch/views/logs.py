@@ -15,7 +15,7 @@ from otptorch.journal.output import OutputTail, find_output
 from otptorch.journal.query import POLL_SECONDS, Filter, parse_time
 from otptorch.journal.state import History, RunState
 from otptorch.views.console import describe
-from otptorch.views.lines import LEVEL_TONES, StyledLine
+from otptorch.views.display.lines import LEVEL_TONES, StyledLine
 
 # A line of text shows these in its first columns, or not at all.
 _COMMON_FIELDS = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from otptorch.journal import events
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
-from otptorch.views.lines import one_line
+from otptorch.views.display.lines import one_line
 
 # Each sample is under the tuple of its label values. One that is None is not known yet, and is left out.
 _Samples = Mapping[Any, float | None]

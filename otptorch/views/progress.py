@@ -7,9 +7,9 @@ from typing import NamedTuple, TextIO
 
 from otptorch.journal import events
 from otptorch.journal.jobs import JobState
+from otptorch.views.display.lines import one_line, wants_colour
+from otptorch.views.display.terminal import encodable
 from otptorch.views.formatting import count, duration
-from otptorch.views.lines import one_line, wants_colour
-from otptorch.views.terminal import encodable
 
 _CELLS = 20
 _FEWEST_CELLS = 5

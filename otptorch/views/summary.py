@@ -6,8 +6,8 @@ from otptorch.journal import events
 from otptorch.journal.incidents import IncidentGroup, IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
+from otptorch.views.display.lines import Row, StyledLine
 from otptorch.views.formatting import clock, count, cut, duration, plural, ranges, some
-from otptorch.views.lines import Row, StyledLine
 
 GROUP_HEADINGS = ("count", "cost", "steps", "what", "where", "latest")
 LOGGED_HEADINGS = ("name", "first", "latest")

@@ -18,9 +18,9 @@ from rich.text import Text
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.views import summary
+from otptorch.views.display.lines import STYLES, StyledLine, render, show, wants_colour
+from otptorch.views.display.terminal import encodable, is_terminal, size_of
 from otptorch.views.incidents import brief
-from otptorch.views.lines import STYLES, StyledLine, render, show, wants_colour
-from otptorch.views.terminal import encodable, is_terminal, size_of
 from otptorch.views.tree import fitted_tree
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -7,9 +7,9 @@ from itertools import islice
 
 from otptorch.journal.nodes import NodeState
 from otptorch.journal.state import RunState
+from otptorch.views.display.lines import StyledLine, Tone
+from otptorch.views.display.tables import TreeRow, tree_table
 from otptorch.views.formatting import cut, duration, some
-from otptorch.views.lines import StyledLine, Tone
-from otptorch.views.tables import TreeRow, tree_table
 
 _HEADINGS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
 _STATE_NAMES = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}

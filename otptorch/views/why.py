@@ -8,10 +8,10 @@ from otptorch.journal import JournalError
 from otptorch.journal.incidents import IncidentGroup, IncidentState
 from otptorch.journal.state import RunState
 from otptorch.views import summary, tracebacks
+from otptorch.views.display.lines import StyledLine, block
+from otptorch.views.display.tables import table
 from otptorch.views.formatting import count, duration, some
 from otptorch.views.incidents import brief, facts, title
-from otptorch.views.lines import StyledLine, block
-from otptorch.views.tables import table
 
 _GROUPS_SHOWN = 12
 _EARLIER_LISTED = 4

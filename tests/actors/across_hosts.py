@@ -15,8 +15,8 @@ import pytest
 import trio
 
 import otptorch as otp
-from otptorch.actors.address import DIAL_SECONDS
-from otptorch.actors.channel import Kind
+from otptorch.actors.transport.address import DIAL_SECONDS
+from otptorch.actors.transport.channel import Kind
 from otptorch.journal.causes import LostHost
 from tests.actors import network
 from tests.actors.support import AsyncPuppet, Gate, Touch, puppets

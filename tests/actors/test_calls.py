@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 import otptorch as otp
-from otptorch.actors import client
+from otptorch.actors.caller import client
 from tests.actors.support import AsyncPuppet, Gate, Puppet, freeze, kill, open_mesh, puppets
 from tests.support import PATIENCE
 
@@ -195,7 +195,7 @@ async def test_any_exception_arrives_with_type_message_and_traceback(cls):
             with pytest.raises(otp.ActorError, match=r"do\(\) of root/m/0 raised OnlyHere") as caught:
                 await mesh.do.call(fail, awkward)
             assert caught.value.type == "OnlyHere" and "in fail" in caught.value.traceback
-            assert "otptorch/actors/serve" not in caught.value.traceback
+            assert "otptorch/actors/serving/serve" not in caught.value.traceback
             assert caught.value.message.startswith("<exception" if awkward == "bad_str" else "one and two")
         assert mesh.attempt == 1
 

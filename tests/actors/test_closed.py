@@ -12,8 +12,8 @@ import pytest
 import trio
 
 import otptorch as otp
-from otptorch.actors import channel
-from otptorch.actors.address import Address, listen, new_name
+from otptorch.actors.transport import channel
+from otptorch.actors.transport.address import Address, listen, new_name
 from tests.actors.support import Touch, open_mesh
 from tests.support import PATIENCE
 

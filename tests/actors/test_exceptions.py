@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import pytest
 
 import otptorch as otp
-from otptorch.actors.exceptions import pack_exception, rebuild_exception
-from otptorch.actors.packing import unpack
+from otptorch.actors.transport.exceptions import pack_exception, rebuild_exception
+from otptorch.actors.transport.packing import unpack
 from tests.actors.support import open_mesh
 
 BUILT_IN = {cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, Exception)}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from otptorch.actors.packing import pack, unpack
+from otptorch.actors.transport.packing import pack, unpack
 from otptorch.net import segments
 
 

@@ -20,7 +20,7 @@ def count_ranks(actor):
 
 
 def count_held(_actor):
-    from otptorch.actors import spmd
+    from otptorch.actors.serving import spmd
 
     return len(spmd._held)
 
@@ -85,7 +85,7 @@ async def check_restarts(mesh):
 
 async def check_that_a_mesh_out_of_step_restarts(mesh):
     def lopsided(dtensor):
-        from otptorch.actors import spmd
+        from otptorch.actors.serving import spmd
 
         spmd._AGREEMENT_SECONDS = 0.2
         assert torch.distributed.get_rank() != 3, "only here"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from otptorch.actors.packing import pack
+from otptorch.actors.transport.packing import pack
 from otptorch.net.memory import memory_of
 from otptorch.net.tensors import host_view, raw_bytes
 

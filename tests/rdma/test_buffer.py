@@ -163,13 +163,13 @@ async def test_the_owner_enforces_the_key_the_bounds_and_readonly():
 
 @pytest.mark.skipif(not HAS_DEVICE, reason="needs an RDMA device; `make test-rdma` runs it on Soft-RoCE")
 async def test_where_rdma_fails_tcp_takes_over(monkeypatch):
-    from otptorch.actors import buffer_user
+    from otptorch.actors.buffers import user
 
     buffer = otp.RdmaBuffer(noise(4096))
     address, key = buffer._info.remote
     for handle, setting in [(altered(buffer, remote=Remote(address, key ^ 1)), ""), (buffer, "off")]:
         with monkeypatch.context() as patch:
-            patch.setattr(buffer_user, "_idle", idle := [])
+            patch.setattr(user, "_idle", idle := [])
             patch.setenv("OTPTORCH_RDMA", setting)
             assert await handle.read_into(data := bytearray(4096)) == "tcp" and data == noise(4096)
             idle.pop().close()
@@ -177,10 +177,10 @@ async def test_where_rdma_fails_tcp_takes_over(monkeypatch):
 
 @pytest.mark.skipif(not HAS_DEVICE, reason="needs an RDMA device; `make test-rdma` runs it on Soft-RoCE")
 async def test_rdma_is_tried_again_after_a_failure_but_not_at_once_after_two(monkeypatch):
-    from otptorch.actors import buffer_user
+    from otptorch.actors.buffers import user
 
-    monkeypatch.setattr(buffer_user, "_idle", idle := [])
-    monkeypatch.setattr(buffer_user, "_RDMA_PAUSES", (0, 1000))
+    monkeypatch.setattr(user, "_idle", idle := [])
+    monkeypatch.setattr(user, "_RDMA_PAUSES", (0, 1000))
     buffer = otp.RdmaBuffer(noise(64))
     address, key = buffer._info.remote
     broken = altered(buffer, remote=Remote(address, key ^ 1))

@@ -11,9 +11,9 @@ import pytest
 from otptorch.journal import events, read_events
 from otptorch.journal.journal import Journal, Output
 from otptorch.views.console import Console
+from otptorch.views.display.terminal import Terminal
 from otptorch.views.echo import Echo
 from otptorch.views.progress import ProgressBar, StatusLine
-from otptorch.views.terminal import Terminal
 from tests.views.journals import MadeUp
 
 

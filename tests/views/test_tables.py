@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 
 from otptorch.journal import read_runs
 from otptorch.journal.state import RunState
-from otptorch.views.tables import TreeRow, table, tree_table
+from otptorch.views.display.tables import TreeRow, table, tree_table
 from otptorch.views.top import top
 from tests.support import ROOT
 from tests.views.journals import MadeUp

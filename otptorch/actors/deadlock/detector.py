@@ -7,10 +7,10 @@ from functools import cache
 
 import trio
 
+from otptorch.actors.control.directory import Directory
 from otptorch.actors.deadlock.graph import Stall, find_cycles, find_stalls, involved_in
 from otptorch.actors.deadlock.messages import Blocker, BreakWait, ConfirmWait, WaitReport
 from otptorch.actors.deadlock.waits import CONFIRM_SECONDS
-from otptorch.actors.directory import Directory
 from otptorch.runtime.member import Member
 from otptorch.tree.node import Context, Shared
 

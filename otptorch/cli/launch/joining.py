@@ -25,7 +25,7 @@ from otptorch.runtime.credentials import software
 from otptorch.runtime.host import sys_path
 from otptorch.training import TrainingJob
 from otptorch.tree.exceptions import unwrapped
-from otptorch.views.terminal import plain
+from otptorch.views.display.terminal import plain
 
 
 def offer_of(options: argparse.Namespace, rdzv: RendezvousOptions, command: HostCommand) -> HostOffer:

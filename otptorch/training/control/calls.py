@@ -13,7 +13,7 @@ import cloudpickle
 import trio
 
 from otptorch.actors.errors import ActorDied
-from otptorch.actors.exceptions import rebuild_exception
+from otptorch.actors.transport.exceptions import rebuild_exception
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol import messages

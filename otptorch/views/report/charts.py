@@ -24,8 +24,8 @@ from otptorch.journal.incidents import IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.replicas import Span
 from otptorch.journal.state import RunState
+from otptorch.views.display.lines import one_line
 from otptorch.views.formatting import cut
-from otptorch.views.lines import one_line
 
 # Where several share a pixel, the later of these is drawn, so that no short failure vanishes.
 COLOURS = {

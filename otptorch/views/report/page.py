@@ -15,10 +15,10 @@ from otptorch.journal.incidents import IncidentState
 from otptorch.journal.jobs import JobState
 from otptorch.journal.state import RunState
 from otptorch.views import incidents, summary, tracebacks
+from otptorch.views.display.lines import render
+from otptorch.views.display.terminal import plain
 from otptorch.views.formatting import duration
-from otptorch.views.lines import render
 from otptorch.views.report.charts import chart, logged_chart
-from otptorch.views.terminal import plain
 from otptorch.views.tree import tree
 
 # These bound the size of the page.

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from otptorch.actors.actor import endpoints_of
-from otptorch.actors.exceptions import pack_exception
+from otptorch.actors.transport.exceptions import pack_exception
 from otptorch.runtime.link import current_link
 from otptorch.training.protocol import messages
 from otptorch.training.rank.ranks import Ranks

@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import trio
 
-from otptorch.actors.address import Address
-from otptorch.actors.channel import CallChannel, Kind, dial
+from otptorch.actors.caller.route import HOLD_SECONDS, TREE_CLOSED, Find, Location, Route, TreeClosed, ask
+from otptorch.actors.caller.watch import while_it_lives
 from otptorch.actors.current import current_actor
 from otptorch.actors.deadlock.messages import Blocker
 from otptorch.actors.deadlock.waits import Awaited, waiting_for
 from otptorch.actors.errors import ActorDied
-from otptorch.actors.packing import EMPTY, PackedValue, Payload, unpack
-from otptorch.actors.route import HOLD_SECONDS, TREE_CLOSED, Find, Location, Route, TreeClosed, ask
-from otptorch.actors.watch import while_it_lives
+from otptorch.actors.transport.address import Address
+from otptorch.actors.transport.channel import CallChannel, Kind, dial
+from otptorch.actors.transport.packing import EMPTY, PackedValue, Payload, unpack
 from otptorch.net import segments
 from otptorch.net.sockets import Unreachable
 

@@ -14,7 +14,7 @@ from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from otptorch.actors.errors import ActorDied, ActorError
-from otptorch.actors.packing import PackedValue, pack, unpack
+from otptorch.actors.transport.packing import PackedValue, pack, unpack
 from otptorch.journal.causes import Raised, raised
 
 # The most bytes in one class or attribute, and the most attributes or members of a group.

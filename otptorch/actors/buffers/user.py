@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import trio
 
-from otptorch.actors import buffer_wire as wire
-from otptorch.actors.address import DIAL_SECONDS
-from otptorch.actors.route import HOLD_SECONDS, ExposeOwner, ask, given_contacts
-from otptorch.actors.watch import while_it_lives
+from otptorch.actors.buffers import wire
+from otptorch.actors.caller.route import HOLD_SECONDS, ExposeOwner, ask, given_contacts
+from otptorch.actors.caller.watch import while_it_lives
+from otptorch.actors.transport.address import DIAL_SECONDS
 from otptorch.journal.events import BufferConnected
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
@@ -151,15 +151,15 @@ class OwnerConnection:
         if info.remote and memory.size:
             remote = Remote(info.remote.address + offset, info.remote.key)
             nic = await self._move_by_rdma(remote, memory, write)
-        why_not = info.why_not or self._why_not
+        transport = "rdma"
+        why_not = None
         if nic is None:
+            transport = "tcp"
+            why_not = info.why_not or self._why_not
             await self.in_thread(partial(self._move_by_tcp, info.id, memory, offset, write))
-        transport = "rdma" if nic else "tcp"
         if memory.size and (info.owner, transport) not in _recorded:
             _recorded.add((info.owner, transport))
-            event = BufferConnected(
-                info.owner.name, wire.own_name(), transport, nic, None if nic else why_not
-            )
+            event = BufferConnected(info.owner.name, wire.own_name(), transport, nic, why_not)
             if not wire.record(event):
                 await self.in_thread(partial(self.ask, wire.RecordEvent(event)))
         return transport
@@ -169,7 +169,10 @@ class OwnerConnection:
         if not self.ask(wire.Move(id, offset, memory.size, write, stream.deadline - time.monotonic())):
             raise ConnectionAbortedError("it was dropped")
         with memory.on_host(incoming=not write) as view:
-            (stream.send if write else stream.fill)(view)
+            if write:
+                stream.send(view)
+            else:
+                stream.fill(view)
         stream.hear(bool)
 
 

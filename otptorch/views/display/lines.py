@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TextIO
 
-from otptorch.views.terminal import encodable, is_terminal, plain
+from otptorch.views.display.terminal import encodable, is_terminal, plain
 
 Tone = Literal["plain", "heading", "faint", "good", "warning", "error"]
 # The cells of one row of a table, and the tone of them all.

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from otptorch.actors.address import Address
+from otptorch.actors.control.directory import Directory
+from otptorch.actors.control.listing import Listing
 from otptorch.actors.deadlock.detector import DeadlockDetector
 from otptorch.actors.deadlock.messages import ConfirmWait, WaitReport
-from otptorch.actors.directory import Directory
-from otptorch.actors.listing import Listing
-from otptorch.actors.serve import ActorEnding, DrainMailbox
+from otptorch.actors.serving.serve import ActorEnding, DrainMailbox
+from otptorch.actors.transport.address import Address
 from otptorch.journal.events import BufferConnected
 from otptorch.runtime import link, wire
 from otptorch.runtime.group import Group, Store

@@ -65,7 +65,7 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # A process that has not imported torch has no tensors, and should not pay for importing it.
         torch = sys.modules.get("torch")
         if isinstance(value, getattr(torch, "Tensor", ())):
-            from otptorch.actors import tensors
+            from otptorch.actors.transport import tensors
 
             tensor: Any = value
             if tensors.is_dense(tensor):

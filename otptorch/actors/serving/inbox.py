@@ -25,10 +25,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from otptorch.actors.address import Address, listen
-from otptorch.actors.channel import CallChannel, Frame, Kind
-from otptorch.actors.packing import EMPTY, PackedValue, Payload, pack
-from otptorch.actors.route import Route
+from otptorch.actors.caller.route import Route
+from otptorch.actors.transport.address import Address, listen
+from otptorch.actors.transport.channel import CallChannel, Frame, Kind
+from otptorch.actors.transport.packing import EMPTY, PackedValue, Payload, pack
 from otptorch.net.accept import RETRY_SECONDS, Strangers
 from otptorch.net.sockets import cut, is_loopback
 

@@ -11,15 +11,14 @@ import select
 import socket
 import struct
 from collections import deque
-from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgspec
 import trio
 
-from otptorch.actors.address import DIAL_SECONDS, Address
-from otptorch.actors.packing import PackedValue, Payload
+from otptorch.actors.transport.address import DIAL_SECONDS, Address
+from otptorch.actors.transport.packing import PackedValue, Payload
 from otptorch.net import segments
 from otptorch.net.proof import Handshake
 from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
@@ -224,8 +223,11 @@ async def dial(address: Address, key: bytes) -> CallChannel:
     """
     try:
         with trio.move_on_after(DIAL_SECONDS):
-            with suppress(*(ConnectionRefusedError, PermissionError) if address.port else ()):
+            try:
                 return await _open(address.name, address, key)
+            except (ConnectionRefusedError, PermissionError):
+                if not address.port:
+                    raise
             return await _open((address.host, address.port), address, key)
     except ConnectionError as error:
         raise Unreachable(f"{address}: {os.strerror(error.errno) if error.errno else error}") from error

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import trio
 
-from otptorch.actors.address import Address
-from otptorch.actors.route import TREE_CLOSED, Location
+from otptorch.actors.caller.route import TREE_CLOSED, Location
+from otptorch.actors.transport.address import Address
 from otptorch.net.sockets import is_loopback
 from otptorch.runtime.member import Member
 from otptorch.tree.node import Context, Node

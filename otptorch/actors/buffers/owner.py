@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from otptorch.actors import buffer_wire as wire
+from otptorch.actors.buffers import wire
+from otptorch.actors.caller.route import given_contacts
 from otptorch.actors.current import current_actor, identity
-from otptorch.actors.route import given_contacts
 from otptorch.native import rdma
 from otptorch.native.rdma_connection import Connection, QueuePairAddress, Remote
 from otptorch.net.accept import Admit, ThreadedServer
@@ -47,10 +47,11 @@ class _BufferServer:
         host = loopback()
         if actor:
             host = actor.address
-        # A fork of an actor is watched under its name too: it does not outlive that actor.
-        watch = next(
-            ((contact, current_actor.name) for contact in given_contacts() if current_actor.name), None
-        )
+        # A fork of an actor is watched under that actor's name too, because it does not outlive the actor.
+        watch = None
+        contacts = given_contacts()
+        if contacts and current_actor.name:
+            watch = (contacts[0], current_actor.name)
         self._address = wire.OwnerAddress(
             wire.own_name(), host, self._listen(host), secrets.token_bytes(32), watch
         )
@@ -70,7 +71,8 @@ class _BufferServer:
             try:
                 port = port_for(memory.gpu)
                 device = rdma.open_device(port.device)
-                region = entry.region = memory.register(device, remote_read=True, remote_write=writable)
+                region = memory.register(device, remote_read=True, remote_write=writable)
+                entry.region = region
                 self._ports[str(port)] = port
                 info = replace(info, nic=str(port), remote=Remote(region.address, region.key))
             except rdma.RdmaError as error:
@@ -131,7 +133,10 @@ class _BufferServer:
         try:
             stream.tell(True)
             with entry.memory.part(move.offset, move.size).on_host(incoming=move.write) as view:
-                (stream.fill if move.write else stream.send)(view)
+                if move.write:
+                    stream.fill(view)
+                else:
+                    stream.send(view)
         finally:
             with self._changed:
                 entry.movers.discard(stream.socket)

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager, suppress
 
 import trio
 
-from otptorch.actors.channel import CallChannel
-from otptorch.actors.route import HOLD_SECONDS, Contact, Ended, Subscribe, TreeClosed
+from otptorch.actors.caller.route import HOLD_SECONDS, Contact, Ended, Subscribe, TreeClosed
+from otptorch.actors.transport.channel import CallChannel
 from otptorch.tree.exceptions import unwrapped
 
 # When an actor ends on a live host, its last answers may arrive after the news. We wait so long for them.

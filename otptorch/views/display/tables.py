@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
-from otptorch.views.lines import Row, StyledLine, Tone, one_line
+from otptorch.views.display.lines import Row, StyledLine, Tone, one_line
 
 # rich needs some width, and takes 80 for a pipe. No line is as long as this.
 _UNLIMITED = 1 << 30

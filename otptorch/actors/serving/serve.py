@@ -24,18 +24,18 @@ from typing import Any
 import trio
 
 from otptorch.actors.actor import Actor
-from otptorch.actors.address import new_name
 from otptorch.actors.aio.runner import CoroutineRunner, library_of
-from otptorch.actors.channel import Kind
+from otptorch.actors.caller.route import Route
+from otptorch.actors.control.listing import Listen
 from otptorch.actors.current import Handling, current_actor
 from otptorch.actors.deadlock.waits import hear_orders
-from otptorch.actors.exceptions import pack_exception, pack_text_of
 from otptorch.actors.handle import Actors
-from otptorch.actors.inbox import Inbox, ReceivedMessage
-from otptorch.actors.listing import Listen
-from otptorch.actors.packing import EMPTY, PackedValue, pack, unpack
-from otptorch.actors.route import Route
+from otptorch.actors.serving.inbox import Inbox, ReceivedMessage
 from otptorch.actors.shape import Region
+from otptorch.actors.transport.address import new_name
+from otptorch.actors.transport.channel import Kind
+from otptorch.actors.transport.exceptions import pack_exception, pack_text_of
+from otptorch.actors.transport.packing import EMPTY, PackedValue, pack, unpack
 from otptorch.journal.causes import Exited, cause_of
 from otptorch.runtime.child import Terminated
 from otptorch.runtime.link import Failed, Ready, ShuttingDown, current_link
@@ -64,7 +64,7 @@ def serve(route: Route, region: Region, packed: bytes) -> None:
     current_actor.name = new_name()
     current_actor.coordinates = dict(zip(region.names, list(region.points)[rank], strict=True))
     if route.distributed:
-        from otptorch.actors import spmd
+        from otptorch.actors.serving import spmd
 
         spmd.join(route.distributed, region)
     hear_orders()

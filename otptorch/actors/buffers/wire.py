@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from otptorch.actors.caller.route import Contact
 from otptorch.actors.current import current_actor, identity
-from otptorch.actors.route import Contact
 from otptorch.journal.events import BufferConnected
 from otptorch.native.rdma_connection import QueuePairAddress, Remote
 from otptorch.runtime.link import current_link
@@ -91,6 +91,7 @@ def own_name() -> str:
 
 def record(event: BufferConnected) -> bool:
     """Send an event to the journal, and say whether this process could. Only an actor can."""
-    if current_actor.mesh is not None:
-        current_link().send(event)
-    return current_actor.mesh is not None
+    if current_actor.mesh is None:
+        return False
+    current_link().send(event)
+    return True

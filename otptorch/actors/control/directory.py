@@ -1,6 +1,6 @@
 """The controller's service that says where actors listen, and when they have ended. It carries no calls.
 
-A client connects, proves that it has the tree's key, and asks one question (route.py has them):
+A client connects, proves that it has the tree's key, and asks one question (see caller/route.py):
 
     Find           where is this actor? The answer may be held briefly, while the actor is on its way.
     ExposeOwner    make a buffer's owner listen where I can reach it
@@ -18,11 +18,8 @@ from functools import partial
 
 import trio
 
-from otptorch.actors import buffer_user
-from otptorch.actors.address import Address, listen, new_name
-from otptorch.actors.channel import CallChannel
-from otptorch.actors.listing import Listing
-from otptorch.actors.route import (
+from otptorch.actors.buffers.user import expose_owner
+from otptorch.actors.caller.route import (
     HOLD_SECONDS,
     Contact,
     Ended,
@@ -32,7 +29,10 @@ from otptorch.actors.route import (
     Question,
     Subscribe,
 )
-from otptorch.actors.watch import LINGER_SECONDS
+from otptorch.actors.caller.watch import LINGER_SECONDS
+from otptorch.actors.control.listing import Listing
+from otptorch.actors.transport.address import Address, listen, new_name
+from otptorch.actors.transport.channel import CallChannel
 from otptorch.net import segments
 from otptorch.net.accept import Admit, serve_in_tasks, stop_listening
 from otptorch.net.sockets import is_loopback
@@ -139,7 +139,7 @@ class Directory:
                 case Find():
                     await channel.say(await self._find(question, via))
                 case ExposeOwner():
-                    await channel.say(await buffer_user.expose_owner(question, via))
+                    await channel.say(await expose_owner(question, via))
                 case Subscribe():
                     # A subscription has no deadline. Keep-alive probes end it if the subscriber is lost.
                     scope.deadline = float("inf")

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import trio
 
-from otptorch.actors.address import DIAL_SECONDS, Address
-from otptorch.actors.channel import CallChannel, dial
 from otptorch.actors.current import identity
-from otptorch.actors.packing import HoldsKey
+from otptorch.actors.transport.address import DIAL_SECONDS, Address
+from otptorch.actors.transport.channel import CallChannel, dial
+from otptorch.actors.transport.packing import HoldsKey
 from otptorch.net.sockets import Unreachable
 
 # How long a question is held for news. The caller then asks again, and so notices a supervisor's decision.
