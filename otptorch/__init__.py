@@ -11,6 +11,7 @@ from otptorch.actors.shape import Values
 from otptorch.actors.sharded import Sharded, shard
 from otptorch.controller.session import open_tree, run, start_tree
 from otptorch.runtime.process import Command, Process, ProcessHandle
+from otptorch.runtime.records import structlog_processor
 from otptorch.tree.backoff import Backoff
 from otptorch.tree.child import Child
 from otptorch.tree.exits import ChildError, Exit, GaveUp, Shutdown, SpecError, StartFailed
@@ -56,4 +57,5 @@ __all__ = [
     "run",
     "shard",
     "start_tree",
+    "structlog_processor",
 ]

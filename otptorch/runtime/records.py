@@ -1,5 +1,11 @@
-"""What users log inside a supervised process: stamped with its place, and copied to the journal."""
+"""What users log inside a supervised process: stamped with its place, and copied to the journal.
 
+We configure neither `logging` nor structlog. A handler of ours would make the user's `basicConfig` do
+nothing, and a call of `structlog.configure` would do the same to their `configure_once`. So `logging` gets a
+record factory and filters, and structlog gets one more processor in its default list.
+"""
+
+import copy
 import logging
 import os
 import site
@@ -7,25 +13,26 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from types import FrameType, SimpleNamespace
-from typing import Any
-
-import structlog
+from typing import Any, NamedTuple
 
 from otptorch.journal.causes import clip
 from otptorch.journal.events import Level, Logged
 from otptorch.journal.thinning import TokenBucket
+from otptorch.runtime.imports import when_imported
 from otptorch.runtime.link import Link
 
-# A process may copy this many records in this time. Errors have an allowance of their own.
+# A process may copy this many records at once, and then one in this time. Errors get as many again.
 _BURST = 200
-_BURST_SECONDS = 1.0
+_REFILL_SECONDS = 1.0
 _TEXT_LIMIT = 4096
 _FIELD_LIMIT = 256
 _FIELD_COUNT_LIMIT = 32
+_STAMPS = ("path", "attempt")
+# The journal's level for each of structlog's methods. Any other but `debug` counts as info.
 _LEVELS: dict[str, Level] = {
     **dict.fromkeys(("warn", "warning"), "warning"),
     **dict.fromkeys(("err", "error", "exception", "critical", "fatal", "failure"), "error"),
@@ -41,7 +48,15 @@ def _library_folders() -> tuple[str, ...]:
 
 
 LIBRARIES = _library_folders()
-_STRUCTLOG = f"{Path(structlog.__file__).parent}/"
+
+
+class _RecordText(NamedTuple):
+    """What the journal gets of a record, from either library."""
+
+    logger: str
+    message: str
+    fields: dict[str, str]
+    traceback: str
 
 
 class _RecordCopier:
@@ -50,19 +65,17 @@ class _RecordCopier:
     def __init__(self, link: Link) -> None:
         self._link = link
         # There are two, so that a flood of other records cannot crowd out an error.
-        self._errors = TokenBucket(_BURST, _BURST_SECONDS)
-        self._others = TokenBucket(_BURST, _BURST_SECONDS)
+        self._errors = TokenBucket(_BURST, _REFILL_SECONDS)
+        self._others = TokenBucket(_BURST, _REFILL_SECONDS)
         self._left_out = 0
 
-    @property
-    def stamps(self) -> dict[str, object]:
-        """The fields that say where in the tree this process is."""
-        return {"path": self._link.identity.path, "attempt": self._link.identity.attempt}
+    def stamp(self, fields: MutableMapping[str, Any]) -> None:
+        """Add the fields that say where in the tree this process is, unless the user has given their own."""
+        for name in _STAMPS:
+            fields.setdefault(name, getattr(self._link.identity, name))
 
-    def copy(
-        self, level: Level, logger: str, text: Callable[[], str], fields: Mapping[str, Any], exc_info: Any
-    ) -> None:
-        """`text` is called only if the record is sent, since formatting it may be costly."""
+    def copy(self, level: Level, describe: Callable[[], _RecordText]) -> None:
+        """`describe` is called only if the record is sent, since formatting it may be costly."""
         if os.environ.get("OTPTORCH_COPY_RECORDS") == "0":
             return
         allowance = self._errors if level == "error" else self._others
@@ -70,13 +83,27 @@ class _RecordCopier:
             self._left_out += 1
             return
         with suppress(Exception):  # A record that cannot be formatted is for its own handlers to complain of.
-            stamps = self.stamps
-            own = [key for key in fields if key not in stamps or fields[key] != stamps[key]]
-            shown = {clip(key): clip(str(fields[key]), _FIELD_LIMIT) for key in own[:_FIELD_COUNT_LIMIT]}
-            message = clip(text(), _TEXT_LIMIT)
-            trace = clip(_traceback_of(exc_info), _TEXT_LIMIT)
-            self._link.send(Logged(level, clip(logger), message, shown, trace, self._left_out))
+            text = describe()
+            # The event has the process's path and attempt already.
+            stamps = {(name, str(getattr(self._link.identity, name))) for name in _STAMPS}
+            own = [field for field in text.fields.items() if field not in stamps]
+            fields = {clip(name): clip(value, _FIELD_LIMIT) for name, value in own[:_FIELD_COUNT_LIMIT]}
+            message = clip(text.message, _TEXT_LIMIT)
+            trace = clip(text.traceback, _TEXT_LIMIT)
+            self._link.send(Logged(level, clip(text.logger), message, fields, trace, self._left_out))
             self._left_out = 0
+
+
+# It is None in a process that otptorch does not supervise.
+_copier: _RecordCopier | None = None
+
+
+def stamp_records(link: Link) -> None:
+    """From now on, stamp each record of `logging` and of structlog, and copy the user's own over `link`."""
+    global _copier
+    _copier = _RecordCopier(link)
+    logging.setLogRecordFactory(partial(_make_record, _copier, logging.getLogRecordFactory()))
+    when_imported("structlog", _join_default_processors)
 
 
 def _traceback_of(exc_info: Any) -> str:
@@ -91,80 +118,135 @@ def _traceback_of(exc_info: Any) -> str:
     return error or ""
 
 
-def stamp_records(link: Link) -> None:
-    """From now on, stamp each record of `logging` and of structlog, and copy the user's own over `link`.
+# The standard library's `logging`.
 
-    We wrap the libraries' methods and leave their configuration alone. If we configured them, the user's
-    later configuration would either be ignored or undo ours.
+
+class _StampedAttributes(dict[str, Any]):
+    """A record's attributes. `logging` refuses an `extra=` key that is `in` them, so our stamps are not."""
+
+    def __contains__(self, name: object) -> bool:
+        return name not in _STAMPS and super().__contains__(name)
+
+
+def _make_record(
+    copier: _RecordCopier, factory: Callable[..., logging.LogRecord], /, *args: Any, **kwargs: Any
+) -> logging.LogRecord:
+    record = factory(*args, **kwargs)
+    record.__dict__ = _StampedAttributes(vars(record))
+    copier.stamp(vars(record))
+    if _is_wanted(record):
+        logger = logging.getLogger(record.name)
+        if not (logger.filters and isinstance(logger.filters[-1], _LastFilter)):
+            # We replace the list whole, because another thread may be in the middle of the old one.
+            theirs = [each for each in logger.filters if not isinstance(each, _LastFilter)]
+            logger.filters = [*theirs, _LastFilter(copier, logger)]
+    return record
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    """A record from `logging.makeLogRecord` begins with no level."""
+    return (record.levelno or 0) >= logging.INFO and not record.pathname.startswith(LIBRARIES)
+
+
+class _LastFilter(logging.Filter):
+    """Copies the records that a logger's other filters have let through.
+
+    The handlers must see a record before we do, since their own filters may redact it. So this filter hands
+    the record to them itself, and then tells the logger that nothing is left to do.
     """
-    copier = _RecordCopier(link)
-    _wrap_logging(copier)
-    _wrap_structlog(copier)
+
+    def __init__(self, copier: _RecordCopier, logger: logging.Logger) -> None:
+        super().__init__()
+        self._copier = copier
+        self._logger = logger
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not _is_wanted(record) or self._logger.filters[-1:] != [self]:
+            return True
+        self._logger.callHandlers(record)
+        handlers = [each for each in _handlers_of(self._logger) if each.level <= record.levelno]
+        # A formatter sets `message`. Without that, a handler's filter has dropped or replaced the record.
+        if hasattr(record, "message") or not any(each.filters for each in handlers):
+            self._copier.copy(_level_of(record), partial(_as_formatted, record, handlers))
+        return False
 
 
-def _wrap_logging(copier: _RecordCopier) -> None:
-    make_record = logging.Logger.makeRecord
-    call_handlers = logging.Logger.callHandlers
-
-    # A record factory would not do: with the stamps already there, `extra={"path": ...}` raises KeyError.
-    def make_stamped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        for key, value in copier.stamps.items():
-            vars(record).setdefault(key, value)
-        return record
-
-    def call_handlers_and_copy(self: logging.Logger, record: logging.LogRecord) -> None:
-        call_handlers(self, record)  # The handlers come first, since their filters may redact the record.
-        if record.levelno < logging.INFO or record.pathname.startswith(LIBRARIES):
-            return
-        extra = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
-        level = _LEVELS.get(record.levelname.lower(), "info")
-        if record.levelno >= logging.ERROR:
-            level = "error"
-        copier.copy(level, record.name, record.getMessage, extra, record.exc_info)
-
-    logging.Logger.makeRecord = make_stamped_record  # type: ignore[method-assign]
-    logging.Logger.callHandlers = call_handlers_and_copy  # type: ignore[method-assign]
+def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:
+    yield from logger.handlers
+    if logger.propagate and logger.parent:
+        yield from _handlers_of(logger.parent)
 
 
-def _is_from_library(frame: FrameType) -> bool:
-    """Whether the nearest caller outside structlog, from `frame` outwards, is a library."""
-    for caller, _ in traceback.walk_stack(frame):
-        if not caller.f_code.co_filename.startswith(_STRUCTLOG):
-            return caller.f_code.co_filename.startswith(LIBRARIES)
+def _level_of(record: logging.LogRecord) -> Level:
+    if record.levelno >= logging.ERROR:
+        return "error"
+    if record.levelno >= logging.WARNING:
+        return "warning"
+    return "info"
+
+
+def _as_formatted(record: logging.LogRecord, handlers: list[logging.Handler]) -> _RecordText:
+    """The record's parts, without any that a formatter of the user's hides. Those may be secrets."""
+    fields = {name: str(value) for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+    parts = [record.getMessage(), _traceback_of(record.exc_info)]
+    lines = [each.format(copy.copy(record)) for each in handlers if _formats_in_its_own_way(each)]
+    fields = {name: value for name, value in fields.items() if all(value in line for line in lines)}
+    for line in lines:
+        if not all(part.rstrip() in line for part in parts):
+            # We cannot tell which part of the line is the message, so the journal gets all of it.
+            return _RecordText(record.name, line, fields, "")
+    message, trace = parts
+    return _RecordText(record.name, message, fields, trace)
+
+
+def _formats_in_its_own_way(handler: logging.Handler) -> bool:
+    has_plain_formatter = handler.formatter is None or type(handler.formatter) is logging.Formatter
+    return not has_plain_formatter or type(handler).format is not logging.Handler.format
+
+
+# structlog.
+
+
+def structlog_processor(logger: Any, method_name: str, event: MutableMapping[str, Any]) -> Any:
+    """Stamps your structlog events with `path` and `attempt`, and copies them to the journal.
+
+    structlog's default processors include this one. If you give `structlog.configure` a list of your own,
+    put it just before the renderer, and after any that hide secrets. Outside a supervised process, it does
+    nothing.
+
+    Example:
+        ```python
+        structlog.configure(processors=[hide_tokens, otp.structlog_processor, JSONRenderer()])
+        ```
+    """
+    if _copier is None or _is_called_by_library():
+        return event
+    _copier.stamp(event)
+    # An event that goes on to `logging` is copied from there.
+    if method_name != "debug" and not isinstance(logger, logging.Logger):
+        _copier.copy(_LEVELS.get(method_name, "info"), partial(_text_of_event, dict(event)))
+    return event
+
+
+def _text_of_event(event: dict[str, Any]) -> _RecordText:
+    message = str(event.pop("event", ""))
+    trace = _traceback_of(event.pop("exc_info", None) or event.pop("exception", None))
+    fields = {name: str(value) for name, value in event.items() if name not in ("level", "timestamp")}
+    return _RecordText("structlog", message, fields, trace)
+
+
+def _is_called_by_library() -> bool:
+    """Whether the nearest caller outside structlog and this module is a library."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and module.partition(".")[0] != "structlog":
+            return frame.f_code.co_filename.startswith(LIBRARIES)
     return False
 
 
-def _wrap_structlog(copier: _RecordCopier) -> None:
-    process_event = structlog.BoundLoggerBase._process_event
+def _join_default_processors() -> None:
+    """`get_config` gives the very list that loggers use, so this needs no call of `configure`."""
+    import structlog
 
-    def process_and_copy(self: Any, method_name: str, event: Any, event_kw: dict[str, Any]) -> Any:
-        if _is_from_library(sys._getframe(1)):
-            return process_event(self, method_name, event, event_kw)
-        fields: dict[str, Any] = {}
-
-        def keep(logger: object, name: str, processed: Any) -> Any:
-            if isinstance(processed, dict):
-                fields.update(processed)
-            return processed
-
-        # We copy what the last processor, the renderer, is given, so that the user's redactions apply.
-        processors = list(self._processors)
-        watched: Any = SimpleNamespace(
-            _context=self._context,
-            _logger=self._logger,
-            _processors=[*processors[:-1], keep, *processors[-1:]],
-        )
-        bound = structlog.contextvars.get_contextvars()
-        stamps = {key: value for key, value in copier.stamps.items() if key not in bound}
-        # If a processor drops the record, this raises, and nothing is copied.
-        result = process_event(watched, method_name, event, stamps | {**self._context, **event_kw})
-        # A record that goes on to `logging` is copied from there.
-        if method_name != "debug" and not isinstance(self._logger, logging.Logger):
-            text = fields.pop("event", "")
-            exc_info = fields.pop("exc_info", None) or fields.pop("exception", None)
-            own = {key: value for key, value in fields.items() if key not in ("level", "timestamp")}
-            copier.copy(_LEVELS.get(method_name, "info"), "structlog", lambda: str(text), own, exc_info)
-        return result
-
-    structlog.BoundLoggerBase._process_event = process_and_copy  # type: ignore[method-assign]
+    if not structlog.is_configured():
+        structlog.get_config()["processors"].insert(-1, structlog_processor)

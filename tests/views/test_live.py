@@ -43,7 +43,7 @@ def chatter():
     logging.getLogger("mine").info("loaded %d", 3)
     logging.getLogger("mine").warning("my own", extra={"path": "/data"})
     logging.getLogger("mine").debug("too quiet")
-    structlog.configure(processors=[structlog.processors.JSONRenderer()])
+    structlog.configure(processors=[otp.structlog_processor, structlog.processors.JSONRenderer()])
     thread = threading.Thread(target=lambda: structlog.get_logger().bind(shard=7).error("from a thread"))
     thread.start()
     thread.join()
@@ -115,7 +115,7 @@ def test_records_stacks_follow_top_and_metrics_of_a_live_tree(otptorch, view):
     for line in (
         "root/chatter #2 loaded 3",
         "/data #2 my own",
-        '{"shard": 7, "path": "root/chatter", "attempt": 2,',
+        '{"shard": 7, "event": "from a thread", "path": "root/chatter", "attempt": 2}',
     ):
         assert f"[root/chatter #2] {line}" in printed
 
@@ -194,17 +194,43 @@ def test_a_real_jobs_straggler_and_failure_are_told(otptorch, view):
     assert 0 < state.jobs["job"].goodput(state.end) < 1
 
 
+class Masking(logging.Formatter):
+    def format(self, record):
+        return super().format(record).replace("hunter2", "***")
+
+
+def logger_with(name, formatter=None, handlers_filter=None):
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    if handlers_filter:
+        handler.addFilter(handlers_filter)
+    logger = logging.getLogger(name)
+    logger.addHandler(handler)
+    logger.propagate = False
+    return logger
+
+
 def discreet():
     def hide(record):
         record.args = ("***",)
         return "dropped" not in record.msg
 
-    logging.basicConfig(level="INFO")
-    (log := logging.getLogger("mine")).addFilter(hide)
-    log.info("password %s", "hunter2")
-    log.info("dropped %s", "hunter2")
+    logging.basicConfig(level="INFO", format="{path} #{attempt} {message}", style="{")
+    log = logging.getLogger("mine")
+    log.info("before the filter", extra={"path": "/data"})
+    log.addFilter(hide)
+    for each in (log, logger_with("handled", handlers_filter=hide)):
+        each.info("password %s", "hunter2")
+        each.info("dropped %s", "hunter2")
+    masked = logger_with("masked", Masking("%(message)s %(shard)s"))
+    masked.info("nothing to hide", extra={"shard": 7, "token": "hunter2"})
+    masked.info("token %s", "hunter2", extra={"shard": 8})
+    masked.info("refused", exc_info=ValueError("hunter2"), extra={"shard": 9})
+
+    structlog.get_logger().warning("by default", shard=7)
+    assert not structlog.is_configured()
     steps = [structlog.contextvars.merge_contextvars, lambda _, __, fields: fields | {"token": "***"}]
-    structlog.configure(processors=[*steps, structlog.processors.JSONRenderer()])
+    structlog.configure(processors=[*steps, otp.structlog_processor, structlog.processors.JSONRenderer()])
     structlog.contextvars.bind_contextvars(path="/data")
     structlog.get_logger().info("login", token="hunter2")
     for _ in range(400):
@@ -214,8 +240,21 @@ def discreet():
 
 def test_the_copy_of_a_record_is_redacted_and_chatter_hides_no_error(tmp_path, no_leftovers):
     otp.run(otp.Process("p", discreet, restart="temporary"), run_dir=tmp_path, console=False)
-    first, second, *_, last = read_events(tmp_path, events.Logged)
-    assert (first.message, second.fields) == ("password ***", {"token": "***", "path": "/data"})
+    *records, last = read_events(tmp_path, events.Logged)
+    assert [(each.logger, each.message, each.fields) for each in records[:8]] == [
+        ("mine", "before the filter", {"path": "/data"}),
+        ("mine", "password ***", {}),
+        ("handled", "password ***", {}),
+        ("masked", "nothing to hide", {"shard": "7"}),
+        ("masked", "token *** 8", {"shard": "8"}),
+        ("masked", "refused 9\nValueError: ***", {"shard": "9"}),
+        ("structlog", "by default", {"shard": "7"}),
+        ("structlog", "login", {"token": "***", "path": "/data"}),
+    ]
+    [output] = tmp_path.glob("output/*/p.1.log")
+    printed = output.read_text()
+    assert printed.count("/data #1 before the filter") == printed.count("p #1 password ***") == 1
+    assert re.search(r"by default +attempt=1 path=p shard=7", printed)
     assert (last.message, last.level) == ("the real ***", "error") and last.thinned > 100
     assert "hunter2" not in (tmp_path / "events.jsonl").read_text()
 
