@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from otptorch.net.accept import HANDSHAKE_SECONDS
-from otptorch.net.frames import HEADER, FrameError, framed, payload_size
+from otptorch.net.frames import HEADER, framed, payload_size, reading_message
 from otptorch.net.proof import Handshake
 
 # The kernel's `struct timeval`: seconds and microseconds.
@@ -63,11 +63,9 @@ class BlockingStream:
 
     def hear(self, kind: Any) -> Any:
         """The next message. Raises ConnectionError unless it is of the type `kind`."""
-        try:
+        with reading_message():
             data = self.receive(payload_size(self.receive(HEADER.size)))
             return msgspec.msgpack.decode(data, type=kind)
-        except (FrameError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise ConnectionError(f"the peer seems to run another version of otptorch ({error})") from None
 
     def wait_for_peer(self) -> None:
         """Wait, whatever the deadline, until the peer speaks or has gone. See `sockets.tune` for a bound."""

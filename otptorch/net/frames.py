@@ -6,6 +6,10 @@ because one call may hold more than 4 GiB, or lie in shared memory and have no b
 """
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
 
 HEADER = struct.Struct("!I")
 FRAME_LIMIT = 256 << 20
@@ -26,6 +30,15 @@ def payload_size(header: bytes | bytearray, limit: int = FRAME_LIMIT) -> int:
     if size > limit:
         raise FrameError(f"a frame of {size} bytes is over the limit of {limit}")
     return size
+
+
+@contextmanager
+def reading_message() -> Iterator[None]:
+    """Read and decode a peer's message inside this. One that makes no sense raises ConnectionError."""
+    try:
+        yield
+    except (FrameError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise ConnectionError(f"the peer seems to run another version of otptorch ({error})") from None
 
 
 class Unframer:

@@ -6,8 +6,8 @@ back to the end that made it, and fails at a listener that serves something else
 
 The invariant: nothing else is read from a connection before `is_proven`, and so nothing is unpickled.
 
-Actors, their directory, buffers and heals all use it. Agents do not: they are how the key gets to a host, so
-their connection must be encrypted too. See `runtime/gateway.py`.
+Actors, their directory, buffers, heals and tunnels all use it. Agents do not: they are how the key gets to a
+host, so their connection must be encrypted too. See `runtime/gateway.py`.
 """
 
 import hmac

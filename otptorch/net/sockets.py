@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import trio
 
+IpAndPort = tuple[str, int]
+
 _NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
 # A quarter of an hour in all, as for data that is not acknowledged. The tree notices a lost host long before.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 84}

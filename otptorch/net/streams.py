@@ -7,9 +7,13 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 import trio
+
+from otptorch.net.frames import HEADER, framed, payload_size, reading_message
+from otptorch.net.proof import Handshake
 
 T = TypeVar("T")
 
@@ -83,6 +87,25 @@ class Stream:
             if not view:
                 return
             await trio.lowlevel.wait_writable(self.socket)
+
+    async def prove(self, key: bytes, purpose: bytes, *, dialled: bool) -> None:
+        """Exchange proofs of `key`. Raises PermissionError if the other end has another key or purpose."""
+        handshake = Handshake(key, purpose, dialled=dialled)
+        await self.send(handshake.challenge)
+        while not handshake.is_proven:
+            reply = handshake.feed(await self.receive(handshake.missing))
+            if reply:
+                await self.send(reply)
+
+    async def tell(self, message: object) -> None:
+        """Send anything that msgspec can encode."""
+        await self.send(framed(msgspec.msgpack.encode(message)))
+
+    async def hear(self, kind: Any) -> Any:
+        """The next message. Raises ConnectionError unless it is of the type `kind`."""
+        with reading_message():
+            size = payload_size(await self.receive_exactly(HEADER.size))
+            return msgspec.msgpack.decode(await self.receive_exactly(size), type=kind)
 
     def close(self) -> None:
         """Tasks that are waiting on the stream get trio.ClosedResourceError."""

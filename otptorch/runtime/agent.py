@@ -20,11 +20,13 @@ import trio
 from otptorch.native import linux
 from otptorch.native.gpu.discovery import has_gpu
 from otptorch.net.streams import Stream
+from otptorch.net.tunnels.ident import answer_ident
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, STOP_SIGNALS, ignore_stop_signals, limit_files
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
+from otptorch.runtime.tunnels import TunnelService
 from otptorch.runtime.watched import AgentConnection, OomKills, WatchedProcess
 
 # What a remote agent runs beside its connection, to keep its lease through a network cut.
@@ -45,6 +47,7 @@ class Agent:
         self._servers = ForkServers(nursery, users_file_limit)
         self._processes: dict[int, WatchedProcess] = {}
         self._oom_kills = OomKills()
+        self._tunnels = TunnelService()
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
         # A dismissal cancels both of these.
         self._serving = trio.CancelScope()
@@ -54,13 +57,14 @@ class Agent:
         """Return when the controller has gone, and every orphan grace is over."""
         await self._nursery.start(self._watch_signals)
         self._nursery.start_soon(self._oom_kills.follow)
+        self._nursery.start_soon(self._tunnels.serve)
         if keep_lease:
             name = network.host_name()
             self._connection.set_lease(_WELCOME_SECONDS)
             self._nursery.start_soon(keep_lease, self._connection)
         else:
             name = socket.gethostname()
-        env = interfaces.variables(network.interface_of(address), is_guess=is_guess)
+        env = interfaces.variables(network.interface_of(address), is_guess=is_guess) | self._tunnels.variables
         self._connection.send(wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path))
         with self._serving:
             await self._connection.serve(self._handle)
@@ -117,6 +121,8 @@ class Agent:
             case wire.Tell(ids, payload):
                 for id in self._processes.keys() & ids:
                     self._processes[id].outbox.put(payload)
+            case wire.AnswerIdent(gate, key):
+                self._nursery.start_soon(answer_ident, gate, key)
             case wire.Die():
                 signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():

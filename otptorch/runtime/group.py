@@ -13,10 +13,11 @@ When `run` returns, every member is dead, or reported as unkillable. An attempt 
 """
 
 import math
+import secrets
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import trio
@@ -29,7 +30,7 @@ from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.placement import Machine, hosts_for
 from otptorch.runtime.program import Program, pack
-from otptorch.runtime.store import serve_store
+from otptorch.runtime.store import StoreListens, serve_store
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context, Shared
@@ -45,6 +46,8 @@ class Store:
 
     address: str | None = None
     port: int = 0
+    # What another group must prove in order to use the store.
+    key: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 @dataclass
@@ -279,7 +282,7 @@ class Group:
     async def _start_store(self, store: Store) -> None:
         host = self._hosts[0]
         address = store.address or host.address
-        function = pack("store", partial(serve_store, address, store.port))
+        function = pack("store", partial(serve_store, address, store.port, store.key))
         # Sharing the ranks' warm parent saves a second import of torch.
         if "torch" in self.program.preload and not self.program.cold:
             program = replace(self.program, cwd=None)
@@ -295,9 +298,14 @@ class Group:
         )
         await member.spawn(program, {}, 1)
         await self._until(lambda: member.ready is not None)
+        assert member.ready
+        listens: StoreListens = member.ready.value
+        if listens.gate:
+            for other in self._hosts[1:]:
+                other.send(wire.AnswerIdent(listens.gate, store.key))
         self._store_env = {
             "MASTER_ADDR": address,
-            "MASTER_PORT": str(member.ready and member.ready.value),
+            "MASTER_PORT": str(listens.port),
             "ROLE_NAME": "default",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RUN_ID": self.context.shared.journal.run_id,

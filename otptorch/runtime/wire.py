@@ -122,6 +122,13 @@ class Tell(Message):
     payload: bytes
 
 
+class AnswerIdent(Message):
+    """Tell this store's gate which of this host's connections are ours. See net/tunnels/ident.py."""
+
+    gate: tuple[str, int]
+    key: bytes
+
+
 class Die(Message):
     """A fault injection: the agent sends itself SIGKILL."""
 
@@ -162,7 +169,7 @@ class Hello(Message):
     pid: int
     has_gpu: bool
     address: str
-    # Set for each process, so that collectives use the network of `address`.
+    # Set for each process, so that collectives use the network of `address`, and tunnels find this agent.
     env: dict[str, str]
     sys_path: list[str]
 
@@ -230,6 +237,7 @@ ToAgent = (
     | StopProgram
     | Inspect
     | Die
+    | AnswerIdent
     | Tell
     | CompareFiles
     | CopyFiles

@@ -23,8 +23,8 @@ ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "--uts", "sh", "-c"
 ISOLATED += ['PATH=$PATH:/sbin ip link set lo up && hostname localhost && exec "$@"', "sh"]
 # These name a free port, a loopback address or the launcher's own folder.
 DIFFERING = {"MASTER_ADDR", "MASTER_PORT", "PWD", "_"}
-# Our choice of the network, and what the warm parent's import of torch._dynamo sets.
-OURS_ALONE = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TORCHINDUCTOR_CACHE_DIR"}
+# Our choice of the network, the agent's socket, and what the warm parent's import of torch._dynamo sets.
+OURS_ALONE = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OTPTORCH_TUNNELS", "TORCHINDUCTOR_CACHE_DIR"}
 
 
 def torchruns_parser():

@@ -11,6 +11,7 @@ import pytest
 
 from otptorch.cluster import Slurm
 from otptorch.training import Checkpoints, LocalSGD, Timeouts
+from tests.cluster import closed
 from tests.support import OTPTORCH, ROOT, Controller, events, marked_processes, wait_for
 from tests.testbed import Testbed
 from tests.training import probes
@@ -82,6 +83,11 @@ def replaced(run, old):
     return new
 
 
+def free_node(bed, run):
+    used = {host for event in run.events("allocation_granted") for host in event.hosts}
+    return next(node for node in bed.nodes if node not in used)
+
+
 def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otptorch):
     lease = 9
     job = loop_job(replicas=2, timeouts=Timeouts(hang=2), on=Slurm(**WHOLE_NODE, lease=lease))
@@ -137,15 +143,36 @@ def test_replicas_span_nodes_and_the_last_joins_when_the_queue_grants_it(bed, ot
     public = [bed.run("scontrol", "show", "job"), (run.run_dir / "events.jsonl").read_text(), run.console]
     public += [str((process.cmdline(), process.environ())) for process in marked_processes()]
     assert len(token) > 40 and token not in "".join(public)
-    for node in bed.nodes:
-        pid = (bed.scratch / node / "pid").read_text().strip()
-        listening = bed.run("nsenter", "-t", pid, "-n", "ss", "-Hltnp").splitlines()
-        ours = [line for line in listening if not re.search(r'"(slurmd|srun)"', line)]
-        assert [line for line in ours if "10.77.0." not in line.split()[3]] == []
+
+    servers = closed.assert_closed(bed, free_node(bed, run), gates=3)  # The Lighthouse and two stores.
+    stores = [server for server in servers if server[0] != "head"]
+    before = closed.bytes_received(bed, stores)
+    trains_on(run, early, after=run.events()[-1])
+    assert all(before) and closed.bytes_received(bed, stores) == before  # A step uses no tunnel.
 
     assert run.command("stop").returncode == 0
     run.wait()
     assert max(probes.assert_synced_is_bit_equal(run.folder, inner=True).values()) == 2
+
+
+def test_a_torchft_script_is_closed_to_other_nodes_and_recovers_through_its_tunnels(bed, otptorch):
+    words = ["--on", "slurm", "--set", "cpus=4", "--replicas", 2, "--nnodes", 2]
+    run = otptorch("launch", *words, ROOT / "tests/cli/scripts/replicated.py", "ddp", prefix=bed.prefix)
+    trains_on(run, 1, after=run.wait_for("quorum_changed", participants=[0, 1]))
+    # The Lighthouse, and each replica's store and Manager.
+    servers = closed.assert_closed(bed, free_node(bed, run), gates=5)
+    assert closed.answers_on_loopback(bed, "head", servers) >= {"grpc", "http"}
+    assert closed.answers_on_loopback(bed, granted(run, 0).hosts[0], servers) >= {"grpc", "store"}
+    assert not run.events("incident") and not run.events("sync_failed")
+
+    survivor = run.pid(1)
+    for kind in ("lighthouse", "kill"):
+        started = run.wait_for("child_started", after=run.inject(kind, replica=0))
+        trains_on(run, 0, after=run.wait_for("quorum_changed", participants=[0, 1], after=started))
+    assert run.events("heal_finished", replica=0, attempt=2) and run.pid(1) == survivor
+    assert len(run.events("incident")) == 2
+    assert run.command("stop").returncode == 0
+    run.wait()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import hashlib
 
 import msgspec
 
-from otptorch.net.proof import Handshake
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.credentials import Credentials
@@ -63,9 +62,4 @@ FromLauncher = wire.Ping | Leaving
 async def prove_secret(stream: Stream, secret: bytes, certificate: bytes, *, dialled: bool) -> None:
     """Raises PermissionError if the other end has another secret, or another view of the `certificate`."""
     purpose = b"joining " + hashlib.sha256(certificate).digest()
-    handshake = Handshake(secret, purpose, dialled=dialled)
-    await stream.send(handshake.challenge)
-    while not handshake.is_proven:
-        reply = handshake.feed(await stream.receive(handshake.missing))
-        if reply:
-            await stream.send(reply)
+    await stream.prove(secret, purpose, dialled=dialled)

@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from otptorch.journal.events import DrainStarted, Event, NumbersLogged
+from otptorch.runtime.group import Store
 from otptorch.training.control.bad_samples import SampleInquiry
 from otptorch.training.control.calls import TrainerCalls
 from otptorch.training.control.escalation import Answer, Escalation
@@ -18,6 +19,7 @@ from otptorch.training.control.faults import Injector
 from otptorch.training.control.folders import JobFolders
 from otptorch.training.control.hangs import HangWatch
 from otptorch.training.control.incidents import Incidents
+from otptorch.training.control.lighthouse import Lighthouse
 from otptorch.training.control.recovery import Recovery
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.spec import JobSpec
@@ -82,6 +84,16 @@ class Coordinator:
     def replicas(self) -> int:
         """How many the job is to have now."""
         return self.roster.machine.replicas
+
+    @property
+    def store(self) -> Store:
+        """Each replica has one of these, and the ranks of its peers use it too."""
+        return Store(self.job.master_addr, self.job.master_port, self._secret)
+
+    def lighthouse(self) -> Lighthouse:
+        return Lighthouse(
+            "lighthouse", self.roster.lighthouse, self.allocator.controller_address(), self._secret
+        )
 
     def _record(self, event: Event) -> None:
         """Journal an event as the job's own."""

@@ -12,7 +12,6 @@ from otptorch.journal.events import JobFinished, JobScaled, Status, SupervisorGa
 from otptorch.training.control.calls import TrainerCalls, TrainerHandle
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.escalation import EPILOGUE_FAILED
-from otptorch.training.control.lighthouse import Lighthouse
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby import Standby
 from otptorch.training.control.standby_slot import STANDBY
@@ -115,9 +114,7 @@ class TrainingJob(JobSpec):
     """
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
-        on = coordinator.allocator
-        contact = coordinator.roster.lighthouse
-        lighthouse = [] if coordinator.plain else [Lighthouse("lighthouse", contact, on.controller_address())]
+        lighthouse = [] if coordinator.plain else [coordinator.lighthouse()]
         return Supervisor(
             self.name,
             [*lighthouse, *(_replica(coordinator, number) for number in range(coordinator.replicas))],

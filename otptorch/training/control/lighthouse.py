@@ -3,20 +3,21 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from functools import partial
 
 import trio
 
 from otptorch.journal.causes import Hung
-from otptorch.net.sockets import bracketed, check_reachable
+from otptorch.net.sockets import bracketed
 from otptorch.runtime.child import ignore_stop_signals
 from otptorch.runtime.group import Group
 from otptorch.runtime.link import Ready, current_link
 from otptorch.runtime.member import Member
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, pack
+from otptorch.runtime.tunnels import Tunnels
 from otptorch.training.compat.torchft_import import load_extension
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
@@ -41,21 +42,21 @@ class _Answering:
     """The Lighthouse has taken a round of heartbeats."""
 
 
-def _serve(own: str | None, port: int, heartbeat: float) -> None:
+def _serve(own: str | None, port: int, key: bytes, heartbeat: float) -> None:
     ignore_stop_signals()
     link, torchft = current_link(), load_extension()
-    own = own or link.identity.address
-    host = bracketed(own)
-    check_reachable(own)  # The Lighthouse's own errors name no address.
-    server = torchft.LighthouseServer(
-        f"{host}:{port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
-    )
+    tunnels = Tunnels(own or link.identity.address, key)
+    with tunnels.behind_gate(port) as place:
+        inner = bracketed(place.host)
+        server = torchft.LighthouseServer(
+            f"{inner}:{place.port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
+        )
     # Its own address() has the host name, which may not resolve.
-    address = f"http://{host}:{server.address().rpartition(':')[2]}"
-    client = torchft.LighthouseClient(address, timedelta(seconds=60))
+    port = int(server.address().rpartition(":")[2])
+    client = torchft.LighthouseClient(f"http://{inner}:{port}", timedelta(seconds=60))
     alive: list[str] = []
     link.on(_LiveReplicas, lambda message: alive.__setitem__(slice(None), message.ids))
-    link.send(Ready(address))
+    link.send(Ready(f"http://{bracketed(tunnels.host)}:{port}"))
     told_at = time.monotonic()
     while True:
         with suppress(TimeoutError):
@@ -91,9 +92,10 @@ class LighthouseContact:
 
 
 class _LighthouseGroup(Group):
-    def __init__(self, context: Context, contact: LighthouseContact, address: str | None) -> None:
-        # A replacement takes the same port, because Managers cannot be given a new one.
-        function = partial(_serve, address, int(contact.address.rpartition(":")[2] or 0), contact.heartbeat)
+    def __init__(self, context: Context, contact: LighthouseContact, address: str | None, key: bytes) -> None:
+        # A replacement takes the same port, because on loopback Managers connect straight to it.
+        port = int(contact.address.rpartition(":")[2] or 0)
+        function = partial(_serve, address, port, key, contact.heartbeat)
         super().__init__(context, Program(pack("lighthouse", function), env={"RUST_LOG": "warn"}, echo=False))
         self._contact = contact
         self._has_answered = trio.Event()
@@ -122,11 +124,13 @@ class Lighthouse(ProcessChild):
     contact: LighthouseContact
     # Where the replicas' hosts reach this machine, if not on loopback.
     address: str | None
+    # What they must prove at its gate.
+    key: bytes = field(repr=False)
     _: KW_ONLY
     shutdown: float = 0.0
 
     async def run(self, context: Context) -> Exit:
-        group = _LighthouseGroup(context, self.contact, self.address)
+        group = _LighthouseGroup(context, self.contact, self.address, self.key)
         with unwrapped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(group.watch)

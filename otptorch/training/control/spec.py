@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from otptorch.cluster import Allocator, Local
-from otptorch.runtime.group import Store
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, check_env, check_preload
 from otptorch.training.control.faults import Faults
@@ -170,7 +169,3 @@ class JobSpec(ProcessChild):
     @property
     def ranks(self) -> int:
         return self.hosts_per_replica * self.procs_per_host
-
-    @property
-    def store(self) -> Store:
-        return Store(self.master_addr, self.master_port)

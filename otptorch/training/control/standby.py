@@ -47,7 +47,7 @@ class Standby(ProcessChild):
 class _StandbyRanks(Group):
     def __init__(self, context: Context, coordinator: Coordinator, replica: int, attempt: int) -> None:
         job = coordinator.job
-        super().__init__(context, replace(job.program, echo=False), size=job.ranks, store=job.store)
+        super().__init__(context, replace(job.program, echo=False), size=job.ranks, store=coordinator.store)
         self._is_finished = False
         self._coordinator = coordinator
         self._replica = replica

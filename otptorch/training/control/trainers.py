@@ -56,7 +56,7 @@ class Trainers(ProcessChild):
 class _TrainingRanks(Group):
     def __init__(self, context: Context, coordinator: Coordinator, replica: int) -> None:
         job = coordinator.job
-        super().__init__(context, job.program, size=job.ranks, store=job.store)
+        super().__init__(context, job.program, size=job.ranks, store=coordinator.store)
         self._coordinator = coordinator
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]

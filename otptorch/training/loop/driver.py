@@ -4,7 +4,6 @@ All decisions are in protocol/replica.py. Everything here runs on the rank's mai
 """
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -32,6 +31,7 @@ from otptorch.training.protocol.sync import NO_STEP, Agreement, UnfitLoop
 from otptorch.training.rank.peers import Peers
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.roster_client import RosterClient
+from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import DiLoCo, EveryStep, RankSettings, steps_between_syncs
@@ -332,11 +332,10 @@ class Driver:
         self._await_promotion()
         if self.read_ahead:
             self.read_ahead((self._promotion or settings).batches)
-        store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         addresses = tuple(self.ranks.gather(self._donor.address))
         has_own_source = self.read_ahead is not None
         self._roster.send(
-            messages.Join(self._roster.id, store, addresses, settings.checkpoints, has_own_source)
+            messages.Join(self._roster.id, job_servers.store, addresses, settings.checkpoints, has_own_source)
         )
         self._has_joined = True
 

@@ -10,6 +10,7 @@ from otptorch.runtime.imports import when_imported
 from otptorch.runtime.link import ORDER_SECONDS, Ready, current_link
 from otptorch.training.compat import torch_watchdog, triton_cache
 from otptorch.training.rank import device_progress, sabotage
+from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script import joining
 from otptorch.training.script.integrated import launch
@@ -30,6 +31,7 @@ def run_rank(workload: Workload) -> None:
     if settings.standby_for:
         link.identity = replace(link.identity, attempt=settings.standby_for)
     vitals.start(link, settings.timeouts)
+    job_servers.find(link, settings)
     port = int(os.environ["MASTER_PORT"])
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
     when_imported("torch", lambda: _load("compat.torch_rendezvous").apply(port))

@@ -19,6 +19,7 @@ from otptorch.training.rank import sabotage
 from otptorch.training.rank.chatter import send_torchft_log_aside
 from otptorch.training.rank.native_group import group_for
 from otptorch.training.rank.quorum import Dissolved, Quorum
+from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 
@@ -29,6 +30,7 @@ class Peers:
         self.quorum = Quorum(0)
         self._replica = settings.replica
         self._link = current_link()
+        self._tunnels = job_servers.new_tunnels()
         self._group = group_for(device, settings, lambda: self.quorum)
         if isinstance(self._group, ProcessGroupWrapper):
             # The tree aborts what a failure has blocked, so a short timeout could only hurt the healthy.
@@ -63,9 +65,10 @@ class Peers:
         if len(order.replicas) == 1:
             return
         identity = self._link.identity
+        store = self._tunnels.reach("store", order.store)
         with vitals.waiting():
             self._group.configure(
-                f"{order.store}/otptorch/{order.quorum}/{identity.rank}",
+                f"{store}/otptorch/{order.quorum}/{identity.rank}",
                 f"replica_{self._replica}",
                 order.replicas.index(self._replica),
                 len(order.replicas),

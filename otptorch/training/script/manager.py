@@ -22,6 +22,7 @@ from otptorch.training.rank import sabotage
 from otptorch.training.rank.chatter import send_torchft_log_aside
 from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.rank.quorum import Quorum
+from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script.ratifying import RatifyingClient
 from otptorch.training.script.transport import Transport
@@ -71,7 +72,6 @@ class Manager(_Upstream):  # type: ignore[misc]
             isinstance(transport, Transport) or (type(transport) is PGTransport and not transport._state_dict)
         )
         call.update(
-            hostname=address,
             checkpoint_transport=transport,
             timeout=collective,
             quorum_timeout=timedelta(seconds=timeouts.for_quorum),
@@ -80,11 +80,12 @@ class Manager(_Upstream):  # type: ignore[misc]
             heartbeat_interval=timedelta(days=365),
         )
         send_torchft_log_aside()
-        torchft_bind.apply()
         torchft_nccl.apply()
-        super().__init__(**call)
+        self._tunnels = job_servers.new_tunnels()
+        with torchft_bind.manager_behind_gate(self._tunnels, job_servers.store):
+            super().__init__(**call)
         joining = messages.Joining(self._store.get(REPLICA_ID_KEY).decode(), self._min_replica_size)
-        self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining)
+        self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining, self._tunnels)
         torchft_abort.make_abortable(group, lambda: self.quorum)
         self._aborts_next = False
         sabotage.ACTIONS["abort"] = lambda: setattr(self, "_aborts_next", True)
@@ -263,6 +264,10 @@ class Manager(_Upstream):  # type: ignore[misc]
             messages.Broken(self.quorum.number, f"{cause.type}: {cause.message[:400]}", not is_theirs)
         )
         self.quorum.dissolve()
+
+    def shutdown(self, wait: bool = True) -> None:
+        super().shutdown(wait)
+        self._tunnels.close()
 
     def should_commit(self, timeout: object = None) -> bool:
         with vitals.waiting():

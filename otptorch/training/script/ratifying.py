@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from otptorch.runtime.link import Link
+from otptorch.runtime.tunnels import Tunnels
 from otptorch.training.protocol import messages
 from otptorch.training.rank.quorum import Quorum
 from otptorch.training.rank.vitals import vitals
@@ -14,14 +15,18 @@ _RETRY_SECONDS = 0.01
 
 
 class RatifyingClient:
-    """Stands in for a Manager's `ManagerClient`, and hands it only quorums that the roster has ratified."""
+    """Stands in for a Manager's `ManagerClient`, and hands it only quorums that the roster has ratified.
 
-    def __init__(self, client: Any, link: Link, joining: messages.Joining) -> None:
+    The addresses in those lead through `tunnels`.
+    """
+
+    def __init__(self, client: Any, link: Link, joining: messages.Joining, tunnels: Tunnels) -> None:
         self.should_commit = client.should_commit
         self.quorum = Quorum(0)
         self.result: Any = None
         self._client = client
         self._link = link
+        self._tunnels = tunnels
         self._joining: messages.Joining | None = joining
         self._proposal: tuple[int, tuple[str, ...]] | None = None
         self._news = threading.Condition()
@@ -64,6 +69,7 @@ class RatifyingClient:
             if self._is_ratified(result, deadline):
                 # Store keys are named after it, and a new Lighthouse would count from 1 again.
                 result.quorum_id = self.quorum.number
+                self._lead_through_tunnels(result)
                 self.result = result
                 return result
             is_stale = True
@@ -71,6 +77,16 @@ class RatifyingClient:
         raise TimeoutError(
             f"No quorum formed within {timeout}. If replicas take that long, raise Timeouts.quorum."
         )
+
+    def _lead_through_tunnels(self, result: Any) -> None:
+        # The store that TorchFT names may change within a quorum, but only the first is ever used.
+        if self.result is None or self.result.quorum_id != result.quorum_id:
+            result.store_address = self._tunnels.reach("store", result.store_address)
+        else:
+            result.store_address = self.result.store_address
+        if result.heal:
+            donor = result.recover_src_manager_address
+            result.recover_src_manager_address = self._tunnels.reach("donor", donor)
 
     def _is_ratified(self, result: Any, deadline: float) -> bool:
         proposal = result.quorum_id, tuple(result.replica_ids)

@@ -7,9 +7,10 @@ import torchft
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from otptorch.journal.events import StepCommitted, StepSkipped
-from otptorch.training.compat import torchft_ddp, torchft_rounds
+from otptorch.training.compat import torchft_bind, torchft_ddp, torchft_rounds
 from otptorch.training.loop.averaging.finite import Streak
 from otptorch.training.protocol import messages
+from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.standby import park
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script import joining
@@ -101,6 +102,7 @@ def _count_step(*_: object) -> None:
 def take_over(settings: RankSettings) -> None:
     Manager.settings = settings
     torchft.Manager = torchft.manager.Manager = ScriptManager
+    torchft_bind.confine_http_transports(job_servers.new_tunnels)
     torchft_ddp.apply()
     torchft_rounds.apply()
     # Between syncs, optimizer steps are the only sign of life.

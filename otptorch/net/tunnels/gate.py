@@ -1,0 +1,46 @@
+"""The end of a tunnel that stands before a server."""
+
+import socket
+
+from otptorch.net.accept import Admit, serve_in_tasks
+from otptorch.net.sockets import IpAndPort, connect, tune
+from otptorch.net.streams import Stream
+from otptorch.net.tunnels.dialling import GateRequest
+from otptorch.net.tunnels.ident import IdentClient
+from otptorch.net.tunnels.relay import Relay
+
+_REQUESTS = {request.value: request for request in GateRequest}
+
+
+class Gate:
+    """Has `relay` join the job's connections to `server`."""
+
+    def __init__(self, server: IpAndPort, key: bytes, relay: Relay) -> None:
+        self._server = server
+        self._key = key
+        self._relay = relay
+        self._ident = IdentClient()
+
+    async def serve(self, listener: socket.socket, *, strangers: int) -> None:
+        """Admit connections until cancelled, and then close `listener`. Raises AddressTranslated."""
+        await serve_in_tasks(listener, self._handle, strangers=strangers)
+
+    async def _handle(self, sock: socket.socket, admit: Admit) -> None:
+        with sock:
+            client = Stream(sock)
+            own_address = sock.getsockname()[:2]
+            first_byte = await client.receive_exactly(1)
+            request = _REQUESTS.get(first_byte)
+            if request:
+                await client.prove(self._key, request.purpose(own_address), dialled=False)
+            else:
+                await self._ident.wait_until_claimed(sock.getpeername()[:2], own_address)
+            admit()
+            if request is GateRequest.IDENT:
+                tune(sock)
+                await self._ident.ask_over(client)
+                return
+            with await connect(self._server) as server:
+                if not request:  # That byte was the client's own.
+                    server.send(first_byte)
+                self._relay.join(sock, server)
