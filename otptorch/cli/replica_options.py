@@ -23,6 +23,7 @@ def add_flags(add: Callable[..., None]) -> None:
     add("standby", action="store_true", help="with --replicas: keep ranks that have set up, to take over")
     add("sync", choices=[*_EVERY_STEP, *_IN_ROUNDS], help="for an integration (default: every-step)")
     add("sync-every", type=int, metavar="STEPS", help="with local-sgd or diloco (default: 20)")
+    add("no-check-drift", action="store_true", help="for an integration: let the replicas' weights differ")
     add("checkpoints", metavar="FOLDER", help="for an integration: save here, and resume from here")
     add("checkpoint-every", type=int, metavar="STEPS", help="default: 500")
     add("keep-checkpoints", type=int, metavar="N", help="default: 3")
@@ -61,5 +62,6 @@ def job_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "min_replicas": options.min_replicas,
         "standby": options.standby,
         "sync": _sync(options),
+        "check_drift": not options.no_check_drift,
         "checkpoints": _checkpoints(options),
     }

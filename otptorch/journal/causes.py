@@ -156,6 +156,37 @@ class BadLoop(_Cause, frozen=True, tag="bad_loop"):
         return f"cannot run its training loop: {self.message}"
 
 
+class Drifted(_Cause, frozen=True, tag="drift"):
+    """The replica's state had come to differ, in `tensor`, from that of `witness`, which `witnesses` had.
+
+    If `is_guess`, those were no majority, and their state was kept only because one had to be.
+    """
+
+    tensor: str
+    witness: int
+    witnesses: int
+    is_guess: bool = False
+
+    def __str__(self) -> str:
+        if self.is_guess:
+            return (
+                f"differed from replica-{self.witness} in {self.tensor}. No majority could tell which is "
+                f"right, so keeping replica-{self.witness}'s state is a guess"
+            )
+        return f"drifted: it differed in {self.tensor} from {self.witnesses} replicas that agree"
+
+
+class TooSlow(_Cause, frozen=True, tag="too_slow"):
+    """For `seconds`, the rank cost the job `share` of its time, so its replica is given new hosts."""
+
+    needs_new_hosts: ClassVar[bool] = True
+    share: float
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"stayed slow for {self.seconds:.0f} s, and cost the job {self.share:.0%} of its time"
+
+
 class LostHost(_Cause, frozen=True, tag="lost_host"):
     """The process's host, or the agent on it, has died or gone silent."""
 
@@ -227,6 +258,8 @@ Cause = (
     | BadCheckpoint
     | BadData
     | BadLoop
+    | Drifted
+    | TooSlow
     | LostHost
     | Unkillable
     | BadGpu

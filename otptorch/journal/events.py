@@ -362,10 +362,24 @@ class Incident(Event, tag="incident"):
 
 
 class RankSlow(Event, tag="rank_slow"):
-    """The others waited for this rank, or replica, for `share` of the last `seconds`."""
+    """This rank, or replica, cost the others `share` of the last `seconds`: they waited, or did its work."""
 
     share: float
     seconds: Seconds
+
+
+class PaceChanged(Event, tag="pace_changed"):
+    """From `step` on, this replica is dealt microbatches as if it took `slowness` times the typical time."""
+
+    step: Count
+    slowness: float
+
+
+class SettingsOverruled(Event, tag="settings_overruled"):
+    """At `step`, this replica's optimizer had other settings than that of `leader`, and has taken those."""
+
+    step: Count
+    leader: int
 
 
 class HangSuspected(Event, tag="hang_suspected"):
@@ -488,7 +502,9 @@ def level_of(event: Event) -> Level:
             return "error"
         case JobFinished(status="gave_up") | RunFinished(status="gave_up") | ServiceFailed():
             return "error"
-        case StopOverdue() | StepSkipped() | SyncFailed() | RankSlow() | FaultInjected():
+        case (
+            StopOverdue() | StepSkipped() | SyncFailed() | RankSlow() | FaultInjected() | SettingsOverruled()
+        ):
             return "warning"
         case EventsDropped() | OutputDropped() | HangSuspected() | CheckpointSkipped() | StateRescued():
             return "warning"

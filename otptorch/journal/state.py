@@ -66,6 +66,8 @@ class RunState:
         # The failure that a supervisor last gave up over, unless the one above it then restarted it.
         self.fatal: IncidentState | None = None
         self.slow: dict[str, SlowRank] = {}
+        # For each replica that has been dealt less for being slow, by path: when it was at its slowest.
+        self.slowest_paces: dict[str, events.PaceChanged] = {}
         self.hosts: set[str] = set()
         # For each type of event but commits: how many there were, and the last.
         self.counts: Counter[type[events.Event]] = Counter()
@@ -234,6 +236,11 @@ class RunState:
         slow_rank.seconds += event.seconds
         slow_rank.waited += event.seconds * event.share
 
+    def _pace_changed(self, event: events.PaceChanged) -> None:
+        before = self.slowest_paces.get(event.path)
+        if event.slowness > (before.slowness if before else 1):
+            self.slowest_paces[event.path] = event
+
     def _events_dropped(self, event: events.EventsDropped) -> None:
         self.events_dropped += event.count
 
@@ -256,6 +263,7 @@ class RunState:
         events.CheckpointRestored: _restored,
         events.CheckpointSaved: _saved,
         events.RankSlow: _rank_slow,
+        events.PaceChanged: _pace_changed,
         events.EventsDropped: _events_dropped,
         events.OutputDropped: _output_dropped,
         events.FaultInjected: lambda run, event: run.incident_log.on_fault_injected(event),

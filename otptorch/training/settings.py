@@ -208,6 +208,7 @@ class Timeouts:
         quorum: The limit for the other replicas to reach a sync. The default is a day, or twice `collective`
             if that is longer.
         standby: How long a TorchFT script's standby waits, before a new one reads a newer checkpoint.
+        slow: How long a replica may hold the others up, before it gets new hosts.
 
     Raises:
         SpecError: A limit is infinite, or is no longer than one that it must outlast.
@@ -224,10 +225,11 @@ class Timeouts:
     collective: float | None = None
     quorum: float | None = None
     standby: float = 900.0
+    slow: float = 300.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None or name in ("startup", "heal", "standby"):
+            if value is not None or name in ("startup", "heal", "standby", "slow"):
                 check_seconds("Timeouts", name, value)
                 if value == math.inf:
                     raise SpecError(f"Timeouts: {name} is infinite. Use a long time, such as 86400.")
@@ -308,6 +310,7 @@ class RankSettings:
     shutdown: float = 120.0
     # How many replicas the job's spec asks for. `replicas` changes when the job is scaled.
     first_replicas: int = 1
+    check_drift: bool = True
 
     @property
     def save_folder(self) -> Path | None:

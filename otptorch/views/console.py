@@ -87,7 +87,18 @@ def describe(event: events.Event) -> str | None:
             moved = f"{size(event.bytes)} in {event.seconds:.2f} s"
             return f"{who} healed from replica-{event.donor} at step {event.step} ({moved}) and rejoined"
         case events.RankSlow():
-            return f"{slow_rank_name(event)} is slow: the others wait for it {event.share:.0%} of the time"
+            return f"{slow_rank_name(event)} is slow: it costs the others {event.share:.0%} of their time"
+        case events.PaceChanged(slowness=1):
+            return f"{who} keeps pace with the others again, and is dealt an even share"
+        case events.PaceChanged():
+            share = "fewer" if event.slowness > 1 else "more"
+            pace = f"{event.slowness:.1f} times the usual time"
+            return f"{who} takes {pace} for a microbatch, and is dealt {share}"
+        case events.SettingsOverruled():
+            return (
+                f"{who} had another learning rate or the like than replica-{event.leader}, and now has that "
+                "one's. If your loop sets it by the loss, use replica.mean(loss)"
+            )
         case events.StepSkipped():
             return f"{who} skipped step {event.step}: {event.reason}"
         case events.SyncFailed(own=True):

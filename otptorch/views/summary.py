@@ -148,6 +148,7 @@ def warnings(run: RunState) -> list[StyledLine]:
         *_first_few(_bad_samples(run), "batches"),
         *_first_few(_failing_hosts(run), "hosts"),
         *_first_few(_slow_ranks(run), "ranks"),
+        *_first_few(_lighter_loads(run), "replicas"),
         *_first_few(_waits_for_hosts(run), "waits"),
         *_mishaps(run),
     ]
@@ -202,8 +203,16 @@ def _slow_ranks(run: RunState) -> Iterator[str]:
         if slow.seconds:
             share = slow.waited / slow.seconds
         yield (
-            f"{slow_rank_name(slow.last)} is slow: the others waited for it {share:.0%} of the time, "
+            f"{slow_rank_name(slow.last)} is slow: it cost the others {share:.0%} of their time, "
             f"over {duration(slow.seconds)}."
+        )
+
+
+def _lighter_loads(run: RunState) -> Iterator[str]:
+    for change in sorted(run.slowest_paces.values(), key=lambda each: -each.slowness):
+        yield (
+            f"replica-{change.replica} was dealt fewer microbatches: at step {change.step}, it took "
+            f"{change.slowness:.1f} times the usual time for each."
         )
 
 
@@ -223,6 +232,12 @@ def _mishaps(run: RunState) -> Iterator[str]:
     if isinstance(skip, events.StepSkipped):
         skips = count(run.counts[events.StepSkipped], "step")
         yield f"Replicas skipped {skips}, last step {skip.step}: {skip.reason}."
+    overruled = run.last.get(events.SettingsOverruled)
+    if isinstance(overruled, events.SettingsOverruled):
+        yield (
+            f"At step {overruled.step}, replica-{overruled.replica} had other optimizer settings than "
+            f"replica-{overruled.leader}, and took that one's."
+        )
     overdue = run.last.get(events.StopOverdue)
     if overdue:
         stops = count(run.counts[events.StopOverdue], "stop")

@@ -21,13 +21,15 @@ class Model(NamedTuple):
     # How many averages it has taken, and the calls that have been made to it since it was founded.
     updates: int = 0
     calls: tuple = ()
+    # A number for a bit that has flipped in it, or 0.
+    flaw: int = 0
 
     def including(self, work):
         """`work` lists what each replica has computed."""
         items = [item for each in work for item in each]
         trained = self.trained.union(items)
         require(len(trained) == len(self.trained) + len(items), "a sample was trained on twice")
-        return Model(hash((self.weights, trained)), trained, self.updates + 1, self.calls)
+        return Model(hash((self.weights, trained)), trained, self.updates + 1, self.calls, self.flaw)
 
 
 def trained_in(place):
@@ -71,7 +73,7 @@ class Checks:
             require(rank.model.trained == trained_in(progress.place), "the place in the data is wrong")
             self._check_step_is_fixed(rank.model, progress)
         # The calls that are due with a version are made a little later.
-        first, ours = (model._replace(calls=()) for model in (self._models[key], rank.model))
+        first, ours = (model._replace(calls=(), flaw=0) for model in (self._models[key], rank.model))
         require(first == ours, f"two replicas hold different states as {progress.version}")
 
     def has_called(self, rank):
@@ -120,12 +122,21 @@ class Checks:
                 not is_passed_over, f"replica {attempt.replica}'s {attempt.version} was lost while it lives"
             )
 
+    def compares(self, drift, flaws):
+        """The ranks of one number have compared their states. `flaws` are by replica."""
+        sound = [replica for replica, flaw in flaws.items() if not flaw]
+        if 2 * len(sound) > len(flaws):
+            require(list(drift.kept) == sound and not drift.is_guess, "the majority was not believed")
+        require(len({flaws[each] for each in drift.kept}) == 1, "replicas that differ are both kept")
+
     def is_ended(self, attempt):
         """The roster has ordered this attempt to go.
 
         It cannot know of deaths that are yet to be reported, nor of a step that nobody has announced.
         """
         if attempt.version is None or attempt.has_tried_to_save or not attempt.is_alive:
+            return
+        if any(rank.model.flaw for rank in attempt.ranks if rank.model):
             return
         if attempt.is_released:  # It was judged then, and has only been slow to exit.
             return

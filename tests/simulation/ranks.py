@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from otptorch.journal.events import CheckpointRestored
-from otptorch.training.protocol import actions, messages
+from otptorch.training.protocol import actions, drift, messages
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
@@ -56,6 +56,9 @@ class Attempt:
     # Whether its stuck rank holds the GIL, so that no other thread can save either.
     is_mute: bool = False
     rescue_requests: int = 0
+    # Its seconds for a microbatch, and whether a majority has found its state wrong.
+    pace: float = 1.0
+    is_outvoted: bool = False
     returned: int = 0
     # What rank 0 has heard, and the ranks that wait for each other in a `Tally` or a `Receive`.
     inbox: deque = field(default_factory=deque)
@@ -79,6 +82,10 @@ class Attempt:
         if isinstance(action, actions.Tally):
             require(all(isinstance(each, actions.Tally) for _, each in self.barrier), "ranks act differently")
             result = [sum(column) for column in zip(*(each.numbers for _, each in self.barrier), strict=True)]
+        elif isinstance(action, actions.FirstOf):
+            values = [each.value for _, each in sorted(self.barrier, key=lambda pair: pair[0].number)]
+            result = next(filter(None, values))
+            self.is_outvoted |= self.replica in result.culprits and not result.is_guess
         else:
             require(all(each == action for _, each in self.barrier), "ranks act differently")
             inbox = self.meeting_inbox if isinstance(action, Hear) else self.inbox
@@ -90,8 +97,10 @@ class Attempt:
             self.world.soon(rank.resume, result)
 
     def checkpoint(self):
-        """None while the ranks are at different steps."""
+        """None while the ranks are at different steps, or their state is doubted."""
         first = self.ranks[0]
+        if any(rank.is_doubted for rank in self.ranks):
+            return None
         where = first.progress.version, first.progress.step
         if self.version is None or any((r.progress.version, r.progress.step) != where for r in self.ranks):
             return None
@@ -113,6 +122,7 @@ class Rank:
         )
         self.progress = Progress()
         self.model = None
+        self.is_doubted = False
         # The data in its gradients. And in a round, what its hand has drawn and the data in its weights.
         self.gradients = []
         self.unsynced = None
@@ -183,11 +193,13 @@ class Rank:
         machine = self.machine
         machine.deal(self.world.shape.plan)
         while machine.phase is Phase.COMPUTING:
+            count = len(machine.hand.waiting)
             while machine.hand.waiting:
                 self._compute(machine.hand.next_microbatch())
             if self._overlaps_in == machine.quorum_number and self.world.chance.random() < 0.5:
                 self._overwrite(self._overlaps_in)
-            yield from machine.check(is_finite=True, loss=1.0, weight=machine.pieces_in_step)
+            timing = count * self.attempt.pace, count
+            yield from machine.check(is_finite=True, loss=1.0, weight=machine.pieces_in_step, timing=timing)
 
     def _compute_batches(self):
         """Returns False if the data ran out before the step had all its turns."""
@@ -282,7 +294,7 @@ class Rank:
         self.attempt.meet()
         return BLOCKED
 
-    _do_Receive = _do_Hear = _do_Tally
+    _do_Receive = _do_Hear = _do_FirstOf = _do_Tally
 
     # A sync.
 
@@ -312,6 +324,10 @@ class Rank:
         if self._quorum is None or action.quorum.quorum != self._quorum.quorum:
             self._quorum, self._collectives = action.quorum, 0
         self.world.checks.syncs(action.quorum.quorum, self.machine.progress)
+        # The state has three slices here, and a flaw lies in one of them.
+        flaw = self.model.flaw
+        is_seen = flaw % 3 == self.progress.version.syncs % 3
+        action = replace(action, header=structs.replace(action.header, checksum=flaw * is_seen))
         is_early = self._overlaps_in == action.quorum.quorum
         self._overlaps_in = self._early_sums = None
         if not is_early:
@@ -335,6 +351,26 @@ class Rank:
         return self._enter(
             header, lambda values: self._later(None if values in (FAILED, STALE) else dict(values))
         )
+
+    def _do_Compare(self, action):
+        def shared(flaws):
+            if flaws in (FAILED, STALE):
+                return self._later(False)
+            for peers in action.agreement.comparable:
+                camps = drift.camps_of({each: flaws[each] for each in peers})
+                if len(camps) > 1:
+                    # Odd flaws make a number larger, and even ones do not.
+                    marks = {each: {"w": drift.TensorMark(flaws[each], flaws[each] % 2)} for each in peers}
+                    found = drift.judge(self._quorum.quorum, self.number, camps, marks)
+                    self.world.checks.compares(found, {each: flaws[each] for each in peers})
+                    self.world.seen["guess" if found.is_guess else "majority"] += 1
+                    return self._later(found)
+            return self._later(True)
+
+        return self._enter(self.model.flaw, shared)
+
+    def _do_Doubt(self, action):
+        self.is_doubted = action.is_doubted
 
     def _do_Average(self, action):
         try:
@@ -377,6 +413,7 @@ class Rank:
     def _do_Apply(self, action):
         require(self._averaged != STALE, "stale data was committed")
         self.world.checks.builds_on(self.progress.version, self.machine.progress.version)
+        self.world.seen["uneven dealing"] += bool(self.machine.progress.place.slowness)
         self._mean = self._averaged
         self._overwritten_in = None
         # The ranks of one number decide this among themselves.
@@ -418,6 +455,7 @@ class Rank:
     # Heals.
 
     def _do_GiveBulk(self, action):
+        require(not self.attempt.is_outvoted, "a state that is known to be wrong was donated")
         transfer = self.world.transfer(action.number, self.number)
         self._donations.append(transfer)
         transfer.bulk = self.model

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from otptorch.training.protocol import drift
 from otptorch.training.protocol.membership import Membership
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
@@ -23,6 +24,7 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
     expected += ["early sums", "wrong guess", "DropMicrobatches", "Lend", "mid-turn state", "DoPart"]
+    expected += ["majority", "guess", "uneven dealing"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
@@ -43,8 +45,8 @@ BUGS = {
     ),
     "a rank commits although its sibling failed": (
         ReplicaMachine._exchange,
-        "if (yield from self._all_ranks(outcome is not None)):",
-        "if outcome is not None:",
+        "None if objections else agreement",
+        "agreement if is_averaged else None",
         "ranks act differently|is stuck",
     ),
     "a failed sync is done again from overwritten gradients": (
@@ -101,6 +103,19 @@ BUGS = {
         "pass",
         "is stuck",
     ),
+    "the smallest camp is believed": (drift.judge, "-len(camp)", "len(camp)", "majority was not believed"),
+    "a replica that has drifted goes on serving joiners": (
+        ReplicaMachine._ask,
+        "drift is not None and is_blamed and not drift.is_guess",
+        "False",
+        "known to be wrong",
+    ),
+    "a slow replica's lanes each count all of its turns": (
+        Place.after,
+        "_turns_of(place.lanes(plan), drawn)",
+        "[drawn[lane] for lane in place.lanes(plan)]",
+        "place in the data is wrong|trained on twice",
+    ),
     "a death dissolves no quorum": (Membership._remove, "self._dissolve()", "pass", "is stuck"),
     "the last holder is ended unsaved": (
         Roster._rescue,
@@ -132,8 +147,8 @@ def test_a_seeded_bug_is_caught(monkeypatch, bug):
     module = sys.modules[method.__module__]
     changed = {}
     exec(source.replace(right, wrong), vars(module), changed)
-    owner, name = method.__qualname__.split(".")
-    monkeypatch.setattr(getattr(module, owner), name, changed[name])
+    owner, _, name = method.__qualname__.rpartition(".")
+    monkeypatch.setattr(getattr(module, owner, module), name, changed[name])
     # Small jobs show a bug sooner, and take only a few thousand events.
     monkeypatch.setattr("tests.simulation.world._MOST_EVENTS", 30_000)
     with pytest.raises(Violation, match=report):

@@ -27,6 +27,8 @@ FAULTS = {
     "failed_save": 1,
     "resize": 2,
     "call": 4,
+    "drift": 4,
+    "slow": 3,
     "stop": 0.5,
     "lost_controller": 0.5,
 }
@@ -169,6 +171,7 @@ class World:
             return
         self._attempts_started += 1
         attempt = self.attempts[replica] = Attempt(self, replica, f"{replica}:{self._attempts_started}")
+        attempt.pace = self.chance.choice([1.0] * 6 + [3.0])
         attempt.ranks = [Rank(self, attempt, number) for number in range(self.shape.ranks)]
         self._tell_roster(membership.AttemptStarted(replica))
         for rank in attempt.ranks:
@@ -287,6 +290,7 @@ class World:
     def save(self, rank, *, wait):
         """Each rank copies its own state. The save is written once all have."""
         attempt = rank.attempt
+        require(not attempt.is_outvoted, "a state that is known to be wrong was saved")
         rank.saves += 1
         copy = Attempt(self, attempt.replica, attempt.id, [rank]).checkpoint()
         staged = self._staged[attempt, rank.saves]
@@ -460,6 +464,21 @@ class World:
         for replica, attempt in self.attempts.items():
             if self.roster.entries[replica].standing in (Standing.JOINED, Standing.ADMITTED):
                 self._send_to_ranks(attempt, self._calls[-1], 0)
+
+    def _fault_drift(self, attempt):
+        """Nothing could find a bit that flips after the last sync, or that only one replica lives to hold."""
+        rank, shape = self.chance.choice(attempt.ranks), self.shape
+        is_early = all(
+            r.progress.step < shape.steps - 2 for each in self.attempts.values() for r in each.ranks
+        )
+        ends_together = shape.breaks is None and shape.plan.end is None
+        if attempt.version is None or not (is_early and ends_together) or self.roster.is_ending:
+            return False
+        rank.model = rank.model._replace(flaw=self.chance.randrange(1, 10**9))
+        return True
+
+    def _fault_slow(self, attempt):
+        attempt.pace = self.chance.choice([0.3, 1.0, 3.0, 20.0])
 
     def _fault_stop(self, _):
         self._tell_roster(membership.StopAsked())

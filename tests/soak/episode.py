@@ -24,7 +24,9 @@ from tests.training.loops import loop_job
 EXACT = EveryStep(exact=True)
 # The slow ones are rare, so that a soak is not all waiting.
 KINDS = {"kill": 8, "abort": 6, "segfault": 4, "exception": 4, "exit": 4, "agent": 3, "oom": 2}
-KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5}
+KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5, "throttle": 1, "drift": 3}
+# Nobody is blamed for these.
+HARMLESS = ("abort", "slow", "throttle")
 # These come with a kill, which brings the moment about.
 IN_A_RECOVERY = ["donor", "joiner", "start-up", "restart", "two at once"]
 # The job gets a /dev/shm of its own, so that whatever is left there is the job's.
@@ -138,7 +140,7 @@ class Episode:
                 self._wait(lambda: self._named("allocation_granted", since))
             elif kind == "abort":
                 self._wait(lambda: self._named("sync_failed", since))
-            elif kind != "slow":
+            elif kind not in HARMLESS:
                 self._blamed(event["pid"], since)
             self.settle()
 
@@ -197,7 +199,9 @@ class Episode:
         late = self.machinery()
         self._end()
         self._check_journal()
-        probes.assert_synced_is_bit_equal(self.run.folder, inner=isinstance(self.sync, EveryStep))
+        drifted = {each["pid"] for each in self._named("fault_injected") if each["kind"] == "drift"}
+        is_every_step = isinstance(self.sync, EveryStep)
+        probes.assert_synced_is_bit_equal(self.run.folder, inner=is_every_step, drifted=drifted)
         for pid in late.keys() & (early or {}).keys():
             assert late[pid][0] - early[pid][0] < _MORE_BYTES, f"pid {pid} grew: {early[pid]}, {late[pid]}"
             # A standby that is still starting holds fewer than one that is parked.
@@ -236,7 +240,7 @@ class Episode:
 
     def _check_journal(self):
         faults, struck = self._named("fault_injected"), probes.notes(self.run.folder, "struck")
-        guilty = {each["pid"] for each in faults if each["kind"] not in ("abort", "slow")}
+        guilty = {each["pid"] for each in faults if each["kind"] not in HARMLESS}
         guilty |= self._killed | {each["pid"] for each in struck}
         blamed = {each["culprit"].get("pid") for each in self._named("incident")}
         assert {each["pid"] for each in struck if each["moment"] != "last step"} <= blamed

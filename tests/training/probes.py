@@ -104,8 +104,8 @@ def describe(state):
     }
 
 
-def assert_synced_is_bit_equal(folder, *, inner):
-    """Returns how many replicas took part in each sync, by step."""
+def assert_synced_is_bit_equal(folder, *, inner, drifted=()):
+    """Returns how many replicas took part in each sync, by step. The pids in `drifted` are left out."""
     keys = ["weights", "lr", "outer", *(["inner"] if inner else [])]
     seen, replicas = defaultdict(set), defaultdict(set)
     entries = notes(folder, "synced")
@@ -113,7 +113,7 @@ def assert_synced_is_bit_equal(folder, *, inner):
     survivors = {(entry["replica"], entry["rank"]): entry["pid"] for entry in entries}.values()
     last_words = {entry["pid"]: entry for entry in entries if entry["pid"] not in survivors}
     for entry in entries:
-        if entry is last_words.get(entry["pid"]):
+        if entry is last_words.get(entry["pid"]) or entry["pid"] in drifted:
             continue
         seen[entry["step"], entry["rank"]].add(json.dumps([entry[key] for key in keys]))
         replicas[entry["step"]].add(entry["replica"])

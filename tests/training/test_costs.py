@@ -167,7 +167,7 @@ def test_a_step_waits_for_little_and_fragments_and_heals_travel_beside_it(otptor
     run.wait()
     # Whatever the numbers of parameters and microbatches: a header, a confirmation, and no question.
     counts = [note["counts"] for note in probes.notes(run.folder, "counts")]
-    assert counts == [{"reads": 4, "collectives": 2, "Committed": 1}] * 12
+    assert counts == [{"reads": 5, "collectives": 2, "Committed": 1}] * 12
 
     assert differences(final(run, "calm"), streaming_by_hand(), 1e-6) == []
     assert {note["step"] for note in probes.notes(run.folder, "calm")} >= {3, 5, 7, 9, 11}

@@ -26,6 +26,8 @@ FATAL = {
     "agent": (causes.LostHost, ""),
 }
 HARMLESS = ["abort", "slow", "lighthouse"]
+# test_drift.py and test_slow_replicas.py have these, which need other jobs.
+ELSEWHERE = ["drift", "throttle"]
 
 
 def abort_on_cue(replica):
@@ -58,7 +60,7 @@ def since(run, event, name):
 
 
 def test_every_kind_is_covered():
-    assert sorted([*FATAL, *HARMLESS]) == sorted(KINDS)
+    assert sorted([*FATAL, *HARMLESS, *ELSEWHERE]) == sorted(KINDS)
 
 
 @pytest.mark.parametrize("kind", FATAL)

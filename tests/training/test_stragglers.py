@@ -16,7 +16,7 @@ class StandInRank:
         self.emit = lambda event: told.append((place, event))
 
 
-def watch(pulse_of, windows, replicas=3, ranks=4):
+def watch(pulse_of, windows, replicas=3, ranks=4, drags=None):
     """`pulse_of(replica, rank, beat)` gives a pulse's fields. Returns who was named, with the event."""
     told, attempts = [], {}
     for replica in range(replicas):
@@ -24,9 +24,12 @@ def watch(pulse_of, windows, replicas=3, ranks=4):
         attempts[replica] = ReplicaAttempt(
             replica, SimpleNamespace(members=members, context=StandInRank(replica, told)), print
         )
-    stragglers = Stragglers(
-        SimpleNamespace(attempts=attempts, members=set(attempts.values())), 1.0, plain=False
+    roster = SimpleNamespace(
+        attempts=attempts,
+        members=set(attempts.values()),
+        entry=lambda attempt: SimpleNamespace(drag=(drags or {}).get(attempt.replica, 0.0)),
     )
+    stragglers = Stragglers(roster, 1.0, plain=False)
     for beat in range(1, windows * WINDOW + 1):
         for member in (member for attempt in attempts.values() for member in attempt.group.members):
             stragglers.hear(member, Pulse(**{"stepped": True, "beat": beat} | pulse_of(*member.place, beat)))
@@ -50,6 +53,11 @@ def test_the_rank_that_the_rest_wait_for_is_named_once_it_has_persisted():
 def test_a_replica_whose_ranks_are_all_slow_is_named_as_one():
     told = watch(lambda replica, rank, beat: {"waiting": replica != 2 and beat % 2 == 0}, WINDOWS)
     assert [place for place, _ in told] == [2]
+
+
+def test_a_replica_that_is_dealt_less_is_still_named_although_nobody_waits_for_it():
+    ((place, event),) = watch(lambda replica, rank, beat: {}, WINDOWS, drags={1: 0.2, 2: 0.05})
+    assert (place, event.share) == (1, 0.2)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ from typing import Any
 
 import trio
 
+from otptorch.cluster import Local
 from otptorch.journal.events import DrainStarted, Event, NumbersLogged
 from otptorch.runtime.group import Store
 from otptorch.training.control.bad_samples import SampleInquiry
 from otptorch.training.control.calls import TrainerCalls
 from otptorch.training.control.escalation import Answer, Escalation
+from otptorch.training.control.evictions import Evictions
 from otptorch.training.control.faults import Injector
 from otptorch.training.control.folders import JobFolders
 from otptorch.training.control.hangs import HangWatch
@@ -60,7 +62,11 @@ class Coordinator:
         # The last save that failed, unless one has succeeded since.
         self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)
-        self.hangs = HangWatch(self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted)
+        # On one machine, new hosts would be the same machine again.
+        evictions = Evictions(job.timeouts.slow, 0 if isinstance(job.on, Local) else job.max_reallocations)
+        self.hangs = HangWatch(
+            self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted, evictions=evictions
+        )
         self.escalation = Escalation(self.roster.machine, job, self._refund)
         self.injector = Injector(self.roster, job.ranks, plain=self.plain)
         self.incidents = Incidents(context.shared)
@@ -159,6 +165,7 @@ class Coordinator:
             rescue_folder=self.folders.rescue,
             shutdown=job.shutdown,
             first_replicas=job.replicas or 1,
+            check_drift=job.check_drift,
         )
 
     def environment(self, replica: int) -> dict[str, str]:

@@ -8,7 +8,17 @@ from typing import Any
 
 import trio
 
-from otptorch.journal.causes import BadCheckpoint, BadData, BadLoop, Exited, LostState, Raised, Refused
+from otptorch.journal.causes import (
+    BadCheckpoint,
+    BadData,
+    BadLoop,
+    Drifted,
+    Exited,
+    LostState,
+    Raised,
+    Refused,
+    TooSlow,
+)
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.membership import Membership
@@ -44,6 +54,8 @@ class ReplicaHistory:
     error: tuple[float, Exit] | None = None
     # The data that the current attempt died on, if any, and what that is taken to show.
     died_on: tuple[PieceName | None, Blame] | None = None
+    # Whether a majority has found its state wrong before, on the hosts that it has.
+    has_drifted: bool = False
 
     def begin_attempt(self) -> None:
         self.new_commits, self.had_finished, self.last_step = 0, False, None
@@ -92,9 +104,12 @@ class Escalation:
             return "stop"  # It would only fail again. The job fails once the others have ended.
         elif isinstance(exit.cause, Refused):
             self._fatal = policy.GiveUp("its request for hosts cannot be granted")
+        elif isinstance(exit.cause, Drifted) and not exit.cause.is_guess and record.has_drifted:
+            return policy.GiveUp("its state has gone wrong twice on these hosts")
         elif record.died_on and self._blames_data(replica, exit, *record.died_on):
             return self._fatal or "restart_free"
         elif not (self._plain or exit.spoils_allocation):
+            record.has_drifted |= isinstance(exit.cause, Drifted) and not exit.cause.is_guess
             futile = record.futile_attempts
             if record.new_commits > 1:
                 self._mistakes.clear()
@@ -136,11 +151,15 @@ class Escalation:
             if self._lighthouse_restarts.spend(trio.current_time()):
                 return "restart_free"
             return policy.GiveUp("the Lighthouse keeps failing")
+        record = self.records[int(exit.name.removeprefix("replica-"))]
+        record.has_drifted = False
+        if isinstance(exit.cause, TooSlow):  # Evictions have a budget of their own, which ends no job.
+            return self._fatal or "restart_free"
         if self._fatal or exit.reason != "gave_up":
             return self._fatal
         if self._plain:
             return policy.GiveUp("its restarts are used up")
-        cause, record = exit.cause, self.records[int(exit.name.removeprefix("replica-"))]
+        cause = exit.cause
         if isinstance(cause, Raised) and cause.base in _MISTAKES and record.new_commits <= 1:
             mistake = cause.type, cause.message
             if mistake in self._mistakes:

@@ -12,12 +12,15 @@ from otptorch.journal.events import FaultInjected
 from otptorch.runtime import wire
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol.messages import Inject
+from otptorch.training.protocol.roster import Roster
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
 # The rank does these to itself: see rank/sabotage.py.
-_FROM_WITHIN = ("exception", "exit", "oom", "abort", "hang", "hang-gil", "slow")
+_FROM_WITHIN = ("exception", "exit", "oom", "abort", "hang", "hang-gil", "slow", "throttle", "drift")
+# After these, the process is not bound to end.
+_SURVIVABLE = ("abort", "slow", "throttle", "drift", "lighthouse")
 KINDS = (*_SIGNALS, *_FROM_WITHIN, "lighthouse", "agent")
 
 
@@ -61,8 +64,10 @@ class Faults:
             check_choice("Faults", "kind", kind, KINDS)
 
     def check_possible(self, *, has_lighthouse: bool, is_python: bool) -> None:
+        """For a Script, whose state we cannot reach."""
         for kind in self.kinds:
-            if (kind == "lighthouse" and not has_lighthouse) or (kind in _FROM_WITHIN and not is_python):
+            is_missing = kind == "drift" or (kind == "lighthouse" and not has_lighthouse)
+            if is_missing or (kind in _FROM_WITHIN and not is_python):
                 raise SpecError(f"Faults: this job has nothing that {kind!r} could strike. Leave it out.")
 
 
@@ -97,8 +102,13 @@ class Injector:
             raise LookupError(
                 f"{kind} needs a Python script. For a program, use {', '.join(_SIGNALS)} or agent."
             )
+        has_state = (
+            attempt and isinstance(self._roster.machine, Roster) and self._roster.entry(attempt).commits
+        )
+        if kind == "drift" and not has_state:
+            raise LookupError("drift needs a replica that has trained, in a job that is not of a Script.")
         member.emit(FaultInjected(kind))
-        if kind not in ("abort", "slow", "lighthouse") and attempt:
+        if kind not in _SURVIVABLE and attempt:
             attempt.doomed_at = attempt.doomed_at or trio.current_time()
         if kind == "agent":
             member.host.send(wire.Die())

@@ -13,6 +13,7 @@ from otptorch.runtime.host import Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.wire import Inspected
 from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.evictions import Evictions
 from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.stragglers import Stragglers
 from otptorch.training.protocol.membership import QuorumStuck, ReplicaStalled, Standing
@@ -63,7 +64,15 @@ def ahead(ranks: Collection[Signs]) -> list[bool]:
 
 
 class HangWatch:
-    def __init__(self, roster: LiveRoster, timeouts: Timeouts, *, plain: bool, can_mark: bool) -> None:
+    def __init__(
+        self,
+        roster: LiveRoster,
+        timeouts: Timeouts,
+        *,
+        plain: bool,
+        can_mark: bool,
+        evictions: Evictions | None = None,
+    ) -> None:
         self._roster = roster
         self._timeouts = timeouts
         self._plain = plain
@@ -76,7 +85,7 @@ class HangWatch:
         self._signs: dict[Member, Signs] = {}
         # These may live on for a while, to save the state.
         self._convicted: WeakSet[ReplicaAttempt] = WeakSet()
-        self._stragglers = Stragglers(roster, timeouts.pulse, plain=plain)
+        self._stragglers = Stragglers(roster, timeouts.pulse, plain=plain, evictions=evictions)
 
     @property
     def deadline(self) -> float:

@@ -94,6 +94,7 @@ class TrainingJob(JobSpec):
         collectives: What carries syncs between GPUs. `"torchft"` is TorchFT's process group, and `"native"`
             is otptorch's own NCCL or RCCL communicator.
         check_gpus: Whether to test each host's GPUs before its ranks start.
+        check_drift: Whether replicas prove that their weights and optimizers are equal, and heal if not.
         preload: More modules to import in the warm parent that ranks are forked from, beside torch, TorchFT
             and TorchTitan. `[]` starts every rank in a new interpreter.
         env: Environment variables for the ranks. Where ranks share a host, `OMP_NUM_THREADS` is 1 unless you

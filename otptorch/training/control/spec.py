@@ -44,6 +44,7 @@ class JobSpec(ProcessChild):
     faults: Faults | None = None
     collectives: Collectives = "torchft"
     check_gpus: bool = True
+    check_drift: bool = True
     preload: Sequence[str] | None = None
     env: Mapping[str, str] | None = None
     master_addr: str | None = None
@@ -109,6 +110,7 @@ class JobSpec(ProcessChild):
             "standby": (bool, "True or False"),
             "compile_cache": (str | os.PathLike | None, "a folder that all hosts mount"),
             "check_gpus": (bool, "True or False"),
+            "check_drift": (bool, "True or False"),
         }
         for name, (kind, example) in examples.items():
             if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]

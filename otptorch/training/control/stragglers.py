@@ -1,17 +1,21 @@
 """Finding the ranks that the others keep waiting for, though they never hang.
 
 A replica's ranks send their pulses at the same moments, so each set is a sample of who waits for whom.
-A straggler is idle in far fewer samples than the typical rank.
+A straggler is idle in far fewer samples than the typical rank. A replica that has been dealt fewer
+microbatches keeps nobody waiting, so for that one, what counts is how much longer it makes each step.
 """
 
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from otptorch.journal.causes import TooSlow
 from otptorch.journal.events import RankSlow
 from otptorch.runtime.member import Member
 from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.evictions import Evictions, JobOutlook
 from otptorch.training.control.roster import LiveRoster
+from otptorch.training.protocol.membership import ReplicaStalled
 from otptorch.training.protocol.messages import Pulse
 
 # In pulses. A rank is slow if the others wait for it this share of the time, in so many windows running.
@@ -19,6 +23,8 @@ WINDOW, SHARE, WINDOWS = 40, 0.25, 3
 # While it stays slow, that is told again after this many windows.
 _REMINDER_WINDOWS = 60
 _TOLD_AT_ONCE = 4
+# A replica that is dealt fewer microbatches is slow if it still costs this share of a step.
+_DRAG = 0.1
 # Counts that differ by more include sends and receives, and say nothing of who is ahead.
 _COMPARABLE = 64
 
@@ -39,8 +45,13 @@ def idle(pulses: Sequence[Pulse]) -> list[bool]:
 
 
 class Stragglers:
-    def __init__(self, roster: LiveRoster, pulse_seconds: float, *, plain: bool) -> None:
+    """With `evictions`, a replica that stays slow may be ended, so that it gets new hosts."""
+
+    def __init__(
+        self, roster: LiveRoster, pulse_seconds: float, *, plain: bool, evictions: Evictions | None = None
+    ) -> None:
         self._roster = roster
+        self._evictions = evictions
         self._window_seconds = WINDOW * pulse_seconds
         self._plain = plain
         self._ticks = 0
@@ -88,11 +99,16 @@ class Stragglers:
     def _judge(self, attempts: Sequence[ReplicaAttempt]) -> None:
         shares = {member: self._idle[member] / n for member, n in self._samples.items() if n >= WINDOW / 2}
         typical = statistics.median_high(shares.values()) if shares else 0.0
-        self._streaks = {
-            member: [*self._streaks.get(member, ()), typical - share]
-            for member, share in shares.items()
-            if typical - share >= SHARE
-        }
+        costs = {member: typical - share for member, share in shares.items() if typical - share >= SHARE}
+        for attempt in attempts:
+            drag = self._roster.entry(attempt).drag
+            sampled = [member for member in attempt.group.members if member in shares]
+            if drag >= _DRAG and sampled:
+                # Its slow ranks are those that its others wait for, or else all of them.
+                busiest = min(shares[member] for member in sampled)
+                slow = [member for member in sampled if shares[member] - busiest < SHARE]
+                costs |= {member: max(drag, costs.get(member, 0)) for member in slow}
+        self._streaks = {member: [*self._streaks.get(member, ()), cost] for member, cost in costs.items()}
         self._told &= self._streaks.keys()
         due = {
             member: streak
@@ -102,6 +118,27 @@ class Stragglers:
         self._tell(attempts, due)
         self._told |= due.keys()
         self._streaks |= {member: [] for member in due}
+        if self._evictions:
+            self._evict(self._evictions, attempts, costs)
+
+    def _evict(
+        self, evictions: Evictions, attempts: Sequence[ReplicaAttempt], costs: Mapping[Member, float]
+    ) -> None:
+        slowest: dict[int, Member] = {}
+        for attempt in attempts:
+            slow = [member for member in attempt.group.members if member in costs and member in self._told]
+            if slow:
+                slowest[attempt.replica] = max(slow, key=costs.__getitem__)
+        machine = self._roster.machine
+        outlook = JobOutlook(
+            machine.entries, machine.members, machine.can_spare_one, machine.step, machine.steps_left
+        )
+        now = self._ticks / WINDOW * self._window_seconds
+        evicted = evictions.review(now, outlook, {replica: costs[each] for replica, each in slowest.items()})
+        if evicted:
+            replica, seconds = evicted
+            cause = TooSlow(round(costs[slowest[replica]], 2), round(seconds, 1))
+            self._roster.handle(ReplicaStalled(replica, rank=slowest[replica].rank or 0, cause=cause))
 
     def _tell(self, attempts: Sequence[ReplicaAttempt], due: Mapping[Member, list[float]]) -> None:
         def event(streak: list[float]) -> RankSlow:

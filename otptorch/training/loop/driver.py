@@ -28,6 +28,7 @@ from otptorch.training.protocol.place import Place, Plan, Reading, UnfitData
 from otptorch.training.protocol.progress import Optimizers, Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
 from otptorch.training.protocol.sync import NO_STEP, Agreement, UnfitLoop
+from otptorch.training.rank import sabotage
 from otptorch.training.rank.peers import Peers
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.roster_client import RosterClient
@@ -37,6 +38,7 @@ from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import DiLoCo, EveryStep, RankSettings, steps_between_syncs
 from otptorch.training.state.checkpoint.rescue import Rescuer
 from otptorch.training.state.checkpoint.saving import Saver
+from otptorch.training.state.checksums import flip_a_bit
 from otptorch.training.state.gradients import reuse_gradient_memory
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.heal.donor import Donor
@@ -116,6 +118,11 @@ class Driver:
         self._is_acting = False
         # When this replica last asked the roster, after a time of training.
         self._asked_at: float | None = None
+        # When the microbatches under way were begun, and how many the hand had computed before them.
+        self._computing_since = (0.0, 0)
+        # Where the main thread was when the state came to be doubted.
+        self._moment_before_doubt = Moment.UNSAFE
+        sabotage.ACTIONS["drift"] = lambda: flip_a_bit(self._syncer.checksums)
 
     @property
     def is_over(self) -> bool:
@@ -196,12 +203,14 @@ class Driver:
         self._syncer.accumulation = accumulation
         self._unlog_microbatches = self.numbers.savepoint()
         self._machine.deal(plan)
+        self._computing_since = time.monotonic(), self.hand.pieces_computed
 
     def end_microbatches(self) -> None:
         """If we are still computing afterwards, more microbatches are waiting."""
         accumulation = self._syncer.accumulation
         assert accumulation is not None
         self._check(None if accumulation.is_finite else math.nan, accumulation.weight)
+        self._computing_since = time.monotonic(), self.hand.pieces_computed
         if not self.is_every_step:
             (weight,) = self.ranks.tally(accumulation.weight)
             accumulation.divide(weight / self.ranks.size or 1)
@@ -230,11 +239,16 @@ class Driver:
         self.state.check_gradients()
         self.state.complete_gradients()
         is_good = self._syncer.has_finite_gradients(loss, optimizers)
+        timing = None
+        if self._syncer.accumulation:  # That check has waited for the device, so this is its time too.
+            began, computed_before = self._computing_since
+            timing = time.monotonic() - began, self.hand.pieces_computed - computed_before
         self.watch.end()
         self._edits.before_average()
         self._resume_mid_turn()
+        is_scaled = self._updater.is_scaled
         if self._run(
-            self._machine.check(is_good, loss, weight, optimizers, is_scaled=self._updater.is_scaled)
+            self._machine.check(is_good, loss, weight, optimizers, is_scaled=is_scaled, timing=timing)
         ):
             self._streak.count(is_bad=False)
         if self._machine.phase is Phase.CHECKED:
@@ -288,9 +302,13 @@ class Driver:
         with vitals.slow(None):
             self._rescuer.save_now()
 
-    def finish(self) -> None:
-        """Agree with the others to end, see the last save through, and leave together."""
+    def finish(self, *, is_late: bool = False) -> None:
+        """Agree with the others to end, see the last save through, and leave together.
+
+        If it `is_late`, the code after the loop has run already, and may have changed this replica's model.
+        """
         if not self.is_over:
+            self._syncer.is_compared &= not is_late
             self._end_turn()
             self._run(self._machine.finish())
 
@@ -387,6 +405,8 @@ class Driver:
                 return self._roster.receive(wait=wait)
             case actions.Tally(numbers):
                 return self.ranks.tally(*numbers)
+            case actions.FirstOf(value):
+                return next(filter(None, self.ranks.gather(value)))
 
             case actions.Offer():
                 return self._syncer.offer()
@@ -396,6 +416,13 @@ class Driver:
                 reading = self._reading() if header.reading.plan else header.reading
                 header = structs.replace(header, reading=reading, logged=self.numbers.sums())
                 return self._syncer.share_headers(quorum, header)
+            case actions.Compare(agreement):
+                return self._syncer.compare(agreement)
+            case actions.Doubt(True):
+                self._moment_before_doubt = self._guard.moment
+                self._guard.move_to(Moment.UNSAFE)
+            case actions.Doubt(False):
+                self._guard.move_to(self._moment_before_doubt)
             case actions.Average(agreement):
                 self.agreement = agreement
                 return self._syncer.average(agreement)

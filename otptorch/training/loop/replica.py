@@ -541,7 +541,7 @@ def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
         function(replica)
         if not replica._managed:
             raise UnfitLoop(NO_STEP)
-        replica.finish()
+        replica._managed.finish(is_late=True)
     except (UnfitData, UnfitLoop) as error:
         kind = BadData if isinstance(error, UnfitData) else BadLoop
         # The controller ends us, after a rescue if no other replica holds the state.

@@ -35,6 +35,13 @@ class Tally:
     numbers: Sequence[float]
 
 
+@dataclass(frozen=True)
+class FirstOf:
+    """Gives the value of the lowest rank that has one."""
+
+    value: object
+
+
 # A sync. Each rank talks to the ranks of its own number in the other replicas, and may fail alone.
 
 
@@ -52,6 +59,20 @@ class ShareHeaders:
 
     quorum: messages.Train
     header: Header
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Compare the members' whole states. Gives a `Drift`, True if they are equal, or False on failure."""
+
+    agreement: Agreement
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """While `is_doubted`, the state is known to differ from a peer's, and no thread may save it."""
+
+    is_doubted: bool
 
 
 @dataclass(frozen=True)
@@ -227,8 +248,11 @@ Action = (
     Send
     | Receive
     | Tally
+    | FirstOf
     | Offer
     | ShareHeaders
+    | Compare
+    | Doubt
     | Average
     | Confirm
     | ReportFailure

@@ -5,15 +5,18 @@ EveryStep, `microbatches`   The step's microbatches are dealt among the quorum. 
 rounds, `microbatches`      The round's microbatches are dealt among the members of the last sync. What a
                             replica that dies had is owed, and the next round has that much more.
 `batches`                   Each replica draws one batch at a turn, from its lane or from its shards.
+
+Microbatches are dealt evenly, unless the place says that some replica is slow. See pacing.py.
 """
 
 import heapq
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from otptorch.training.protocol.pacing import SharedWork, Slowness
 from otptorch.training.protocol.place import Place, Plan, Reading, Shard, Span, UnfitData
 
 # A piece's lasting name: a shard and a count of its pieces, or -1 and the position of its first sample.
@@ -36,30 +39,51 @@ class Piece(NamedTuple):
         return self.number, self.before
 
 
-def deal(numbers: Sequence[int], members: Collection[int], home: Callable[[int], int]) -> dict[int, int]:
+def deal(
+    numbers: Sequence[int],
+    members: Collection[int],
+    home: Callable[[int], int],
+    slowness: Slowness,
+    *,
+    gives_each_one: bool = False,
+) -> dict[int, int]:
     """The member for each number. None gets more than it must, and a number stays at `home` if it can.
 
     That spares the replicas opening other shards than they have open already.
     """
-    load = dict.fromkeys(members, 0)
-    most = math.ceil(len(numbers) / len(members))
+    most: Mapping[int, int] = dict.fromkeys(members, math.ceil(len(numbers) / len(members)))
+    if slowness:
+        most = SharedWork(len(numbers), members, gives_each_one=gives_each_one).shares(slowness)
+    load: Counter[int] = Counter()
     owners = {}
     for number in numbers:
-        if load.get(home(number), most) < most:
+        if load[home(number)] < most.get(home(number), 0):
             owners[number] = home(number)
             load[home(number)] += 1
-    least_loaded = sorted((count, member) for member, count in load.items())
+    # The member with the most room comes first.
+    rooms = sorted((load[member] - most[member], member) for member in members)
     for number in numbers:
         if number not in owners:
-            count, owners[number] = least_loaded[0]
-            heapq.heapreplace(least_loaded, (count + 1, owners[number]))
+            room, owners[number] = rooms[0]
+            heapq.heapreplace(rooms, (room + 1, owners[number]))
     return owners
 
 
-def usual_owners(count: int, present: Sequence[int], absent: Sequence[int]) -> dict[int, int]:
+def usual_owners(
+    count: int,
+    present: Sequence[int],
+    absent: Sequence[int],
+    slowness: Slowness,
+    *,
+    gives_each_one: bool = False,
+) -> dict[int, int]:
     """The replica for each of `count` microbatches or shards."""
     everyone = sorted([*present, *absent])
-    return deal(range(count), present, lambda number: everyone[number % len(everyone)])
+
+    def home(number: int) -> int:
+        return everyone[number % len(everyone)]
+
+    return deal(range(count), present, home, slowness, gives_each_one=gives_each_one)
 
 
 class Hand:
@@ -162,7 +186,10 @@ class Hand:
             return [self._replica]
         if self._replica not in self.place.present:
             return []
-        owners = usual_owners(self.plan.shards, self.place.present, self.place.absent)
+        place = self.place
+        owners = usual_owners(
+            self.plan.shards, place.present, place.absent, place.slowness, gives_each_one=True
+        )
         return [shard for shard, owner in sorted(owners.items()) if owner == self._replica]
 
     # A loop over `batches`.
@@ -188,10 +215,10 @@ class Hand:
     def deal_step(self, members: Sequence[int], absent: Sequence[int], computed: Collection[int]) -> None:
         """Under EveryStep: take our share of the microbatches that have not been `computed` yet."""
         assert self.plan is not None
-        per_step = self.plan.per_step
-        usual = owners = usual_owners(per_step, members, absent)
+        per_step, slowness = self.plan.per_step, self.place.slowness
+        usual = owners = usual_owners(per_step, members, absent, slowness)
         if computed:
-            owners = deal(sorted(usual.keys() - computed), members, usual.__getitem__)
+            owners = deal(sorted(usual.keys() - computed), members, usual.__getitem__, slowness)
         self._pattern = sorted(number for number in usual if usual[number] == self._replica), per_step
         self._dealt_up_to = per_step - 1
         for number in sorted(number for number in owners if owners[number] == self._replica):
@@ -212,10 +239,17 @@ class Hand:
                 self.waiting += [self.next_of(shard, ahead) for ahead in range(math.ceil(left / steps_left))]
         elif self._replica in place.present:
             blocks = steps * plan.per_step + math.ceil(place.owed / (plan.batch_size * plan.parts))
-            width = len(place.present)
-            ours = range(place.present.index(self._replica), blocks, width)[len(self._drawn) :]
-            self._pattern = [ours.start], width
-            self.waiting += filter(None, map(self._block, ours[: math.ceil(len(ours) / steps_left)]))
+            lanes = place.lanes(plan)
+            own = [number for number, replica in enumerate(lanes) if replica == self._replica]
+
+            def our_block(turn: int) -> int:
+                row, column = divmod(turn, len(own))
+                return row * len(lanes) + own[column]
+
+            turns = range(len(self._drawn), sum(len(range(lane, blocks, len(lanes))) for lane in own))
+            self._pattern = [our_block(turns.start + ahead) for ahead in range(len(own))], len(lanes)
+            now = turns[: math.ceil(len(turns) / steps_left)]
+            self.waiting += filter(None, (self._block(our_block(turn)) for turn in now))
 
     def forecast(self, piece: Piece) -> Iterator[Piece]:
         """This piece of samples and those that will follow it, if no replica comes or goes."""

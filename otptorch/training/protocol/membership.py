@@ -182,6 +182,8 @@ class RosterEntry:
     noticed_errors: Budget = field(default_factory=lambda: Budget(allowed=19))
     # The last quorum that an error of its own broke. All of its ranks may report the same one.
     blamed_for: int = 0
+    # The share of a step that the job loses to its slowness, although it is dealt less.
+    drag: float = 0.0
 
 
 SomeEntry = TypeVar("SomeEntry", bound=RosterEntry)
@@ -195,6 +197,7 @@ class Membership(ABC, Generic[SomeEntry]):
         self.members: set[int] = set()
         # The last step that anyone has committed, or that the job was restored to.
         self.step = 0
+        self.steps_left: float | None = None
         self.is_stopping = False
         # How a job of Replicas has ended, once its holders have been released.
         self.ending: Ending | None = None
@@ -250,6 +253,11 @@ class Membership(ABC, Generic[SomeEntry]):
     def has_enough(self) -> bool:
         """Whether enough replicas have set up for a quorum."""
         return len(self._with(Standing.JOINED, Standing.ADMITTED)) >= self._min_replicas
+
+    @property
+    def can_spare_one(self) -> bool:
+        """Whether every replica trains, and the job would train on without one of them."""
+        return len(self.members) == self.replicas > self._min_replicas and not self.is_ending
 
     def is_last_holder(self, replica: int, doubted: Collection[int] = ()) -> bool:
         """Whether ending that replica could lose a committed step."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from otptorch.journal.causes import Cause
 from otptorch.training.protocol.dealing import PieceName
+from otptorch.training.protocol.drift import Drift
 from otptorch.training.protocol.progress import Ending, Version
 from otptorch.training.settings import Checkpoints
 
@@ -60,6 +61,8 @@ class Ask:
     computed: tuple[int, ...] = ()
     # Whether it has fallen behind only because there was no data for it.
     has_idled: bool = False
+    # What its last try at a sync has found, if the replicas differ.
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ class Committed:
     logged: Mapping[int, dict[str, float]] = field(default_factory=dict)
     # Whether a joiner could copy the state while the next step is computed.
     can_lend: bool = False
+    # As in pacing.py: the slowness by which this replica is now dealt work, and what it still costs the job.
+    slowness: float = 1.0
+    drag: float = 0.0
+    # How many steps the loop has yet to take, if it has said.
+    steps_left: float | None = None
 
 
 @dataclass(frozen=True)

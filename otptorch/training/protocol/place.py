@@ -11,11 +11,14 @@ Invariant: the place changes only at a sync, by what the members say that they h
 compute the same change, so a sample is in exactly one committed step, and what a dead replica drew is left.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
+
+from otptorch.training.protocol.pacing import LANES_FOR_EACH, Slowness, turn_order
 
 # Positions in the sequence of samples: the first, and the one after the last.
 Span = tuple[int, int]
@@ -112,6 +115,9 @@ class Place:
     is_format_1: bool = False
     format_1_epochs: int = 0
 
+    # Until the next sync, microbatches are dealt as if these replicas took so many times as long.
+    slowness: Slowness = field(default_factory=dict)
+
     # The samples that are left. An *offset* counts only those, from 0.
 
     def left(self, end: int | None) -> int | None:
@@ -158,7 +164,12 @@ class Place:
 
         In a loop over `batches` an absent replica has its turns too, so that it can begin whenever it comes.
         Those that it misses are left as gaps, which come first after the next sync.
+
+        In a round of microbatches, a replica has more turns the faster it is, and so comes more than once.
         """
+        if plan.per_step and self.slowness:
+            count = LANES_FOR_EACH * len(self.present)
+            return tuple(turn_order(count, self.present, self.slowness, gives_each_one=True))
         if plan.per_step:
             return self.present
         return self.present + self.absent
@@ -182,8 +193,8 @@ class Place:
         elif plan.per_step and is_every_step:
             place = place._without(plan, [range(plan.per_step)], step)
         else:
-            turns = [readings[lane].drawn if lane in readings else 0 for lane in place.lanes(plan)]
-            place = place._without(plan, _blocks_taken(turns), step)
+            drawn = {lane: readings[lane].drawn if lane in readings else 0 for lane in place.lanes(plan)}
+            place = place._without(plan, _blocks_taken(_turns_of(place.lanes(plan), drawn)), step)
         batches = dict(self.batches)
         for replica, reading in readings.items():
             batches[replica] = batches.get(replica, 0) + reading.drawn
@@ -277,6 +288,17 @@ class Place:
             shards={},
             positions={},
         )
+
+
+def _turns_of(lanes: Sequence[int], drawn: Mapping[int, int]) -> list[int]:
+    """How many turns each lane has had. A replica that has several lanes draws from each in turn."""
+    widths = Counter(lanes)
+    passed: Counter[int] = Counter()
+    turns = []
+    for replica in lanes:
+        turns.append(len(range(passed[replica], drawn[replica], widths[replica])))
+        passed[replica] += 1
+    return turns
 
 
 def _blocks_taken(turns: list[int]) -> list[range]:

@@ -26,6 +26,7 @@ Invariants:
 6. Its gradients, or its weights in a round, hold exactly the data that its hand has drawn.
 """
 
+import math
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -34,6 +35,8 @@ from otptorch.training.protocol import actions, messages
 from otptorch.training.protocol.actions import Acting
 from otptorch.training.protocol.dealing import Hand
 from otptorch.training.protocol.donations import Donations
+from otptorch.training.protocol.drift import Drift
+from otptorch.training.protocol.pacing import Pace
 from otptorch.training.protocol.place import Plan, Reading
 from otptorch.training.protocol.progress import Optimizers, Progress, Version
 from otptorch.training.protocol.sync import Agreement, Header
@@ -95,6 +98,9 @@ class ReplicaMachine:
         self._commit: messages.Committed | None = None
         self._donations = Donations(is_every_step=self._is_every_step)
         self._receives_in_place = True
+        self._pace = Pace()
+        # What the last try at a sync has found, until the roster has been told.
+        self._drift: Drift | None = None
 
     @property
     def is_over(self) -> bool:
@@ -190,10 +196,12 @@ class ReplicaMachine:
         optimizers: Optimizers | None = None,
         *,
         is_scaled: bool = False,
+        timing: tuple[float, int] | None = None,
     ) -> Acting[bool]:
         """Look at the gradients of these optimizers, and under EveryStep average them. True if finite.
 
         `weight` is what this rank's gradients count for. If they are scaled, an overflow is every replica's.
+        `timing` is this rank's seconds for the microbatches just computed, and how many those were.
         If the phase is still COMPUTING afterwards, another replica has gone, and its microbatches are waiting
         for us.
         """
@@ -203,8 +211,10 @@ class ReplicaMachine:
         if self.skips_update:
             self.phase = Phase.CHECKED
             return True
-        numbers = [not is_finite, loss or 0.0, loss is not None, weight]
-        bad, total, count, weight = yield actions.Tally(numbers)
+        numbers = [not is_finite, loss or 0.0, loss is not None, weight, *(timing or (0.0, 0))]
+        bad, total, count, weight, seconds, microbatches, ranks = yield actions.Tally([*numbers, 1])
+        if timing:
+            self._pace.note(seconds / ranks, int(microbatches / ranks))
         if bad and not gradient.is_spoilt:
             gradient.is_spoilt = True
             reason = (
@@ -451,6 +461,7 @@ class ReplicaMachine:
             is_whole=is_last_step or finishes or wishes.leave or wishes.stop,
             calls=wishes.calls[-1].number if wishes.calls else 0,
             has_stepped=self._has_stepped,
+            pace=math.ceil((self._pace.seconds or 0) * 1e6),
         )
 
     def _keep_work(self) -> Acting[bool]:
@@ -465,23 +476,28 @@ class ReplicaMachine:
 
     def _exchange(self, quorum: messages.Train, header: Header) -> Acting[Agreement | None]:
         """One try at a sync's collectives. Returns None if it must be done again, in another quorum."""
-        outcome = None
-        has_failed = True
         headers = yield actions.ShareHeaders(quorum, header)
-        if headers is not None:
-            agreement = Agreement(headers, self._is_every_step)
-            if agreement.is_postponed:
-                has_failed = False
-            # A peer's abort can let the average end here without an error, but with stale numbers.
-            elif (yield actions.Average(agreement)) and (yield actions.Confirm()):
-                has_failed = False
-                outcome = agreement
+        agreement = None if headers is None else Agreement(headers, self._is_every_step)
+        drift = None
+        has_failed = agreement is None
+        is_averaged = False
+        if agreement and not agreement.is_postponed:
+            finding = True
+            if agreement.compares_all(self.progress.saved_step, self._save_every):
+                finding = yield actions.Compare(agreement)
+            if isinstance(finding, Drift):
+                drift = finding
+            else:
+                # A peer's abort can let the average end here without an error, but with stale numbers.
+                is_averaged = finding and (yield actions.Average(agreement)) and (yield actions.Confirm())
+                has_failed = not is_averaged
         if has_failed:
             yield actions.ReportFailure(quorum.quorum)
-        # Ranks have headers of their own, so only some may have found that the sync is postponed.
-        if (yield from self._all_ranks(outcome is not None)):
-            return outcome
-        return None
+        # Ranks have headers and states of their own, so only some may have found a reason to stop.
+        objections, drifts = yield actions.Tally([not is_averaged, drift is not None])
+        if drifts:
+            self._drift = yield actions.FirstOf(drift)
+        return None if objections else agreement
 
     def _apply(self, quorum: messages.Train, agreement: Agreement) -> Acting[None]:
         before = self.progress
@@ -513,9 +529,16 @@ class ReplicaMachine:
             self._question = messages.Ask(None, leaves=leaves)
 
     def _commit_of(self, agreement: Agreement, version: Version, writer: int | None) -> messages.Committed:
-        progress, logged = self.progress, agreement.logged()
+        progress, place, logged = self.progress, self.progress.place, agreement.logged()
         commit = messages.Committed(
-            version, progress.step, writer=writer, logged=logged, can_lend=agreement.is_dealt
+            version,
+            progress.step,
+            writer=writer,
+            logged=logged,
+            can_lend=agreement.is_dealt,
+            slowness=place.slowness.get(self._replica, 1.0),
+            drag=agreement.work_of(place.present).drag(place.slowness, self._replica),
+            steps_left=None if self._total is None else self._total - progress.step,
         )
         if not (agreement.contributors or agreement.has_updates):
             return commit
@@ -568,7 +591,12 @@ class ReplicaMachine:
 
     def _ask(self) -> Acting[None]:
         """Ask the roster once, serve joiners until it replies, and do as it says."""
-        yield from self._donations.give_all()
+        drift, self._drift = self._drift, None
+        is_blamed = drift is not None and self._replica in drift.culprits
+        is_outvoted = drift is not None and is_blamed and not drift.is_guess
+        if is_blamed:
+            yield actions.Doubt(True)
+        yield from self._donations.cancel() if is_outvoted else self._donations.give_all()
         question = replace(
             self._question or messages.Ask(None),
             version=self.progress.version,
@@ -580,11 +608,15 @@ class ReplicaMachine:
             computed=tuple(self.hand.computed) if self._is_every_step else (),
         )
         self._quorum = self._former_quorum = None
-        yield actions.Send(question)
+        yield actions.Send(replace(question, drift=drift))
+        while is_outvoted:  # The roster will end this attempt.
+            yield actions.Receive(wait=True)
         message = yield actions.Receive(wait=True)
         while not isinstance(message, messages.Reply):
             yield from self._note(message, trains_on=False)
             message = yield actions.Receive(wait=True)
+        if is_blamed:  # It was on a guess, and the replicas whose state was to be kept have died.
+            yield actions.Doubt(False)
         yield from self._donations.cancel()
         self._question = replace(question, has_failed=False)
         yield from self._obey(message, self._question)

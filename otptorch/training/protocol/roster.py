@@ -15,7 +15,8 @@ Invariants, beside those of membership.py:
 
 1. All members of a quorum hold the same version when it forms, and it is the newest that a live replica has.
 2. The state is founded anew only when no live replica holds one or is fetching one.
-3. The last holder of the newest state is neither released nor ended before it has been told to save.
+3. The last holder of the newest state is neither released nor ended before it has been told to save,
+   unless a majority has found that its state is wrong.
 4. `unfinished` is None only if the last save was made, and replica 0 has run the code after the loop.
 """
 
@@ -23,8 +24,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from otptorch.journal.causes import Cause, NoProgress
-from otptorch.journal.events import CheckpointRestored, CheckpointSaved, NumbersLogged, StepCommitted
+from otptorch.journal.events import (
+    CheckpointRestored,
+    CheckpointSaved,
+    NumbersLogged,
+    PaceChanged,
+    StepCommitted,
+)
 from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol.drift import Drift, DriftRecord
 from otptorch.training.protocol.meetings import Meetings
 from otptorch.training.protocol.membership import (
     DismissAttempt,
@@ -54,6 +62,8 @@ class ReplicaEntry(RosterEntry):
     # The rank and the cause for which it will be ended, once it has tried to save.
     sentence: tuple[int, Cause] | None = None
     is_rescuing: bool = False
+    # As in its last `Committed`.
+    slowness: float = 1.0
 
 
 @dataclass
@@ -107,6 +117,7 @@ class Roster(Membership[ReplicaEntry]):
         self._is_state_initial = True
         # Under EveryStep: whether a donor can lend its state while it computes.
         self._can_lend = False
+        self._drifts = DriftRecord()
         self._meetings = Meetings(self._on_their_way, self.is_last_holder)
         # So that a message costs no pass over a large job: who is admitted and not waiting, who wants or
         # has been told to go, and the newest version that anyone has reported.
@@ -229,10 +240,24 @@ class Roster(Membership[ReplicaEntry]):
         if question.version is not None:
             is_ordinary &= question.version == self._newest
             self._holds(entry, question.version, question.synced_step)
+        if question.drift:
+            self._end_drifted(entry, question.drift)
         if is_ordinary:
             self._advance_if_all_wait()
         else:
             self._advance()
+
+    def _end_drifted(self, reporter: ReplicaEntry, drift: Drift) -> None:
+        """Nothing that the culprits hold is worth a rescue, unless they were picked on a guess."""
+        members = {entry.replica for entry in self._holders() if entry.quorum == drift.quorum}
+        culprits = members & drift.culprits.keys()
+        if drift.is_guess and not (self._drifts.is_news(drift) and members.intersection(drift.kept)):
+            return
+        if not drift.is_guess and not self._drifts.is_news(drift):
+            culprits &= {reporter.replica}  # The first report may have been of another rank's finding.
+        for replica in sorted(culprits):
+            self.entries[replica].sentence = sentence = drift.rank, self._drifts.cause(drift, replica)
+            super()._fail(self.entries[replica], *sentence)
 
     def _task_ended(self, entry: ReplicaEntry, *, has_failed: bool) -> None:
         task, entry.task = entry.task, None
@@ -256,6 +281,10 @@ class Roster(Membership[ReplicaEntry]):
         self._holds(entry, commit.version, commit.step)
         self._committed(entry, commit.step)
         self._can_lend = commit.can_lend
+        entry.drag, self.steps_left = commit.drag, commit.steps_left
+        if commit.slowness != entry.slowness:
+            entry.slowness = commit.slowness
+            self._orders.append(Note(PaceChanged(commit.step, commit.slowness), entry.replica))
         if commit.writer is not None and commit.step > self._due_step:
             self._due_step = commit.step
             writer = self.entries.get(commit.writer)
@@ -269,6 +298,8 @@ class Roster(Membership[ReplicaEntry]):
             self._orders.append(Note(event, entry.replica))
         if self._logged is None or commit.version > self._logged:
             self._logged = commit.version
+            if len(self.members) > 1:
+                self._drifts.note_equal()
             self._orders += [Note(NumbersLogged(step, dict(each))) for step, each in commit.logged.items()]
         if is_news:
             self._advance()

@@ -1,11 +1,14 @@
 """What replicas tell each other at a sync, and the conclusions that each of them draws alike."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from msgspec import Struct
 
+from otptorch.training.protocol.drift import camps_of
+from otptorch.training.protocol.pacing import LANES_FOR_EACH, SharedWork
 from otptorch.training.protocol.place import Place, Plan, Position, Reading
 from otptorch.training.protocol.progress import Ending, Optimizers, Progress, Version
 
@@ -52,6 +55,8 @@ class Header(Struct, frozen=True, array_like=True):
     calls: int = 0
     # Whether its loop has ever called `replica.step`.
     has_stepped: bool = False
+    # Its microseconds for a microbatch, or 0 if that is not known. See pacing.py.
+    pace: int = 0
     # The rank adds the rest. What it has logged, and the scales of an exact sum.
     logged: tuple[LoggedSum, ...] = ()
     scales: bytes = b""
@@ -61,6 +66,10 @@ class Header(Struct, frozen=True, array_like=True):
     sparse: bytes = b""
     # A checksum of its optimizers' settings.
     settings: int = 0
+    # Whether its loop may change those by its own loss, so that settings which differ are no accident.
+    has_own_schedule: bool = False
+    # A checksum of a slice of its state, if that must equal the others'. See drift.py.
+    checksum: int | None = None
     # Under EveryStep, the same for the settings that its last update was made with, if it has made that one.
     last_settings: int | None = None
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
@@ -101,6 +110,60 @@ class Agreement:
         if self.is_every_step:
             return self.is_dealt and self._has_miss
         return any(header.regroups for header in self.headers.values())
+
+    @cached_property
+    def comparable(self) -> list[list[int]]:
+        """Groups of replicas whose states must be equal now.
+
+        Under EveryStep the loop's own code may change the weights, so they must be at the same place in it.
+        """
+        groups: dict[object, list[int]] = defaultdict(list)
+        for replica, header in sorted(self.headers.items()):
+            if header.checksum is not None and not self.is_every_step:
+                groups[None].append(replica)
+            elif header.checksum is not None and not header.idles:
+                groups[header.step, header.finishes, header.updates, header.optimizers].append(replica)
+        return [peers for peers in groups.values() if len(peers) > 1]
+
+    def compares_all(self, saved_step: int, save_every: int | None) -> bool:
+        """Whether the replicas must compare their whole states before they average."""
+        if not self.comparable or self._has_unequal_updates:
+            return False
+        # A copy would outlast the flaw's discovery, or outvote the replica that is right.
+        is_copied = self.ends_quorum or self._is_save_due(self.step, saved_step, save_every)
+        has_difference = any(
+            self.headers[each].checksum != self.headers[peers[0]].checksum
+            for peers in self.comparable
+            for each in peers
+        )
+        return has_difference or is_copied or self.is_spoilt
+
+    @property
+    def _has_unequal_updates(self) -> bool:
+        return len({header.last_settings for header in self.headers.values()} - {None}) > 1
+
+    @cached_property
+    def _settings(self) -> dict[int, int]:
+        """Those of the replicas whose schedules should be equally far."""
+        headers = self.headers.items()
+        return {
+            each: header.settings for each, header in headers if self.is_aligned(each) and not header.idles
+        }
+
+    @cached_property
+    def _outvoted(self) -> set[int]:
+        """Replicas whose optimizers' settings have come to differ from the majority's by accident."""
+        majority = max(camps_of(self._settings), key=len, default=[])
+        is_by_design = any(header.has_own_schedule for header in self.headers.values())
+        if is_by_design or 2 * len(majority) <= len(self._settings):
+            return set()
+        return self._settings.keys() - majority
+
+    @property
+    def dissenters(self) -> list[int]:
+        """Replicas that should have had the leader's settings, and must take them."""
+        leaders = self.headers[self.leader].settings
+        return [replica for replica, settings in self._settings.items() if settings != leaders]
 
     @property
     def keeps_early_sums(self) -> bool:
@@ -200,13 +263,19 @@ class Agreement:
         takers = headers.keys() - self.left_behind
         return min(takers, key=lambda each: (-headers[each].step, headers[each].leaves, each))
 
-    @property
+    @cached_property
     def leader(self) -> int:
         """The replica whose settings all take, and at the end its objects. Its loop has missed no turn."""
 
-        def rank(replica: int) -> tuple[bool, int, bool, int]:
+        def rank(replica: int) -> tuple[bool, int, bool, bool, int]:
             header = self.headers[replica]
-            return not self.is_aligned(replica), -header.step, header.idles, replica
+            return (
+                not self.is_aligned(replica),
+                -header.step,
+                header.idles,
+                replica in self._outvoted,
+                replica,
+            )
 
         return min(self.headers, key=rank)
 
@@ -216,7 +285,7 @@ class Agreement:
         has_run_through = all(header.idles and not header.has_stepped for header in headers)
         if has_run_through and self.contributors and not place.step:
             raise UnfitLoop(NO_STEP)
-        if len({header.last_settings for header in headers} - {None}) > 1:
+        if self._has_unequal_updates:
             raise UnfitLoop(
                 "it changes the learning rate by a replica's own loss just before replica.step(), so the "
                 "replicas differ. Call scheduler.step(replica.mean(loss)), or step the scheduler afterwards"
@@ -310,4 +379,13 @@ class Agreement:
         place = before.after(readings, self.step, is_every_step=self.is_every_step)
         present = sorted(replica for replica, header in self.headers.items() if not header.leaves)
         leaving = sorted(replica for replica, header in self.headers.items() if header.leaves)
-        return replace(place, present=tuple(present), absent=(*absent, *leaving))
+        paces = {each: self.headers[each].pace / 1e6 for each in present if self.headers[each].pace}
+        slowness = self.work_of(present).slowness_after(before.slowness, paces)
+        return replace(place, present=tuple(present), absent=(*absent, *leaving), slowness=slowness)
+
+    def work_of(self, members: Sequence[int]) -> SharedWork:
+        """What is dealt among those replicas: a step's microbatches, a stream's shards or a round's lanes."""
+        count = self.plan.per_step if self.plan else 0
+        if count and self.plan and self.plan.kind == "samples" and not self.is_every_step:
+            count = LANES_FOR_EACH * len(members)
+        return SharedWork(count, members, gives_each_one=not self.is_every_step)

@@ -1,6 +1,7 @@
 """The faults that a rank does to itself when told. Each is the real thing, on the main thread."""
 
 import itertools
+import math
 import os
 import resource
 import signal
@@ -20,7 +21,9 @@ from otptorch.training.protocol.messages import Inject
 from otptorch.training.rank.vitals import vitals
 
 _SIGNAL = signal.SIGRTMIN + 8
-_SLOW_SECONDS, _SLOW_PAUSE = 5.0, 0.2
+# The faults that repeat: for how many seconds, and how long from the end of one strike to the next.
+_REPEATS = {"slow": (5.0, 0.05), "throttle": (math.inf, 0.002)}
+_LONGEST_REST = 10.0
 # An exception in these modules would only make a sync fail, and be tried again.
 _RETRYING_CODE = ("torchft.", "otptorch.training.loop.averaging.syncing")
 
@@ -43,6 +46,17 @@ def _exhaust_memory() -> None:
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+class _Throttle:
+    """Each call rests for twice the time that the main thread has worked since the last."""
+
+    def __init__(self) -> None:
+        self._worked = math.inf
+
+    def __call__(self) -> None:
+        time.sleep(min(_LONGEST_REST, 2 * max(0.0, time.thread_time() - self._worked)))
+        self._worked = time.thread_time()
+
+
 def _cut_connections() -> None:
     for connection in psutil.Process().net_connections("tcp"):
         with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
@@ -51,6 +65,7 @@ def _cut_connections() -> None:
 
 
 # The group between replicas replaces "abort" with one that aborts its own next collective, and no other.
+# A Replica adds "drift", once it has a state.
 ACTIONS: dict[str, Callable[[], object]] = {
     "exception": _raise,
     "exit": lambda: os._exit(3),
@@ -58,12 +73,15 @@ ACTIONS: dict[str, Callable[[], object]] = {
     "abort": _cut_connections,
     "hang": lambda: threading.Event().wait(),
     "hang-gil": lambda: sum(itertools.repeat(0)),
-    "slow": lambda: time.sleep(_SLOW_PAUSE),
+    "slow": lambda: time.sleep(0.2),
+    "throttle": _Throttle(),
 }
 
 
 def listen(link: Link) -> None:
     due: list[str] = []
+    # A fault that repeats waits for its last strike to end, or its sleeps would nest without limit.
+    is_idle = threading.Event()
 
     def strike(signum: int, frame: FrameType | None) -> None:
         # A hang inside a wait or a slow section would be excused.
@@ -74,18 +92,24 @@ def listen(link: Link) -> None:
             kind = due.pop()
         except IndexError:  # Another signal has taken it, perhaps by interrupting this very handler.
             return
-        ACTIONS[kind]()
+        try:
+            ACTIONS[kind]()
+        finally:
+            is_idle.set()
 
     def deliver(kind: str) -> None:
-        until = time.monotonic() + (_SLOW_SECONDS if kind == "slow" else 0)
+        seconds, gap = _REPEATS.get(kind, (0.0, 0.0))
+        until = time.monotonic() + seconds
         while True:
+            is_idle.clear()
             due.append(kind)
             while due:
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
                 time.sleep(0.002)
             if time.monotonic() >= until:
                 return
-            time.sleep(_SLOW_PAUSE * 1.25)
+            is_idle.wait(_LONGEST_REST + 1)
+            time.sleep(gap)
 
     signal.signal(_SIGNAL, strike)
     link.on(Inject, lambda order: threading.Thread(target=deliver, args=[order.kind], daemon=True).start())

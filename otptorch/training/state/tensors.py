@@ -13,7 +13,7 @@ from otptorch.net.tensors import raw_bytes
 TensorSpec = tuple[tuple[int, ...], str, str]
 _NESTED = (torch.Tensor, Mapping, list, tuple)
 _SAMPLES = 4096
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,10 +46,20 @@ def mark_of(tensor: torch.Tensor) -> tuple[int, bytes]:
     return tensor._version, sample(local(tensor))
 
 
+def sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of its elements read as integers, left on its device.
+
+    It is summed where it lies and at its own width, since a wider sum would make a wider copy.
+    """
+    data = tensor.detach().resolve_conj().resolve_neg()
+    if data.is_complex():
+        data = torch.view_as_real(data)
+    kind = _INTEGERS[data.element_size()]
+    return data.view(kind).sum(dtype=kind)
+
+
 def checksum(tensor: torch.Tensor) -> int:
-    """Summed where it lies and at its own width, since a wider sum would make a wider copy."""
-    kind = _INTEGERS.get(tensor.element_size(), torch.int64)
-    return int(raw_bytes(tensor).view(kind).sum(dtype=kind)) if tensor.numel() else 0
+    return int(sum_of_bits(tensor))
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

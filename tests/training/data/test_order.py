@@ -42,10 +42,10 @@ def test_no_rank_gets_an_empty_share():
 
 
 def test_a_survivor_keeps_its_shards_and_nobody_gets_more_than_it_must():
-    before, after = usual_owners(12, [0, 1, 2, 3], []), usual_owners(12, [0, 1, 3], [2])
+    before, after = usual_owners(12, [0, 1, 2, 3], [], {}), usual_owners(12, [0, 1, 3], [2], {})
     assert all(after[shard] == owner for shard, owner in before.items() if owner != 2)
     assert Counter(after.values()) == {0: 4, 1: 4, 3: 4}
-    assert set(usual_owners(2, [0, 1, 2], []).values()) == {0, 1}
+    assert set(usual_owners(2, [0, 1, 2], [], {}).values()) == {0, 1}
 
 
 def draw_all(place, plan, turns):

@@ -14,6 +14,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from otptorch.training.loop.averaging.exchange import Exchange
 from otptorch.training.loop.averaging.finite import are_finite, total_of
@@ -37,6 +38,11 @@ def settings_of(state: State) -> bytes:
     """The numbers in the optimizers' parameter groups."""
     numbers = [{key: value for key, value in group.items() if _is_number(value)} for group in _groups(state)]
     return json.dumps(numbers, default=float, sort_keys=True).encode()
+
+
+def follows_own_loss(state: State) -> bool:
+    """Whether a scheduler is managed that may be fed a replica's own loss."""
+    return any(isinstance(each, ReduceLROnPlateau) for each in state.stateful.values())
 
 
 def tensor_settings(state: State) -> list[torch.Tensor]:

@@ -10,21 +10,31 @@ from operator import or_
 import torch
 from msgspec import structs
 
+from otptorch.journal.events import SettingsOverruled
+from otptorch.runtime.link import current_link
 from otptorch.training.loop.averaging.accumulation import Accumulation
+from otptorch.training.loop.averaging.comparing import compare
 from otptorch.training.loop.averaging.exact import ExactSum
 from otptorch.training.loop.averaging.exchange import Exchange
 from otptorch.training.loop.averaging.finite import are_finite, total_of
-from otptorch.training.loop.averaging.likeness import LeadersCopy, settings_of, tensor_settings
+from otptorch.training.loop.averaging.likeness import (
+    LeadersCopy,
+    follows_own_loss,
+    settings_of,
+    tensor_settings,
+)
 from otptorch.training.loop.averaging.means import ExactTotals, Means, Measures, Rooms
 from otptorch.training.loop.averaging.overlap import Overlap, SumPlan
 from otptorch.training.loop.averaging.sparse import has_sparse_rows, sparse_mean
 from otptorch.training.protocol import messages
+from otptorch.training.protocol.drift import Drift
 from otptorch.training.protocol.place import UnfitData
 from otptorch.training.protocol.progress import Optimizers
 from otptorch.training.protocol.sync import Agreement, Header
 from otptorch.training.rank.peers import Peers
 from otptorch.training.settings import DiLoCo, EveryStep, RankSettings
 from otptorch.training.state.algorithms import StreamedOuterOptimizer
+from otptorch.training.state.checksums import StateChecksums
 from otptorch.training.state.gradients import zero_gradients
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill, local
@@ -63,6 +73,11 @@ class Syncer:
         self.accumulation: Accumulation | None = None
         # Whether the last sync found that some replica's gradients were not finite.
         self.was_spoilt = False
+        # Whether the state must equal the other replicas'.
+        self.is_compared = settings.check_drift
+        # An exact job must not take even one gradient from weights that are wrong.
+        self.checksums = StateChecksums(state, has_all_weights=settings.sync == EveryStep(exact=True))
+        self._has_own_schedule = follows_own_loss(state)
         self._ranks = ranks
         self._replica = replica = settings.replica
         self._sync = sync = settings.sync
@@ -170,7 +185,12 @@ class Syncer:
         """The header, with what only the rank knows of its work."""
         state = self._state
         settings = zlib.crc32(settings_of(state))
-        header = structs.replace(header, settings=settings, last_settings=self._last_settings)
+        header = structs.replace(
+            header,
+            settings=settings,
+            last_settings=self._last_settings,
+            has_own_schedule=self._has_own_schedule,
+        )
         if self._counts(header):
             is_used = state.algorithm.used()
             used = [place for place in state.places_of(header.optimizers) if is_used[place]]
@@ -185,6 +205,9 @@ class Syncer:
 
     def share_headers(self, quorum: messages.Train, header: Header) -> dict[int, Header] | None:
         overlap, header = self._overlap, self._described(header)
+        version = self._state.progress.version
+        if self.is_compared and version and len(quorum.replicas) > 1:
+            header = structs.replace(header, checksum=self.checksums.of_slice(version.syncs))
         with self._keeping_error():
             self._peers.enter(quorum)
             self._start_early_sums(quorum.quorum)
@@ -199,6 +222,19 @@ class Syncer:
             )
             return self._exchange.headers(header)
         return None
+
+    def compare(self, agreement: Agreement) -> Drift | bool:
+        with self._keeping_error():
+            drift = compare(
+                self.checksums,
+                self._exchange,
+                agreement,
+                quorum=self._peers.quorum.number,
+                replica=self._replica,
+                rank=current_link().identity.rank or 0,
+            )
+            return drift or True
+        return False
 
     def average(self, agreement: Agreement) -> bool:
         state = self._state
@@ -331,12 +367,21 @@ class Syncer:
         if self._buffers:
             fill([*state.buffers, *tensor_settings(state)], self._buffers)
         self._leaders_copy.take_settings()
+        self._note_unequal_settings(agreement)
         if agreement.ending == "finished":
             self._last_copy = self._leaders_copy
         self.was_spoilt = agreement.is_spoilt
         plan = self._next_plan
         self._forget()
         self._overlap.plan = plan
+
+    def _note_unequal_settings(self, agreement: Agreement) -> None:
+        """Once is an accident. If they differ again, the loop does that, and a vote would undo its work."""
+        if self._has_own_schedule or agreement.ending or not agreement.dissenters:
+            return
+        self._has_own_schedule = True
+        if self._replica in agreement.dissenters and not current_link().identity.rank:
+            current_link().send(SettingsOverruled(agreement.step, agreement.leader))
 
     def _take(self, results: dict[int, torch.Tensor], used: list[int]) -> None:
         divisor, scales = self._measures

@@ -88,12 +88,14 @@ def collect(
     items = {f"model.{state.plain_name(name)}": value for name, value in model.items()} | tensors
     # A job that resumes may be given more epochs, and finds out again where its data ends.
     shards = {number: shard._replace(has_ended=False) for number, shard in progress.place.shards.items()}
+    # It will also have other hosts, whose speed is not known yet.
+    place = replace(progress.place, shards=shards, slowness={})
     saved = _SavedProgress(
         progress.step,
         progress.synced_step,
         progress.round,
         progress.seed,
-        replace(progress.place, shards=shards),
+        place,
         dict(owed_steps),
         progress.updates,
     )
