@@ -2,16 +2,21 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 from otptorch.journal.events import OutputDropped
 from otptorch.journal.journal import Journal, Output
-from otptorch.views.display.terminal import Terminal, plain
+from otptorch.views.display.terminal import Terminal, is_terminal, plain, stream_of
+from otptorch.views.progress import StatusLine
 
 _LINE_LIMIT = 64 * 1024
 # What c10d and Gloo print from C++ whenever a group forms or a peer goes. The process's own file keeps it.
 _CHATTER = re.compile(
     rb"^(?:\[rank\d+\]:)?(?:\[[IW]\d+ [^]\n]*\] \[c10d\]|\[Gloo\] Rank \d+ is connected).*\n", re.M
 )
+# One picture of a tqdm bar, which ends with its times and its rate. A bar below another then moves back up.
+_PICTURE = re.compile(r"(.{0,300}?\[\d+:\d\d[^][]{0,40}(?:/s|s/\w)[^]]{0,300}\]) *((?:\x1b\[A)*)")
+_LINE = re.compile(r"([^\r\n]*)(\r\n?|\n|\Z)")
 
 
 class Echo:
@@ -22,12 +27,17 @@ class Echo:
         self._terminal = terminal
         self._prefix = prefix
         self._unfinished: dict[tuple[str, int], bytes] = {}
+        # The streams whose last line has ended with a carriage return, as one does before each picture.
+        self._returned: set[tuple[str, int]] = set()
         self._dropped: Counter[str] = Counter()
 
     def __call__(self, output: Output) -> None:
         if not output.echo:
             return
-        lines = _CHATTER.sub(b"", self._take_whole_lines(output))
+        lines = _CHATTER.sub(b"", self._take_whole_lines(output)).decode(errors="replace")
+        is_redrawn = "\r" in lines or (output.path, output.fd) in self._returned
+        if is_redrawn and is_terminal(stream_of(output.fd)):
+            lines = "".join(self._without_bars(output, lines))
         if lines:
             self._show(output, lines)
         has_ended = not output.data
@@ -47,8 +57,31 @@ class Echo:
         self._unfinished[stream] = data[end:]
         return data[:end]
 
-    def _show(self, output: Output, data: bytes) -> None:
-        lines = re.sub("\r\n?", "\n", data.decode(errors="replace"))
+    def _without_bars(self, output: Output, lines: str) -> Iterator[str]:
+        """A terminal has one bar, on its last line. A process's tqdm goes there, unless a job's is."""
+        stream, terminal = (output.path, output.fd), self._terminal
+        for line, end in filter(any, _LINE.findall(lines)):
+            picture = _PICTURE.match(line) if stream in self._returned else None
+            self._returned.discard(stream)
+            if end == "\r":
+                self._returned.add(stream)
+            if picture is None:
+                if line.strip() or end != "\r":
+                    yield line + end
+                elif line:  # The bar has been wiped with spaces.
+                    terminal.offer_status(None, output.fd)
+                continue
+            text, moves_up = picture.groups()
+            has_ended = end != "\r" and not moves_up
+            terminal.offer_status(None if has_ended else StatusLine(None, text).draw, output.fd)
+            # tqdm also ends a line to draw another bar below, so only a full one becomes a line of its own.
+            if has_ended and "100%" in text and not terminal.has_status:
+                yield text + "\n"
+            if line[picture.end() :]:  # Such as a warning, printed in the middle of the bar's line.
+                yield line[picture.end() :] + end
+
+    def _show(self, output: Output, lines: str) -> None:
+        lines = re.sub("\r\n?", "\n", lines)
         lines = plain(lines).removesuffix("\n")
         prefix = plain(output.prefix)
         if self._prefix:

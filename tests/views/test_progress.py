@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from tqdm import tqdm
 
 from otptorch.journal import events, read_events
 from otptorch.journal.journal import Journal, Output
@@ -71,6 +72,38 @@ def test_a_bar_goes_by_samples_too_and_promises_no_end_that_it_does_not_know(pla
 def test_the_bar_fits_its_terminal_and_obeys_nothing_in_a_jobs_name(encoding, width, expected):
     stream = io.TextIOWrapper(io.BytesIO(), encoding)
     assert StatusLine(0.5, "[red]日本:fire:\n\x07").draw(stream, width) == expected
+
+
+def tqdm_output():
+    """Of the real one: a bar with another below it, and two lines printed meanwhile."""
+    file = io.StringIO()
+    for step in tqdm(range(3), desc="outer", file=file, mininterval=0):
+        for _ in tqdm(range(2), desc="inner", file=file, mininterval=0, leave=False):
+            pass
+        if step == 1:
+            file.write("a warning\n")
+            file.write("loaded [00:01, 5MB/s]\n")
+    return file.getvalue().encode()
+
+
+@pytest.mark.parametrize("has_jobs_bar", [False, True])
+@pytest.mark.parametrize("chunk", [7, 10_000])
+def test_a_processs_tqdm_takes_the_last_line_unless_a_jobs_bar_has_it(monkeypatch, has_jobs_bar, chunk):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    terminal = Terminal()
+    if has_jobs_bar:
+        terminal.set_status(lambda *_: "ours", 2)
+    echo, data = Echo(Journal(), terminal, prefix=False), tqdm_output()
+    for start in [*range(0, len(data), chunk), len(data)]:
+        echo(Output(path="rank", attempt=1, fd=2, data=data[start : start + chunk], echo=True))
+    terminal.close()
+    left_standing = [line.rpartition("\x1b[K")[2] for line in screen.getvalue().split("\n")]
+    lines = [line.partition("|")[0] for line in left_standing if line.strip()]
+    assert lines == ["a warning", "loaded [00:01, 5MB/s]", "ours" if has_jobs_bar else "outer: 100%"]
+    assert ("inner:  50%" in screen.getvalue()) == (not has_jobs_bar)
 
 
 def test_c10ds_chatter_stays_off_the_console_and_its_errors_do_not(capsys):

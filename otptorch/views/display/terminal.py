@@ -83,10 +83,18 @@ class Terminal:
         self._spool = Spool("console", _BACKLOG_BYTES)
         # The line that stays below all others, and its stream. Only the spool's thread uses it.
         self._status: tuple[TextIO, DrawStatus] | None = None
+        # Whether that line comes from `set_status`.
+        self.has_status = False
 
     def set_status(self, draw: DrawStatus | None, fd: int) -> None:
         """Keep what `draw` gives at the bottom of a terminal, in place of the last. None removes it."""
+        self.has_status = draw is not None
         self._spool.offer(partial(self._set_status, stream_of(fd), draw), 0)
+
+    def offer_status(self, draw: DrawStatus | None, fd: int) -> None:
+        """The same, unless `set_status` has a line there."""
+        if not self.has_status:
+            self._spool.offer(partial(self._set_status, stream_of(fd), draw), 0, share=0.5)
 
     def _set_status(self, stream: TextIO, draw: DrawStatus | None) -> None:
         self._erase_status()
