@@ -101,7 +101,7 @@ def test_a_processs_tqdm_takes_the_last_line_unless_a_jobs_bar_has_it(monkeypatc
         echo(Output(path="rank", attempt=1, fd=2, data=data[start : start + chunk], echo=True))
     terminal.close()
     left_standing = [line.rpartition("\x1b[K")[2] for line in screen.getvalue().split("\n")]
-    lines = [line.partition("|")[0] for line in left_standing if line.strip()]
+    lines = [line.partition("|")[0].strip() for line in left_standing if line.strip()]
     assert lines == ["a warning", "loaded [00:01, 5MB/s]", "ours" if has_jobs_bar else "outer: 100%"]
     assert ("inner:  50%" in screen.getvalue()) == (not has_jobs_bar)
 
