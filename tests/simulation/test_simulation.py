@@ -11,6 +11,7 @@ from otptorch.training.protocol.membership import Membership
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
 from otptorch.training.protocol.roster import Roster
+from otptorch.training.protocol.sync import Agreement
 from tests.simulation.__main__ import run
 from tests.simulation.checks import Violation
 from tests.simulation.world import FAULTS, World
@@ -104,11 +105,11 @@ BUGS = {
         "is stuck",
     ),
     "the smallest camp is believed": (drift.judge, "-len(camp)", "len(camp)", "majority was not believed"),
-    "a replica that has drifted goes on serving joiners": (
-        ReplicaMachine._ask,
-        "drift is not None and is_blamed and not drift.is_guess",
-        "False",
-        "known to be wrong",
+    "replicas end without comparing their whole states": (
+        Agreement.compares_all,
+        "has_difference or is_copied",
+        "has_difference",
+        "ended with different models",
     ),
     "a slow replica's lanes each count all of its turns": (
         Place.after,
