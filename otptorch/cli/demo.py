@@ -1,4 +1,4 @@
-"""`otptorch demo`."""
+"""`otptorch demo`: a small Llama that trains through injected faults, and then gets a report."""
 
 import argparse
 import math
@@ -65,18 +65,10 @@ def perform(options: argparse.Namespace) -> None:
         check_count("demo", f"--{name.replace('_', '-')}", getattr(options, name), least=least)
     sync = _sync(options)
     run_dir = options.run_dir or default_run_dir("llama")
-    kinds = KINDS if options.faults == "all" else options.faults.split(",")
-    faults: Faults | None
+    faults = _faults(options)
     before_step = None
-    if options.fault_every is None:
-        faults = Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
+    if faults and options.fault_every is None:
         before_step = _pace(run_dir, options.steps, options.sync_every, faults)
-    else:
-        faults = Faults(options.fault_every, kinds=kinds, seed=options.seed) if options.fault_every else None
-    # A lone replica has no peer to heal from.
-    save_every = options.checkpoint_every or (
-        options.sync_every if options.replicas == 1 and faults else None
-    )
     job = TrainingJob(
         "llama",
         small_llama(
@@ -90,7 +82,7 @@ def perform(options: argparse.Namespace) -> None:
         # Injected faults must not use up the budget that real ones are measured against.
         max_reallocations=1000 if options.fault_every else 8,
         on=allocator(options),
-        checkpoints=Checkpoints(run_dir / "checkpoints", every=save_every) if save_every else None,
+        checkpoints=_checkpoints(options, run_dir, faults),
         timeouts=Timeouts(hang=options.hang_timeout),
         faults=faults,
         preload=["otptorch.training.demo.model"],
@@ -101,6 +93,24 @@ def perform(options: argparse.Namespace) -> None:
         _report(run_dir)
         raise
     _report(run_dir)
+
+
+def _faults(options: argparse.Namespace) -> Faults | None:
+    kinds = KINDS if options.faults == "all" else options.faults.split(",")
+    if options.fault_every is None:
+        return Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
+    if options.fault_every:
+        return Faults(options.fault_every, kinds=kinds, seed=options.seed)
+    return None
+
+
+def _checkpoints(options: argparse.Namespace, run_dir: Path, faults: Faults | None) -> Checkpoints | None:
+    every = options.checkpoint_every
+    if not every and options.replicas == 1 and faults:
+        every = options.sync_every  # A lone replica has no peer to heal from.
+    if not every:
+        return None
+    return Checkpoints(run_dir / "checkpoints", every=every)
 
 
 def _sync(options: argparse.Namespace) -> Sync:

@@ -92,8 +92,9 @@ def _ask(subject: str) -> list[Diagnosis]:
 
 
 def probe(subject: str) -> None:
+    """The whole of the process that `_ask` starts. It answers with JSON on standard output."""
     with os.fdopen(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # The libraries log to stdout.
+        os.dup2(2, 1)  # The libraries log to standard output, which would spoil the answer.
         answer.write(msgspec.json.encode(list(_PROBES[subject]())))
 
 
@@ -119,12 +120,11 @@ def _packages() -> Iterator[Diagnosis]:
                 yield Diagnosis("problem", name, f"It is not installed. {advice}")
             continue
         found.append(f"{name} {version}")
-        # By its base, so that a nightly or a vendor's build counts as the release that it leads to.
+        # We compare the base version, so that a nightly or a vendor's build counts as its release.
         if Version(version).base_version not in requirement.specifier:
             yield Diagnosis("warning", name, f"otptorch does not support {version}. {advice}")
-    yield Diagnosis(
-        "ok", "packages", "\n".join(", ".join(found[at : at + 3]) for at in range(0, len(found), 3))
-    )
+    rows = [", ".join(found[first : first + 3]) for first in range(0, len(found), 3)]
+    yield Diagnosis("ok", "packages", "\n".join(rows))
 
 
 def _titan() -> Diagnosis:
@@ -167,7 +167,8 @@ def _is_in_use(flavour: gpu.Platform) -> bool:
 
 
 def _driver(flavour: gpu.Platform) -> Iterator[Diagnosis]:
-    name, is_in_use = gpu.NAMES[flavour, "driver"], _is_in_use(flavour)
+    name = gpu.NAMES[flavour, "driver"]
+    is_in_use = _is_in_use(flavour)
     try:
         driver = gpu.driver(flavour)
         code = driver.version()
@@ -233,16 +234,17 @@ def _shared_memory() -> Iterator[Diagnosis]:
     advice = "DataLoader workers and NCCL need it. In Docker, pass --shm-size=8g."
     if not os.access("/dev/shm", os.W_OK):
         yield Diagnosis("warning", "shared memory", f"/dev/shm cannot be written to. {advice}")
-    elif (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHARED_MEMORY:
+        return
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _LEAST_SHARED_MEMORY:
         yield Diagnosis("warning", "shared memory", f"/dev/shm has only {free >> 20} MiB free. {advice}")
     else:
         yield Diagnosis("ok", "shared memory", f"/dev/shm has {free >> 20} MiB free")
 
 
 def _limits() -> Iterator[Diagnosis]:
-    files, locked = (
-        resource.getrlimit(each)[0] for each in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
-    )
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if files < _LEAST_FILES:
         yield Diagnosis(
             "warning", "open files", f"{files}, which large jobs outgrow. Raise it: ulimit -n 65536."

@@ -35,6 +35,7 @@ def add_run_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_on(parser: argparse.ArgumentParser) -> None:
+    """Add --on and --set, from which `allocator` makes an allocator."""
     parser.add_argument(
         "--on", choices=ALLOCATORS, default="local", help="where to get hosts (default: local)"
     )
@@ -48,6 +49,7 @@ def add_on(parser: argparse.ArgumentParser) -> None:
 
 
 def allocator(options: argparse.Namespace) -> Allocator:
+    """The allocator that --on and --set describe. Raises SpecError for a setting that is wrong or missing."""
     kind = ALLOCATORS[options.on]
     types = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
     settings: dict[str, Any] = {}
@@ -65,7 +67,7 @@ def allocator(options: argparse.Namespace) -> Allocator:
 
 
 def _value(text: str, annotation: object) -> object:
-    """What does not fit stays text, for the allocator to refuse in its own words."""
+    """A setting's value. What is not JSON stays text, and the allocator checks it."""
     kinds = get_args(annotation) if get_origin(annotation) is UnionType else [annotation]
     if str in kinds and not text.startswith(("[", "{")):
         return text

@@ -81,8 +81,10 @@ def add_to(commands: Commands) -> None:
 
 
 def _moment(text: str) -> datetime:
+    """The value of --since or --until, which is a time or an age."""
+    age = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text)
     try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text):
+        if age:
             return datetime.now(UTC) - timedelta(seconds=float(age[1]) * _UNITS[age[2]])
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):
@@ -92,21 +94,25 @@ def _moment(text: str) -> datetime:
 
 
 def _reader(folder: Path) -> Reader:
+    """A reader that tells of the first few damaged lines on standard error."""
     told = 0
 
     def damaged(message: str) -> None:
         nonlocal told
         told += 1
-        if told <= _DAMAGE_TOLD + 1:
-            text = message if told <= _DAMAGE_TOLD else "More lines are damaged, and are skipped in silence."
-            print(f"otptorch: {one_line(text)}", file=sys.stderr)
+        if told <= _DAMAGE_TOLD:
+            print(f"otptorch: {one_line(message)}", file=sys.stderr)
+        elif told == _DAMAGE_TOLD + 1:
+            print("otptorch: More lines are damaged, and are skipped in silence.", file=sys.stderr)
 
     return Reader(folder, damaged)
 
 
 def _choose(runs: list[RunState], wanted: str | None) -> RunState:
     """The one run whose id contains `wanted`, or by default the latest."""
-    found = runs[-1:] if wanted is None else [run for run in runs if wanted in run.run_id]
+    if wanted is None:
+        return runs[-1]
+    found = [run for run in runs if wanted in run.run_id]
     if len(found) != 1:
         ids = some([run.run_id for run in reversed(runs)], 20)
         raise JournalError(f"--run {wanted} fits {len(found)} runs. This folder has: {ids}.")
@@ -118,17 +124,27 @@ def _why(options: argparse.Namespace) -> None:
 
     folder = options.run_dir
     if options.stacks:
-        stacks = control.stacks(folder)
-        lines: Iterable[StyledLine] = why.stacks(stacks, limit=None if options.all else 16)
-        return show(lines if stacks else [StyledLine("No Python process is running.")], sys.stdout)
+        _stacks(options)
+        return
     runs = History(_reader(folder)).refresh()
     run = _choose(runs, options.run)
     if options.number is None:
         lines = why.overview(run, runs, folder, every=options.all, width=width_of(sys.stdout))
-        return show(lines, sys.stdout)
-    incident = why.find(run, options.number)
-    last_output = logs.last_output(folder, run, incident.culprit.path, incident.attempt, 10)
-    return show(why.in_full(run, incident, last_output), sys.stdout)
+    else:
+        incident = why.find(run, options.number)
+        last_output = logs.last_output(folder, run, incident.culprit.path, incident.attempt, 10)
+        lines = why.in_full(run, incident, last_output)
+    show(lines, sys.stdout)
+
+
+def _stacks(options: argparse.Namespace) -> None:
+    from otptorch.views import why
+
+    stacks = control.stacks(options.run_dir)
+    if stacks:
+        show(why.stacks(stacks, limit=None if options.all else 16), sys.stdout)
+    else:
+        show([StyledLine("No Python process is running.")], sys.stdout)
 
 
 def _tree(options: argparse.Namespace) -> None:
@@ -148,7 +164,10 @@ def _logs(options: argparse.Namespace) -> None:
             "logs: output has no events, levels or times. Choose it by --path, --rank or --attempt."
         )
     history = History(_reader(options.run_dir))
-    run = _choose(history.refresh(), options.run) if options.output or options.run else None
+    # Events come from all of the folder's runs unless one is named. Output is always that of one run.
+    run = None
+    if options.output or options.run:
+        run = _choose(history.refresh(), options.run)
     fields = ("path", "level", "replica", "rank", "host", "attempt", "since", "until")
     wanted = Filter(
         kinds=tuple(events.EVENT_TYPES[name] for name in names),
@@ -159,18 +178,25 @@ def _logs(options: argparse.Namespace) -> None:
         lines = logs.output(
             history, run, wanted, tail=options.tail, follow=options.follow, as_objects=options.json
         )
-        return show(lines, sys.stdout, at_once=options.follow)
+        show(lines, sys.stdout, at_once=options.follow)
+    else:
+        _show_events(options, wanted)
+
+
+def _show_events(options: argparse.Namespace, wanted: Filter) -> None:
     form = logs.as_json if options.json else logs.as_text
     reader = _reader(options.run_dir)
-    past = filter(wanted, reader.read())
-    show(map(form, past if options.tail is None else deque(past, options.tail)), sys.stdout)
+    past: Iterable[events.Event] = filter(wanted, reader.read())
+    if options.tail is not None:
+        past = deque(past, options.tail)
+    show(map(form, past), sys.stdout)
     if options.follow:
         sys.stdout.flush()
         show(map(form, filter(wanted, follow_run(reader))), sys.stdout, at_once=True)
-    return None
 
 
 def _latest(folder: Path) -> Callable[[], RunState]:
+    """A function that reads what is new in the folder, and returns its latest run."""
     history = History(_reader(folder))
     return lambda: history.refresh()[-1]
 
@@ -189,6 +215,7 @@ def _report(options: argparse.Namespace) -> None:
 def report(
     folder: Path, file: Path | None = None, run_id: str | None = None, compared: Iterable[Path] = ()
 ) -> Path:
+    """Write the report of a folder's run, with the loss of the `compared` folders, and return its path."""
     from otptorch.views.report import write_report
 
     runs = History(_reader(folder)).refresh()

@@ -66,12 +66,12 @@ async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
 @contextmanager
 def _present(debuggers: Debuggers, *, is_person: bool) -> Iterator[None]:
     debuggers.people += is_person
-    debuggers.notify()
+    debuggers.changes.notify()
     try:
         yield
     finally:
         debuggers.people -= is_person
-        debuggers.notify()
+        debuggers.changes.notify()
 
 
 async def _converse(
@@ -86,7 +86,7 @@ async def _converse(
     async def carry_lines() -> None:
         nonlocal has_input
         while has_input:
-            await debuggers.until(lambda: pause.is_asking)
+            await debuggers.changes.until(lambda: pause.is_asking)
             line = await keyboard.read_line()
             has_input = bool(line)
             if has_input and not is_lost():
@@ -95,14 +95,14 @@ async def _converse(
     if pause.show:
         pause.show("\n`otptorch debug` has taken over.\n")
     pause.show = show
-    debuggers.notify()
+    debuggers.changes.notify()
     show(f"debugging {pause.process.party}\n{pause.unread}")
     try:
-        await _first_of(carry_lines, partial(debuggers.until, is_lost))
+        await _first_of(carry_lines, partial(debuggers.changes.until, is_lost))
     finally:
         if pause.show is show:
             pause.show = None
-            debuggers.notify()
+            debuggers.changes.notify()
     return has_input
 
 
@@ -127,7 +127,7 @@ async def serve_terminal(debuggers: Debuggers, terminal: Terminal, run_dir: Path
         return [pause for pause in debuggers.pauses.values() if not pause.show and pause not in passed_over]
 
     while True:
-        await debuggers.until(unattended)
+        await debuggers.changes.until(unattended)
         passed_over &= set(debuggers.pauses.values())
         pause = unattended()[0]
         may_read = _may_read_input()
@@ -168,7 +168,7 @@ async def serve_client(
             if not wanted():
                 show("No such process is in the debugger yet. Waiting for one to reach a breakpoint().\n")
             while True:
-                await _first_of(partial(debuggers.until, wanted), keyboard.wait_for_end)
+                await _first_of(partial(debuggers.changes.until, wanted), keyboard.wait_for_end)
                 if not wanted():
                     break
                 # We prefer one that nobody has, so that two people can each debug a rank.

@@ -1,1 +1,7 @@
-"""Compiled modules, built from cyext/."""
+"""The modules that are compiled from cyext/, and the Python that makes them convenient.
+
+linux         system calls that Python lacks
+gpu/          the GPU driver and the collectives library, on CUDA and on ROCm
+verbs         RDMA. rdma.py chooses a port, rdma_connection.py moves bytes, and gpu_direct.py says
+              whether a NIC may reach a GPU. Their settings are NCCL's, from nccl_settings.py.
+"""

@@ -38,6 +38,8 @@ class Distance(IntEnum):
 
 @dataclass(frozen=True)
 class Gid:
+    """One of a port's addresses on the fabric."""
+
     index: int
     address: IPv6Address
     roce_version: int  # 0 on InfiniBand.
@@ -48,6 +50,8 @@ class Gid:
 
 @dataclass(frozen=True)
 class Port:
+    """One port of an RDMA device, as it was when `ports` looked."""
+
     device: str
     number: int
     state: str
@@ -75,6 +79,7 @@ class Port:
 
     @property
     def problem(self) -> str | None:
+        """Why this port cannot be used, as words that follow its name, or None if it can."""
         left_out = rdma_settings.why_left_out(self.device, self.number)
         if left_out:
             return left_out
@@ -120,13 +125,19 @@ def _ports_of(device: "Device") -> list[Port]:
     found = []
     for number in range(1, device.port_count + 1):
         state, is_ethernet, lid, mtu, largest = device.port(number)
-        link = "other" if not device.has_ib_transport else "RoCE" if is_ethernet else "InfiniBand"
+        link = "InfiniBand"
+        if is_ethernet:
+            link = "RoCE"
+            lid = 0  # Only InfiniBand routes by it.
+        if not device.has_ib_transport:
+            link = "other"
         gids = tuple(Gid(index, IPv6Address(raw), roce) for index, raw, roce in device.gids(number))
-        found.append(Port(device.name, number, state, link, 0 if is_ethernet else lid, mtu, largest, gids))
+        found.append(Port(device.name, number, state, link, lid, mtu, largest, gids))
     return found
 
 
 def _survey() -> tuple[list[Port], list[str]]:
+    """All ports, and a sentence about each device that cannot be opened."""
     _load()
     from otptorch.native.verbs import device_names
 
@@ -151,10 +162,13 @@ def is_wanted() -> bool:
 
 
 def _usable(found: list[Port], failures: list[str]) -> list[Port]:
-    if usable := [port for port in found if not port.problem]:
+    usable = [port for port in found if not port.problem]
+    if usable:
         return usable
     problems = [*(f"{port} {port.problem}." for port in found), *failures]
-    raise RdmaUnavailable(f"No RDMA port is usable. {' '.join(problems)}" if problems else _NO_DEVICE)
+    if not problems:
+        raise RdmaUnavailable(_NO_DEVICE)
+    raise RdmaUnavailable(f"No RDMA port is usable. {' '.join(problems)}")
 
 
 def _closeness(device: str, pci_id: str) -> tuple[int, bool]:
@@ -181,7 +195,10 @@ def distance(device: str, pci_id: str) -> Distance:
 
 
 def nearest(pci_id: str | None = None, *, turn: int = 0) -> Port:
-    """The usable port nearest the GPU with this PCI id. Callers with different turns share out equals."""
+    """The usable port nearest the GPU with this PCI id. Raises RdmaUnavailable if none is usable.
+
+    If several are equally near, callers that give different numbers as `turn` are spread over them.
+    """
     usable = _usable(*_survey())
     if pci_id:
         closeness = {port: _closeness(port.device, pci_id) for port in usable}

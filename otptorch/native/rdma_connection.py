@@ -55,7 +55,8 @@ class Connection:
     def __init__(self, port: rdma.Port) -> None:
         self.port = port
         self.device = rdma.open_device(port.device)
-        if (gid := port.gid) is None:
+        gid = port.gid
+        if gid is None:
             raise rdma.RdmaUnavailable(f"{port} {port.problem}.")
         from otptorch.native import verbs
 

@@ -15,6 +15,7 @@ from otptorch.journal.causes import Party, clip
 from otptorch.journal.events import DebuggerEntered, Event
 from otptorch.journal.journal import Journal
 from otptorch.runtime.remote_pdb import PdbAsks, PdbEntered, PdbLeft, PdbLine, PdbWrote
+from otptorch.tree.changes import Changes
 
 PdbNews = PdbEntered | PdbWrote | PdbAsks | PdbLeft
 
@@ -59,7 +60,7 @@ class Debuggers:
         self.pauses: dict[Debuggable, Pause] = {}
         # How many people are at a terminal or in `otptorch debug`.
         self.people = 0
-        self._changed = trio.lowlevel.ParkingLot()
+        self.changes = Changes()
 
     def holds(self, process: Debuggable) -> bool:
         """Whether pdb keeps this process from running."""
@@ -85,27 +86,21 @@ class Debuggers:
                 pause.is_stepping = True
             case PdbLeft():
                 del self.pauses[process]
-        self.notify()
+        self.changes.notify()
 
     def forget(self, process: Debuggable) -> None:
         """The process has ended, or is being stopped."""
         if self.pauses.pop(process, None):
-            self.notify()
-
-    def notify(self) -> None:
-        """Have every `until` look at its condition again."""
-        self._changed.unpark_all()
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.park()
+            self.changes.notify()
 
     async def quit_unattended(self) -> None:
         """Make pdb quit, which raises BdbQuit, in the processes that nobody has come to for a long time."""
         while True:
-            await self.until(lambda: not self.people and any(each.is_asking for each in self.pauses.values()))
+            await self.changes.until(
+                lambda: not self.people and any(each.is_asking for each in self.pauses.values())
+            )
             with trio.move_on_after(UNATTENDED_SECONDS) as timer:
-                await self._changed.park()
+                await self.changes.next()
             if timer.cancelled_caught:
                 for pause in self.pauses.values():
                     if pause.is_asking:

@@ -135,7 +135,7 @@ async def test_pdb_quits_only_when_nobody_has_come_for_an_hour(autojump_clock, n
         debuggers.hear(member, news)
     await trio.sleep(3 * UNATTENDED_SECONDS)
     debuggers.people = 0
-    debuggers.notify()
+    debuggers.changes.notify()
     await trio.sleep(UNATTENDED_SECONDS - 1)
     assert told == [] and debuggers.holds(member)
     await trio.sleep(2)

@@ -39,14 +39,18 @@ def host_command(options: argparse.Namespace, *, has_whole_host: bool) -> HostCo
         name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
         env[name] = os.environ.get(name, "1")
     variable, gpus = visible_gpus()
-    if has_whole_host and gpus:  # `Local` would give it one for each rank, and a rank may use several.
+    if has_whole_host and gpus:
+        # `Local` would show the job only one GPU for each rank. Under torchrun, a rank may use several.
         env[variable] = ",".join(gpus)
+    threads = None
+    if procs > 1:
+        threads = os.environ.get("OMP_NUM_THREADS") or "1"
     return HostCommand(
         _script(options),
         procs,
         options.role,
         env,
-        (os.environ.get("OMP_NUM_THREADS") or "1") if procs > 1 else None,
+        threads,
         LogOptions.from_flags(options),
         options.numa_binding,
         options.virtual_local_rank,
@@ -54,6 +58,7 @@ def host_command(options: argparse.Namespace, *, has_whole_host: bool) -> HostCo
 
 
 def _ranks_per_host(text: str, on: str) -> int:
+    """The number that --nproc-per-node stands for. `on` is the value of --on."""
     if text.strip().isdecimal():
         return int(text)
     if on != "local":
@@ -112,7 +117,9 @@ def _script(options: argparse.Namespace) -> Script:
         raise SpecError(
             f"--replicas needs otptorch's own Python in each rank. Unset PYTHON_EXEC, which is {python}."
         )
-    return Script(python, "-u", *(["-m"] if options.module else []), *words, kind="program")
+    if options.module:
+        words.insert(0, "-m")
+    return Script(python, "-u", *words, kind="program")
 
 
 def stop_signals(options: argparse.Namespace) -> set[int]:

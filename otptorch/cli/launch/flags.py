@@ -18,15 +18,17 @@ def _phrases(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class _Flag:
+    """One of torchrun's flags, for argparse and for its environment variable."""
+
     name: str
-    # A flag without one takes no value.
+    # A flag without a metavar takes no value.
     metavar: str | None
     help: str
     default: object = None
     convert: Callable[[str], object] = str
     short: str | None = None
     choices: Sequence[str] | None = None
-    # The variable that stands for it, if that is not only PET_ and its name.
+    # A second variable that stands for the flag, beside PET_ and its name.
     also_from: str | None = None
 
     @property
@@ -111,6 +113,7 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
     """Call it on a parser that takes no abbreviations of its own."""
     parser.set_defaults(given=frozenset())
     group = parser.add_argument_group("torchrun's flags", "Each can be abbreviated, or given as PET_<FLAG>.")
+    # For each beginning of a flag's name, all the flags that it could be short for.
     meanings: dict[str, list[argparse.Action]] = {}
     for flag in _FLAGS:
         settings: dict[str, Any] = {"nargs": 0, "default": False}

@@ -26,7 +26,7 @@ from otptorch.tree.node import Context
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LaunchedJob(TrainingJob):
-    """`own_host` is given if hosts join the job, and offers the controller's own."""
+    """A job that `launch` has made. If hosts join it, `own_host` offers it the controller's own host."""
 
     command: HostCommand
     own_host: JoiningHost | None = None
@@ -64,12 +64,7 @@ def job_settings(
     options: argparse.Namespace, command: HostCommand, rdzv: RendezvousOptions | None
 ) -> dict[str, Any]:
     """The arguments of LaunchedJob. Where hosts meet, the controller has yet to add their allocator."""
-    restarts = options.max_restarts
-    reallocations = options.max_reallocations
-    if restarts is None:
-        restarts = 0 if options.replicas is None else 3
-    if reallocations is None:
-        reallocations = restarts if options.replicas is None else 8
+    restarts, reallocations = _budgets(options)
     settings = {
         "name": _job_name(options),
         "workload": command.script,
@@ -89,6 +84,18 @@ def job_settings(
         return settings | {"hosts_per_replica": host_range(options.nnodes)[0], **_store(options)}
     # A host that fails the GPU check could not be replaced, and its GPUs need not be this job's alone.
     return settings | {"check_gpus": False, **_division(rdzv, options.replicas, options.min_replicas)}
+
+
+def _budgets(options: argparse.Namespace) -> tuple[int, int]:
+    """How many restarts and reallocations are allowed. Without replicas, the defaults are torchrun's."""
+    has_replicas = options.replicas is not None
+    restarts = options.max_restarts
+    if restarts is None:
+        restarts = 3 if has_replicas else 0
+    reallocations = options.max_reallocations
+    if reallocations is None:
+        reallocations = 8 if has_replicas else restarts
+    return restarts, reallocations
 
 
 def _job_name(options: argparse.Namespace) -> str:

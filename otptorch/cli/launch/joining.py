@@ -29,6 +29,10 @@ from otptorch.views.display.terminal import plain
 
 
 def offer_of(options: argparse.Namespace, rdzv: RendezvousOptions, command: HostCommand) -> HostOffer:
+    """What this host tells the controller as it joins. Its terms must be the same on all of a job's hosts.
+
+    Each term's name and value complete the sentence "This host has ...", in the message of a refusal.
+    """
     terms = {
         "the software": software(),
         "--rdzv-id": options.rdzv_id or "none",
@@ -67,8 +71,10 @@ def open_rendezvous(
         gpus=job.on.gpus,
     )
     listening_on, port = rendezvous.address
+    if listening_on in network.ANY_ADDRESS:
+        listening_on = address
     own_host = JoiningHost(
-        (address if listening_on in network.ANY_ADDRESS else listening_on, port),
+        (listening_on, port),
         msgspec.structs.replace(offer, is_controller=True),
         known_secret=known_secret,
         address=rdzv.local_address,
@@ -79,6 +85,7 @@ def open_rendezvous(
 
 
 def other_host(rdzv: RendezvousOptions, offer: HostOffer, known_secret: bytes | None) -> JoiningHost:
+    """For a launcher that is not the controller: what offers its host to the job."""
     return JoiningHost(
         (rdzv.host, rdzv.port),
         offer,

@@ -43,7 +43,9 @@ class RankFitter:
 
     def _fit_host(self, starts: Sequence[RankStart]) -> None:
         launcher = starts[0].member.host.launcher
-        command = cast(HostCommand, launcher.command) if launcher else self._own
+        command = self._own
+        if launcher:
+            command = cast(HostCommand, launcher.command)
         for local_rank, start in enumerate(starts):
             start.env |= {**command.env, "ROLE_NAME": command.role}
             start.program = _with_script(start.program, self._workload, command.script, local_rank)
@@ -66,6 +68,7 @@ class RankFitter:
 
 
 def _with_script(program: Program, workload: Any, script: Script, local_rank: int) -> Program:
+    """The program that runs this host's script, with `${local_rank}` in its arguments filled in."""
     args = [Template(word).safe_substitute(local_rank=local_rank) for word in script.args]
     if script.kind == "program":
         return replace(program, argv=[script.target, *args])
@@ -86,6 +89,7 @@ def _with_threads(program: Program, threads: str | None) -> Program:
 def _with_routes(
     start: RankStart, local_rank: int, routes: Mapping[int, StreamRoute], options: LogOptions
 ) -> Program:
+    """The rank's program, with each of its streams sent where `routes` says."""
     launcher = start.member.host.launcher
     copies = []
     echo_prefixes = {}

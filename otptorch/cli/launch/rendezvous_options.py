@@ -23,9 +23,12 @@ _FALSE = ("0", "false", "f", "no", "n")
 def host_range(text: str) -> tuple[int, int]:
     """The least and the most hosts that --nnodes allows."""
     match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", text)
-    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
-        raise SpecError(f"--nnodes is {text!r}. Use a number of hosts, or MIN:MAX, as in 2:4.")
-    return int(match[1]), int(match[2] or match[1])
+    if match:
+        least = int(match[1])
+        most = int(match[2] or least)
+        if 0 < least <= most:
+            return least, most
+    raise SpecError(f"--nnodes is {text!r}. Use a number of hosts, or MIN:MAX, as in 2:4.")
 
 
 def endpoint_of(options: argparse.Namespace) -> tuple[str, int] | None:
@@ -41,6 +44,7 @@ def endpoint_of(options: argparse.Namespace) -> tuple[str, int] | None:
 
 
 def _settings(text: str | None) -> dict[str, str]:
+    """The keys and values of --rdzv-conf."""
     settings = {}
     for item in filter(str.strip, (text or "").split(",")):
         key, _, value = item.partition("=")
@@ -102,27 +106,30 @@ class RendezvousOptions:
         is_static = options.rdzv_backend == "static"
         if options.standalone or (endpoint is None and options.node_rank is None):
             return None
-        node_rank = (options.node_rank or 0) if is_static or endpoint is None else None
-        if node_rank is not None and not 0 <= node_rank < most:
-            raise SpecError(
-                f"--node-rank is {node_rank}, and --nnodes {most}. Number the hosts from 0 to {most - 1}."
-            )
+        node_rank = None
+        if is_static or endpoint is None:
+            node_rank = _node_rank(options, most)
         master_addr = (options.master_addr or network.loopback()).strip("[]")
         host, port = endpoint or (master_addr, options.master_port or _STATIC_PORT)
-        # Port 0 is one chosen at random, which no other host could find.
+        # Port 0 stands for one chosen at random, so no other host could find this one.
         is_alone = most == 1 or (least == 1 and port == 0)
         # If --nnodes was meant for each replica, a host other than the endpoint must not run them all too.
         is_one_of_several = (options.replicas or 1) > 1 and endpoint is not None and not _own_addresses(host)
         if is_alone and not is_one_of_several:
             return None
         _check_joinable(options, settings, port)
+        if node_rank is None:
+            is_controller = _is_host(settings)
+        else:
+            is_controller = node_rank == 0
+            least = most  # Hosts that number themselves must all be there.
         return cls(
             host,
             port,
-            least if node_rank is None else most,
+            least,
             most,
             node_rank,
-            _is_host(settings) if node_rank is None else node_rank == 0,
+            is_controller,
             _local_address(options.local_addr),
             _seconds(settings, "join_timeout", _seconds(settings, "timeout", _JOIN_SECONDS)),
             _seconds(settings, "last_call_timeout", _LAST_CALL_SECONDS),
@@ -166,7 +173,18 @@ class RendezvousOptions:
             raise SpecError(
                 f"Cannot tell at which address other hosts reach {self.host}. Give it with --local-addr."
             ) from None
-        return "::" if ":" in address else "0.0.0.0", address
+        if ":" in address:
+            return "::", address
+        return "0.0.0.0", address
+
+
+def _node_rank(options: argparse.Namespace, hosts: int) -> int:
+    node_rank: int = options.node_rank or 0
+    if not 0 <= node_rank < hosts:
+        raise SpecError(
+            f"--node-rank is {node_rank}, and --nnodes {hosts}. Number the hosts from 0 to {hosts - 1}."
+        )
+    return node_rank
 
 
 def _check_joinable(options: argparse.Namespace, settings: dict[str, str], port: int) -> None:

@@ -73,7 +73,7 @@ class JoinedHosts(Allocator):
     def _give_back(self, launcher: JoinedLauncher) -> None:
         launcher.is_taken = False
         launcher.host = None
-        self.rendezvous.notify()
+        self.rendezvous.changes.notify()
 
     def _node_ranks(self, request: Request) -> range:
         return range(request.replica * self.hosts, (request.replica + 1) * self.hosts)
@@ -124,7 +124,7 @@ class JoinedHosts(Allocator):
                 request.waiting(reason)
                 told = reason
             with trio.move_on_after(1):
-                await rendezvous.until(lambda: len(self._free(request)) >= self.most_hosts)
+                await rendezvous.changes.until(lambda: len(self._free(request)) >= self.most_hosts)
 
     def _why_waiting(self, request: Request, free: Sequence[JoinedLauncher]) -> str:
         address, port = self.rendezvous.address
@@ -158,7 +158,7 @@ class JoinedHosts(Allocator):
 
         async def notify_when_greeted(host: Host) -> None:
             await host.greeted.wait()
-            self.rendezvous.notify()
+            self.rendezvous.changes.notify()
 
         def absent() -> list[JoinedLauncher]:
             return [each for each in launchers if not (each.host and each.host.greeted.is_set())]
@@ -172,7 +172,7 @@ class JoinedHosts(Allocator):
             credentials = held.enter_context(gateway.admitting(ticket, self.address, 0, None))
             launcher.connection.send(StartAgent(credentials))
         with trio.move_on_after(_AGENT_SECONDS):
-            await self.rendezvous.until(lambda: not absent() or not all_stay())
+            await self.rendezvous.changes.until(lambda: not absent() or not all_stay())
         if all_stay():
             for launcher in absent():
                 launcher.send_away(
@@ -205,9 +205,9 @@ class JoinedHosts(Allocator):
         """A group of ranks cannot grow. So it is drained, at no cost in budget, and the next is larger."""
         room = self.most_hosts - len(hosts)
         while room:
-            await self.rendezvous.until(lambda: self._free(request))
+            await self.rendezvous.changes.until(lambda: self._free(request))
             with trio.move_on_after(self.last_call):
-                await self.rendezvous.until(lambda: len(self._free(request)) >= room)
+                await self.rendezvous.changes.until(lambda: len(self._free(request)) >= room)
             names = [each.offer.name for each in self._free(request)[:room]]
             if names:
                 request.waiting(f"its ranks restart to take in {', '.join(names)}")

@@ -7,7 +7,7 @@ same host may join anew at any time.
 
 import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from functools import partial
 
@@ -32,6 +32,7 @@ from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.credentials import hear
 from otptorch.runtime.gateway import STRANGERS_AT_ONCE, new_identity
 from otptorch.runtime.host import Host
+from otptorch.tree.changes import Changes
 from otptorch.tree.node import Shared
 
 # An agent's connection can outlast three leases of silence, and its launcher's must not end before that.
@@ -80,7 +81,7 @@ class Rendezvous:
         self._terms = terms
         self._lease = _LEASES * lease
         self._is_finished = False
-        self._changed = trio.lowlevel.ParkingLot()
+        self.changes = Changes()
 
     def start(self, shared: Shared) -> None:
         certificate, context = new_identity()
@@ -96,15 +97,7 @@ class Rendezvous:
         self._is_finished = True
         for launcher in self.launchers:
             launcher.send_away(status, why)
-        await self.until(lambda: not self.launchers)
-
-    def notify(self) -> None:
-        """Have every `until` look at its condition again."""
-        self._changed.unpark_all()
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.park()
+        await self.changes.until(lambda: not self.launchers)
 
     async def _greet(
         self, context: ssl.SSLContext, certificate: bytes, sock: socket.socket, admit: Admit
@@ -127,14 +120,14 @@ class Rendezvous:
             launcher.connection.set_lease(self._lease)
             launcher.connection.send(wire.Welcome(self._lease))
         self.launchers.append(launcher)
-        self.notify()
+        self.changes.notify()
         try:
             with launcher.scope:
                 await launcher.connection.serve(partial(self._hear, launcher))
         finally:
             launcher.is_staying = False
             self.launchers.remove(launcher)
-            self.notify()
+            self.changes.notify()
 
     def _refusal(self, offer: HostOffer) -> str:
         for name, ours in self._terms.items():
@@ -164,4 +157,4 @@ class Rendezvous:
             launcher.is_staying = False
             if launcher.host:
                 launcher.host.warn(message.signum)
-            self.notify()
+            self.changes.notify()

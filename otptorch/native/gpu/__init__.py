@@ -35,14 +35,38 @@ _CURES: dict[tuple[Platform, Part], str] = {
 
 
 def driver(flavour: Platform | None = None) -> "Driver":
-    """CUDA's or HIP's; by default, this host's."""
+    """Load the GPU driver.
+
+    Args:
+        flavour: `"cuda"` or `"hip"`. The default is the one that this host and its torch have.
+
+    Raises:
+        Unavailable: There is no such driver here. The message says what to install.
+
+    Example:
+        ```python
+        free, total = gpu.driver().device(0).open().memory_info()
+        ```
+    """
     flavour = flavour or _detected()
     opened: Driver = _open(flavour, "driver", import_module(f"{__name__}.{flavour}_driver").Driver)
     return opened
 
 
 def collectives(flavour: Platform | None = None) -> "Library":
-    """NCCL or RCCL; by default, this host's."""
+    """Load NCCL or RCCL.
+
+    Args:
+        flavour: `"cuda"` for NCCL or `"hip"` for RCCL. The default is as for `driver`.
+
+    Raises:
+        Unavailable: There is no such library here. The message says what to install.
+
+    Example:
+        ```python
+        major, minor, patch = gpu.collectives().version()
+        ```
+    """
     flavour = flavour or _detected()
     opened: Library = _open(
         flavour, "collectives", import_module(f"{__name__}.{flavour}_collectives").Library
@@ -51,12 +75,14 @@ def collectives(flavour: Platform | None = None) -> "Library":
 
 
 def _detected() -> Platform:
-    if found := platform():
+    found = platform()
+    if found:
         return found
     raise Unavailable("This host has no GPU that its torch can use. `otptorch doctor` says what is missing.")
 
 
 def _open(flavour: Platform, part: Part, opener: Callable[[str], T]) -> T:
+    """Try each place where the library may be. If all fail, the error is about the likeliest."""
     reasons = []
     for path in candidates(flavour, part):
         try:

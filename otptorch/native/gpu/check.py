@@ -20,6 +20,8 @@ _COPY_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Demands:
+    """What a host's GPUs must show in order to pass."""
+
     # How many of the visible devices to check. None is all of them.
     devices: int | None = None
     # The share of its memory that must be free: by PCI id, or else `least_free`.
@@ -33,7 +35,7 @@ class Demands:
 
 @dataclass(frozen=True)
 class Finding:
-    """`device` is a PCI id, or less if the device could not even say that."""
+    """What the check found on one GPU. `device` is its PCI id, or other words if it could not tell that."""
 
     device: str
     name: str = ""
@@ -96,14 +98,21 @@ def _open(device: "Device", patience: float) -> "Context":
             return False
         return True
 
-    return opened[0] if polling.until(attempt, patience) else device.open()
+    if polling.until(attempt, patience):
+        return opened[0]
+    return device.open()  # If there is still no room, this raises the driver's own error.
 
 
 def _try_copy(context: "Context", timeout: float) -> str:
-    """Host to device, device to device, and back. New bytes each time, so that stale ones cannot pass."""
+    """Copy bytes to the device, within it and back, and return the problem if there is one.
+
+    The bytes are new each time, so that what an earlier check left in the memory cannot pass.
+    """
     sent = random.Random(os.urandom(8)).randbytes(_COPY_BYTES)
     first, second = context.allocate(len(sent)), context.allocate(len(sent))
     first.write(sent)
     context.record().wait(timeout)
     context.stream().copy(second, first).wait(timeout)
-    return "" if second.read(len(sent)) == sent else "a copy through its memory read back wrong"
+    if second.read(len(sent)) != sent:
+        return "a copy through its memory read back wrong"
+    return ""

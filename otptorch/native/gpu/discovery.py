@@ -14,7 +14,7 @@ Part = Literal["driver", "collectives"]
 PLATFORMS: tuple[Platform, ...] = ("cuda", "hip")
 PLATFORM_VARIABLE = "OTPTORCH_GPU"
 VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# The last of each is WSL's.
+# Under WSL, both platforms have /dev/dxg in place of their own device file.
 _DEVICE_FILES: dict[Platform, list[str]] = {
     "cuda": ["/dev/nvidiactl", "/dev/dxg"],
     "hip": ["/dev/kfd", "/dev/dxg"],
@@ -36,7 +36,8 @@ def _torch_folder() -> Path | None:
 
 def torch_platform() -> Platform | None:
     """What the installed torch was built for."""
-    if folder := _torch_folder():
+    folder = _torch_folder()
+    if folder:
         for platform in PLATFORMS:
             if (folder / "lib" / f"libtorch_{platform}.so").exists():
                 return platform
@@ -80,27 +81,36 @@ def hiding_variable() -> str | None:
 
 
 def variable_for(part: Part) -> str:
+    """The environment variable with which a user names that library's path."""
     return f"OTPTORCH_{part.upper()}_LIBRARY"
 
 
 def _loaded(name: str) -> str | None:
-    """Wheels and SDKs spell the version after `name` in many ways, or leave it out."""
+    """The path of this library if the process has loaded it, whatever version follows `name` there."""
     maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
     found = re.search(rf" (/.*/{re.escape(name)}[.\d]*(?:-\w+)?)$", maps, re.MULTILINE)
     return found[1] if found else None
 
 
 def candidates(platform: Platform, part: Part) -> list[str]:
-    """Best first. A copy that is already loaded has no rival: two in one process would fight over the GPU."""
-    if chosen := os.environ.get(variable_for(part)):
+    """The paths at which to look for a library, best first.
+
+    If a copy is loaded already, it is the only one, because two in one process would fight over the GPU.
+    """
+    chosen = os.environ.get(variable_for(part))
+    if chosen:
         return [chosen]
     soname = _SONAMES[platform, part]
     bare = soname.rpartition(".")[0]
-    if loaded := _loaded(bare):
+    loaded = _loaded(bare)
+    if loaded:
         return [loaded]
-    bundled: list[str] = []
-    if torch := _torch_folder():
+    paths: list[str] = []
+    torch = _torch_folder()
+    if torch:
         for folder in _WHEEL_FOLDERS:
-            bundled += sorted(map(str, torch.parent.glob(f"{folder}/{bare}*")))
-    rocm = [f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/lib/{soname}"] if platform == "hip" else []
-    return [*bundled, soname, *rocm]
+            paths += sorted(map(str, torch.parent.glob(f"{folder}/{bare}*")))
+    paths.append(soname)  # The dynamic linker looks for this one in the system's folders.
+    if platform == "hip":
+        paths.append(f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/lib/{soname}")
+    return paths

@@ -36,7 +36,7 @@ class FatalGpuError(GpuError):
 
 
 class GpuOutOfMemory(GpuError):
-    pass
+    """The device has no room for an allocation, or for a context."""
 
 
 class Unavailable(GpuError):
@@ -44,7 +44,7 @@ class Unavailable(GpuError):
 
 
 class TimedOut(GpuError, TimeoutError):
-    pass
+    """A wait for the device, or for the other ranks, has run out of time."""
 
 
 class CollectiveError(GpuError):
@@ -52,8 +52,8 @@ class CollectiveError(GpuError):
 
 
 class PeerLost(CollectiveError, ConnectionError):
-    pass
+    """Another rank of the communicator has died, or cannot be reached."""
 
 
 class Aborted(CollectiveError, ConnectionError):
-    pass
+    """This process has aborted the communicator."""
