@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Collection
+from typing import cast
 
 from otptorch.tree.exits import SpecError
 
 
 def check_choice(owner: str, field: str, value: object, choices: Collection[str]) -> None:
+    """Like the other checks, it raises a SpecError that names the `owner` and its `field`."""
     if not isinstance(value, str) or value not in choices:
         close = difflib.get_close_matches(str(value), choices, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -21,10 +23,9 @@ def check_count(owner: str, field: str, value: object, *, least: int) -> None:
 
 
 def check_seconds(owner: str, field: str, value: object, *, zero: bool = False) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not (value >= 0 if zero else value > 0)
-    ):
-        bound = "0 or more" if zero else "more than 0"
-        raise SpecError(f"{owner}: {field} is {value!r}. Use a number of seconds, {bound}.")
+    """Infinity passes, and so does 0 if `zero` is true."""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and (cast(float, value) > 0 or (zero and value == 0)):
+        return
+    bound = "0 or more" if zero else "more than 0"
+    raise SpecError(f"{owner}: {field} is {value!r}. Use a number of seconds, {bound}.")

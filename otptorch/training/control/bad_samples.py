@@ -11,6 +11,8 @@ from otptorch.training.protocol.suspects import Blame, SuspectList, began_in_wor
 
 
 class SampleInquiry:
+    """Finds the samples that kill whoever trains on them. The rules are in protocol/suspects.py."""
+
     def __init__(self, roster: LiveRoster, steps_per_round: int, *, skips: bool) -> None:
         self._steps_per_round = steps_per_round
         self._roster = roster
@@ -18,7 +20,8 @@ class SampleInquiry:
 
     def died(self, attempt: ReplicaAttempt, work: messages.Computing | None, cause: Cause) -> Blame:
         """Call it before the roster hears of the death, so that whoever gets this work is warned first."""
-        before, blame = self._suspects.notice, Blame.NONE
+        before = self._suspects.notice
+        blame = Blame.NONE
         if began_in_worker(cause):
             self._suspects.stop_reading_ahead(self._roster.machine.step + self._steps_per_round)
         if work:
@@ -39,13 +42,11 @@ class SampleInquiry:
             self._tell_all()
 
     def tell(self, attempt: ReplicaAttempt) -> None:
-        """For a replica that joins."""
+        """Tell a replica that joins of the suspects so far."""
         notice = self._suspects.notice
         if notice.names or notice.reads_ahead_from:
             attempt.group.members[0].tell(notice)
 
     def _tell_all(self) -> None:
-        tell_all(
-            (each for attempt in self._roster.attempts.values() for each in attempt.group.members[:1]),
-            self._suspects.notice,
-        )
+        leaders = [each for attempt in self._roster.attempts.values() for each in attempt.group.members[:1]]
+        tell_all(leaders, self._suspects.notice)

@@ -52,7 +52,7 @@ def _check_here(demands: Demands) -> None:
 async def check_hosts(
     context: Context, job: JobSpec, gpus: int | None, fail: Callable[[Member, Cause], None]
 ) -> None:
-    """A host without a GPU has said so in its greeting, and nothing is started there."""
+    """Check each of the replica's hosts that has GPUs, and call `fail` for any that does not pass."""
     if not job.check_gpus or gpus == 0:
         return
     hosts = [host for host in await hosts_for(context) if host.has_gpu]
@@ -88,7 +88,8 @@ async def _check_host(
     baseline = context.shared.service(_Baselines).setdefault(host, {})
     demands = demands_for(job, baseline, granted)
     program = Program(pack("GPU check", partial(_check_here, demands)), echo=False)
-    member, began = Member(context, host, f"{context.path}/gpu-check", None, heard), trio.current_time()
+    member = Member(context, host, f"{context.path}/gpu-check", None, heard)
+    began = trio.current_time()
     try:
         with trio.move_on_after(ANSWER_SECONDS):
             await member.spawn(program, job.program.env, 1)
@@ -96,7 +97,8 @@ async def _check_host(
     finally:
         with trio.CancelScope(shield=True):
             await member.stop(0, signal.SIGKILL)
-    if cause := _verdict(member, reports):
+    cause = _verdict(member, reports)
+    if cause:
         fail(member, cause)
         return
     for each in reports[0].findings:
@@ -108,13 +110,12 @@ async def _check_host(
 def _verdict(member: Member, reports: Sequence[_Report]) -> Cause | None:
     match member.cause:
         case Signalled() | Exited() as death:
-            member.cause = None  # The driver did that, and the device is to blame.
+            member.cause = None  # The driver has killed it, so we blame the device and not the process.
             return BadGpu("driver", f"the process that checked it {death}")
         case None if not reports:
             return BadGpu("driver", f"it did not answer in {ANSWER_SECONDS:g} s")
         case None:
-            return next(
-                (BadGpu(each.device, each.problem) for each in reports[0].findings if each.problem), None
-            )
+            problems = (BadGpu(each.device, each.problem) for each in reports[0].findings if each.problem)
+            return next(problems, None)
         case other:
             return other

@@ -32,7 +32,9 @@ class Incidents:
     def report(
         self, incident: Incident, emit: Callable[[Incident], None], survivors: set[ReplicaAttempt]
     ) -> None:
-        self._open.append(entry := _OpenIncident(incident, emit, set(survivors)))
+        """Call `emit` once each survivor's sync has ended, or after a short wait for that."""
+        entry = _OpenIncident(incident, emit, set(survivors))
+        self._open.append(entry)
         self._shared.spawn(self._close_later, entry)
         for attempt in survivors & self._early.keys():
             self.synced(attempt, discarded=self._early.pop(attempt))
@@ -55,6 +57,7 @@ class Incidents:
                 self._close(entry)
 
     def forget(self, attempt: ReplicaAttempt) -> None:
+        """That attempt has ended, so no incident need wait for it."""
         self.synced(attempt, discarded=0)
 
     async def _close_later(self, entry: _OpenIncident) -> None:

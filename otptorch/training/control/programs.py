@@ -20,15 +20,22 @@ _TORCHFT = [*_TORCH, "otptorch.training.script.scripted"]
 def program_for(
     owner: str, workload: Workload, *, torchft: bool, preload: Sequence[str] | None, env: Mapping[str, str]
 ) -> Program:
-    env = {"RUST_LOG": os.environ.get("RUST_LOG", "warn"), **env} if torchft else env
-    cold = "preloading is turned off" if preload is not None and not preload else ""
+    """`owner` names the job in errors. `preload` adds to the usual modules, unless it is empty."""
+    if torchft:
+        env = {"RUST_LOG": os.environ.get("RUST_LOG", "warn"), **env}
+    # This is the reason to start each rank in a new interpreter, if there is one.
+    cold = ""
+    if preload is not None and not preload:
+        cold = "preloading is turned off"
     match workload:
         case Script(kind="program"):
             return Program(argv=[workload.target, *workload.args], env=env)
         case Script():
-            usual, cold = _TORCHFT if torchft else _TORCH, cold or why_cold(workload)
+            usual = _TORCHFT if torchft else _TORCH
+            cold = cold or why_cold(workload)
         case IntegratedScript(script):
-            usual, cold = [*_TORCHFT, *workload.preload], cold or why_cold(script)
+            usual = [*_TORCHFT, *workload.preload]
+            cold = cold or why_cold(script)
         case Titan():
             usual = [*_TORCHFT, *workload.preload]
         case _:

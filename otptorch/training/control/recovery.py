@@ -12,13 +12,16 @@ class Recovery:
         self._marks: dict[str, float] = {}
 
     def noticed(self, began: float) -> None:
+        """A failure has been found, which `began` at that moment."""
         if "noticed" not in self._marks:
             self._marks = {"began": began, "noticed": trio.current_time()}
 
     def stopped(self) -> None:
+        """The failed attempt's processes have ended."""
         self._marks.setdefault("stopped", trio.current_time())
 
     def started(self) -> None:
+        """A rank of the new attempt runs."""
         self._marks["started"] = trio.current_time()
 
     def clear(self) -> None:
@@ -27,6 +30,7 @@ class Recovery:
 
     def healed(self, waited: float, transfer: float) -> dict[str, float]:
         """Seconds of each phase. Those that did not happen, as when a live replica fell behind, are 0."""
+        # We go back from the end of the set-up, so that no phase can have a negative length.
         moments = [trio.current_time() - transfer - waited]
         for mark in ("started", "stopped", "noticed", "began"):
             moments.insert(0, min(self._marks.get(mark, moments[0]), moments[0]))

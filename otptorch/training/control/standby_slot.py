@@ -10,12 +10,14 @@ STANDBY = "standby"
 
 
 class StandbySlot:
+    """The standby's child calls `fill` and `empty`. The ranks that train call `trains` and `take`."""
+
     def __init__(self) -> None:
         self._group: Group | None = None
         self._is_empty = trio.Event()
         self._attempt = 0
         self._is_due = trio.Event()
-        # It may fail every time, such as from having no room beside the ranks that train.
+        # A standby may fail every time, as when it has no room beside the ranks that train. Then we stop.
         self._failures = Budget(allowed=2)
 
     def fill(self, group: Group) -> None:
@@ -27,7 +29,7 @@ class StandbySlot:
         self._is_empty.set()
 
     def trains(self, attempt: int) -> None:
-        """Only now does a standby begin, so that its set-up does not compete with a recovery."""
+        """That attempt has committed a step. A standby begins only now, so as not to slow a recovery."""
         self._attempt = attempt
         self._is_due.set()
 

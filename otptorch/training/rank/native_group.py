@@ -92,12 +92,15 @@ class _Configuration:
                 raise Dissolved
             yield
         except (GpuError, Dissolved) as error:
-            self.error = self.error or (PeerLost(str(error)) if isinstance(error, TimeoutError) else error)
+            if self.error is None:
+                self.error = PeerLost(str(error)) if isinstance(error, TimeoutError) else error
             self.close()
             raise self.error from None
 
 
 class _Work(dist.Work):
+    """One collective that has been issued. `event` follows it in its stream."""
+
     def __init__(self, connection: _Configuration, event: "Event", result: Tensors) -> None:
         super().__init__()
         self._connection = connection
@@ -109,7 +112,8 @@ class _Work(dist.Work):
         if not self._has_succeeded:
             with self._connection.watched():
                 is_done = self._event.is_done()
-                self._connection.communicator.poll()  # Second, because an abort completes the event too.
+                # An abort completes the event too, so we look for an error only after we have seen that.
+                self._connection.communicator.poll()
                 self._has_succeeded = is_done
         return self._has_succeeded
 
@@ -168,7 +172,8 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
                 stack.enter_context(bootstrap.listening(own_id))
             unique_id = unless_dissolved(partial(self._share_id, store_addr, own_id, quorum), quorum)
             communicator = self._library.connect(unique_id, rank, world_size, self._timeout)
-            self._connection = connection = _Configuration(communicator, self._context)
+            connection = _Configuration(communicator, self._context)
+            self._connection = connection
             quorum.on_dissolve(connection.close)
             with connection.watched():
                 communicator.wait()
@@ -188,7 +193,8 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         return int(torch.cuda.current_stream(self._device).cuda_stream)
 
     def _run(self, outputs: Tensors, inputs: Tensors, issue: Callable[["Communicator", int], None]) -> _Work:
-        if (connection := self._connection) is None:
+        connection = self._connection
+        if connection is None:
             raise Dissolved
         for tensor in (*outputs, *inputs):
             if tensor.device != self._device:
@@ -255,7 +261,8 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
 
     def errored(self) -> Exception | None:
         """Only a collective that failed counts: an abort that comes after the last one spoils nothing."""
-        if (connection := self._connection) is None:
+        connection = self._connection
+        if connection is None:
             return None
         with suppress(GpuError, Dissolved):
             while connection.unsettled:

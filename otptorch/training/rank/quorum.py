@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 
 
 class Dissolved(ConnectionError):
+    """A wait for a peer was cut short, because its quorum has ended."""
+
     def __init__(self) -> None:
         super().__init__("the quorum was dissolved")
 
 
 class Quorum:
+    """Its methods may be called from any thread."""
+
     def __init__(self, number: int, replicas: Sequence[int] = ()) -> None:
         self.number = number
         # Replica numbers, in the order of TorchFT's replica ranks.
@@ -29,4 +33,5 @@ class Quorum:
         with self._lock:
             self.is_dissolved = True
             while self._actions:
-                self._actions.pop()()
+                action = self._actions.pop()
+                action()

@@ -20,6 +20,7 @@ _ERROR_PATIENCE = timedelta(seconds=30)
 
 
 def _picklable(error: Exception) -> Exception:
+    """A copy of the error that can go to another rank, or else a RuntimeError with its text."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
@@ -76,7 +77,7 @@ class Ranks:
         failures = torch.tensor([error is not None], dtype=torch.int64, device="cpu")
         tally = dist.all_reduce(failures, group=self.group, async_op=True)
         try:
-            tally.wait(_ERROR_PATIENCE if error else self._timeout)
+            tally.wait(self._timeout if error is None else _ERROR_PATIENCE)
         except RuntimeError:
             if error is None:
                 raise
@@ -85,8 +86,11 @@ class Ranks:
             raise error from None
         if not failures.item():
             return result
-        first = next(filter(None, self.gather(error and _picklable(error))))
-        raise error or first
+        # We compare with None, because an exception that has a length, or a __bool__, may itself be false.
+        if error is not None:
+            self.gather(_picklable(error))
+            raise error
+        raise next(each for each in self.gather(error) if each is not None)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""

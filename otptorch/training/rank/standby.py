@@ -11,7 +11,8 @@ from otptorch.training.protocol import messages
 @cache
 def park() -> messages.Promoted:
     """Returns when this process has become its replica's running attempt. The tree ends it otherwise."""
-    link, promoted = current_link(), SimpleQueue[messages.Promoted]()
+    link = current_link()
+    promoted = SimpleQueue[messages.Promoted]()
     link.on(messages.Promoted, promoted.put)
     link.send(messages.Parked())
     promotion = promoted.get()

@@ -32,9 +32,13 @@ _GOLDEN_RATIO = 1.618034
 
 
 class Vitals:
+    """What this rank tells the hang watch in each `Pulse`. A process has one, `vitals`."""
+
     def __init__(self) -> None:
+        # Any increase shows that the rank is not stuck. The number itself means nothing.
         self.progress = 0
-        self.stepped = self.is_asking = False
+        self.stepped = False
+        self.is_asking = False
         self.unsynced_steps = 0
         self.syncs_from: Version | None = None
         # For each collective between replicas that has been issued in this step: whether it has ended.
@@ -58,18 +62,23 @@ class Vitals:
         self._sent = Pulse()
 
     def start(self, link: Link, timeouts: Timeouts) -> None:
-        self._link, self._timeouts = link, timeouts
+        """Begin to send pulses. A fork of this process, such as a DataLoader's worker, sends none."""
+        self._link = link
+        self._timeouts = timeouts
         os.register_at_fork(after_in_child=lambda: setattr(self, "_link", None))
-        (thread := threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True)).start()
+        thread = threading.Thread(target=self._beat, name="otptorch-pulse", daemon=True)
+        thread.start()
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(thread.join, 5)
         atexit.register(self._is_exiting.set)
 
     def step(self, *, unsynced: bool) -> None:
+        """Count a step. It is `unsynced` if it would be lost with this replica."""
         self.progress += 1
         self.unsynced_steps += unsynced
-        # At once, so that an incident can say exactly what was lost. One rank speaks for the replica.
-        if (unsynced and self._link and not self._link.identity.rank) or not self.stepped:
+        # Rank 0 reports an unsynced step at once, so that an incident can say exactly how many were lost.
+        is_leader = self._link is not None and self._link.identity.rank == 0
+        if (unsynced and is_leader) or not self.stepped:
             self.stepped = True
             self._send()
 
@@ -89,20 +98,23 @@ class Vitals:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """The main thread is held up by other replicas, so it is not the one to blame."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main:
-            self.device.before_waiting()
-        self._waits += is_main
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.device.before_waiting()
+        self._waits += 1
         try:
             yield
         finally:
-            self._waits -= is_main
-            self.progress += is_main
+            self._waits -= 1
+            self.progress += 1
 
     @contextmanager
     def slow(self, seconds: float | None) -> Iterator[None]:
-        self._allowances.append(allowance := seconds or self._timeouts.startup)
-        self._send()  # Now, in case the section holds the GIL.
+        """The block may stand still for so many seconds, or with None for `Timeouts.startup`."""
+        allowance = seconds or self._timeouts.startup
+        self._allowances.append(allowance)
+        self._send()  # The block may hold the GIL, and then our thread could not tell of it.
         try:
             yield
         finally:
@@ -118,18 +130,24 @@ class Vitals:
         self._send()
         # A replica's ranks beat together, by the wall clock, so that their pulses can be compared.
         # Replicas take turns, so that the controller does not get every pulse of the job at once.
-        period, phase = self._timeouts.pulse, int(os.environ.get("REPLICA_GROUP_ID", 0)) * _GOLDEN_RATIO % 1
+        period = self._timeouts.pulse
+        phase = int(os.environ.get("REPLICA_GROUP_ID", 0)) * _GOLDEN_RATIO % 1
         while not self._is_exiting.wait(period * (1 - (time.time() / period - phase) % 1)):
             self._send(round(time.time() / period - phase))
 
     def _send(self, beat: int = 0) -> None:
         if self._link:
             with self._sending:
-                self._link.send(pulse := self._pulse(beat))
+                pulse = self._pulse(beat)
+                self._link.send(pulse)
                 self._sent = pulse
 
     def _allowance(self, files: list[str]) -> float | None:
-        return max(self._allowances, default=self._timeouts.startup if _is_slow(files) else None)
+        """How long the main thread, whose stack has these files, may stand still. None if as usual."""
+        implied = None
+        if _is_slow(files):
+            implied = self._timeouts.startup
+        return max(self._allowances, default=implied)
 
     def _pulse(self, beat: int) -> Pulse:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -166,7 +184,8 @@ def _files(frame: FrameType | None) -> list[str]:
 
 
 def _is_slow(files: list[str]) -> bool:
-    # A script that trains while it is being imported is in an import for good; only a library's counts.
+    # A script that trains while it is being imported never leaves that import. So an import counts as slow
+    # only while a library's code is running.
     innermost_is_library = bool(files) and any(part in files[0] for part in ("site-packages", "<frozen"))
     return any(
         marker in file and (innermost_is_library or not marker.startswith("<"))
@@ -181,7 +200,8 @@ def _groups() -> dict[str, tuple[int, float]]:
     groups = {}
     for group, name in list(world.pg_names.items()) if world else ():
         with suppress(RuntimeError, AttributeError, IndexError):  # Not every backend counts.
-            groups[name] = (count := group._get_sequence_number_for_group()), 0.0
+            count = group._get_sequence_number_for_group()
+            groups[name] = count, 0.0  # This stays if the backend does not tell its timeout.
             seconds = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
             groups[name] = count, seconds
     return groups

@@ -23,7 +23,7 @@ _STATE_EVERY = 100
 
 
 class Bookmark(NamedTuple):
-    """It is stored as a plain tuple, since checkpoints outlive this code."""
+    """A place to begin reading at. It is stored as a plain tuple, since checkpoints outlive this class."""
 
     epoch: int = 0
     batches: int = 0
@@ -43,14 +43,18 @@ class ShardSpec(NamedTuple):
 
 
 class Cursor:
+    """An open shard, from `start` on. `batches` counts what has been read of it, over all epochs."""
+
     def __init__(self, shard: ShardSpec, seeds: HostSeeds, start: Bookmark) -> None:
         self.batches = start.batches
         self.mark = 0
         self._shard = shard
         self._seeds = seeds
+        # The fingerprint of one of the first batches, by which two shards with the same data are found out.
         self._opening = 0
         self._bookmarks = b""
-        self._epoch_start = self._last_state = start
+        self._epoch_start = start
+        self._last_state = start
         self._source: Any = None
         # What stands for all batches of this epoch, if the order of the source's samples is known to repeat.
         self._order_mark = 0
@@ -59,13 +63,18 @@ class Cursor:
 
     @property
     def position(self) -> Position:
-        # A stream's first batch draws the same random numbers in all shards, so it may be the same by chance.
-        has_opening = self.batches >= self._opening_batches
-        return Position(self.batches, self._seeds, self.mark, self._opening * has_opening, self._bookmarks)
+        opening = 0
+        if self.batches >= self._opening_batches:
+            opening = self._opening
+        return Position(self.batches, self._seeds, self.mark, opening, self._bookmarks)
 
     @property
     def _opening_batches(self) -> int:
-        return 1 if self._shard.number is None else 2
+        """After how many batches the opening is taken."""
+        if self._shard.number is None:
+            return 1
+        # A stream's first batch draws the same random numbers in all shards, so it may be the same by chance.
+        return 2
 
     def read(self, count: int) -> list[Any]:
         """The next batches. They are fewer than `count` at the end of the data."""
@@ -146,8 +155,11 @@ class Cursor:
         states = tuple(generator.get_state().numpy().tobytes() for generator in generators)
         if start.state:
             self._source.load_state_dict(pickle.loads(start.state))
-        sampling = sources.sampling(parts, torch_seed) if self._shard.number is None else None
-        self._order_mark = derive(sampling, states) if sampling else 0
+        self._order_mark = 0
+        if self._shard.number is None:
+            sampling = sources.sampling(parts, torch_seed)
+            if sampling:
+                self._order_mark = derive(sampling, states)
         self._epoch_start = start._replace(generators=states)
         self._pack_bookmarks()
 
@@ -174,10 +186,13 @@ def epoch_start(source: Any, batches: int) -> Bookmark:
 
 
 def open_at(shard: ShardSpec, position: Position, seeds: HostSeeds) -> Cursor:
-    """`seeds` are for a shard that has none yet. Raises UnfitData if the source does not repeat itself."""
-    bookmarks = (
-        {Bookmark(*each) for each in pickle.loads(position.bookmarks)} if position.bookmarks else set()
-    )
+    """A cursor at `position`, reached from the latest bookmark that leads there.
+
+    `seeds` are for a shard that has none yet. Raises UnfitData if the source does not repeat itself.
+    """
+    bookmarks = set()
+    if position.bookmarks:
+        bookmarks = {Bookmark(*each) for each in pickle.loads(position.bookmarks)}
     if shard.number is None and not bookmarks:
         bookmarks.add(epoch_start(shard.open(), position.batches))
     if not any(each.batches == 0 for each in bookmarks):
@@ -185,7 +200,9 @@ def open_at(shard: ShardSpec, position: Position, seeds: HostSeeds) -> Cursor:
 
     for start in sorted(bookmarks, key=lambda each: (-each.batches, -len(each.generators))):
         # A replica's own source cannot be made anew, so it must be able to forget a state that fails.
-        pristine = pickle.dumps(shard.open().state_dict()) if start.state and shard.number is None else None
+        pristine = None
+        if start.state and shard.number is None:
+            pristine = pickle.dumps(shard.open().state_dict())
         cursor = Cursor(shard, position.seeds or seeds, start)
         if cursor.reaches(position):
             return cursor

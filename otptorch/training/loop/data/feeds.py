@@ -26,7 +26,7 @@ class StreamSource:
 
 
 class Feed(Protocol):
-    """`seed` is the same on all ranks that must read alike."""
+    """What the driver needs of a source. `seed` is the same on all ranks that must read alike."""
 
     def plan(self, place: Place, per_step: int | None) -> Plan:
         """`per_step` is 0 for a loop over batches, and None for the job's default."""
@@ -42,6 +42,8 @@ class Feed(Protocol):
 
 
 class SampleFeed:
+    """Reads from `replica.loader`, in which any replica can find any sample."""
+
     def __init__(self, loader: SampleLoader, epochs: int | None) -> None:
         self._loader = loader
         self._end = None if epochs is None else epochs * loader.size
@@ -49,7 +51,8 @@ class SampleFeed:
     def plan(self, place: Place, per_step: int | None) -> Plan:
         loader = self._loader
         part, parts = loader.data_part()
-        per_step = place.per_step if per_step is None else per_step
+        if per_step is None:
+            per_step = place.per_step
         return Plan("samples", parts, part, per_step, self._end, loader.size, loader.batch_size)
 
     def describe(self, piece: Piece, hand: Hand, seed: int) -> tuple[tuple[int, ...], str]:
@@ -60,11 +63,8 @@ class SampleFeed:
             return (self._loader.order_for(each, hand, seed) for each in hand.forecast(piece))
 
         with keeping_random_state():
-            return [
-                self._loader.load(
-                    self._loader.order_for(piece, hand, seed), forecast if reads_ahead else None
-                )
-            ]
+            wanted = self._loader.order_for(piece, hand, seed)
+            return [self._loader.load(wanted, forecast if reads_ahead else None)]
 
     def positions(self, hand: Hand) -> dict[int, Position]:
         return {}
@@ -99,7 +99,8 @@ class _ShardFeed:
         cursor = self._cursors.get(piece.number)
         if cursor is None or cursor.batches != position.batches:
             self._close(piece.number)
-            cursor = self._cursors[piece.number] = self._open(piece.number, hand.plan, position, seed)
+            cursor = self._open(piece.number, hand.plan, position, seed)
+            self._cursors[piece.number] = cursor
         batches = cursor.read(self._group or 1)
         if len(batches) < (self._group or 1):
             return []
@@ -122,13 +123,17 @@ class _ShardFeed:
         for shard in hand.reading.by_shard:
             assert hand.plan is not None
             number = hand.plan.own_shard(shard)
-            found[number] = position = self._position_before(hand.next_of(shard), hand)
+            position = self._position_before(hand.next_of(shard), hand)
+            # Bookmarks can be large, so those that the place has already are not sent again.
             if position.bookmarks == hand.place.positions.get(number, Position()).bookmarks:
-                found[number] = structs.replace(position, bookmarks=b"")
+                position = structs.replace(position, bookmarks=b"")
+            found[number] = position
         return found
 
 
 class StreamFeed(_ShardFeed):
+    """Reads from `replica.stream`, whose shards any replica can take up."""
+
     def __init__(self, stream: StreamSource, epochs: int | None) -> None:
         super().__init__(stream.group)
         self._stream = stream
@@ -139,7 +144,8 @@ class StreamFeed(_ShardFeed):
         shards = place.per_step
         if place.plan and place.plan.kind == "stream":  # With more ranks, the same shards make fewer pieces.
             shards = max(1, place.plan.shards * place.plan.parts // parts)
-        per_step = shards if per_step is None else per_step
+        if per_step is None:
+            per_step = shards
         return Plan("stream", parts, part, per_step, self._epochs, shards=per_step or shards)
 
     def describe(self, piece: Piece, hand: Hand, seed: int) -> tuple[tuple[int, ...], str]:
@@ -148,15 +154,15 @@ class StreamFeed(_ShardFeed):
         return (), f"batch {batch} of shard {hand.plan.own_shard(piece.number)}"
 
     def _open(self, shard: int, plan: Plan, position: Position, seed: int) -> Cursor:
-        number, count = plan.own_shard(shard), plan.shards * plan.parts
-        return open_at(
-            ShardSpec(lambda: self._stream.open_shard(number, count), plan.end, number),
-            position,
-            (seed, seed, seed),
-        )
+        number = plan.own_shard(shard)
+        count = plan.shards * plan.parts
+        spec = ShardSpec(lambda: self._stream.open_shard(number, count), plan.end, number)
+        return open_at(spec, position, (seed, seed, seed))
 
 
 class OwnFeed(_ShardFeed):
+    """Reads from a source that the user has built for this replica alone. It counts as one shard."""
+
     def __init__(self, source: Any, epochs: int | None, replicas: int, part: DataPart) -> None:
         super().__init__()
         self._source = source
@@ -182,12 +188,13 @@ class OwnFeed(_ShardFeed):
             self._early.reaches(Position(batches))
 
     def _open(self, shard: int, plan: Plan, position: Position, seed: int) -> Cursor:
-        early, self._early = self._early, None
+        early = self._early
+        self._early = None
         if early and early.reaches(position):
             return early
         if early:
             early.close()
-        # Replicas that read one whole dataset must shuffle and augment it alike, or we could not tell and
-        # refuse it.
+        # Replicas that each read one whole dataset repeat samples, which we refuse. We can notice that only
+        # if they shuffle and augment it alike, so such a source gets the seed that they share.
         is_indexed = sources.passes_over_dataset(sources.components(self._source))
         return open_at(self._shard, position, (seed, seed, seed) if is_indexed else self._own_seeds)

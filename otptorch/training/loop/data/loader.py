@@ -99,10 +99,12 @@ class SampleLoader:
         self._expected: Iterator[_BatchOrder] = iter(())
         self._batches: Iterator[Any] = iter(())
         self._epoch = 0
-        self._given = self._resume_at = 0
+        # For `state_dict`: the batches that this pass has given, and how many the next pass is to skip.
+        self._given = 0
+        self._resume_at = 0
 
     def order_for(self, piece: Piece, hand: Hand, seed: int) -> _BatchOrder:
-        """`seed` is the rank's."""
+        """This rank's indices of a piece, with the seed to load them under. `seed` is the rank's own."""
         assert hand.plan is not None
         positions = order.share(piece.spans, hand.plan.part, hand.plan.parts)
         indices = order.indices(positions, self.size, self._seed, hand.place.format_1_epochs)
@@ -112,7 +114,8 @@ class SampleLoader:
         """`forecast` gives this batch and those that will likely follow, which workers then load ahead."""
         if forecast is None or next(self._expected, None) != wanted:
             self._batches = iter(())  # Workers that are not persistent end before the next ones start.
-            self._expected, self._sampler.orders = itertools.tee(forecast() if forecast else [wanted])
+            orders = forecast() if forecast else [wanted]
+            self._expected, self._sampler.orders = itertools.tee(orders)
             self._batches = iter(self._loader)
             next(self._expected)
         return next(self._batches)
@@ -126,7 +129,8 @@ class SampleLoader:
     # As a DataLoader, for a loop that reads by itself.
 
     def _share_of_job(self) -> DataPart:
-        part, replica = self.data_part(), self._replicas
+        part = self.data_part()
+        replica = self._replicas
         return DataPart(replica.number * part.total + part.number, replica.total * part.total)
 
     def __len__(self) -> int:
@@ -135,10 +139,13 @@ class SampleLoader:
 
     def __iter__(self) -> Iterator[Any]:
         part, parts = self._share_of_job()
-        first, end = self._epoch * self.size, (self._epoch + 1) * self.size
+        self._given = self._resume_at
+        self._resume_at = 0
+        # A block is one batch for each of the job's ranks that read different data.
         block = self.batch_size * parts
-        self._given, self._resume_at = self._resume_at, 0
-        spans = ((start, min(end, start + block)) for start in range(first + self._given * block, end, block))
+        first = self._epoch * self.size + self._given * block
+        end = (self._epoch + 1) * self.size
+        spans = ((start, min(end, start + block)) for start in range(first, end, block))
         shares = (order.share([span], part % parts, parts) for span in spans)
         self._expected = iter(())
         self._sampler.orders = (_BatchOrder(order.indices(each, self.size, self._seed)) for each in shares)
@@ -153,4 +160,5 @@ class SampleLoader:
         return {"given": self._given}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._given = self._resume_at = state["given"]
+        self._given = state["given"]
+        self._resume_at = state["given"]

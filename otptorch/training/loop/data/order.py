@@ -65,7 +65,10 @@ def indices(positions: Iterable[int], size: int, seed: int | None, format_1_epoc
 
 
 def share(spans: Iterable[Span], part: int, parts: int) -> list[int]:
-    """One part of these positions. If there are fewer than parts, some are in two, as none may be empty."""
+    """The positions that fall to one of so many parts.
+
+    No part may be empty, so if there are fewer positions than parts, some positions are in several.
+    """
     spans = list(spans)
     total = sum(stop - start for start, stop in spans)
     first = total * part // parts

@@ -18,7 +18,7 @@ class DataPart(NamedTuple):
 
 
 def part_in(mesh: DeviceMesh) -> DataPart:
-    """For a mesh of the data-parallel dimensions that the user has named."""
+    """This rank's part, by a mesh of the data-parallel dimensions that the user has named."""
     return DataPart(mesh.mesh.flatten().tolist().index(dist.get_rank()), mesh.size())
 
 
@@ -29,7 +29,9 @@ def tensor_parallel_ranks(modules: Sequence[torch.nn.Module], parameters: Sequen
     layouts = {(each.device_mesh, each.placements) for each in parameters if isinstance(each, DTensor)}
     for mesh, placements in layouts:
         # FSDP puts its own dimensions first: one that it shards over, after one that it replicates over.
-        data_dimensions = has_fsdp * (1 + placements[0].is_replicate())
+        data_dimensions = 0
+        if has_fsdp:
+            data_dimensions = 2 if placements[0].is_replicate() else 1
         ours = (mesh.get_coordinate() or ())[:data_dimensions]
         ranks.update(mesh.mesh[tuple(ours)].flatten().tolist())
     return ranks

@@ -27,7 +27,8 @@ def components(source: object) -> list[Any]:
     pending = [source]
     while pending:
         for name, value in getattr(pending.pop(), "__dict__", {}).items():
-            for each in value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]:
+            items = value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]
+            for each in items:
                 is_known = isinstance(each, DataLoader | IterableDataset | Sampler)
                 is_sampler = name.endswith(("sampler", "samplers")) and hasattr(each, "__dict__")
                 if id(each) not in found and (is_known or is_sampler or hasattr(type(each), "set_epoch")):
@@ -37,6 +38,7 @@ def components(source: object) -> list[Any]:
 
 
 def generators(parts: list[Any]) -> list[torch.Generator]:
+    """The random generators of these components, each once."""
     candidates = (getattr(part, "__dict__", {}).get("generator") for part in parts)
     return list({id(each): each for each in candidates if isinstance(each, torch.Generator)}.values())
 
@@ -79,9 +81,8 @@ def sampling(parts: list[Any], seed: int) -> tuple[object, ...] | None:
     samplers: list[object] = [part for part in parts if isinstance(part, Sampler)]
     for loader in loaders:
         samplers += [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
-    if not loaders or not all(
-        type(each).__module__.startswith(("torch.", "torchdata.")) for each in samplers
-    ):
+    are_torchs = all(type(each).__module__.startswith(("torch.", "torchdata.")) for each in samplers)
+    if not loaders or not are_torchs:
         return None
     names = ("batch_size", "drop_last", "seed", "shuffle", "rank", "num_replicas")
     settings = [getattr(sampler, name, None) for sampler in samplers for name in names]
@@ -99,6 +100,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _contents(value: object, depth: int, reads_gpu: bool) -> Iterator[bytes]:
+    """A sample of each tensor, array, text and number that `value` holds."""
     match value:
         case torch.Tensor():
             tensor = _dense(value)
@@ -113,8 +115,10 @@ def _contents(value: object, depth: int, reads_gpu: bool) -> Iterator[bytes]:
         case _ if depth < _DEEPEST:
             if isinstance(value, list | tuple | numpy.ndarray):
                 items: Any = value
+            elif isinstance(value, Mapping):
+                items = value.values()
             else:
-                items = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+                items = getattr(value, "__dict__", {}).values()
             for item in itertools.islice(items, _MOST_ITEMS):
                 yield from _contents(item, depth + 1, reads_gpu)
 
