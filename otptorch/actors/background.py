@@ -96,7 +96,7 @@ class BackgroundTree:
         atexit.unregister(self.close)
         failure = self._failure
         self._failure = None
-        if failure:
+        if failure is not None:
             raise failure
 
     def __enter__(self) -> Self:

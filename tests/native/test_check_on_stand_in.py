@@ -108,6 +108,7 @@ def test_nothing_is_started_without_a_gpu_or_when_turned_off(
 ):
     monkeypatch.setenv("OTPTORCH_GPU", platform)
     stand_in.turn_on("crash")
-    monkeypatch.setattr("otptorch.training.control.job.TrainingJob.store", None)  # It would import torch.
+    # A store would import torch.
+    monkeypatch.setattr("otptorch.training.control.coordinator.Coordinator.store", None)
     otp.run(job(check_gpus=check), run_dir=tmp_path)
     assert events(tmp_path, "child_started", rank=0) and not events(tmp_path, "gpu_checked")

@@ -131,15 +131,15 @@ class Inbox:
     @property
     def drained(self) -> bool:
         """Whether a drain has begun, and no message is left."""
-        return self.closing and not (self._messages or self._deferred or self._failure)
+        return self.closing and not (self._messages or self._deferred) and self._failure is None
 
     def take(self, *, wait: bool) -> ReceivedMessage | None:
         """The next message, which must then be given to `finish` or `defer`. Raises what `fail` was given."""
-        if wait and not self._messages and not self._failure:
+        if wait and not self._messages and self._failure is None:
             self._poll(_NO_TIMEOUT)
         else:
             self._poll(0)
-        if self._failure:
+        if self._failure is not None:
             raise self._failure
         if not self._messages:
             return None
@@ -176,7 +176,8 @@ class Inbox:
         """From any thread: have the main thread raise this, in place of taking its next message."""
 
         def task() -> None:
-            self._failure = self._failure or error
+            if self._failure is None:  # An exception may itself be false, as one with a length can be.
+                self._failure = error
 
         self._run_soon(task)
 

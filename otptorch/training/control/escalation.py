@@ -58,11 +58,14 @@ class ReplicaHistory:
     has_drifted: bool = False
 
     def begin_attempt(self) -> None:
-        self.new_commits, self.had_finished, self.last_step = 0, False, None
+        self.new_commits = 0
+        self.had_finished = False
+        self.last_step = None
         self.died_on = None
 
     def committed(self, step: int) -> None:
-        self.last_step, self.error = step, None
+        self.last_step = step
+        self.error = None
         self.new_commits += step > self.best_step
         self.best_step = max(self.best_step, step)
 
@@ -86,10 +89,13 @@ class Escalation:
         self._fatal: policy.GiveUp | None = None
 
     def in_replica(self, replica: int, exit: Exit) -> Answer:
+        """What a replica's supervisor does about a failure of its ranks. None leaves that to its budget."""
         record = self.records[replica]
         is_error = isinstance(exit.cause, Raised | Exited)
-        if is_error and (record.had_finished or record.last_step is not None):
-            record.error = math.inf if record.had_finished else record.last_step or 0, exit
+        if is_error and record.had_finished:
+            record.error = math.inf, exit
+        elif is_error and record.last_step is not None:
+            record.error = record.last_step, exit
         if isinstance(exit.cause, LostState):
             self._fatal = policy.GiveUp("the training state is lost")
         elif isinstance(exit.cause, BadCheckpoint):
@@ -147,6 +153,7 @@ class Escalation:
         return next((exit for step, exit in errors if step >= self._roster.step), None)
 
     def in_job(self, exit: Exit) -> Answer:
+        """What the job's supervisor does about a failure of the Lighthouse, or of a replica as a whole."""
         if exit.name == "lighthouse":
             if self._lighthouse_restarts.spend(trio.current_time()):
                 return "restart_free"

@@ -85,13 +85,14 @@ class Injector:
         """Returns the path of the target. Raises LookupError if there is no such process now."""
         check_choice("inject", "kind", kind, KINDS)
         attempts = self._roster.attempts
-        attempt = attempts.get(max(attempts, default=0) if replica is None else replica)
+        if replica is None:
+            replica = max(attempts, default=0)
+        attempt = attempts.get(replica)
+        member = None
         if kind == "lighthouse":
             member = self._roster.lighthouse.member
-        else:
-            member = (
-                attempt.group.members[rank] if attempt and 0 <= rank < len(attempt.group.members) else None
-            )
+        elif attempt and 0 <= rank < len(attempt.group.members):
+            member = attempt.group.members[rank]
         if member is None or not (member.ready and member.alive):
             target = "Lighthouse" if kind == "lighthouse" else f"rank {rank} of replica {replica}"
             raise LookupError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from otptorch.training.protocol.sums import WeightedSums, means_by_step, merged
 from otptorch.training.protocol.sync import LoggedSum
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.state.tensors import local
@@ -30,12 +31,14 @@ def as_floats(values: Sequence[Any]) -> list[float]:
 
 
 class NumberLog:
+    """One rank's numbers since the last sync."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._names: set[str] = set()
         # Each has a step, a name, a value and a weight. A value may be on a GPU, so it is read later.
         self._unread: list[tuple[int, str, Any, float]] = []
-        self._sums: dict[tuple[int, str], tuple[float, float]] = {}
+        self._sums: WeightedSums[tuple[int, str]] = WeightedSums()
         self._last_step = 0
 
     def check(self, numbers: dict[str, Any]) -> dict[str, Any]:
@@ -63,9 +66,7 @@ class NumberLog:
         for (step, name, _, weight), value in zip(self._unread, values, strict=True):
             if len(self._sums) < _MOST_SUMS:
                 self._last_step = step
-            key = min(step, self._last_step), name
-            total, weights = self._sums.get(key, (0.0, 0.0))
-            self._sums[key] = total + value * weight, weights + weight
+            self._sums.add((min(step, self._last_step), name), value * weight, weight)
         self._unread = []
 
     def sums(self) -> tuple[LoggedSum, ...]:
@@ -73,30 +74,27 @@ class NumberLog:
         self._read()
         if self._ranks.all(not self._sums):
             return ()
-        merged: dict[tuple[int, str], tuple[float, float]] = {}
-        for sums in self._ranks.gather(self._sums):
-            for key, (total, weight) in sums.items():
-                before = merged.get(key, (0.0, 0.0))
-                merged[key] = before[0] + total, before[1] + weight
-        return tuple((*key, *sums) for key, sums in merged.items() if self._ranks.is_leader)
+        of_replica = merged(self._ranks.gather(self._sums))
+        if not self._ranks.is_leader:
+            return ()
+        return tuple((*key, *sums) for key, sums in of_replica.items())
 
     def own_means(self) -> dict[int, dict[str, float]]:
         """What this rank has logged, by step, for when there will be no further sync."""
         self._read()
-        means: dict[int, dict[str, float]] = {}
-        for (step, name), (total, weight) in self._sums.items():
-            means.setdefault(step, {})[name] = total / weight
-        return means
+        return means_by_step(self._sums)
 
     def savepoint(self) -> Callable[[], None]:
         """Returns a function that takes back all that is logged from now on."""
-        unread, sums = list(self._unread), dict(self._sums)
+        unread = list(self._unread)
+        sums = dict(self._sums)
 
         def roll_back() -> None:
-            self._unread, self._sums = list(unread), dict(sums)
+            self._unread = list(unread)
+            self._sums = WeightedSums(sums)
 
         return roll_back
 
     def clear(self) -> None:
         self._unread = []
-        self._sums = {}
+        self._sums = WeightedSums()

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from otptorch.training.compat import torch_scaler
-from otptorch.training.protocol.progress import Optimizers
+from otptorch.training.protocol.progress import Optimizers, chosen
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.state.optimizers import parameters_of
 from otptorch.training.state.state import State
@@ -48,9 +48,8 @@ class Updater:
         if self._scaler:
             self._update_scaled(optimizers, is_taken, has_overflowed)
         elif is_taken:
-            for bit, stepper in enumerate(self._steppers):
-                if optimizers is None or optimizers >> bit & 1:
-                    stepper.step()
+            for stepper in chosen(optimizers, self._steppers):
+                stepper.step()
 
     def _update_scaled(self, optimizers: Optimizers | None, is_taken: bool, has_overflowed: bool) -> None:
         scaler = self._scaler
@@ -64,7 +63,8 @@ class Updater:
         good_steps = _OVERFLOWED if has_overflowed else counts["_growth_tracker"]
         scale = counts["scale"]
         if optimizers is None and good_steps == _OVERFLOWED:
-            scale, good_steps = scale * counts["backoff_factor"], 0
+            scale *= counts["backoff_factor"]
+            good_steps = 0
         elif optimizers is None:
             good_steps = (good_steps + 1) % counts["growth_interval"]
             if not good_steps and scale * counts["growth_factor"] <= _LARGEST_SCALE:

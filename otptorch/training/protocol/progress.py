@@ -1,7 +1,8 @@
 """How far a replica's state has come. This is the one home of "the step": heals and checkpoints carry it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from otptorch.training.protocol.place import Place
 
@@ -9,6 +10,13 @@ from otptorch.training.protocol.place import Place
 Ending = Literal["finished", "stopped"]
 # Some of the managed optimizers, as a bit for each.
 Optimizers = int
+
+T = TypeVar("T")
+
+
+def chosen(optimizers: Optimizers | None, items: Iterable[T]) -> list[T]:
+    """Of one item for each managed optimizer, those for these optimizers. With None, all of them."""
+    return [item for bit, item in enumerate(items) if optimizers is None or optimizers >> bit & 1]
 
 
 class Version(NamedTuple):

@@ -11,6 +11,7 @@ from otptorch.training.protocol.drift import camps_of
 from otptorch.training.protocol.pacing import LANES_FOR_EACH, SharedWork
 from otptorch.training.protocol.place import Place, Plan, Position, Reading
 from otptorch.training.protocol.progress import Ending, Optimizers, Progress, Version
+from otptorch.training.protocol.sums import WeightedSums, means_by_step
 
 # A step, a name, the weighted sum of what was logged under it, and the sum of the weights.
 LoggedSum = tuple[int, str, float, float]
@@ -336,16 +337,12 @@ class Agreement:
 
     def logged(self) -> dict[int, dict[str, float]]:
         """The mean of what the replicas have logged, by step and name."""
-        sums: dict[tuple[int, str], tuple[float, float]] = {}
+        sums: WeightedSums[tuple[int, str]] = WeightedSums()
         for header in self.headers.values():
             for step, name, total, weight in header.logged:
-                before = sums.get((step, name), (0.0, 0.0))
-                sums[step, name] = before[0] + total, before[1] + weight
-        means: dict[int, dict[str, float]] = {}
-        for (step, name), (total, weight) in sorted(sums.items()):
-            if weight and step <= self.step:
-                means.setdefault(step, {})[name] = total / weight
-        return means
+                if step <= self.step:
+                    sums.add((step, name), total, weight)
+        return means_by_step(sums)
 
     def advance(
         self, before: Progress, version: Version, absent: Sequence[int], save_every: int | None

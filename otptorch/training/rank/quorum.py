@@ -23,6 +23,7 @@ class Quorum:
         self._actions: list[Callable[[], None]] = []
 
     def on_dissolve(self, action: Callable[[], None]) -> None:
+        """Have `action` called when the quorum is dissolved, or now if it has been."""
         with self._lock:
             if self.is_dissolved:
                 action()

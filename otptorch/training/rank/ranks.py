@@ -69,7 +69,7 @@ class Ranks:
         """Run the user's code. If it raises on any rank, it raises on all, so they stay in step."""
         if self.group is None:
             return work()
-        error = None
+        error: Exception | None = None
         try:
             result = work()
         except Exception as its_error:
@@ -90,7 +90,8 @@ class Ranks:
         if error is not None:
             self.gather(_picklable(error))
             raise error
-        raise next(each for each in self.gather(error) if each is not None)
+        errors: list[Exception | None] = self.gather(None)
+        raise next(each for each in errors if each is not None)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from otptorch.training.protocol.place import Reading
-from otptorch.training.protocol.progress import Optimizers, Progress
+from otptorch.training.protocol.progress import Optimizers, Progress, chosen
 from otptorch.training.settings import Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
 from otptorch.training.state.names import PlainNames
@@ -72,9 +72,7 @@ class State:
 
     def optimizers_in(self, optimizers: Optimizers | None) -> list[Any]:
         """With None, all of them."""
-        return [
-            each for bit, each in enumerate(self.optimizers) if optimizers is None or optimizers >> bit & 1
-        ]
+        return chosen(optimizers, self.optimizers)
 
     def places_of(self, optimizers: Optimizers | None) -> Sequence[int]:
         """The places, among the trained parameters, of those that these optimizers train."""
