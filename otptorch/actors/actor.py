@@ -29,6 +29,11 @@ def _in_mesh() -> CurrentActor:
 class Actor:
     """Lives in a process of its own, and handles one message at a time on that process's main thread.
 
+    Start it with `otp.Mesh`. The attributes below work in `__init__` too, and a subclass may use their names
+    for its own ends. They raise RuntimeError in an actor that no mesh started.
+
+    Example:
+        ```python
         class Counter(otp.Actor):
             def __init__(self, start):
                 self.total = start
@@ -37,9 +42,7 @@ class Actor:
             def add(self, n):
                 self.total += n
                 return self.total
-
-    Start it with `otp.Mesh`. The attributes below work in `__init__` too, and a subclass may use their names
-    for its own ends. They raise RuntimeError in an actor that no mesh started.
+        ```
     """
 
     @cached_property
@@ -91,7 +94,16 @@ def endpoint(method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R, R
 def endpoint(method: Any) -> Any:
     """Lets other processes call this method of an Actor, plain or async. It stays an ordinary method too.
 
-    Raises SpecError for anything but a function, such as a staticmethod or a property.
+    Raises:
+        SpecError: It is given anything but a function, such as a staticmethod or a property.
+
+    Example:
+        ```python
+        class Table(otp.Actor):
+            @otp.endpoint
+            def get(self, key):
+                return self.rows[key]
+        ```
     """
     if not inspect.isfunction(method):
         raise SpecError(f"@endpoint goes on a method that takes self, not on {method!r}.")

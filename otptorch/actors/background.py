@@ -21,10 +21,13 @@ T = TypeVar("T")
 class BackgroundTree:
     """What `otp.start_tree` returns. Use it in a `with` block, or call `close`.
 
+    `tree[path]` gives a child's handle, as it does for the tree of `otp.open_tree`.
+
+    Example:
+        ```python
         with otp.start_tree(spec) as tree:
             tree["root/counters"].add.blocking().call(1)
-
-    `tree[path]` gives a child's handle, as it does for the tree of `otp.open_tree`.
+        ```
     """
 
     def __init__(self, opener: AbstractAsyncContextManager[Tree]) -> None:

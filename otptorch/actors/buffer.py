@@ -43,11 +43,23 @@ class RdmaBuffer:
         return self._info.size
 
     async def read_into(self, target: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
-        """Fill all of `target` with the buffer's bytes, from byte `offset` on."""
+        """Fill all of `target` with the buffer's bytes, from byte `offset` on, and return the transport.
+
+        Raises:
+            BufferLost: The buffer was dropped, or its owner has ended.
+            TimeoutError: The transfer took longer than `timeout` seconds.
+            ValueError: `target` is read-only, or would reach past the end of the buffer.
+        """
         return await under_trio(partial(self._move, memory_of(target), offset, timeout, write=False))
 
     async def write_from(self, source: object, *, offset: int = 0, timeout: float = _SECONDS) -> str:
-        """Put all of `source` into the buffer, from byte `offset` on."""
+        """Put all of `source` into the buffer, from byte `offset` on, and return the transport.
+
+        Raises:
+            BufferLost: The buffer was dropped, or its owner has ended.
+            TimeoutError: The transfer took longer than `timeout` seconds.
+            ValueError: The buffer is read-only, or `source` would reach past its end.
+        """
         return await under_trio(partial(self._move, memory_of(source), offset, timeout, write=True))
 
     async def drop(self, *, timeout: float = _SECONDS) -> None:

@@ -184,13 +184,21 @@ class _Dispatcher:
 class Endpoint(Generic[P, R]):
     """An endpoint of the actors behind a handle, such as `counters.add`. Choose a verb to send it.
 
+    Each verb takes the endpoint's own arguments, and is awaited under Trio or asyncio. All of them can raise
+    the errors below.
+
+    Raises:
+        ActorError: The endpoint raised.
+        ActorDied: The actor ended before it answered.
+        Deadlock: That actor is waiting for this one.
+        TypeError: The arguments do not fit the endpoint, or cannot be pickled.
+        ValueError: The message is over the mesh's `message_limit`.
+
+    Example:
+        ```python
         totals = await counters.add.call(1)
         total = counters.slice(gpus=0).add.blocking(timeout=5).call_one(1)
-
-    Each verb takes the endpoint's own arguments, and is awaited under Trio or asyncio. It raises ActorError
-    if the endpoint raised, ActorDied if the actor ended before it answered, Deadlock if that actor waits for
-    this one, TypeError for arguments that do not fit or cannot be pickled, and ValueError for a message over
-    the mesh's limit.
+        ```
     """
 
     def __init__(self, route: Route, region: Region, name: str) -> None:

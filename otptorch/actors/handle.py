@@ -57,8 +57,11 @@ class Actors(Generic[A]):
     def slice(self, /, **where: int | builtins.slice) -> "Actors[A]":
         """The actors at an index, or in a slice, of each named dimension, as in `slice(hosts=0)`.
 
-        Indices count within this handle. Raises ValueError for an unknown dimension, and IndexError for an
-        index that is out of range.
+        Indices count within this handle.
+
+        Raises:
+            ValueError: The mesh has no such dimension.
+            IndexError: An index is out of range.
         """
         return Actors(self._route, self._region.slice(where))
 

@@ -79,8 +79,11 @@ def _narrow(name: str, current: range, index: int | slice) -> range:
 class Values(Mapping[Point, R]):
     """One result for each actor that was called, by its coordinates in the whole mesh, in rank order.
 
-    totals = await counters.add.call(1)
-    print(totals[1, 3], totals.at(hosts=1, gpus=3), sum(totals.values()))
+    Example:
+        ```python
+        totals = await counters.add.call(1)
+        print(totals[1, 3], totals.at(hosts=1, gpus=3), sum(totals.values()))
+        ```
     """
 
     def __init__(self, region: Region, values: Sequence[R]) -> None:
@@ -110,7 +113,9 @@ class Values(Mapping[Point, R]):
     def at(self, /, **coordinates: int) -> R:
         """The result at named coordinates. A dimension in which one index was called can be left out.
 
-        Raises ValueError if they name several results, and KeyError if that actor was not called.
+        Raises:
+            ValueError: The coordinates name several results.
+            KeyError: That actor was not called.
         """
         point: list[Any] = [None] * len(self._region.ranges)
         for axis, span in enumerate(self._region.ranges):

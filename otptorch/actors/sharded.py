@@ -73,11 +73,19 @@ async def _make(
 class Sharded:
     """A DTensor that lives in a mesh. In a message to that mesh, this arrives as the DTensor.
 
+    The mesh holds it until this object is dropped or freed, or the mesh restarts. Using it after that raises
+    `ActorError`.
+
+    Attributes:
+        shape: The shape of the whole tensor.
+        dtype: The type of its elements.
+        placements: Its placement in each dimension of the mesh, by name.
+
+    Example:
+        ```python
         product = await left.apply(torch.matmul, right)
         whole = await product.fetch()
-
-    `shape`, `dtype` and `placements` describe it. The mesh holds it until this object is dropped or freed, or
-    the mesh restarts. Using it after that raises ActorError.
+        ```
     """
 
     def __init__(self, route: Route, region: Region, key: str, summary: "Summary") -> None:
@@ -141,11 +149,22 @@ class Sharded:
 async def shard(mesh: Actors[Any], tensor: "torch.Tensor", /, **axes: int) -> Sharded:
     """Split `tensor` over a distributed mesh: `gpus=0` splits its axis 0 over the dimension `gpus`.
 
-        left = await otp.shard(grid, a, rows=0, inner=1)
+    Each actor is sent only its own piece.
 
-    It is replicated over the dimensions that are not named. Each actor is sent only its own piece. Raises
-    ValueError for a mesh that is not distributed, a slice of one or an unknown dimension, and IndexError for
-    an axis that the tensor lacks.
+    Args:
+        mesh: A handle to the whole of a mesh that was made with `distributed=`.
+        tensor: The whole tensor.
+        **axes: For each dimension of the mesh, the axis of the tensor to split over it. The tensor is
+            replicated over the dimensions that are not named.
+
+    Raises:
+        ValueError: The mesh is not distributed, the handle is a slice, or there is no such dimension.
+        IndexError: The tensor has no such axis.
+
+    Example:
+        ```python
+        left = await otp.shard(grid, a, rows=0, inner=1)
+        ```
     """
     import torch
 

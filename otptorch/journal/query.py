@@ -128,15 +128,25 @@ def read_events(
 ) -> Iterator[Event]:
     """The events of every run in the folder `run_dir`, oldest first.
 
+    A damaged line is skipped, with a warning.
+
+    Args:
+        run_dir: The run folder.
+        *kinds: The types of event to give. The default is all of them.
+        follow: Whether to wait for new events until the run's controller has ended.
+        **criteria: `path` is a child with all below it, or a glob. `level` is the least level. `since` and
+            `until` are times with a zone. `replica`, `rank`, `host`, `attempt` and `run_id` must match.
+
+    Raises:
+        JournalError: The folder has no journal that can be read. This comes only once you iterate.
+        TypeError: One of `kinds` is not a type of event, or there is no such criterion.
+        ValueError: There is no such level, or a time has no zone.
+
+    Example:
+        ```python
         for incident in read_events("runs/llama", Incident, replica=2, follow=True):
             print(incident.culprit, incident.cause)
-
-    `kinds` are event types. With `follow`, new events are awaited until the run's controller has ended.
-    `path` is a child with all below it, or a glob; `level` is the least level; `since` and `until` are times
-    with a zone; `replica`, `rank`, `host`, `attempt` and `run_id` must match.
-
-    A damaged line is a warning. Reading raises JournalError if the folder has no journal that can be read.
-    A criterion that makes no sense raises TypeError or ValueError at once.
+        ```
     """
     reader = Reader(run_dir)
     is_wanted = Filter(kinds=kinds, **criteria)

@@ -141,7 +141,8 @@ def _survey() -> tuple[list[Port], list[str]]:
     _load()
     from otptorch.native.verbs import device_names
 
-    found, failures = [], []
+    found = []
+    failures = []
     for name in sorted(device_names()):
         try:
             found += _ports_of(open_device(name))

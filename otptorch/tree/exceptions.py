@@ -9,6 +9,7 @@ import trio
 
 
 def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group, however deep, or else the exception itself."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]

@@ -48,7 +48,9 @@ class Exit:
         """What went wrong; for a supervisor, in the failure that ended it."""
         if isinstance(self.error, BaseException):
             return cause_of(self.error)
-        return self.error or (self.last.cause if self.last else None)
+        if self.error is None and self.last:
+            return self.last.cause
+        return self.error
 
     @property
     def chain(self) -> list["Exit"]:
@@ -72,15 +74,15 @@ class Exit:
     def explain(self) -> str:
         """The chain, a line each, then the traceback or stack. What ended the run comes last."""
         chain = self.chain
-        stories = ["\n".join(f"{'  ' * depth}{link}" for depth, link in enumerate(chain))]
+        paragraphs = ["\n".join(f"{'  ' * depth}{link}" for depth, link in enumerate(chain))]
         shown = [chain[-1]]
         if str(self.origin.cause) != str(chain[-1].cause):
             shown.append(self.origin)
         for label, failure in zip(("The first failure", "The last failure"), shown, strict=False):
             detail = failure.cause.detail.rstrip() if failure.cause else ""
             if detail or failure is not chain[-1]:
-                stories.append(f"{label}: {failure}\n{detail}".rstrip())
-        return "\n\n".join(stories)
+                paragraphs.append(f"{label}: {failure}\n{detail}".rstrip())
+        return "\n\n".join(paragraphs)
 
 
 class SpecError(ValueError, TypeError):

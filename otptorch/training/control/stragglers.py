@@ -79,7 +79,10 @@ class Stragglers:
         self._ticks += 1
         if self._ticks % WINDOW == 0:
             self._judge(attempts)
-            self._samples, self._idle, self._recent, self._sampled = Counter(), Counter(), {}, {}
+            self._samples.clear()
+            self._idle.clear()
+            self._recent.clear()
+            self._sampled.clear()
 
     def _sample(self, attempt: ReplicaAttempt) -> None:
         members = attempt.group.members

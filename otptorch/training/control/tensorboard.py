@@ -14,6 +14,8 @@ _BACKLOG = 10_000
 
 
 class NumbersBoard:
+    """`add` only queues a step's numbers. `run` writes them, on a thread, about once a second."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = folder / f"events.out.tfevents.{time.time_ns() // 10**9}.{time.time_ns()}"
@@ -43,7 +45,8 @@ class NumbersBoard:
                 await self._flush()
 
     async def _flush(self) -> None:
-        batch, self._pending = self._pending, []
+        batch = self._pending
+        self._pending = []
         if batch:
             with trio.move_on_after(10, shield=True), suppress(OSError):  # A full disk must not end training.
                 await trio.to_thread.run_sync(self._write, batch, abandon_on_cancel=True)

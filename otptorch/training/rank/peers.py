@@ -25,6 +25,8 @@ from otptorch.training.settings import RankSettings
 
 
 class Peers:
+    """This rank's process group, which is configured anew for each `quorum`."""
+
     def __init__(self, settings: RankSettings, device: torch.device) -> None:
         self.device = device
         self.quorum = Quorum(0)
@@ -61,7 +63,7 @@ class Peers:
             return
         with self._news:
             self.quorum = Quorum(order.quorum, order.replicas)
-            self.dissolve(0)
+            self.dissolve(0)  # This ends the new quorum at once, if the news of its end has come first.
         if len(order.replicas) == 1:
             return
         identity = self._link.identity

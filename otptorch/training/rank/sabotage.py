@@ -79,12 +79,13 @@ ACTIONS: dict[str, Callable[[], object]] = {
 
 
 def listen(link: Link) -> None:
+    """Carry out each `Inject`. A thread signals the main thread until that is somewhere that it can fail."""
     due: list[str] = []
     # A fault that repeats waits for its last strike to end, or its sleeps would nest without limit.
     is_idle = threading.Event()
 
     def strike(signum: int, frame: FrameType | None) -> None:
-        # A hang inside a wait or a slow section would be excused.
+        # The hang watch would excuse a hang inside a wait or a slow section, so we try again later.
         modules = (entry.f_globals.get("__name__", "") for entry, _ in traceback.walk_stack(frame))
         if vitals.is_excused(frame) or any(name.startswith(_RETRYING_CODE) for name in modules):
             return
