@@ -111,6 +111,16 @@ build/peers/installed: benchmarks/peers.txt
 	build/peers/bin/pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
+# The manual, in build/site. Any warning fails the build. Signatures are laid out by the ruff on PATH.
+MKDOCS := PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs
+.PHONY: docs serve-docs
+docs: install
+	$(MKDOCS) build
+
+# A browser allows the site's search only over HTTP.
+serve-docs: install
+	$(MKDOCS) serve --dev-addr 127.0.0.1:8000
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

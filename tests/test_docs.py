@@ -1,9 +1,11 @@
 """Keeps the manual and the code in step, and runs the manual's examples."""
 
 import ast
+import dataclasses
 import inspect
 import itertools
 import os
+import pkgutil
 import re
 import shlex
 import signal
@@ -27,14 +29,74 @@ from otptorch.cli import make_parser
 from otptorch.cli.options import allocator
 from otptorch.controller import control
 from otptorch.journal import causes, events
+from otptorch.training.control.faults import KINDS
 from tests.native.support import StandIn, build_stand_in
 from tests.support import PATIENCE, ROOT
+from tests.test_public import PACKAGES
 from tests.views.journals import MadeUp
 
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 # Their examples start processes that import torch, or import a framework.
-LONG = {"accelerate.md", "actors.md", "lightning.md", "loops.md", "monarch.md", "rdma.md", "transformers.md"}
+LONG = {"accelerate.md", "actors.md", "lightning.md", "monarch.md", "rdma.md", "transformers.md"}
+FENCE = re.compile(r'^ *```(\w*)(?: title="([^"]*)")?\n(.*?)^ *```$', re.DOTALL | re.MULTILINE)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
+
+
+def test_what_comes_before_the_reference_is_under_10_000_words():
+    pages = [page for page in PAGES if "reference" not in page.relative_to(ROOT).parts]
+    words = {name_of(page): len(page.read_text().split()) for page in pages}
+    assert "guides/slurm.md" in words and sum(words.values()) < 10_000, words
+
+
+def test_a_reader_without_the_site_can_reach_every_page_from_the_readme():
+    reached, waiting = set(), [ROOT / "README.md"]
+    while waiting:
+        page = waiting.pop()
+        reached.add(page)
+        waiting += {target for target in targets_in(page) if target.suffix == ".md"} - reached
+    assert [name_of(page) for page in PAGES if page not in reached] == []
+
+
+def test_the_table_of_faults_has_every_kind():
+    table = (ROOT / "docs/reference/failures.md").read_text().partition("## Injecting faults")[2]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    assert sorted(re.findall(r"`([\w-]+)`", first_cells)) == sorted(KINDS)
+
+
+def public_things():
+    """Each class and function that the site describes, with its public members."""
+    for package in PACKAGES:
+        for name, members in generated.public_names(package).items():
+            thing = pkgutil.resolve_name(name)
+            if inspect.isclass(thing) or inspect.isfunction(thing):
+                yield name, thing, members
+
+
+def test_docstrings_describe_every_public_name_and_member():
+    missing = []
+    for name, thing, members in public_things():
+        if not thing.__doc__ or thing.__doc__.startswith(f"{thing.__name__}("):  # A dataclass makes that up.
+            missing.append(name)
+        for member in members:
+            is_described = generated.has_docstring(getattr(thing, member, None))
+            if not is_described and not re.search(rf"\b{member}\b", thing.__doc__ or ""):
+                missing.append(f"{name}.{member}")
+    assert missing == []
+
+
+def test_docstrings_describe_every_setting_of_a_spec():
+    missing = []
+    for name, thing, _ in public_things():
+        if dataclasses.is_dataclass(thing) and f"class {name}(" in generated.PUBLIC.read_text():
+            text = "\n".join(base.__doc__ or "" for base in thing.__mro__)
+            described = {*re.findall(r"^ +\**(\w+): ", text, re.MULTILINE), "options"}
+            missing += [f"{name}({each}=)" for each in inspect.signature(thing).parameters.keys() - described]
+    assert missing == []
 
 
 def test_every_event_and_cause_has_a_docstring_for_the_manuals_table():
@@ -54,18 +116,24 @@ def test_the_readmes_diff_is_that_of_the_examples():
     assert {line[1:] for line in diff if line[0] == "-"} == before - after
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def targets_in(page):
+    return [
+        (page.parent / link).resolve() for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    """`make docs` checks their anchors too."""
+    assert [target for target in targets_in(page) if not target.exists()] == []
 
 
 def blocks(page, *languages):
     """Each is padded to its place in the page, so that an error gives the page's line."""
     text = page.read_text()
     return [
-        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
-        for match in re.finditer(r"^ *```(\w*)\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE)
+        "\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3])
+        for match in FENCE.finditer(text)
         if match[1] in languages
     ]
 
@@ -160,8 +228,11 @@ async def native(patch):
 
 @asynccontextmanager
 async def loops(patch):
-    """Its first program runs as it is. tests/training/test_everyday_loops.py runs the like of the rest."""
+    """These are fragments. tests/training/test_everyday_loops.py runs whole loops of each kind."""
+    import torch
+
     yield {
+        "torch": torch,
         "replica": MagicMock(),
         "tree": {"root/job": AsyncMock()},
         **dict.fromkeys(("critic", "generator", "d_optimizer", "g_optimizer")),
@@ -188,9 +259,9 @@ def run_briefly(spec, *, run=otp.run, run_dir="run", on_event=None, **options):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.long] if page.name in LONG else [])
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.long] if page.name in LONG else [])
         for page in PAGES
-        if blocks(page, "python")
+        if blocks(page, "python") and page != TUTORIAL
     ],
 )
 async def test_a_pages_python_runs(page, tmp_path, monkeypatch, no_leftovers):
@@ -198,6 +269,7 @@ async def test_a_pages_python_runs(page, tmp_path, monkeypatch, no_leftovers):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(otp, "run", run_briefly)
     Path("train.py").touch()
+    monkeypatch.setitem(sys.modules, "my_loop", SimpleNamespace(train=lambda replica: None))
     names = {"__name__": "__main__", "otp": otp}
     for package in (cluster, training):  # A fragment need not repeat these imports.
         names |= {name: value for name, value in vars(package).items() if name in package.__all__}
@@ -212,6 +284,40 @@ async def test_a_pages_python_runs(page, tmp_path, monkeypatch, no_leftovers):
                     await trio.to_thread.run_sync(exec, code, names, abandon_on_cancel=True)
                 if main := names.pop("main", None):
                     await main()
+
+
+def save_tutorials_files(folder):
+    for language, title, text in FENCE.findall(TUTORIAL.read_text()):
+        if language == "python":
+            (folder / title).write_text(text)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, no_leftovers):
+    """A command with a title needs something else first. tests/cluster/test_slurm.py runs the last one."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # On a busy machine, more only wait for each other.
+    save_tutorials_files(tmp_path)
+    printed = {}
+    for language, title, command in FENCE.findall(TUTORIAL.read_text()):
+        if language == "sh" and not title:
+            words = shlex.split(command)
+            done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+            print("$", command, done.stdout, done.stderr)
+            assert done.returncode == 0
+            subject = next((word for word in words if word.endswith(".py")), words[1])
+            printed[subject] = done.stdout + done.stderr
+
+    def last_number(subject, label):
+        return float(re.findall(rf"{label} (\S+)", printed[subject])[-1])
+
+    plain, first, killed = (last_number(f"{name}.py", "add up to") for name in ("plain", "first", "killed"))
+    assert plain != first == killed
+    assert "replica-1 healed from" in printed["killed.py"] and "was killed by SIGKILL" in printed["why"]
+    # Each is rounded to four places.
+    exported = last_number("use.py", "held-out loss")
+    assert exported == pytest.approx(last_number("full.py", "held-out loss"), abs=1.5e-4) and exported < 1
 
 
 def examples_without_a_test():

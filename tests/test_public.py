@@ -1,7 +1,7 @@
 """Pins what is public to tests/data/public.txt. `python -m tests.test_public` writes that file anew.
 
 The packages' `__all__`, the events and the commands are all listed. A class's constructor and members are
-listed only by choice: to promise one, describe it in the manual, add a line with its name, and write anew.
+listed only by choice: to promise one, describe it in a docstring, add a line with its name, and write anew.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Unpack, get_args, get_origin
 
+from docs.hooks import generated
 from otptorch import Child
 from otptorch.cli import make_parser
 from otptorch.journal import causes, events
@@ -184,9 +185,16 @@ def test_what_is_public_is_as_pinned():
 
 
 def test_the_manual_names_all_that_is_promised():
+    """Those that the site takes from docstrings are left to tests/test_docs.py."""
+    on_site = set()
+    for package in PACKAGES:
+        for name, members in generated.public_names(package).items():
+            for owner in (name, name.rpartition(".")[2]):
+                on_site |= {owner, *(f"{owner}.{member}" for member in members)}
     manual = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
-    assert [name for name in listed(PINNED.read_text()) if name.rpartition(".")[2] not in words] == []
+    rest = listed(PINNED.read_text()).keys() - on_site
+    assert [name for name in rest if name.rpartition(".")[2] not in words] == []
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ A page asks for a part with a line such as `<!-- generated: events -->`. The nam
 """
 
 import argparse
+import inspect
 import json
+import pkgutil
 import re
 from collections.abc import Iterable
 from functools import partial
@@ -19,6 +21,8 @@ from otptorch.journal import causes, events
 
 # The list of public names. A test holds the code to it.
 PUBLIC = Path(__file__).parents[2] / "tests/data/public.txt"
+# Public classes that a package returns but does not export.
+HANDED_OUT = {"otptorch.journal": ["jobs.JobState", "incidents.IncidentState"]}
 
 
 def table_of(heading: str, kinds: Iterable[type[msgspec.Struct]], shared_fields: tuple[str, ...]) -> str:
@@ -43,23 +47,38 @@ def help_of_commands() -> str:
 
 def public_names(package: str) -> dict[str, list[str]]:
     """The full name of each public class and function of a package, with its public members."""
-    found: dict[str, list[str]] = {}
-    pattern = rf"^(?:class |async )?({re.escape(package)}\.\w+)(?:\.(\w+))?(?![\w.])"
     lines = PUBLIC.read_text().partition("\n# Events")[0]
-    for name, member in re.findall(pattern, lines, re.MULTILINE):
-        if not member:
-            found[name] = []
-        elif name in found:
-            found[name].append(member)
+    listed = re.findall(r"^(?:class |async )?([\w.]+)", lines, re.MULTILINE)
+
+    def members_of(owner: str) -> list[str]:
+        return [name.rpartition(".")[2] for name in listed if name.rpartition(".")[0] == owner]
+
+    found = {f"{package}.{name}": members_of(f"{package}.{name}") for name in members_of(package)}
+    for name in HANDED_OUT.get(package, ()):
+        found[f"{package}.{name}"] = members_of(name.rpartition(".")[2])
     return found
 
 
 def docstrings_of(package: str) -> str:
-    """Directives for mkdocstrings, which reads the source and so needs no torch."""
-    return "\n\n".join(
-        f"::: {name}\n    options: {json.dumps({'members': members, 'inherited_members': members})}"
-        for name, members in public_names(package).items()
-    )
+    """Directives for mkdocstrings."""
+    directives = []
+    for name, members in public_names(package).items():
+        thing = pkgutil.resolve_name(name)
+        if inspect.ismodule(thing):
+            continue
+        # A field has no docstring of its own. Its class's docstring describes it.
+        shown = [member for member in members if has_docstring(getattr(thing, member, None))]
+        options = {
+            "members": shown,
+            "inherited_members": shown,
+            "merge_init_into_class": f"class {name}(" in PUBLIC.read_text(),
+        }
+        directives.append(f"::: {name}\n    options: {json.dumps(options)}")
+    return "\n\n".join(directives)
+
+
+def has_docstring(member: object) -> bool:
+    return (inspect.isroutine(member) or isinstance(member, property)) and bool(member.__doc__)
 
 
 def part(name: str) -> str:

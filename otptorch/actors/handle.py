@@ -20,6 +20,7 @@ class Actors(Generic[A]):
     """Some or all of a mesh's actors. Their endpoints are its attributes.
 
     It outlives their restarts, and can be sent to any process of the tree, which then calls them directly.
+    `shape` has the size of each dimension, and `len()` gives the number of actors.
     """
 
     def __init__(self, route: Route, region: Region) -> None:

@@ -13,6 +13,7 @@ from otptorch.cluster import Slurm
 from otptorch.training import Checkpoints, LocalSGD, Timeouts
 from tests.cluster import closed
 from tests.support import OTPTORCH, ROOT, Controller, events, marked_processes, wait_for
+from tests.test_docs import save_tutorials_files
 from tests.testbed import Testbed
 from tests.training import probes
 from tests.training.loops import finish, loop_job
@@ -239,6 +240,13 @@ def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch
     assert restored.step == events(run_dir, "job_finished")[0].step > 0
     (otptorch.folder / "enough").touch()
     wait_for(lambda: events(run_dir, "run_finished", status="finished"))
+
+
+def test_the_tutorials_job_trains_on_three_allocations(bed, otptorch):
+    save_tutorials_files(otptorch.folder)
+    run = otptorch("run", "cluster.py", prefix=bed.prefix)
+    assert "step 100: held-out loss" in run.wait()
+    assert len({event.job for event in run.events("allocation_granted")}) == 3
 
 
 def test_a_mesh_spans_two_nodes_and_answers_again_after_an_actor_is_killed(bed, otptorch):

@@ -1,7 +1,6 @@
 """What has been promised: a journal of format 1 stays readable, and no field or attribute goes away."""
 
 import json
-import re
 import shutil
 from typing import get_args
 
@@ -9,6 +8,7 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from docs.hooks import generated
 from otptorch.journal import causes, events, read_events, read_runs
 from tests.support import ROOT
 
@@ -39,13 +39,10 @@ def test_it_opens_whole():
 
 
 def test_the_public_attributes_are_those_of_the_manual():
-    documented = {name: [] for name in PUBLIC}
-    for cell in re.findall(
-        r"^\| (`.*?) \|", (ROOT / "docs/reference/inspection.md").read_text(), re.MULTILINE
-    ):
-        for owner, attribute in re.findall(r"`(run|job|incident)\.(\w+)", cell):
-            documented[owner].append(attribute)
-    assert documented == {name: attributes.split() for name, attributes in PUBLIC.items()}
+    names = generated.public_names("otptorch.journal")
+    classes = {"run": "RunState", "job": "jobs.JobState", "incident": "incidents.IncidentState"}
+    for owner, name in classes.items():
+        assert sorted(names[f"otptorch.journal.{name}"]) == sorted(PUBLIC[owner].split())
 
 
 def test_the_public_attributes_hold_its_facts():
