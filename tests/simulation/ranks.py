@@ -120,6 +120,7 @@ class Rank:
         self.machine = ReplicaMachine(
             self.replica, shape.steps_per_round, shape.save_every, streams=shape.streams
         )
+        self.machine.awaits = shape.awaits
         self.progress = Progress()
         self.model = None
         self.is_doubted = False

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.sync import Agreement
 from tests.simulation.__main__ import run
 from tests.simulation.checks import Violation
-from tests.simulation.world import FAULTS, World
+from tests.simulation.world import FAULTS, Shape, World
 
 SCHEDULES = 2000
 
@@ -29,6 +30,16 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
+
+
+def test_the_invariants_hold_for_loops_that_await_their_replicas(monkeypatch):
+    def awaiting(chance, make=Shape.random):
+        shape = make(chance)
+        return replace(shape, steps_per_round=None, streams=False, awaits=chance.choice([1, shape.replicas]))
+
+    monkeypatch.setattr(Shape, "random", awaiting)
+    seen, failures = run(range(100))
+    assert failures == [] and seen["finished"] > 50
 
 
 def test_a_seed_fixes_the_whole_schedule():

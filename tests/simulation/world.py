@@ -53,6 +53,8 @@ class Shape:
     steps_in_turn: bool
     meets: bool
     streams: bool
+    # The loop takes no step without the replicas whose numbers are below this.
+    awaits: int = 0
 
     def shard_size(self, shard):
         """Shards are of unequal lengths, if they end at all."""

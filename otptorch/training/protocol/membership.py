@@ -295,11 +295,11 @@ class Membership(ABC, Generic[SomeEntry]):
             entry.quorum = self._quorum
         self._orders.append(Note(QuorumChanged(self._quorum, sorted(self.members))))
 
-    def _note_too_few(self, entries: Sequence[SomeEntry]) -> None:
+    def _note_too_few(self, entries: Sequence[SomeEntry], fewest: int = 0) -> None:
         """A wait is journalled once, however often it is looked at."""
         participants = sorted(entry.replica for entry in entries)
         if self._waiting is None or self._waiting.participants != participants:
-            self._waiting = QuorumWaiting(participants, self._min_replicas)
+            self._waiting = QuorumWaiting(participants, fewest or self._min_replicas)
             self._orders.append(Note(self._waiting))
 
     def _release(self, entry: SomeEntry) -> None:

@@ -61,6 +61,8 @@ class Ask:
     computed: tuple[int, ...] = ()
     # Whether it has fallen behind only because there was no data for it.
     has_idled: bool = False
+    # Its loop cannot take the next step without the replicas whose numbers are below this.
+    awaits: int = 0
     # What its last try at a sync has found, if the replicas differ.
     drift: Drift | None = None
 

@@ -69,6 +69,9 @@ class ReplicaMachine:
         self.progress = Progress()
         self.hand = Hand(replica)
         self.suspects = messages.Suspects()
+        # Under EveryStep, no step is taken without the replicas whose numbers are below this.
+        self.awaits = 0
+        self._awaits_told = 0
         self._replica = replica
         self._total: int | None = None
         self._steps_per_round = steps_per_round
@@ -144,6 +147,13 @@ class ReplicaMachine:
         return self._turn.asked < len(self._turn.updates) or self.progress.ending == "finished"
 
     @property
+    def _lacks_awaited(self) -> bool:
+        """Whether our quorum lacks a replica that the roster did not know us to need."""
+        if self._quorum is None or self.awaits <= self._awaits_told:
+            return False
+        return not set(range(self.awaits)) <= set(self._quorum.replicas)
+
+    @property
     def _is_every_step(self) -> bool:
         return self._steps_per_round is None
 
@@ -155,7 +165,7 @@ class ReplicaMachine:
         while not self.is_mid_step and not self.is_over:
             yield from self._catch_up()
             has_no_data = self.hand.is_exhausted and not self.progress.updates
-            if self._question:
+            if self._question or self._lacks_awaited:
                 yield from self._ask()
             elif (total is not None and self.progress.step >= total) or has_no_data:
                 yield from self._end_round(finishes=True)
@@ -604,9 +614,11 @@ class ReplicaMachine:
             ending=self.progress.ending,
             abandons=self._quorum is not None,
             is_aligned=self._is_aligned,
+            awaits=self.awaits,
             has_drawn=self.hand.reading != Reading(self.hand.plan),
             computed=tuple(self.hand.computed) if self._is_every_step else (),
         )
+        self._awaits_told = self.awaits
         self._quorum = self._former_quorum = None
         yield actions.Send(replace(question, drift=drift))
         while is_outvoted:  # The roster will end this attempt.

@@ -8,7 +8,7 @@ that applies:
     only replicas that are leaving hold it  one of them saves
     some do not hold it                     they heal, each holder serving one at a time
     training has finished                   one holder saves, and then all run the code after the loop
-    there are fewer than `min_replicas`     they wait
+    there are fewer than `min_replicas`     they wait, as they do for a replica that a loop awaits
     otherwise                               they are a quorum, once the Lighthouse has proposed any newcomer
 
 Invariants, beside those of membership.py:
@@ -475,7 +475,14 @@ class Roster(Membership[ReplicaEntry]):
         return entry.is_draining or bool(entry.question and entry.question.leaves)
 
     def _is_short(self) -> bool:
-        return len(self._with(Standing.ADMITTED)) < self._min_replicas
+        return len(self._with(Standing.ADMITTED)) < self._fewest()
+
+    def _fewest(self) -> int:
+        """How many a quorum needs now: `min_replicas`, or more if a loop awaits a replica that is away."""
+        admitted = self._with(Standing.ADMITTED)
+        awaits = max((entry.question.awaits for entry in admitted if entry.question), default=0)
+        away = set(range(min(awaits, self.replicas))) - {entry.replica for entry in admitted} - self._returned
+        return max(self._min_replicas, len(admitted) + len(away))
 
     def _heal_beside_training(self) -> None:
         """A donor that trains serves a joiner meanwhile, and nobody waits for that. See donations.py.
@@ -557,7 +564,7 @@ class Roster(Membership[ReplicaEntry]):
         elif any(self._is_leaving(entry) for entry in holders):
             self._release_leavers(holders)
         elif self._is_short():
-            self._note_too_few(holders)
+            self._note_too_few(holders, self._fewest())
         else:
             self._train(holders)
 
