@@ -43,9 +43,13 @@ model, optimizer, loader, held_out, schedule = accelerator.prepare(
     model, optimizer, loader, held_out, schedule
 )
 
+
+def losses_of(batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
 best = math.inf
 for epoch in range(options.epochs):
-    model.train()
     for neighbours, word in loader:
         with accelerator.accumulate(model):
             accelerator.backward(nn.functional.cross_entropy(model(neighbours), word))
@@ -55,13 +59,7 @@ for epoch in range(options.epochs):
             schedule.step()
             optimizer.zero_grad()
 
-    model.eval()
-    losses = []
-    for neighbours, word in held_out:
-        with torch.no_grad():
-            each = nn.functional.cross_entropy(model(neighbours), word, reduction="none")
-        losses.append(accelerator.gather_for_metrics(each))
-    loss = torch.cat(losses).mean().item()
+    loss = accelerator.evaluate(held_out, losses_of).mean().item()  # The replicas share this pass.
     accelerator.print(f"epoch {epoch}: held-out loss {loss:.3f}")
     if loss < best:
         best = loss

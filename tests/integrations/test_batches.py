@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from otptorch.integrations.common import randomness
 from otptorch.integrations.common.batches import FrameworkLoader, rows_of
 from otptorch.integrations.common.writer import MainProcess
+from otptorch.training.loop.framework import FrameworkReplica
 
 
 class Noise(IterableDataset):
@@ -63,11 +64,13 @@ def test_a_loaders_length_is_what_more_ranks_would_have_had():
 
 @pytest.mark.parametrize("asks_in_set_up", [False, True])
 def test_while_replica_0_sits_a_step_out_there_is_still_one_main_process(asks_in_set_up):
-    replicas = [SimpleNamespace(index=index, _managed=None) for index in range(3)]  # Stand-ins.
-    answers = [MainProcess(replica) for replica in replicas]
+    replicas = [FrameworkReplica.__new__(FrameworkReplica) for _ in range(3)]  # Stand-ins, with no job.
+    for index, replica in enumerate(replicas):
+        vars(replica).update(index=index, _managed=None, _first_needed_until=0)
+    mains = [MainProcess(replica, is_replayed=False) for replica in replicas]
     if asks_in_set_up:
-        assert [bool(each) for each in answers] == [True, False, False]
+        assert [each.answer(is_set_up=True) for each in mains] == [True, False, False]
     for replica in replicas:
         agreement = SimpleNamespace(contributors=[1, 2])
         replica._managed = SimpleNamespace(is_over=False, states_taken=1, agreement=agreement)
-    assert [bool(each) for each in answers] == [asks_in_set_up, not asks_in_set_up, False]
+    assert [each.answer(is_set_up=False) for each in mains] == [asks_in_set_up, not asks_in_set_up, False]

@@ -4,9 +4,10 @@ import csv
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.integrations import support
-from tests.integrations.support import assert_healed, assert_refused, assert_same_model, notes
+from tests.integrations.support import assert_healed, assert_same_model, notes
 
 pytestmark = pytest.mark.long
 
@@ -40,7 +41,7 @@ def assert_same_ends(run, plain):
 
 
 def test_through_kills_it_ends_with_the_plain_runs_model_logs_and_checkpoints(otptorch):
-    options = {"stops": [10.0, 5], "arguments": {"max_epochs": 9}}
+    options = {"shares": True, "stops": [10.0, 5], "arguments": {"max_epochs": 9}}
     run = launch(otptorch, kills=[[0, 3], [1, 13]], **options)
     run.wait()
     plain = plainly(otptorch, **options)
@@ -51,7 +52,9 @@ def test_through_kills_it_ends_with_the_plain_runs_model_logs_and_checkpoints(ot
     assert notes(plain, "ends")[0]["step"] == 24  # It has stopped early.
     assert checkpoints(run.folder) == checkpoints(plain)
     assert [step for step, _ in logged(run.folder, "loss")] == list(range(24))
-    assert dict(logged(run.folder, "held_out")) == pytest.approx(dict(logged(plain, "held_out")), rel=1e-4)
+    for name in ("held_out", "batch_error", "error", "squared"):
+        assert dict(logged(run.folder, name)) == pytest.approx(dict(logged(plain, name)), rel=1e-4)
+    assert len(notes(run.folder, "validated")) == len(notes(plain, "validated"))
     ends_of_steps = [each for each in notes(run.folder, "logs") if each["batch"] in (1, 3, 5, 6)]
     assert [each["step"] for each in ends_of_steps] == list(range(1, 25))
     assert ends_of_steps[2]["replica"] == 1 and ends_of_steps[-1]["replica"] == 0
@@ -117,7 +120,7 @@ def test_it_resumes_from_plain_lightnings_checkpoint(otptorch):
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_several_ranks_in_a_replica(otptorch, fsdp):
     options = {"samples": 56, "arguments": {"devices": 2, "gradient_clip_val": None}, "fsdp": fsdp}
-    run = launch(otptorch, "--nproc-per-node", 2, batch=2, kills=[[0, 6]], **options)
+    run = launch(otptorch, "--nproc-per-node", 2, shares=True, batch=2, kills=[[0, 6]], **options)
     run.wait()
     assert_same_model(run, plainly(otptorch, ranks=2, batch=4, is_stock=False, **options))
     assert_healed(run, 0)
@@ -135,6 +138,45 @@ def test_local_sgd(otptorch):
 
 
 @pytest.mark.thorough
-def test_manual_optimization_is_refused(otptorch):
-    run = launch(otptorch, manual=True, arguments={"accumulate_grad_batches": 1, "gradient_clip_val": None})
-    assert_refused(run, "with manual optimization")
+def test_weighed_losses_give_the_mean_over_a_steps_tokens_with_and_without_replicas(
+    otptorch, tmp_path_factory
+):
+    run = launch(otptorch, masks=True, weighs=True, kills=[[0, 6]])
+    run.wait()
+    in_one_batch = plainly(otptorch, masks=True, batch=16, arguments={"accumulate_grad_batches": 1})
+    assert_same_model(run, in_one_batch)
+    alone = support.run_plainly(tmp_path_factory.mktemp("alone"), SCRIPT, masks=True, weighs=True)
+    torch.testing.assert_close(support.weights(alone), support.weights(in_one_batch))
+
+
+@pytest.mark.thorough
+def test_what_only_a_first_process_with_a_set_up_does_is_not_left_out_while_it_is_away(otptorch):
+    run = launch(otptorch, guards=True, kills=[[0, 7]], is_awaited=True)
+    run.wait()
+    assert_healed(run, 0)
+    assert notes(run.folder, "guarded") == [{"replica": 0, "epoch": epoch} for epoch in range(6)]
+
+
+MANUAL = "with_manual_lightning.py"
+
+
+@pytest.mark.parametrize("dies_between", [True, False], ids=["between updates", "before them"])
+@pytest.mark.sampled
+def test_manual_optimization_ends_with_the_plain_runs_model_through_kills(otptorch, dies_between):
+    run = support.launch(
+        otptorch, MANUAL, kills=[[0, 4], [1, 15]], is_awaited=True, dies_between=dies_between
+    )
+    run.wait()
+    plain = support.run_plainly(otptorch.folder, MANUAL, is_stock=True)
+    assert_same_model(run, plain)
+    assert_healed(run, 0, 1)
+    assert [each | {"replica": 0} for each in notes(run.folder, "ends")] == notes(plain, "ends") * 2
+
+
+@pytest.mark.thorough
+def test_manual_optimization_with_ddp_in_a_replica(otptorch):
+    options = {"samples": 56, "arguments": {"devices": 2}}
+    flags = "--nproc-per-node", 2
+    run = support.launch(otptorch, MANUAL, *flags, batch=2, kills=[[1, 9]], is_awaited=True, **options)
+    run.wait()
+    assert_same_model(run, support.run_plainly(otptorch.folder, MANUAL, ranks=2, batch=4, **options))

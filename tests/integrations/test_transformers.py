@@ -4,14 +4,16 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.integrations import support
-from tests.integrations.support import assert_healed, assert_refused, assert_same_model, notes
+from tests.integrations.support import assert_healed, assert_same_model, notes
 
 pytestmark = pytest.mark.long
 
 SCRIPT = "with_trainer.py"
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
 def launch(otptorch, *flags, **options):
@@ -86,11 +88,32 @@ def test_it_resumes_in_the_middle_of_an_epoch_from_the_plain_trainers_checkpoint
 
 
 @pytest.mark.thorough
-def test_ddp_within_a_replica(otptorch):
-    run = launch(otptorch, "--nproc-per-node", 2, batch=2, samples=56, kills=[[0, 6]])
+@pytest.mark.parametrize("within", [{}, FSDP2], ids=["ddp", "fsdp2 through a stand-in"])
+def test_several_ranks_in_a_replica_are_as_a_larger_batch(otptorch, within):
+    arguments = within | {"per_device_eval_batch_size": 4}
+    run = launch(otptorch, "--nproc-per-node", 2, batch=2, samples=56, kills=[[0, 6]], arguments=arguments)
     run.wait()
-    assert_same_model(run, plainly(otptorch, samples=56))
+    plain = plainly(otptorch, samples=56)
+    assert_same_model(run, plain)
     assert_healed(run, 0)
+    for name in ("loss", "grad_norm", "num_input_tokens_seen"):
+        assert history(run.folder, name) == pytest.approx(history(plain, name), rel=1e-4)
+    assert history(run.folder, "eval_loss") == pytest.approx(history(plain, "eval_loss"), rel=0.02)
+    torch.testing.assert_close(load_file(run.folder / "final/model.safetensors"), support.weights(run.folder))
+
+
+@pytest.mark.thorough
+def test_float16_through_a_stand_in(otptorch):
+    run = launch(otptorch, fp16=True, kills=[[0, 14]], arguments={"logging_steps": 1})
+    run.wait()
+    support.assert_replicas_are_equal(run)
+    assert_healed(run, 0)
+    # The schedule stands still in a step that overflows, and in no other.
+    skipped, rates = {each.step for each in run.events("step_skipped")}, history(run.folder, "learning_rate")
+    assert {step for step in range(1, 24) if rates[step] == rates[step + 1]} == skipped - {24}
+    assert 1 <= len(skipped) <= 10
+    expected = history(plainly(otptorch, fp16=True), "eval_loss")
+    assert history(run.folder, "eval_loss") == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.thorough
@@ -116,8 +139,3 @@ def test_under_diloco_the_last_checkpoint_has_the_synced_weights(otptorch):
     assert_healed(run, 0)
     saved = load_file(run.folder / "out/checkpoint-24/model.safetensors")
     assert all(saved[name].equal(each) for name, each in support.weights(run.folder).items())
-
-
-@pytest.mark.thorough
-def test_auto_find_batch_size_is_refused(otptorch):
-    assert_refused(launch(otptorch, arguments={"auto_find_batch_size": True}), "auto_find_batch_size could")

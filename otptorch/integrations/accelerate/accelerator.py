@@ -9,19 +9,20 @@ from typing import Any
 
 import accelerate
 import torch
+from accelerate.utils import DistributedType, concatenate, send_to_device
 
 from otptorch.integrations.accelerate.loop import ScriptLoop
 from otptorch.integrations.accelerate.prepared import PreparedLoader, PreparedOptimizer, PreparedScheduler
 from otptorch.integrations.accelerate.saving import SaveNote, read_note, save_with_note
 from otptorch.integrations.common.accelerated import refuse_engine, require_fit_accelerator
-from otptorch.integrations.common.run import job_replica, lanes_of
+from otptorch.integrations.common.counting import Count, CountedMean
+from otptorch.integrations.common.run import job_replica, require_first_training
 from otptorch.integrations.common.writer import (
     MainProcess,
-    is_writer,
     leave_wandb_run,
-    run_name,
     share_wandb_run,
 )
+from otptorch.training.loop.shared.evaluation import evaluating
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script.integrated import launch
@@ -44,6 +45,7 @@ class Accelerator(accelerate.Accelerator):
         self._began_in_training_mode = False
         self._is_accumulating = False
         self._loaded_steps = 0
+        self._counted = CountedMean()
         # The trackers that are to start when this replica becomes the first, and what starts them.
         self._waiting_trackers: list[Any] = []
         self._start_trackers: Callable[[], None] = lambda: None
@@ -62,7 +64,8 @@ class Accelerator(accelerate.Accelerator):
                     "with use_stateful_dataloader, a checkpoint would have one replica's place in the data. "
                     "Resume with accelerator.skip_first_batches, or with --checkpoints"
                 )
-            self._main_process, self._local_main_process = MainProcess(replica), MainProcess(replica)
+            self._main_process = MainProcess(replica, is_replayed=True)
+            self._local_main_process = MainProcess(replica, is_replayed=True)
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -82,16 +85,16 @@ class Accelerator(accelerate.Accelerator):
     def _writes(self) -> bool:
         if self._replica is None or self._is_inside:
             return True
-        return is_writer(self._replica) and not self._is_replaying
+        return self._replica.is_writer and not self._is_replaying
 
-    def _is_main(self, answer: str) -> bool:
+    def _is_main(self, kind: str) -> bool:
         if self._replica is None or self._is_inside:
             return True
         if self._is_replaying:
             return False
         # If the step that it has come back at was the last, it may have died in saving the final model.
         is_back = bool(self._loop and self._loop.is_catching_up) and self._replica.index == 0
-        return is_back or bool(getattr(self, answer))
+        return is_back or bool(getattr(self, kind).answer(is_set_up=not self._replica.has_joined))
 
     @property
     def is_main_process(self) -> bool:
@@ -109,13 +112,13 @@ class Accelerator(accelerate.Accelerator):
     def num_processes(self) -> int:
         """Schedules are worked out from the ranks of all replicas. From then on, it goes with `gather`."""
         count: int = super().num_processes
-        return count * lanes_of(self._replica) if self._replica and self._is_setting_up else count
+        return count * self._replica.lanes if self._replica and self._is_setting_up else count
 
     @property
     def process_index(self) -> int:
         index: int = super().process_index
         if self._replica and self._is_setting_up:
-            return self._replica.index % lanes_of(self._replica) * self._replica.size + index
+            return self._replica.index % self._replica.lanes * self._replica.size + index
         return index
 
     def on_main_process(self, function: Callable[..., Any] | None = None) -> Any:
@@ -150,14 +153,11 @@ class Accelerator(accelerate.Accelerator):
             return loader
         if self._training_loader is None:
             self._training_loader = loader
-        return PreparedLoader(self, loader, lanes_of(self._replica) if loader is self._training_loader else 1)
+        return PreparedLoader(self, loader, self._replica.lanes if loader is self._training_loader else 1)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
-        if self._loop and prepared is not optimizer:
-            raise UnfitLoop(
-                "a job trains once, and this script trains again. Give each training its own launch"
-            )
+        require_first_training(self._loop is None or prepared is optimizer)
         if self._replica:
             prepared.__class__, prepared.accelerator = PreparedOptimizer, self
         return prepared
@@ -166,7 +166,7 @@ class Accelerator(accelerate.Accelerator):
         prepared = super().prepare_scheduler(scheduler)
         if self._replica:
             prepared.__class__ = PreparedScheduler
-            prepared.accelerator, prepared.lanes = self, lanes_of(self._replica)
+            prepared.accelerator, prepared.lanes = self, self._replica.lanes
         return prepared
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -221,10 +221,73 @@ class Accelerator(accelerate.Accelerator):
         """Only the Replica knows which of its microbatches is the last."""
         return nullcontext() if self._loop else super().no_sync(model)
 
+    def weigh(self, loss: torch.Tensor, count: Count) -> torch.Tensor:
+        """Make a step's gradient the mean over all of its tokens, and not over its batches.
+
+        Call it in every turn of the loop. It works under plain Python too.
+
+        Args:
+            loss: The mean over this batch's tokens. It is returned as it is.
+            count: How many tokens that is.
+
+        Raises:
+            ValueError: If `count` is not a whole number, 0 or more, or the engine keeps its own gradients.
+
+        Example:
+            ```python
+            accelerator.backward(accelerator.weigh(loss, (labels != -100).sum()))
+            ```
+        """
+        if self.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
+            raise ValueError("weigh() cannot reach this engine's gradients. Use DDP or FSDP2.")
+        self._counted.note(count)
+        return loss
+
+    def evaluate(self, loader: Any, function: Callable[[Any], Any]) -> Any:
+        """One pass over a held-out loader, which the replicas share. All must call it at the same place.
+
+        It works under plain Python too.
+
+        Args:
+            loader: One that `prepare` has returned.
+            function: Takes a batch, and returns a tensor with a row for each sample, or a tuple or dict of
+                such tensors. It runs in eval mode, without gradients, and not on every replica.
+
+        Returns:
+            The same with a row for each of the loader's samples, as from `gather_for_metrics`.
+
+        Raises:
+            ValueError: If the loader has no batch.
+
+        Example:
+            ```python
+            hits = accelerator.evaluate(held_out, lambda batch: model(batch[0]).argmax(-1) == batch[1])
+            accuracy = hits.float().mean()
+            ```
+        """
+
+        def gathered(batch: Any) -> Any:
+            return self.gather_for_metrics(function(batch))
+
+        results = None
+        with evaluating(self._models):
+            if self._loop and type(loader) is PreparedLoader:
+                results = self._loop.evaluate(loader.wrapped, gathered)
+            if results is None:
+                results = [gathered(batch) for batch in loader]
+        if not results:
+            raise ValueError(
+                "evaluate(): the loader has no batch. Turn drop_last off, or give it more samples."
+            )
+        return send_to_device(concatenate(results), self.device)
+
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         backward = partial(super().backward, **kwargs)
         if self._replica is None:
-            backward(loss)
+            backward(self._counted.weigh(loss))
+            if self.sync_gradients:
+                parameters = (each for model in self._models for each in model.parameters())
+                self._counted.end_step(parameters, self.gradient_accumulation_steps)
             return
         if self._loop is None:
             raise UnfitLoop(
@@ -233,7 +296,7 @@ class Accelerator(accelerate.Accelerator):
             )
         if self.gradient_accumulation_steps > 1 and not self._is_accumulating:
             raise UnfitLoop("gradient_accumulation_steps needs `with accelerator.accumulate(model)`")
-        self._loop.backward(loss, backward)
+        self._loop.backward(loss, self._counted.take_count(), backward, accumulates=self._is_accumulating)
 
     @property
     def _has_gradients(self) -> bool:
@@ -285,7 +348,7 @@ class Accelerator(accelerate.Accelerator):
             return
         self._waiting_trackers, self._start_trackers = list(self.log_with), start
         # While others train, one of them has the trackers.
-        if self._loop or not self._replica._settings.has_peers:
+        if self._loop or not self._replica.has_peers:
             self._follow_writer()
 
     def _follow_writer(self) -> None:
@@ -332,7 +395,7 @@ class Accelerator(accelerate.Accelerator):
         if self._replica is None:
             return save()
         project, number = self.project_configuration, self.save_iteration
-        note = SaveNote(run_name(self._replica), self._loop.steps if self._loop else self._loaded_steps)
+        note = SaveNote(self._replica.run_name, self._loop.steps if self._loop else self._loaded_steps)
         on_all_ranks = self.is_fsdp2 or project.automatic_checkpoint_naming
         self._write(
             f"state in {output_dir}", partial(save_with_note, self, note, save), on_all_ranks=on_all_ranks

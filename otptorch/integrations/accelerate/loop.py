@@ -3,33 +3,40 @@
 Each *turn* of that loop gets one microbatch. The turn whose backward pass completes the step is the one with
 `sync_gradients`, so to the script, the share of an absent replica is just more accumulation. A *dry* turn
 computes nothing: there are some in a step with too few microbatches for this replica, and in a replay.
+
+Only a loop with `accelerator.accumulate` is written for more turns than steps. Any other may count its turns,
+so its replicas keep *lockstep*: they wait for one that is away, and each step has one turn.
 """
 
 import copy
 import gc
 import itertools
+import math
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from otptorch.integrations.accelerate.replay import DryModels, EvaluationRecord, ScriptObjects
-from otptorch.integrations.common.accelerated import source_of, to_device
+from otptorch.integrations.accelerate.history import LoopHistory
+from otptorch.integrations.accelerate.replay import DryModels, ScriptObjects, recorded, recording
+from otptorch.integrations.common.accelerated import share_evaluation, source_of, to_device
+from otptorch.integrations.common.counting import Count
 from otptorch.integrations.common.run import EpochPlace, FrameworkRun
 from otptorch.integrations.common.step import FrameworkStep
 from otptorch.journal.causes import NoProgress
 from otptorch.runtime.link import Failed, current_link
-from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.vitals import vitals
 
 _ONE_OF_EACH = (
     "each turn of the loop over the training loader needs one accelerator.backward(loss), and then "
-    "optimizer.step(). To accumulate, use gradient_accumulation_steps and accelerator.accumulate(model)"
+    "optimizer.step(). To accumulate, use gradient_accumulation_steps and accelerator.accumulate(model), "
+    "with accelerator.weigh(loss, count) for a mean over the step's tokens"
 )
 
 
@@ -66,7 +73,9 @@ class _TurnsOfStep:
 class ScriptLoop:
     """`steps` is how many the script has counted already, if it has loaded a checkpoint."""
 
-    def __init__(self, replica: Replica, accelerator: Any, loader: Any, steps: int, first_row: int) -> None:
+    def __init__(
+        self, replica: FrameworkReplica, accelerator: Any, loader: Any, steps: int, first_row: int
+    ) -> None:
         # The steps that the script's own variables have counted. The job may be further.
         self.steps = steps
         self.turns: _TurnsOfStep | None = None
@@ -77,14 +86,17 @@ class ScriptLoop:
         raw_optimizers = [each.optimizer for each in self._optimizers]
         objects = [*_schedulers_of(self._optimizers), *accelerator._custom_objects]
         self._objects = ScriptObjects(objects, raw_optimizers)
-        self._evaluations = EvaluationRecord()
-        # For a replay: the rows of each step that ended a stream's epoch, and the triggers that have fired.
-        self._epoch_ends: dict[int, int] = {}
-        self._triggers: set[tuple[int, int]] = set()
-        self._trigger_checks: Counter[int] = Counter()
+        self._history = LoopHistory(replica)
+        # How often the script has done such a thing since the last step.
+        self._occasions: Counter[tuple[str, int]] = Counter()
+        # Until we join: the step that the job is known to have come to, and how far behind that we were.
+        self._early_goal = 0
+        self._early_gap = math.inf
+        self._replays_early = False
+        self._is_in_lockstep = accelerator.gradient_accumulation_steps == 1 and not replica.has_peers
         # From a heal until the script's first turn after it.
         self.is_catching_up = False
-        self._has_had_extra_turns = self._has_broken_off = self._has_finished = False
+        self._has_had_extra_turns = self._has_triggered = self._has_broken_off = self._has_finished = False
         source = source_of(loader)
         source.epoch_shift = loader.iteration
         self.run = FrameworkRun(
@@ -97,18 +109,19 @@ class ScriptLoop:
             step=steps,
             place=EpochPlace(0, first_row),
         )
+        replica.keep_lockstep(self._is_in_lockstep)  # It is a guess until the first backward pass.
+        self._replica = replica
         self._models = models
-        self._dry = DryModels(models, replica._driver.state)
+        self._dry = DryModels(models, replica.state)
         self._spare_batches: dict[int | None, Any] = {}
         # Outside the training loader's loop, a script evaluates and saves, which shows no progress.
         self._patience = ExitStack()
 
     def state_dict(self) -> dict[str, Any]:
-        history = dict(self._epoch_ends), set(self._triggers), dict(self._evaluations.passes)
-        return {"history": pickle.dumps(history), "objects": self._objects.state_dict()}
+        return {"history": pickle.dumps(dict(self._history.records)), "objects": self._objects.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch_ends, self._triggers, self._evaluations.passes = pickle.loads(state["history"])
+        self._history.replace(pickle.loads(state["history"]))
         self._objects.load_state_dict(state["objects"])
         if self.run.is_mid_step:  # The same state is being loaded again, and the script has caught up.
             self._objects.settle()
@@ -117,12 +130,20 @@ class ScriptLoop:
 
     @property
     def is_replaying(self) -> bool:
-        return self.steps < self.run.steps_done
+        return self._replays_early or self.steps < self.run.steps_done
 
     @property
     def has_gradients(self) -> bool:
         """Whether the gradients are the mean over a whole step, which is now to be clipped and taken."""
         return bool(self.turns and self.turns.is_complete and self.turns.step and not self.run.is_over)
+
+    def _occasion(self, kind: str, step: int) -> Hashable:
+        """A key for the history, which a replay comes to at the same place in the script."""
+        self._occasions = Counter(
+            {key: count for key, count in self._occasions.items() if key[1] >= self.steps}
+        )
+        self._occasions[kind, step] += 1
+        return kind, step, self._occasions[kind, step]
 
     # Passes over the loaders.
 
@@ -149,7 +170,7 @@ class ScriptLoop:
     def _end_broken_step(self) -> None:
         """The script has left its loop in a step. If that had not begun, it has only looked at a batch."""
         if self.turns and self.turns.is_complete:
-            self.run.replica._driver.state.drop_gradients()
+            self._replica.state.drop_gradients()
             self._update(self.turns)
         elif self.turns and self.turns.ended:
             raise UnfitLoop(
@@ -157,16 +178,16 @@ class ScriptLoop:
             )
 
     def other_pass(self, number: int, loader: Any) -> Iterator[Any]:
-        key = self.steps, number
+        key = self._occasion(f"pass over loader {number}", self.steps)
         with vitals.slow(None):
             if not self.is_replaying:
-                for batch in self._evaluations.recording(key, self._models, loader):
+                for batch in recording(self._history, key, self._models, loader):
                     vitals.progress += 1
                     yield batch
                 return
             try:
-                if key in self._evaluations.passes:
-                    self._dry.expect(None, self._evaluations.outputs(key, self._accelerator.device))
+                if key in self._history.records:
+                    self._dry.expect(None, recorded(self._history.records[key], self._accelerator.device))
                     yield from loader
                     return
                 if number not in self._spare_batches:
@@ -175,6 +196,22 @@ class ScriptLoop:
                 yield from map(copy.copy, self._spare_batches[number])
             finally:
                 self._dry.expect(None)
+
+    def evaluate(self, loader: Any, function: Callable[[Any], Any]) -> list[Any] | None:
+        """`function(batch)` for each batch, on the CPU. None if the replicas cannot share this pass."""
+        key = self._occasion("evaluation", self.steps)
+        if key in self._history.records:
+            earlier, iteration = pickle.loads(self._history.records[key])
+            loader.set_epoch(iteration)
+            return list(earlier)
+        if self.is_replaying:
+            return None
+        results = share_evaluation(self._replica, str(key), loader, function)
+        if results is not None:
+            record = pickle.dumps((results, loader.iteration))
+            if len(record) <= self._history.room:
+                self._history.records[key] = record
+        return results
 
     # Steps.
 
@@ -188,10 +225,16 @@ class ScriptLoop:
         most = accumulation = accumulation - row % accumulation
         if run.rows_in_epoch is not None:
             most = min(most, run.rows_in_epoch - row)
-        elif row > first_row and self.steps in self._epoch_ends:
+        elif row > first_row and ("end of epoch", self.steps) in self._history.records:
             return False
         if most <= 0:
             return False
+        if None not in self._spare_batches:
+            if not run.rows_ahead(1):
+                return False
+            self._spare_batches[None] = to_device(run.spare_batch(), self._loader)
+        if not self._replica.has_joined and self.steps >= self._early_goal:
+            self._replay_on_or_join()
         while not (self.is_replaying or run.is_over):
             run.source.epoch_shift = iteration - run.place.epoch
             if row == first_row != run.place.row:
@@ -202,15 +245,28 @@ class ScriptLoop:
                     f"at step {self.steps} its loop is at batch {row} of an epoch, and the job at batch "
                     f"{run.place.row}. Let all replicas and attempts leave an epoch at the same step"
                 )
-            if None not in self._spare_batches:
-                if not run.rows_ahead(1):
-                    return False
-                self._spare_batches[None] = to_device(run.spare_batch(), self._loader)
             if run.is_mid_step:
                 return self._deal(accumulation)
             self._join_step()
-        self.turns = _TurnsOfStep(self._epoch_ends.get(self.steps + 1, most), None)
+        # A stream's last step may be short, which only the history tells.
+        rows = self._history.records.get(("end of epoch", self.steps + 1), most)
+        self.turns = _TurnsOfStep(int(rows), None)
         return True
+
+    def _replay_on_or_join(self) -> None:
+        """The others wait for us once we have joined, so we stay away while we gain on the job."""
+        self._replica.await_promotion()
+        goal = self._history.fetch()
+        if 0 < goal - self.steps < self._early_gap:
+            self._early_goal, self._early_gap, self._replays_early = goal, goal - self.steps, True
+            return
+        replayed = self.steps if self._replays_early else 0
+        self._replays_early = False
+        self._join_step()
+        if self.run.steps_done < replayed and not self.run.is_over:
+            self._start_again(
+                f"it has replayed {replayed} steps, and the job has gone back to an earlier one"
+            )
 
     def _join_step(self) -> None:
         self._dry.end()
@@ -228,7 +284,9 @@ class ScriptLoop:
             self.is_catching_up = False
             run.restore_random_state()
         if rows <= accumulation and run.rows_in_epoch is None:
-            self._epoch_ends[self.steps + 1] = rows
+            self._history.records["end of epoch", self.steps + 1] = b"%d" % rows
+        # A replacement is to run the script's code after the job's last step with that step's weights.
+        self._history.tell(self.steps - 1)
         step = run.deal(accumulation)
         self.turns = _TurnsOfStep(step.rows, step)
         if not step.take():
@@ -251,7 +309,15 @@ class ScriptLoop:
         self._dry.expect("training")
         return copy.copy(self._spare_batches[None])
 
-    def backward(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None]) -> None:
+    def backward(
+        self,
+        loss: torch.Tensor,
+        count: Count | None,
+        backward: Callable[[torch.Tensor], None],
+        *,
+        accumulates: bool,
+    ) -> None:
+        """`count` is what the loss is a mean over, if the script has said so."""
         turns = self.turns
         if turns is None:
             raise UnfitLoop(
@@ -262,11 +328,16 @@ class ScriptLoop:
             raise UnfitLoop(_ONE_OF_EACH)
         turns.has_backward = True
         turns.ended += 1
+        self._is_in_lockstep = not accumulates
+        self._replica.keep_lockstep(self._is_in_lockstep)
         step = turns.step
         if step and step.dealt:
             accumulation = self._accelerator.gradient_accumulation_steps
             step.show_gradients()
-            backward(step.weigh(loss / accumulation, accumulation) * accumulation)
+            if count is None:
+                backward(step.weigh(loss / accumulation, accumulation) * accumulation)
+            else:
+                backward(step.weigh_by_count(loss, count) * accumulation)
             step.take()
         turns.is_complete = turns.is_dry and turns.ended >= turns.rows
         self._accelerator.sync_gradients = turns.is_complete
@@ -297,7 +368,7 @@ class ScriptLoop:
         for optimizer in self._optimizers:
             optimizer._is_overflow = optimizer.scaler is not None and not is_taken
             optimizer._opt_called = optimizer.optimizer._opt_called = True  # Or a scheduler warns.
-        if self.steps > run.steps_done and not run.is_over:
+        if self.steps > run.steps_done and not (run.is_over or self._replays_early):
             self._join_step()  # The others have taken this step without us, and we heal before going on.
         if self.is_replaying:
             self._dry.begin()
@@ -313,46 +384,51 @@ class ScriptLoop:
         if self.turns and not self.turns.is_complete:
             return False
         step = self.steps + bool(self.turns)
-        self._trigger_checks = Counter({step: self._trigger_checks[step] + 1})
-        occasion = step, self._trigger_checks[step]
+        occasion, records = self._occasion("trigger", step), self._history.records
         is_set = check_ranks()
-        if self.is_catching_up or self.run.is_over:
-            return occasion in self._triggers or step > self.run.steps_done
-        if self.run.replica.mean(float(is_set)):
-            self._triggers.add(occasion)
-        return occasion in self._triggers
+        if self.run.is_over:
+            return occasion in records or step > self.run.steps_done
+        if not (self.is_catching_up or self._replays_early) and self._replica.mean(float(is_set)):
+            records[occasion] = b""
+        self._has_triggered |= occasion in records
+        return occasion in records
 
     def finish(self) -> None:
         """The script has finished training."""
         run = self.run
         self._patience.close()
-        if run.is_over and not run.has_finished:
+        if run.is_over and not self._replica.has_finished:
             return
         if self.turns and self.turns.is_complete and not self.turns.step:
             self._update(self.turns)
         if self.is_replaying:
             raise RuntimeError(
-                f"The script has ended at step {self.steps} of a replay, and the job is at step "
-                f"{run.steps_done}. To stop on a training loss or on the time, use accelerator.set_trigger()."
+                f"The script has ended at step {self.steps} of a replay, and the job has gone further. "
+                "To stop on a training loss or on the time, use accelerator.set_trigger()."
             )
         self._dry.end()
         self._objects.settle()
         self._count_again_if_unsure()
-        run.finish()
+        self._replica.finish_late()
         self._has_finished = True
         self._objects.settle()
 
     def _count_again_if_unsure(self) -> None:
         """A script that counts turns as steps may have broken off too soon. A replay will count right."""
-        may_have_miscounted = self._has_had_extra_turns and not (self.reads_sync_gradients or self._triggers)
-        if self.run.is_over or not (may_have_miscounted and self._has_broken_off):
+        counts_steps = self._has_triggered or (self.reads_sync_gradients and not self._is_in_lockstep)
+        if self.run.is_over or counts_steps or not (self._has_had_extra_turns and self._has_broken_off):
             return
         if not vitals.stepped:  # It has not got through one step, so the next attempt might not either.
             raise UnfitLoop(
                 "it breaks off by a count of its loop's turns, of which there are more while a replica is "
-                "away. Count steps only if accelerator.sync_gradients, or set --min-replicas to --replicas"
+                "away. Use accelerator.accumulate(model), and count steps only if accelerator.sync_gradients"
             )
-        self.run.replica._driver.save_now()
-        advice = "its loop may have taken extra turns for steps. Count them under accelerator.sync_gradients"
-        current_link().send(Failed(NoProgress(advice)))
+        self._start_again(
+            "its loop may have taken extra turns for steps. Count them under accelerator.sync_gradients"
+        )
+
+    def _start_again(self, reason: str) -> NoReturn:
+        """The script's own variables are wrong, and only a new process can replay them."""
+        self._replica.save_now()
+        current_link().send(Failed(NoProgress(reason)))
         raise SystemExit(1)

@@ -22,6 +22,11 @@ class PreparedLoader:
         batches: Iterator[Any] = self._accelerator._pass_over(self._loader, self._skipped)
         return batches
 
+    @property
+    def wrapped(self) -> Any:
+        """Accelerate's own."""
+        return self._loader
+
     def skipping(self, batches: int) -> "PreparedLoader":
         return PreparedLoader(self._accelerator, self._loader, self._lanes, self._skipped + batches)
 

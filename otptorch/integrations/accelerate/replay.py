@@ -3,6 +3,9 @@
 The loop is the script's, and so are its counts of epochs and steps, its best metric and its patience. No heal
 can copy those. So a replacement runs the loop from its start, and the models give outputs that cost nothing:
 in training, the same ones again and again, and in an evaluation, those that the job had there.
+
+It replays most of that before it joins, from the history that the controller keeps, while the others train
+on. They wait only for the few steps that are left after its heal.
 """
 
 import copy
@@ -15,12 +18,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_is_leaf, tree_leaves, tree_map, tree_map_only
 
+from otptorch.integrations.accelerate.history import LoopHistory
+from otptorch.integrations.common.patching import replaced
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import fill
 
-# The job keeps so much of its evaluations' outputs. A larger tensor, such as a language model's logits, is
-# kept as its shape alone.
-_MOST_BYTES = 16 << 20
+# Of an evaluation's outputs, a larger tensor, such as a language model's logits, is kept as its shape alone.
 _LARGEST_TENSOR = 64 << 10
 
 
@@ -44,11 +47,7 @@ class DryModels:
         buffers = [each.clone() for each in self._state.buffers]
         self._undo.callback(lambda: fill(self._state.buffers, buffers))
         for model in self._models:
-            if "forward" in vars(model):  # Mixed precision has put it there.
-                self._undo.callback(setattr, model, "forward", model.forward)
-            else:
-                self._undo.callback(delattr, model, "forward")
-            model.forward = partial(self._forward, model.forward)
+            self._undo.enter_context(replaced(model, "forward", partial(self._forward, model.forward)))
 
     def end(self) -> None:
         if self._undo:
@@ -81,40 +80,35 @@ def _kept(leaf: object) -> object:
     return leaf.detach().to("cpu", copy=True)
 
 
-class EvaluationRecord:
-    """What the models gave in each pass over a loader other than the training one, while there is room."""
+def recording(
+    history: LoopHistory, key: Hashable, models: Sequence[torch.nn.Module], batches: Iterable[Any]
+) -> Iterator[Any]:
+    """Yields the batches, and keeps what the models give meanwhile, if there is room for all of it."""
+    outputs: list[Any] = []
+    room = history.room
 
-    def __init__(self) -> None:
-        # By the step and the loader's number.
-        self.passes: dict[tuple[int, int], bytes] = {}
+    def keep(_: object, __: object, output: Any) -> None:
+        nonlocal room
+        if tree_is_leaf(output) and not isinstance(output, torch.Tensor):
+            room = -1  # We could not make another like it.
+        if room >= 0:
+            outputs.append(tree_map(_kept, output))
+            tensors = (each for each in tree_leaves(outputs[-1]) if isinstance(each, torch.Tensor))
+            room -= sum(each.untyped_storage().nbytes() for each in tensors)
 
-    def recording(
-        self, key: tuple[int, int], models: Sequence[torch.nn.Module], batches: Any
-    ) -> Iterator[Any]:
-        outputs: list[Any] = []
-        room = _MOST_BYTES - sum(map(len, self.passes.values()))
+    with ExitStack() as hooks:
+        for model in models:
+            hooks.enter_context(model.register_forward_hook(keep))
+        try:
+            yield from batches
+        finally:
+            if outputs and room >= 0:
+                history.records.setdefault(key, pickle.dumps(outputs))
 
-        def keep(_: object, __: object, output: Any) -> None:
-            nonlocal room
-            if tree_is_leaf(output) and not isinstance(output, torch.Tensor):
-                room = -1  # We could not make another like it.
-            if room >= 0:
-                outputs.append(tree_map(_kept, output))
-                tensors = (each for each in tree_leaves(outputs[-1]) if isinstance(each, torch.Tensor))
-                room -= sum(each.untyped_storage().nbytes() for each in tensors)
 
-        with ExitStack() as hooks:
-            for model in models:
-                hooks.enter_context(model.register_forward_hook(keep))
-            try:
-                yield from batches
-            finally:
-                if outputs and room >= 0:
-                    self.passes.setdefault(key, pickle.dumps(outputs))
-
-    def outputs(self, key: tuple[int, int], device: torch.device) -> Iterator[Any]:
-        for output in pickle.loads(self.passes[key]):
-            yield tree_map_only(torch.Tensor, lambda each: each.contiguous().to(device), output)
+def recorded(record: bytes, device: torch.device) -> Iterator[Any]:
+    for output in pickle.loads(record):
+        yield tree_map_only(torch.Tensor, lambda each: each.contiguous().to(device), output)
 
 
 class ScriptObjects:

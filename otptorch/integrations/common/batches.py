@@ -64,7 +64,7 @@ class InRows:
         return getattr(self.loader, name)
 
 
-def draw_workers_seed(loader: Any) -> None:
+def _draw_workers_seed(loader: Any) -> None:
     """A pass over a DataLoader begins with this, so the next shuffle depends on it."""
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
@@ -166,11 +166,17 @@ EpochBatches = IndexedEpoch | StreamedEpoch
 class FrameworkLoader:
     """`indexed` is the torch DataLoader that does the loading, if `loader` is a thin wrapper round one.
 
-    `before_shuffle` is what that wrapper does as an epoch begins.
+    `before_shuffle` is what that wrapper does as an epoch begins. With `keeps_workers`, they last as long as
+    this object does, for a pass that is read in many parts.
     """
 
     def __init__(
-        self, loader: Any, indexed: Any = None, before_shuffle: Callable[[], None] = lambda: None
+        self,
+        loader: Any,
+        indexed: Any = None,
+        before_shuffle: Callable[[], None] = lambda: None,
+        *,
+        keeps_workers: bool = False,
     ) -> None:
         self.loader = loader
         # What to add to the run's count of epochs, for the number that the samplers are told.
@@ -180,6 +186,7 @@ class FrameworkLoader:
         self._reader: SampleLoader | None = None
         if _is_indexed(self._indexed):
             options = {name: getattr(self._indexed, name) for name in _LOADER_OPTIONS}
+            options["persistent_workers"] |= keeps_workers and options["num_workers"] > 0
             whole = DataPart(0, 1)
             self._reader = SampleLoader(self._indexed.dataset, 1, None, lambda: whole, whole, options)
 
@@ -195,7 +202,7 @@ class FrameworkLoader:
             return StreamedEpoch(self.loader)
         self._before_shuffle()
         if not (epoch and self._indexed.persistent_workers):
-            draw_workers_seed(self._indexed)
+            _draw_workers_seed(self._indexed)
         with vitals.slow(None):
             return IndexedEpoch(self._reader, [list(batch) for batch in self._indexed.batch_sampler])
 

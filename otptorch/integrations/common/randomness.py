@@ -1,13 +1,11 @@
 """The random state from which a loader draws the order of an epoch, in a form that replicas can exchange."""
 
 import pickle
-import random
 
-import numpy
 import torch
 
 from otptorch.training.loop.data import sources
-from otptorch.training.loop.data.seeds import derive, seed_host
+from otptorch.training.loop.data.seeds import derive, host_state, seed_host, set_host_state
 
 
 def _generators(loader: object) -> dict[int, torch.Generator]:
@@ -19,14 +17,12 @@ def _generators(loader: object) -> dict[int, torch.Generator]:
 def capture(loader: object = None) -> bytes:
     """The generators of Python, NumPy and torch's CPU, and any that the loader or its samplers have."""
     own = {place: each.get_state().numpy() for place, each in _generators(loader).items()}
-    return pickle.dumps((random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy(), own))
+    return pickle.dumps((*host_state(), own))
 
 
 def restore(captured: bytes, loader: object = None) -> None:
-    python, numbers, tensors, own = pickle.loads(captured)
-    random.setstate(python)
-    numpy.random.set_state(numbers)
-    torch.set_rng_state(torch.tensor(tensors, device="cpu"))
+    *host, own = pickle.loads(captured)
+    set_host_state(host)
     for place, generator in _generators(loader).items():
         if place in own:
             generator.set_state(torch.tensor(own[place], device="cpu"))

@@ -16,6 +16,7 @@ state, so a heal may move it. An integration drives a run like this, and sets it
 """
 
 import copy
+import itertools
 import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -27,11 +28,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from otptorch.integrations.common import randomness
 from otptorch.integrations.common.batches import EpochBatches, FrameworkLoader, rows_of, whole_rows
-from otptorch.integrations.common.feed import FrameworkFeed, StepLayout
-from otptorch.integrations.common.step import FrameworkStep
-from otptorch.integrations.common.writer import is_writer
+from otptorch.integrations.common.feed import Dealt, FrameworkFeed, StepLayout
+from otptorch.integrations.common.step import CountUnit, FrameworkStep
 from otptorch.training.loop.data.seeds import derive, keeping_random_state
-from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.roster_client import report_warnings
 from otptorch.training.rank.vitals import vitals
@@ -52,9 +52,9 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> None: ...
 
 
-def job_replica() -> Replica | None:
+def job_replica() -> FrameworkReplica | None:
     """None under plain Python, where an integration does nothing of its own."""
-    replica: Replica | None = launch.replica
+    replica: FrameworkReplica | None = launch.replica
     if replica is None and launch.has_replicas:
         joining.fail(
             "otptorch found no import of otptorch.integrations in the script, or in a module beside it, when "
@@ -63,16 +63,19 @@ def job_replica() -> Replica | None:
     return replica
 
 
-def lanes_of(replica: Replica) -> int:
-    """How many microbatches make a row. Scaling the job does not change it."""
-    return replica._settings.first_replicas
-
-
-def _require_fit(replica: Replica, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
-    if replica._managed:
-        raise UnfitLoop("a job trains once, and this script trains again. Give each training its own launch")
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+def require_no_fsdp1(is_fsdp1: bool) -> None:
+    if is_fsdp1:
         raise UnfitLoop("FSDP1 hides its parameters, so they cannot be healed. Use FSDP2")
+
+
+def require_first_training(is_first: bool) -> None:
+    if not is_first:
+        raise UnfitLoop("a job trains once, and this script trains again. Give each training its own launch")
+
+
+def _require_fit(replica: FrameworkReplica, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
+    require_first_training(not replica.is_managing)
+    require_no_fsdp1(any(isinstance(module, FullyShardedDataParallel) for module in model.modules()))
     for optimizer in optimizers:
         if isinstance(optimizer, torch.optim.LBFGS) or type(optimizer).__name__ in ("Lomo", "AdaLomo"):
             raise UnfitLoop(
@@ -86,7 +89,7 @@ class FrameworkRun:
 
     def __init__(
         self,
-        replica: Replica,
+        replica: FrameworkReplica,
         model: torch.nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
         source: FrameworkLoader,
@@ -99,7 +102,7 @@ class FrameworkRun:
         _require_fit(replica, model, optimizers)
         joining.note_joined()
         self.replica = replica
-        self.lanes = lanes_of(replica)
+        self.lanes = replica.lanes
         # Whether a heal or a checkpoint has changed the state. The integration sets it back.
         self.has_moved = False
         # Whether this replica is doing, by `once`, something for all of them.
@@ -107,11 +110,13 @@ class FrameworkRun:
         # The most rows that an epoch may have, and the step at which the framework will stop.
         self.most_rows: float = math.inf
         self.last_step: float = math.inf
-        self._has_scaler = scaler is not None and scaler.is_enabled()
-        scaling = {"scaler": scaler} if self._has_scaler else {}
+        # For the console: the step at which training will likely end, if the framework knows it.
+        self.planned_steps: int | None = None
+        has_scaler = scaler is not None and scaler.is_enabled()
+        self._unit = CountUnit() if has_scaler else None
+        scaling = {"scaler": scaler, "count_unit": self._unit} if has_scaler else {}
         replica.manage(model, list(optimizers), run=self, **scaling, **stateful)
-        self._driver = replica._driver
-        self._driver.initialise = lambda: step
+        replica.begin_at(step)
         self._has_joined = False
         self._epochs: dict[int, EpochBatches] = {}
         self._spare_batches: list[Any] = []
@@ -129,7 +134,7 @@ class FrameworkRun:
 
     def read_from(self, source: FrameworkLoader) -> None:
         """Call it before `next_epoch`, if the framework has made a new loader."""
-        if source.is_stream and not self._driver.is_every_step:
+        if source.is_stream and not self.replica.is_every_step:
             raise UnfitLoop(
                 "LocalSGD and DiLoCo need a DataLoader over a dataset with indices, and this loader can be "
                 "read only in order. Use --sync every-step, or such a dataset"
@@ -155,11 +160,11 @@ class FrameworkRun:
 
     @property
     def is_mid_step(self) -> bool:
-        return self._driver.is_mid_step
+        return self.replica.is_mid_step
 
     @property
     def is_over(self) -> bool:
-        return self._driver.is_over
+        return self.replica.is_over
 
     def rows_ahead(self, most: int) -> int:
         """How many rows are left in this epoch, up to `most`."""
@@ -182,7 +187,7 @@ class FrameworkRun:
 
     def _open_epoch(self, epoch: int) -> None:
         self._close_epochs()
-        if self._driver.is_every_step:
+        if self.replica.is_every_step:
             self._order_state = self._common_random_state()
             randomness.restore(self._order_state, self.source.loader)
             self._epochs[epoch] = self.source.open(epoch)
@@ -193,15 +198,15 @@ class FrameworkRun:
         ours = randomness.capture(self.source.loader)
         if not self._has_joined or self.is_mid_step or self.is_over:  # A heal makes or has made them equal.
             return ours
-        return self.once("shuffle", lambda: self._driver.ranks.gather(ours))[self.replica.rank]
+        return self.once("shuffle", lambda: self.replica.gather_ranks(ours))[self.replica.rank]
 
     def _batches_of(self, epoch: int) -> EpochBatches:
         if epoch not in self._epochs:
             with keeping_random_state():
-                if self._driver.is_every_step:
+                if self.replica.is_every_step:
                     randomness.restore(self._order_state, self.source.loader)
                 else:  # A round may reach back into the last epoch, so any order must be within reach.
-                    randomness.seed(derive(self._driver.state.progress.seed, epoch), self.source.loader)
+                    randomness.seed(derive(self.replica.state.progress.seed, epoch), self.source.loader)
                 self._epochs[epoch] = self.source.open(epoch)
         return self._epochs[epoch]
 
@@ -246,35 +251,48 @@ class FrameworkRun:
             return True
         self._mark = self.steps_done, self.place, 0
         self._random_state = randomness.capture()
-        if not (self._has_joined or self._driver.is_every_step):  # The job's seed was not known yet.
+        if not (self._has_joined or self.replica.is_every_step):  # The job's seed was not known yet.
             self._close_epochs()
-        goes_on = self._driver.boundary(None)
+        goes_on = self.replica.begin_step(self.planned_steps)
         self._has_joined = True
         return goes_on
 
-    def deal(self, accumulation: int, usual_weight: int = 1) -> FrameworkStep:
-        """The step has so many rows, unless the epoch ends first. It must have one left.
-
-        `usual_weight` is about what the losses will be multiplied by, and the same on all replicas.
-        """
+    def deal(self, accumulation: int) -> FrameworkStep:
+        """The step has so many rows, unless the epoch ends first. It must have one left."""
         (epoch, row), rows, step = self.place, self.rows_ahead(accumulation), self.steps_done
         self._mark = step, EpochPlace(epoch, row), rows
         batches = self._batches_of(epoch)
         first = row * self.lanes
         layout = StepLayout(step, epoch, first, batches.count(first, first + rows * self.lanes))
         factor_of: Callable[[int], float] = partial(self._factor, batches, layout)
-        if not self._driver.is_every_step:
+        if not self.replica.is_every_step:
             rows_left = self.rows_ahead(len(self.source.loader))
             size = batches.count(first, first + rows_left * self.lanes)
             layout = layout._replace(full_step=accumulation * self.lanes, epoch_size=size)
             factor_of = lambda _: rows  # noqa: E731
             # What follows an epoch or the last step evaluates and saves, and should see the synced weights.
-            self._driver.end_round_by(int(min(self.last_step, step + math.ceil(rows_left / accumulation))))
+            self.replica.end_round_by(int(min(self.last_step, step + math.ceil(rows_left / accumulation))))
         self._feed.layout = layout
-        microbatches = self.replica._turns.microbatches(self._feed, None, self.replica._wrappers)
+        microbatches = self.replica.deal(self._feed)
         size = layout.full_step or layout.stop - first
-        unit = usual_weight if self._has_scaler else 1
-        return FrameworkStep(self.replica, microbatches, rows, size, factor_of, unit)
+        return FrameworkStep(self.replica, microbatches, rows, size, factor_of, self._unit)
+
+    def take_lane(self) -> tuple[Dealt, float]:
+        """In place of `deal`, for a step of one row, of which we compute the batch with our own number.
+
+        Returns that, and what its loss is multiplied by. If the row has none for us, that factor is 0.
+        """
+        (epoch, row), step = self.place, self.steps_done
+        self._mark = step, EpochPlace(epoch, row), 1
+        batches, first = self._batches_of(epoch), row * self.lanes
+        layout = StepLayout(step, epoch, first, batches.count(first, first + self.lanes))
+        number = first + self.replica.index
+        # Ranks that are tensor-parallel must load the same, so all go by rank 0's seed.
+        seed = derive(self.replica.gather_ranks(self.replica.state.progress.seed)[0], epoch)
+        if number >= layout.stop:
+            return Dealt(self.spare_batch(), epoch, first), 0.0
+        batch = batches.read(number, seed, itertools.count(number, self.lanes))
+        return Dealt(batch, epoch, number), self._factor(batches, layout, number)
 
     def _factor(self, batches: EpochBatches, layout: StepLayout, number: int) -> float:
         """The job takes the mean over the microbatches. With this, that is the sum of the rows' means."""
@@ -292,21 +310,6 @@ class FrameworkRun:
             self._spare_batches.append(self._batches_of(epoch).read(row * self.lanes, 0, None))
         return copy.copy(self._spare_batches[0])
 
-    @property
-    def means(self) -> dict[str, float]:
-        """Of what this step has logged: over all replicas, or in a round over our own microbatches."""
-        driver = self._driver
-        if driver.is_every_step and driver.agreement:
-            means = driver.agreement.logged()
-        else:
-            means = driver.numbers.own_means()
-        return dict(means.get(self.steps_done + 1, {}))
-
-    @property
-    def has_finished(self) -> bool:
-        """False in a replica that has left early, as in a drain."""
-        return self.is_over and self._driver.state.progress.ending == "finished"
-
     def finish(self) -> None:
         """End the training of the whole job."""
         self.replica.finish()
@@ -323,13 +326,12 @@ class FrameworkRun:
             finally:
                 self.is_in_once = False
 
-        result: T = self.replica._attendee.share(purpose, 1, lambda _: marked(), in_microbatches=True)[0]
-        return result
+        return self.replica.share(purpose, 1, lambda _: marked())[0]
 
     def write(self, purpose: str, function: Callable[[], object], *, on_all_ranks: bool) -> None:
         """Have one replica write some files. Unless `on_all_ranks`, a script may call it on rank 0 alone."""
         if self.is_in_once or on_all_ranks or self.replica.size == 1:
             self.once(purpose, function)
-        elif is_writer(self.replica):
+        elif self.replica.is_writer:
             with vitals.slow(None):
                 function()

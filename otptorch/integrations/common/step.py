@@ -2,13 +2,39 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 
 from otptorch.integrations.common import randomness
 from otptorch.integrations.common.feed import Dealt
 from otptorch.training.loop.data.seeds import derive, seed_all
-from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.framework import FrameworkReplica
+
+
+def seed_batch(replica: FrameworkReplica, dealt: Dealt) -> None:
+    """By the batch and not by the job's count of them, which a framework's own resume starts anew."""
+    seed_all(derive(replica.state.progress.seed, "compute", dealt.epoch, dealt.number))
+
+
+class CountUnit:
+    """About how many tokens a microbatch has. It is the same on all replicas, and is healed.
+
+    A loss that is multiplied by its count could overflow float16. So it is divided by this as well, and the
+    mean gradient is multiplied by it. As a power of two, it changes no rounding.
+    """
+
+    def __init__(self) -> None:
+        self.value = 4096
+
+    def follow(self, mean_count: float) -> None:
+        self.value = 1 << int(mean_count).bit_length()
+
+    def state_dict(self) -> dict[str, int]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.value = state["value"]
 
 
 class FrameworkStep:
@@ -16,26 +42,23 @@ class FrameworkStep:
 
     `rows` is how many batches the framework would have accumulated, and `size` how many microbatches all
     replicas compute. `factor_of` gives what the loss of a batch is multiplied by, from its number.
-
-    Weights make a loss larger than the framework would have it, which could overflow float16. So each loss is
-    divided by `unit` as well, and the mean gradient is multiplied by it.
+    `unit` is None unless there is a GradScaler.
     """
 
     def __init__(
         self,
-        replica: Replica,
+        replica: FrameworkReplica,
         microbatches: Iterator[Dealt],
         rows: int,
         size: int,
         factor_of: Callable[[int], float],
-        unit: int,
+        unit: CountUnit | None,
     ) -> None:
         self.rows = rows
         self.size = size
         # The microbatch that has been taken and is being computed.
         self.dealt: Dealt | None = None
         self._replica = replica
-        self._driver = replica._driver
         self._microbatches = microbatches
         self._factor_of = factor_of
         self._unit = unit
@@ -43,12 +66,12 @@ class FrameworkStep:
         # Between steps, the script's random numbers go on as if the steps had drawn none.
         self._random_state = randomness.capture()
         # A framework may clear the last step's gradients only after the next forward pass.
-        self._driver.state.drop_gradients()
+        self._replica.state.drop_gradients()
 
     @property
     def has_more(self) -> bool:
         """Whether `take` has a microbatch at hand. If not, it averages, which may yet bring more."""
-        return bool(self._driver.hand.waiting)
+        return self._replica.has_microbatch_waiting
 
     def take(self) -> bool:
         """Go on to the next microbatch. False once the gradients are the mean over the whole step."""
@@ -59,16 +82,24 @@ class FrameworkStep:
             self._restore_scale()
         return self.dealt is not None
 
+    @cached_property
+    def means(self) -> dict[str, float]:
+        """Of what the step has logged, once `take` has returned False."""
+        return self._replica.step_means()
+
     def _restore_scale(self) -> None:
-        unit, self._unit = self._unit, 1
-        for parameter in self._driver.state.trained if unit > 1 else ():
+        unit, self._unit = self._unit, None
+        # A replica that has computed no microbatch learns only from the others that the losses had counts.
+        if unit is None or "count" not in self.means:
+            return
+        for parameter in self._replica.state.trained:
             if parameter.grad is not None:
-                parameter.grad.mul_(unit)
+                parameter.grad.mul_(unit.value)
+        unit.follow(self.means["count"])
 
     def seed(self) -> None:
-        """By the batch and not by the job's count of them, which a framework's own resume starts anew."""
         if self.dealt:
-            seed_all(derive(self._driver.state.progress.seed, "compute", self.dealt.epoch, self.dealt.number))
+            seed_batch(self._replica, self.dealt)
 
     @contextmanager
     def interrupted(self) -> Iterator[None]:
@@ -82,16 +113,19 @@ class FrameworkStep:
         assert self.dealt is not None
         factor = self._factor_of(self.dealt.number)
         self._replica.log(loss=loss.detach().mean() * (factor * divisor / self.rows))
-        return loss * (factor / self._unit)
+        return loss * factor
 
-    def weigh_by_count(self, loss: torch.Tensor, count: int) -> torch.Tensor:
+    def weigh_by_count(self, loss: torch.Tensor, count: int | torch.Tensor) -> torch.Tensor:
         """The same for a mean over `count` tokens, which is to be a mean over all of the step's."""
         self._replica.log(loss=loss.detach().mean())
-        return self._replica.weigh(loss, count) / self._unit
+        if self._unit is None:
+            return self._replica.weigh(loss, count)
+        self._replica.record(count=int(count))
+        return self._replica.weigh(loss / self._unit.value, count)
 
     def hide_gradients(self) -> None:
         """The script's own code comes next, which may clear or clip them, not knowing that more will come."""
-        for parameter in self._driver.state.trained:
+        for parameter in self._replica.state.trained:
             if parameter.grad is not None:
                 self._hidden.setdefault(parameter, parameter.grad)
                 parameter.grad = None
@@ -101,14 +135,9 @@ class FrameworkStep:
             parameter, gradient = self._hidden.popitem()
             parameter.grad = gradient
 
-    def add_up(self, **numbers: float) -> None:
-        """In a microbatch: record these, as means that give each microbatch the same weight."""
-        log = self._driver.numbers
-        log.add(self._replica.steps_done + 1, log.check(numbers))
-
     def update(self) -> bool:
         """Returns whether the optimizers were stepped."""
         self.show_gradients()
-        is_taken = not self._driver.is_over and self._replica.step()
+        is_taken = not self._replica.is_over and self._replica.step()
         randomness.restore(self._random_state)
         return is_taken

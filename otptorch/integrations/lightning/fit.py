@@ -2,11 +2,12 @@
 
 Lightning's own loops run, and see one batch for each row, so all their counts are as with R times as many
 ranks. That batch is one of this replica's microbatches. Any that are left over are computed just before the
-optimizer's step, and if there are too few, the other turns are idle.
+optimizer's step, and if there are too few, the other turns are idle. For manual optimization, see manual.py.
 """
 
 import copy
 import math
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -20,10 +21,13 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 
 from otptorch.integrations.common.batches import FrameworkLoader, InRows
+from otptorch.integrations.common.counting import Count
 from otptorch.integrations.common.run import EpochPlace, FrameworkRun
 from otptorch.integrations.common.step import FrameworkStep
+from otptorch.integrations.lightning.manual import ManualStep
 from otptorch.integrations.lightning.outputs import Outputs
-from otptorch.training.loop.replica import Replica
+from otptorch.integrations.lightning.validation import SharedValidation
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.vitals import vitals
 
@@ -68,8 +72,13 @@ def _load_state(callback: Any, state: dict[str, Any]) -> None:
 class Fit:
     """To Lightning's loop over an epoch, this is the fetcher of batches."""
 
-    def __init__(self, replica: Replica, trainer: Any, outputs: Outputs) -> None:
+    def __init__(
+        self, replica: FrameworkReplica, trainer: Any, outputs: Outputs, *, shares_validation: bool
+    ) -> None:
         self.run: FrameworkRun | None = None
+        # Each of these is set only while Lightning is in it.
+        self.manual_step: ManualStep | None = None
+        self.validation: SharedValidation | None = None
         # Whether there is no microbatch for the present turn.
         self.is_idle = False
         # Lightning reads whether the last batch was the epoch's last, and adds to the count.
@@ -84,6 +93,10 @@ class Fit:
         self._combined_loader: Any = None
         # The rows of all epochs before the present one.
         self._earlier_rows = 0
+        self._shares_validation = shares_validation
+        self._is_manual = not trainer.lightning_module.automatic_optimization
+        # With manual optimization, `global_step` counts updates. This has it for the job's latest steps.
+        self._updates_by_step: dict[int, int] = {}
         self._join_loops()
 
     def _join_loops(self) -> None:
@@ -116,6 +129,7 @@ class Fit:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "versions": self._outputs.versions,
             "earlier rows": self._earlier_rows,
+            "updates": pickle.dumps(self._updates_by_step),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -129,11 +143,12 @@ class Fit:
         trainer._logger_connector._callback_metrics.update(state["metrics"])
         self._outputs.versions = state["versions"]
         self._earlier_rows = state["earlier rows"]
+        self._updates_by_step = pickle.loads(state["updates"])
 
     # Epochs.
 
     def _run_epoch(self, run_epoch: Callable[[], None]) -> None:
-        if self._step:
+        if self._step or self.manual_step:
             raise UnfitLoop(
                 "on_train_batch_start has ended an epoch with a step begun. Use limit_train_batches"
             )
@@ -146,8 +161,13 @@ class Fit:
                 raise StopIteration from None  # This is how Lightning's loop over epochs is left.
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        with vitals.slow(None), self._step.interrupted() if self._step else nullcontext():
-            return validate()
+        if self._shares_validation and self.run:
+            self.validation = SharedValidation(self._replica, self._trainer)
+        try:
+            with vitals.slow(None), self._step.interrupted() if self._step else nullcontext():
+                return validate()
+        finally:
+            self.validation = None
 
     def _source(self) -> FrameworkLoader:
         self._combined_loader = combined = self._trainer.fit_loop._combined_loader
@@ -158,6 +178,7 @@ class Fit:
     def _start(self) -> FrameworkRun:
         """Only now has Lightning worked out where a checkpoint of its own has left off."""
         trainer = self._trainer
+        batches = self._epoch_loop.batch_progress
         configs = enumerate(trainer.lr_scheduler_configs)
         run = FrameworkRun(
             self._replica,
@@ -167,14 +188,19 @@ class Fit:
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             stateful={"lightning": self}
             | {f"scheduler_{number}": each.scheduler for number, each in configs},
-            step=trainer.global_step,
-            place=EpochPlace(trainer.current_epoch, self._epoch_loop.batch_progress.current.ready),
+            step=batches.total.ready if self._is_manual else trainer.global_step,
+            place=EpochPlace(trainer.current_epoch, batches.current.ready),
         )
-        self._earlier_rows = self._epoch_loop.batch_progress.total.ready - run.place.row
+        self._earlier_rows = batches.total.ready - run.place.row
+        self._updates_by_step = {run.steps_done: trainer.global_step}
         run.last_step = math.inf if trainer.max_steps < 0 else trainer.max_steps
+        counts_updates = self._is_manual and trainer.max_steps >= 0  # That is no number of batches.
+        if 0 < trainer.estimated_stepping_batches < math.inf and not counts_updates:
+            run.planned_steps = int(trainer.estimated_stepping_batches)
+        self._replica.keep_lockstep(self._is_manual)
         return run
 
-    def _begin_step(self) -> FrameworkStep:
+    def _begin_step(self) -> FrameworkRun:
         trainer, batches = self._trainer, self._epoch_loop.batch_progress
         run = self.run = self.run or self._start()
         if trainer.current_epoch > run.place.epoch:
@@ -191,8 +217,7 @@ class Fit:
         self._outputs.follow()
         if not run.rows_ahead(1):
             raise StopIteration
-        accumulation = trainer.accumulate_grad_batches
-        return run.deal(accumulation - run.place.row % accumulation)
+        return run
 
     def _move(self, run: FrameworkRun, *, announces: bool) -> bool:
         """Set Lightning's counts to where a heal has put us. False if that is past its limits."""
@@ -206,12 +231,16 @@ class Fit:
             counts.load_state_dict({"ready": epoch + 1, "started": epoch + 1})
             counts.load_state_dict({"processed": epoch, "completed": epoch})
         steps = epoch_loop.automatic_optimization.optim_progress.optimizer.step
+        updates = run.steps_done
+        if self._is_manual:
+            steps = epoch_loop.manual_optimization.optim_step_progress
+            updates = self._updates_by_step[run.steps_done]
         batches = epoch_loop.batch_progress
-        for counts, number in ((batches.total, rows), (batches.current, row), (steps.total, run.steps_done)):
+        for counts, number in ((batches.total, rows), (batches.current, row), (steps.total, updates)):
             counts.reset()
             counts.increment_by(number)
         epoch_loop._batches_that_stepped = run.steps_done
-        if run.steps_done >= run.last_step or 0 <= trainer.max_epochs <= epoch:
+        if updates >= run.last_step or 0 <= trainer.max_epochs <= epoch:
             return False
         if epoch != epoch_before and announces:
             trainer.fit_loop.on_iteration_done()  # It is no longer resuming from a checkpoint of its own.
@@ -231,8 +260,11 @@ class Fit:
         return self
 
     def __next__(self) -> tuple[Any, int, int]:
+        if self._is_manual:
+            return self._next_manual_batch(), 0, 0
         if self._step is None:
-            self._step, self._turns = self._begin_step(), 0
+            run, accumulation = self._begin_step(), self._trainer.accumulate_grad_batches
+            self._step, self._turns = run.deal(accumulation - run.place.row % accumulation), 0
         assert self.run is not None
         step = self._step
         self.is_idle = True
@@ -247,29 +279,41 @@ class Fit:
             return self.run.spare_batch(), 0, 0
         return step.dealt.batch, 0, 0
 
-    def weigh(self, loss: torch.Tensor) -> torch.Tensor:
+    def weigh(self, loss: torch.Tensor, count: Count | None) -> torch.Tensor:
+        """Lightning has divided the loss by its accumulation. `count` is what it was a mean over."""
         assert self._step is not None
-        return self._step.weigh(loss, self._trainer.accumulate_grad_batches)
+        accumulation = self._trainer.accumulate_grad_batches
+        if count is None:
+            return self._step.weigh(loss, accumulation)
+        return self._step.weigh_by_count(loss * accumulation, count)
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Compute what is left, and then do as Lightning's precision plugin would."""
-        trainer, run, step = self._trainer, self.run, self._step
+        run, step = self.run, self._step
         assert run is not None and step is not None
         self.is_idle = False
         while step.take():
             assert step.dealt is not None
             self._compute(step.dealt.batch, optimizer)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        if scaler is not None and not (_optimizer_handles_unscaling(optimizer) or run.is_over):
-            scaler.unscale_(optimizer)
-        trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
+        self._before_update(optimizer)
         steps_before = run.steps_done
         step.update()
         self._step = None
+        self._after_step(run, steps_before)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """It unscales the gradients, calls the hooks, and clips."""
+        plugin = self._trainer.precision_plugin
+        scaler = getattr(plugin, "scaler", None)
+        if scaler is not None and not (_optimizer_handles_unscaling(optimizer) or self._replica.is_over):
+            scaler.unscale_(optimizer)
+        plugin._after_closure(self._trainer.lightning_module, optimizer)
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a skip.
+
+    def _after_step(self, run: FrameworkRun, steps_before: int) -> None:
         if run.steps_done == steps_before:
             run.has_moved = True  # Lightning has counted this step's batches.
             raise _StepLost
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a skip.
         self._outputs.follow()
 
     def _compute(self, batch: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -281,6 +325,32 @@ class Fit:
         loss = epoch_loop.automatic_optimization._training_step(arguments).closure_loss
         if loss is not None:
             call._call_strategy_hook(trainer, "backward", loss, optimizer)
+
+    # Manual optimization.
+
+    def _next_manual_batch(self) -> Any:
+        run = self._begin_step()
+        self._updates_by_step = {run.steps_done: self._trainer.global_step}
+        self.done = run.rows_ahead(2) == 1
+        self.manual_step = ManualStep(run)
+        return self.manual_step.dealt.batch
+
+    def update_manually(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.manual_step is None:
+            raise UnfitLoop(
+                "it steps an optimizer outside training_step. Do it there, so that all replicas do"
+            )
+        self.manual_step.average(optimizer)
+        self._before_update(optimizer)
+        self.manual_step.update(optimizer)
+
+    def end_manual_step(self) -> None:
+        """`training_step` has returned."""
+        run, step, self.manual_step = self.run, self.manual_step, None
+        assert run is not None and step is not None
+        self._updates_by_step[step.number] = self._trainer.global_step
+        step.close()
+        self._after_step(run, step.number - 1)
 
     # What one replica does for all.
 

@@ -8,21 +8,22 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.utilities import _log_hyperparams
 from lightning.pytorch.utilities import rank_zero_only
 
-from otptorch.integrations.common.writer import is_writer, leave_wandb_run, run_name
-from otptorch.training.loop.replica import Replica
+from otptorch.integrations.common.writer import leave_wandb_run
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script.integrated import launch
 
 
 class Outputs:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: FrameworkReplica) -> None:
         self._replica = replica
         # While others train, one of them has the loggers, and a replica 0 that sets up must leave them alone.
-        self.are_ours = replica.index == 0 and not replica._settings.has_peers
+        self.are_ours = replica.index == 0 and not replica.has_peers
         self._trainer: Any = None
 
     def tell_rank(self) -> None:
@@ -31,13 +32,19 @@ class Outputs:
 
     def attach(self, trainer: Any) -> None:
         self._trainer = trainer
+        # It draws only on a terminal, which no rank has, and would leave one last picture beside our own bar.
+        if isinstance(trainer.progress_bar_callback, RichProgressBar):
+            trainer.progress_bar_callback.disable()
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger) and logger.version is None:
-                logger._id = logger._wandb_init["id"] = os.environ.get(
-                    "WANDB_RUN_ID", run_name(self._replica)
-                )
+                logger._id = logger._wandb_init["id"] = os.environ.get("WANDB_RUN_ID", self._replica.run_name)
             elif isinstance(logger, CSVLogger):  # Rows that wait in memory would die with their replica.
                 logger._flush_logs_every_n_steps = 1
+
+    @property
+    def _bar(self) -> Any:
+        bar = self._trainer.progress_bar_callback
+        return None if isinstance(bar, RichProgressBar) else bar
 
     def _numbered_loggers(self) -> list[Any]:
         return [each for each in self._trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
@@ -56,7 +63,7 @@ class Outputs:
 
     def follow(self) -> None:
         """Take the outputs over, or hand them over, if the first replica has changed."""
-        if is_writer(self._replica) == self.are_ours:
+        if self._replica.is_writer == self.are_ours:
             return
         with vitals.slow(None):
             if self.are_ours:
@@ -75,7 +82,7 @@ class Outputs:
                 _open_keeping_rows(logger)
         if trainer.enable_autolog_hparams:
             _log_hyperparams(trainer)
-        bar = trainer.progress_bar_callback
+        bar = self._bar
         if bar:
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
@@ -89,7 +96,7 @@ class Outputs:
                 logger._experiment = None
             if isinstance(logger, WandbLogger):
                 leave_wandb_run()
-        bar = trainer.progress_bar_callback
+        bar = self._bar
         if bar:
             bar.on_train_end(trainer, trainer.lightning_module)
             bar.teardown(trainer, trainer.lightning_module, "fit")

@@ -9,22 +9,21 @@ from transformers.optimization import GreedyLR
 from transformers.trainer_callback import ExportableState
 
 from otptorch.integrations.common.accelerated import source_of, to_device
+from otptorch.integrations.common.patching import replaced
 from otptorch.integrations.common.run import FrameworkRun
 from otptorch.integrations.common.step import FrameworkStep
 from otptorch.integrations.transformers.reporters import Reporters
 from otptorch.training.loop.averaging.tripwire import Tripwire
-from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.framework import FrameworkReplica
 
 # What the Trainer adds up between two of its logs.
 _COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_initial_global_step")
-# About how many tokens a step of a language model has.
-_USUAL_TOKENS = 4096
 
 
 class TrainerLoop:
     """It calls the same methods and callbacks as the Trainer's own loop, in the same order."""
 
-    def __init__(self, trainer: Any, replica: Replica, model: torch.nn.Module, loader: Any) -> None:
+    def __init__(self, trainer: Any, replica: FrameworkReplica, model: torch.nn.Module, loader: Any) -> None:
         self.replica = replica
         self._trainer = trainer
         self._model = model
@@ -45,7 +44,7 @@ class TrainerLoop:
             step=self._first_step,
             place=trainer._resumed_at,
         )
-        self.run.last_step = trainer.state.max_steps
+        self.run.last_step = self.run.planned_steps = trainer.state.max_steps
         self._reporters = Reporters(trainer, replica)
         self.run.begin_step()
         self.has_joined_late = self.run.steps_done > self._first_step
@@ -144,9 +143,7 @@ class TrainerLoop:
         steps_before = run.steps_done
         self._tell("on_step_begin")
         trainer.optimizer.train()  # After an evaluation, even if we are dealt no microbatch.
-        step = run.deal(
-            trainer.args.gradient_accumulation_steps, _USUAL_TOKENS if trainer._loss_shifts_labels else 1
-        )
+        step = run.deal(trainer.args.gradient_accumulation_steps)
         trainer.current_gradient_accumulation_steps = step.rows
         while step.take():
             trainer.accelerator.gradient_state._set_sync_gradients(not step.has_more)
@@ -154,7 +151,7 @@ class TrainerLoop:
             if step.has_more:
                 self._tell("on_substep_end")
         trainer.accelerator.gradient_state._set_sync_gradients(True)
-        means = run.means
+        means = step.means
 
         grad_norm = trainer._clip_grad_norm(self._model) if trainer.args.max_grad_norm > 0 else None
         grad_norm = trainer._get_grad_norm(self._model, grad_norm=grad_norm)
@@ -210,20 +207,17 @@ class TrainerLoop:
             else:
                 backward(step.weigh(loss, step.rows), **options)
 
-        accelerator.backward = weighed_backward
-        try:
+        with replaced(accelerator, "backward", weighed_backward):
             trainer.training_step(self._model, inputs, count)
-        finally:
-            del accelerator.backward
-        self._measure(step, inputs)
+        self._measure(inputs)
 
-    def _measure(self, step: FrameworkStep, inputs: Any) -> None:
+    def _measure(self, inputs: Any) -> None:
         trainer = self._trainer
-        step.add_up(flos=float(trainer.floating_point_ops(inputs)))
+        self.replica.record(flos=float(trainer.floating_point_ops(inputs)))
         if trainer.args.include_num_input_tokens_seen != "no":
             before = trainer.state.num_input_tokens_seen
             trainer._track_num_input_tokens(inputs)
-            step.add_up(tokens=trainer.state.num_input_tokens_seen - before)
+            self.replica.record(tokens=trainer.state.num_input_tokens_seen - before)
             trainer.state.num_input_tokens_seen = before
 
     def finish(self) -> None:

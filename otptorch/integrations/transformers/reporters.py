@@ -7,8 +7,8 @@ from typing import Any
 from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.trainer_callback import ProgressCallback
 
-from otptorch.integrations.common.writer import is_writer, leave_wandb_run, run_name, share_wandb_run
-from otptorch.training.loop.replica import Replica
+from otptorch.integrations.common.writer import leave_wandb_run, share_wandb_run
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.rank.vitals import vitals
 
 
@@ -25,7 +25,7 @@ class _Asked:
 class Reporters:
     """Starts and stops the callbacks that act only on the main process, as that moves between replicas."""
 
-    def __init__(self, trainer: Any, replica: Replica) -> None:
+    def __init__(self, trainer: Any, replica: FrameworkReplica) -> None:
         self._trainer = trainer
         self._replica = replica
         self._is_ours: bool | None = None
@@ -39,7 +39,7 @@ class Reporters:
         for callback in handler.callbacks:
             # Its own choice of a folder goes by the time and the host.
             if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
-                callback.logging_dir = str(Path(args.output_dir, "runs", run_name(self._replica)))
+                callback.logging_dir = str(Path(args.output_dir, "runs", self._replica.run_name))
         self._is_ours = self._tell_state()
         if self._is_ours:
             share_wandb_run(self._replica)
@@ -62,7 +62,7 @@ class Reporters:
         trainer = self._trainer
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-        return is_writer(self._replica)
+        return self._replica.is_writer
 
     def follow(self) -> None:
         was_ours, self._is_ours = self._is_ours, self._tell_state()

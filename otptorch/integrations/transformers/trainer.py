@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput
 
-from otptorch.integrations.common.accelerated import refuse_engine, require_fit_accelerator, source_of
-from otptorch.integrations.common.batches import InRows, draw_workers_seed
-from otptorch.integrations.common.run import EpochPlace, job_replica, lanes_of
-from otptorch.integrations.common.writer import is_writer
+from otptorch.integrations.common.accelerated import refuse_engine, require_fit_accelerator, share_evaluation
+from otptorch.integrations.common.batches import InRows
+from otptorch.integrations.common.run import EpochPlace, job_replica
 from otptorch.integrations.transformers.loop import TrainerLoop
-from otptorch.training.loop.replica import Replica
+from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.protocol.sync import UnfitLoop
 from otptorch.training.rank.vitals import vitals
 
@@ -22,7 +22,7 @@ class Trainer(transformers.Trainer):
     To replicate a subclass of that, put this class after it: `class Mine(Seq2SeqTrainer, Trainer): ...`
     """
 
-    _replica: Replica | None = None
+    _replica: FrameworkReplica | None = None
     _training: TrainerLoop | None = None
     _evaluates_together = False
 
@@ -40,7 +40,7 @@ class Trainer(transformers.Trainer):
     def _writes(self) -> bool:
         if self._training and self._training.run.is_in_once:
             return True
-        return self._replica is None or is_writer(self._replica)
+        return self._replica is None or self._replica.is_writer
 
     def is_world_process_zero(self) -> bool:
         return super().is_world_process_zero() and self._writes
@@ -55,11 +55,11 @@ class Trainer(transformers.Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         size: int = super().get_total_train_batch_size(args)
-        return size * lanes_of(self._replica) if self._replica else size
+        return size * self._replica.lanes if self._replica else size
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if self._replica:
-            dataloader = InRows(dataloader, lanes_of(self._replica))
+            dataloader = InRows(dataloader, self._replica.lanes)
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -112,24 +112,34 @@ class Trainer(transformers.Trainer):
         if not (self._training and self._evaluates_together):
             return evaluate_here()
         run, prefix = self._training.run, kwargs.get("metric_key_prefix", "eval")
-        if kwargs.get("prediction_loss_only") and not source_of(dataloader).is_stream:
-            return self._share_evaluation(run.replica, dataloader, prefix)
+        if kwargs.get("prediction_loss_only"):
+            output = self._share_evaluation(run.replica, dataloader, prefix)
+            if output is not None:
+                return output
         # What follows from the metrics must be the same everywhere, whatever the kernels' rounding.
         output = evaluate_here()
         return output._replace(metrics=run.once(f"metrics {prefix}", lambda: output.metrics))
 
-    def _share_evaluation(self, replica: Replica, dataloader: Any, prefix: str) -> Any:
-        """With no predictions to gather, each replica takes a share of the samples."""
+    def _share_evaluation(self, replica: FrameworkReplica, dataloader: Any, prefix: str) -> Any:
+        """With no predictions to gather, each replica takes a share of the batches. None for a stream."""
 
-        def loss_of(batch: Any) -> dict[str, Any]:
+        def losses_of(batch: Any) -> torch.Tensor:
             loss, _, _ = self.prediction_step(self.model, batch, prediction_loss_only=True)
-            return {} if loss is None else {f"{prefix}_loss": loss}
+            if loss is None:
+                return torch.zeros(0)
+            each: torch.Tensor = self.accelerator.gather_for_metrics(loss.repeat(self.args.eval_batch_size))
+            return each
 
+        self.model.eval()
         self.optimizer.eval()  # A schedule-free optimizer puts its averaged weights in place.
-        options = {"collate_fn": dataloader.collate_fn, "num_workers": dataloader.num_workers}
-        loader = replica.loader(dataloader.dataset, self.args.eval_batch_size, shuffle=False, **options)
-        draw_workers_seed(dataloader)
-        return EvalLoopOutput(None, None, replica.evaluate(loader, loss_of), loader.size)
+        results = share_evaluation(replica, f"{prefix} at step {replica.steps_done}", dataloader, losses_of)
+        if results is None:
+            return None
+        losses = torch.cat([torch.zeros(0), *results])
+        if self.args.logging_nan_inf_filter and losses.isfinite().any():  # As from a batch without a label.
+            losses = losses[losses.isfinite()]
+        metrics = {f"{prefix}_loss": losses.mean().item()} if len(losses) else {}
+        return EvalLoopOutput(None, None, metrics, len(dataloader.dataset))
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         vitals.progress += 1

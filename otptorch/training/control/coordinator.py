@@ -27,6 +27,7 @@ from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby_slot import STANDBY, StandbySlot
 from otptorch.training.control.tensorboard import NumbersBoard
+from otptorch.training.protocol.history import HistoryKeeper
 from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
@@ -59,6 +60,7 @@ class Coordinator:
         self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown)
         self.inquiry = SampleInquiry(self.roster, job.sync.every, skips=job.bad_samples == "skip")
         self.calls = TrainerCalls(context.path, self.roster)
+        self.history = HistoryKeeper(job.ranks)
         # The last save that failed, unless one has succeeded since.
         self.failed_save: Exit | None = None
         self._timeouts = JobTimeouts(**vars(job.timeouts), ranks=replicas * job.ranks)

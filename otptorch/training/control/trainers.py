@@ -17,6 +17,7 @@ from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.gpu_check import check_hosts
 from otptorch.training.protocol import membership, messages
 from otptorch.training.protocol.dealing import PieceName
+from otptorch.training.protocol.history import HistoryNews, HistoryWanted
 from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -115,6 +116,11 @@ class _TrainingRanks(Group):
                     self._roster.hear(attempt, 0, messages.AtSync(message.syncs_from))
             case messages.CallMade():
                 coordinator.calls.hear(attempt.replica, message)
+            case HistoryNews():
+                coordinator.history.keep(member.rank or 0, message)
+            case HistoryWanted():
+                is_training = self._roster.machine.is_training
+                member.tell(coordinator.history.answer(member.rank or 0, message, is_training=is_training))
             case wire.Ended():
                 if member.cause is None:
                     coordinator.hangs.forget([member])

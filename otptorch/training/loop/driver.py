@@ -70,7 +70,8 @@ class Driver:
         self.endpoints = Endpoints(settings.replica, self.ranks)
         # Whether the loop has been seen to step its optimizers in turn.
         self.steps_in_turn = False
-        # For the console: after how many samples the data ends, if that is known.
+        # For the console: after how many steps or samples training ends, if that is known.
+        self.last_step: int | None = None
         self.last_sample: int | None = None
         # How often this attempt has been given a state, by a heal or as the founder.
         self.states_taken = 0
@@ -156,9 +157,7 @@ class Driver:
 
     def boundary(self, total: int | None) -> bool:
         """Call it between steps. True if there is another step to take; if not, training is over."""
-        if self.has_updated:
-            self._resume_mid_turn()
-            self._run(self._machine.close_step())
+        self.close_step()
         if self.is_mid_step:  # There has been no step since the last call: gradients are being accumulated.
             return True
         if self.is_over:
@@ -166,7 +165,7 @@ class Driver:
         is_first_turn = not self._has_joined
         self._end_turn()
         if is_first_turn:
-            steps = None if total in (None, math.inf) else int(total or 0)
+            steps = self.last_step if total in (None, math.inf) else int(total or 0)
             self._roster.send(LoopStarted(steps, self.last_sample and int(self.last_sample)))
         if not self._run(self._machine.begin_step(total)):
             return False
@@ -179,6 +178,21 @@ class Driver:
         if not (self.hand.plan and self.hand.plan.per_step):
             self.before_last_backward()
         return True
+
+    def close_step(self) -> None:
+        """End a step whose updates have come in turn."""
+        if self.has_updated:
+            self._resume_mid_turn()
+            self._run(self._machine.close_step())
+
+    def await_replicas(self, count: int, *, keeps_share: bool) -> None:
+        """Under EveryStep, take no step without the first `count` replicas.
+
+        With `keeps_share`, we are not dealt a microbatch twice, or a slow replica's.
+        """
+        if self.is_every_step:
+            self._machine.awaits = count
+            self._syncer.can_recompute = not keeps_share
 
     def end_round_by(self, step: int) -> None:
         """Sync after that step at the latest. All replicas must say so in each step, before it is dealt."""
@@ -215,8 +229,13 @@ class Driver:
             (weight,) = self.ranks.tally(accumulation.weight)
             accumulation.divide(weight / self.ranks.size or 1)
 
-    def check(self, loss: torch.Tensor | float | None, optimizers: Optimizers | None = None) -> None:
-        """Look at these optimizers' gradients, once, and with EveryStep replace them by their mean."""
+    def check(
+        self, loss: torch.Tensor | float | None, optimizers: Optimizers | None = None, *, counts: bool = True
+    ) -> None:
+        """Look at these optimizers' gradients, once, and with EveryStep replace them by their mean.
+
+        Ours are in that mean if this replica `counts`.
+        """
         if not self.is_computing:
             return
         if self._syncer.accumulation:
@@ -233,14 +252,15 @@ class Driver:
             has_work = any(
                 self.state.trained[place].grad is not None for place in self.state.places_of(optimizers)
             )
-        self._check(_as_number(loss), int(has_work), optimizers)
+        self._check(_as_number(loss), int(has_work and counts), optimizers)
 
     def _check(self, loss: float | None, weight: int, optimizers: Optimizers | None = None) -> None:
         self.state.check_gradients()
         self.state.complete_gradients()
         is_good = self._syncer.has_finite_gradients(loss, optimizers)
         timing = None
-        if self._syncer.accumulation:  # That check has waited for the device, so this is its time too.
+        # That check has waited for the device, so this is its time too.
+        if self._syncer.accumulation and self._syncer.can_recompute:
             began, computed_before = self._computing_since
             timing = time.monotonic() - began, self.hand.pieces_computed - computed_before
         self.watch.end()
@@ -280,7 +300,7 @@ class Driver:
 
     def attend(self, kind: str, parts: int, value: bytes) -> messages.Attend:
         """What to tell the roster, now that the loop has called for a meeting."""
-        self._await_promotion()
+        self.await_promotion()
         return self._machine.attend(kind, parts, value)
 
     def run_out(self) -> None:
@@ -338,7 +358,7 @@ class Driver:
             self._mid_turn.restore()
             self._mid_turn = None
 
-    def _await_promotion(self) -> None:
+    def await_promotion(self) -> None:
         """A standby waits here, since the roster does not know it."""
         if self._settings.standby_for and not self._promotion:
             self._promotion = park()
@@ -347,7 +367,7 @@ class Driver:
         settings = self._settings
         self.state.forget_warm_up()
         reuse_gradient_memory(self.state.trained)
-        self._await_promotion()
+        self.await_promotion()
         if self.read_ahead:
             self.read_ahead((self._promotion or settings).batches)
         addresses = tuple(self.ranks.gather(self._donor.address))

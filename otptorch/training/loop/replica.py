@@ -533,10 +533,12 @@ def _dealt_feed(source: object) -> Feed:
     )
 
 
-def run(function: Callable[[Replica], object], settings: RankSettings) -> None:
+def run(
+    function: Callable[[Replica], object], settings: RankSettings, replica_class: type[Replica] = Replica
+) -> None:
     """Run one rank of a job whose workload is a function."""
     report_warnings()
-    replica = Replica(settings)
+    replica = replica_class(settings)
     try:
         function(replica)
         if not replica._managed:

@@ -13,7 +13,7 @@ from otptorch.training.rank import device_progress, sabotage
 from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.script import joining
-from otptorch.training.script.integrated import launch
+from otptorch.training.script.integrated import IntegratedScript, launch
 from otptorch.training.script.run import run_script
 from otptorch.training.settings import RankSettings
 from otptorch.training.workloads import Script, Titan, Workload
@@ -55,6 +55,8 @@ def run_rank(workload: Workload) -> None:
             case Titan(config):
                 _load("rank.devices").require_gpus(settings.gpus)  # Before a large model is built.
                 _load("loop.replica").run(partial(_load("titan.trainer").train, config), settings)
+            case IntegratedScript():
+                _load("loop.replica").run(workload, settings, _load("loop.framework").FrameworkReplica)
             case function:
                 _load("loop.replica").run(function, settings)
     finally:

@@ -76,4 +76,4 @@ def integrated(script: Script) -> IntegratedScript | None:
     if not modules:
         return None
     preload = [] if sets_up_framework(script) else modules
-    return IntegratedScript(script, ("otptorch.training.loop.replica", *preload))
+    return IntegratedScript(script, ("otptorch.training.loop.framework", *preload))

@@ -17,6 +17,7 @@ RANK = int(os.environ.get("RANK", 0))
 IS_REPLICATED = "REPLICA_GROUP_ID" in os.environ
 # Pairs of a replica and the step in which it is killed.
 KILLS = OPTIONS.get("kills", ()) if IS_REPLICATED else ()
+_latest_step = 0
 
 
 def note(name, **fields):
@@ -45,8 +46,9 @@ def _is_replacement(replica, due):
 def _join_after_two_steps(driver, join=Driver._join):
     """The survivors take two steps alone, and then wait, since these jobs are shorter than a set-up."""
     kills = [due for replica, due in KILLS if _is_replacement(replica, due)]
-    for due in kills:
+    for due in [] if OPTIONS.get("is_awaited") else kills:
         _wait_for(Path(f"reached {due + 2}").exists)
+    note("joins", replayed=_latest_step)
     join(driver)
     for due in kills:
         Path(f"back {REPLICA} at {due}").touch()
@@ -57,11 +59,13 @@ Driver._join = _join_after_two_steps
 
 def in_step(step):
     """Call it in each microbatch of that step, counted from 1."""
+    global _latest_step
+    _latest_step = step
     for replica, due in KILLS:
         Path(f"reached {step}").touch()
         if step >= due:
             die_once(f"{replica} at {due}", replica)
-        if step >= due + 2:
+        if step >= due + 2 and not OPTIONS.get("is_awaited"):
             _wait_for(Path(f"back {replica} at {due}").exists)
 
 
@@ -85,6 +89,12 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return (self.dataset[index] for index in range(len(self.dataset)))
+
+
+def masked_loss(outputs, targets):
+    """A mean over some of the numbers, of which each batch has another count, as it has of tokens."""
+    errors = (outputs - targets)[targets > 0.3] ** 2
+    return errors.sum() / max(1, len(errors)), len(errors)
 
 
 def network():

@@ -1,9 +1,11 @@
 """A small regression in a loop that keeps its counts, its best loss and its patience in plain variables."""
 
+import contextlib
 import math
 
 import accelerate
 import common
+import stand_ins
 import torch
 from common import OPTIONS
 from torch.utils.data import DataLoader
@@ -18,7 +20,10 @@ class Notes(accelerate.tracking.GeneralTracker):
         common.note("logs", step=step, **values)
 
 
-def loss_of(model, batch):
+def loss_of(accelerator, model, batch):
+    if OPTIONS.get("masks"):
+        loss, count = common.masked_loss(model(batch[0]), batch[1])
+        return accelerator.weigh(loss, count) if OPTIONS.get("weighs") else loss
     return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
 
 
@@ -27,21 +32,35 @@ def evaluate(accelerator, model, loader):
     with torch.no_grad():
         errors = [accelerator.gather_for_metrics((model(x) - y) ** 2) for x, y in loader]
     model.train()
+
+    def errors_of(batch):
+        common.note("shared")
+        return (model(batch[0]) - batch[1]) ** 2
+
+    torch.testing.assert_close(accelerator.evaluate(loader, errors_of), torch.cat(errors))
     return torch.cat(errors).mean().item()
 
 
 def set_up():
     project = accelerate.utils.ProjectConfiguration("out", automatic_checkpoint_naming=True)
+    arguments = dict(OPTIONS.get("arguments", {}))
+    if "fsdp" in OPTIONS:
+        stand_ins.fsdp_as_on_gpus()
+        arguments["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=OPTIONS["fsdp"])
     accelerator = Accelerator(
         cpu=True,
-        gradient_accumulation_steps=OPTIONS.get("accumulates", 2),
+        gradient_accumulation_steps=OPTIONS.get("accumulates", 1 if OPTIONS.get("steps_each_turn") else 2),
         log_with=Notes(),
         project_config=project,
         dataloader_config=accelerate.DataLoaderConfiguration(
-            use_seedable_sampler=OPTIONS.get("seedable", False)
+            use_seedable_sampler=OPTIONS.get("seedable", False), **OPTIONS.get("loading", {})
         ),
-        **OPTIONS.get("arguments", {}),
+        **arguments,
     )
+    if OPTIONS.get("fp16"):
+        stand_ins.fp16_as_on_a_gpu(accelerator)
+    if OPTIONS.get("guards") and accelerator.is_main_process:
+        accelerator.print("This is the set-up that only the main process does.")
     accelerator.init_trackers("test")
     torch.manual_seed(0)
     model = common.network()
@@ -51,7 +70,7 @@ def set_up():
     else:
         loader = DataLoader(data, OPTIONS["batch"], shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)
-    prepared = accelerator.prepare(model, optimizer, loader, DataLoader(common.regression(20, 2), 5))
+    prepared = accelerator.prepare(model, optimizer, loader, DataLoader(common.regression(23, 2), 5))
     return accelerator, optimizer, *prepared
 
 
@@ -69,7 +88,7 @@ def with_accumulation():
         for batch in accelerator.skip_first_batches(loader, skipped) if skipped else loader:
             with accelerator.accumulate(model):
                 common.in_step(step + 1)
-                accelerator.backward(loss_of(model, batch))
+                accelerator.backward(loss_of(accelerator, model, batch))
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), 0.5)
                 optimizer.step()
@@ -86,6 +105,8 @@ def with_accumulation():
                 break
         skipped = 0
         loss = evaluate(accelerator, model, held_out)
+        if OPTIONS.get("guards") and accelerator.is_main_process:
+            common.note("guarded", epoch=epoch, loss=loss, sum=next(model.parameters()).sum().item())
         misses = 0 if loss < 0.7 * best else misses + 1
         best = min(best, loss)
         if misses == OPTIONS.get("patience"):
@@ -94,31 +115,42 @@ def with_accumulation():
 
 
 def with_a_step_in_each_turn():
-    """Nothing here knows of accumulation: it clears, clips and schedules by itself in each turn."""
+    """It clears, clips and schedules by itself in each turn.
+
+    Unless it is `wrapped`, it also counts its turns, names its checkpoints by that count, and stops by it.
+    """
     accelerator, raw_optimizer, model, optimizer, loader, _ = set_up()
     schedule = torch.optim.lr_scheduler.StepLR(raw_optimizer, 1, gamma=0.95)
-    step = 0
+    is_wrapped, turns = OPTIONS.get("wrapped"), 0
     for _ in range(4):
         for batch in loader:
             common.in_step(schedule.last_epoch + 1)
             model.zero_grad()
-            accelerator.backward(loss_of(model, batch))
+            with accelerator.accumulate(model) if is_wrapped else contextlib.nullcontext():
+                accelerator.backward(loss_of(accelerator, model, batch))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            if not OPTIONS.get("skips_steps") or step % 2:
+            if not OPTIONS.get("skips_steps") or turns % 2:
                 optimizer.step()
             schedule.step()
-            step += 1
+            turns += 1
+            if not is_wrapped and turns % 4 == 0 and accelerator.sync_gradients:
+                accelerator.save_model(model, f"turn {turns}")
+            if not is_wrapped and turns == 26:
+                break
     end(accelerator, model, lr=schedule.get_last_lr()[0])
 
 
 def end(accelerator, model, **counts):
+    if "fsdp" in OPTIONS:
+        common.save_weights(model)  # FSDP needs the process group for that, which ends with the training.
     accelerator.end_training()
     if OPTIONS.get("dies_after"):
         common.die_once("after training", replica=0)
     if accelerator.is_main_process:
         common.note("main", **counts)
-    common.save_weights(model)
+    if "fsdp" not in OPTIONS:
+        common.save_weights(model)
     common.note("ends", **counts)
 
 
-with_a_step_in_each_turn() if OPTIONS.get("accumulates") == 1 else with_accumulation()
+with_a_step_in_each_turn() if OPTIONS.get("steps_each_turn") else with_accumulation()

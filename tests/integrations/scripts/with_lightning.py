@@ -3,6 +3,7 @@
 import common
 import lightning
 import torch
+import torchmetrics
 from common import OPTIONS
 from lightning.pytorch import callbacks, loggers, plugins
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -15,7 +16,8 @@ class Regression(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.network = common.network()
-        self.automatic_optimization = not OPTIONS.get("manual")
+        self.error = torchmetrics.MeanAbsoluteError()
+        self.others = torchmetrics.MetricCollection({"squared": torchmetrics.MeanSquaredError()})
 
     def configure_model(self):
         if OPTIONS.get("fsdp") and not isinstance(self.network, FSDPModule):
@@ -27,11 +29,25 @@ class Regression(lightning.LightningModule):
     def training_step(self, batch):
         common.in_step(self.global_step + 1)
         loss = self.loss(batch)
+        if OPTIONS.get("masks"):
+            loss, count = common.masked_loss(self.network(batch[0]), batch[1])
+        if OPTIONS.get("weighs"):
+            loss = self.trainer.strategy.weigh(loss, count)
         self.log("loss", loss)
         return loss
 
     def validation_step(self, batch):
         self.log("held_out", self.loss(batch), sync_dist=True)
+        if self.trainer.validating:
+            common.note("validated")
+            self.log("batch_error", self.error(self.network(batch[0]), batch[1]), sync_dist=True)
+            self.log("error", self.error)
+            self.others.update(self.network(batch[0]), batch[1])
+            self.log_dict(self.others)
+
+    def on_validation_end(self):
+        if self.trainer.is_global_zero and self.trainer.validating:
+            common.note("guarded", epoch=self.current_epoch)
 
     test_step = validation_step
 
@@ -59,10 +75,11 @@ if OPTIONS.get("averages"):
 if OPTIONS.get("tqdm"):
     others.append(callbacks.TQDMProgressBar())
 usual = {"accelerator": "cpu", "max_epochs": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+sharing = {"share_validation": OPTIONS.get("shares", False)}
 if OPTIONS.get("fsdp"):
-    usual["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    usual["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, **sharing)
 elif not OPTIONS.get("is_stock"):
-    usual["strategy"] = Strategy()
+    usual["strategy"] = Strategy(**sharing)
 if OPTIONS.get("scales"):
     # The first steps overflow, and so does one after each doubling of the scale.
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=1000)
@@ -79,7 +96,9 @@ if OPTIONS.get("streams"):
     loader = DataLoader(common.Stream(data), OPTIONS["batch"])
 else:
     loader = DataLoader(data, OPTIONS["batch"], shuffle=True, num_workers=OPTIONS.get("workers", 0))
-held_out = DataLoader(common.regression(20, 2), 5)
+held_out = DataLoader(common.regression(18, 2), 5)
+if OPTIONS.get("guards") and trainer.is_global_zero:
+    print("This is the set-up that only the first process does.")
 trainer.fit(model, loader, held_out, ckpt_path=OPTIONS.get("resumes"))
 if OPTIONS.get("dies_after"):
     common.die_once("after training", replica=0)

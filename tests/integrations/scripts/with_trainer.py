@@ -1,6 +1,7 @@
 """A tiny language model whose samples have very different numbers of tokens, or else a classifier."""
 
 import common
+import stand_ins
 import torch
 import transformers
 from common import OPTIONS
@@ -83,17 +84,24 @@ usual = {
     "disable_tqdm": False,
     "report_to": "none",
 }
+if "fsdp" in OPTIONS.get("arguments", {}):
+    stand_ins.fsdp_as_on_gpus()
 script = Script()
 stoppers = [transformers.EarlyStoppingCallback(*OPTIONS["stops"])] if "stops" in OPTIONS else []
 data = samples(OPTIONS.get("samples", 53), 1)
+held_out = samples(19, 2)
+for sample in [] if OPTIONS.get("classifies") else held_out[:8]:  # The loss of this batch is 0 / 0.
+    sample["labels"][:] = -100
 trainer = Dying(
     make_model(),
     transformers.TrainingArguments(**usual | OPTIONS.get("arguments", {})),
     train_dataset=common.Stream(data) if OPTIONS.get("streams") else data,
-    eval_dataset=samples(19, 2),
+    eval_dataset=held_out,
     compute_metrics=accuracy if OPTIONS.get("classifies") else None,
     callbacks=[script, *stoppers],
 )
+if OPTIONS.get("fp16"):
+    stand_ins.fp16_as_on_a_gpu(trainer.accelerator)
 trainer.train(resume_from_checkpoint=OPTIONS.get("resumes"))
 if OPTIONS.get("dies_after"):
     common.die_once("after training", replica=0)

@@ -71,6 +71,8 @@ class Syncer:
     def __init__(self, settings: RankSettings, ranks: int, state: State, peers: Peers) -> None:
         # The microbatches of the step under way, if it has any.
         self.accumulation: Accumulation | None = None
+        # Whether the loop can compute a microbatch again, should a sum that has overwritten it fail.
+        self.can_recompute = True
         # Whether the last sync found that some replica's gradients were not finite.
         self.was_spoilt = False
         # Whether the state must equal the other replicas'.
@@ -121,7 +123,7 @@ class Syncer:
             exact = self.accumulation and self.accumulation.exact
             self._means = ExactTotals(self._peers, self._rooms, exact or ExactSum(like, 1), measures.scales)
         else:  # Microbatches can be computed again, so their gradients need no copy.
-            in_place = self.accumulation is not None
+            in_place = self.accumulation is not None and self.can_recompute
             self._means = Means(self._peers, self._rooms, like, self._sync.wire_dtype, in_place=in_place)
         return self._means
 
@@ -132,7 +134,8 @@ class Syncer:
         if not self._is_every_step:
             return
         self._start_early_sums(quorum)
-        self._overlap.begin(in_place=self.accumulation is not None and not self.accumulation.is_exact)
+        in_place = self.accumulation is not None and not self.accumulation.is_exact
+        self._overlap.begin(in_place=in_place and self.can_recompute)
 
     def after_microbatch(self) -> None:
         self._overlap.end()

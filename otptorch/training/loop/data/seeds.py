@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,13 +42,23 @@ def seed_all(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def host_state() -> tuple[Any, ...]:
+    """That of the generators of `seed_host`. It can be pickled."""
+    return random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy()
+
+
+def set_host_state(state: Sequence[Any]) -> None:
+    python, numbers, tensors = state
+    random.setstate(python)
+    numpy.random.set_state(numbers)
+    torch.set_rng_state(torch.tensor(tensors, device="cpu"))
+
+
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Afterwards, the generators of `seed_host` go on as if this had not happened."""
-    python, numbers, tensors = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    state = host_state()
     try:
         yield
     finally:
-        random.setstate(python)
-        numpy.random.set_state(numbers)
-        torch.set_rng_state(tensors)
+        set_host_state(state)

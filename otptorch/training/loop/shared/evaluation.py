@@ -25,7 +25,7 @@ _Sums = dict[str | None, tuple[float, float]]
 
 
 @contextmanager
-def _evaluating(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
+def evaluating(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Replicas do different shares of the work, so none of it may leave a trace in training."""
     modes = [(module, module.training) for part in parts for module in part.modules()]
     gpu = current_gpu()
@@ -37,6 +37,12 @@ def _evaluating(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def cut_into_parts(batches: int, replicas: int) -> list[range]:
+    """The numbers of the batches in each part of a pass."""
+    parts = min(batches, max(_PARTS, _PARTS_FOR_EACH_REPLICA * replicas))
+    return [range(part * batches // parts, (part + 1) * batches // parts) for part in range(parts)]
 
 
 def _terms(result: Any, samples: int) -> Iterator[tuple[str | None, Any, Any]]:
@@ -63,10 +69,10 @@ def evaluate(
     own, width = loader.data_part()
     # A row has a batch for each of a replica's ranks that read different data.
     rows = math.ceil(loader.size / (loader.batch_size * width))
-    parts = min(rows, max(_PARTS, _PARTS_FOR_EACH_REPLICA * replicas))
+    parts = cut_into_parts(rows, replicas)
 
     def own_sums(part: int) -> _Sums:
-        numbers = [row * width + own for row in range(part * rows // parts, (part + 1) * rows // parts)]
+        numbers = [row * width + own for row in parts[part]]
         batches = [range(loader.size)[each * loader.batch_size :][: loader.batch_size] for each in numbers]
         terms: list[tuple[str | None, Any, Any]] = []
         # A rank that has no batch in the last row still takes part in the model's collectives.
@@ -87,8 +93,8 @@ def evaluate(
         # Ranks that are tensor-parallel have the same batches, which count once.
         return _merged(list(dict(driver.ranks.gather((own, sums))).values()))
 
-    with _evaluating(driver.state.parts):
-        sums = _merged(attendee.share("evaluate", parts, work))
+    with evaluating(driver.state.parts):
+        sums = _merged(attendee.share("evaluate", len(parts), work))
     means = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
     return means.get(None, means)
 
