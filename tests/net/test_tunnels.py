@@ -23,6 +23,7 @@ from otptorch.net.tunnels.gate import Gate
 from otptorch.net.tunnels.ident import AddressTranslated, IdentClient, answer_ident
 from otptorch.net.tunnels.relay import Relay
 from tests.actors.network import OWN_NETWORK
+from tests.cluster.listeners import GREETINGS, NONCE
 from tests.support import ROOT, needs_namespaces, until
 
 KEY = b"k" * 32
@@ -48,10 +49,14 @@ class Ends:
                 if data.endswith(b"bye"):
                     return
 
-    def gate(self, host="127.0.0.2"):
-        server, listener = listen("127.0.0.1"), listen(host)
-        self._nursery.start_soon(accept.serve_in_tasks, server, self._echo)
-        gate = Gate(server.getsockname(), KEY, self._relay)
+    def _echo_server(self):
+        listener = listen("127.0.0.1")
+        self._nursery.start_soon(accept.serve_in_tasks, listener, self._echo)
+        return listener.getsockname()
+
+    def gate(self, host="127.0.0.2", server=None):
+        listener = listen(host)
+        gate = Gate(server or self._echo_server(), KEY, self._relay)
         self._nursery.start_soon(partial(gate.serve, listener, strangers=8))
         return listener.getsockname()
 
@@ -166,6 +171,20 @@ async def test_a_direct_client_is_served_once_its_host_has_claimed_it(ends, nurs
 
 async def test_a_direct_client_on_the_gates_own_host_needs_no_claim(ends):
     assert await answer(await ends.client(ends.gate("127.0.0.1")), b"x") == b"x"
+
+
+async def test_torchs_store_takes_every_direct_client_at_its_first_try(ends):
+    """It hangs up on a first message that comes in pieces, and its client then waits before it retries."""
+    from torch.distributed import TCPStore
+
+    listener = listen("127.0.0.1")
+    server = listener.getsockname()
+    _store = TCPStore(*server, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    gate = ends.gate("127.0.0.1", server)
+    for _ in range(100):
+        client = await ends.client(gate)
+        assert await answer(client, GREETINGS["store"]) == NONCE
+        client.close()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])

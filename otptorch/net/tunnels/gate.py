@@ -2,6 +2,8 @@
 
 import socket
 
+import trio
+
 from otptorch.net.accept import Admit, serve_in_tasks
 from otptorch.net.sockets import IpAndPort, connect, tune
 from otptorch.net.streams import Stream
@@ -29,9 +31,14 @@ class Gate:
         with sock:
             client = Stream(sock)
             own_address = sock.getsockname()[:2]
-            first_byte = await client.receive_exactly(1)
+            # A client's own first byte is left unread. torch's store hangs up if it gets that byte alone.
+            await trio.lowlevel.wait_readable(sock)
+            first_byte = sock.recv(1, socket.MSG_PEEK)
+            if not first_byte:
+                return
             request = _REQUESTS.get(first_byte)
             if request:
+                sock.recv(1)
                 await client.prove(self._key, request.purpose(own_address), dialled=False)
             else:
                 await self._ident.wait_until_claimed(sock.getpeername()[:2], own_address)
@@ -41,6 +48,4 @@ class Gate:
                 await self._ident.ask_over(client)
                 return
             with await connect(self._server) as server:
-                if not request:  # That byte was the client's own.
-                    server.send(first_byte)
                 self._relay.join(sock, server)
