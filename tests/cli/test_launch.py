@@ -1,5 +1,6 @@
 """`otptorch launch` with scripts that know nothing of TorchFT."""
 
+import ast
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +16,7 @@ from otptorch.cli import main
 from otptorch.journal import causes
 from otptorch.training import Script
 from otptorch.training.script.cold import why_cold
+from otptorch.training.script.integrated import integrated
 from tests.support import OTPTORCH, controllers, wait_for
 
 DDP = Path(__file__).with_name("scripts") / "ddp.py"
@@ -137,6 +140,18 @@ def test_what_calls_for_a_cold_start(tmp_path, source, is_cold):
     (tmp_path / "settings/deeper.py").write_text("import os\nos.putenv('TORCH_LOGS', 'x')")
     (tmp_path / "s.py").write_text(source)
     assert bool(why_cold(Script(tmp_path / "s.py"))) == is_cold
+
+
+def test_a_script_is_parsed_once_for_all_questions_and_again_after_an_edit(tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("import otptorch.integrations.accelerate")
+    (tmp_path / "s.py").write_text("import beside")
+    script = Script(tmp_path / "s.py")
+    monkeypatch.setattr(ast, "parse", parse := Mock(wraps=ast.parse))
+    assert integrated(script) and not why_cold(script)
+    assert parse.call_count == 2
+    (tmp_path / "beside.py").write_text("import os; os.environ['TORCH_LOGS'] = 'x'")
+    assert not integrated(script) and why_cold(script)
+    assert parse.call_count == 3
 
 
 @pytest.mark.long
