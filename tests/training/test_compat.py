@@ -5,12 +5,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchft
 
+from otptorch.training.compat import torchft_abort
 from otptorch.training.compat.torch_storage import sharers
 from otptorch.training.compat.torchft_abort import make_abortable
 from otptorch.training.rank.quorum import Dissolved, Quorum
@@ -41,6 +43,27 @@ def test_a_collective_that_is_cut_at_any_moment_ends_long_before_its_timeout(sto
             epochs[-1].dissolve()
             for wait in waits:
                 wait.result(60)
+
+
+def test_forming_a_group_reads_the_store_twice_whatever_its_size(store, monkeypatch):
+    connect, calls = torchft_abort.create_store_client, []
+
+    def connect_and_count(*args):
+        calls.append(Mock(wraps=connect(*args)))
+        return calls[-1]
+
+    def form_and_sum(rank):
+        group = torchft.ProcessGroupGloo()
+        make_abortable(group, lambda: Quorum(1))
+        group.configure(f"{store}/counted", "replica", rank, 6, 1, 0, 1, [*range(6)])
+        tensor = torch.tensor([rank])
+        group.allreduce([tensor], dist.AllreduceOptions()).wait()
+        return group, tensor.item()
+
+    monkeypatch.setattr(torchft_abort, "create_store_client", connect_and_count)
+    with ThreadPoolExecutor(6) as pool:
+        assert [total for _, total in list(pool.map(form_and_sum, range(6)))] == [15] * 6
+    assert [[call[0] for call in each.method_calls] for each in calls] == [["set", "multi_get"] * 2] * 6
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -24,6 +24,7 @@ from torchft.process_group import (
 
 from otptorch.net.sockets import cut
 from otptorch.training.compat import torchft_gloo, torchft_nccl
+from otptorch.training.compat.gloo_store import BatchingStore
 from otptorch.training.rank.devices import on_this_gpu
 from otptorch.training.rank.quorum import Dissolved, Quorum
 
@@ -68,8 +69,9 @@ def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> No
     def form(address: str, rank: int, size: int) -> Any:
         store = create_store_client(address, group._timeout)
         before = set(torchft_gloo.open_sockets())
-        formed = group._create_pg(store, rank, size)
-        return formed, torchft_gloo.connections_of(before, store, rank, size)
+        batching = BatchingStore(store, size)
+        formed = group._create_pg(batching, rank, size)
+        return formed, batching, torchft_gloo.connections_of(before, store, rank, size)
 
     def wrap_work(work: Any, options: object) -> Any:
         # A send or a receive has no options, and a wait for it that times out breaks the connection.
@@ -87,7 +89,8 @@ def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> No
         group.abort(errored=False)
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
         threading.Thread(target=on_this_gpu(retired.clear), name="otptorch-retire", daemon=True).start()
-        group._pg, connections[:] = unless_dissolved(partial(form, address, rank, size), quorum)
+        formed = unless_dissolved(partial(form, address, rank, size), quorum)
+        group._pg, group._batching_store, connections[:] = formed
         for sock in connections:
             quorum.on_dissolve(partial(cut, sock))
 
