@@ -17,7 +17,7 @@ from otptorch.runtime.link import current_link
 from otptorch.training.loop.averaging.accumulation import Wrappers
 from otptorch.training.loop.data.feeds import Feed, OwnFeed, SampleFeed, StreamFeed, StreamSource
 from otptorch.training.loop.data.loader import SampleLoader
-from otptorch.training.loop.data.parts import DataPart, part_in, tensor_parallel_ranks
+from otptorch.training.loop.data.parts import DataPart, DefaultPart, part_in
 from otptorch.training.loop.driver import Driver
 from otptorch.training.loop.numbers import as_floats
 from otptorch.training.loop.shared import evaluation
@@ -60,8 +60,7 @@ class Replica:
         self._settings = settings
         self._managed: Driver | None = None
         # Until a model shows that some ranks split its layers between them, each reads data of its own.
-        self._data_part = DataPart(self.rank, self.size)
-        self._is_data_part_used = False
+        self._default_part = DefaultPart(self.rank, self.size)
         # The source that `microbatches` was last given, and its feed.
         self._dealt: tuple[object, Feed] | None = None
 
@@ -134,14 +133,7 @@ class Replica:
         driver = self._manage([model], optimizers, {"optimizer": as_one, **stateful})
         driver.forbid_other_steps()
         if self.size > 1:
-            firsts = driver.ranks.gather(min(tensor_parallel_ranks([model], driver.state.parameters)))
-            groups = sorted(set(firsts))
-            if self._is_data_part_used and len(groups) < self.size:
-                raise ValueError(
-                    "manage(): the model is tensor-parallel, which changes the length of a loader that has "
-                    "been measured already. Give replica.loader the data-parallel ranks as data_mesh=."
-                )
-            self._data_part = DataPart(groups.index(firsts[self.rank]), len(groups))
+            self._default_part.learn(model, driver.state.name_of, driver.ranks)
 
     def _manage(
         self, parts: Sequence[torch.nn.Module], steppers: Sequence[Any], stateful: dict[str, Any]
@@ -186,8 +178,8 @@ class Replica:
             shuffle: Whether each epoch has a new order.
             seed: The seed of that order.
             data_mesh: The mesh of the ranks that get different samples. By default all do, except that
-                tensor-parallel ranks get the same ones. Give it for any other layout, such as a pipeline, or
-                if you need a tensor-parallel model's `len(loader)` before `manage`.
+                tensor-parallel ranks get the same ones. It is required where ranks hold different layers, as
+                in a pipeline, and to take a tensor-parallel model's `len(loader)` before `manage`.
             **options: Arguments for torch's `DataLoader`, such as `num_workers` and `collate_fn`.
 
         Example:
@@ -226,13 +218,9 @@ class Replica:
             raise TypeError("stream() takes a function: replica.stream(lambda shard, shards: batches).")
         return StreamSource(open_shard, epochs, self._part_for(data_mesh))
 
-    def _use_data_part(self) -> DataPart:
-        self._is_data_part_used = True
-        return self._data_part
-
     def _part_for(self, data_mesh: DeviceMesh | None) -> Callable[[], DataPart]:
         if data_mesh is None:
-            return self._use_data_part
+            return self._default_part
         part = part_in(data_mesh)
         return lambda: part
 
