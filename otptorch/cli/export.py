@@ -35,3 +35,5 @@ def export(options: argparse.Namespace) -> None:
     print(plain(f"wrote the model of {done.checkpoint} to {options.out}: {size}"))
     if done.left_out:
         print(plain(f"left out what is not a tensor: {some(done.left_out, 8)}"))
+    if done.differing:
+        print(plain(f"took the first rank's, since the ranks' differ: {some(done.differing, 8)}"))

@@ -86,3 +86,17 @@ def test_what_cannot_be_exported_is_refused_and_leaves_the_target_as_it_was(save
     ]:
         assert main(["export", str(source), str(out)]) == 2 and words in capsys.readouterr().err
     assert target.read_text() == "earlier" and not list(tmp_path.glob(".export*"))
+
+
+@pytest.mark.parametrize(("name", "status"), [("weight", 2), ("running_mean", 0)])
+def test_a_tensor_that_differs_between_ranks_is_named_and_a_trained_one_is_refused(
+    name, status, tmp_path, capsys
+):
+    keys = ["model.weight", "model.running_mean", "optimizer.state.weight.exp_avg", f"rank1.model.{name}"]
+    partial = folder.new_partial(tmp_path / "saves", 3)
+    dcp.save({key: torch.ones(2) for key in keys}, checkpoint_id=partial, no_dist=True)
+    folder.publish(partial, folder.Manifest(2, 3, 1, 2, "job", files=folder.checksums(partial.iterdir())))
+    target = tmp_path / "out.safetensors"
+    assert main(["export", str(tmp_path / "saves"), str(target)]) == status
+    assert target.exists() == (status == 0)
+    assert name in "".join(capsys.readouterr()).splitlines()[-1]

@@ -6,9 +6,10 @@ The file is eight bytes with the length of a JSON header, that header, and then 
 import json
 import math
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -55,6 +56,8 @@ class Exported(NamedTuple):
     bytes: int
     # Entries of the model's state that are not tensors, which the format cannot hold.
     left_out: list[str]
+    # Tensors, such as batch norm's statistics, that differ between ranks. The file has the first rank's.
+    differing: list[str]
 
 
 def export(source: Path, target: Path) -> Exported:
@@ -68,7 +71,9 @@ def export(source: Path, target: Path) -> Exported:
         check_files(checkpoint, manifest)
     except Damaged as error:
         raise Unusable(f"{checkpoint} is damaged: {error}. Name an earlier checkpoint") from None
-    items, left_out = _model_in(checkpoint, manifest)
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    differing = _differing(stored)
+    items, left_out = _model_in(stored, manifest)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
         partial = Path(scratch) / target.name
         with partial.open("wb") as file:
@@ -76,7 +81,7 @@ def export(source: Path, target: Path) -> Exported:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    return Exported(checkpoint, len(items), sum(item.bytes for item in items), left_out)
+    return Exported(checkpoint, len(items), sum(item.bytes for item in items), left_out, differing)
 
 
 def _choose(source: Path) -> Path:
@@ -87,8 +92,24 @@ def _choose(source: Path) -> Path:
     raise Unusable(f"there is no checkpoint in {source}. Name a job's checkpoint folder, or a step-* in it")
 
 
-def _model_in(checkpoint: Path, manifest: Manifest) -> tuple[list[_Item], list[str]]:
-    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+def _differing(stored: Mapping[str, object]) -> list[str]:
+    """The model's tensors of which some rank has stored its own. Raises Unusable if one is trained."""
+
+    def names(pattern: str) -> set[str]:
+        return {match[1] for key in stored if (match := re.fullmatch(pattern, key))}
+
+    differing = names(r"rank\d+\.model\.(.+)")
+    # The keys do not tell parameters from buffers, but only a parameter has a state in an optimizer.
+    trained = differing & names(r"optimizer\.(?:each\.\d+\.)?state\.(.+)\.[^.]+")
+    if trained:
+        raise Unusable(
+            f"its ranks each have a different {min(trained)}, and one file can hold only one. Give each "
+            "rank's layers names of their own, or write the model from your loop with replica.once"
+        )
+    return sorted(differing)
+
+
+def _model_in(stored: Mapping[str, object], manifest: Manifest) -> tuple[list[_Item], list[str]]:
     names = {key: key.removeprefix("model.") for key in stored if key.startswith("model.")}
     if manifest.v == 1:  # Its names are those of the wrapped model.
         names = {key: without_wrapper_attributes(name) for key, name in names.items()}
