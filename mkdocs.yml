@@ -10,6 +10,8 @@ theme:
   font: false  # The theme would fetch its fonts from another site.
   features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections, search.highlight]
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -23,7 +23,8 @@ class RdmaBuffer:
     """A handle to memory of this process. Whoever is sent it can read and write that memory directly.
 
     The memory is not copied, and is held until some holder calls `drop` or this process ends. Transfers use
-    RDMA where both ends have it, and TCP otherwise. Each returns `"rdma"` or `"tcp"`.
+    RDMA where both ends have it, and TCP otherwise. Each returns `"rdma"` or `"tcp"`, and by default has a
+    `timeout` of 300 s.
 
     Args:
         data: A contiguous tensor on the CPU or a GPU, an array, or any other buffer.
