@@ -62,9 +62,9 @@ class Debuggers:
         self.people = 0
         self.changes = Changes()
 
-    def holds(self, process: Debuggable) -> bool:
-        """Whether pdb keeps this process from running."""
-        return process in self.pauses and not self.pauses[process].is_stepping
+    def held(self) -> list[Debuggable]:
+        """The processes that pdb keeps from running."""
+        return [process for process, pause in self.pauses.items() if not pause.is_stepping]
 
     def hear(self, process: Debuggable, news: PdbNews) -> None:
         pause = self.pauses.get(process)

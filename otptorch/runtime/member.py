@@ -82,10 +82,6 @@ class Member:
     def is_python(self) -> bool:
         return self._program.argv is None
 
-    @property
-    def is_in_debugger(self) -> bool:
-        return self._debuggers.holds(self)
-
     def leave_debugger(self) -> None:
         """Have the process run on, and pause no more, so that it can take part in a stop."""
         if self.is_python:

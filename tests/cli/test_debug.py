@@ -137,7 +137,7 @@ async def test_pdb_quits_only_when_nobody_has_come_for_an_hour(autojump_clock, n
     debuggers.people = 0
     debuggers.changes.notify()
     await trio.sleep(UNATTENDED_SECONDS - 1)
-    assert told == [] and debuggers.holds(member)
+    assert told == [] and debuggers.held() == [member]
     await trio.sleep(2)
     assert told == [PdbLine("")]
 

@@ -7,8 +7,11 @@ import pytest
 import trio
 
 from otptorch.runtime import wire
+from otptorch.runtime.debuggers import Debuggers
+from otptorch.runtime.remote_pdb import PdbEntered
 from otptorch.training import Timeouts
 from otptorch.training.control.attempt import ReplicaAttempt
+from otptorch.training.control.faults import Injector
 from otptorch.training.control.hangs import HangWatch
 from otptorch.training.protocol.membership import RosterEntry, Standing
 from otptorch.training.protocol.messages import Pulse
@@ -23,7 +26,6 @@ class StandInHost:
 class StandInRank:
     alive = True
     host = StandInHost()
-    is_in_debugger = False
 
     def __init__(self, replica, rank):
         self.path, self.rank, self.pulse = f"{replica}/{rank}", rank, Pulse()
@@ -50,7 +52,8 @@ class StandInJob:
         for replica, members in enumerate(self.ranks):
             self.attempts[replica] = ReplicaAttempt(replica, SimpleNamespace(members=members), print)
             self.machine.entries[replica] = RosterEntry(replica, Standing.ADMITTED, quorum=1)
-        self.watch = HangWatch(self, Timeouts(**timeouts), plain=plain, can_mark=can_mark)
+        self.debuggers = Debuggers()
+        self.watch = HangWatch(self, Timeouts(**timeouts), self.debuggers, plain=plain, can_mark=can_mark)
         nursery.start_soon(self.watch.run)
 
     def entry(self, attempt):
@@ -112,11 +115,18 @@ async def test_time_in_the_debugger_counts_against_no_rank_and_teaches_nothing(n
     job = StandInJob(nursery, 2, 2)
     await job.train(3, 1)
     job.ranks[0][0].set(waiting=True)
-    job.ranks[1][0].is_in_debugger = True
+    job.debuggers.hear(job.ranks[1][0], PdbEntered("train.py:7"))
     assert await job.wait(300) == []
-    job.ranks[1][0].is_in_debugger = False
+    job.debuggers.forget(job.ranks[1][0])
+    job.debuggers.hear(StandInRank(9, 0), PdbEntered("another job's rank"))
     assert await job.wait(30) == []
     assert await job.wait(45) != []
+
+
+async def test_a_fault_for_a_missing_rank_names_the_replica_that_it_defaults_to(nursery):
+    injector = Injector(StandInJob(nursery, 3, 2), 2, plain=False)
+    with pytest.raises(LookupError, match="No rank 5 of replica 2 is running"):
+        injector.inject("kill", None, 5)
 
 
 async def test_a_rank_that_waits_for_its_sibling_who_waits_for_a_hung_peer_is_innocent(

@@ -12,6 +12,7 @@ import trio
 
 from otptorch.cluster import Local
 from otptorch.journal.events import DrainStarted, Event, NumbersLogged
+from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.group import Store
 from otptorch.training.control.bad_samples import SampleInquiry
 from otptorch.training.control.calls import TrainerCalls
@@ -67,7 +68,12 @@ class Coordinator:
         # On one machine, new hosts would be the same machine again.
         evictions = Evictions(job.timeouts.slow, 0 if isinstance(job.on, Local) else job.max_reallocations)
         self.hangs = HangWatch(
-            self.roster, self._timeouts, plain=self.plain, can_mark=not self.scripted, evictions=evictions
+            self.roster,
+            self._timeouts,
+            debuggers_of(context.shared.journal),
+            plain=self.plain,
+            can_mark=not self.scripted,
+            evictions=evictions,
         )
         self.escalation = Escalation(self.roster.machine, job, self._refund)
         self.injector = Injector(self.roster, job.ranks, plain=self.plain)

@@ -9,6 +9,7 @@ import trio
 
 from otptorch.journal.causes import Hung
 from otptorch.journal.events import HangSuspected
+from otptorch.runtime.debuggers import Debuggers
 from otptorch.runtime.host import Host
 from otptorch.runtime.member import Member
 from otptorch.runtime.wire import Inspected
@@ -64,10 +65,16 @@ def ahead(ranks: Collection[Signs]) -> list[bool]:
 
 
 class HangWatch:
+    """Judges a job's ranks by their pulses, once a tick.
+
+    `plain` is for a script without replicas, and `can_mark` for a workload that can call `slow_section`.
+    """
+
     def __init__(
         self,
         roster: LiveRoster,
         timeouts: Timeouts,
+        debuggers: Debuggers,
         *,
         plain: bool,
         can_mark: bool,
@@ -75,6 +82,7 @@ class HangWatch:
     ) -> None:
         self._roster = roster
         self._timeouts = timeouts
+        self._debuggers = debuggers
         self._plain = plain
         self._can_mark = can_mark
         self._floor = _FLOOR_PLAIN if plain else _FLOOR_WITH_REPLICAS
@@ -94,7 +102,9 @@ class HangWatch:
     def hear(self, member: Member, pulse: Pulse) -> None:
         self._stragglers.hear(member, pulse)
         signs = self._signs.setdefault(member, Signs(self._clock, self._clock))
-        before, signs.pulse, signs.heard = signs.pulse, pulse, self._clock
+        before = signs.pulse
+        signs.pulse = pulse
+        signs.heard = self._clock
         self._floor = max(self._floor, pulse.patience)
         if pulse != before:
             if self._is_warm(signs) and not before.waiting and before.allowance is None:
@@ -116,7 +126,7 @@ class HangWatch:
         while True:
             before = trio.current_time()
             await trio.sleep(tick)
-            if any(member.is_in_debugger for member in self._signs):
+            if any(process in self._signs for process in self._debuggers.held()):
                 continue  # The clock stops for all, since any rank may be waiting for that one.
             self._clock += min(trio.current_time() - before, 2 * tick)
             self._stragglers.tick()
@@ -147,7 +157,8 @@ class HangWatch:
 
     async def _examine(self, attempt: ReplicaAttempt, others_waited: float | None) -> None:
         ranks = self._ranks_of(attempt)
-        now, deadline = self._clock, self.deadline
+        now = self._clock
+        deadline = self.deadline
         if all(now - signs.moved <= deadline for signs in ranks.values()):
             return
         is_ahead = dict(zip(ranks, ahead(ranks.values()), strict=True))
@@ -187,7 +198,8 @@ class HangWatch:
         return self._usual_limit(signs, waited, begun, is_strict=is_strict)
 
     def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
-        deadline, startup = self.deadline, max(self._timeouts.startup, self.deadline)
+        deadline = self.deadline
+        startup = max(self._timeouts.startup, deadline)
         if not self._plain:
             if (
                 not signs.pulse.stepped
@@ -204,8 +216,13 @@ class HangWatch:
         if self._is_warm(signs) and is_strict and signs.pulse.collectives:
             return deadline
         # Until one collective has completed, a rank may be fetching data while the rest wait at a barrier.
-        patience = startup if begun < 2 else deadline if self._is_warm(signs) else _COLD_FACTOR * deadline
-        return deadline if waited > min(patience, startup) else math.inf
+        if begun < 2:
+            patience = startup
+        elif self._is_warm(signs):
+            patience = deadline
+        else:
+            patience = min(_COLD_FACTOR * deadline, startup)
+        return deadline if waited > patience else math.inf
 
     async def _convict(self, attempt: ReplicaAttempt, culprit: Member, seconds: float) -> None:
         """Have the roster end this attempt, unless that could lose the state on a mere guess."""
@@ -216,7 +233,8 @@ class HangWatch:
             return
         if await self._is_network_cut():  # The lease judges that. Everyone gets a new deadline.
             for each in self._signs.values():
-                each.heard = each.moved = self._clock
+                each.heard = self._clock
+                each.moved = self._clock
             return
         seen: dict[str, Inspected] = {}
 

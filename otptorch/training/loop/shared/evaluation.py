@@ -13,6 +13,7 @@ from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed
 from otptorch.training.loop.driver import Driver
 from otptorch.training.loop.numbers import as_floats
 from otptorch.training.loop.shared.meetings import Attendee
+from otptorch.training.protocol.sums import WeightedSums, merged
 from otptorch.training.rank.devices import current_gpu
 from otptorch.training.rank.vitals import vitals
 
@@ -20,8 +21,8 @@ from otptorch.training.rank.vitals import vitals
 _PARTS = 32
 _PARTS_FOR_EACH_REPLICA = 2
 
-# For each name, the weighted sum and the sum of the weights. A lone number has the name None.
-_Sums = dict[str | None, tuple[float, float]]
+# They are kept by name. A lone number has the name None.
+_Sums = WeightedSums[str | None]
 
 
 @contextmanager
@@ -47,19 +48,19 @@ def cut_into_parts(batches: int, replicas: int) -> list[range]:
 
 def _terms(result: Any, samples: int) -> Iterator[tuple[str | None, Any, Any]]:
     """The name, the value and the weight of each number that the user's function has returned."""
-    numbers, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, samples)
-    for name, value in numbers.items() if isinstance(numbers, Mapping) else [(None, numbers)]:
+    numbers = result
+    weight = samples
+    if isinstance(result, tuple) and len(result) == 2:
+        numbers, weight = result
+    if not isinstance(numbers, Mapping):
+        numbers = {None: numbers}
+    for name, value in numbers.items():
         if not (isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)):
             raise TypeError(
                 f"evaluate(): the function gave a {type(value).__name__}. Have it return its batch's mean, "
                 "a dict of such means, or either of those with the count that it is a mean over."
             )
         yield name, value, weight
-
-
-def _add(sums: _Sums, name: str | None, total: float, weight: float) -> None:
-    before = sums.get(name, (0.0, 0.0))
-    sums[name] = before[0] + total, before[1] + weight
 
 
 def evaluate(
@@ -80,28 +81,23 @@ def evaluate(
         for number, indices, batch in zip(numbers, batches, loaded, strict=True):
             seed_all(derive("evaluate", number))
             result = function(batch)
-            terms += _terms(result, len(indices)) if indices else ()
+            if indices:
+                terms += _terms(result, len(indices))
             vitals.progress += 1
         floats = as_floats([each for _, value, weight in terms for each in (value, weight)])
-        sums: _Sums = {}
+        sums: _Sums = WeightedSums()
         for (name, _, _), value, weight in zip(terms, floats[::2], floats[1::2], strict=True):
-            _add(sums, name, value * weight if weight else 0.0, weight)
+            # A mean over nothing may be NaN, which even a weight of 0 would pass on.
+            sums.add(name, value * weight if weight else 0.0, weight)
         return sums
 
     def work(part: int) -> _Sums:
         sums = driver.ranks.together(lambda: own_sums(part))
         # Ranks that are tensor-parallel have the same batches, which count once.
-        return _merged(list(dict(driver.ranks.gather((own, sums))).values()))
+        by_data_part = dict(driver.ranks.gather((own, sums)))
+        return merged(by_data_part.values())
 
     with evaluating(driver.state.parts):
-        sums = _merged(attendee.share("evaluate", len(parts), work))
-    means = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+        sums: _Sums = merged(attendee.share("evaluate", len(parts), work))
+    means = sums.means()
     return means.get(None, means)
-
-
-def _merged(all_sums: Sequence[_Sums]) -> _Sums:
-    merged: _Sums = {}
-    for sums in all_sums:
-        for name, (total, weight) in sums.items():
-            _add(merged, name, total, weight)
-    return merged
