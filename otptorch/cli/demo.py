@@ -11,7 +11,7 @@ from otptorch.cli.options import Commands, add_on, add_run_dir, allocator
 from otptorch.cli.views import report
 from otptorch.controller.session import default_run_dir
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
-from otptorch.training.control.faults import KINDS
+from otptorch.training.control.faults import KINDS, MID_SNAPSHOT
 from otptorch.training.demo import small_llama
 from otptorch.training.demo.pacing import Pacing
 from otptorch.training.settings import Sync
@@ -96,7 +96,9 @@ def perform(options: argparse.Namespace) -> None:
 
 
 def _faults(options: argparse.Namespace) -> Faults | None:
-    kinds = KINDS if options.faults == "all" else options.faults.split(",")
+    kinds = options.faults.split(",")
+    if options.faults == "all":
+        kinds = [kind for kind in KINDS if kind != MID_SNAPSHOT or options.replicas == 1]
     if options.fault_every is None:
         return Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
     if options.fault_every:
@@ -107,7 +109,7 @@ def _faults(options: argparse.Namespace) -> Faults | None:
 def _checkpoints(options: argparse.Namespace, run_dir: Path, faults: Faults | None) -> Checkpoints | None:
     every = options.checkpoint_every
     if not every and options.replicas == 1 and faults:
-        every = options.sync_every  # A lone replica has no peer to heal from.
+        every = options.sync_every  # A lone replica has no peer, and its snapshots may go with its host.
     if not every:
         return None
     return Checkpoints(run_dir / "checkpoints", every=every)

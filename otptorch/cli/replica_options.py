@@ -27,6 +27,7 @@ def add_flags(add: Callable[..., None]) -> None:
     add("checkpoints", metavar="FOLDER", help="for an integration: save here, and resume from here")
     add("checkpoint-every", type=int, metavar="STEPS", help="default: 500")
     add("keep-checkpoints", type=int, metavar="N", help="default: 3")
+    add("no-snapshots", action="store_true", help="a lone replica keeps no copy of its state in memory")
 
 
 def _given(**settings: int | None) -> dict[str, int]:
@@ -62,6 +63,7 @@ def job_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "min_replicas": options.min_replicas,
         "standby": options.standby,
         "sync": _sync(options),
+        "snapshots": not options.no_snapshots,
         "check_drift": not options.no_check_drift,
         "checkpoints": _checkpoints(options),
     }

@@ -461,6 +461,49 @@ class CheckpointRestored(Event, tag="checkpoint_restored"):
     phases: dict[str, float] | None = None
 
 
+class SnapshotsStarted(Event, tag="snapshots_started"):
+    """A replica that is alone in the quorum `quorum_id` keeps snapshots in memory, from `step` on.
+
+    `has_second_host` says whether another host has a copy. The event is written again when that changes.
+    """
+
+    step: Count
+    quorum_id: int
+    has_second_host: bool
+
+
+class SnapshotsPaused(Event, tag="snapshots_paused"):
+    """A lone replica can keep no snapshots from `step` on, for this `reason`. It tries again later."""
+
+    step: Count
+    reason: str
+
+
+class SnapshotLost(Event, tag="snapshot_lost"):
+    """Hosts were given back with the only snapshot, that of `step`.
+
+    `reason` says why it could not be moved to the controller's machine first.
+    """
+
+    step: Count
+    reason: str
+
+
+class SnapshotRestored(Event, tag="snapshot_restored"):
+    """A job has resumed from the snapshot of `step`, in memory, which undid `steps_discarded` steps.
+
+    `phases` is as in `heal_finished`.
+    """
+
+    step: Count
+    steps_discarded: Count
+    phases: dict[str, float] | None = None
+
+
+# A job that had no live holder of its state has got one back.
+Restored = CheckpointRestored | SnapshotRestored
+
+
 class JobFinished(Event, tag="job_finished"):
     """A training job has ended at `step`, with the `status` `finished`, `stopped` or `gave_up`."""
 
@@ -507,6 +550,8 @@ def level_of(event: Event) -> Level:
         ):
             return "warning"
         case EventsDropped() | OutputDropped() | HangSuspected() | CheckpointSkipped() | StateRescued():
+            return "warning"
+        case SnapshotsPaused() | SnapshotLost():
             return "warning"
         case BadSamples(skipped=skipped):
             return "warning" if skipped else "error"

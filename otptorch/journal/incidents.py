@@ -75,7 +75,7 @@ class IncidentState:
     stacks: dict[str, str] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
     heal: events.HealFinished | None = None
-    restored: events.CheckpointRestored | None = None
+    restored: events.Restored | None = None
     new_hosts: list[str] = field(default_factory=list)
     recovered_at: float | None = None
     # The number of the failure that came before this one had recovered.

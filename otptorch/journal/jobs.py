@@ -226,7 +226,7 @@ class JobState:
         if timeline.incident:
             timeline.incident.heal = event
 
-    def on_checkpoint_restored(self, event: events.CheckpointRestored) -> None:
+    def on_restored(self, event: events.Restored) -> None:
         redone = event.steps_discarded * (self.pace or 0.0) * len(self.replicas)
         self._move_from_training("redone", redone)
         self.steps_redone += event.steps_discarded

@@ -223,9 +223,9 @@ class RunState:
         if event.replica is not None:
             self.job_of(event).on_allocation_granted(event.replica, event.hosts, self.now)
 
-    def _restored(self, event: events.CheckpointRestored) -> None:
+    def _restored(self, event: events.Restored) -> None:
         self.steps_discarded += event.steps_discarded
-        self.job_of(event).on_checkpoint_restored(event)
+        self.job_of(event).on_restored(event)
 
     def _saved(self, event: events.CheckpointSaved) -> None:
         self.job_of(event).saved_step = event.step
@@ -261,6 +261,7 @@ class RunState:
         events.AllocationWaiting: _allocation_waiting,
         events.AllocationGranted: _allocation_granted,
         events.CheckpointRestored: _restored,
+        events.SnapshotRestored: _restored,
         events.CheckpointSaved: _saved,
         events.RankSlow: _rank_slow,
         events.PaceChanged: _pace_changed,

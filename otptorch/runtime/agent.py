@@ -24,6 +24,7 @@ from otptorch.net.tunnels.ident import answer_ident
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, STOP_SIGNALS, ignore_stop_signals, limit_files
 from otptorch.runtime.connection import LeasedConnection
+from otptorch.runtime.keeper.server import Keepers
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
 from otptorch.runtime.tunnels import TunnelService
@@ -47,6 +48,7 @@ class Agent:
         self._servers = ForkServers(nursery, users_file_limit)
         self._processes: dict[int, WatchedProcess] = {}
         self._oom_kills = OomKills()
+        self._keepers = Keepers(nursery, self._connection.send)
         self._tunnels = TunnelService()
         self._mirror: tempfile.TemporaryDirectory[str] | None = None
         # A dismissal cancels both of these.
@@ -123,6 +125,8 @@ class Agent:
                     self._processes[id].outbox.put(payload)
             case wire.AnswerIdent(gate, key):
                 self._nursery.start_soon(answer_ident, gate, key)
+            case wire.AskKeeper() | wire.CopyBlocks() | wire.ForgetBlocks():
+                self._keepers.handle(message)
             case wire.Die():
                 signal.raise_signal(signal.SIGKILL)
             case wire.Inspect():

@@ -31,9 +31,17 @@ from otptorch.tree.budget import Budget
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.timeouts import move_on_after_awake
 
-Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone)
-_Question = wire.Warm | wire.Inspect | wire.CompareFiles | wire.CopyFiles | wire.MarkFolders
-_Answer = wire.Warmed | wire.Inspected | wire.FilesDone
+Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone, wire.KeeperState)
+_Question = (
+    wire.Warm
+    | wire.Inspect
+    | wire.CompareFiles
+    | wire.CopyFiles
+    | wire.MarkFolders
+    | wire.AskKeeper
+    | wire.CopyBlocks
+)
+_Answer = wire.Warmed | wire.Inspected | wire.FilesDone | wire.KeeperState
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
@@ -196,7 +204,9 @@ class Host:
                 self.greeted.set()
             case wire.Preempt(signum):
                 self.warn(signum)
-            case wire.Warmed(id) | wire.Inspected(id) | wire.FilesDone(id) if id in self._questions:
+            case wire.Warmed(id) | wire.Inspected(id) | wire.FilesDone(id) | wire.KeeperState(id) if (
+                id in self._questions
+            ):
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)

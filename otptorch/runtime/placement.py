@@ -1,6 +1,6 @@
 """Where a child's processes go: its supervisor's allocation, or else the controller's own machine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import trio
 
@@ -20,6 +20,8 @@ class Allocation:
         self.scope = trio.CancelScope(shield=True)
         self.released = trio.Event()
         self.granted: Sequence[Host] = ()
+        # The last use that is made of the hosts. It must bound its own waits.
+        self.before_release: Callable[[], Awaitable[None]] | None = None
         self._refusal: Cause | None = None
         self._settled = trio.Event()
         self._known = trio.Event()  # This is set once it is settled, or waits in a queue.
@@ -47,6 +49,8 @@ class Allocation:
 
     async def release(self) -> None:
         """Give the hosts back, and wait until that is done."""
+        if self.before_release:
+            await self.before_release()
         self.scope.cancel()
         await self.released.wait()
 
@@ -63,6 +67,12 @@ class Machine:
         self.contacts: list[Callable[[Host], object]] = []
         self._shared = shared
         self._current: Allocation | None = None
+
+    @property
+    def running(self) -> Host | None:
+        """This machine's host, if it has an agent now."""
+        hosts = self._current.granted if self._current else ()
+        return next((host for host in hosts if not host.lost), None)
 
     async def host(self) -> Host:
         """This machine's host, whose agent is started if it has none. Raises CannotStart."""

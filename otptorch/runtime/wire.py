@@ -161,6 +161,47 @@ class MarkFolders(Message):
     folders: list[str]
 
 
+class KeeperAddress(msgspec.Struct, frozen=True, array_like=True):
+    """Where a job's blocks of memory are kept: an abstract Unix address, and one for other hosts."""
+
+    local: str
+    host: str
+    port: int
+
+
+class AskKeeper(Message):
+    """The answer is KeeperState. With an `address` to listen on, a job that has no keeper here gets one."""
+
+    id: int
+    key: bytes
+    address: str = ""
+
+
+class CopyBlocks(Message):
+    """Send so many bytes of each of these blocks to another keeper. The answer is KeeperState."""
+
+    id: int
+    key: bytes
+    sizes: dict[str, int]
+    to: KeeperAddress
+
+
+class ForgetBlocks(Message):
+    """Free the job's blocks of generations `before` this one. With None, close its keeper."""
+
+    key: bytes
+    before: int | None
+
+
+class KeeperState(Message):
+    """The label of each block that a job's keeper has. See keeper/."""
+
+    id: int
+    address: KeeperAddress | None = None
+    labels: dict[str, bytes] = {}
+    error: str = ""
+
+
 class Hello(Message):
     """An agent's first message. The answer is Welcome."""
 
@@ -242,5 +283,10 @@ ToAgent = (
     | CompareFiles
     | CopyFiles
     | MarkFolders
+    | AskKeeper
+    | CopyBlocks
+    | ForgetBlocks
 )
-ToController = Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | FilesDone
+ToController = (
+    Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | FilesDone | KeeperState
+)

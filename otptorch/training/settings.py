@@ -311,6 +311,7 @@ class RankSettings:
     # How many replicas the job's spec asks for. `replicas` changes when the job is scaled.
     first_replicas: int = 1
     check_drift: bool = True
+    snapshots: bool = True
 
     @property
     def save_folder(self) -> Path | None:

@@ -10,8 +10,9 @@ from otptorch.journal.state import RunState
 from otptorch.views.display.lines import LEVEL_TONES, StyledLine, Tone, render, wants_colour
 from otptorch.views.display.terminal import Terminal, is_terminal, stream_of
 from otptorch.views.formatting import count, plural, size
+from otptorch.views.incidents import restored_from
 from otptorch.views.progress import ProgressBar
-from otptorch.views.summary import bad_samples, loss_change, slow_rank_name
+from otptorch.views.summary import bad_samples, loss_change, slow_rank_name, snapshot_trouble
 
 _PROGRESS_SECONDS = 1.0
 _BAR_SECONDS = 0.1
@@ -133,11 +134,12 @@ def describe(event: events.Event) -> str | None:
             return f"{who} has not moved for {event.seconds:.0f} s; {spared}"
         case events.DebuggerEntered():
             return f"{Party(event.path, event.replica, event.rank)} is in the debugger, at {event.where}"
-        case events.CheckpointRestored(steps_discarded=0):
-            return f"resumed from the checkpoint of step {event.step}"
-        case events.CheckpointRestored():
-            discarded = count(event.steps_discarded, "step")
-            return f"resumed from the checkpoint of step {event.step}, discarding {discarded}"
+        case events.CheckpointRestored(steps_discarded=0) | events.SnapshotRestored(steps_discarded=0):
+            return f"resumed from {restored_from(event)}"
+        case events.CheckpointRestored() | events.SnapshotRestored():
+            return f"resumed from {restored_from(event)}, discarding {count(event.steps_discarded, 'step')}"
+        case events.SnapshotsPaused() | events.SnapshotLost():
+            return snapshot_trouble(event)
         case events.EventsDropped():
             return f"the journal lost {count(event.count, 'event')}: its disk is full or slow"
         case events.OutputDropped():

@@ -97,8 +97,14 @@ def _outcome(run: RunState, incident: IncidentState) -> str:
             moved += f" over {heal.transport}"
         text += f", healed from replica-{heal.donor} at step {heal.step} ({moved})"
     if incident.restored:
-        text += f", from the checkpoint of step {incident.restored.step}"
+        text += f", from {restored_from(incident.restored)}"
     return text
+
+
+def restored_from(event: events.Restored) -> str:
+    if isinstance(event, events.SnapshotRestored):
+        return f"the snapshot of step {event.step} in memory"
+    return f"the checkpoint of step {event.step}"
 
 
 def _cost(incident: IncidentState) -> str:

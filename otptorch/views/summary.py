@@ -222,12 +222,28 @@ def _waits_for_hosts(run: RunState) -> Iterator[str]:
             yield f"{node.path} is waiting for hosts: {node.waiting_for}"
 
 
+def snapshot_trouble(event: events.SnapshotsPaused | events.SnapshotLost) -> str:
+    if isinstance(event, events.SnapshotLost):
+        return (
+            f"the snapshot of step {event.step} went with its hosts, since it could not be moved to the "
+            f"controller's machine: {event.reason}"
+        )
+    return (
+        f"from step {event.step}, replica-{event.replica} could keep no snapshots in memory, and relied on "
+        f"checkpoints: {event.reason}"
+    )
+
+
 def _mishaps(run: RunState) -> Iterator[str]:
     """Things that went wrong without making any child fail."""
     failed = run.last.get(events.CheckpointFailed)
     if isinstance(failed, events.CheckpointFailed):
         saves = count(run.counts[events.CheckpointFailed], "checkpoint")
         yield f"{saves} could not be saved. At step {failed.step}, the writer {failed.cause}."
+    for trouble in map(run.last.get, (events.SnapshotsPaused, events.SnapshotLost)):
+        if isinstance(trouble, events.SnapshotsPaused | events.SnapshotLost):
+            text = snapshot_trouble(trouble)
+            yield f"{text[0].upper()}{text[1:]}."
     skip = run.last.get(events.StepSkipped)
     if isinstance(skip, events.StepSkipped):
         skips = count(run.counts[events.StepSkipped], "step")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from otptorch.journal.events import CheckpointRestored
+from otptorch.journal.events import CheckpointRestored, SnapshotRestored
 from otptorch.training.protocol import actions, drift, messages
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.progress import Progress
@@ -14,6 +14,7 @@ from otptorch.training.protocol.replica import Phase, ReplicaMachine
 from otptorch.training.protocol.sync import UnfitLoop
 from tests.simulation.checks import Model, Violation, require
 from tests.simulation.collectives import FAILED, STALE
+from tests.simulation.snapshots import Taker
 
 BLOCKED = object()
 
@@ -144,6 +145,7 @@ class Rank:
         self._overwritten_in = None
         self._donations = []
         self.saves = 0
+        self.taker = Taker(self)
         self._program = self._train()
 
     def _train(self):
@@ -152,6 +154,8 @@ class Rank:
         yield actions.Send(messages.Join(self.attempt.id, addresses=addresses, checkpoints=shape.checkpoints))
         idled_at = None
         while (yield from machine.begin_step(shape.steps)):
+            if shape.has_snapshots and not self.progress.updates:
+                yield from self.taker.before_step(self.own_checkpoint)
             if shape.breaks == self.replica and self.progress.step >= shape.steps - 2:
                 break
             has_turn = True
@@ -179,6 +183,9 @@ class Rank:
         yield from machine.finish()
         if shape.meets and self.is_done:
             yield from self._meet()
+
+    def own_checkpoint(self):
+        return Attempt(self.world, self.replica, self.attempt.id, [self]).checkpoint()
 
     def _meet(self):
         """As `replica.mean` and `replica.evaluate` do."""
@@ -449,6 +456,9 @@ class Rank:
     def _do_Redeal(self, action):
         self.progress = action.progress
 
+    def _do_Moment(self, _):
+        return self._later()
+
     def _do_Sleep(self, _):
         self.world.sleepers.append(self)
         return BLOCKED
@@ -520,6 +530,9 @@ class Rank:
     def _do_Restore(self, action):
         found = action.found
         self.world.checks.builds_on(None, found.version)
+        snapshot = self.world.snapshot_to_restore(self.attempt, found)
+        if snapshot:
+            return self._resume(*snapshot)
         checkpoint = self.world.checkpoint_to_restore(self.attempt, found)
         if checkpoint is None:
             return BLOCKED
@@ -527,6 +540,14 @@ class Rank:
             self.world.send_to_roster(self, CheckpointRestored(checkpoint.progress.step, 0))
         self._loaded = checkpoint.models[self.number]._replace(calls=())
         return self._later(replace(checkpoint.progress, calls=0))
+
+    def _resume(self, name, shares, saved_step):
+        progress, (self._loaded,) = shares[self.number]
+        self.taker.turns.resumed_from(name)
+        if self.number == 0:
+            self.world.seen["resumed from a snapshot"] += 1
+            self.world.send_to_roster(self, SnapshotRestored(name.step, 0))
+        return self._later(replace(progress, saved_step=min(progress.saved_step, saved_step)))
 
     def _do_Adopt(self, action):
         self.model, self.progress = self._loaded, action.progress

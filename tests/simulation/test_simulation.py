@@ -12,6 +12,7 @@ from otptorch.training.protocol.membership import Membership
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
 from otptorch.training.protocol.roster import Roster
+from otptorch.training.protocol.snapshots import SlotTurns, outdated_before
 from otptorch.training.protocol.sync import Agreement
 from tests.simulation.__main__ import run
 from tests.simulation.checks import Violation
@@ -26,7 +27,7 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
     expected += ["early sums", "wrong guess", "DropMicrobatches", "Lend", "mid-turn state", "DoPart"]
-    expected += ["majority", "guess", "uneven dealing"]
+    expected += ["majority", "guess", "uneven dealing", "resumed from a snapshot"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
@@ -127,6 +128,24 @@ BUGS = {
         "_turns_of(place.lanes(plan), drawn)",
         "[drawn[lane] for lane in place.lanes(plan)]",
         "place in the data is wrong|trained on twice",
+    ),
+    "a snapshot is written over the last whole one": (
+        SlotTurns.decide,
+        "1 - self.whole.slot",
+        "self.whole.slot",
+        "no whole snapshot",
+    ),
+    "a snapshot that one rank has missed passes for whole": (
+        SlotTurns.decide,
+        "if not votes.has_missed:",
+        "if True:",
+        "no whole snapshot",
+    ),
+    "snapshots outlast a quorum of several": (
+        outdated_before,
+        "participants=[_, _, *_]",
+        "participants=None",
+        "from before a comparison",
     ),
     "a death dissolves no quorum": (Membership._remove, "self._dissolve()", "pass", "is stuck"),
     "the last holder is ended unsaved": (

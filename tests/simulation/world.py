@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from otptorch.journal.causes import Hung
+from otptorch.journal.events import SnapshotsStarted
 from otptorch.training import Checkpoints
 from otptorch.training.protocol import membership, messages
 from otptorch.training.protocol.membership import Standing
@@ -14,11 +15,13 @@ from otptorch.training.protocol.roster import Roster
 from tests.simulation.checks import Checks, Model, Violation, require
 from tests.simulation.collectives import Collective
 from tests.simulation.ranks import Attempt, Checkpoint, Rank, Transfer
+from tests.simulation.snapshots import Memory
 
 # Each is a method `_fault_NAME`, and this is how often it is tried. Some can strike only at certain moments.
 FAULTS = {
     "kill": 5,
     "lost_host": 3,
+    "mid_snapshot": 10,
     "failed_collective": 15,
     "failed_heal": 30,
     "hang": 2,
@@ -55,6 +58,7 @@ class Shape:
     streams: bool
     # The loop takes no step without the replicas whose numbers are below this.
     awaits: int = 0
+    has_snapshots: bool = False
 
     def shard_size(self, shard):
         """Shards are of unequal lengths, if they end at all."""
@@ -88,6 +92,7 @@ class Shape:
             steps_in_turn=chance.random() < 0.2,
             meets=chance.random() < 0.2,
             streams=steps_per_round is not None and chance.random() < 0.2,
+            has_snapshots=chance.random() < 0.7,
         )
 
 
@@ -131,6 +136,7 @@ class World:
         self._collectives, self._transfers = {}, defaultdict(Transfer)
         self._vouched, self._proposers = set(), {}
         self._staged, self._restoring = defaultdict(list), {}
+        self.memory, self._resuming = Memory(self), {}
         self._failure = None
         self._calls = []
         self.sleepers = []
@@ -216,6 +222,8 @@ class World:
                 case membership.TellRanks(replicas, message, number):
                     for replica in replicas:
                         self._send_to_ranks(self.attempts[replica], message, number)
+                case membership.Note(event):
+                    self.memory.note(event)
                 case membership.Vouch(ids):
                     self._vouched = set(ids)
                     self.soon(self._lighthouse_ticks)
@@ -253,6 +261,8 @@ class World:
                 self.announced_step = max(self.announced_step, message.step)
             elif isinstance(message, messages.Ask | messages.Holds):
                 self.announced_step = max(self.announced_step, message.synced_step)
+            elif isinstance(message, SnapshotsStarted):
+                self.memory.note(message)
             elif isinstance(message, messages.Join):
                 for call in self._calls:
                     self._send_to_ranks(rank.attempt, call, 0)
@@ -294,7 +304,7 @@ class World:
         attempt = rank.attempt
         require(not attempt.is_outvoted, "a state that is known to be wrong was saved")
         rank.saves += 1
-        copy = Attempt(self, attempt.replica, attempt.id, [rank]).checkpoint()
+        copy = rank.own_checkpoint()
         staged = self._staged[attempt, rank.saves]
         staged.append((rank.number, copy))
         if len(staged) == len(attempt.ranks):
@@ -303,7 +313,7 @@ class World:
             checkpoint = Checkpoint(copy.progress, tuple(each.models[0] for each in copies))
             self.soon(self._write_last if wait else self._write, attempt, checkpoint)
 
-    def _write(self, attempt, checkpoint, *, replace=False):
+    def _write(self, attempt, checkpoint, *, replace=False, is_rescue=False):
         if not attempt.is_alive:
             return False
         if self._failing_saves:
@@ -312,7 +322,7 @@ class World:
         step = checkpoint.progress.step
         if replace or step not in self.disk:
             self.disk[step] = checkpoint
-        self.send_to_roster(attempt.ranks[0], messages.Saved(step, "", 0))
+        self.send_to_roster(attempt.ranks[0], messages.Saved(step, "", 0, is_rescue))
         return True
 
     def _write_last(self, attempt, checkpoint):
@@ -333,8 +343,15 @@ class World:
             self.soon(self._rescue, attempt, tries - 1)
             return
         if checkpoint and checkpoint.progress.step:
-            self._write(attempt, checkpoint)
+            self._write(attempt, checkpoint, is_rescue=True)
         self.send_to_roster(attempt.ranks[0], messages.RescueEnded())
+
+    def snapshot_to_restore(self, attempt, found):
+        """The same for all of the founder's ranks: a name, the shares and the step on the disk. Or None."""
+        if found not in self._resuming:
+            newest = found.committed_step and not found.ending and self.memory.to_resume_from(attempt)
+            self._resuming[found] = (*newest, self.roster.saved_step) if newest else None
+        return self._resuming[found]
 
     def checkpoint_to_restore(self, attempt, found):
         """The same for all of the founder's ranks. None if the state is lost, which ends the job."""
@@ -418,7 +435,11 @@ class World:
         """What it had sent is lost too, and it closes no connection."""
         for rank in attempt.ranks:
             rank.to_roster.clear()
+        self.memory.lose(self.memory.hosts_of(self.chance.choice(attempt.ranks))[0])
         self._end(attempt)
+
+    def _fault_mid_snapshot(self, attempt):
+        return any(rank.taker.is_copying for rank in attempt.ranks) and self._fault_kill(attempt)
 
     def _fault_failed_collective(self, attempt):
         rank = self.chance.choice(attempt.ranks)

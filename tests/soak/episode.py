@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,7 @@ EXACT = EveryStep(exact=True)
 # The slow ones are rare, so that a soak is not all waiting.
 KINDS = {"kill": 8, "abort": 6, "segfault": 4, "exception": 4, "exit": 4, "agent": 3, "oom": 2}
 KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5, "throttle": 1, "drift": 3}
+KINDS |= {"mid-snapshot": 2}
 # Nobody is blamed for these.
 HARMLESS = ("abort", "slow", "throttle")
 # These come with a kill, which brings the moment about.
@@ -145,7 +147,11 @@ class Episode:
             self.settle()
 
         if moment is None:
-            fault(chance.choices(list(KINDS), KINDS.values())[0])
+            kind = chance.choices(list(KINDS), KINDS.values())[0]
+            if kind != "mid-snapshot":
+                fault(kind)
+            elif self.sync == EXACT:  # Otherwise a step that is done again may come out differently.
+                self.strike_alone()
         elif moment in ("save", "sync", "bucket"):
             self._armed(moment, lambda: self._wait(lambda: not list(self.run.folder.glob("armed-*"))))
         elif moment == "resize":
@@ -161,6 +167,19 @@ class Episode:
             self.settle()
         else:
             self._armed(moment, fault)
+
+    def strike_alone(self):
+        """Shrink to one replica, which must come through two faults by its snapshots, and grow again."""
+        usual, since = self.replicas, len(self.events)
+        self._resize(1)
+        self._wait(lambda: self._named("snapshots_started", since))
+        for kind in ("mid-snapshot", self.chance.choice(["kill", "exception", "hang", "freeze"])):
+            since = len(self.events)
+            self._blamed(self._inject(kind, 0)["pid"], since)
+            (restored,) = self._wait(partial(self._named, "snapshot_restored", since))
+            assert restored["steps_discarded"] <= 2
+            self.settle()
+        self._resize(usual)
 
     def _resize(self, replicas, victim=None):
         """A replica that stays may be killed while the others come or go."""
@@ -254,6 +273,9 @@ class Episode:
                 # Only replica 0 may read one, to run the code after the loop once training is over.
                 final = self._named("job_finished")[0]["step"]
                 assert (event["replica"], event["step"]) == (0, final), f"the whole job restarted: {event}"
+            elif event["event"] == "snapshot_restored":
+                assert self.faults["mid-snapshot"], f"the whole job restarted: {event}"
+                steps.clear()
             elif event["event"] == "step_committed":
                 assert event["step"] >= steps.get(event["replica"], 0), f"a step went back: {event}"
                 steps[event["replica"]] = event["step"]

@@ -93,8 +93,8 @@ def test_after_every_replica_or_the_controller_dies_training_resumes_from_the_ne
     assert len(missing) == (newest > last_sync)
 
 
-def test_without_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
-    run = otptorch(loop_job(replicas=1))
+def test_without_a_snapshot_or_a_checkpoint_lost_state_is_a_loud_failure(otptorch):
+    run = otptorch(loop_job(replicas=1, snapshots=False))
     run.wait_for("step_committed", step=5)
     os.kill(run.pid(0), signal.SIGKILL)
     assert "training state is lost" in run.wait(1)

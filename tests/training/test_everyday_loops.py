@@ -84,9 +84,8 @@ def test_a_lone_replica_that_is_rescued_between_two_updates_resumes_there(otptor
         torch.save(loops.in_turn(replica), "in_turn 0.pt")
 
     timeouts = otp.training.Timeouts(hang=2)
-    run = otptorch(
-        TrainingJob("job", train, checkpoints=Checkpoints(otptorch.folder / "saves"), timeouts=timeouts)
-    )
+    saves = Checkpoints(otptorch.folder / "saves")
+    run = otptorch(TrainingJob("job", train, checkpoints=saves, timeouts=timeouts, snapshots=False))
     run.wait()
     assert run.events("checkpoint_restored")[0].step == 3
     assert differences(result(run, "in_turn", replicas=1), loops.in_turn(Alone()), 2e-5) == []

@@ -100,7 +100,7 @@ def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train_on_half_a_sta
             os.kill(pid, signal.SIGKILL)
 
     loop = {"before": in_the_copy(kill_the_donor), "frozen": 4 << 20}
-    run = otptorch(loop_job(loop, replicas=2, sync=DiLoCo(100)))
+    run = otptorch(loop_job(loop, replicas=2, sync=DiLoCo(100), snapshots=False))
     last = run.wait_for("step_committed", replica=1)
     os.kill(run.pid(1), signal.SIGKILL)
     restored = run.wait_for("checkpoint_restored")

@@ -80,7 +80,8 @@ def test_a_lone_replica_of_three_ranks_that_hangs_is_saved_first_and_ends_as_if_
         if is_due and Path("hang").exists() and once(place):
             time.sleep(3600)
 
-    job = TrainingJob("job", deterministic(trouble=trouble), procs_per_host=3, timeouts=Timeouts(hang=4))
+    options = {"procs_per_host": 3, "timeouts": Timeouts(hang=4), "snapshots": False}
+    job = TrainingJob("job", deterministic(trouble=trouble), **options)
     otptorch(job).wait()
     (otptorch.folder / "hang").touch()
     run = otptorch(job)

@@ -157,7 +157,8 @@ def test_a_config_of_the_torchft_experiment_runs_and_keeps_its_checkpoints_and_t
 @pytest.mark.thorough
 def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
     checkpoints = Checkpoints(otptorch.folder / "ckpt", every=4)
-    run = otptorch(titan_job(otptorch.folder, procs_per_host=2, sync=DiLoCo(2), checkpoints=checkpoints))
+    options = {"procs_per_host": 2, "sync": DiLoCo(2), "checkpoints": checkpoints, "snapshots": False}
+    run = otptorch(titan_job(otptorch.folder, **options))
     run.wait_for("checkpoint_saved")
     first = run.pid(0)
     os.kill(first, signal.SIGKILL)
@@ -175,6 +176,25 @@ def test_a_sharded_job_resumes_from_its_checkpoint_bit_for_bit(otptorch):
             for kind in ("given", "taken")
         )
         assert saved == loaded
+
+
+@pytest.mark.thorough
+def test_a_lone_sharded_replica_resumes_from_its_snapshots_and_ends_bit_equal(otptorch):
+    def adjust(config):
+        probes.watch_state(probes.describe)
+        small(config)
+
+    def last_states(**options):
+        options |= {"procs_per_host": 2, "sync": EveryStep(exact=True)}
+        run = otptorch(titan_job(otptorch.folder, steps=80, adjust=adjust, **options))
+        run.wait()
+        notes = {each["rank"]: each | {"pid": 0} for each in probes.notes(run.folder, "synced")}
+        return run, notes
+
+    _, clean = last_states()
+    run, troubled = last_states(faults=Faults(0, kinds=["kill"], after_step=5, limit=2))
+    assert len(run.events("snapshot_restored")) == 2 and not run.events("checkpoint_restored")
+    assert troubled == clean and clean[1]["step"] == 80
 
 
 def pipelined(config):

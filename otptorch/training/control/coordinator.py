@@ -25,6 +25,7 @@ from otptorch.training.control.incidents import Incidents
 from otptorch.training.control.lighthouse import Lighthouse
 from otptorch.training.control.recovery import Recovery
 from otptorch.training.control.roster import LiveRoster
+from otptorch.training.control.snapshots import SnapshotHosts
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby_slot import STANDBY, StandbySlot
 from otptorch.training.control.tensorboard import NumbersBoard
@@ -76,7 +77,9 @@ class Coordinator:
             evictions=evictions,
         )
         self.escalation = Escalation(self.roster.machine, job, self._refund)
-        self.injector = Injector(self.roster, job.ranks, plain=self.plain)
+        self.injector = Injector(
+            self.roster, job.ranks, plain=self.plain, takes_snapshots=job.takes_snapshots
+        )
         self.incidents = Incidents(context.shared)
         self.standby_slots: defaultdict[int, StandbySlot] = defaultdict(StandbySlot)
         self.recoveries: defaultdict[int, Recovery] = defaultdict(Recovery)
@@ -87,6 +90,7 @@ class Coordinator:
         self._board: NumbersBoard | None = None
         self._context = context
         self._secret = secrets.token_bytes(32)
+        self.snapshots = SnapshotHosts(job, self.allocator, self.roster, context.shared, self._secret)
         self._is_closed = trio.Event()
         self._start_service("hang watch", self.hangs.run)
         if not self.plain:
@@ -112,6 +116,7 @@ class Coordinator:
     def _record(self, event: Event) -> None:
         """Journal an event as the job's own."""
         self._context.emit(event)
+        self.snapshots.note(event)
         run_folder = self._context.shared.journal.folder
         if not isinstance(event, NumbersLogged) or run_folder is None:
             return
@@ -154,6 +159,7 @@ class Coordinator:
     def close(self, *, has_finished: bool) -> None:
         self._is_closed.set()
         self.calls.close()
+        self.snapshots.close()
         self.folders.close(has_finished=has_finished)
 
     async def settings(self, replica: int) -> RankSettings:
@@ -174,6 +180,7 @@ class Coordinator:
             shutdown=job.shutdown,
             first_replicas=job.replicas or 1,
             check_drift=job.check_drift,
+            snapshots=job.snapshots,
         )
 
     def environment(self, replica: int) -> dict[str, str]:

@@ -17,10 +17,23 @@ from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
+# The rank is killed when it has copied half of its next snapshot.
+MID_SNAPSHOT = "mid-snapshot"
 # The rank does these to itself: see rank/sabotage.py.
-_FROM_WITHIN = ("exception", "exit", "oom", "abort", "hang", "hang-gil", "slow", "throttle", "drift")
+_FROM_WITHIN = (
+    "exception",
+    "exit",
+    "oom",
+    "abort",
+    "hang",
+    "hang-gil",
+    "slow",
+    "throttle",
+    "drift",
+    MID_SNAPSHOT,
+)
 # After these, the process is not bound to end.
-_SURVIVABLE = ("abort", "slow", "throttle", "drift", "lighthouse")
+_SURVIVABLE = ("abort", "slow", "throttle", "drift", MID_SNAPSHOT, "lighthouse")
 KINDS = (*_SIGNALS, *_FROM_WITHIN, "lighthouse", "agent")
 
 
@@ -72,10 +85,11 @@ class Faults:
 
 
 class Injector:
-    def __init__(self, roster: LiveRoster, ranks: int, *, plain: bool) -> None:
+    def __init__(self, roster: LiveRoster, ranks: int, *, plain: bool, takes_snapshots: bool) -> None:
         self._roster = roster
         self._ranks = ranks
         self._plain = plain
+        self._takes_snapshots = takes_snapshots
 
     @property
     def _replicas(self) -> int:
@@ -108,6 +122,11 @@ class Injector:
         )
         if kind == "drift" and not has_state:
             raise LookupError("drift needs a replica that has trained, in a job that is not of a Script.")
+        if kind == MID_SNAPSHOT and not (self._takes_snapshots and self._roster.members == {attempt}):
+            raise LookupError(
+                f"{kind} needs a replica that takes snapshots: one that trains alone, and is no Script. "
+                "Use kill, or first scale the job to 1 replica."
+            )
         member.emit(FaultInjected(kind))
         if kind not in _SURVIVABLE and attempt:
             attempt.doomed_at = attempt.doomed_at or trio.current_time()

@@ -95,6 +95,8 @@ class TrainingJob(JobSpec):
             is otptorch's own NCCL or RCCL communicator.
         check_gpus: Whether to test each host's GPUs before its ranks start.
         check_drift: Whether replicas prove that their weights and optimizers are equal, and heal if not.
+        snapshots: Whether a replica that trains alone keeps a recent copy of its state in its hosts' memory,
+            to resume from after a crash. It does so only where that takes at most half of the free memory.
         preload: More modules to import in the warm parent that ranks are forked from, beside torch, TorchFT
             and TorchTitan. `[]` starts every rank in a new interpreter.
         env: Environment variables for the ranks. Where ranks share a host, `OMP_NUM_THREADS` is 1 unless you

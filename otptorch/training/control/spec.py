@@ -10,7 +10,7 @@ from typing import Literal
 from otptorch.cluster import Allocator, Local
 from otptorch.runtime.process import ProcessChild
 from otptorch.runtime.program import Program, check_env, check_preload
-from otptorch.training.control.faults import Faults
+from otptorch.training.control.faults import MID_SNAPSHOT, Faults
 from otptorch.training.control.programs import program_for
 from otptorch.training.script.integrated import integrated
 from otptorch.training.settings import Checkpoints, Collectives, EveryStep, Sync, Timeouts
@@ -45,6 +45,7 @@ class JobSpec(ProcessChild):
     collectives: Collectives = "torchft"
     check_gpus: bool = True
     check_drift: bool = True
+    snapshots: bool = True
     preload: Sequence[str] | None = None
     env: Mapping[str, str] | None = None
     master_addr: str | None = None
@@ -111,6 +112,7 @@ class JobSpec(ProcessChild):
             "compile_cache": (str | os.PathLike | None, "a folder that all hosts mount"),
             "check_gpus": (bool, "True or False"),
             "check_drift": (bool, "True or False"),
+            "snapshots": (bool, "True or False"),
         }
         for name, (kind, example) in examples.items():
             if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
@@ -118,6 +120,15 @@ class JobSpec(ProcessChild):
         if self.collectives not in ("torchft", "native"):
             raise SpecError(f"{self.label}: collectives is {self.collectives!r}. Use 'torchft' or 'native'.")
         check_choice(self.label, "bad_samples", self.bad_samples, ("fail", "skip"))
+        if (
+            self.faults
+            and MID_SNAPSHOT in self.faults.kinds
+            and not (self.takes_snapshots and self.replicas == 1)
+        ):
+            raise SpecError(
+                f"{self.label}: the fault {MID_SNAPSHOT!r} is for a job of one replica that takes snapshots. "
+                "Leave it out."
+            )
         match self.workload:
             case Script() if self.bad_samples != "fail":
                 raise SpecError(f"{self.label}: a Script reads its own data. Leave out bad_samples.")
@@ -167,6 +178,11 @@ class JobSpec(ProcessChild):
         if not self.checkpoints or isinstance(self.on, Local) or "TORCHINDUCTOR_CACHE_DIR" in env:
             return None
         return Path(self.checkpoints.folder) / "compile-cache"
+
+    @property
+    def takes_snapshots(self) -> bool:
+        """A Script's state is out of our reach."""
+        return self.snapshots and not isinstance(self.workload, Script)
 
     @property
     def ranks(self) -> int:

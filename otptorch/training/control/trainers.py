@@ -15,7 +15,7 @@ from otptorch.runtime.process import ProcessChild
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
 from otptorch.training.control.gpu_check import check_hosts
-from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol import membership, messages, snapshots
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.history import HistoryNews, HistoryWanted
 from otptorch.training.settings import RankSettings
@@ -39,6 +39,7 @@ class Trainers(ProcessChild):
         context.started()  # Finding hosts and setting up take long, and must hold up no other replica.
         coordinator = self.coordinator
         roster = coordinator.roster.machine
+        coordinator.snapshots.use(self.replica, context.allocation)
         if not coordinator.plain:
             await coordinator.roster.lighthouse.is_up.wait()
         # With no peer to heal from, a script must read its newest checkpoint, and so set up again.
@@ -141,11 +142,13 @@ class _TrainingRanks(Group):
                     coordinator.inquiry.survived(name)
             case events.NumbersLogged():
                 self._roster.record(message)
+            case snapshots.FindKeepers() | snapshots.FindSnapshot():
+                coordinator.snapshots.hear(attempt, member, message)
             case messages.Warned():
                 self.preempt()
             case messages.Join():
                 self._join(member, message)
-            case events.Event() if not isinstance(message, events.StepCommitted | events.CheckpointRestored):
+            case events.Event() if not isinstance(message, events.StepCommitted | events.Restored):
                 self._record_event(message)
             case _:
                 self._roster.hear(attempt, member.rank or 0, message)
@@ -172,13 +175,14 @@ class _TrainingRanks(Group):
                 coordinator.batches[replica].append(event.batches or 0)
                 coordinator.standby_slots[replica].trains(self.context.attempt)
                 coordinator.incidents.synced(self.attempt, discarded=0)
-            case events.CheckpointRestored(phases={"quorum": waited, "transfer": seconds}):
-                event.phases = self._recovery.healed(waited, seconds)
+            case events.CheckpointRestored() | events.SnapshotRestored() if event.phases:
+                event.phases = self._recovery.healed(event.phases["quorum"], event.phases["transfer"])
             case events.CheckpointSaved():
                 coordinator.failed_save = None
             case events.CheckpointFailed():
                 coordinator.failed_save = self.context.exit("crash", event.cause)
         self.context.emit(event)
+        coordinator.snapshots.note(event)
 
     def _healed(self, heal: messages.Healed) -> None:
         self._heals.append(heal)

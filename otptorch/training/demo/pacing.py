@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otptorch.journal import JournalError, read_events
-from otptorch.journal.events import CheckpointRestored, Event, FaultInjected, HealFinished, RunStarted
+from otptorch.journal.events import (
+    CheckpointRestored,
+    Event,
+    FaultInjected,
+    HealFinished,
+    RunStarted,
+    SnapshotRestored,
+)
 from otptorch.training.rank.vitals import slow_section
 
 # The pauses add up to this at most. A host that cannot see the run folder takes all of them.
@@ -33,7 +40,7 @@ def has_recovered(events: Iterable[Event]) -> bool:
             case FaultInjected():
                 was_struck = True
                 is_recovered = event.kind in _SURVIVABLE
-            case HealFinished() | CheckpointRestored() if was_struck:
+            case HealFinished() | CheckpointRestored() | SnapshotRestored() if was_struck:
                 is_recovered = True
     return is_recovered
 

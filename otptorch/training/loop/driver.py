@@ -43,6 +43,7 @@ from otptorch.training.state.gradients import reuse_gradient_memory
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.heal.donor import Donor
 from otptorch.training.state.heal.joiner import Healer
+from otptorch.training.state.snapshots.taking import SnapshotTaker
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import local
 
@@ -102,6 +103,7 @@ class Driver:
         self._saver = Saver(settings, state)
         self._rescuer = Rescuer(settings, state, self._guard)
         self._founder = Founder(settings, state, self.ranks, self._saver)
+        self._snapshots = SnapshotTaker(settings, state, self.ranks)
         self._streak = Streak()
         # Whether the gradients of the next update have overflowed, and whether the last one was taken.
         self._has_overflowed = False
@@ -170,6 +172,8 @@ class Driver:
         if not self._run(self._machine.begin_step(total)):
             return False
         self._guard.stay_if_halted()
+        if not self._mid_turn:  # Otherwise the state has had a part of this turn already.
+            self._snapshots.before_step(self._machine.quorum_number, is_alone=self._machine.is_alone)
         self._guard.move_to(Moment.UNSAFE)
         self.state.begin_step()
         self._guard.move_to(Moment.COMPUTING)
@@ -574,6 +578,11 @@ class Driver:
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())
         vitals.unsynced_steps = 0
+        resumed, self._founder.resumed = self._founder.resumed, None
+        if resumed:
+            self._snapshots.turns.resumed_from(resumed.name)
+            if resumed.saves_first:
+                self.save_now()
 
     def _save_last(self, checkpoint: bool) -> bool:
         self.state.undo_forward_pass()  # We may be in the middle of a step that will never be taken.

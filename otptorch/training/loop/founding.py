@@ -1,4 +1,4 @@
-"""Founding the job's state when no replica has one: from the newest checkpoint, or from what we built."""
+"""Founding the job's state when no replica has one: from a snapshot, a checkpoint or what we built."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from otptorch.journal.causes import BadCheckpoint, Cause, LostState
-from otptorch.journal.events import CheckpointRestored
+from otptorch.journal.events import CheckpointRestored, Restored, SnapshotRestored
 from otptorch.runtime.link import Failed, current_link
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import Place
@@ -19,6 +19,7 @@ from otptorch.training.state.checkpoint import contents
 from otptorch.training.state.checkpoint.folder import Unusable
 from otptorch.training.state.checkpoint.restoring import newest_whole
 from otptorch.training.state.checkpoint.saving import Saver
+from otptorch.training.state.snapshots.resuming import Resumed, resume
 from otptorch.training.state.state import State
 
 
@@ -29,6 +30,8 @@ def _fail(cause: Cause) -> NoReturn:
 
 class Founder:
     def __init__(self, settings: RankSettings, state: State, ranks: Ranks, saver: Saver) -> None:
+        # The snapshot that the state was founded on, if any, until the driver has taken note of it.
+        self.resumed: Resumed | None = None
         self._settings = settings
         self._state = state
         self._ranks = ranks
@@ -46,6 +49,12 @@ class Founder:
     def _found(self, order: messages.Found, initialise: Callable[[], int], asked_at: float) -> Progress:
         began = time.monotonic()
         with vitals.slow(None):
+            # No snapshot is of the state after the last sync, which the code after the loop needs.
+            if self._settings.snapshots and order.committed_step and not order.ending:
+                self.resumed = resume(self._settings, self._state, self._ranks)
+            if self.resumed:
+                self._report(SnapshotRestored, self.resumed.progress.step, order, asked_at, began)
+                return self.resumed.progress
             checkpoint = newest_whole(self._settings, self._ranks)
             if checkpoint is None:
                 if order.committed_step:
@@ -61,8 +70,12 @@ class Founder:
             _fail(LostState(order.committed_step))
         if not checkpoint.manifest.is_rescue:
             self._saver.mark_saved(progress)
-        step = checkpoint.manifest.step
+        self._report(CheckpointRestored, checkpoint.manifest.step, order, asked_at, began)
+        return progress
+
+    def _report(
+        self, kind: type[Restored], step: int, order: messages.Found, asked_at: float, began: float
+    ) -> None:
         phases = {"quorum": began - asked_at, "transfer": time.monotonic() - began}
         if self._ranks.is_leader:
-            current_link().send(CheckpointRestored(step, max(0, order.committed_step - step), phases))
-        return progress
+            current_link().send(kind(step, max(0, order.committed_step - step), phases))

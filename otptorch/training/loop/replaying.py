@@ -5,16 +5,14 @@ twice. So a donor finds out whether its loop does such things, and if so, the jo
 was given, and goes back to that once its own loop has caught up.
 """
 
-import copy
 import zlib
 from contextlib import suppress
 
-import torch
 from torch.utils._pytree import tree_map
 
 from otptorch.training.loop.averaging.likeness import settings_of, take_settings
 from otptorch.training.state.state import State
-from otptorch.training.state.tensors import fill, flatten, local, mark_of, sample
+from otptorch.training.state.tensors import copy_of, fill, flatten, local, mark_of, sample
 
 # A close look waits for the GPU, so only an attempt's first turns get one, and those that lend the state.
 _TURNS_WATCHED = 3
@@ -55,10 +53,6 @@ class EditWatch:
         return marks
 
 
-def _copied(leaf: object) -> object:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-
-
 class MidTurnCopy:
     """The parameters, the optimizers' settings and the managed objects, as they are now."""
 
@@ -66,7 +60,7 @@ class MidTurnCopy:
         self._state = state
         self._parameters = [local(each).to("cpu", copy=True) for each in state.parameters]
         self._settings = settings_of(state)
-        self._objects = {name: tree_map(_copied, state.export_object(name)) for name in state.object_names}
+        self._objects = {name: tree_map(copy_of, state.export_object(name)) for name in state.object_names}
 
     def restore(self) -> None:
         state = self._state
@@ -74,4 +68,4 @@ class MidTurnCopy:
         fill([local(each).data for each in state.parameters], self._parameters)
         take_settings(state, self._settings)
         for name, exported in self._objects.items():
-            state.load_object(name, tree_map(_copied, exported))
+            state.load_object(name, tree_map(copy_of, exported))

@@ -133,6 +133,7 @@ class Saved:
     step: int
     folder: str
     seconds: float
+    is_rescue: bool = False
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class Heal:
 
 @dataclass(frozen=True)
 class Found:
-    """Nobody has a state. Read the newest checkpoint or, if nothing was ever committed, begin at step 0."""
+    """Nobody has a state. Read a snapshot or a checkpoint or, if nothing was ever committed, begin at 0."""
 
     version: Version
     committed_step: int

@@ -3,7 +3,7 @@
 Once every admitted replica is waiting, the roster knows the newest version, and does the first of these
 that applies:
 
-    nobody has a state                      one replica founds it, from a checkpoint or from nothing
+    nobody has a state                      one replica founds it, from a snapshot, a checkpoint or nothing
     the job has stopped                     one holder saves, and then all leave
     only replicas that are leaving hold it  one of them saves
     some do not hold it                     they heal, each holder serving one at a time
@@ -29,6 +29,7 @@ from otptorch.journal.events import (
     CheckpointSaved,
     NumbersLogged,
     PaceChanged,
+    SnapshotRestored,
     StepCommitted,
 )
 from otptorch.training.protocol import membership, messages
@@ -92,7 +93,8 @@ class Roster(Membership[ReplicaEntry]):
         self, replicas: int, min_replicas: int, *, has_rounds: bool, has_epilogue: bool, can_rescue: bool
     ) -> None:
         super().__init__(replicas, min_replicas)
-        self.saved_step = 0
+        # The newest step on the disk, and the newest that is not there only by a rescue.
+        self.saved_step = self.checkpoint_step = 0
         self._has_rounds = has_rounds
         self._has_epilogue = has_epilogue
         self._is_epilogue_owed = has_epilogue
@@ -180,8 +182,10 @@ class Roster(Membership[ReplicaEntry]):
 
     def _hear(self, entry: ReplicaEntry, message: object) -> None:
         match message:
-            case messages.Saved(step, folder, seconds):
+            case messages.Saved(step, folder, seconds, is_rescue):
                 self.saved_step = max(self.saved_step, step)
+                if not is_rescue:
+                    self.checkpoint_step = max(self.checkpoint_step, step)
                 # Without checkpoints, the finished state is saved only for the epilogue, and then removed.
                 if self._save_every or not (self._last_save and self._last_save.is_finished_state):
                     self._orders.append(Note(CheckpointSaved(step, folder, seconds), entry.replica))
@@ -218,7 +222,11 @@ class Roster(Membership[ReplicaEntry]):
                 self._proposal = digest or self._proposal
                 self._advance_if_all_wait()
             case CheckpointRestored(step=step):
-                self.step = self.saved_step = self._due_step = step
+                self.step = self.saved_step = self.checkpoint_step = self._due_step = step
+                self._orders.append(Note(message, entry.replica))
+            case SnapshotRestored(step=step):
+                self.step = step
+                self._due_step = min(step, self.saved_step)
                 self._orders.append(Note(message, entry.replica))
 
     def _on_their_way(self, turn: int) -> set[int]:

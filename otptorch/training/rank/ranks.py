@@ -1,7 +1,7 @@
 """Keeping the ranks of one replica in step with each other."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -55,11 +55,18 @@ class Ranks:
 
     def tally(self, *numbers: float) -> list[float]:
         """The sum of each number over the ranks."""
+        return self._reduce(numbers, dist.ReduceOp.SUM)
+
+    def greatest(self, *numbers: float) -> list[float]:
+        """The greatest of each number over the ranks."""
+        return self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def _reduce(self, numbers: Sequence[float], operation: Any) -> list[float]:
         if self.group is None:
             return list(numbers)
-        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(sums, group=self.group)
-        return sums.tolist()
+        results = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(results, operation, group=self.group)
+        return results.tolist()
 
     def all(self, claim: bool) -> bool:
         """Whether the claim holds on every rank."""

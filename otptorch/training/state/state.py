@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from otptorch.training.protocol.place import Reading
 from otptorch.training.protocol.progress import Optimizers, Progress, chosen
-from otptorch.training.settings import Sync
+from otptorch.training.settings import EveryStep, Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
 from otptorch.training.state.names import PlainNames
 from otptorch.training.state.optimizers import OptimizerList, parameters_of
@@ -60,6 +60,7 @@ class State:
         self.frozen = [each for each in self.parameters if each not in trained]
         # A parameter for each way in which any is sharded.
         self.layouts = {_layout(each): each for each in self.parameters if isinstance(each, DTensor)}
+        self.has_rounds = not isinstance(sync, EveryStep)
         self.algorithm = algorithm_for(sync, self.trained)
         if isinstance(self.algorithm, OuterOptimizer):
             self.stateful[OUTER] = self.algorithm
@@ -163,7 +164,7 @@ class State:
 
     def export_objects(self) -> dict[str, Any]:
         """The same, with each DTensor as this rank's shard and its layout, which another replica can load."""
-        return {name: tree_map(self._unwrap, each) for name, each in self.state_dicts().items()}
+        return {name: tree_map(self.unwrap, each) for name, each in self.state_dicts().items()}
 
     def layout_of(self, value: object) -> str:
         """Nothing, unless it is a DTensor that is sharded as some parameter is."""
@@ -172,7 +173,7 @@ class State:
         return ""
 
     def export_object(self, name: str) -> Any:
-        return tree_map(self._unwrap, self.stateful[name].state_dict())
+        return tree_map(self.unwrap, self.stateful[name].state_dict())
 
     def load_objects(self, objects: Mapping[str, Any]) -> None:
         if objects.keys() != self.stateful.keys():
@@ -184,9 +185,10 @@ class State:
             self.load_object(name, objects[name])
 
     def load_object(self, name: str, exported: Any) -> None:
-        self.stateful[name].load_state_dict(tree_map(self._wrap, exported, is_leaf=_is_shard))
+        self.stateful[name].load_state_dict(tree_map(self.wrap, exported, is_leaf=_is_shard))
 
-    def _unwrap(self, value: Any) -> Any:
+    def unwrap(self, value: Any) -> Any:
+        """A DTensor as this rank's shard and its layout. Anything else stays as it is."""
         if self.layout_of(value):
             return {
                 "shard": local(value),
@@ -196,7 +198,8 @@ class State:
             }
         return value
 
-    def _wrap(self, value: Any) -> Any:
+    def wrap(self, value: Any) -> Any:
+        """The reverse."""
         if not _is_shard(value):
             return value
         like = self.layouts.get(value["layout"])

@@ -1,5 +1,6 @@
 """Taking any state apart into a small pickle and raw tensors, and putting it together again."""
 
+import copy
 import io
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -33,6 +34,13 @@ def fill(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> None:
         raise ValueError("The donor's model has other shapes than ours. Build the same in each.")
     for tensor, value in zip(ours, theirs, strict=True):
         tensor.copy_(value)
+
+
+def copy_of(leaf: Any) -> Any:
+    """A tensor or any other leaf of a state, which stays as it is while training goes on."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().clone()
+    return copy.deepcopy(leaf)
 
 
 def sample(tensor: torch.Tensor) -> bytes:

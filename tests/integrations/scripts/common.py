@@ -61,6 +61,8 @@ def in_step(step):
     """Call it in each microbatch of that step, counted from 1."""
     global _latest_step
     _latest_step = step
+    if step in OPTIONS.get("lone_kills", ()):
+        die_once(f"alone at {step}")
     for replica, due in KILLS:
         Path(f"reached {step}").touch()
         if step >= due:

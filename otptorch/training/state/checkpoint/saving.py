@@ -116,7 +116,7 @@ class CheckpointWriter:
             files,
         )
         final = folder.publish(partial, manifest)
-        self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3)))
+        self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3), own.is_rescue))
         keep = settings.checkpoints.keep if settings.checkpoints else 1
         folder.prune(partial.parent, step, keep)
         if not own.is_rescue:  # Beside a rescue, an earlier step's save may still be under way.

@@ -6,7 +6,6 @@ other objects. So under LocalSGD and DiLoCo, where the donor trains on, the join
 donor has reached by then, and ends the round with the same learning rate.
 """
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +16,7 @@ from otptorch.training.protocol.actions import Loaded
 from otptorch.training.rank.devices import wait_for_gpu
 from otptorch.training.state.heal.destination import Destination
 from otptorch.training.state.state import OUTER, State
-from otptorch.training.state.tensors import checksum, fill, local, mark_of, spec_of
+from otptorch.training.state.tensors import checksum, copy_of, fill, local, mark_of, spec_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Snapshot:
         objects = rest["objects"]
         objects["optimizer"] = tree_map_with_path(unless_sent, objects["optimizer"])
         if trains_on:
-            rest = tree_map(_copy, rest)
+            rest = tree_map(copy_of, rest)
         # A frozen parameter can change too, such as a moving average of the model that no optimizer trains.
         changed = {
             part: {
@@ -101,12 +100,6 @@ def _small_parts(state: State) -> dict[str, Any]:
     objects = state.export_objects()
     objects.pop(OUTER, None)  # It is in the bulk.
     return {"objects": objects, "buffers": [local(each) for _, each in state.settled_buffers]}
-
-
-def _copy(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().clone()
-    return copy.deepcopy(leaf)
 
 
 def destination_in(state: State) -> Destination:
