@@ -26,8 +26,8 @@ FATAL = {
     "agent": (causes.LostHost, ""),
 }
 HARMLESS = ["abort", "slow", "lighthouse"]
-# test_drift.py and test_slow_replicas.py have these, which need other jobs.
-ELSEWHERE = ["drift", "throttle"]
+# test_drift.py, test_slow_replicas.py and test_lone_replica.py have these, which need other jobs.
+ELSEWHERE = ["drift", "throttle", "mid-snapshot"]
 
 
 def abort_on_cue(replica):
