@@ -68,7 +68,6 @@ class Driver:
         self.watch = SampleWatch()
         # What the loop reads its data through, unless it reads by itself.
         self.feed: Feed | None = None
-        self.endpoints = Endpoints(settings.replica, self.ranks)
         # Whether the loop has been seen to step its optimizers in turn.
         self.steps_in_turn = False
         # For the console: after how many steps or samples training ends, if that is known.
@@ -96,13 +95,14 @@ class Driver:
         self.hand = self._machine.hand
         peers = Peers(settings, local(state.trained[0]).device)
         self._roster = RosterClient(settings, self.ranks, peers.dissolve)
+        self.endpoints = Endpoints(settings.replica, self.ranks, self._roster)
         self._syncer = Syncer(settings, self.ranks.size, state, peers)
         self._donor = Donor(settings, state)
         self._healer = Healer(settings, state)
         self._guard = StateGuard()
         self._saver = Saver(settings, state)
         self._rescuer = Rescuer(settings, state, self._guard)
-        self._founder = Founder(settings, state, self.ranks, self._saver)
+        self._founder = Founder(settings, state, self.ranks, self._roster, self._saver)
         self._snapshots = SnapshotTaker(settings, state, self.ranks)
         self._streak = Streak()
         # Whether the gradients of the next update have overflowed, and whether the last one was taken.
@@ -126,6 +126,10 @@ class Driver:
         # Where the main thread was when the state came to be doubted.
         self._moment_before_doubt = Moment.UNSAFE
         sabotage.ACTIONS["drift"] = lambda: flip_a_bit(self._syncer.checksums)
+
+    @property
+    def roster(self) -> RosterClient:
+        return self._roster
 
     @property
     def is_over(self) -> bool:

@@ -13,6 +13,7 @@ from otptorch.training.protocol import messages
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.roster_client import RosterClient
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 from otptorch.training.state.checkpoint import contents
@@ -29,12 +30,15 @@ def _fail(cause: Cause) -> NoReturn:
 
 
 class Founder:
-    def __init__(self, settings: RankSettings, state: State, ranks: Ranks, saver: Saver) -> None:
+    def __init__(
+        self, settings: RankSettings, state: State, ranks: Ranks, roster: RosterClient, saver: Saver
+    ) -> None:
         # The snapshot that the state was founded on, if any, until the driver has taken note of it.
         self.resumed: Resumed | None = None
         self._settings = settings
         self._state = state
         self._ranks = ranks
+        self._roster = roster
         self._saver = saver
         # The seed that the user has given this rank, or that torch has.
         self._own_seed = torch.initial_seed()
@@ -77,5 +81,4 @@ class Founder:
         self, kind: type[Restored], step: int, order: messages.Found, asked_at: float, began: float
     ) -> None:
         phases = {"quorum": began - asked_at, "transfer": time.monotonic() - began}
-        if self._ranks.is_leader:
-            current_link().send(kind(step, max(0, order.committed_step - step), phases))
+        self._roster.send(kind(step, max(0, order.committed_step - step), phases))

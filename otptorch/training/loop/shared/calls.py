@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from otptorch.actors.actor import endpoints_of
 from otptorch.actors.transport.exceptions import pack_exception
-from otptorch.runtime.link import current_link
 from otptorch.training.protocol import messages
 from otptorch.training.rank.ranks import Ranks
+from otptorch.training.rank.roster_client import RosterClient
 from otptorch.training.rank.vitals import vitals
 
 
@@ -30,7 +30,10 @@ def pack_result(what: str, value: object, limit: int) -> bytes:
 
 
 class Endpoints:
-    def __init__(self, replica: int, ranks: Ranks) -> None:
+    """The endpoints of the object that this replica serves, if it serves one."""
+
+    def __init__(self, replica: int, ranks: Ranks, roster: RosterClient) -> None:
+        self._roster = roster
         self._replica = replica
         self._ranks = ranks
         self._server: object = None
@@ -54,8 +57,7 @@ class Endpoints:
                 made = replace(made, result=result)
             except Exception as error:
                 made = replace(made, error=pack_exception(error, key=b"").data)
-            if self._ranks.is_leader:
-                current_link().send(made)
+            self._roster.send(made)
 
     def _call(self, call: messages.TrainerCall, *, answers: bool) -> bytes | None:
         if call.endpoint not in self._names:

@@ -76,15 +76,11 @@ class Attendee:
             with vitals.slow(None):
                 return self._ranks.together(packed_result)
         except BaseException:
-            self._send(messages.PartDone(None))
+            self._driver.roster.send(messages.PartDone(None))
             raise
 
-    def _send(self, message: object) -> None:
-        if self._ranks.is_leader:
-            current_link().send(message)
-
     def _ask(self, message: object) -> messages.DoPart | messages.Adjourned:
-        self._send(message)
+        self._driver.roster.send(message)
         reply = None
         with vitals.waiting():
             if self._ranks.is_leader:
