@@ -24,7 +24,7 @@ test-thorough: install
 # Against a real Slurm in private namespaces. It needs root, and .ci/clusters.sh installs the rest.
 .PHONY: test-slurm
 test-slurm: install
-	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m slurm
+	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m "slurm and not thorough"
 
 # The same against a real Kubernetes, which also needs cgroup v1.
 .PHONY: test-kubernetes

@@ -72,6 +72,7 @@ nav:
       - reference/data.md
       - reference/training.md
       - reference/failures.md
+      - reference/snapshots.md
       - reference/drift.md
       - reference/launch.md
       - reference/integrations.md

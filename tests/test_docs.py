@@ -99,6 +99,25 @@ def test_docstrings_describe_every_setting_of_a_spec():
     assert missing == []
 
 
+def test_the_example_in_a_specs_docstring_makes_that_spec(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").touch()
+
+    class Counter(otp.Actor):
+        def __init__(self, start): ...
+
+    async def poll(*paths): ...
+
+    names = {**vars(cluster), **vars(training), "otp": SimpleNamespace(**vars(otp) | {"run": id})}
+    names |= {"Counter": Counter, "children": [], "train": id, "feed": id, "poll": poll}
+    specs = [thing for _, thing, _ in public_things() if dataclasses.is_dataclass(thing)]
+    examples = [(spec, code) for spec in specs for _, _, code in FENCE.findall(spec.__doc__)]
+    assert len(examples) > 15
+    for spec, code in examples:
+        assert f"{spec.__name__}(" in code
+        exec(textwrap.dedent(code), dict(names))
+
+
 def test_every_event_and_cause_has_a_docstring_for_the_manuals_table():
     page = generated.on_page_markdown((ROOT / "docs/reference/journal.md").read_text())
     meanings = dict(re.findall(r"^\| `(\w+)`<br>.*\| (.*) \|$", page, re.MULTILINE))

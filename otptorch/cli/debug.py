@@ -6,9 +6,8 @@ import select
 import socket
 import sys
 from contextlib import suppress
-from pathlib import Path
 
-from otptorch.cli.options import Commands
+from otptorch.cli.options import Commands, add_existing_run_dir
 from otptorch.controller import control
 
 _CHUNK_BYTES = 1 << 16
@@ -18,9 +17,9 @@ def add_to(commands: Commands) -> None:
     summary = "attach to a process of a live run that has reached a breakpoint()"
     parser = commands.add_parser("debug", help=summary, description=summary)
     parser.set_defaults(perform=debug)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--replica", type=int, metavar="N", help="default: any")
-    parser.add_argument("--rank", type=int, metavar="N", help="default: any")
+    add_existing_run_dir(parser)
+    parser.add_argument("--replica", type=int, metavar="N", help="only a process of this replica")
+    parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
     parser.add_argument("--path", metavar="PATH", help="only the process at this path, or those beneath it")
 
 

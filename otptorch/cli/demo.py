@@ -25,9 +25,9 @@ def add_to(commands: Commands) -> None:
     parser = commands.add_parser("demo", help=summary, description=summary)
     parser.set_defaults(perform=perform)
     add = parser.add_argument
-    add("--replicas", type=int, default=4, metavar="N", help="default: 4")
+    add("--replicas", type=int, default=4, metavar="N", help="copies of the model (default: 4)")
     add("--nproc-per-node", type=int, default=1, metavar="N", help="FSDP ranks in each replica (default: 1)")
-    add("--steps", type=int, default=300, metavar="N", help="default: 300")
+    add("--steps", type=int, default=300, metavar="N", help="steps to train (default: 300)")
     add(
         "--sync-every",
         type=int,
@@ -51,7 +51,13 @@ def add_to(commands: Commands) -> None:
         metavar="KINDS",
         help=f"'all', or some of {','.join(KINDS)} (default: kill)",
     )
-    add("--hang-timeout", type=float, default=10, metavar="SECONDS", help="default: 10")
+    add(
+        "--hang-timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="the deadline for a hang (default: 10)",
+    )
     add("--checkpoint-every", type=int, metavar="STEPS", help="save in the run folder, and resume from there")
     add("--data", type=Path, metavar="PATH", help="a text or JSON Lines file (default: Python's own manual)")
     add("--standby", action="store_true", help="keep a second set of ranks ready for each replica")

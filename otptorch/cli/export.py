@@ -14,8 +14,10 @@ def add_to(commands: Commands) -> None:
     summary = "write a checkpoint's model as safetensors"
     parser = commands.add_parser("export", help=summary, description=summary)
     parser.set_defaults(perform=export)
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="or their folder, for the newest")
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors")
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a step-* folder, or a job's for its newest"
+    )
+    parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
 
 
 def export(options: argparse.Namespace) -> None:

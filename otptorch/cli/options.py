@@ -24,6 +24,12 @@ ALLOCATORS: dict[str, type[Allocator]] = {
 }
 
 
+def add_existing_run_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run_dir", type=Path, metavar="RUN_DIR", help="the run's folder, as its first line names it"
+    )
+
+
 def add_run_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run-dir",

@@ -21,12 +21,12 @@ def add_flags(add: Callable[..., None]) -> None:
     )
     add("min-replicas", type=int, default=1, metavar="N", help="train only with at least this many")
     add("standby", action="store_true", help="with --replicas: keep ranks that have set up, to take over")
-    add("sync", choices=[*_EVERY_STEP, *_IN_ROUNDS], help="for an integration (default: every-step)")
-    add("sync-every", type=int, metavar="STEPS", help="with local-sgd or diloco (default: 20)")
+    add("sync", choices=[*_EVERY_STEP, *_IN_ROUNDS], help="an integration's sync mode (default: every-step)")
+    add("sync-every", type=int, metavar="STEPS", help="a round of local-sgd or diloco (default: 20)")
     add("no-check-drift", action="store_true", help="for an integration: let the replicas' weights differ")
     add("checkpoints", metavar="FOLDER", help="for an integration: save here, and resume from here")
-    add("checkpoint-every", type=int, metavar="STEPS", help="default: 500")
-    add("keep-checkpoints", type=int, metavar="N", help="default: 3")
+    add("checkpoint-every", type=int, metavar="STEPS", help="how often to save (default: 500)")
+    add("keep-checkpoints", type=int, metavar="N", help="how many to keep (default: 3)")
     add("no-snapshots", action="store_true", help="a lone replica keeps no copy of its state in memory")
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, get_args
 
-from otptorch.cli.options import Commands
+from otptorch.cli.options import Commands, add_existing_run_dir
 from otptorch.controller import control
 from otptorch.journal import JournalError, events
 from otptorch.journal.query import Filter, follow_run
@@ -35,7 +35,7 @@ def add_to(commands: Commands) -> None:
     ) -> Callable[..., Any]:
         parser = commands.add_parser(name, help=text, description=text)
         parser.set_defaults(perform=perform)
-        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+        add_existing_run_dir(parser)
         if has_run:
             parser.add_argument("--run", metavar="ID", help="one of the folder's runs: its id, or part of it")
         return parser.add_argument
@@ -50,33 +50,39 @@ def add_to(commands: Commands) -> None:
 
     add = command("logs", _logs, "show a run's events, or what its processes wrote")
     add("--path", metavar="PATH", help="this child and all below it; may be a glob")
-    add("--event", action="append", default=[], metavar="NAMES", help="such as incident,heal_finished")
-    add("--level", choices=get_args(events.Level), default="info", help="this and above")
+    add(
+        "--event",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="only these, such as incident,heal_finished",
+    )
+    add("--level", choices=get_args(events.Level), default="info", help="only this level and above")
     for name in ("replica", "rank", "attempt"):
-        add(f"--{name}", type=int, metavar="N")
-    add("--host", metavar="NAME")
+        add(f"--{name}", type=int, metavar="N", help=f"only this {name}")
+    add("--host", metavar="NAME", help="only this host")
     add(
         "--since",
         type=_moment,
         metavar="TIME",
         help="ISO 8601, local unless it has a zone; or an age: 90s, 8h",
     )
-    add("--until", type=_moment, metavar="TIME")
+    add("--until", type=_moment, metavar="TIME", help="as for --since")
     add("-n", "--tail", type=int, metavar="N", help="only the last N, of each attempt with --output")
     add("-f", "--follow", action="store_true", help="go on until the run ends")
     add("--json", action="store_true", help="one JSON object a line")
     add("--output", action="store_true", help="the processes' stdout and stderr, in place of events")
 
-    add = command("top", _top, "watch a live run", has_run=False)
-    add("--every", type=float, default=1, metavar="SECONDS", help="default: 1")
+    add = command("top", _top, "watch a live run; q quits", has_run=False)
+    add("--every", type=float, default=1, metavar="SECONDS", help="redraw this often (default: 1)")
 
     add = command("report", _report, "write a run's charts and incidents to one HTML file")
     add("--compare", type=Path, action="append", default=[], metavar="OTHER_RUN", help="draw its loss too")
-    add("-o", "--out", type=Path, metavar="FILE", help="default: RUN_DIR/report.html")
+    add("-o", "--out", type=Path, metavar="FILE", help="where to write (default: RUN_DIR/report.html)")
 
     add = command("metrics", _metrics, "serve a run's metrics to Prometheus", has_run=False)
     add("--port", type=int, default=9464, metavar="N", help="0 takes a free one (default: 9464)")
-    add("--address", default="127.0.0.1", help="default: 127.0.0.1. Whoever reaches it may read it")
+    add("--address", default="127.0.0.1", help="where to listen, with no authentication (default: 127.0.0.1)")
     add("--once", action="store_true", help="print them and exit")
 
 

@@ -242,6 +242,7 @@ def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch
     wait_for(lambda: events(run_dir, "run_finished", status="finished"))
 
 
+@pytest.mark.thorough
 def test_the_tutorials_job_trains_on_three_allocations(bed, otptorch):
     save_tutorials_files(otptorch.folder)
     run = otptorch("run", "cluster.py", prefix=bed.prefix)

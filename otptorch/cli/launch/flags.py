@@ -41,7 +41,7 @@ _FLAGS = [
     _Flag("nnodes", "N", "hosts, or MIN:MAX (default: 1)", "1"),
     _Flag("node-rank", "N", "this host's number, where each host runs this command", convert=int),
     _Flag("master-addr", "ADDRESS", "node 0, or where the store listens (default: loopback)"),
-    _Flag("master-port", "PORT", "default: 29500 with --node-rank, or else a free one", 0, int),
+    _Flag("master-port", "PORT", "its port (default: 29500 with --node-rank, or else a free one)", 0, int),
     _Flag(
         "rdzv-endpoint", "HOST[:PORT]", "the host that becomes the controller, where each runs this command"
     ),
