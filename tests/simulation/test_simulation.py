@@ -169,7 +169,13 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+# This one needs a bit that flips in the last few steps, which takes thousands of schedules to come about.
+SLOW_TO_SHOW = ["replicas end without comparing their whole states"]
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=[pytest.mark.thorough] * (bug in SLOW_TO_SHOW)) for bug in BUGS]
+)
 @pytest.mark.long
 def test_a_seeded_bug_is_caught(monkeypatch, bug):
     method, right, wrong, report = BUGS[bug]
