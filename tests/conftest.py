@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from tests.support import controllers, leaving_nothing
 
+# Tests share the cores. OpenMP's threads would spin for whole time slices as they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Markers whose tests have a make target of their own.
 TARGETS = ("thorough", "long", "slurm", "kubernetes", "skypilot")
 

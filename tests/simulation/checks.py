@@ -122,10 +122,12 @@ class Checks:
                 not is_passed_over, f"replica {attempt.replica}'s {attempt.version} was lost while it lives"
             )
 
-    def compares(self, drift, flaws):
+    def compares(self, drift, flaws, agreement):
         """The ranks of one number have compared their states. `flaws` are by replica."""
         sound = [replica for replica, flaw in flaws.items() if not flaw]
-        if 2 * len(sound) > len(flaws):
+        if sound and not drift.is_guess:
+            require(list(drift.kept) == sound, "copies of a flaw have outvoted a replica that is right")
+        if 2 * len(sound) > len(flaws) and all(agreement.origin(each) == each for each in flaws):
             require(list(drift.kept) == sound and not drift.is_guess, "the majority was not believed")
         require(len({flaws[each] for each in drift.kept}) == 1, "replicas that differ are both kept")
 

@@ -369,8 +369,10 @@ class Rank:
                 if len(camps) > 1:
                     # Odd flaws make a number larger, and even ones do not.
                     marks = {each: {"w": drift.TensorMark(flaws[each], flaws[each] % 2)} for each in peers}
-                    found = drift.judge(self._quorum.quorum, self.number, camps, marks)
-                    self.world.checks.compares(found, {each: flaws[each] for each in peers})
+                    found = drift.judge(
+                        self._quorum.quorum, self.number, camps, marks, action.agreement.origin
+                    )
+                    self.world.checks.compares(found, {each: flaws[each] for each in peers}, action.agreement)
                     self.world.seen["guess" if found.is_guess else "majority"] += 1
                     return self._later(found)
             return self._later(True)

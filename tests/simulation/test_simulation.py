@@ -116,7 +116,12 @@ BUGS = {
         "pass",
         "is stuck",
     ),
-    "the smallest camp is believed": (drift.judge, "-len(camp)", "len(camp)", "majority was not believed"),
+    "the smallest camp is believed": (
+        drift.judge,
+        "-votes(camp)",
+        "votes(camp)",
+        "majority was not believed",
+    ),
     "replicas end without comparing their whole states": (
         Agreement.compares_all,
         "has_difference or is_copied",

@@ -10,6 +10,7 @@ import torch
 from otptorch.journal import causes
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, TrainingJob
 from otptorch.training.protocol.drift import SLICES, TensorMark, judge
+from otptorch.training.protocol.sync import Agreement, Header
 from otptorch.training.state.algorithms import algorithm_for
 from otptorch.training.state.checkpoint.folder import complete
 from otptorch.training.state.checksums import StateChecksums
@@ -26,13 +27,20 @@ def marks(**tensors):
 
 
 def test_the_majority_is_kept_although_its_numbers_are_larger():
-    found = judge(1, 0, [[0], [1, 2]], {0: marks(a=(1, 1), b=(2, 1)), 1: marks(a=(1, 1), b=(3, 9))})
+    found = judge(1, 0, [[0], [1, 2]], {0: marks(a=(1, 1), b=(2, 1)), 1: marks(a=(1, 1), b=(3, 9))}, int)
     assert (found.kept, found.culprits, found.is_guess) == ((1, 2), {0: "b"}, False)
+
+
+def test_a_donor_and_its_new_copies_are_no_majority():
+    donors = {0: 3, 1: None, 2: None, 3: 1}
+    agreement = Agreement({each: Header(5, 1, False, donor=donor) for each, donor in donors.items()}, True)
+    found = judge(1, 0, [[0, 1, 3], [2]], {0: marks(a=(1, 1e38)), 2: marks(a=(2, 1))}, agreement.origin)
+    assert (found.kept, found.is_guess) == ((2,), True)
 
 
 @pytest.mark.parametrize("ruined", [1e38, math.inf, math.nan])
 def test_without_a_majority_the_guess_falls_on_the_state_that_is_not_ruined(ruined):
-    found = judge(1, 0, [[0], [1]], {0: marks(a=(1, ruined)), 1: marks(a=(2, 0.5))})
+    found = judge(1, 0, [[0], [1]], {0: marks(a=(1, ruined)), 1: marks(a=(2, 0.5))}, int)
     assert (found.kept, found.culprits, found.is_guess) == ((1,), {0: "a"}, True)
 
 

@@ -12,6 +12,9 @@ from otptorch.training import EveryStep, LocalSGD, Timeouts, TrainingJob
 from otptorch.training.control.evictions import Evictions, JobOutlook
 from otptorch.training.protocol.dealing import usual_owners
 from otptorch.training.protocol.pacing import Pace, SharedWork
+from otptorch.training.protocol.place import Place, Plan
+from otptorch.training.protocol.progress import Progress, Version
+from otptorch.training.protocol.sync import Agreement, Header
 from tests.cluster.standin import StandIn
 from tests.support import wait_for
 from tests.training import probes
@@ -32,6 +35,14 @@ def test_a_replica_at_a_third_of_the_speed_makes_a_step_only_a_third_longer():
 def test_the_even_dealing_comes_back_with_the_replicas_speed():
     assert WORK.slowness_after({2: 3}, {0: 0.1, 1: 0.1, 2: 0.29, 3: 0.1}) == {2: 3}
     assert WORK.slowness_after({2: 3}, {0: 0.1, 1: 0.1, 2: 0.102, 3: 0.1}) == {}
+
+
+def test_a_sync_in_which_no_data_was_drawn_keeps_the_dealing():
+    """Such a sync ends each step of a loop that steps its optimizers in turn."""
+    headers = {each: Header(5, 0, False, pace=300_000 if each == 2 else 100_000) for each in FOUR}
+    place = Place(plan=Plan("samples", batch_size=1, per_step=24), present=tuple(FOUR), slowness={2: 3})
+    after = Agreement(headers, True).advance(Progress(place=place), Version(1, 6), [], None)
+    assert after.place.slowness == {2: 3}
 
 
 def test_a_busy_machine_does_not_change_the_dealing():

@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 import torchft
 from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map
 
 from otptorch.training import DiLoCo, EveryStep
 from otptorch.training.compat import titan_bf16_states, torchft_nccl
 from otptorch.training.state.algorithms import OuterOptimizer
+from otptorch.training.state.checksums import StateChecksums
 from otptorch.training.state.heal.snapshot import Snapshot, load
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import flatten, local, unflatten
@@ -24,6 +26,39 @@ def test_rounding_to_half_precision_is_not_taken_for_training():
     outer = OuterOptimizer([torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))], DiLoCo())
     outer.apply({0: torch.tensor([-0.002])}, [0])
     assert 1 < outer.last_synced()[0].item() < 1.003 and outer.offer(0).item() == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "memory_format", "make_optimizer"),
+    [
+        (torch.bfloat16, torch.contiguous_format, torch.optim.NAdam),
+        (torch.float32, torch.channels_last, lambda weights: torch.optim.AdamW(weights, fused=True)),
+    ],
+    ids=["a state wider than the weights", "channels last"],
+)
+def test_a_loaded_optimizer_computes_as_the_one_that_it_was_copied_from(dtype, memory_format, make_optimizer):
+    def make():
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 3).to(dtype=dtype, memory_format=memory_format)
+        return State([model], {"optimizer": make_optimizer(model.parameters())}, EveryStep())
+
+    def step(state, seed):
+        torch.manual_seed(seed)
+        for each in state.parameters:
+            each.grad = torch.empty_like(each).copy_(torch.randn(each.shape))
+        state.optimizers[0].step()
+
+    def as_it_arrives(leaf):
+        return leaf.clone(memory_format=torch.contiguous_format) if isinstance(leaf, torch.Tensor) else leaf
+
+    donor, joiner = make(), make()
+    step(donor, 1)
+    joiner.parts[0].load_state_dict(donor.parts[0].state_dict())
+    joiner.load_objects(tree_map(as_it_arrives, donor.export_objects()))
+    for state in (donor, joiner):
+        step(state, 2)
+    marks = [StateChecksums(state, has_all_weights=False).marks() for state in (donor, joiner)]
+    assert marks[0] == marks[1]
 
 
 def test_a_state_that_has_crossed_is_freed_without_a_garbage_collection():

@@ -1,7 +1,7 @@
 """Deciding which replicas have drifted: their state is no longer, bit for bit, that of the others.
 
 Each header carries a checksum of a slice of the state, and the slices take turns. If two differ, or if the
-state is about to be saved or copied, the replicas compare all of it before they average anything:
+state is about to be saved or has just been copied, the replicas compare all of it before they average:
 
     all are equal         the sync goes on
     most are equal        the others are ended, restart, and heal
@@ -15,7 +15,7 @@ Invariants:
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,10 +47,8 @@ class Drift:
     # The replicas whose state is kept, and for each other one, a tensor in which it differs from them.
     kept: tuple[int, ...]
     culprits: Mapping[int, str]
-
-    @property
-    def is_guess(self) -> bool:
-        return len(self.kept) <= len(self.culprits)
+    # Whether those that are kept had no majority.
+    is_guess: bool
 
 
 def camps_of(checksums: Mapping[int, int]) -> list[list[int]]:
@@ -69,18 +67,28 @@ def _differing(first: Marks, second: Marks) -> list[str]:
     return [name for name in names if checksum_in(first, name) != checksum_in(second, name)]
 
 
-def judge(quorum: int, rank: int, camps: Sequence[Sequence[int]], marks: Mapping[int, Marks]) -> Drift:
-    """`marks` are those of the first replica of each camp.
+def judge(
+    quorum: int,
+    rank: int,
+    camps: Sequence[Sequence[int]],
+    marks: Mapping[int, Marks],
+    origin: Callable[[int], int],
+) -> Drift:
+    """`marks` are those of the first replica of each camp, and `origin` gives whose copy a replica is.
 
-    The largest camp is kept. Between equal ones, it is the one with the smallest numbers where they differ:
-    a flipped bit ruins a model only if it makes a number huge, so a wrong guess then does the least harm.
+    A donor and its new copies have one vote between them, since they would share a flaw. The camp with the
+    most votes is kept. Between equal ones, it is the one with the smallest numbers where they differ: a
+    flipped bit ruins a model only if it makes a number huge, so a wrong guess then does the least harm.
     """
     first = marks[camps[0][0]]
     disputed = {name for camp in camps for name in _differing(first, marks[camp[0]])}
 
+    def votes(camp: Sequence[int]) -> int:
+        return len({*map(origin, camp)})
+
     def doubt(camp: Sequence[int]) -> tuple[int, float]:
         sizes = [mark.largest for name, mark in marks[camp[0]].items() if name in disputed]
-        return -len(camp), math.inf if any(map(math.isnan, sizes)) else sum(sizes)
+        return -votes(camp), math.inf if any(map(math.isnan, sizes)) else sum(sizes)
 
     kept = min(camps, key=doubt)
     culprits = {
@@ -89,7 +97,7 @@ def judge(quorum: int, rank: int, camps: Sequence[Sequence[int]], marks: Mapping
         if camp is not kept
         for replica in camp
     }
-    return Drift(quorum, rank, tuple(kept), culprits)
+    return Drift(quorum, rank, tuple(kept), culprits, is_guess=2 * votes(kept) <= sum(map(votes, camps)))
 
 
 class DriftRecord:

@@ -104,6 +104,8 @@ class ReplicaMachine:
         self._pace = Pace()
         # What the last try at a sync has found, until the roster has been told.
         self._drift: Drift | None = None
+        # The replica whose state we have copied, until a sync has compared ours with the others'.
+        self._donor: int | None = None
 
     @property
     def is_over(self) -> bool:
@@ -454,6 +456,8 @@ class ReplicaMachine:
             if optimizers or (optimizers is None and self._steps_in_turn and not self._is_idle):
                 wishes = Wishes()
         is_last_step = self._total is not None and bool(progress.step >= self._total)
+        # A loop that awaits its peers cannot take on their microbatches, so it claims no pace.
+        pace = 0 if self.awaits > 1 else self._pace.seconds or 0
         return Header(
             progress.step,
             weight,
@@ -471,7 +475,8 @@ class ReplicaMachine:
             is_whole=is_last_step or finishes or wishes.leave or wishes.stop,
             calls=wishes.calls[-1].number if wishes.calls else 0,
             has_stepped=self._has_stepped,
-            pace=math.ceil((self._pace.seconds or 0) * 1e6),
+            pace=math.ceil(pace * 1e6),
+            donor=self._donor,
         )
 
     def _keep_work(self) -> Acting[bool]:
@@ -524,6 +529,7 @@ class ReplicaMachine:
         self._is_aligned = agreement.is_aligned(self._replica)
         self._is_writer |= writer == self._replica
         self._answerer = agreement.writer
+        self._donor = None
         self._carries_work = self._streams and not agreement.is_whole
 
         leaves = agreement.headers[self._replica].leaves
@@ -547,7 +553,7 @@ class ReplicaMachine:
             logged=logged,
             can_lend=agreement.is_dealt,
             slowness=place.slowness.get(self._replica, 1.0),
-            drag=agreement.work_of(place.present).drag(place.slowness, self._replica),
+            drag=agreement.work_of(place.plan, place.present).drag(place.slowness, self._replica),
             steps_left=None if self._total is None else self._total - progress.step,
         )
         if not (agreement.contributors or agreement.has_updates):
@@ -644,6 +650,8 @@ class ReplicaMachine:
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
                 self._has_fetched = yield from self._fetch(reply, in_place)
+                if self._has_fetched:
+                    self._donor = reply.donor
                 is_damaged = question.is_damaged or (in_place and (yield from self._has_received()))
                 self._question = replace(question, is_damaged=is_damaged, has_failed=not self._has_fetched)
             case messages.Found():

@@ -71,6 +71,8 @@ class Header(Struct, frozen=True, array_like=True):
     has_own_schedule: bool = False
     # A checksum of a slice of its state, if that must equal the others'. See drift.py.
     checksum: int | None = None
+    # The replica that it has healed from, if that was since its last sync.
+    donor: int | None = None
     # Under EveryStep, the same for the settings that its last update was made with, if it has made that one.
     last_settings: int | None = None
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
@@ -130,14 +132,28 @@ class Agreement:
         """Whether the replicas must compare their whole states before they average."""
         if not self.comparable or self._has_unequal_updates:
             return False
-        # A copy would outlast the flaw's discovery, or outvote the replica that is right.
+        # A flaw in a copy would outlast its discovery. And once it is forgotten that a joiner's state is a
+        # copy, the joiner and its donor could outvote a replica that is right.
         is_copied = self.ends_quorum or self._is_save_due(self.step, saved_step, save_every)
+        has_new_copy = any(header.donor is not None for header in self.headers.values())
         has_difference = any(
             self.headers[each].checksum != self.headers[peers[0]].checksum
             for peers in self.comparable
             for each in peers
         )
-        return has_difference or is_copied or self.is_spoilt
+        return has_difference or is_copied or has_new_copy or self.is_spoilt
+
+    def origin(self, replica: int) -> int:
+        """The replica that this one's state comes from: itself, unless it has just healed."""
+        chain = [replica]
+        while chain[-1] in self.headers:
+            donor = self.headers[chain[-1]].donor
+            if donor is None:
+                break
+            if donor in chain:  # Each has healed from the other in turn.
+                return min(chain[chain.index(donor) :])
+            chain.append(donor)
+        return chain[-1]
 
     @property
     def _has_unequal_updates(self) -> bool:
@@ -377,12 +393,12 @@ class Agreement:
         present = sorted(replica for replica, header in self.headers.items() if not header.leaves)
         leaving = sorted(replica for replica, header in self.headers.items() if header.leaves)
         paces = {each: self.headers[each].pace / 1e6 for each in present if self.headers[each].pace}
-        slowness = self.work_of(present).slowness_after(before.slowness, paces)
+        slowness = self.work_of(place.plan, present).slowness_after(before.slowness, paces)
         return replace(place, present=tuple(present), absent=(*absent, *leaving), slowness=slowness)
 
-    def work_of(self, members: Sequence[int]) -> SharedWork:
+    def work_of(self, plan: Plan | None, members: Sequence[int]) -> SharedWork:
         """What is dealt among those replicas: a step's microbatches, a stream's shards or a round's lanes."""
-        count = self.plan.per_step if self.plan else 0
-        if count and self.plan and self.plan.kind == "samples" and not self.is_every_step:
+        count = plan.per_step if plan else 0
+        if count and plan and plan.kind == "samples" and not self.is_every_step:
             count = LANES_FOR_EACH * len(members)
         return SharedWork(count, members, gives_each_one=not self.is_every_step)

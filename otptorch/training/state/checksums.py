@@ -16,6 +16,7 @@ import torch
 
 from otptorch.training.protocol.drift import SLICES, Marks, TensorMark
 from otptorch.training.state.algorithms import Gradients
+from otptorch.training.state.optimizers import torch_optimizers
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import is_plain, local, named_tensors, sum_of_bits
 
@@ -35,7 +36,8 @@ class _Part(NamedTuple):
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         if (self.start, self.stop) == (0, 1):
             return tensor
-        rows = tensor.view(-1) if tensor.is_contiguous() else tensor
+        # The cut must not depend on how the tensor lies in memory, which may differ between replicas.
+        rows = tensor if tensor.dim() and len(tensor) >= SLICES else tensor.reshape(-1)
         return rows[int(self.start * len(rows)) : int(self.stop * len(rows))]
 
 
@@ -89,10 +91,7 @@ class StateChecksums:
         self._parameters = state.parameters if self._is_every_step else state.trained
         self._has_all_weights = has_all_weights
         self._slices = _cut([local(each).numel() for each in self._parameters])
-        # TorchTitan's optimizer is a container of torch's.
-        self._optimizers = [
-            inner for each in state.optimizers for inner in getattr(each, "optimizers", [each])
-        ]
+        self._optimizers = [inner for each in state.optimizers for inner in torch_optimizers(each)]
 
     def _tensors_at(self, place: int) -> Iterator[Named]:
         parameter = self._parameters[place]

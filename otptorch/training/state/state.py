@@ -14,7 +14,7 @@ from otptorch.training.protocol.progress import Optimizers, Progress, chosen
 from otptorch.training.settings import EveryStep, Sync
 from otptorch.training.state.algorithms import OuterOptimizer, algorithm_for
 from otptorch.training.state.names import PlainNames
-from otptorch.training.state.optimizers import OptimizerList, parameters_of
+from otptorch.training.state.optimizers import OptimizerList, loading_unchanged, parameters_of
 from otptorch.training.state.tensors import fill, local
 
 # DiLoCo's outer optimizer is saved under this name, beside the user's objects.
@@ -185,7 +185,8 @@ class State:
             self.load_object(name, objects[name])
 
     def load_object(self, name: str, exported: Any) -> None:
-        self.stateful[name].load_state_dict(tree_map(self.wrap, exported, is_leaf=_is_shard))
+        with loading_unchanged(self.stateful[name]):
+            self.stateful[name].load_state_dict(tree_map(self.wrap, exported, is_leaf=_is_shard))
 
     def unwrap(self, value: Any) -> Any:
         """A DTensor as this rank's shard and its layout. Anything else stays as it is."""

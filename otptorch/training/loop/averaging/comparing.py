@@ -27,5 +27,5 @@ def compare(
             speakers = [camp[0] for camp in camps]
             sent = exchange.share(msgspec.msgpack.encode(checksums.marks()) if replica in speakers else b"")
             marks = {each: msgspec.msgpack.decode(sent[each], type=drift.Marks) for each in speakers}
-            return drift.judge(quorum, rank, camps, marks)
+            return drift.judge(quorum, rank, camps, marks, agreement.origin)
     return None

@@ -144,7 +144,7 @@ def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: i
 
     `own_seed` is for a rank that the checkpoint has no seed for. Raises Unusable.
     """
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata.keys()
+    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
     is_resized = manifest.ranks != ranks.size
     if is_resized:
         _check_resizable(state, stored, manifest)
@@ -164,11 +164,13 @@ def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: i
         state.algorithm.reset()
     if manifest.v == 1:
         progress = format_1.read_objects(state, manifest, ranks.rank, read_items)
+        _follow_new_dtype(state, stored)
         return replace(progress, saved_step=progress.step, seed=own_seed)
 
     own: dict[str, Any] = {"outline": b"", "progress": b""}
     read_items(own)
     objects.load(state, objects.put_together(state, own["outline"], is_own, read_items))
+    _follow_new_dtype(state, stored)
     saved = msgspec.msgpack.decode(own["progress"], type=_SavedProgress)
     with warnings.catch_warnings(action="ignore"):  # torch expects the optimizer to step first.
         for name, steps in saved.owed_steps.items():
@@ -181,6 +183,16 @@ def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: i
     return Progress(
         None, saved.step, saved.synced_step, saved.round, saved.step, None, place, seed, saved.updates
     )
+
+
+def _follow_new_dtype(state: State, stored: Mapping[str, Any]) -> None:
+    """If the model was saved in another dtype than it has now, let torch cast the optimizer's tensors too."""
+    for name, parameter in state.named_parameters.items():
+        saved = stored.get(f"model.{state.plain_name(name)}")
+        if isinstance(saved, dcp.TensorStorageMetadata) and saved.properties.dtype != parameter.dtype:
+            optimizer = state.stateful["optimizer"]
+            optimizer.load_state_dict(optimizer.state_dict())
+            return
 
 
 def _check_resizable(state: State, stored: Collection[str], manifest: Manifest) -> None:
