@@ -32,6 +32,10 @@ def test_a_replica_at_a_third_of_the_speed_makes_a_step_only_a_third_longer():
     assert WORK.drag(slowness, 2) == 0.25 and WORK.drag(slowness, 0) == 0
 
 
+def test_a_replica_that_has_left_is_no_drag():
+    assert SharedWork(24, [], gives_each_one=False).drag({2: 3}, 2) == 0
+
+
 def test_the_even_dealing_comes_back_with_the_replicas_speed():
     assert WORK.slowness_after({2: 3}, {0: 0.1, 1: 0.1, 2: 0.29, 3: 0.1}) == {2: 3}
     assert WORK.slowness_after({2: 3}, {0: 0.1, 1: 0.1, 2: 0.102, 3: 0.1}) == {}

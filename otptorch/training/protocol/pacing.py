@@ -111,7 +111,7 @@ class SharedWork:
 
     def drag(self, slowness: Slowness, replica: int) -> float:
         """The share of a step's computing that would be saved if that replica were as fast as is typical."""
-        if slowness.get(replica, 1) <= 1:
+        if slowness.get(replica, 1) <= 1 or replica not in self._members or not self._count:
             return 0.0
         cured = {member: each for member, each in slowness.items() if member != replica}
         return 1 - self._time(cured, cured) / self._time(slowness, slowness)
