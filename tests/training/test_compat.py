@@ -66,6 +66,22 @@ def test_forming_a_group_reads_the_store_twice_whatever_its_size(store, monkeypa
     assert [[call[0] for call in each.method_calls] for each in calls] == [["set", "multi_get"] * 2] * 6
 
 
+def test_a_group_connects_to_its_store_again_only_after_a_forming_was_given_up(store, monkeypatch):
+    connect = Mock(wraps=torchft_abort.create_store_client)
+    monkeypatch.setattr(torchft_abort, "create_store_client", connect)
+    group, quorums = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), [Quorum(1)]
+    make_abortable(group, lambda: quorums[-1])
+    for number in (1, 2):
+        group.configure(f"{store}/{number}", "replica", 0, 1, number, 0, 1, [0])
+    assert connect.call_count == 1
+    quorums[-1].dissolve()
+    with pytest.raises(Dissolved):
+        configure(group, f"{store}/3", 0)
+    quorums.append(Quorum(4))
+    group.configure(f"{store}/4", "replica", 0, 1, 4, 0, 1, [0])
+    assert connect.call_count == 2
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_forming_a_group_with_a_peer_that_never_comes_can_be_given_up(store, is_wrapped):
     group, epoch = torchft.ProcessGroupGloo(timeout=timedelta(hours=1)), Quorum(1)

@@ -17,7 +17,7 @@ class BatchingStore(dist.Store):
 
     def __init__(self, store: Any, size: int) -> None:
         super().__init__()
-        self._store = store
+        self.store = store
         self._size = size
         self._values: dict[str, bytes] = {}
 
@@ -27,8 +27,8 @@ class BatchingStore(dist.Store):
             prefix = key.rpartition("/")[0]
             keys = [f"{prefix}/{rank}" for rank in range(self._size)]
             if key not in keys:
-                return bytes(self._store.get(key))
-            self._values.update(zip(keys, self._store.multi_get(keys), strict=True))
+                return bytes(self.store.get(key))
+            self._values.update(zip(keys, self.store.multi_get(keys), strict=True))
         return self._values[key]
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
@@ -36,13 +36,13 @@ class BatchingStore(dist.Store):
             self.get(key)
 
     def set(self, key: str, value: Any) -> None:
-        self._store.set(key, value)
+        self.store.set(key, value)
 
     def add(self, key: str, value: int) -> int:
-        return int(self._store.add(key, value))
+        return int(self.store.add(key, value))
 
     def check(self, keys: list[str]) -> bool:
-        return bool(self._store.check(keys))
+        return bool(self.store.check(keys))
 
     def clone(self) -> "BatchingStore":
         return self

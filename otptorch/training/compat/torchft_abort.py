@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 import torchft.manager
+from torch.distributed import PrefixStore
 from torchft._torchft import ManagerClient
 from torchft.process_group import (
     ProcessGroup,
@@ -65,9 +66,15 @@ def _set_identity(group: Any, replica_id: str, rank: int, identity: tuple[Any, .
 
 def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
     connections: list[socket.socket] = []
+    # The client with which the last group was formed, by its server's address. Most quorums meet where the
+    # last one did, and then need no new connection. One that was left waiting is never put back here.
+    idle_clients: dict[str, Any] = {}
 
-    def form(address: str, rank: int, size: int) -> Any:
-        store = create_store_client(address, group._timeout)
+    def form(address: str, idle_client: Any, rank: int, size: int) -> Any:
+        if idle_client is None:
+            store = create_store_client(address, group._timeout)
+        else:
+            store = PrefixStore(address.partition("/")[2], idle_client.underlying_store)
         before = set(torchft_gloo.open_sockets())
         batching = BatchingStore(store, size)
         formed = group._create_pg(batching, rank, size)
@@ -89,8 +96,12 @@ def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> No
         group.abort(errored=False)
         # Dropping a group waits for its threads, and one may be stuck in work that nobody waited for.
         threading.Thread(target=on_this_gpu(retired.clear), name="otptorch-retire", daemon=True).start()
-        formed = unless_dissolved(partial(form, address, rank, size), quorum)
+        server = address.partition("/")[0]
+        idle_client = idle_clients.get(server)
+        idle_clients.clear()
+        formed = unless_dissolved(partial(form, address, idle_client, rank, size), quorum)
         group._pg, group._batching_store, connections[:] = formed
+        idle_clients[server] = group._batching_store.store
         for sock in connections:
             quorum.on_dissolve(partial(cut, sock))
 
