@@ -92,9 +92,8 @@ def describe(event: events.Event) -> str | None:
         case events.PaceChanged(slowness=1):
             return f"{who} keeps pace with the others again, and is dealt an even share"
         case events.PaceChanged():
-            share = "fewer" if event.slowness > 1 else "more"
             pace = f"{event.slowness:.1f} times the usual time"
-            return f"{who} takes {pace} for a microbatch, and is dealt {share}"
+            return f"{who} takes {pace} for a microbatch, and is dealt fewer"
         case events.SettingsOverruled():
             return (
                 f"{who} had another learning rate or the like than replica-{event.leader}, and now has that "

@@ -13,11 +13,11 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
-# Only replicas that are slower or faster than the typical one are in it.
+# Only replicas that are slower than the typical one are in it. One lucky step could make any look faster.
 Slowness = Mapping[int, float]
 
 # A pace is the best of at least so many steps, which must have taken at least so many seconds.
-_STEPS, _SECONDS = 5, 2.0
+_STEPS, _SECONDS = 5, 5.0
 _MOST_STEPS = 1000
 # A replica that has been dealt nothing for so many steps is tried again, since it may have recovered.
 _STEPS_UNTIL_RETRY = 100
@@ -98,7 +98,7 @@ class SharedWork:
             return {}
         typical = statistics.median_low(paces.values())
         truth = {member: pace / typical for member, pace in paces.items()}
-        found = {member: round(each, 2) for member, each in truth.items() if max(each, 1 / each) >= _NOISE}
+        found = {member: round(each, 2) for member, each in truth.items() if each >= _NOISE}
         if not (found or before):
             return {}
         before = {member: each for member, each in before.items() if member in paces}
