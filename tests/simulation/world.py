@@ -113,6 +113,7 @@ class World:
         # What happened, for the tests to see that schedules reach what they are meant to.
         self.seen = Counter()
         self.disk = {}
+        self._rescued_steps = set()
         self.has_excuse = False
         self.step_of_last_try_at_saving = 0
         self.announced_step = 0
@@ -322,11 +323,16 @@ class World:
         step = checkpoint.progress.step
         if replace or step not in self.disk:
             self.disk[step] = checkpoint
+            (self._rescued_steps.add if is_rescue else self._rescued_steps.discard)(step)
         self.send_to_roster(attempt.ranks[0], messages.Saved(step, "", 0, is_rescue))
         return True
 
     def _write_last(self, attempt, checkpoint):
         has_saved = self._write(attempt, checkpoint, replace=True)
+        if has_saved and attempt.ranks[0].progress.ending:  # As `prune` does.
+            for step in self._rescued_steps:
+                if step > checkpoint.progress.step:
+                    self.disk.pop(step, None)
         for rank in attempt.ranks:
             self.soon(rank.resume, has_saved)
 

@@ -30,11 +30,11 @@ class Job:
         model = torch.nn.Linear(2, 1)
         self.state = State([model], {"optimizer": torch.optim.SGD(model.parameters())}, EveryStep())
 
-    def save(self, *steps, is_rescue=False):
+    def save(self, *steps, is_rescue=False, is_last=False):
         for step in steps:
             progress = Progress(step=step, synced_step=step)
             host_copy = contents.collect(self.state, progress, {}, is_rescue=is_rescue)
-            assert CheckpointWriter(self.settings, self.ranks).write(host_copy, 0.0) is None
+            assert CheckpointWriter(self.settings, self.ranks).write(host_copy, 0.0, is_last=is_last) is None
 
     def newest(self, **changes):
         return newest_whole(replace(self.settings, **changes), self.ranks)
@@ -179,3 +179,11 @@ def test_every_file_is_synced_before_the_checkpoint_is_named_and_the_name_after(
     early = {path.name.removesuffix(".tmp") for path in synced if path.parent.name.startswith("partial-")}
     assert early == {path.name for path in (job.folder / "step-00000001").iterdir()}
     assert synced[-3].name.startswith("partial-") and synced[-2] == job.folder
+
+
+def test_the_last_save_removes_a_later_rescue_that_the_job_has_gone_back_from(job):
+    job.save(9, is_rescue=True)
+    job.save(6)
+    assert job.newest().manifest.step == 9
+    job.save(7, is_last=True)
+    assert job.names() == ["step-00000006", "step-00000007"]

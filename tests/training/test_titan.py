@@ -184,17 +184,20 @@ def test_a_lone_sharded_replica_resumes_from_its_snapshots_and_ends_bit_equal(ot
         probes.watch_state(probes.describe)
         small(config)
 
-    def last_states(**options):
+    def last_states(after=None, **options):
         options |= {"procs_per_host": 2, "sync": EveryStep(exact=True)}
-        run = otptorch(titan_job(otptorch.folder, steps=80, adjust=adjust, **options))
+        run = otptorch(titan_job(otptorch.folder, steps=24, adjust=adjust, **options))
+        started = run.wait_for("run_started", after=after)
+        for step in (1, 8, 16):
+            run.wait_for("step_committed", step=step, after=started)
         run.wait()
         notes = {each["rank"]: each | {"pid": 0} for each in probes.notes(run.folder, "synced")}
         return run, notes
 
-    _, clean = last_states()
-    run, troubled = last_states(faults=Faults(0, kinds=["kill"], after_step=5, limit=2))
+    run, clean = last_states()
+    run, troubled = last_states(run.events("run_finished")[0], faults=Faults(0, after_step=5, limit=2))
     assert len(run.events("snapshot_restored")) == 2 and not run.events("checkpoint_restored")
-    assert troubled == clean and clean[1]["step"] == 80
+    assert troubled == clean and clean[1]["step"] == 24
 
 
 def pipelined(config):

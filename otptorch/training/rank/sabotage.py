@@ -24,8 +24,12 @@ _SIGNAL = signal.SIGRTMIN + 8
 # The faults that repeat: for how many seconds, and how long from the end of one strike to the next.
 _REPEATS = {"slow": (5.0, 0.05), "throttle": (math.inf, 0.002)}
 _LONGEST_REST = 10.0
-# An exception in these modules would only make a sync fail, and be tried again.
-_RETRYING_CODE = ("torchft.", "otptorch.training.loop.averaging.syncing")
+# An exception in these modules would only make a sync or a snapshot fail, and be tried again.
+_RETRYING_CODE = (
+    "torchft.",
+    "otptorch.training.loop.averaging.syncing",
+    "otptorch.training.state.snapshots.",
+)
 
 
 class InjectedFault(BaseException):

@@ -164,19 +164,21 @@ def _remove(checkpoint: Path, step: int) -> None:
         shutil.rmtree(nameless)
 
 
-def prune(folder: Path, step: int, keep: int | None) -> None:
+def prune(folder: Path, step: int, keep: int | None, *, is_last: bool) -> None:
     """After a save of `step`, remove what it has made needless.
 
     A rescue is not counted among those to keep, or a spate of failures would push out all older checkpoints.
+    A job that has gone back to a snapshot may end before it is as far as its rescue, which must then go.
     """
     kept = 0
     for other, path in candidates(folder):
-        if other > step:
+        if other > step and not is_last:
             continue
         with suppress(OSError, Damaged, Unusable):  # We remove nothing that we do not understand.
             is_rescue = read_manifest(path).is_rescue
-            kept += not is_rescue
-            if other < step and (is_rescue or (keep is not None and kept > keep)):
+            kept += other <= step and not is_rescue
+            is_surplus = other < step and keep is not None and kept > keep
+            if other != step and (is_rescue or is_surplus):
                 _remove(path, other)
 
 

@@ -118,7 +118,7 @@ class CheckpointWriter:
         final = folder.publish(partial, manifest)
         self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3), own.is_rescue))
         keep = settings.checkpoints.keep if settings.checkpoints else 1
-        folder.prune(partial.parent, step, keep)
+        folder.prune(partial.parent, step, keep, is_last=is_last)
         if not own.is_rescue:  # Beside a rescue, an earlier step's save may still be under way.
             # Beside any save but the last, a rescue of the same step may be.
             folder.remove_partials(partial.parent, before=step + is_last)
