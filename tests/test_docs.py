@@ -126,8 +126,11 @@ def test_every_event_and_cause_has_a_docstring_for_the_manuals_table():
 
 
 def test_the_readmes_diff_is_that_of_the_examples():
+    def is_other_import(line):
+        return "import " in line and "otptorch" not in line
+
     before, after = (
-        {line for line in (ROOT / "examples" / name).read_text().splitlines() if "import " not in line}
+        {line for line in (ROOT / "examples" / name).read_text().splitlines() if not is_other_import(line)}
         for name in ("plain_loop.py", "fault_tolerant_loop.py")
     )
     diff = re.search(r"```diff\n(.*?)```", README, re.DOTALL)[1].splitlines()

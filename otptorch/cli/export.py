@@ -7,7 +7,7 @@ from otptorch.cli.options import Commands
 from otptorch.training.state.checkpoint.folder import Unusable
 from otptorch.tree.exits import SpecError
 from otptorch.views.display.terminal import plain
-from otptorch.views.formatting import count, some
+from otptorch.views.formatting import count, size, some
 
 
 def add_to(commands: Commands) -> None:
@@ -33,8 +33,8 @@ def export(options: argparse.Namespace) -> None:
             f"export: cannot read {options.checkpoint} or write {options.out}: {error.strerror}. "
             "Check both paths, and that the disk has room."
         ) from None
-    size = f"{count(done.tensors, 'tensor')}, {done.bytes / 2**20:.1f} MiB"
-    print(plain(f"wrote the model of {done.checkpoint} to {options.out}: {size}"))
+    amount = f"{count(done.tensors, 'tensor')}, {size(done.bytes)}"
+    print(plain(f"wrote the model of {done.checkpoint} to {options.out}: {amount}"))
     if done.left_out:
         print(plain(f"left out what is not a tensor: {some(done.left_out, 8)}"))
     if done.differing:
