@@ -175,7 +175,7 @@ BUGS = {
 
 
 # This one needs a bit that flips in the last few steps, which takes thousands of schedules to come about.
-SLOW_TO_SHOW = ["replicas end without comparing their whole states"]
+SLOW_TO_SHOW = ["replicas end without comparing their whole states", "snapshots outlast a quorum of several"]
 
 
 @pytest.mark.parametrize(

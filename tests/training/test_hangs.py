@@ -124,7 +124,7 @@ async def test_time_in_the_debugger_counts_against_no_rank_and_teaches_nothing(n
 
 
 async def test_a_fault_for_a_missing_rank_names_the_replica_that_it_defaults_to(nursery):
-    injector = Injector(StandInJob(nursery, 3, 2), 2, plain=False)
+    injector = Injector(StandInJob(nursery, 3, 2), 2, plain=False, takes_snapshots=True)
     with pytest.raises(LookupError, match="No rank 5 of replica 2 is running"):
         injector.inject("kill", None, 5)
 
