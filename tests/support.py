@@ -22,6 +22,8 @@ OTPTORCH = str(Path(sys.executable).with_name("otptorch"))
 # Every process that a test starts inherits this variable, whoever ends up as its parent.
 MARK = "OTPTORCH_TEST_MARK"
 PATIENCE = 120
+# With this `prefix`, a command with --detach lasts as long as its run, and has the status of that.
+THEN_WAIT = ["sh", "-c", '"$@" && exec "$1" wait run', "sh"]
 
 
 def marked_processes():
@@ -100,7 +102,13 @@ class Controller:
 
     @property
     def console(self):
-        return self._console.read_text()
+        logs = [self._console, self.run_dir / "controller.log"]
+        return "".join(log.read_text() for log in logs if log.exists())
+
+    @property
+    def controller_pid(self):
+        """Of a detached run's live controller."""
+        return int((self.run_dir / "controller.pid").read_text())
 
     def events(self, name=None, /, **fields):
         # Waits call this 50 times a second. Parsing the whole journal each time would slow the job down.
@@ -157,9 +165,12 @@ def leaving_nothing():
         yield
         wait_for(lambda: not marked_processes(), timeout=15)
     finally:
-        for process in marked_processes():
-            print("left behind:", process)
-            process.kill()
+        # A guardian and its controller each replace the other, so one pass may not be enough.
+        while left := marked_processes():
+            for process in left:
+                print("left behind:", process)
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         os.environ[MARK] = earlier
 
 
@@ -172,7 +183,7 @@ def controllers(folder):
         if not isinstance(command, str):
             (folder / "spec.pickle").write_bytes(cloudpickle.dumps(command))
             (folder / "spec.py").write_text("import pickle\nspec = pickle.load(open('spec.pickle', 'rb'))")
-            command, words = "run", ["spec.py"]
+            command, words = "run", ["spec.py", *words]
         started.append(Controller([*prefix, OTPTORCH, command, "--run-dir", "run", *words], folder, env))
         return started[-1]
 

@@ -28,6 +28,7 @@ from otptorch import cluster, training
 from otptorch.cli import make_parser
 from otptorch.cli.options import allocator
 from otptorch.controller import control
+from otptorch.controller.control import CONTROLLER_FAULTS
 from otptorch.journal import causes, events
 from otptorch.training.control.faults import KINDS
 from tests.native.support import StandIn, build_stand_in
@@ -65,7 +66,7 @@ def test_a_reader_without_the_site_can_reach_every_page_from_the_readme():
 def test_the_table_of_faults_has_every_kind():
     table = (ROOT / "docs/reference/failures.md").read_text().partition("## Injecting faults")[2]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    assert sorted(re.findall(r"`([\w-]+)`", first_cells)) == sorted(KINDS)
+    assert sorted(re.findall(r"`([\w-]+)`", first_cells)) == sorted([*KINDS, *CONTROLLER_FAULTS])
 
 
 def public_things():

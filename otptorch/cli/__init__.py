@@ -6,9 +6,11 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
-from otptorch.cli import debug, demo, doctor, export, launch, live, run, views
+from otptorch.cli import debug, demo, detaching, doctor, export, launch, live, run, views
 from otptorch.controller.control import ControlError
+from otptorch.controller.guarded import GuardedController
 from otptorch.journal import JournalError
 from otptorch.journal.folder import RunFolderError
 from otptorch.tree.exits import GaveUp, SpecError, StartFailed
@@ -19,14 +21,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="otptorch", description="Supervision trees for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"otptorch {version('otptorch')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, run, launch, views, live, debug, export, doctor):
+    for module in (demo, run, launch, views, live, detaching, debug, export, doctor):
         module.add_to(commands)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, guarded: GuardedController | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        options = make_parser().parse_args(argv)
+        options = make_parser().parse_args(argv, argparse.Namespace(argv=argv, guarded=guarded))
         options.perform(options)
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python must not try to flush again as it exits.
@@ -41,3 +44,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def control(folder: str, term: int, fd: int, why: str, ousts: bool) -> None:
+    """The start of a detached run's controller. It runs the command that the user gave."""
+    guarded = GuardedController(detaching.CONTROLLER, Path(folder), term, fd, why, ousts)
+    sys.argv = ["otptorch", *map(os.fsdecode, guarded.term.run.argv)]
+    status = 1
+    try:
+        guarded.read_past()
+        status = main(sys.argv[1:], guarded)
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        raise
+    finally:
+        guarded.end(status)
+    sys.exit(status)

@@ -9,8 +9,11 @@ import trio
 
 from otptorch.cli.options import Commands
 from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
-from otptorch.controller import control
+from otptorch.controller import control, detached
+from otptorch.controller.guardian import StopWanted
 from otptorch.journal import lock
+from otptorch.runtime.takeover.ledger import Ledger
+from otptorch.runtime.takeover.term import RunRecord
 from otptorch.training.control.faults import KINDS
 from otptorch.tree.checks import check_seconds
 from otptorch.tree.exits import SpecError
@@ -23,7 +26,9 @@ def add_to(commands: Commands) -> None:
     parser = commands.add_parser("inject", help=summary, description=summary)
     parser.set_defaults(perform=inject)
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("kind", nargs="?", default="kill", choices=KINDS, help="default: kill")
+    parser.add_argument(
+        "kind", nargs="?", default="kill", choices=[*KINDS, *control.CONTROLLER_FAULTS], help="default: kill"
+    )
     parser.add_argument("--replica", type=int, metavar="N", help="default: the last")
     parser.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument("--job", metavar="PATH", help="if the tree has several")
@@ -60,6 +65,11 @@ def scale(options: argparse.Namespace) -> None:
 def stop(options: argparse.Namespace) -> None:
     check_seconds("stop", "--wait", options.wait, zero=True)
     folder = options.run_dir
+    ledger = Ledger(folder)
+    run = detached.unfinished_run(ledger)
+    if run:
+        _stop_detached(ledger, run, options.wait)
+        return
     try:
         print(control.ask(folder, control.Stop()), flush=True)
     except control.ControlError:
@@ -74,13 +84,35 @@ def stop(options: argparse.Namespace) -> None:
         if not _reap_if_ended(folder):
             raise
         return
-    deadline = time.monotonic() + options.wait
-    while options.wait and not _reap_if_ended(folder):
+    _wait_until_free(folder, options.wait, time.monotonic() + options.wait)
+
+
+def _wait_until_free(folder: Path, seconds: float, deadline: float) -> None:
+    while seconds and not _reap_if_ended(folder):
         if time.monotonic() > deadline:
             raise control.ControlError(
-                f"The run is still draining after {options.wait:g} s. Its grace bounds that."
+                f"The run is still draining after {seconds:g} s. Its grace bounds that."
             )
         time.sleep(0.05)
+
+
+def _stop_detached(ledger: Ledger, run: RunRecord, seconds: float) -> None:
+    """The request is left in the ledger, so it works from any host, and between two controllers."""
+    folder = ledger.folder.parent
+    try:
+        ledger.write(StopWanted())
+        try:
+            control.ask(folder, control.Stop())
+        except control.ControlError:
+            if not detached.live_guardian(ledger) and detached.unfinished_run(ledger):
+                print("The run has no controller. Its ranks save and end by themselves.", flush=True)
+                detached.abandon(ledger)
+    except OSError as error:
+        raise control.ControlError(f"Cannot write to {ledger.folder} ({error.strerror}).") from None
+    print("stopping", flush=True)
+    deadline = time.monotonic() + seconds
+    detached.wait_for_end(ledger, run, deadline, print)
+    _wait_until_free(folder, seconds, deadline)
 
 
 def _reap_if_ended(folder: Path) -> bool:

@@ -1,14 +1,18 @@
 """`otptorch run`."""
 
+import argparse
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
+import msgspec
 
-import otptorch as otp
+from otptorch.cli import detaching
 from otptorch.cli.options import Commands, add_run_dir
+from otptorch.controller.session import Display, run_shown
 from otptorch.tree.child import Child
 from otptorch.tree.exits import SpecError
 from otptorch.tree.supervisor import Supervisor
@@ -20,22 +24,53 @@ _USUAL_NAMES = ("spec", "job", "tree", "root")
 def add_to(commands: Commands) -> None:
     summary = "run the spec in a Python file"
     parser = commands.add_parser("run", help=summary, description=summary)
-    parser.set_defaults(perform=lambda options: otp.run(load_spec(options.spec), run_dir=options.run_dir))
+    parser.set_defaults(perform=perform)
     parser.add_argument("spec", metavar="SPEC.py[:name]", help="name a spec, or a function that returns one")
     add_run_dir(parser)
+    detaching.add_flags(parser)
 
 
-def load_spec(reference: str) -> Child:
+class _SpecSource(msgspec.Struct):
+    """The spec's file as the first controller read it. A later one must build the same tree."""
+
+    source: bytes
+
+
+def perform(options: argparse.Namespace) -> None:
+    file, _ = _split(options.spec)
+    detaching.detach_if_asked(options, Path(file).stem)
+    source = None
+    if options.guarded:
+        ledger = options.guarded.term.ledger
+        kept = ledger.read(_SpecSource) or _SpecSource(_read(file))
+        with suppress(OSError):
+            ledger.write(kept)
+        source = kept.source
+    run_shown(load_spec(options.spec, source), options.run_dir, Display(1), guarded=options.guarded)
+
+
+def _split(reference: str) -> tuple[str, str]:
+    """The file, and the name in it, if one is given."""
     file, _, name = reference.rpartition(":")
-    if not (file and name.isidentifier()):
-        file, name = reference, ""
-    path = Path(file).absolute()
+    if file and name.isidentifier():
+        return file, name
+    return reference, ""
+
+
+def _read(file: str) -> bytes:
     try:
-        source = path.read_bytes()
+        return Path(file).read_bytes()
     except OSError as error:
         raise SpecError(
             f"Cannot read {file} ({error.strerror}). Name a Python file that makes a spec."
         ) from None
+
+
+def load_spec(reference: str, source: bytes | None = None) -> Child:
+    file, name = _split(reference)
+    path = Path(file).absolute()
+    if source is None:
+        source = _read(file)
     # Like a script, it can import its neighbours. Other processes cannot import it, so they get copies.
     sys.modules[_MODULE] = module = ModuleType(_MODULE)
     module.__file__ = str(path)

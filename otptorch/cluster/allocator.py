@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,7 +11,8 @@ import trio
 from otptorch.journal.causes import LostHost, Refused
 from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting, Event
 from otptorch.runtime.host import CannotStart, Host
-from otptorch.runtime.placement import Allocation, Machine
+from otptorch.runtime.placement import Allocation, Machine, releasing
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Context, Shared
@@ -73,6 +74,13 @@ class Allocator(ABC):
         Cancellation withdraws a request that is still waiting. Raise AllocationError to refuse it.
         """
 
+    def adopt(self, request: Request, hosts: Sequence[Host]) -> AbstractAsyncContextManager[Sequence[Host]]:
+        """Like `allocate`, for the hosts that an earlier controller of a detached run was granted.
+
+        Their agents are connected, and are dismissed at the end. Override it if there is more to give back.
+        """
+        return nullcontext(hosts)
+
     def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
         """For a replica of this size, which reads the files in `ship` and writes to the `shared` folders."""
         return replace(self, hosts=hosts, procs=procs)
@@ -88,10 +96,11 @@ class Allocator(ABC):
     def request(self, context: Context) -> Allocation:
         """Ask for the hosts of a supervisor's attempt. The result is settled later, in the background."""
         allocation = Allocation()
-        context.shared.spawn(self._hold, context, allocation)
+        inherited = context.shared.service(Succession).take_hosts(context.path, context.attempt)
+        context.shared.spawn(self._hold, context, allocation, inherited)
         return allocation
 
-    async def _hold(self, context: Context, allocation: Allocation) -> None:
+    async def _hold(self, context: Context, allocation: Allocation, inherited: Sequence[Host]) -> None:
         """Settle the allocation with hosts or a refusal, and keep the hosts until its scope is cancelled."""
 
         def waiting(reason: str) -> None:
@@ -111,10 +120,15 @@ class Allocator(ABC):
         names: list[str] = []
         try:
             with allocation.scope:
-                async with self.allocate(request) as hosts:
+                async with (
+                    self.adopt(request, inherited) if inherited else self.allocate(request) as hosts,
+                    releasing(inherited),
+                    context.shared.service(Succession).recorded(context.path, context.attempt, hosts),
+                ):
                     names = [host.name for host in hosts]
                     agents = [host.agent_pid for host in hosts]
-                    context.emit(AllocationGranted(names, agents, hosts[0].job))
+                    if not inherited:
+                        context.emit(AllocationGranted(names, agents, hosts[0].job))
                     allocation.settle(hosts)
                     await trio.sleep_forever()
         except CannotStart as error:

@@ -10,6 +10,7 @@ In every state, `cancel` gives the job back to the scheduler.
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,9 +19,11 @@ import trio
 
 from otptorch.cluster.allocator import AllocationError
 from otptorch.journal.causes import Cause, LostHost, Preempted, Refused
+from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
 from otptorch.runtime.gateway import Gateway, Ticket
 from otptorch.runtime.host import CannotStart, Host
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Shared
 
@@ -39,6 +42,8 @@ class Order:
         preempted: Call it when the scheduler takes the job away. That spends no budget, and blames no host.
         id: Set it to what the scheduler calls the job, if that is not `name`.
         hosts: Set it to the job's hosts, once they are known. Those whose agents never join become suspects.
+        is_detached: Whether the job must outlive this controller, for another to take over.
+        is_inside: Set it if the job is a part of the controller's own, and ends with that.
     """
 
     tag: str
@@ -52,6 +57,8 @@ class Order:
     preempted: Callable[[], None]
     id: str = ""
     hosts: Sequence[str] = ()
+    is_detached: bool = False
+    is_inside: bool = False
 
     def agent_argv(self, credentials_path: str) -> list[str]:
         """The command to run once on each host, which starts its agent.
@@ -89,6 +96,7 @@ class Scheduler(Protocol):
     def controller_address(self) -> str: ...
     def scope(self) -> dict[str, str]: ...
     async def hold(self, order: Order) -> str: ...
+    async def resume(self, order: Order) -> str: ...
     @classmethod
     async def reap(cls, tag: str, scope: Mapping[str, str]) -> int: ...
 
@@ -147,21 +155,53 @@ class Booking:
                 try:
                     gateway = shared.service(Gateway)
                     with gateway.admitting(ticket, address, cluster.port, cluster.interface) as credentials:
-                        order = Order(
-                            tag=tag,
-                            name=name,
-                            exclude=self.exclude,
-                            credentials=msgspec.json.encode(credentials),
-                            python=cluster.python,
-                            shared=shared,
-                            waiting=self._waiting,
-                            started=self._started,
-                            preempted=self._preempted,
-                        )
+                        order = self._order(shared, tag, msgspec.json.encode(credentials))
                         nursery.start_soon(self._boot, order, set_up)
                         self._fail_and_blame_absent_hosts(order, await cluster.hold(order))
                 except (AllocationError, OSError) as error:
                     self._fail(Refused(f"{type(cluster).__name__} says: {error}"))
+
+    def _order(self, shared: Shared, tag: str, credentials: bytes) -> Order:
+        return Order(
+            tag=tag,
+            name=self.name,
+            exclude=self.exclude,
+            credentials=credentials,
+            python=self._cluster.python,
+            shared=shared,
+            waiting=self._waiting,
+            started=self._started,
+            preempted=self._preempted,
+            is_detached=shared.service(Succession).term is not None,
+        )
+
+    async def resume(self, shared: Shared, tag: str, name: str, address: str) -> None:
+        """Like `run`, for an earlier controller's job, with its `hosts`. With none, only remove the job."""
+        cluster = self._cluster
+        self.name = name
+        order = self._order(shared, tag, b"")
+        order.hosts = self.names
+        if self.hosts:
+            order.id = self.hosts[0].job or ""
+            self.is_ready = True
+        else:
+            self.cancel()
+        agents = {str(number): host for number, host in enumerate(self.hosts)}
+        ticket = Ticket(len(agents), cluster.lease, lambda host: None, lambda why: None, agents)
+        with self._scope, ExitStack() as stack:
+            # The gateway only helps the agents through a network cut, so they can do without it.
+            with suppress(OSError):
+                gateway = shared.service(Gateway)
+                admitting = gateway.admitting(ticket, address, cluster.port, cluster.interface)
+                credentials = msgspec.json.encode(stack.enter_context(admitting))
+                for agent, host in agents.items():
+                    host.send(wire.RenewElsewhere(credentials, agent))
+            try:
+                self._fail(LostHost(await cluster.resume(order)))
+            except (AllocationError, OSError) as error:
+                self._fail(LostHost(f"{type(cluster).__name__} says: {error}"))
+        for host in self.hosts:
+            host.release()
 
     async def _serve(self, host: Host) -> None:
         await host.serve()
@@ -178,6 +218,8 @@ class Booking:
             for host in self.hosts:
                 await host.greeted.wait()
                 host.job = order.id or order.name
+                host.booking = order.name
+                host.is_independent = not order.is_inside
             self.hosts.sort(key=lambda host: host.name)
             async with trio.open_nursery() as nursery:
                 for host in self.hosts:

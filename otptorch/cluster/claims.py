@@ -21,6 +21,7 @@ import trio
 from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Scheduler
 from otptorch.journal.events import AllocationsReaped
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.tree.node import Shared
 
 _REAP_SECONDS = 600.0
@@ -51,6 +52,14 @@ class Claim(msgspec.Struct):
         return AllocationsReaped(kind.__name__, self.tag, count, error)
 
 
+class _BookingRecord(msgspec.Struct):
+    """A job that may be at a scheduler, for the controller that takes a detached run over."""
+
+    name: str
+    scheduler: str
+    scope: dict[str, str]
+
+
 class Claims:
     """A service of the tree. It runs every booking, and when they are over it looks for what they left."""
 
@@ -58,18 +67,43 @@ class Claims:
         self._shared = shared
         self._tag = f"otp-{re.sub('[^a-z0-9]+', '-', shared.journal.run_id)}"
         self._numbers = itertools.count(1)
+        succession = shared.service(Succession)
+        self._term = succession.term
+        self._prefix = self._tag
+        # The jobs of earlier controllers that nobody has adopted: spares, and those that were still queued.
+        self._strays: list[_BookingRecord] = []
+        if self._term and self._term.earlier_controllers:
+            self._prefix += f"-c{self._term.earlier_controllers + 1}"
+            records = self._term.ledger.read_all(_BookingRecord)
+            self._strays = [each for each in records if each.name not in succession.adopted_bookings]
         self._claims: list[tuple[Claim, type[Scheduler], Path | None]] = []
         self._running = 0
         self._idle = trio.Event()
         shared.supervise("renewal of claims", self._touch_files)
         shared.spawn(self._sweep_at_the_end)
 
-    def start(self, cluster: Scheduler, booking: Callable[[str, str], Awaitable[None]]) -> None:
-        """Run `booking(tag, name)`, once a claim for its scheduler has been written."""
+    def take_strays(self, cluster: Scheduler) -> list[str]:
+        """The names of the jobs that earlier controllers have left at this scheduler, and nobody wants."""
+        if not self._strays:
+            return []
+        place = _class_name(cluster), cluster.scope()
+        taken = [each for each in self._strays if (each.scheduler, each.scope) == place]
+        self._strays = [each for each in self._strays if each not in taken]
+        return [each.name for each in taken]
+
+    def start(
+        self, cluster: Scheduler, booking: Callable[[str, str], Awaitable[None]], name: str = ""
+    ) -> None:
+        """Run `booking(tag, name)`, once a claim for its scheduler has been written.
+
+        Without `name`, the booking gets a new one.
+        """
         kind = type(cluster)
-        claim = Claim(
-            f"{kind.__module__}:{kind.__qualname__}", self._tag, cluster.scope(), socket.gethostname()
-        )
+        claim = Claim(_class_name(cluster), self._tag, cluster.scope(), socket.gethostname())
+        name = name or f"{self._prefix}-{next(self._numbers)}"
+        if self._term:
+            with suppress(OSError):
+                self._term.ledger.write(_BookingRecord(name, claim.scheduler, claim.scope), name)
         if all(claim != known for known, _, _ in self._claims):
             folder = self._shared.journal.folder
             file = folder and folder / "claims" / f"{self._tag}-{len(self._claims)}.json"
@@ -79,12 +113,14 @@ class Claims:
                     file.parent.mkdir(exist_ok=True)
                     file.write_bytes(msgspec.json.encode(claim))
         self._running += 1
-        self._shared.spawn(self._run, booking)
+        self._shared.spawn(self._run, booking, name)
 
-    async def _run(self, booking: Callable[[str, str], Awaitable[None]]) -> None:
+    async def _run(self, booking: Callable[[str, str], Awaitable[None]], name: str) -> None:
         try:
-            await booking(self._tag, f"{self._tag}-{next(self._numbers)}")
+            await booking(self._tag, name)
         finally:
+            if self._term:
+                self._term.ledger.remove(_BookingRecord, name)
             self._running -= 1
             self._idle.set()
 
@@ -108,6 +144,10 @@ class Claims:
                     if outcome.error:
                         outcome.path = "."
                         self._shared.journal.emit(outcome)
+
+
+def _class_name(cluster: Scheduler) -> str:
+    return f"{type(cluster).__module__}:{type(cluster).__qualname__}"
 
 
 def claims_in(folder: Path) -> list[Path]:

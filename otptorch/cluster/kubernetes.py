@@ -130,7 +130,8 @@ class Kubernetes(Cluster):
             memory=self.memory,
             exclude=order.exclude,
             avoid=avoid,
-            owners=self._owners(),
+            # The pods of a detached run must outlive the controller's, for the one that replaces it.
+            owners=[] if order.is_detached else self._owners(),
         )
         manifests = [pods.manifest(dict(self.template), job, number) for number in range(self.hosts)]
         if self._gang:
@@ -170,6 +171,21 @@ class Kubernetes(Cluster):
                 return ending or await job.follow()
             finally:
                 namespace.remove(order, group_api)
+
+    async def resume(self, order: Order) -> str:
+        namespace = order.shared.service(_Namespaces).find(self.context, str(self.namespace), order.tag)
+        job = _Pods(namespace, order, self.manifests(order))
+        try:
+            # If the pods cannot be watched, they run on all the same, and their leases tell of their end.
+            with namespace.watch.expecting(job.names), suppress(AllocationError):
+                await trio.lowlevel.checkpoint()
+                await namespace.open()
+                for name in job.names:
+                    namespace.watch.created(await namespace.client.call("GET", f"pods/{name}"))
+                return await job.follow()
+            return await super().resume(order)
+        finally:
+            namespace.remove(order, gangs.GROUP_APIS.get(self._gang or ""))
 
     def scope(self) -> dict[str, str]:
         scope = {"context": self.context or "", "namespace": str(self.namespace)}

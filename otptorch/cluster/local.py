@@ -4,8 +4,8 @@ import os
 import re
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -79,9 +79,16 @@ class _Gpus:
         if any(self._users[device] for device in devices):
             # NCCL refuses two ranks of one host on one GPU, so this host must pass for another.
             env["NCCL_HOSTID"] = name
+        with self.using(env):
+            yield env
+
+    @contextmanager
+    def using(self, env: Mapping[str, str]) -> Iterator[None]:
+        """Count the GPUs that this environment selects as used."""
+        devices = [name for name in _names(env.get(self._variable, "")) if name in self._users]
         self._users.update(devices)
         try:
-            yield env
+            yield
         finally:
             self._users.subtract(devices)
 
@@ -117,4 +124,12 @@ class Local(Allocator):
                 host.env |= env
                 host.warm = partial(host.warm_branch, machine.warm)
                 hosts.append(host)
+            yield hosts
+
+    @asynccontextmanager
+    async def adopt(self, request: Request, hosts: Sequence[Host]) -> AsyncIterator[Sequence[Host]]:
+        with ExitStack() as stack:
+            for host in hosts:
+                stack.enter_context(request.shared.service(_Gpus).using(host.env))
+                host.warm = partial(host.warm_branch, request.shared.service(Machine).warm)
             yield hosts

@@ -12,8 +12,8 @@ suspect  It was blamed for a failure less than `quarantine` seconds ago. It is g
 
 import itertools
 import math
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -109,6 +109,8 @@ class Pool:
         self._preloads: list[_Preload] = []
         if cluster.spares:
             shared.supervise("keeper of spares", self._keep_spares)
+        for name in shared.service(Claims).take_strays(cluster):
+            self._resume(name, [])
 
     @asynccontextmanager
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
@@ -124,12 +126,33 @@ class Pool:
             for surplus in pending.bookings:
                 surplus.cancel()
             self._spares_wakeup.set()
+        with self._using(request, booking):
+            yield booking.hosts
+
+    @asynccontextmanager
+    async def adopt(self, request: Request, hosts: Sequence[Host]) -> AsyncIterator[Sequence[Host]]:
+        """Like `allocate`, for the hosts that an earlier controller was granted."""
+        self._path = request.path.rpartition("/")[0] or request.path
+        for host in hosts:
+            self._shared_folders.trust(host)
+        with self._using(request, self._resume(hosts[0].booking, hosts)):
+            yield hosts
+
+    def _resume(self, name: str, hosts: Sequence[Host]) -> Booking:
+        booking = Booking(self._cluster, frozenset(), lambda: None)
+        booking.hosts = list(hosts)
+        resume = partial(booking.resume, self._shared, address=self._address)
+        self._shared.service(Claims).start(self._cluster, resume, name)
+        return booking
+
+    @contextmanager
+    def _using(self, request: Request, booking: Booking) -> Iterator[None]:
         self._in_use.add(booking)
         self._served.add(request.path)
         for host in booking.hosts:
             host.warm = partial(self._warm, host)
         try:
-            yield booking.hosts
+            yield
         finally:
             self._in_use.remove(booking)
             booking.cancel()

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import trio
+
 from otptorch.cluster.allocator import Allocator, Request
 from otptorch.cluster.booking import Order
 from otptorch.cluster.pool import Pools
@@ -100,6 +102,16 @@ class Cluster(Allocator):
             AllocationError: The scheduler refused the job.
         """
 
+    async def resume(self, order: Order) -> str:
+        """Like `hold`, for a job that an earlier controller of a detached run has submitted.
+
+        `order.id` and `order.hosts` are set if the job was granted. Otherwise it may not exist, and this is
+        cancelled from the start, only to remove it. The default leaves the job to end with its agents, and
+        their leases to tell of its loss.
+        """
+        await trio.sleep_forever()
+        return ""
+
     @abstractmethod
     def scope(self) -> dict[str, str]:
         """What `reap` needs in order to find these jobs. It is stored in the run folder."""
@@ -117,6 +129,9 @@ class Cluster(Allocator):
 
     def allocate(self, request: Request) -> AbstractAsyncContextManager[Sequence[Host]]:
         return request.shared.service(Pools).of(self).allocate(request)
+
+    def adopt(self, request: Request, hosts: Sequence[Host]) -> AbstractAsyncContextManager[Sequence[Host]]:
+        return request.shared.service(Pools).of(self).adopt(request, hosts)
 
     def fitted(self, *, hosts: int, procs: int, ship: Sequence[str] = (), shared: Sequence[str] = ()) -> Self:
         return replace(

@@ -17,6 +17,10 @@ class SharedFolders:
         self._folders = folders
         self._hosts: list[Host] = []
 
+    def trust(self, host: Host) -> None:
+        """An earlier controller has checked this host, so new ones are compared with it."""
+        self._hosts.append(host)
+
     async def check(self, host: Host) -> None:
         """Raise AllocationError unless this host sees the same folders as one that was checked before.
 

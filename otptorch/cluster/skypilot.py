@@ -185,11 +185,22 @@ class SkyPilot(Cluster):
             try:
                 return await self._watch(bridge, order)
             finally:
-                # If this fails, the reaping at the end of the run tries again, and reports it.
-                with trio.move_on_after(_CLEAN_UP_SECONDS) as scope, suppress(AllocationError):
-                    scope.shield = True
-                    with bridges.using(python) as alive:
-                        await alive.remove(order.id)
+                await self._remove(order)
+
+    async def resume(self, order: Order) -> str:
+        try:
+            return await super().resume(order)
+        finally:
+            await self._remove(order)
+
+    async def _remove(self, order: Order) -> None:
+        """If this fails, the reaping at the end of the run tries again, and reports it."""
+        with (
+            trio.move_on_after(_CLEAN_UP_SECONDS, shield=True),
+            suppress(AllocationError),
+            order.shared.service(Bridges).using(self._find_sky_python()) as bridge,
+        ):
+            await bridge.remove(cluster_name(order))
 
     async def _watch(self, bridge: Bridge, order: Order) -> str:
         has_started = False

@@ -14,7 +14,7 @@ from otptorch.cluster.booking import Order
 from otptorch.cluster.remote import Cluster
 from otptorch.cluster.slurm_commands import Queue, SlurmUnavailable, expand_nodes, jobs_named, run
 from otptorch.cluster.slurm_sizes import Shares, UserChoices
-from otptorch.cluster.slurm_steps import hold_step
+from otptorch.cluster.slurm_steps import hold_step, resume_step
 from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Shared
@@ -164,10 +164,29 @@ class Slurm(Cluster):
             await self._submit(order, arguments)
             return await self._watch(order)
         finally:
-            with trio.move_on_after(_CLEAN_UP_SECONDS) as scope, suppress(AllocationError):
-                scope.shield = True
-                if order.id:
-                    await run("scancel", "--quiet", order.id)
+            await self._cancel(order)
+
+    async def resume(self, order: Order) -> str:
+        if self.inside:
+            return await resume_step(order)
+        try:
+            await trio.lowlevel.checkpoint()
+            return await self._watch(order)
+        finally:
+            if not order.id:
+                with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(AllocationError):
+                    order.id = await self._find(order)
+            await self._cancel(order)
+
+    async def _cancel(self, order: Order) -> None:
+        if order.id:
+            with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(AllocationError):
+                await run("scancel", "--quiet", order.id)
+
+    async def _find(self, order: Order) -> str:
+        """The id of the job that was submitted for this order, if there is one."""
+        rows = (await jobs_named(order.tag)).items()
+        return next((id for id, row in rows if row.comment == order.name and row.state != "CANCELLED"), "")
 
     def arguments(self, order: Order, gpus: int, *, is_sized: bool = False) -> list[str]:
         """For sbatch. `is_sized` says that the job's CPUs follow from its GPUs, unless `cpus` is set."""
@@ -239,10 +258,9 @@ class Slurm(Cluster):
         while not order.id:
             try:
                 if is_in_doubt:
-                    for id, row in (await jobs_named(order.tag)).items():
-                        if row.comment == order.name and row.state != "CANCELLED":
-                            order.id = id
-                            return
+                    order.id = await self._find(order)
+                    if order.id:
+                        return
                 # If sbatch were cancelled half-way, we would not learn the id of the job that we must cancel.
                 with trio.CancelScope(shield=True):
                     order.id = _job_id(await run("sbatch", *arguments, stdin=self.script(order)))

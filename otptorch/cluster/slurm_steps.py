@@ -80,6 +80,7 @@ async def hold_step(slurm: StepSettings, order: Order) -> str:
     """`Cluster.hold`, for a step in the job that the controller runs in."""
     nodes = order.shared.service(_Nodes)
     order.hosts = names = await _take(nodes, slurm.hosts, order)
+    order.is_inside = True
     order.id = f"{nodes.job} on {','.join(names)}"
     settings = {"cpus-per-task": slurm.cpus, "mem": slurm.memory, "gres": slurm.gpus and f"gpu:{slurm.gpus}"}
     argv = [
@@ -95,6 +96,17 @@ async def hold_step(slurm: StepSettings, order: Order) -> str:
         return await _run_step(argv, order)
     finally:
         nodes.taken.difference_update(names)
+
+
+async def resume_step(order: Order) -> str:
+    """`Cluster.resume`. The step ends with its agents, and its nodes are taken until then."""
+    nodes = order.shared.service(_Nodes)
+    nodes.taken.update(order.hosts)
+    try:
+        await trio.sleep_forever()
+    finally:
+        nodes.taken.difference_update(order.hosts)
+    return ""
 
 
 async def _run_step(argv: list[str], order: Order) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,8 +13,10 @@ import trio
 
 from otptorch.controller.debugging import serve_client
 from otptorch.journal.causes import Party
+from otptorch.journal.events import FaultInjected
 from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.stacks import Stacks
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.training.control.job import JobHandle
 from otptorch.tree.exits import ChildError, SpecError
 from otptorch.tree.node import Handle, Shared
@@ -24,6 +27,10 @@ from otptorch.views.formatting import count
 _SOCKET = "control.sock"
 _REQUEST_LIMIT = 1 << 16
 _ANSWER_SECONDS = 10.0
+# The faults that strike a detached run's controller itself, whatever its tree.
+CONTROLLER_FAULTS = {"controller": signal.SIGKILL, "controller-freeze": signal.SIGSTOP}
+# Time for the reply to be sent, and for the fault's event to be written.
+_FAULT_DELAY_SECONDS = 0.25
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -150,7 +157,25 @@ def _job_named(trees: Sequence[Tree], name: str | None) -> JobHandle:
     return chosen[0]
 
 
+def _inject_into_controller(trees: Sequence[Tree], kind: str) -> str:
+    if not trees:
+        raise LookupError("The tree has not started yet.")
+    root = trees[0]._root
+    if root.shared.service(Succession).term is None:
+        raise LookupError(f"Nothing would replace this controller. {kind} needs a run started with --detach.")
+
+    async def strike() -> None:
+        await trio.sleep(_FAULT_DELAY_SECONDS)
+        os.kill(os.getpid(), CONTROLLER_FAULTS[kind])
+
+    root.shared.journal.emit(FaultInjected(kind, path=root.path, host=socket.gethostname(), pid=os.getpid()))
+    root.shared.spawn(strike)
+    return f"injected {kind} into the controller, pid {os.getpid()}"
+
+
 def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
+    if request.kind in CONTROLLER_FAULTS:
+        return _inject_into_controller(trees, request.kind)
     target = _job_named(trees, request.job).inject(request.kind, replica=request.replica, rank=request.rank)
     return f"injected {request.kind} into {target}"
 

@@ -21,12 +21,16 @@ from otptorch.cluster.claims import reap_claims
 from otptorch.controller.alerts import OnEvent, check_on_event, subscribed
 from otptorch.controller.control import serve_control
 from otptorch.controller.debugging import serve_terminal
+from otptorch.controller.detached import make_way_for_foreground_run
+from otptorch.controller.guarded import GuardedController
+from otptorch.controller.guardian import Word
 from otptorch.journal.events import RunFinished, RunStarted, Status
 from otptorch.journal.folder import record
 from otptorch.journal.journal import Journal
 from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.host import dismiss_all_agents
 from otptorch.runtime.placement import Machine
+from otptorch.runtime.takeover.term import Fence
 from otptorch.tree.child import Child
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import GaveUp, StartFailed
@@ -39,6 +43,8 @@ from otptorch.views.echo import Echo
 RunDir = str | os.PathLike[str]
 
 _USUAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# How long a request to stop waits for a new controller to adopt the tree.
+_ADOPTION_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,26 @@ class _RecordedRun:
 
 @contextmanager
 def _recorded(
-    spec: Child, run_dir: RunDir | None, display: Display, on_event: OnEvent | None
+    spec: Child,
+    run_dir: RunDir | None,
+    display: Display,
+    on_event: OnEvent | None,
+    guarded: GuardedController | None = None,
 ) -> Iterator[_RecordedRun]:
     """A journal with all its subscribers. The run's first and last events are written round the block."""
     check_root(spec)
     check_on_event(on_event)
     journal = Journal()
+    if guarded:
+        guarded.continue_journal(journal)
     with ExitStack() as stack:
         terminal = Terminal()
         stack.callback(terminal.close)
         run = _RecordedRun(journal, terminal)
         if run_dir is not None:
             stack.enter_context(record(journal, Path(run_dir)))
+            if not guarded:
+                make_way_for_foreground_run(Path(run_dir))
             journal.folder = Path(run_dir).absolute()
         journal.output_subscribers.append(Echo(journal, terminal, prefix=display.prefix))
         if display.fd:
@@ -78,7 +92,10 @@ def _recorded(
             )
         if on_event:
             stack.enter_context(subscribed(journal, on_event))
-        journal.emit(RunStarted(sys.argv, path=spec.name, host=socket.gethostname(), pid=os.getpid()))
+        if guarded:
+            guarded.mark_in_charge()
+        if not (guarded and guarded.is_successor):
+            journal.emit(RunStarted(sys.argv, path=spec.name, host=socket.gethostname(), pid=os.getpid()))
         try:
             yield run
         except BaseException as error:
@@ -142,14 +159,18 @@ def run_shown(
     display: Display,
     on_event: OnEvent | None = None,
     stop_signals: Collection[int] = _USUAL_SIGNALS,
+    guarded: GuardedController | None = None,
 ) -> None:
     """`run`, for commands that choose where the console's lines go, and which signals stop the tree."""
     check_root(spec)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("otp.run() blocks. Inside Trio, use `async with otp.open_tree(spec) as tree:`.")
     folder = default_run_dir(spec.name) if run_dir is None else Path(run_dir)
-    with _recorded(spec, folder, display, on_event) as run:
-        signum = trio.run(_supervise, spec, run, folder, stop_signals)
+    if guarded:
+        folder = guarded.folder
+    with _recorded(spec, folder, display, on_event, guarded) as run:
+        fences = [Fence(guarded.term)] if guarded else []
+        signum = trio.run(_supervise, spec, run, folder, stop_signals, guarded, instruments=fences)
         if signum:
             raise SystemExit(128 + signum)
 
@@ -162,7 +183,11 @@ def to_heed(signals: Collection[int]) -> set[int]:
 
 
 async def _supervise(
-    spec: Child, run: _RecordedRun, folder: Path, stop_signals: Collection[int]
+    spec: Child,
+    run: _RecordedRun,
+    folder: Path,
+    stop_signals: Collection[int],
+    guarded: GuardedController | None,
 ) -> int | None:
     """Returns the signal that stopped the tree, if one did."""
     stopped_by = None
@@ -171,6 +196,8 @@ async def _supervise(
     failures: list[GaveUp] = []
 
     def stop() -> None:
+        if guarded and not scope.cancel_called:
+            guarded.note_stop()
         run.status = "stopped"
         scope.cancel()
 
@@ -186,7 +213,11 @@ async def _supervise(
                 interrupts += 1
             if interrupts > 1:  # The user will not wait for an orderly stop.
                 dismiss_all_agents()
+                if guarded:
+                    guarded.end(128 + signum)
                 os._exit(128 + signum)
+            if guarded and not scope.cancel_called:
+                guarded.leave_if_requeued(signum)
             stopped_by = stopped_by or signum
             for tree in trees:
                 tree._root.shared.service(Machine).stopped_by = stopped_by
@@ -202,12 +233,46 @@ async def _supervise(
             services.give_up = give_up
             serve_control(services, folder, trees, stop)
             services.supervise("debugger", serve_terminal, debuggers_of(run.journal), run.terminal, folder)
-            with scope:
-                await _reap_earlier_runs(spec, run.journal)
-                async with open_root(spec, run.journal) as tree:
-                    trees.append(tree)
-                    await wait_until_done(tree)
+            if guarded:
+                services.supervise("line to the guardian", guarded.keep_in_touch, stop)
+                stack.callback(guarded.say, Word.ENDING)
+                await _run_guarded(spec, run.journal, guarded, scope, trees)
+            else:
+                with scope:
+                    await _reap_earlier_runs(spec, run.journal)
+                    async with open_root(spec, run.journal) as tree:
+                        trees.append(tree)
+                        await wait_until_done(tree)
             nursery.cancel_scope.cancel()
     if failures:
         raise failures[0]
     return stopped_by
+
+
+async def _run_guarded(
+    spec: Child, journal: Journal, guarded: GuardedController, scope: trio.CancelScope, trees: list[Tree]
+) -> None:
+    """Run the tree of a detached run, until it is done or `scope` is cancelled."""
+    if not guarded.is_successor:
+        await _reap_earlier_runs(spec, journal)
+    async with guarded.succession.adopting(guarded.term, guarded.past):
+        if guarded.is_successor:
+            journal.emit(guarded.replacement(spec.name))
+        # A stop must find the adopted ranks in the tree, to drain them. So it waits a while for the start.
+        with scope, trio.CancelScope(shield=guarded.is_successor) as starting, unwrapped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_unshield_later, starting)
+                async with open_root(spec, journal, guarded.prepare) as tree:
+                    trees.append(tree)
+                    guarded.started()
+                    starting.shield = False
+                    await wait_until_done(tree)
+                nursery.cancel_scope.cancel()
+        guarded.succession.settle()
+    if guarded.is_successor:  # An earlier controller may have used a scheduler that this one has not.
+        await _reap_earlier_runs(spec, journal)
+
+
+async def _unshield_later(scope: trio.CancelScope) -> None:
+    await trio.sleep(_ADOPTION_SECONDS)
+    scope.shield = False

@@ -64,6 +64,18 @@ class RunStarted(Event, tag="run_started"):
     argv: list[str]
 
 
+class ControllerReplaced(Event, tag="controller_replaced"):
+    """A new controller has taken a detached run over. `reason` says what became of the last one.
+
+    It has adopted the agents on `hosts`, and so many live `processes`. Those on `lost_hosts` did not answer.
+    """
+
+    reason: str
+    hosts: list[str]
+    processes: Count
+    lost_hosts: list[str]
+
+
 class RunFinished(Event, tag="run_finished"):
     """The controller is about to end, with the `status` `finished`, `stopped` or `gave_up`.
 
@@ -551,7 +563,7 @@ def level_of(event: Event) -> Level:
             return "warning"
         case EventsDropped() | OutputDropped() | HangSuspected() | CheckpointSkipped() | StateRescued():
             return "warning"
-        case SnapshotsPaused() | SnapshotLost():
+        case SnapshotsPaused() | SnapshotLost() | ControllerReplaced():
             return "warning"
         case BadSamples(skipped=skipped):
             return "warning" if skipped else "error"

@@ -26,7 +26,7 @@ _VICTIMS_KEPT = 64
 _PENDING_KEPT = 1024
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
 # These injected faults end no process, so a failure that follows one is not its doing.
-_HARMLESS_FAULTS = ("abort", "slow", "throttle")
+_HARMLESS_FAULTS = ("abort", "slow", "throttle", "controller", "controller-freeze")
 
 K = TypeVar("K")
 Decision = events.RestartDecided | events.SupervisorGaveUp

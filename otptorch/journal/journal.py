@@ -36,6 +36,11 @@ class Journal:
         self._undelivered: deque[Event] = deque()
         self._delivering = False
 
+    def continue_run(self, run_id: str, seq: int) -> None:
+        """Before the first event: go on with the run of an earlier controller, after its event `seq`."""
+        self.run_id = run_id
+        self._seq = seq
+
     def emit(self, event: Event) -> None:
         """Fills in the event's number, time and level. Every subscriber sees all events in that order."""
         self._seq += 1

@@ -26,6 +26,12 @@ def is_held(folder: Path) -> bool:
     return False
 
 
+def break_open(folder: Path) -> None:
+    """Free the folder from a controller that is frozen or out of reach, and that can no longer act."""
+    with suppress(OSError):
+        (folder / _FILE).unlink()
+
+
 @contextmanager
 def keep_controllers_out(folder: Path) -> Iterator[bool]:
     """Yields False on a file system with no locks. Raises BlockingIOError if a controller has the folder."""

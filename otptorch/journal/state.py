@@ -6,7 +6,7 @@ incidents, and the training job that it belongs to.
 
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -22,6 +22,7 @@ from otptorch.journal.reader import JournalError, Reader
 # A host keeps failing if it has this many failures, and this many times the other hosts' mean.
 _SUSPECT_FAILURES = 3
 _SUSPECT_FACTOR = 3.0
+_TAKEOVERS_KEPT = 5
 
 
 @dataclass
@@ -32,6 +33,17 @@ class SlowRank:
     # How long it has been watched while slow, and for how much of that the others waited.
     seconds: float = 0.0
     waited: float = 0.0
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """One replacement of a detached run's controller."""
+
+    event: events.ControllerReplaced
+    at: float
+    # The moment of the last controller's last event, and the fault that was injected into it, if any.
+    silent_since: float
+    injected: str | None
 
 
 class RunState:
@@ -69,6 +81,10 @@ class RunState:
         # For each replica that has been dealt less for being slow, by path: when it was at its slowest.
         self.slowest_paces: dict[str, events.PaceChanged] = {}
         self.hosts: set[str] = set()
+        # The latest few. `counts` has their number.
+        self.takeovers: deque[Takeover] = deque(maxlen=_TAKEOVERS_KEPT)
+        self._controller_fault: str | None = None
+        self._previous_moment = 0.0
         # For each type of event but commits: how many there were, and the last.
         self.counts: Counter[type[events.Event]] = Counter()
         self.last: dict[type[events.Event], events.Event] = {}
@@ -130,6 +146,7 @@ class RunState:
                 self._advance_clock(event)
             job.on_step_committed(event, self.now)
             return
+        self._previous_moment = self.now
         self._advance_clock(event)
         kind = type(event)
         self.counts[kind] += 1
@@ -155,6 +172,16 @@ class RunState:
         self.name = event.path
         self.argv = event.argv
         self.host = event.host
+
+    def _controller_replaced(self, event: events.ControllerReplaced) -> None:
+        self.host = event.host
+        self.takeovers.append(Takeover(event, self.now, self._previous_moment, self._controller_fault))
+        self._controller_fault = None
+
+    def _fault_injected(self, event: events.FaultInjected) -> None:
+        if event.kind.startswith("controller"):
+            self._controller_fault = event.kind
+        self.incident_log.on_fault_injected(event)
 
     def _run_finished(self, event: events.RunFinished) -> None:
         self.status = event.status
@@ -267,7 +294,8 @@ class RunState:
         events.PaceChanged: _pace_changed,
         events.EventsDropped: _events_dropped,
         events.OutputDropped: _output_dropped,
-        events.FaultInjected: lambda run, event: run.incident_log.on_fault_injected(event),
+        events.FaultInjected: _fault_injected,
+        events.ControllerReplaced: _controller_replaced,
         events.QuorumChanged: lambda run, event: run.job_of(event).on_quorum_changed(event, run.now),
         events.HealFinished: lambda run, event: run.job_of(event).on_heal_finished(event, run.now),
         events.NumbersLogged: lambda run, event: run.job_of(event).on_numbers_logged(event, run.now),

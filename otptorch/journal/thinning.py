@@ -57,7 +57,7 @@ class Thinner:
             case events.Logged():
                 is_kept = self._records[event.level == "error"].take(now)
                 return self._count(None, is_kept=is_kept, more=event.thinned)
-            case events.AllocationGranted():
+            case events.AllocationGranted() | events.ControllerReplaced():
                 self._hosts.update(event.hosts)
             case events.AllocationReleased():
                 self._hosts -= Counter(event.hosts)

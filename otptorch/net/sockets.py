@@ -61,6 +61,12 @@ def is_same_user(sock: socket.socket) -> bool:
     return bool(user == os.geteuid())
 
 
+def peer_pid(sock: socket.socket) -> int:
+    """The process at the other end of a Unix socket."""
+    pid, _, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(pid)
+
+
 def check_reachable(address: str) -> None:
     """Raise OSError unless this host can connect to its own `address`.
 

@@ -2,6 +2,9 @@
 
 It is *serving* while its connection lasts. If the connection ends without a dismissal, it is *orphaned*, and
 each process gets the orphan grace that it was launched with. Last, it kills whatever is left, and exits.
+
+In a detached run it is told to *outlive* its controller. It then goes on serving, for whichever controller
+takes over, and is orphaned only once it has had none for too long. See takeover/.
 """
 
 import os
@@ -14,7 +17,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-import msgspec
 import trio
 
 from otptorch.native import linux
@@ -23,26 +25,25 @@ from otptorch.net.streams import Stream
 from otptorch.net.tunnels.ident import answer_ident
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, STOP_SIGNALS, ignore_stop_signals, limit_files
-from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.keeper.server import Keepers
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
+from otptorch.runtime.takeover.handshake import SuccessorListener
+from otptorch.runtime.takeover.uplink import Uplink
 from otptorch.runtime.tunnels import TunnelService
-from otptorch.runtime.watched import AgentConnection, OomKills, WatchedProcess
+from otptorch.runtime.watched import OomKills, WatchedProcess
 
 # What a remote agent runs beside its connection, to keep its lease through a network cut.
-LeaseKeeper = Callable[[AgentConnection], Awaitable[None]]
+LeaseKeeper = Callable[[Uplink], Awaitable[None]]
 
 _WELCOME_SECONDS = 60.0
 
 
 class Agent:
-    """Carries out one controller's orders. Its tasks run in `nursery`."""
+    """Carries out its controller's orders. Its tasks run in `nursery`."""
 
     def __init__(self, stream: Stream, nursery: trio.Nursery) -> None:
-        self._connection = LeasedConnection[wire.ToAgent, wire.ToController](
-            stream, msgspec.msgpack.Decoder(wire.ToAgent).decode
-        )
+        self._connection = Uplink(stream, disown=lambda: self._serving.cancel())
         self._nursery = nursery
         users_file_limit = limit_files(None)  # The agent holds six descriptors for each process.
         self._servers = ForkServers(nursery, users_file_limit)
@@ -54,6 +55,11 @@ class Agent:
         # A dismissal cancels both of these.
         self._serving = trio.CancelScope()
         self._orphaned = trio.CancelScope()
+        # Where controllers on other hosts can reach this agent, if they can.
+        self._address: str | None = None
+        # The connection of a controller that is taking over, which cancels the wait for the one before it.
+        self._successor: Stream | None = None
+        self._this_controller = trio.CancelScope()
 
     async def serve(self, address: str, keep_lease: LeaseKeeper | None, *, is_guess: bool) -> None:
         """Return when the controller has gone, and every orphan grace is over."""
@@ -62,18 +68,58 @@ class Agent:
         self._nursery.start_soon(self._tunnels.serve)
         if keep_lease:
             name = network.host_name()
-            self._connection.set_lease(_WELCOME_SECONDS)
+            self._address = address
+            self._connection.connection.set_lease(_WELCOME_SECONDS)
             self._nursery.start_soon(keep_lease, self._connection)
         else:
             name = socket.gethostname()
         env = interfaces.variables(network.interface_of(address), is_guess=is_guess) | self._tunnels.variables
-        self._connection.send(wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path))
+        hello = wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path)
+        self._connection.send(hello)
         with self._serving:
-            await self._connection.serve(self._handle)
+            await self._serve_controllers(hello)
         with self._orphaned:
             async with trio.open_nursery() as nursery:
                 for process in self._processes.values():
                     nursery.start_soon(self._end_orphan, process)
+
+    async def _serve_controllers(self, hello: wire.Hello) -> None:
+        while True:
+            with self._this_controller:
+                await self._connection.connection.serve(self._handle)
+                if self._connection.outlives_controller:
+                    await trio.sleep_forever()
+            if self._successor is None:
+                return
+            self._connection.switch(self._successor, hello)
+            self._successor = None
+            self._this_controller = trio.CancelScope()
+
+    def _outlive(self, order: wire.Outlive) -> None:
+        try:
+            listener = SuccessorListener(order, self._address)
+        except OSError as error:
+            self._connection.send(wire.Listening(order.id, error=str(error)))
+            return
+
+        def switch(stream: Stream) -> None:
+            if self._serving.cancel_called:
+                raise ConnectionAbortedError("the processes are being ended")
+            if self._successor:
+                self._successor.close()
+            self._connection.send(wire.Superseded())
+            self._successor = stream
+            self._this_controller.cancel()
+
+        async def give_up_in_time() -> None:
+            await listener.wait_in_vain(lambda: self._connection.connection.quiet_for)
+            self._serving.cancel()
+
+        self._connection.remember()
+        self._connection.connection.set_lease(self._connection.connection.lease, enforce=False)
+        self._nursery.start_soon(listener.serve, switch)
+        self._nursery.start_soon(give_up_in_time)
+        self._connection.send(listener.contact)
 
     async def follow_parent(self, pid: int) -> None:
         """End with the controller or launcher that started us, even if a fork of it holds its socket open."""
@@ -81,7 +127,8 @@ class Agent:
             pidfd = linux.pidfd_open(pid)
             await trio.lowlevel.wait_readable(pidfd)
         # The controller's last message may be a dismissal that is still unread.
-        self._serving.deadline = trio.current_time() + 1
+        if not self._connection.outlives_controller:
+            self._serving.deadline = trio.current_time() + 1
 
     async def end_processes(self) -> None:
         """Kill every process, and wait a bounded time for them to go."""
@@ -106,10 +153,18 @@ class Agent:
         self._serving.cancel()
 
     def _handle(self, message: wire.ToAgent) -> None:
+        self._connection.heard(message)
         match message:
             case wire.Welcome(lease, is_mutual):
-                self._connection.set_lease(lease, enforce=is_mutual)
-            case wire.Dismiss():
+                is_enforced = is_mutual and not self._connection.outlives_controller
+                self._connection.connection.set_lease(lease, enforce=is_enforced)
+            case wire.Outlive():
+                self._outlive(message)
+            case wire.RenewElsewhere():
+                self._connection.redirect = message
+            case wire.Disown():
+                self._serving.cancel()
+            case wire.Dismiss() if not self._serving.cancel_called:  # Disowned processes keep their grace.
                 self._dismiss()
             case wire.Warm():
                 self._nursery.start_soon(self._warm, message)
@@ -160,6 +215,9 @@ class Agent:
             async for signum in signals:
                 if signum == DISMISS_SIGNAL:
                     self._dismiss()
+                elif self._connection.outlives_controller and self._connection.outbox.is_closed:
+                    # No controller is there to drain the processes, so they save by themselves.
+                    self._serving.cancel()
                 else:
                     self._connection.send(wire.Preempt(int(signum)))
 

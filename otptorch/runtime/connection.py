@@ -34,17 +34,17 @@ class Outbox:
         self._stream: Stream | None = None
         self._wakeup = trio.lowlevel.ParkingLot()
         self._overflow = trio.CancelScope()
-        self._is_closed = False
+        self.is_closed = False
 
     def close(self) -> None:
         """Drop what is waiting, and all that is put from now on."""
-        self._is_closed = True
+        self.is_closed = True
         self._frames.clear()
         self.backlog = 0
 
     def put(self, payload: bytes) -> None:
         """Send a frame, at once if the stream can take it, and otherwise when `pump` gets to it."""
-        if self._is_closed:
+        if self.is_closed:
             return
         if self.backlog > self.LIMIT:
             self._overflow.cancel()

@@ -1,5 +1,6 @@
 """How an agent and its controller know each other. It is JSON, so that any two versions can read it."""
 
+import ssl
 import sys
 from functools import cache
 from importlib.metadata import version
@@ -44,6 +45,15 @@ def software() -> str:
     """What must be equal on both sides. Pickled functions load only in the Python that made them."""
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     return f"otptorch {version('otptorch')} (protocol {wire.PROTOCOL}) on {python}"
+
+
+def trusting(certificate: str) -> ssl.SSLContext:
+    """A TLS context for an agent, which trusts this certificate of its controller's and no other."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.load_verify_locations(cadata=certificate)
+    return context
 
 
 async def tell(stream: Stream, message: msgspec.Struct) -> None:

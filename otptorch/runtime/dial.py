@@ -15,8 +15,8 @@ from otptorch.net.accept import HANDSHAKE_SECONDS
 from otptorch.net.sockets import connect
 from otptorch.net.streams import Stream
 from otptorch.runtime import agent, network
-from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
-from otptorch.runtime.watched import AgentConnection
+from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell, trusting
+from otptorch.runtime.takeover.uplink import Uplink
 
 _DIAL_SECONDS = 60.0
 _RENEW_SECONDS = 4.0
@@ -27,16 +27,17 @@ class AgentRefused(Exception):
     """The controller has gone, or does not want this agent. No retry can help."""
 
 
+class _Unwanted(AgentRefused):
+    """The controller itself has said no, so it lives."""
+
+
 class Dialler:
     """Makes an agent's connections to its controller, and trusts only the certificate in `credentials`."""
 
-    def __init__(self, credentials: Credentials) -> None:
+    def __init__(self, credentials: Credentials, name: str = "") -> None:
         self._credentials = credentials
-        self._name = secrets.token_hex(16)
-        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.minimum_version = ssl.TLSVersion.TLSv1_3
-        self._context.check_hostname = False
-        self._context.load_verify_locations(cadata=credentials.certificate)
+        self._name = name or secrets.token_hex(16)
+        self._context = trusting(credentials.certificate)
 
     async def connect(self) -> Stream:
         """Dial until the controller admits us. Raises AgentRefused if it will not, or after a minute."""
@@ -51,23 +52,34 @@ class Dialler:
                 await trio.sleep(0.5)
         raise AgentRefused(f"{problem}. Set address= to one that hosts can reach, and open its port=")
 
-    async def keep_lease(self, connection: AgentConnection) -> None:
-        """While `connection` is silent, renew its lease over new connections.
+    async def keep_lease(self, uplink: Uplink) -> None:
+        """While the connection is silent, renew its lease over new connections.
 
         After a cut in the network, TCP may wait as long again before it resends, but a new connection gets
         through at once.
         """
 
         async def renew() -> None:
+            connection = uplink.connection
+            dialler = self
+            if uplink.redirect:
+                credentials = msgspec.json.decode(uplink.redirect.credentials, type=Credentials)
+                dialler = Dialler(credentials, uplink.redirect.agent)
             # A firewall's refusal looks like the controller's end, so only the lease decides that.
             with suppress(OSError, AgentRefused), trio.move_on_after(_RENEW_SECONDS):
-                (await self._greet(renews=True)).close()
-                connection.renew()
+                try:
+                    (await dialler._greet(renews=True)).close()
+                    connection.renew()
+                except _Unwanted:
+                    # It has replaced this host, so there is no point in waiting for another controller.
+                    if uplink.outlives_controller and uplink.connection is connection:
+                        uplink.disown()
 
         async with trio.open_nursery() as nursery:
             while True:
-                await trio.sleep(connection.tick)
-                if connection.silence > 2 * connection.tick:
+                await trio.sleep(uplink.connection.tick)
+                is_awaited = uplink.outlives_controller and uplink.outbox.is_closed
+                if is_awaited or uplink.connection.silence > 2 * uplink.connection.tick:
                     nursery.start_soon(renew)
 
     async def _greet(self, *, renews: bool) -> Stream:
@@ -84,7 +96,7 @@ class Dialler:
             await tell(stream, Greeting(self._credentials.token, software(), self._name, renews))
             refusal = msgspec.json.decode(await hear(stream), type=Reply).refusal
             if refusal:
-                raise AgentRefused(refusal)
+                raise _Unwanted(refusal)
             on_failure.pop_all()
         return stream
 

@@ -5,19 +5,16 @@ agent's connection is how keys and the user's code get to a host, so it needs TL
 """
 
 import hashlib
-import os
 import secrets
 import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import msgspec
 
-from otptorch.native import linux
 from otptorch.net.accept import Admit, serve_in_tasks, stop_listening
 from otptorch.net.frames import FrameError
 from otptorch.net.sockets import listen
@@ -25,6 +22,7 @@ from otptorch.net.streams import Stream
 from otptorch.runtime.child import limit_files
 from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
 from otptorch.runtime.host import Host
+from otptorch.runtime.identity import new_certificate, presenting
 from otptorch.tree.node import Shared
 
 # More than other listeners allow, because all the hosts of a large job dial at once.
@@ -33,28 +31,8 @@ STRANGERS_AT_ONCE = 512
 
 def new_identity() -> tuple[str, ssl.SSLContext]:
     """A new certificate, and a context that holds its key. The key never touches a disk."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=otptorch")
-    now = datetime.now(UTC)
-    pem = serialization.Encoding.PEM
-    # The certificate is valid this far into the past too, so that a host's wrong clock does no harm.
-    span = timedelta(days=3650)
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), x509.random_serial_number(), now - span, now + span
-    )
-    certificate = builder.sign(key, hashes.SHA256()).public_bytes(pem)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.num_tickets = 0
-    with os.fdopen(linux.memfd_create(b"otptorch-key"), "wb", buffering=0) as file:
-        secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        file.write(certificate + secret)
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-    return certificate.decode(), context
+    certificate, key = new_certificate()
+    return certificate, presenting(certificate, key)
 
 
 @dataclass(eq=False)

@@ -31,6 +31,7 @@ from otptorch.runtime.member import Member
 from otptorch.runtime.placement import Machine, hosts_for
 from otptorch.runtime.program import Program, pack
 from otptorch.runtime.store import StoreListens, serve_store
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context, Shared
@@ -72,7 +73,13 @@ class Group:
 
     Without `size`, there is one member. With it, members are ranks, spread evenly over the hosts, and `only`
     runs a single one of them. Hosts that have launchers of their own each say how many ranks they run.
+
+    In a resumed attempt, the members are those that an earlier controller has started, and `inherited` has
+    what their agents have kept. They exist at once, but nothing is heard from them before `prepare` is over.
     """
+
+    # False if its processes depend on something that is lost with the controller. They are then restarted.
+    can_be_inherited = True
 
     def __init__(
         self,
@@ -107,6 +114,43 @@ class Group:
         self._news = trio.Event()
         # Members that are still handling an exception of their own, and may be the real culprits.
         self._unwinding: dict[Member, Cause] = {}
+        self.inherited: dict[Member, wire.Survivor] = {}
+        self._inherit()
+
+    def _inherit(self) -> None:
+        processes = self.context.shared.service(Succession).take_processes(self.context)
+        for host, survivor in sorted(processes, key=lambda each: each.survivor.label.rank or 0):
+            label = survivor.label
+            member = Member(self.context, host, label.path, label.rank, self._hear)
+            member.group_size = label.group_size
+            self.inherited[member] = survivor
+            if self._store and label.rank is None:
+                member.inherit(survivor, Program(echo=False))
+                self._store_member = member
+            else:
+                member.inherit(survivor, self.program)
+                self.members.append(member)
+
+    def _catch_up(self) -> None:
+        """Of those that have ended meanwhile, the first is heard first, as it would have been."""
+        inherited, self.inherited = self.inherited, {}
+        if not inherited:
+            return
+        for member in self.members:
+            start = self.context.shared.past.latest(ChildStarted, member.path)
+            if start is None or start.pid != member.pid:
+                self._announce(member)
+        self.context.started(host=self.members[0].host.name, pid=self.members[0].pid)
+        for member in sorted(inherited, key=lambda member: inherited[member].ended_at or math.inf):
+            member.catch_up(inherited[member])
+
+    @property
+    def _group_size(self) -> int:
+        """All of its processes, as a later controller would have to find them."""
+        if not self.can_be_inherited:
+            return 0
+        members = 1 if self._size is None or self._only is not None else len(self._places)
+        return members + bool(self._store)
 
     def environment(self, rank: int) -> dict[str, str]:
         """Variables for one rank, set after the fork."""
@@ -129,6 +173,9 @@ class Group:
 
     async def prepare(self) -> None:
         """Runs before any member is started. It may `fail` the attempt."""
+
+    def resume(self) -> None:
+        """Journal what inherited members have missed. Whoever holds up `prepare` for them calls it."""
 
     def heard(self, member: Member, message: object) -> None:
         """A member said something, or ended (`wire.Ended`)."""
@@ -177,6 +224,8 @@ class Group:
         other.members = []
         self._store_member = other._store_member
         other._store_member = None
+        for member in filter(None, [self._store_member, *self.members]):
+            member.group_size = len(self.members) + bool(self._store_member)
         if self._store_member:
             self._store_member.move(self.context, self._hear, echo=False)
         for member in self.members:
@@ -202,6 +251,7 @@ class Group:
                     self._hosts = await hosts_for(self.context)
                     self._place_ranks()
                     await self.prepare()
+                    self._catch_up()
                     await self._start()
                     for host in self._hosts:
                         nursery.start_soon(self._relay_preemption, host)
@@ -212,6 +262,7 @@ class Group:
             self._refusal = error.cause
         finally:
             with trio.CancelScope(shield=True):
+                self._catch_up()  # Even an attempt that is stopped at once must hear its members end.
                 for member in self.members:
                     member.leave_debugger()
                 if not self._over.cancel_called:
@@ -275,6 +326,7 @@ class Group:
 
     async def _spawn(self, start: RankStart) -> None:
         try:
+            start.member.group_size = self._group_size
             await start.member.spawn(start.program, start.env, len(self._places))
         except CannotStart as error:
             self.fail(start.member, error.cause)
@@ -292,6 +344,7 @@ class Group:
         else:
             program = Program(preload=["torch"])
         member = Member(self.context, host, f"{self.context.path}/store", None, self._hear)
+        member.group_size = self._group_size
         self._store_member = member
         program = replace(
             program, function=function, argv=None, echo=False, needs_clean_parent=False, orphan_grace=0.0

@@ -27,11 +27,13 @@ from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
+from otptorch.runtime.takeover.handshake import AdoptedAgent
+from otptorch.runtime.takeover.term import Term, die
 from otptorch.tree.budget import Budget
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.timeouts import move_on_after_awake
 
-Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone, wire.KeeperState)
+Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone, wire.KeeperState, wire.Listening)
 _Question = (
     wire.Warm
     | wire.Inspect
@@ -40,14 +42,16 @@ _Question = (
     | wire.MarkFolders
     | wire.AskKeeper
     | wire.CopyBlocks
+    | wire.Outlive
 )
-_Answer = wire.Warmed | wire.Inspected | wire.FilesDone | wire.KeeperState
+_Answer = wire.Warmed | wire.Inspected | wire.FilesDone | wire.KeeperState | wire.Listening
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
 
 _HELLO_SECONDS = 120.0
 _BRANCH_RETRIES = 2
+_ACKNOWLEDGED = (wire.Data, wire.Wrote)
 # Every host that this run of Trio is connected to.
 _connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
 
@@ -84,13 +88,20 @@ class Host:
         *,
         controller_address: str,
         lease: float | None,
-        local_agent: "subprocess.Popen[bytes] | None" = None,
+        local_agent: "subprocess.Popen[bytes] | AdoptedAgent | None" = None,
     ) -> None:
         self.name = ""
         self.agent_pid = 0
         self.has_gpu = False
         # The scheduler's name for the job that holds it.
         self.job: str | None = None
+        # Our own name for that job.
+        self.booking = ""
+        # Whether that job lives on when the controller's own job, if it has one, ends.
+        self.is_independent = False
+        # In a detached run: where later controllers find its agent, and what earlier ones have left there.
+        self.contact: wire.Listening | None = None
+        self.survivors: list[wire.Survivor] = []
         # Where others reach this host, and where it reaches the controller.
         self.address = ""
         self.controller_address = controller_address
@@ -113,7 +124,15 @@ class Host:
         self._connection = LeasedConnection[wire.ToController, wire.ToAgent](
             stream, msgspec.msgpack.Decoder(wire.ToController).decode
         )
-        self._lease = lease
+        self.lease = lease
+        self._serving = trio.CancelScope()
+        self._is_disowned = False
+        self._term: Term | None = None
+        # How many of the agent's Wrote and Data have been handled, and of how many it has been told so.
+        self._handled = 0
+        self._acknowledged = 0
+        # The news of each survivor that nobody listens to yet.
+        self._backlogs: dict[int, list[ProcessNews]] = {}
         self._local_agent = local_agent
         self._ids = itertools.count(1)
         self._listeners: dict[int, Callable[[ProcessNews], None]] = {}
@@ -126,7 +145,10 @@ class Host:
         _connected.set(connected)
         connected.add(self)
         try:
-            why = await self._connection.serve(self._handle, last_message=wire.Dismiss())
+            with self._serving:
+                why = await self._connection.serve(self._handle, last_message=wire.Dismiss())
+                if self._term:
+                    self._term.die_if_over()
         finally:
             connected.remove(self)
             self._dismiss()
@@ -139,11 +161,54 @@ class Host:
                 self._handle(wire.Ended(id, self.lost))
 
     def _dismiss(self) -> None:
+        if self._is_disowned:
+            return
         self._connection.send(wire.Dismiss())
         if self._local_agent:
             self._local_agent.send_signal(DISMISS_SIGNAL)
             # The agent may be frozen, and could then not act on the dismissal.
             self._local_agent.send_signal(signal.SIGCONT)
+
+    def release(self) -> None:
+        """Dismiss the agent, as cancelling `serve` would."""
+        self._serving.cancel()
+
+    async def wait_for_adopted_agent(self) -> None:
+        """After `release`: wait a bounded time for an agent on this machine to end, and then kill it."""
+        agent = self._local_agent
+        if isinstance(agent, AdoptedAgent):
+            with trio.move_on_after(KILL_SECONDS + 1, shield=True):
+                while not agent.has_ended():
+                    await trio.sleep(0.002)
+            agent.send_signal(signal.SIGKILL)
+
+    def disown(self) -> None:
+        """Have the agent end as if it had lost its controller, so that its processes save first."""
+        self.send(wire.Disown())
+        self._is_disowned = True
+
+    async def outlive(self, term: Term) -> wire.Listening:
+        """Have the agent wait for another controller if this one is lost. Raises CannotStart or OSError."""
+        run = term.run
+        order = wire.Outlive(0, term.number, run.certificate, run.orphan_timeout, str(term.ledger.folder))
+        contact = await self.ask(order, wire.Listening)
+        if contact.error:
+            raise OSError(contact.error)
+        self.follow(term, contact)
+        return contact
+
+    def follow(self, term: Term, contact: wire.Listening) -> None:
+        """The agent outlives its controllers, so its ids must not be those that an earlier one gave out."""
+        self.contact = contact
+        self._term = term
+        self._ids = itertools.count(term.number << 32)
+
+    def listen(self, id: int, listener: Callable[[ProcessNews], None]) -> None:
+        """Pass on all news of a survivor since the takeover, and from now on, as `spawn` would."""
+        if id in self._listeners:
+            self._listeners[id] = listener
+        for news in self._backlogs.pop(id, ()):
+            listener(news)
 
     def give_up(self, why: str) -> None:
         """Mark the host as lost, with the scheduler's reason, which says more than a closed connection."""
@@ -162,13 +227,13 @@ class Host:
 
     async def is_cut_off(self, quiet: float) -> bool:
         """Whether the network may be why nothing moves. An agent that has been `quiet` so long is asked."""
-        if self._lease and self._connection.quiet_for > quiet:
+        if self.lease and self._connection.quiet_for > quiet:
             await self.inspect(0, stack=False)
         return self._connection.is_unstable and not self.lost
 
     async def catch_up(self) -> bool:
         """Wait for all that the agent has said so far, within its lease. True if the network was cut."""
-        if self._lease:
+        if self.lease:
             with suppress(CannotStart):
                 await self.ask(wire.Inspect(0, 0, stack=False), wire.Inspected)
         return self._connection.is_unstable
@@ -189,7 +254,13 @@ class Host:
         return path
 
     def _handle(self, message: wire.ToController) -> None:
+        self._handled += isinstance(message, _ACKNOWLEDGED)
         match message:
+            case wire.Ping() if self._term and self._handled > self._acknowledged:
+                self._acknowledged = self._handled
+                self.send(wire.Acknowledge(self._handled))
+            case wire.Superseded() if self._term:
+                die()
             case wire.Hello():
                 if message.protocol != wire.PROTOCOL:
                     raise msgspec.DecodeError(f"version {message.protocol}; install the same otptorch there")
@@ -199,14 +270,23 @@ class Host:
                 self.address = message.address
                 self.installed = message.sys_path
                 self.env |= message.env
-                self._connection.set_lease(self._lease)
-                self.send(wire.Welcome(self._lease, is_mutual=self._local_agent is None))
+                self.survivors = message.survivors
+                for survivor in self.survivors:
+                    if survivor.end is None:
+                        self._backlogs[survivor.id] = []
+                        self._listeners[survivor.id] = self._backlogs[survivor.id].append
+                self._connection.set_lease(self.lease)
+                self.send(wire.Welcome(self.lease, is_mutual=self._local_agent is None))
                 self.greeted.set()
             case wire.Preempt(signum):
                 self.warn(signum)
-            case wire.Warmed(id) | wire.Inspected(id) | wire.FilesDone(id) | wire.KeeperState(id) if (
-                id in self._questions
-            ):
+            case (
+                wire.Warmed(id)
+                | wire.Inspected(id)
+                | wire.FilesDone(id)
+                | wire.KeeperState(id)
+                | wire.Listening(id)
+            ) if id in self._questions:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
@@ -218,7 +298,13 @@ class Host:
         if not self.lost:
             self._connection.send(message)
 
-    def spawn(self, parent: str, launch: wire.LaunchSpec, listener: Callable[[ProcessNews], None]) -> int:
+    def spawn(
+        self,
+        parent: str,
+        launch: wire.LaunchSpec,
+        listener: Callable[[ProcessNews], None],
+        label: wire.Label | None = None,
+    ) -> int:
         """Have the fork server at the address `parent` start a process, and return the id of that process.
 
         `listener` gets all news of it, and `wire.Ended` last. Raises CannotStart if the host is lost.
@@ -227,7 +313,7 @@ class Host:
             raise CannotStart(self.lost)
         id = next(self._ids)
         self._listeners[id] = listener
-        self.send(wire.Spawn(id, parent, launch))
+        self.send(wire.Spawn(id, parent, launch, label))
         return id
 
     async def inspect(self, process: int, *, stack: bool) -> wire.Inspected:

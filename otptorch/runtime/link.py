@@ -15,10 +15,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from otptorch.journal.causes import Cause, cause_of, clip
 from otptorch.net.frames import HEADER, Unframer
+from otptorch.runtime.takeover.transcript import encode
 
 M = TypeVar("M")
 
@@ -50,6 +51,8 @@ class Identity:
 class Run:
     """The first message to a Python process: the pickled function that it is to call."""
 
+    # It may be large, and no later controller needs it.
+    topic: ClassVar[str] = ""
     function: bytes
     sys_path: list[str]
     identity: Identity
@@ -140,7 +143,7 @@ class Link:
 
     def send(self, message: object) -> None:
         """Safe from any thread. Once the link has ended, the message is dropped."""
-        self._send(pickle.dumps(message))
+        self._send(encode(message))
 
     def leave_word(self, message: object) -> None:
         """Like `send`, but the controller gets only the last such message, and only if it may need it.
@@ -148,7 +151,7 @@ class Link:
         That is when the process fails or ends, or its stack is taken. Until then the agent holds the message,
         so it can say what the process is doing many times a second, at no cost to the controller.
         """
-        self._last_word = pickle.dumps(message)
+        self._last_word = encode(message)
         self._send(HELD + self._last_word)
 
     def fail(self, cause: Cause) -> None:

@@ -19,6 +19,7 @@ from otptorch.runtime.program import Program
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.remote_pdb import LeavePdb
 from otptorch.runtime.stacks import Stacks
+from otptorch.runtime.takeover.transcript import encode
 from otptorch.tree.node import Context
 from otptorch.tree.timeouts import move_on_after_awake
 
@@ -52,6 +53,10 @@ class Member:
         # Whether the process ended on purpose, by raising Shutdown.
         self.shut_down = False
         self.told_to_stop = False
+        # How many processes a later controller must find to adopt this one's group, or 0 if it cannot.
+        self.group_size = 0
+        # If it was adopted, what is kept of its talk with earlier controllers. See takeover/transcript.py.
+        self.transcript: list[object] = []
         self._context = context
         self._heard = heard
         self._id = 0
@@ -94,7 +99,39 @@ class Member:
         self._context = context
         self._heard = heard
         self._program = replace(self._program, echo=echo)
+        self.host.send(wire.Relabel(self._id, self._label))
         self.tell(link.Moved(self.path, context.attempt))
+
+    @property
+    def _label(self) -> wire.Label:
+        return wire.Label(self._context.path, self._context.attempt, self.path, self.rank, self.group_size)
+
+    def inherit(self, survivor: wire.Survivor, program: Program) -> None:
+        """Stand for a process that an earlier controller has started. Nothing is heard until `catch_up`."""
+        self._id = survivor.id
+        self._program = program
+        self._has_link_closed = survivor.has_link_closed
+        self.pid = survivor.pid
+        self.transcript = [pickle.loads(said.payload) for said in survivor.transcript]
+        readiness = (message for message in self.transcript if isinstance(message, link.Ready))
+        self.ready = next(readiness, link.Ready())
+        if self.is_python:
+            self._context.shared.service(Stacks).members.add(self)
+
+    def catch_up(self, survivor: wire.Survivor) -> None:
+        """Record the output that no controller has had, learn how the process has fared, and listen to it."""
+        for news in survivor.unheard:
+            if isinstance(news, wire.Wrote):
+                self._hear(news)
+        for message in unheard_messages(survivor):
+            if isinstance(message, Logged | link.Aside):
+                self._receive(message)
+        for message in self.transcript:
+            if isinstance(message, link.Failed | link.ShuttingDown):
+                self._receive(message)
+        if survivor.end:
+            self._hear(survivor.end)
+        self.host.listen(self._id, self._hear)
 
     def emit(self, event: Event) -> None:
         """Journal an event, stamped with this process's place."""
@@ -130,7 +167,7 @@ class Member:
             folders=list(program.folders),
             binding=program.binding,
         )
-        self._id = self.host.spawn(parent.address, launch, self._hear)
+        self._id = self.host.spawn(parent.address, launch, self._hear, self._label)
         if program.function is not None:
             contacts = tuple(find(self.host) for find in self._context.shared.service(Machine).contacts)
             identity = link.Identity(
@@ -257,13 +294,19 @@ class Member:
         self._heard(self, news)
 
 
+def unheard_messages(survivor: wire.Survivor) -> list[object]:
+    """What the process has said that no controller has acknowledged. The first few may have been handled."""
+    payloads = (news.payload for news in survivor.unheard if isinstance(news, wire.Data))
+    return [pickle.loads(payload) for payload in payloads if payload]
+
+
 def tell_all(members: Iterable[Member], message: object) -> None:
     """Send a message to each live member. It is pickled once, and sent once to each host."""
     by_host: dict[Host, list[int]] = {}
     for member in members:
         if member.alive:
             by_host.setdefault(member.host, []).append(member._id)
-    payload = pickle.dumps(message)
+    payload = encode(message)
     for host, ids in by_host.items():
         host.send(wire.Tell(ids, payload))
 

@@ -1,12 +1,14 @@
 """Where a child's processes go: its supervisor's allocation, or else the controller's own machine."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 
 import trio
 
 from otptorch.journal.causes import Cause, Unkillable
 from otptorch.runtime import wire
 from otptorch.runtime.host import CannotStart, Host, open_local_host
+from otptorch.runtime.takeover.succession import MACHINE, Succession
 from otptorch.tree.node import Context, Shared
 
 # A frozen agent on the controller's own machine is replaced after this many seconds.
@@ -55,6 +57,18 @@ class Allocation:
         await self.released.wait()
 
 
+@asynccontextmanager
+async def releasing(hosts: Sequence[Host]) -> AsyncIterator[None]:
+    """For hosts that an earlier controller has left: their agents are dismissed at the end of the block."""
+    try:
+        yield
+    finally:
+        for host in hosts:
+            host.release()
+        for host in hosts:
+            await host.wait_for_adopted_agent()
+
+
 class Machine:
     """The controller's own machine: its agent starts when first needed, and again if it dies."""
 
@@ -86,9 +100,20 @@ class Machine:
     async def warm(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
         return await (await self.host()).warm(preload, env)
 
+    @asynccontextmanager
+    async def _open_host(self, succession: Succession) -> AsyncIterator[Host]:
+        inherited = succession.take_hosts(MACHINE, 0)
+        if inherited:
+            async with releasing(inherited):
+                yield inherited[0]
+        else:
+            async with open_local_host(lease=_MACHINE_LEASE) as host:
+                yield host
+
     async def _hold(self, allocation: Allocation) -> None:
         try:
-            async with open_local_host(lease=_MACHINE_LEASE) as host:
+            succession = self._shared.service(Succession)
+            async with self._open_host(succession) as host, succession.recorded(MACHINE, 0, [host]):
                 allocation.settle([host])
                 await host.gone.wait()
         except CannotStart as error:

@@ -26,11 +26,12 @@ from otptorch.net.frames import FrameError, Unframer
 from otptorch.net.streams import Stream
 from otptorch.runtime import stop_signal, wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors
-from otptorch.runtime.connection import LeasedConnection, Outbox
+from otptorch.runtime.connection import Outbox
 from otptorch.runtime.forkserver import ProcessStatus
 from otptorch.runtime.lifeline import Lifeline
 from otptorch.runtime.link import HELD
 from otptorch.runtime.output_copies import CopyWriter, open_copies
+from otptorch.runtime.takeover.uplink import Uplink
 
 # Output is dropped beyond this, so that it can delay supervision's messages by no more.
 OUTPUT_BACKLOG = 4 << 20
@@ -38,8 +39,6 @@ _STDERR_TAIL = 4096
 _STACK_LIMIT = 1 << 20
 # After a process has ended, how long a slow disk or reader gets to take the rest of its output.
 _COPY_SECONDS = 10.0
-
-AgentConnection = LeasedConnection[wire.ToAgent, wire.ToController]
 
 
 class OomKills:
@@ -80,7 +79,7 @@ def _open_pipe(closes_reader: ExitStack, closes_writer: ExitStack) -> tuple[int,
 class WatchedProcess:
     """One process. `run` starts it, and sends the controller all that it says and writes."""
 
-    def __init__(self, order: wire.Spawn, connection: AgentConnection, oom_kills: OomKills) -> None:
+    def __init__(self, order: wire.Spawn, connection: Uplink, oom_kills: OomKills) -> None:
         self.outbox = Outbox()
         self.gone = trio.Event()
         self._order = order

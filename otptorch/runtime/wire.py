@@ -6,7 +6,7 @@ import msgspec
 
 from otptorch.journal.causes import Cause
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -77,12 +77,62 @@ class LaunchSpec(msgspec.Struct):
     binding: Binding | None = None
 
 
+class Label(msgspec.Struct, frozen=True, array_like=True):
+    """A process's place in the tree, which its agent tells a controller that takes over."""
+
+    # The child that it belongs to, that child's attempt, and its own path and rank.
+    child: str
+    attempt: int
+    path: str
+    rank: int | None
+    # How many processes that attempt has, or 0 if another controller cannot adopt them.
+    group_size: int
+
+
 class Spawn(Message):
     """The answer is Spawned, unless it fails at once; Ended always follows."""
 
     id: int
     parent: str
     launch: LaunchSpec
+    label: Label | None = None
+
+
+class Relabel(Message):
+    """The process now belongs to another child."""
+
+    id: int
+    label: Label
+
+
+class Outlive(Message):
+    """If the controller is lost, keep all running, and wait for another. The answer is Listening."""
+
+    id: int
+    # Of this controller. Each later one has a higher term, and proves itself with this certificate.
+    term: int
+    certificate: str
+    # The seconds without any controller, after which the processes save and end.
+    patience: float
+    # The ledger's folder, which this host may not have.
+    ledger: str
+
+
+class Acknowledge(Message):
+    """The controller has dealt with so many of this connection's Wrote and Data."""
+
+    count: int
+
+
+class RenewElsewhere(Message):
+    """Renew the lease with these credentials, and under this name, from now on."""
+
+    credentials: bytes
+    agent: str
+
+
+class Disown(Message):
+    """No controller will want these processes. They get their orphan grace, to save and end."""
 
 
 class Signal(Message):
@@ -202,19 +252,6 @@ class KeeperState(Message):
     error: str = ""
 
 
-class Hello(Message):
-    """An agent's first message. The answer is Welcome."""
-
-    protocol: int
-    host: str
-    pid: int
-    has_gpu: bool
-    address: str
-    # Set for each process, so that collectives use the network of `address`, and tunnels find this agent.
-    env: dict[str, str]
-    sys_path: list[str]
-
-
 class FilesDone(Message):
     """The answer to CompareFiles, CopyFiles and MarkFolders."""
 
@@ -256,6 +293,57 @@ class Ended(Message):
     cause: Cause | None
 
 
+class Said(msgspec.Struct, frozen=True, array_like=True):
+    """A message on a process's link, which it was told, or else has sent."""
+
+    is_told: bool
+    payload: bytes
+
+
+class Survivor(msgspec.Struct, array_like=True):
+    """A process that an earlier controller has started. It may have ended since."""
+
+    id: int
+    label: Label
+    pid: int = 0
+    # See takeover/transcript.py.
+    transcript: list[Said] = []
+    # What it has said and written that no controller has acknowledged.
+    unheard: list[Wrote | Data] = []
+    has_link_closed: bool = False
+    end: Ended | None = None
+    # By its host's clock.
+    ended_at: float = 0.0
+
+
+class Hello(Message):
+    """An agent's first message to each controller. The answer is Welcome."""
+
+    protocol: int
+    host: str
+    pid: int
+    has_gpu: bool
+    address: str
+    # Set for each process, so that collectives use the network of `address`, and tunnels find this agent.
+    env: dict[str, str]
+    sys_path: list[str]
+    survivors: list[Survivor] = []
+
+
+class Listening(Message):
+    """Where a new controller finds this agent. With no port, `address` is an abstract Unix address."""
+
+    id: int
+    address: str = ""
+    port: int = 0
+    token: str = ""
+    error: str = ""
+
+
+class Superseded(Message):
+    """A later controller has taken over, so this one must give no more orders to anyone."""
+
+
 class Inspected(Message):
     id: int
     frozen: bool = False
@@ -286,7 +374,24 @@ ToAgent = (
     | AskKeeper
     | CopyBlocks
     | ForgetBlocks
+    | Relabel
+    | Outlive
+    | Acknowledge
+    | RenewElsewhere
+    | Disown
 )
 ToController = (
-    Ping | Hello | Warmed | Spawned | Wrote | Ended | Inspected | Preempt | Data | FilesDone | KeeperState
+    Ping
+    | Hello
+    | Warmed
+    | Spawned
+    | Wrote
+    | Ended
+    | Inspected
+    | Preempt
+    | Data
+    | FilesDone
+    | KeeperState
+    | Listening
+    | Superseded
 )

@@ -3,16 +3,26 @@
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar, cast
 
 import trio
 
 from otptorch.journal.causes import Cause, Hung, Party
-from otptorch.journal.events import ChildExited, ChildStarted, Event, Incident, Reason, StopOverdue
+from otptorch.journal.events import (
+    ChildExited,
+    ChildStarted,
+    Event,
+    Incident,
+    Reason,
+    StopOverdue,
+    SupervisorGaveUp,
+)
 from otptorch.journal.journal import Journal
 from otptorch.tree.exceptions import is_own_exit, leaves, release_locals
 from otptorch.tree.exits import Exit, GaveUp, Shutdown
+from otptorch.tree.past import NodePast, Past
 from otptorch.tree.policy import ChildRules
 from otptorch.tree.services import run_service
 from otptorch.tree.timeouts import move_on_after_awake
@@ -35,6 +45,8 @@ class Shared:
         self.on_quiet: Callable[[], None] = lambda: None
         # Stops the tree in order, and has it raise this error.
         self.give_up: Callable[[GaveUp], None] = lambda error: None
+        # What earlier controllers of this run have done.
+        self.past = Past()
         self._root = root
         self._nursery = nursery
         self._services: dict[object, object] = {}
@@ -44,6 +56,10 @@ class Shared:
         if kind not in self._services:
             self._services[kind] = kind(self)
         return cast(T, self._services[kind])
+
+    def provide(self, kind: Callable[["Shared"], T], instance: T) -> None:
+        """Make this the tree's instance of `kind`, before anyone has asked for it."""
+        self._services[kind] = instance
 
     def spawn(self, task: Callable[..., Awaitable[object]], *args: object) -> None:
         """Run a task once. It is cancelled only after the last child has stopped.
@@ -126,17 +142,41 @@ class Node:
 
     def begin(self, allocation: object) -> "Context":
         """Make the context of a new attempt."""
-        self.attempts += 1
-        self.context = Context(self, allocation)
+        past = self._continued_past()
+        if past is None:
+            self.attempts += 1
+        self.context = Context(self, allocation, past)
         self.shared.busy.add(self.context)
         return self.context
+
+    def _continued_past(self) -> NodePast | None:
+        """The attempt under an earlier controller, if this start is to go on from it. See past.py."""
+        past = self.shared.past.take(self.path)
+        if past is None:
+            return None
+        self.attempts = past.attempt
+        above: NodePast | None = NodePast()
+        if self.parent:
+            above = self.parent.context.past if self.parent.context else None
+        if not above:
+            return None
+        if past.is_running:
+            return past if past.can_resume else None
+        if past.exit is None or past.exited_at < above.exited_at:
+            return None
+        # A permanent child that was told to stop has not ended by itself, so it is no failure.
+        if past.exit.reason == "shutdown" and self.spec.restart == "permanent" and self.parent:
+            return None
+        return past
 
 
 class Context:
     """One attempt of a child, as its `run` sees it."""
 
-    def __init__(self, node: Node, allocation: object) -> None:
+    def __init__(self, node: Node, allocation: object, past: NodePast | None = None) -> None:
         self.node = node
+        # Set if this attempt began under an earlier controller.
+        self.past = past
         self.path = node.path
         self.shared = node.shared
         self.attempt = node.attempts
@@ -157,6 +197,10 @@ class Context:
         self._timed_out: Exit | None = None
         self._where: dict[str, Any] = {}
 
+    @property
+    def is_resumed(self) -> bool:
+        return self.past is not None
+
     def started(self, *, host: str | None = None, pid: int | None = None, **budget: Any) -> None:
         """Report that the child is up. The arguments go into its `child_started` event."""
         if self.settled.is_set() or self._timed_out:  # Too late: its supervisor has had another answer.
@@ -165,7 +209,7 @@ class Context:
         self._where = {"host": host, "pid": pid}
         self.shared.abandoned.pop(self.path, None)
         self.settled.set()
-        if self.shared.journal.subscribers:
+        if self.shared.journal.subscribers and not (self.past and self.past.is_announced):
             self.emit(ChildStarted(**self._where, **budget))
 
     def emit(self, event: Event) -> None:
@@ -211,6 +255,8 @@ class Context:
 
     async def run(self) -> Exit:
         """Run the child to its end, however that comes, and record it."""
+        if self.past and self.past.exit:
+            return self._repeat(self.past.exit, self.past.gave_up)
         outcome = None
         try:
             with self.scope:
@@ -226,6 +272,15 @@ class Context:
             self._record(outcome)
         return outcome
 
+    def _repeat(self, event: ChildExited, gave_up: SupervisorGaveUp | None) -> Exit:
+        """End as this attempt has under an earlier controller, whose journal has that already."""
+        outcome = self.exit(event.reason, event.cause)
+        if gave_up and outcome.failed:
+            outcome = replace(outcome, why=gave_up.reason)
+        self.has_started = True
+        self._record(outcome, is_news=False)
+        return outcome
+
     def exit_by(self, error: BaseException) -> Exit:
         """The exit that an exception means. Shutdown and `sys.exit(0)` are no failures."""
         errors = leaves(error)
@@ -235,7 +290,7 @@ class Context:
             return self.exit("crash", failures[0] if len(failures) == 1 else error)
         return self.exit("shutdown" if others else "normal")
 
-    def _record(self, outcome: Exit) -> None:
+    def _record(self, outcome: Exit, *, is_news: bool = True) -> None:
         self.outcome = self.node.last_exit = outcome
         if self.node.context is self:
             self.node.context = None
@@ -249,7 +304,7 @@ class Context:
             release_locals(outcome.error)
         for monitor in list(self.node.monitors):
             monitor(outcome)
-        if self.shared.journal.subscribers:
+        if self.shared.journal.subscribers and is_news:
             self.emit(ChildExited(outcome.reason, outcome.cause, **self._where))
 
     async def stop(self) -> bool:

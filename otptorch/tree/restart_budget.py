@@ -1,8 +1,11 @@
 """The budget of a supervisor, or of one of the controller's services."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from otptorch.journal.events import ChildExited, RestartDecided
+from otptorch.journal.query import parse_time
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 from otptorch.tree.exits import Exit
@@ -29,6 +32,18 @@ class RestartBudget(Budget):
         """Count a restart that the policy has allowed."""
         self.spend(now)
         self.failures.append(failure)
+
+    def recall(self, restarts: Iterable[tuple[RestartDecided, ChildExited | None]], now: float) -> None:
+        """Count the restarts that earlier controllers have journalled, each with the exit that caused it."""
+        for restart, exited in restarts:
+            path = f"{restart.path}/{restart.child}"
+            failure = Exit(path, 0, "crash")
+            if exited:
+                failure = Exit(path, exited.attempt or 0, exited.reason, exited.cause)
+            moment = parse_time(restart.timestamp)
+            # Another host's clock may be ahead of ours, or have been set back. The history must stay sorted.
+            age = max(0.0, time.time() - moment.timestamp()) if moment else 0.0
+            self.charge(failure, max([now - age, *self._times[-1:]]))
 
     def refund(self, failure: Exit) -> None:
         """Stop counting the restart that followed this failure, if it still counts."""

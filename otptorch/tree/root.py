@@ -1,6 +1,6 @@
 """A whole tree: starting its root, finding its children, and stopping it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -63,7 +63,10 @@ def check_root(spec: object) -> None:
 
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
+async def open_root(
+    spec: Child, journal: Journal, prepare: Callable[[Shared], None] = lambda shared: None
+) -> AsyncIterator[Tree]:
+    """`prepare` is called before the root starts."""
     failure: Exception | None = None
     block = trio.CancelScope()
     left = trio.Event()
@@ -115,6 +118,7 @@ async def open_root(spec: Child, journal: Journal) -> AsyncIterator[Tree]:
                         services: trio.Nursery = await nursery.start(hold_services)
                     shared = Shared(journal, services, spec.name)
                     shared.give_up = service_gave_up
+                    prepare(shared)
                     root = Node(spec, None, shared)
                     context = root.begin(None)
                     refusal = await context.start(nursery, ended)

@@ -6,6 +6,7 @@ stops them in reverse. No child ever has two attempts running at once.
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Protocol, cast, get_args
 
 import trio
@@ -58,6 +59,8 @@ class Server:
         budget: RestartBudget | None = None,
     ) -> None:
         self.budget = budget or RestartBudget(spec.max_restarts, spec.within)
+        if context.past and not budget:
+            self.budget.recall(context.past.restarts, trio.current_time())
         self._together = together
         self.spec = spec
         self._context = context
@@ -85,7 +88,7 @@ class Server:
         with unwrapped():
             async with trio.open_nursery() as self._nursery:
                 try:
-                    outcome = await self._boot() or await self._serve()
+                    outcome = await self._boot() or self._given_up_before() or await self._serve()
                     # Kept now, in case we are cancelled while the children stop.
                     self._context.outcome = outcome
                 finally:
@@ -122,11 +125,27 @@ class Server:
         return next(iter(failures), None)
 
     async def _boot(self) -> Exit | None:
-        failure = await self._each(self._start, list(self._listed.values()))
+        # A supervisor that had started under an earlier controller cannot fail to start now.
+        has_started = self._context.past is not None and self._context.past.is_announced
+        start = self._start_or_report if has_started else self._start
+        failure = await self._each(start, list(self._listed.values()))
         if failure:
             return self._failed_by(failure, f"{failure.name} did not start", "crash")
         self._context.started(max_restarts=self.spec.max_restarts, within=self.spec.within)
         return None
+
+    async def _start_or_report(self, node: Node) -> None:
+        if await self._start(node):
+            self.mailbox.post(AttemptEnded(cast(Context, self._active[node])))
+
+    def _given_up_before(self) -> Exit | None:
+        """An earlier controller may have been lost while this supervisor, having given up, was stopping."""
+        event = self._context.past.gave_up if self._context.past else None
+        if event is None:
+            return None
+        needs_new_hosts = getattr(event.cause, "needs_new_hosts", False)
+        reason: Reason = "crash" if needs_new_hosts and self._allocation else "gave_up"
+        return replace(self._context.exit(reason, event.cause), why=event.reason)
 
     async def _stop_all(self) -> None:
         await self._each(self._stop, list(reversed(self._listed.values())))

@@ -12,7 +12,7 @@ from otptorch.views.display.terminal import Terminal, is_terminal, stream_of
 from otptorch.views.formatting import count, plural, size
 from otptorch.views.incidents import restored_from
 from otptorch.views.progress import ProgressBar
-from otptorch.views.summary import bad_samples, loss_change, slow_rank_name, snapshot_trouble
+from otptorch.views.summary import adopted, bad_samples, loss_change, slow_rank_name, snapshot_trouble
 
 _PROGRESS_SECONDS = 1.0
 _BAR_SECONDS = 0.1
@@ -62,10 +62,14 @@ def describe(event: events.Event) -> str | None:
             return _describe_restart(event)
         case events.SupervisorGaveUp():
             return f"{who} gave up: {event.reason}"
+        case events.FaultInjected() if event.kind.startswith("controller"):
+            return f"injecting a fault into the controller: {event.kind}"
         case events.FaultInjected(rank=None):
             return f"injecting a fault into {who}: {event.kind}"
         case events.FaultInjected():
             return f"injecting a fault into {Party(event.path, event.replica, event.rank)}: {event.kind}"
+        case events.ControllerReplaced():
+            return f"the last controller {event.reason}; this one has {adopted(event)}"
         case events.AllocationWaiting():
             return f"{who} is waiting for hosts: {event.reason}"
         case events.AllocationGranted(attempt=attempt) if attempt != 1:

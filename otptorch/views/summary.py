@@ -254,6 +254,9 @@ def _mishaps(run: RunState) -> Iterator[str]:
             f"At step {overruled.step}, replica-{overruled.replica} had other optimizer settings than "
             f"replica-{overruled.leader}, and took that one's."
         )
+    if run.takeovers:
+        times = count(run.counts[events.ControllerReplaced], "time")
+        yield f"The controller was replaced {times}. The last to go {run.takeovers[-1].event.reason}."
     overdue = run.last.get(events.StopOverdue)
     if overdue:
         stops = count(run.counts[events.StopOverdue], "stop")
@@ -262,6 +265,14 @@ def _mishaps(run: RunState) -> Iterator[str]:
         yield f"The journal lost {count(run.events_dropped, 'event')}, so this account may have gaps."
     if run.lines_dropped:
         yield f"The output files lack {count(run.lines_dropped, 'line')} that came too fast."
+
+
+def adopted(event: events.ControllerReplaced) -> str:
+    """What a new controller has found, as in "it has ..."."""
+    text = f"adopted {count(event.processes, 'process', 'es')} under {count(len(event.hosts), 'agent')}"
+    if event.lost_hosts:
+        text += f", and found no agent on {some(event.lost_hosts, 8)}"
+    return text
 
 
 def slow_rank_name(event: events.RankSlow) -> str:

@@ -10,7 +10,7 @@ from otptorch.journal.state import RunState
 from otptorch.views import summary, tracebacks
 from otptorch.views.display.lines import StyledLine, block
 from otptorch.views.display.tables import table
-from otptorch.views.formatting import count, duration, some
+from otptorch.views.formatting import clock, count, duration, some
 from otptorch.views.incidents import brief, facts, title
 
 _GROUPS_SHOWN = 12
@@ -40,6 +40,7 @@ def overview(
     groups = summary.costliest_groups(run)
     if groups:
         yield from _what_broke(groups, width)
+    yield from _takeovers(run)
     yield from _where_time_went(run)
     yield from _logged(run)
     if groups:
@@ -66,6 +67,20 @@ def _what_broke(groups: Sequence[IncidentGroup], width: int | None) -> Iterator[
     if rest:
         incidents = count(sum(group.count for group in rest), "incident")
         yield StyledLine(f"  and {incidents} of {len(rest)} other kinds")
+
+
+def _takeovers(run: RunState) -> Iterator[StyledLine]:
+    if run.takeovers:
+        yield from _section("When the controller was replaced")
+    for takeover in run.takeovers:
+        event = takeover.event
+        text = f"{clock(takeover.at)}  the controller {event.reason}"
+        if takeover.injected:
+            text += f" [injected: {takeover.injected}]"
+        yield StyledLine(text, "warning")
+        gap = duration(takeover.at - takeover.silent_since)
+        yield _labelled("successor", f"pid {event.pid} on {event.host}, {gap} after the journal's last event")
+        yield _labelled("outcome", f"it {summary.adopted(event)}")
 
 
 def _where_time_went(run: RunState) -> Iterator[StyledLine]:

@@ -1,4 +1,4 @@
-# The controller as a Job that is restarted and resumes, with only the rights that it needs.
+# The controller as a Job that is restarted and takes over, with only the rights that it needs.
 # Set the image, the spec and the volume, then: kubectl apply --namespace NAME -f controller.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -72,15 +72,18 @@ spec:
     spec:
       serviceAccountName: otptorch
       restartPolicy: Never
-      # SIGTERM drains the job, which may take as long as its `shutdown`.
+      # Without --detach, SIGTERM drains the job, which may take as long as its `shutdown`.
       terminationGracePeriodSeconds: 960
       containers:
         - name: controller
           image: registry.example/otptorch:latest
-          command: [otptorch, run, /data/llama3_8b_kubernetes.py, --run-dir, /data/run]
+          command:
+            - sh
+            - -c
+            - otptorch run --detach /data/llama3_8b_kubernetes.py --run-dir /data/run && exec otptorch wait --follow /data/run
           workingDir: /data
           env:
-            # With these, Kubernetes deletes the trainers' pods when this pod is deleted.
+            # Without --detach, these make Kubernetes delete the trainers' pods together with this one.
             - name: OTPTORCH_POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: OTPTORCH_POD_NAMESPACE

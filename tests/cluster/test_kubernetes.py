@@ -28,6 +28,7 @@ from tests.support import MARK, OTPTORCH, ROOT, events, marked_processes, wait_f
 from tests.testbed import Testbed
 from tests.training import probes
 from tests.training.loops import finish, loop_job
+from tests.training.test_takeover import train_on
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(600)]
 
@@ -380,8 +381,8 @@ def test_a_gang_scheduler_gets_a_group_for_each_allocation(bed, space, otptorch)
     space.assert_empty()
 
 
-def test_the_controller_runs_in_the_cluster_and_resumes(bed, space, otptorch, tmp_path):
-    job = loop_job(replicas=1, checkpoints=Checkpoints(tmp_path / "saved", every=5))
+def start_in_the_cluster(space, tmp_path, job, *, is_detached):
+    """Applies the controller's manifest, with `tmp_path` as its volume."""
     (tmp_path / "job.pickle").write_bytes(cloudpickle.dumps(job))
     (tmp_path / "spec.py").write_text(
         "import dataclasses, pickle, otptorch.cluster\n"
@@ -408,11 +409,49 @@ def test_the_controller_runs_in_the_cluster_and_resumes(bed, space, otptorch, tm
         "volumes": spec["volumes"] + ours["volumes"],
     }
     container |= {"image": IMAGE, "workingDir": str(tmp_path)}
-    container["command"][0], container["command"][2] = OTPTORCH, "/data/spec.py"
+    line = container["command"][2].replace("otptorch ", f"{OTPTORCH} ")
+    container["command"][2] = line.replace("llama3_8b_kubernetes.py", "spec.py")
+    if not is_detached:
+        container["command"] = [OTPTORCH, "run", "/data/spec.py", "--run-dir", "/data/run"]
     container["volumeMounts"] += extra["volumeMounts"]
     env = {"KUBERNETES_SERVICE_HOST": "10.77.0.1", "KUBERNETES_SERVICE_PORT": "6443", "PYTHONPATH": str(ROOT)}
     container["env"] += extra["env"] + [{"name": name, "value": value} for name, value in env.items()]
     space.create(*rights, volume, claim, controller)
+
+
+def test_a_restarted_pod_takes_the_run_over_and_no_trainer_restarts(bed, space, otptorch, tmp_path):
+    start_in_the_cluster(space, tmp_path, loop_job(replicas=2), is_detached=True)
+    run_dir = tmp_path / "run"
+    wait_for(lambda: events(run_dir, "quorum_changed", participants=[0, 1]))
+    wait_for(lambda: events(run_dir, "step_committed", replica=1))
+    (first,) = space.get("pods", "--selector", "job-name=otptorch")
+    node = first["spec"]["nodeName"]
+    space.kubectl("cordon", node)
+    try:
+        space.kubectl("delete", "pod", first["metadata"]["name"])
+        train_on(otptorch)
+        (takeover,) = wait_for(lambda: events(run_dir, "controller_replaced"))
+    finally:
+        space.kubectl("uncordon", node)
+    assert takeover.host != node and (takeover.processes, takeover.lost_hosts) == (4, [])
+    assert not events(run_dir, "incident") and not events(run_dir, "sync_failed")
+
+    # The adopted pod is watched, and its replacement joins through a Lighthouse that has moved.
+    job = events(run_dir, "allocation_granted", replica=1)[0].job
+    (pod,) = space.get("pods", "--selector", f"otptorch/job={job}")
+    space.evict(pod["metadata"]["name"])
+    wait_for(lambda: events(run_dir, "step_committed", replica=1, attempt=2))
+    (tmp_path / "enough").touch()
+    wait_for(lambda: space.get("jobs")[0]["status"].get("succeeded"))
+    assert {event.attempt for event in events(run_dir, "step_committed", replica=0)} == {1}
+    assert not events(run_dir, "incident") and not space.get("pods", "--selector", "otptorch/run")
+    probes.assert_synced_is_bit_equal(tmp_path, inner=True)
+
+
+@pytest.mark.thorough
+def test_a_controller_that_is_not_detached_resumes_and_owns_its_pods(bed, space, otptorch, tmp_path):
+    job = loop_job(replicas=1, checkpoints=Checkpoints(tmp_path / "saved", every=5))
+    start_in_the_cluster(space, tmp_path, job, is_detached=False)
 
     def running_controller():
         (process,) = (each for each in marked_processes() if "/data/spec.py" in each.cmdline())

@@ -10,13 +10,14 @@ import psutil
 import pytest
 
 from otptorch.cluster import Slurm
-from otptorch.training import Checkpoints, LocalSGD, Timeouts
+from otptorch.training import LocalSGD, Timeouts
 from tests.cluster import closed
 from tests.support import OTPTORCH, ROOT, Controller, events, marked_processes, wait_for
 from tests.test_docs import save_tutorials_files
 from tests.testbed import Testbed
 from tests.training import probes
 from tests.training.loops import finish, loop_job
+from tests.training.test_takeover import train_on
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
@@ -223,23 +224,44 @@ def test_inside_a_job_a_replica_moves_to_its_free_node(bed, otptorch):
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
-def test_the_manuals_controller_job_drains_is_requeued_and_resumes(bed, otptorch):
-    job = loop_job(replicas=1, checkpoints=Checkpoints(otptorch.folder / "saves", every=10**6), on=Slurm())
+def test_the_manuals_controller_job_is_requeued_to_another_node_and_no_trainer_restarts(bed, otptorch):
+    job = loop_job(replicas=2, on=Slurm(**WHOLE_NODE))
     (otptorch.folder / "spec.py").write_text(f"import pickle\nspec = pickle.loads({cloudpickle.dumps(job)})")
     scripts = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/guides/slurm.md").read_text(), re.DOTALL)
     (script,) = [each for each in scripts if "otptorch run" in each]
-    script = script.replace("otptorch run", f"{OTPTORCH} run")
+    script = script.replace("otptorch ", f"{OTPTORCH} ")
     id = bed.run("sbatch", "--parsable", "-p", "main", "-D", otptorch.folder, input=script).strip()
     run_dir = otptorch.folder / "runs/llama"
-    wait_for(lambda: events(run_dir, "step_committed"))
+    wait_for(lambda: events(run_dir, "quorum_changed", participants=[0, 1]))
+    wait_for(lambda: events(run_dir, "step_committed", replica=1))
+
+    def start_again(*, off):
+        """Slurm would wait two minutes. A node refuses a job in the second that it revoked it in."""
+        before = len(events(run_dir, "controller_replaced"))
+        wait_for(lambda: bed.run("squeue", "-h", "-j", id, "-o", "%T").strip() == "PENDING")
+        train_on(otptorch)
+        bed.run("scontrol", "update", f"JobId={id}", "StartTime=now+2", f"ExcNodeList={off}")
+        (takeover,) = wait_for(lambda: events(run_dir, "controller_replaced")[before:])
+        assert takeover.host != off and takeover.lost_hosts == []
+        return takeover
+
     bed.run("scancel", "--batch", "--signal=USR1", id)
-    wait_for(lambda: "PENDING BeginTime" in bed.run("squeue", "-j", id, "-o", "%T %r"))
-    # Slurm would wait two minutes. A node refuses a job in the second in which it revoked its credential.
-    bed.run("scontrol", "update", f"JobId={id}", "StartTime=now+2")
-    (restored,) = wait_for(lambda: events(run_dir, "checkpoint_restored"))
-    assert restored.step == events(run_dir, "job_finished")[0].step > 0
+    first = start_again(off=events(run_dir, "run_started")[0].host)
+    bed.crash(first.host)
+    second = start_again(off=first.host)
+    assert (first.reason, second.reason) == ("had left its host", "was lost, together with its guardian")
+    assert not events(run_dir, "incident") and not events(run_dir, "sync_failed")
+    assert {event.attempt for event in events(run_dir, "step_committed")} == {1}
+
+    # The adopted job is watched, and its replacement joins through a Lighthouse that has moved.
+    bed.run("scancel", events(run_dir, "allocation_granted", replica=1)[0].job)
+    wait_for(lambda: events(run_dir, "step_committed", replica=1, attempt=2))
     (otptorch.folder / "enough").touch()
-    wait_for(lambda: events(run_dir, "run_finished", status="finished"))
+    wait_for(lambda: "COMPLETED" in bed.run("squeue", "-h", "-t", "all", "-j", id, "-o", "%T"))
+    assert events(run_dir, "run_finished", status="finished") and not queue(bed)
+    assert {event.attempt for event in events(run_dir, "step_committed", replica=0)} == {1}
+    probes.assert_synced_is_bit_equal(otptorch.folder, inner=True)
+    bed.boot(first.host)
 
 
 @pytest.mark.thorough

@@ -77,7 +77,7 @@ class Checks:
         require(first == ours, f"two replicas hold different states as {progress.version}")
 
     def has_called(self, rank):
-        expected = tuple(range(1, rank.progress.calls + 1))
+        expected = tuple(call.number for call in self._world._calls if call.number <= rank.progress.calls)
         require(rank.model.calls == expected, "a call was made twice, or not at all")
 
     def works_on(self, rank, attend, part):

@@ -27,6 +27,7 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     orders = "Train Heal Found SaveLast Release Dissolve Regroup DonateRest SaveSoon Drain CutHeal Rescue"
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
     expected += ["early sums", "wrong guess", "DropMicrobatches", "Lend", "mid-turn state", "DoPart"]
+    expected += ["lost order", "lost between controllers", "quorum outlives a controller"]
     expected += ["majority", "guess", "uneven dealing", "resumed from a snapshot"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]

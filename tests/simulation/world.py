@@ -16,6 +16,7 @@ from tests.simulation.checks import Checks, Model, Violation, require
 from tests.simulation.collectives import Collective
 from tests.simulation.ranks import Attempt, Checkpoint, Rank, Transfer
 from tests.simulation.snapshots import Memory
+from tests.simulation.takeover import FAULTS_WITHOUT_A_CONTROLLER, Takeovers
 
 # Each is a method `_fault_NAME`, and this is how often it is tried. Some can strike only at certain moments.
 FAULTS = {
@@ -34,6 +35,7 @@ FAULTS = {
     "slow": 3,
     "stop": 0.5,
     "lost_controller": 0.5,
+    "takeover": 8,
 }
 _MOST_EVENTS = 400_000
 
@@ -126,12 +128,17 @@ class World:
         self._fault_rate = self.chance.choice([0.02, 0.06, 0.2]) / (self.shape.replicas * self.shape.ranks)
         self._start_controller()
 
-    def _start_controller(self):
+    def new_roster(self):
         shape = self.shape
         has_rounds = shape.steps_per_round is not None
-        self.roster = Roster(
+        return Roster(
             shape.replicas, shape.min_replicas, has_rounds=has_rounds, has_epilogue=True, can_rescue=True
         )
+
+    def _start_controller(self):
+        shape = self.shape
+        self.roster = self.new_roster()
+        self.takeovers = Takeovers(self)
         self.checks.forget_versions()
         self.attempts, self.epilogues = {}, {}
         self._collectives, self._transfers = {}, defaultdict(Transfer)
@@ -176,6 +183,8 @@ class World:
     # The tree.
 
     def _start(self, replica):
+        if self.takeovers.defer(self._start, replica):
+            return
         if not self.roster.needs(replica) or replica in self.attempts:
             return
         self._attempts_started += 1
@@ -202,19 +211,28 @@ class World:
             self.soon(self._report_end, attempt, has_returned)
 
     def _report_end(self, attempt, has_returned):
+        if self.attempts.get(attempt.replica) is not attempt:  # A new controller has not found it.
+            return
+        if self.takeovers.defer(self._report_end, attempt, has_returned):
+            return
         if any(rank.to_roster for rank in attempt.ranks):  # A process's end comes after all that it sent.
             self.soon(self._report_end, attempt, has_returned)
             return
+        self.remove(attempt, has_returned)
+        self._tell_roster(membership.AttemptOver(attempt.replica, has_returned=has_returned))
+
+    def remove(self, attempt, has_returned):
         del self.attempts[attempt.replica]
         if attempt.version is not None and not has_returned:
             holders = [each for each in self.attempts.values() if each.is_alive and each.version is not None]
             self.has_excuse |= not holders or all(each.is_released for each in holders)
             self.checks.has_died(attempt)
-        self._tell_roster(membership.AttemptOver(attempt.replica, has_returned=has_returned))
         self.soon(self._start, attempt.replica)
 
     def _give_up(self, why):
         self._failure = self._failure or why
+        if self.takeovers.defer(self._give_up, why):
+            return
         self._tell_roster(membership.StopAsked())
 
     def _tell_roster(self, event):
@@ -225,6 +243,7 @@ class World:
                         self._send_to_ranks(self.attempts[replica], message, number)
                 case membership.Note(event):
                     self.memory.note(event)
+                    self.takeovers.journal(event)
                 case membership.Vouch(ids):
                     self._vouched = set(ids)
                     self.soon(self._lighthouse_ticks)
@@ -248,8 +267,8 @@ class World:
             self.soon(self._deliver_to_rank, rank)
 
     def _deliver_to_rank(self, rank):
-        if rank.attempt.is_alive:
-            rank.hear(rank.from_roster.popleft())
+        if rank.attempt.is_alive and rank.from_roster:
+            rank.hear(self.takeovers.record(rank, rank.from_roster.popleft()))
 
     def send_to_roster(self, rank, message):
         rank.to_roster.append(message)
@@ -257,7 +276,9 @@ class World:
 
     def _deliver_to_roster(self, rank):
         if rank.to_roster:
-            message = rank.to_roster.popleft()
+            message = self.takeovers.record(rank, rank.to_roster.popleft())
+            if self.takeovers.is_controller_down:
+                return
             if isinstance(message, messages.Committed):
                 self.announced_step = max(self.announced_step, message.step)
             elif isinstance(message, messages.Ask | messages.Holds):
@@ -425,6 +446,8 @@ class World:
     def _inject(self):
         kind = self.chance.choices(list(FAULTS), FAULTS.values())[0]
         attempt = self.chance.choice(list(self.attempts.values()))
+        if self.takeovers.is_controller_down and kind not in FAULTS_WITHOUT_A_CONTROLLER:
+            return
         if attempt.is_alive and getattr(self, f"_fault_{kind}")(attempt) is not False:
             self._faults_left -= 1
             self.seen[kind] += 1
@@ -442,6 +465,7 @@ class World:
         for rank in attempt.ranks:
             rank.to_roster.clear()
         self.memory.lose(self.memory.hosts_of(self.chance.choice(attempt.ranks))[0])
+        self.takeovers.lose_host(attempt)
         self._end(attempt)
 
     def _fault_mid_snapshot(self, attempt):
@@ -489,7 +513,7 @@ class World:
 
     def _fault_call(self, _):
         """It is no fault, but it too comes at any moment."""
-        self._calls.append(messages.TrainerCall(len(self._calls) + 1, "", b"", wants_result=False))
+        self._calls.append(messages.TrainerCall(self.takeovers.next_call(), "", b"", wants_result=False))
         for replica, attempt in self.attempts.items():
             if self.roster.entries[replica].standing in (Standing.JOINED, Standing.ADMITTED):
                 self._send_to_ranks(attempt, self._calls[-1], 0)
@@ -511,6 +535,9 @@ class World:
 
     def _fault_stop(self, _):
         self._tell_roster(membership.StopAsked())
+
+    def _fault_takeover(self, _):
+        self.takeovers.kill_controller()
 
     def _fault_lost_controller(self, _):
         """Each replica saves what it can, and the user runs the command again."""

@@ -25,7 +25,7 @@ while faults.total() < options.faults:
     folder, began = Path(tempfile.mkdtemp(prefix=f"soak-{seed}-")), time.monotonic()
     print(f"seed {seed}, in {folder}: ", end="", flush=True)
     with redirect_stdout(io.StringIO()), controllers(folder) as start:
-        episode = Episode(start, random.Random(seed), options.hang)
+        episode = Episode(start, random.Random(seed), options.hang, is_detached=seed % 2 == 0)
         episode.play(min(options.each, options.faults - faults.total()))
     print(f"{episode.name}: {episode.faults.total()} faults in {time.monotonic() - began:.0f} s", flush=True)
     shutil.rmtree(folder)

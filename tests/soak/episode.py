@@ -18,7 +18,7 @@ from otptorch.controller import control
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Timeouts
 from otptorch.training.state.checkpoint.folder import complete
 from tests.soak import moments
-from tests.support import controllers, marked_processes, wait_for
+from tests.support import THEN_WAIT, controllers, marked_processes, wait_for
 from tests.training import probes
 from tests.training.loops import loop_job
 
@@ -29,6 +29,7 @@ KINDS |= {"lighthouse": 2, "hang": 1, "hang-gil": 1, "freeze": 1, "slow": 0.5, "
 KINDS |= {"mid-snapshot": 2}
 # Nobody is blamed for these.
 HARMLESS = ("abort", "slow", "throttle")
+CONTROLLER_KINDS = {"controller": 5, "controller-freeze": 1}
 # These come with a kill, which brings the moment about.
 IN_A_RECOVERY = ["donor", "joiner", "start-up", "restart", "two at once"]
 # The job gets a /dev/shm of its own, so that whatever is left there is the job's.
@@ -52,7 +53,7 @@ def tensors_in(checkpoint):
 
 
 class Episode:
-    def __init__(self, start, chance, hang):
+    def __init__(self, start, chance, hang, *, is_detached):
         self.chance, self.faults = chance, Counter()
         self.sync = chance.choice([EXACT, EXACT, EveryStep(), LocalSGD(5), DiLoCo(5)])
         self.ranks, self.replicas, standby = chance.choice([(1, 4, False), (2, 3, False), (1, 3, True)])
@@ -72,7 +73,14 @@ class Episode:
         for name in ("shm", "tmp"):
             (start.folder / name).mkdir()
         job = loop_job(loop, sync=self.sync, checkpoints=saves, **sizes, **limits)
-        self.run = start(job, prefix=_OWN_SHM, env={"TMPDIR": str(start.folder / "tmp")})
+        env = {"TMPDIR": str(start.folder / "tmp")}
+        self._is_detached = is_detached
+        if is_detached:
+            self.name += ", detached"
+            words = ["--detach", "--controller-timeout", 2 * hang]
+            self.run = start(job, *words, prefix=[*_OWN_SHM, *THEN_WAIT], env=env)
+        else:
+            self.run = start(job, prefix=_OWN_SHM, env=env)
         self.events, self._offset, self._unread, self._killed = [], 0, b"", set()
         wait_for((self.run.run_dir / "events.jsonl").exists)
 
@@ -132,6 +140,9 @@ class Episode:
     def strike(self):
         chance = self.chance
         replica, other = chance.sample(range(self.replicas), 2)
+        if self._is_detached and (not self.faults or chance.random() < 0.15):
+            self._lose_the_controller(replica)
+            return
         moment = chance.choices([None, "save", "sync", "bucket", "resize", *IN_A_RECOVERY], [14, *[1] * 9])[0]
 
         since = len(self.events)
@@ -181,6 +192,20 @@ class Episode:
             self.settle()
         self._resize(usual)
 
+    def _lose_the_controller(self, replica):
+        """A rank may die shortly before it, so that it dies in that recovery, or while there is none."""
+        since, victim = len(self.events), self.run.pid(replica)
+        kind = self.chance.choices(list(CONTROLLER_KINDS), CONTROLLER_KINDS.values())[0]
+        self._inject(kind, None)
+        if self.chance.random() < 0.7:
+            time.sleep(self.chance.random() / 2)
+            self._killed.add(victim)
+            os.kill(victim, signal.SIGKILL)
+            self.faults["kill near a takeover"] += 1
+            self._blamed(victim, since)
+        self._wait(lambda: self._named("controller_replaced", since))
+        self.settle()
+
     def _resize(self, replicas, victim=None):
         """A replica that stays may be killed while the others come or go."""
         since, leaving = len(self.events), self.replicas - replicas
@@ -204,9 +229,12 @@ class Episode:
     def machinery(self):
         """Memory and descriptors of the controller and the agents, by pid."""
         agents = [each for each in marked_processes() if each.name() == "otp-agent"]
+        controller = self.run.process
+        if self._is_detached:
+            controller = psutil.Process(self.run.controller_pid)
         return {
             each.pid: (each.memory_info().rss, each.num_fds())
-            for each in [psutil.Process(self.run.process.pid), *agents]
+            for each in [psutil.Process(controller.pid), *agents]
         }
 
     def play(self, count):
@@ -263,7 +291,7 @@ class Episode:
         guilty |= self._killed | {each["pid"] for each in struck}
         blamed = {each["culprit"].get("pid") for each in self._named("incident")}
         assert {each["pid"] for each in struck if each["moment"] != "last step"} <= blamed
-        hostless = {each["replica"] for each in faults if each["kind"] == "agent"}
+        hostless = {each.get("replica") for each in faults if each["kind"] == "agent"}
         for incident in self._named("incident"):
             is_host = incident["cause"]["kind"] == "lost_host" and incident["replica"] in hostless
             assert is_host or incident["culprit"]["pid"] in guilty, f"an innocent is blamed: {incident}"

@@ -36,6 +36,9 @@ class LiveMesh:
 class ActorGroup(Group):
     """One attempt of all of a mesh's actors, or with `only`, of one of them."""
 
+    # Callers find an actor through the controller's directory, so a new controller starts it anew.
+    can_be_inherited = False
+
     def __init__(
         self, context: Context, mesh: LiveMesh, *, only: int | None = None, store: Store | None = None
     ):

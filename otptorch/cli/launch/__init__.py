@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from otptorch.cli import replica_options
+from otptorch.cli import detaching, replica_options
 from otptorch.cli.launch import flags, joining
 from otptorch.cli.launch.command import host_command, stop_signals
 from otptorch.cli.launch.job import LaunchedJob, job_settings
@@ -15,6 +15,7 @@ from otptorch.cli.launch.rendezvous_options import RendezvousOptions, host_range
 from otptorch.cli.options import Commands, add_on, add_run_dir
 from otptorch.cluster.joined import secret
 from otptorch.controller.session import Display, run_shown
+from otptorch.tree.exits import SpecError
 
 
 def add_to(commands: Commands) -> None:
@@ -40,6 +41,7 @@ def add_to(commands: Commands) -> None:
     add("preload", action="append", metavar="MODULE", help="import this too in the warm parent")
     add_on(parser)
     add_run_dir(parser)
+    detaching.add_flags(parser)
     flags.add_torchrun_flags(parser)
     # One argument for both, so that the rule for a "--" is ours, and not that of this version of argparse.
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
@@ -53,6 +55,12 @@ def perform(options: argparse.Namespace) -> None:
     command = host_command(options, has_whole_host=rdzv is None and _is_one_local_host(options))
     # Every host makes the job, so that each is told at once of a wrong flag.
     job = LaunchedJob(**job_settings(options, command, rdzv))
+    if rdzv and options.detach:
+        raise SpecError(
+            "--detach cannot be used where each host runs the command, since a host's ranks end with its "
+            "launcher. Run one command with --on slurm or --on kubernetes, or leave --detach out."
+        )
+    detaching.detach_if_asked(options, job.name)
     if rdzv:
         offer = joining.offer_of(options, rdzv, command)
         place = rdzv.listen_if_controller()
@@ -62,7 +70,9 @@ def perform(options: argparse.Namespace) -> None:
         hosts, own_host = joining.open_rendezvous(job, rdzv, offer, known_secret, *place)
         job = replace(job, on=hosts, own_host=own_host)
     # The script's stdout is its own, as under torchrun.
-    run_shown(job, options.run_dir, Display(fd=2, prefix=False), stop_signals=signals)
+    run_shown(
+        job, options.run_dir, Display(fd=2, prefix=False), stop_signals=signals, guarded=options.guarded
+    )
 
 
 def _is_one_local_host(options: argparse.Namespace) -> bool:

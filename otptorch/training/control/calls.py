@@ -16,7 +16,7 @@ from otptorch.actors.errors import ActorDied
 from otptorch.actors.transport.exceptions import rebuild_exception
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.roster import LiveRoster
-from otptorch.training.protocol import messages
+from otptorch.training.protocol import messages, takeover
 from otptorch.training.protocol.membership import Standing
 
 # Further callers wait until one of so many has had its answer.
@@ -30,6 +30,8 @@ class _OpenCall:
     made: messages.CallMade | None = None
     answer: messages.CallMade | None = None
     is_settled: trio.Event = field(default_factory=trio.Event)
+    # An earlier controller's has no caller, and is settled before it has been made.
+    is_inherited: bool = False
 
 
 class TrainerCalls:
@@ -66,6 +68,21 @@ class TrainerCalls:
             raise rebuild_exception(self._path, endpoint, pickle.loads(call.answer.error))
         return pickle.loads(call.answer.result) if call.answer.result else None
 
+    def take_over(self, event: takeover.TookOver) -> None:
+        """An earlier controller's callers are gone, but every replica must make its calls, or none."""
+        calls = takeover.known_calls(event)
+        self._last_number = event.last_number(calls[-1].number if calls else 0)
+        for call in calls:
+            self._open[call.number] = _OpenCall(call, is_inherited=True)
+            self._open[call.number].is_settled.set()
+        made = max(event.said(messages.CallMade), key=lambda each: each.number, default=None)
+        for call in calls:
+            if made and call.number <= made.number:
+                self._open[call.number].made = messages.CallMade(call.number, made.step, made.answerer)
+        for replica, transcripts in event.transcripts.items():
+            for message in takeover.missing_calls(transcripts[0], calls):
+                self._roster.attempts[replica].group.members[0].tell(message)
+
     def tell(self, joiner: ReplicaAttempt) -> None:
         for call in self._open.values():
             joiner.group.members[0].tell(call.message)
@@ -74,6 +91,9 @@ class TrainerCalls:
         call = self._open.get(made.number)
         if call:
             call.made = messages.CallMade(made.number, made.step, made.answerer)
+            for number, earlier in self._open.items():
+                if earlier.is_inherited and number < made.number:
+                    earlier.made = call.made
             if not call.is_settled.is_set() and (replica == made.answerer or not call.message.wants_result):
                 call.answer = made
             self.review()
@@ -90,6 +110,8 @@ class TrainerCalls:
             if (call.answer or is_lost or self._is_closed) and not call.is_settled.is_set():
                 call.is_settled.set()
                 self._mailbox.release()
+            if call.is_inherited and not call.made:
+                continue
             if call.is_settled.is_set() and (call.made is None or machine.step > call.made.step):
                 del self._open[number]
 

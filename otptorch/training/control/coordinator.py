@@ -1,7 +1,6 @@
 """What the parts of one running job share."""
 
 import math
-import secrets
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,6 +13,7 @@ from otptorch.cluster import Local
 from otptorch.journal.events import DrainStarted, Event, NumbersLogged
 from otptorch.runtime.debuggers import debuggers_of
 from otptorch.runtime.group import Store
+from otptorch.runtime.takeover.succession import Succession
 from otptorch.training.control.bad_samples import SampleInquiry
 from otptorch.training.control.calls import TrainerCalls
 from otptorch.training.control.escalation import Answer, Escalation
@@ -28,6 +28,7 @@ from otptorch.training.control.roster import LiveRoster
 from otptorch.training.control.snapshots import SnapshotHosts
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.control.standby_slot import STANDBY, StandbySlot
+from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.control.tensorboard import NumbersBoard
 from otptorch.training.protocol.history import HistoryKeeper
 from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
@@ -58,8 +59,11 @@ class Coordinator:
         # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
         self.plain = job.replicas is None
         replicas = job.replicas or 1
-        self.folders = JobFolders(context, needs_rescue_folder=not (self.scripted or job.checkpoints))
-        self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown)
+        self.takeover = JobTakeover(context)
+        self.folders = JobFolders(
+            context, self.takeover, needs_rescue_folder=not (self.scripted or job.checkpoints)
+        )
+        self.roster = LiveRoster(self._roster_machine(), context, self._record, job.shutdown, self.takeover)
         self.inquiry = SampleInquiry(self.roster, job.sync.every, skips=job.bad_samples == "skip")
         self.calls = TrainerCalls(context.path, self.roster)
         self.history = HistoryKeeper(job.ranks)
@@ -89,14 +93,54 @@ class Coordinator:
         self.scaling = trio.Lock()
         self._board: NumbersBoard | None = None
         self._context = context
-        self._secret = secrets.token_bytes(32)
+        self._secret = context.shared.service(Succession).secret(context)
         self.snapshots = SnapshotHosts(job, self.allocator, self.roster, context.shared, self._secret)
         self._is_closed = trio.Event()
         self._start_service("hang watch", self.hangs.run)
         if not self.plain:
             self._start_service("wait for the first quorum", self._gather)
         if job.faults:
-            self._start_service("fault injector", partial(self.injector.follow, job.faults))
+            self._start_service(
+                "fault injector", partial(self.injector.follow, job.faults, self._faults_done())
+            )
+        if self.takeover.term:
+            self._prepare_takeover()
+
+    def _faults_done(self) -> int:
+        faults = self._context.shared.past.faults
+        return sum(count for path, count in faults.items() if path.startswith(f"{self._context.path}/"))
+
+    def _prepare_takeover(self) -> None:
+        """Begin from what an earlier controller has recorded, and keep the record for a later one."""
+        record = self.takeover.record
+        if record.milestones:
+            self.roster.machine.replicas = record.milestones.replicas
+        self.hangs.allow(record.deadline)
+        if self.allocator.controller_address() is None:  # Elsewhere, ranks follow it to any port.
+            self.roster.lighthouse.address = record.lighthouse
+            self.roster.lighthouse.on_address = lambda address: self.takeover.note(lighthouse=address)
+        self._start_service(
+            "record of the job", partial(self.takeover.keep_noting, lambda: self.hangs.deadline)
+        )
+
+        async def finish_after_boot() -> None:
+            await self._context.settled.wait()
+            self.finish_takeover()
+
+        self._context.shared.spawn(finish_after_boot)
+
+    def finish_takeover(self) -> None:
+        """Every replica that lives on has been added to the roster, or the job cannot wait for more."""
+        if self.takeover.is_over.is_set():
+            return
+        attempts = list(self.roster.attempts.values())
+        event = self.takeover.event(
+            {each.replica: [member.transcript for member in each.group.members] for each in attempts}
+        )
+        for attempt in attempts:
+            attempt.group.resume()
+        self.calls.take_over(event)
+        self.roster.take_over(event)
 
     @property
     def replicas(self) -> int:
@@ -209,6 +253,7 @@ class Coordinator:
 
     async def drain(self) -> None:
         """End all replicas at once, before the ordered stop takes them one by one."""
+        self.finish_takeover()
         attempts = list(self.roster.attempts.values())
         if attempts:
             self._context.emit(DrainStarted(self.job.shutdown))

@@ -138,13 +138,16 @@ class Injector:
             member.signal(_SIGNALS.get(kind, signal.SIGKILL))
         return member.path
 
-    async def follow(self, faults: Faults) -> None:
+    async def follow(self, faults: Faults, done: int = 0) -> None:
+        """`done` is how many were injected under earlier controllers."""
         chance = random.Random(faults.seed)
         while self._roster.machine.step < faults.after_step or not self._training():
             await trio.sleep(0.02)
-        for _ in itertools.islice(itertools.count(), faults.limit):
+        for number in itertools.islice(itertools.count(), faults.limit):
             kind = chance.choice(faults.kinds)
             replica, rank = chance.randrange(self._replicas), chance.randrange(self._ranks)
+            if number < done:
+                continue
             await trio.sleep(faults.every)
             while not self._try(kind, replica % self._replicas, rank):  # The job may have shrunk.
                 await trio.sleep(0.02)

@@ -8,6 +8,7 @@ from pathlib import Path
 from otptorch.journal import lock
 from otptorch.journal.causes import BadCheckpoint
 from otptorch.journal.events import StateRescued
+from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.settings import Checkpoints
 from otptorch.training.state.checkpoint.folder import LOCKS, complete
 from otptorch.tree.node import Context, Shared
@@ -20,9 +21,12 @@ class _RescueFolders:
         self._run_folder = shared.journal.folder
         self._by_job: dict[str, Path] = {}
 
-    def of(self, job_path: str) -> Path | None:
+    def of(self, job_path: str, recorded: str | None) -> Path | None:
+        """`recorded` is the one that an earlier controller of this run has given the job."""
         if self._run_folder is None:
             return None
+        if recorded:
+            self._by_job[job_path] = Path(recorded)
         if job_path not in self._by_job:
             # One that exists is an earlier run's. It must be neither resumed from unasked, nor overwritten.
             names = itertools.chain(["rescue"], (f"rescue-{number}" for number in itertools.count(2)))
@@ -35,10 +39,15 @@ class _RescueFolders:
 class JobFolders:
     """`needs_rescue_folder` for a job of Replicas that has no checkpoints."""
 
-    def __init__(self, context: Context, *, needs_rescue_folder: bool) -> None:
+    def __init__(self, context: Context, takeover: JobTakeover, *, needs_rescue_folder: bool) -> None:
         self.rescue: Path | None = None
         if needs_rescue_folder:
-            self.rescue = context.shared.service(_RescueFolders).of(context.path)
+            self.rescue = context.shared.service(_RescueFolders).of(
+                context.path, takeover.record.rescue_folder
+            )
+            takeover.note(rescue_folder=self.rescue and str(self.rescue))
+        # A frozen controller of this very job may still hold the checkpoint folder's lock.
+        self._ousts = context.is_resumed and takeover.term is not None and takeover.term.ousts
         self._context = context
         self._locks = ExitStack()
         self._is_claimed = False
@@ -50,6 +59,8 @@ class JobFolders:
         locks = Path(checkpoints.folder) / LOCKS
         try:
             locks.mkdir(parents=True, exist_ok=True)
+            if self._ousts:
+                lock.break_open(locks)
             self._locks.enter_context(lock.hold(locks))
         except BlockingIOError:
             return BadCheckpoint(

@@ -99,6 +99,10 @@ class HangWatch:
     def deadline(self) -> float:
         return self._timeouts.hang or max(self._floor, _MARGIN * self._longest_step)
 
+    def allow(self, seconds: float) -> None:
+        """A learned deadline is at least this long from now on."""
+        self._floor = max(self._floor, seconds)
+
     def hear(self, member: Member, pulse: Pulse) -> None:
         self._stragglers.hear(member, pulse)
         signs = self._signs.setdefault(member, Signs(self._clock, self._clock))

@@ -76,9 +76,11 @@ class LighthouseContact:
         self.heartbeat = max(0.06, 0.002 * replicas)
         self.on_death = on_death
         self.address = ""
+        self.on_address: Callable[[str], None] = lambda address: None
         self.member: Member | None = None
         self.is_up = trio.Event()
-        self._vouch = _LiveReplicas(())
+        # None until the roster has spoken. An adopted Lighthouse goes on with what it was last told.
+        self._vouch: _LiveReplicas | None = None
 
     def vouch(self, ids: Sequence[str]) -> None:
         self._vouch = _LiveReplicas(ids)
@@ -87,7 +89,9 @@ class LighthouseContact:
 
     def connect(self, member: Member, address: str) -> None:
         self.member, self.address = member, address
-        member.tell(self._vouch)
+        self.on_address(address)
+        if self._vouch:
+            member.tell(self._vouch)
         self.is_up.set()
 
 
@@ -99,6 +103,9 @@ class _LighthouseGroup(Group):
         super().__init__(context, Program(pack("lighthouse", function), env={"RUST_LOG": "warn"}, echo=False))
         self._contact = contact
         self._has_answered = trio.Event()
+        for member in self.inherited:
+            assert member.ready
+            contact.connect(member, member.ready.value)
 
     def heard(self, member: Member, message: object) -> None:
         if isinstance(message, Ready):

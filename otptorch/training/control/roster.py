@@ -13,9 +13,11 @@ from otptorch.journal.events import Event
 from otptorch.runtime.member import announce, tell_all
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.lighthouse import LighthouseContact
+from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.protocol import membership, messages
 from otptorch.training.protocol.membership import Membership, RosterEntry
 from otptorch.training.protocol.script_roster import ScriptRoster
+from otptorch.training.protocol.takeover import TookOver
 from otptorch.tree.node import Context
 from otptorch.tree.timeouts import move_on_after_awake
 
@@ -29,11 +31,24 @@ class _RescueNews:
     ended: trio.Event = field(default_factory=trio.Event)
 
 
+def _is_routine(event: membership.RosterEvent, machine: Membership[Any]) -> bool:
+    is_heard = isinstance(event, membership.Heard) and not isinstance(event.message, messages.Join)
+    return is_heard and not machine.is_ending
+
+
 class LiveRoster:
-    """`record` journals an event as the job's. `save_seconds` bounds a rescue that has begun."""
+    """`record` journals an event as the job's. `save_seconds` bounds a rescue that has begun.
+
+    Until a takeover is over, the machine hears only of attempts that start, and other events wait.
+    """
 
     def __init__(
-        self, machine: Membership[Any], context: Context, record: Callable[[Event], None], save_seconds: float
+        self,
+        machine: Membership[Any],
+        context: Context,
+        record: Callable[[Event], None],
+        save_seconds: float,
+        takeover: JobTakeover,
     ) -> None:
         self.record = record
         self.machine = machine
@@ -41,6 +56,8 @@ class LiveRoster:
         # The running attempt of each replica that has one. The machine has an entry for each.
         self.attempts: dict[int, ReplicaAttempt] = {}
         self._context = context
+        self._takeover = takeover
+        self._deferred: list[membership.RosterEvent] = []
         self._save_seconds = save_seconds
         self._rescues: dict[ReplicaAttempt, _RescueNews] = {}
 
@@ -74,8 +91,29 @@ class LiveRoster:
         self.handle(membership.Heard(attempt.replica, rank, message))
 
     def handle(self, event: membership.RosterEvent) -> None:
-        for order in self.machine.handle(event):
+        if not self._takeover.is_over.is_set():
+            if isinstance(event, membership.AttemptStarted):
+                self.machine.handle(event)
+            else:
+                self._deferred.append(event)
+            return
+        was_ending = self.machine.is_ending
+        orders = self.machine.handle(event)
+        # While the job trains, no message from a rank brings it to a milestone.
+        if self._takeover.term and (was_ending or not _is_routine(event, self.machine)):
+            self._takeover.note(milestones=self.machine.milestones)
+        for order in orders:
             self._carry_out(order)
+
+    def take_over(self, event: TookOver) -> None:
+        """Rebuild the machine for the attempts that have been added, which are an earlier controller's."""
+        self._takeover.is_over.set()
+        self.handle(event)
+        if not (self.lighthouse.member and self.lighthouse.member.transcript):
+            self._lighthouse_died()
+        deferred, self._deferred = self._deferred, []
+        for each in deferred:
+            self.handle(each)
 
     def _carry_out(self, order: membership.RosterOrder) -> None:
         match order:

@@ -45,6 +45,9 @@ class Standby(ProcessChild):
 
 
 class _StandbyRanks(Group):
+    # It holds no state, so a new controller starts another.
+    can_be_inherited = False
+
     def __init__(self, context: Context, coordinator: Coordinator, replica: int, attempt: int) -> None:
         job = coordinator.job
         super().__init__(context, replace(job.program, echo=False), size=job.ranks, store=coordinator.store)

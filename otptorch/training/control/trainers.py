@@ -10,7 +10,7 @@ from otptorch.journal.causes import Cause, Hung, LostHost
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.group import Group
-from otptorch.runtime.member import Member
+from otptorch.runtime.member import Member, unheard_messages
 from otptorch.runtime.process import ProcessChild
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
@@ -18,6 +18,8 @@ from otptorch.training.control.gpu_check import check_hosts
 from otptorch.training.protocol import membership, messages, snapshots
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.history import HistoryNews, HistoryWanted
+from otptorch.training.protocol.takeover import last, unanswered
+from otptorch.training.rank.servers import LighthouseMoved
 from otptorch.training.settings import RankSettings
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
@@ -40,6 +42,9 @@ class Trainers(ProcessChild):
         coordinator = self.coordinator
         roster = coordinator.roster.machine
         coordinator.snapshots.use(self.replica, context.allocation)
+        if context.is_resumed:
+            return await self._run(_TrainingRanks(context, coordinator, self.replica))
+        await coordinator.takeover.is_over.wait()
         if not coordinator.plain:
             await coordinator.roster.lighthouse.is_up.wait()
         # With no peer to heal from, a script must read its newest checkpoint, and so set up again.
@@ -50,6 +55,9 @@ class Trainers(ProcessChild):
         ranks = _TrainingRanks(context, coordinator, self.replica)
         if standby:
             ranks.adopt(standby)
+        return await self._run(ranks)
+
+    async def _run(self, ranks: Group) -> Exit:
         outcome = await ranks.run()
         self.coordinator.recoveries[self.replica].stopped()
         return outcome
@@ -87,9 +95,50 @@ class _TrainingRanks(Group):
         for member in self.members:  # One that froze while it waited will send none of its own.
             self._coordinator.hangs.hear(member, messages.Pulse())
 
+    def resume(self) -> None:
+        """Journal what the ranks did while they had no controller."""
+        coordinator = self._coordinator
+        known = self.context.shared.past.latest(events.HealFinished, self.context.path)
+        unheard = [unheard_messages(self.inherited[member]) for member in self.members if self.inherited]
+        for heal in (each for rank in unheard for each in rank if isinstance(each, messages.Healed)):
+            if not (known and (known.attempt, known.step) == (self.context.attempt, heal.step)):
+                self._healed(heal)
+        for of_rank in unheard:
+            for event in coordinator.takeover.missed_events(self.context, of_rank):
+                if isinstance(event, events.NumbersLogged):
+                    self._roster.record(event)
+                elif not isinstance(event, events.Logged):  # A member journals those itself.
+                    self._record_event(event)
+
+    def _recall(self, member: Member) -> None:
+        """Take up what an inherited rank has last said, and tell it what it may still be waiting for."""
+        coordinator = self._coordinator
+        transcript = member.transcript
+        settings = last(transcript, RankSettings)
+        if settings is None:
+            member.tell(self._settings)
+        elif settings.standby_for and not last(transcript, messages.Promoted):
+            member.tell(messages.Promoted(self._batches))
+        if not coordinator.plain:
+            member.tell(LighthouseMoved(self._roster.lighthouse.address))
+        question = unanswered(transcript, snapshots.FindKeepers, snapshots.RankKeepers)
+        if question:
+            self.heard(member, question)
+        for message in transcript:
+            match message:
+                case messages.Pulse() | messages.Computing() | messages.NotComputing() | messages.Warned():
+                    self.heard(member, message)
+                case messages.Join():
+                    coordinator.folders.claim(message.checkpoints)
+                case messages.Drain(whole_job=False):
+                    self.preempt()
+
     async def prepare(self) -> None:
+        await self._coordinator.takeover.is_over.wait()
         settings = await self._coordinator.settings(self.attempt.replica)
         self._settings = replace(settings, has_peers=self._has_peers, batches=self._batches)
+        for member in self.members if self.inherited else ():
+            self._recall(member)
         if not self.members:  # A standby's memory would pass for a leak.
             await check_hosts(self.context, self._coordinator.job, settings.gpus, self.fail)
 
@@ -185,7 +234,8 @@ class _TrainingRanks(Group):
         coordinator.snapshots.note(event)
 
     def _healed(self, heal: messages.Healed) -> None:
-        self._heals.append(heal)
+        # Some ranks may have reported an earlier heal to an earlier controller.
+        self._heals = [*(each for each in self._heals if each.step == heal.step), heal]
         if len(self._heals) < len(self.members):
             return
         heals, self._heals = self._heals, []
@@ -207,6 +257,7 @@ class _TrainingRanks(Group):
 
     async def drain(self) -> None:
         self._is_draining = True
+        self._coordinator.finish_takeover()
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
             self.stop_signal = self.launchers_signal
             if self._has_peers and not self._roster.entry(self.attempt).commits:
@@ -239,6 +290,7 @@ class _TrainingRanks(Group):
 
     def ending(self) -> None:
         coordinator, attempt = self._coordinator, self.attempt
+        coordinator.finish_takeover()
         coordinator.hangs.forget(self.members)
         if coordinator.scripted and attempt.replica in self._roster.machine.members:
             self._survivors = self._roster.members - {attempt}

@@ -7,6 +7,7 @@ with this copy: a replacement that finds none replays after its heal.
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 # For all ranks together.
 _MOST_BYTES = 256 << 20
@@ -18,6 +19,9 @@ class HistoryNews:
 
     With it, a loop can be replayed up to `step`. Unless it `is_whole`, it has only the new records.
     """
+
+    # It may be large, and a later controller does without it. So no agent keeps it in a transcript.
+    topic: ClassVar[str] = ""
 
     step: int = 0
     records: Mapping[Hashable, bytes] = field(default_factory=dict)

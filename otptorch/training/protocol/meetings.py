@@ -13,12 +13,13 @@ Invariants:
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.membership import TellRanks
 from otptorch.training.protocol.progress import Version
+from otptorch.training.protocol.takeover import RankTranscript
 
 # Of the meetings before the loop, of those in it and of those after it, only so much of the latest is kept.
 _KEPT_MEETINGS = 4096
@@ -27,6 +28,7 @@ _KEPT_BYTES = 64 << 20
 
 @dataclass(eq=False)
 class _Meeting:
+    turn: int
     version: Version | None
     # The parts that nobody has, and the replicas whose values are still to come.
     undealt: deque[int]
@@ -49,6 +51,40 @@ class _Minutes:
 
     def drop(self, name: messages.MeetingName) -> None:
         self.bytes -= sum(map(len, self.meetings.pop(name).results.values()))
+
+
+@dataclass
+class _Attendance:
+    """One replica at one meeting, as its transcript has it."""
+
+    attend: messages.Attend
+    results: dict[int, bytes] = field(default_factory=dict)
+    part: int | None = None
+    has_left: bool = False
+    outcome: messages.Adjourned | None = None
+
+
+def _attendances(transcript: RankTranscript) -> list[_Attendance]:
+    found: list[_Attendance] = []
+    for message in transcript:
+        if isinstance(message, messages.Attend):
+            if found:
+                found[-1].has_left = True
+            found.append(_Attendance(message))
+        elif found and not found[-1].has_left:
+            current = found[-1]
+            match message:
+                case messages.DoPart(part):
+                    current.part = part
+                case messages.PartDone(None):
+                    current.has_left = True
+                case messages.PartDone(bytes(result)) if current.part is not None:
+                    current.results[current.part] = result
+                    current.part = None
+                case messages.Adjourned():
+                    current.outcome = message
+                    current.has_left = True
+    return found
 
 
 class Meetings:
@@ -79,6 +115,56 @@ class Meetings:
             self._keep(minutes, meeting, replica, message.value)
         return self.excuse(replica) + self._go_on(meeting)
 
+    def take_over(self, transcripts: Mapping[int, RankTranscript]) -> list[TellRanks]:
+        """Rebuild the minutes from what each replica has been told, and go on with the meetings under way."""
+        attendances = [
+            (replica, each) for replica in transcripts for each in _attendances(transcripts[replica])
+        ]
+        attendances.sort(key=lambda pair: pair[1].attend.name.turn)
+        for _, each in attendances:
+            if each.outcome and not each.attend.is_behind:
+                self._recall(each.attend, each.outcome)
+        # All work that was dealt is put back before any more is, so that no part is dealt twice.
+        idlers = []
+        for replica, each in attendances:
+            if each.outcome is None and (each.results or not each.has_left):
+                self._recall_work(replica, each)
+            if each.part is None and not each.has_left:
+                idlers.append((replica, each.attend))
+        return [order for replica, attend in idlers for order in self.attend(replica, attend)]
+
+    def _recall(self, attend: messages.Attend, outcome: messages.Adjourned) -> None:
+        minutes = self._minutes[min(attend.name.turn, 1)]
+        known = minutes.meetings.get(attend.name)
+        # If there were two of one name, the state that the first was held on has been lost.
+        if known and not (known.version and attend.version and known.version < attend.version):
+            return
+        if known:
+            minutes.drop(attend.name)
+        meeting = _Meeting(attend.name.turn, attend.version, deque(), set(), outcome=outcome)
+        minutes.meetings[attend.name] = meeting
+        for place, result in enumerate(outcome.results):
+            self._keep(minutes, meeting, place, result)
+
+    def _recall_work(self, replica: int, attendance: _Attendance) -> None:
+        attend = attendance.attend
+        is_working = attendance.part is not None and not attendance.has_left
+        if not (attendance.results or is_working):
+            return
+        minutes = self._minutes[min(attend.name.turn, 1)]
+        meeting = minutes.meetings.get(attend.name)
+        if meeting and meeting.outcome and is_working:  # That was an earlier one, which has been forgotten.
+            minutes.drop(attend.name)
+            meeting = None
+        meeting = meeting or self._open(minutes, attend)
+        for part, result in attendance.results.items():
+            self._keep(minutes, meeting, part, result)
+        if attendance.part is not None and is_working:
+            meeting.workers[replica] = attendance.part
+            self._places[replica] = minutes, meeting
+        dealt = meeting.results.keys() | set(meeting.workers.values())
+        meeting.undealt = deque(part for part in meeting.undealt if part not in dealt)
+
     def _find(self, minutes: _Minutes, message: messages.Attend) -> _Meeting | None:
         meeting = minutes.meetings.get(message.name)
         if meeting or not message.is_behind:
@@ -91,7 +177,7 @@ class Meetings:
         while minutes.meetings and (len(minutes.meetings) >= _KEPT_MEETINGS or minutes.bytes > _KEPT_BYTES):
             minutes.drop(next(iter(minutes.meetings)))
         meeting = minutes.meetings[message.name] = _Meeting(
-            message.version, deque(range(message.parts)), set()
+            message.name.turn, message.version, deque(range(message.parts)), set()
         )
         if not message.parts:
             # One that is at work on a part will come when that is done, if it comes at all.
@@ -153,7 +239,8 @@ class Meetings:
             orders.append(TellRanks([replica], messages.DoPart(part, saves_first)))
         if meeting.outcome or meeting.undealt or meeting.workers or meeting.awaited:
             return orders
-        meeting.outcome = messages.Adjourned(tuple(result for _, result in sorted(meeting.results.items())))
+        results = tuple(result for _, result in sorted(meeting.results.items()))
+        meeting.outcome = messages.Adjourned(results, meeting.turn)
         if meeting in self._awaiting:
             self._awaiting.remove(meeting)
         for replica in meeting.idlers:

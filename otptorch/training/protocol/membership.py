@@ -23,6 +23,7 @@ from otptorch.journal.causes import Cause, NoProgress
 from otptorch.journal.events import Event, QuorumChanged, QuorumWaiting, SyncFailed
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.progress import Ending
+from otptorch.training.protocol.takeover import Milestones, TookOver
 from otptorch.tree.budget import Budget
 
 # What happens to the roster.
@@ -105,6 +106,7 @@ RosterEvent = (
     | ReplicaStalled
     | RescueOverdue
     | QuorumStuck
+    | TookOver
 )
 
 
@@ -232,6 +234,11 @@ class Membership(ABC, Generic[SomeEntry]):
     def needs(self, replica: int) -> bool:
         """Whether there is any point in starting that replica again."""
 
+    @property
+    @abstractmethod
+    def milestones(self) -> Milestones:
+        """What a later controller's roster must be given, beside the ranks' transcripts."""
+
     def unfinished(self) -> str | None:
         """Once every attempt has ended: what the job was to do and has not."""
         return None
@@ -294,6 +301,23 @@ class Membership(ABC, Generic[SomeEntry]):
         for entry in entries:
             entry.quorum = self._quorum
         self._orders.append(Note(QuorumChanged(self._quorum, sorted(self.members))))
+
+    def _recall_quorum(
+        self, event: TookOver, number: int, replicas: Collection[int], *, is_whole: bool
+    ) -> None:
+        """That is the last quorum that any rank was told of. `is_whole` if all its members train in it."""
+        self._quorum = number
+        self._last_number = event.last_number(number)
+        admitted = self._with(Standing.ADMITTED)
+        self.members = {entry.replica for entry in admitted if entry.quorum == number}
+        self._is_dissolved = not (number and is_whole) or event.is_broken(number)
+        if number and self._is_dissolved:
+            # A replica may be in an older quorum, or have been spared the news of this one's end.
+            told = sorted(entry.replica for entry in admitted if entry.quorum)
+            self._orders.append(TellRanks(told, messages.Dissolve(number), rank=None))
+        if not self.is_ending and not self.entries.keys() >= set(replicas):
+            self._orders.append(Note(QuorumChanged(self._next_number(), sorted(self.members))))
+        self._vouch()
 
     def _note_too_few(self, entries: Sequence[SomeEntry], fewest: int = 0) -> None:
         """A wait is journalled once, however often it is looked at."""

@@ -3,14 +3,18 @@
 A `Replica` speaks through its rank 0, which passes what it hears on to the other ranks, so that all of them
 act alike. It sends an `Ask` whenever it cannot go on alone, and gets exactly one `Reply`. A `Notice` can come
 at any time. Messages from or to every rank say so.
+
+For a new controller, a rank's agent keeps the last message of each class. A `topic` says otherwise: see
+runtime/takeover/transcript.py for how, and takeover.py for what is made of them.
 """
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from otptorch.journal.causes import Cause
+from otptorch.journal.events import StepCommitted
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.training.protocol.drift import Drift
 from otptorch.training.protocol.progress import Ending, Version
@@ -102,6 +106,15 @@ class Committed:
     # How many steps the loop has yet to take, if it has said.
     steps_left: float | None = None
 
+    @property
+    def topic(self) -> str:
+        return "Committed" if self.writer is None else "Committed, with a save due"
+
+    def event(self) -> StepCommitted | None:
+        if self.round is None:
+            return None
+        return StepCommitted(self.step, self.round, self.loss, self.batches, samples=self.samples)
+
 
 @dataclass(frozen=True)
 class Proposed:
@@ -134,6 +147,10 @@ class Saved:
     folder: str
     seconds: float
     is_rescue: bool = False
+
+    @property
+    def topic(self) -> str:
+        return "Saved, by a rescue" if self.is_rescue else "Saved"
 
 
 @dataclass(frozen=True)
@@ -223,6 +240,9 @@ Reply = Train | Heal | Found | SaveLast | Release
 class Dissolve:
     """To every rank: nothing more will succeed in this quorum, so stop waiting for its members."""
 
+    # An older quorum's may come again, and must not take the place of the newest.
+    topic: ClassVar[str] = "*Dissolve"
+
     quorum: int
 
 
@@ -285,6 +305,8 @@ CALL_BYTES = 128 << 20
 class TrainerCall:
     """A call to an endpoint of the trainer, with its pickled arguments. Calls are numbered from 1."""
 
+    topic: ClassVar[str] = "*TrainerCall"
+
     number: int
     endpoint: str
     arguments: bytes
@@ -310,6 +332,11 @@ class MeetingName(NamedTuple):
 BEFORE_THE_LOOP, AFTER_THE_LOOP = 0, -1
 
 
+def _meeting_topic(turn: int) -> str:
+    """The loop's many meetings must not crowd out those before it, which each new attempt comes to."""
+    return f"*meetings {min(turn, 1)}"
+
+
 @dataclass(frozen=True)
 class Attend:
     """This replica has come to a meeting, where so many `parts` of work are shared, or else `value`s."""
@@ -321,10 +348,16 @@ class Attend:
     # Whether it has missed this turn's step, so that its loop may call for other meetings than the others'.
     is_behind: bool = False
 
+    @property
+    def topic(self) -> str:
+        return _meeting_topic(self.name.turn)
+
 
 @dataclass(frozen=True)
 class PartDone:
     """Without a `result`, the work has raised, and this replica has left the meeting."""
+
+    topic: ClassVar[str] = "*parts"
 
     result: bytes | None
 
@@ -340,6 +373,8 @@ class AtSync:
 class DoPart:
     """With `saves_first`, another replica has failed at it, and this one is the last to hold the state."""
 
+    topic: ClassVar[str] = "*parts"
+
     part: int
     saves_first: bool
 
@@ -349,6 +384,11 @@ class Adjourned:
     """The results of all parts, or all values, in order."""
 
     results: tuple[bytes, ...]
+    turn: int = field(default=1, compare=False)
+
+    @property
+    def topic(self) -> str:
+        return _meeting_topic(self.turn)
 
 
 # From the roster to a Replica's other threads, which act while its main thread is busy or stuck.
@@ -369,6 +409,8 @@ class CutHeal:
 @dataclass(frozen=True)
 class Rescue:
     """To every rank: save the last whole step now."""
+
+    topic: ClassVar[str] = "*Rescue"
 
 
 # Between the roster and every rank of an unchanged TorchFT script.
@@ -402,6 +444,10 @@ class Verdict:
 
     quorum: int | None = None
     replicas: tuple[int, ...] = ()
+
+    @property
+    def topic(self) -> str:
+        return "Verdict" if self.quorum else "Verdict, with no quorum"
 
 
 @dataclass(frozen=True)
@@ -466,6 +512,11 @@ class CallMade:
     result: bytes | None = None
     # An exception, as actors pack one.
     error: bytes | None = None
+
+    @property
+    def topic(self) -> str:
+        """A large result is not worth its room in the agent, since its caller is lost with the controller."""
+        return "CallMade" if len(self.result or b"") < CALL_BYTES // 16 else ""
 
 
 @dataclass(frozen=True)

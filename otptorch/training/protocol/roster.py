@@ -30,9 +30,8 @@ from otptorch.journal.events import (
     NumbersLogged,
     PaceChanged,
     SnapshotRestored,
-    StepCommitted,
 )
-from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol import membership, messages, takeover
 from otptorch.training.protocol.drift import Drift, DriftRecord
 from otptorch.training.protocol.meetings import Meetings
 from otptorch.training.protocol.membership import (
@@ -137,6 +136,22 @@ class Roster(Membership[ReplicaEntry]):
     def is_ending(self) -> bool:
         return self.is_stopping or self.ending is not None
 
+    @property
+    def milestones(self) -> takeover.Milestones:
+        has_ended = self.ending is not None
+        return takeover.Milestones(
+            self.replicas,
+            self.is_stopping,
+            self.ending,
+            frozenset(self._retired),
+            frozenset(self._returned),
+            self._is_epilogue_owed,
+            has_last_save_failed=has_ended and self._last_save is not None and not self._last_save.is_made,
+            step=self.step * has_ended,
+            saved_step=self.saved_step * has_ended,
+            save_every=self._save_every,
+        )
+
     def needs(self, replica: int) -> bool:
         if self.ending == "finished" and not self.is_stopping:
             return replica == 0 and self._is_epilogue_owed
@@ -179,6 +194,8 @@ class Roster(Membership[ReplicaEntry]):
                 self._stalled(event)
             case membership.RescueOverdue(replica):
                 self._rescue_ended(self.entries[replica])
+            case takeover.TookOver():
+                self._take_over(event)
 
     def _hear(self, entry: ReplicaEntry, message: object) -> None:
         match message:
@@ -200,10 +217,7 @@ class Roster(Membership[ReplicaEntry]):
             case _ if entry.standing is Standing.RELEASED:
                 pass  # It has been dismissed, and sent this before it was ended.
             case messages.Join():
-                entry.join, entry.id = message, message.id
-                entry.standing = Standing.JOINED
-                self.has_own_sources |= message.has_own_source
-                self._save_every = message.checkpoints.every if message.checkpoints else None
+                self._joined(entry, message)
             case messages.Ask():
                 self._asked(entry, message)
             case messages.HasBulk() if isinstance(entry.task, messages.Heal):
@@ -228,6 +242,12 @@ class Roster(Membership[ReplicaEntry]):
                 self.step = step
                 self._due_step = min(step, self.saved_step)
                 self._orders.append(Note(message, entry.replica))
+
+    def _joined(self, entry: ReplicaEntry, join: messages.Join) -> None:
+        entry.join, entry.id = join, join.id
+        entry.standing = Standing.JOINED
+        self.has_own_sources |= join.has_own_source
+        self._save_every = join.checkpoints.every if join.checkpoints else None
 
     def _on_their_way(self, turn: int) -> set[int]:
         """The replicas that may yet come to a meeting in that turn of the loop."""
@@ -299,10 +319,8 @@ class Roster(Membership[ReplicaEntry]):
             # It may have died, and even been restarted, before anyone could tell us of this sync.
             self._writer = writer if writer and writer.quorum == commit.version.quorum else None
             self._replace_dead_writer()
-        if commit.round is not None:
-            event = StepCommitted(
-                commit.step, commit.round, commit.loss, commit.batches, samples=commit.samples
-            )
+        event = commit.event()
+        if event:
             self._orders.append(Note(event, entry.replica))
         if self._logged is None or commit.version > self._logged:
             self._logged = commit.version
@@ -366,6 +384,128 @@ class Roster(Membership[ReplicaEntry]):
         for replica in [each for each in self.entries if each >= replicas]:
             self._drain(replica)
         self._advance()
+
+    # Taking over from another controller. See takeover.py.
+
+    def _take_over(self, event: takeover.TookOver) -> None:
+        self._recall_milestones(event)
+        for replica, transcripts in event.transcripts.items():
+            self._recall(self.entries[replica], transcripts[0])
+        entries = list(self.entries.values())
+        self._busy = {entry.replica for entry in self._with(Standing.ADMITTED) if not entry.question}
+        self._leaving = {entry.replica for entry in entries if self._will_leave(entry)}
+        self._logged = self._newest
+        self._heals = event.last_number(max((each.number for each in event.said(messages.Donate)), default=0))
+        self.is_gathering = not (self.step or self._with(Standing.ADMITTED))
+        self._recall_last_quorum(event)
+        self._recall_writer(event)
+        for replica, transcripts in event.transcripts.items():
+            self._finish_orders(self.entries[replica], transcripts)
+        self._orders += self._meetings.take_over(
+            {each: ranks[0] for each, ranks in event.transcripts.items()}
+        )
+        for entry in entries:
+            if entry.question:
+                self._orders += self._meetings.excuse(entry.replica)
+            if entry.replica >= self.replicas:
+                self._drain(entry.replica)
+        if self.is_stopping:
+            self._drain(None)
+        self._advance()
+
+    def _recall_milestones(self, event: takeover.TookOver) -> None:
+        milestones = event.milestones or self.milestones
+        self.replicas = milestones.replicas
+        self.is_stopping = milestones.is_stopping
+        self.ending = milestones.ending
+        self._retired = set(milestones.retired)
+        self._returned = set(milestones.returned)
+        self._is_epilogue_owed = milestones.is_epilogue_owed
+        self._save_every = milestones.save_every
+        self.step = max(event.step, milestones.step)
+        self.saved_step = max(event.saved_step, milestones.saved_step)
+        if self.ending:
+            is_made = not milestones.has_last_save_failed
+            self._last_save = _LastSave(Version(0, 0), self.ending == "finished", is_made)
+
+    def _recall(self, entry: ReplicaEntry, transcript: takeover.RankTranscript) -> None:
+        """Bring the entry to where these messages have left it, and give no orders."""
+        for message in transcript:
+            match message:
+                case messages.Join():
+                    self._joined(entry, message)
+                case messages.Ask(version, synced_step) | messages.Holds(version, synced_step):
+                    entry.question = message if isinstance(message, messages.Ask) else None
+                    entry.task = None
+                    if version is not None:
+                        self._holds(entry, version, synced_step)
+                case messages.Committed(version, step):
+                    self._holds(entry, version, step)
+                    self._committed(entry, step)
+                    self._can_lend = message.can_lend
+                    entry.slowness = message.slowness
+                case messages.Train(quorum):
+                    entry.question, entry.task, entry.quorum = None, None, quorum
+                case messages.Heal() | messages.Found() | messages.SaveLast():
+                    entry.question, entry.task = None, message
+                case messages.Release(done):
+                    entry.question, entry.task, entry.is_in_epilogue = None, None, done
+                    entry.standing = Standing.RELEASED
+                case messages.Drain():
+                    entry.is_draining = True
+                case messages.Saved(step=step) | CheckpointRestored(step=step):
+                    self.saved_step = max(self.saved_step, step)
+                    if not (isinstance(message, messages.Saved) and message.is_rescue):
+                        self.checkpoint_step = max(self.checkpoint_step, step)
+        if entry.standing is Standing.JOINED and (entry.version or entry.task):
+            entry.standing = Standing.ADMITTED
+        if isinstance(entry.task, messages.SaveLast) and entry.version and not self.ending:
+            question = takeover.last(transcript, messages.Ask)
+            self._last_save = _LastSave(entry.version, bool(question and question.ending == "finished"))
+
+    def _recall_last_quorum(self, event: takeover.TookOver) -> None:
+        none = messages.Train(0, (), "")
+        train = max(event.said(messages.Train), key=lambda each: each.quorum, default=none)
+        self._is_state_initial = train is none
+        members = [self.entries.get(replica) for replica in train.replicas]
+        is_whole = all(
+            each and each.quorum == train.quorum and each.replica in self._busy and not each.task
+            for each in members
+        )
+        self._recall_quorum(event, train.quorum, train.replicas, is_whole=is_whole)
+        if self._newest:
+            self._last_number = max(self._last_number, self._newest.quorum)
+        for member in filter(None, members):
+            # Until a sync of this quorum has committed, its members hold the version that it was dealt for.
+            version = member.version
+            if train.dealing and member.quorum == train.quorum and version and version.quorum < train.quorum:
+                self._dealings = {version: train.dealing}
+        if len(self._with(Standing.ADMITTED)) > len(self.members):
+            self._regroup()
+        if not (all(members) or self.is_ending):
+            self._keep_state_twice()
+
+    def _recall_writer(self, event: takeover.TookOver) -> None:
+        commits = (each for each in event.said(messages.Committed) if each.writer is not None)
+        due = max(commits, key=lambda each: each.version, default=None)
+        if due and due.writer is not None:
+            self._due_step = due.step
+            writer = self.entries.get(due.writer)
+            self._writer = writer if writer and writer.commits else None
+            self._replace_dead_writer()
+
+    def _finish_orders(self, entry: ReplicaEntry, transcripts: takeover.Transcripts) -> None:
+        """Deal with what the last controller may have done only in part, or not heard."""
+        if isinstance(entry.task, messages.Heal):  # Its donor may not have been told, so it begins again.
+            self._tell(entry, messages.CutHeal(entry.task.number), rank=None)
+        if entry.question and entry.question.drift:
+            self._end_drifted(entry, entry.question.drift)
+        for rank in takeover.missing_rescues(transcripts):
+            self._tell(entry, messages.Rescue(), rank=rank)
+        for rank, transcript in enumerate(transcripts):
+            refusal = takeover.last(transcript, messages.CannotTrain)
+            if refusal:
+                self._fail(entry, rank, refusal.cause)
 
     # Ending a replica, which never comes before a try at saving what it alone holds.
 

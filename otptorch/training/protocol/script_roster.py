@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from otptorch.journal.causes import LostState, NoProgress
 from otptorch.journal.events import CheckpointRestored, StepCommitted
-from otptorch.training.protocol import membership, messages
+from otptorch.training.protocol import membership, messages, takeover
 from otptorch.training.protocol.membership import DismissAttempt, Membership, Note, RosterEntry, Standing
 
 _REFUSALS_KEPT = 256
@@ -37,6 +37,10 @@ class ScriptRoster(Membership[ScriptEntry]):
     def is_complete(self) -> bool:
         return self._complete_at is not None
 
+    @property
+    def milestones(self) -> takeover.Milestones:
+        return takeover.Milestones(self.replicas, self.is_stopping, complete_at=self._complete_at)
+
     def needs(self, replica: int) -> bool:
         return not self.is_ending
 
@@ -58,6 +62,79 @@ class ScriptRoster(Membership[ScriptEntry]):
                 self._reconsider()
             case membership.ReplicaStalled(replica, rank=rank, cause=cause) if cause:
                 self._fail(self.entries[replica], rank, cause)
+            case takeover.TookOver():
+                self._take_over(event)
+
+    def _take_over(self, event: takeover.TookOver) -> None:
+        if event.milestones:
+            self.is_stopping = event.milestones.is_stopping
+            self._complete_at = event.milestones.complete_at
+        self.step, self._round = event.step, event.round
+        for replica, transcripts in event.transcripts.items():
+            self._recall(self.entries[replica], transcripts)
+        verdict = max(
+            event.said(messages.Verdict), key=lambda each: each.quorum or 0, default=messages.Verdict()
+        )
+        members = [self.entries.get(replica) for replica in verdict.replicas]
+        is_whole = all(each and each.quorum == verdict.quorum for each in members)
+        self._recall_quorum(event, verdict.quorum or 0, verdict.replicas, is_whole=is_whole)
+
+        ranks = [
+            (self.entries[replica], rank, transcript)
+            for replica, transcripts in event.transcripts.items()
+            for rank, transcript in enumerate(transcripts)
+        ]
+        for (
+            _,
+            _,
+            transcript,
+        ) in ranks:  # Those who have yet to show the last proposal must get the same answer.
+            talk = [each for each in transcript if isinstance(each, messages.Ratify | messages.Verdict)]
+            if (
+                verdict.quorum
+                and len(talk) > 1
+                and talk[-1] == verdict
+                and isinstance(talk[-2], messages.Ratify)
+            ):
+                self._verdicts[talk[-2]] = verdict
+        for entry, rank, transcript in ranks:
+            self._answer_again(entry, rank, transcript)
+        if self.step or self._with(Standing.ADMITTED) or len(self._with(Standing.JOINED)) == self.replicas:
+            self._admit()
+
+    def _recall(self, entry: ScriptEntry, transcripts: takeover.Transcripts) -> None:
+        """A rank's earlier Manager, if it has had one, counts for nothing."""
+        joinings = [takeover.last(transcript, messages.Joining) for transcript in transcripts]
+        joining = joinings[0] or next(filter(None, joinings), None)
+        if joining is None:
+            return
+        entry.id = joining.id
+        entry.joined_ranks = {rank for rank, each in enumerate(joinings) if each and each.id == entry.id}
+        self._min_replicas = max(self._min_replicas, min(joining.min_replicas, self.replicas))
+        if len(entry.joined_ranks) == self._ranks:
+            entry.standing = Standing.JOINED
+        for rank in sorted(entry.joined_ranks):
+            transcript = transcripts[rank]
+            for message in transcript[transcript.index(joinings[rank]) :]:
+                match message:
+                    case messages.Admitted() if entry.standing is Standing.JOINED:
+                        entry.standing = Standing.ADMITTED
+                    case messages.Verdict(int(quorum)):
+                        entry.quorum = max(entry.quorum or 0, quorum)
+                    case messages.Left():
+                        entry.standing = Standing.RELEASED
+                    case StepCommitted(step=step, round=round):
+                        self._committed(entry, step)
+                        self._round = max(self._round, round)
+        entry.is_renewed = not entry.commits and takeover.last(transcripts[0], StepCommitted) is not None
+
+    def _answer_again(self, entry: ScriptEntry, rank: int, transcript: takeover.RankTranscript) -> None:
+        is_waiting = takeover.unanswered(transcript, messages.Joining, messages.Admitted)
+        if is_waiting and entry.standing is Standing.ADMITTED:
+            self._tell(entry, messages.Admitted(), rank=rank)
+        proposal = takeover.unanswered(transcript, messages.Ratify, messages.Verdict)
+        if proposal:
+            self._ratify(entry, rank, proposal)
 
     def _hear(self, entry: ScriptEntry, rank: int, message: object) -> None:
         match message:

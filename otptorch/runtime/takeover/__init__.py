@@ -1,0 +1,1 @@
+"""How the agents and processes of a detached run outlive one controller, and pass to the next."""
