@@ -476,7 +476,9 @@ class Rank:
 
     def _do_GiveRest(self, action):
         transfer = self.world.transfer(action.number, self.number)
-        require(transfer.is_cut or transfer.bulk == self.model, "a heal's two parts are of different syncs")
+        # A bit may flip between the two, which the next sync finds.
+        is_same = transfer.is_cut or transfer.bulk._replace(flaw=self.model.flaw) == self.model
+        require(is_same, "a heal's two parts are of different syncs")
         progress = replace(self.progress, step=self.progress.step - action.repeats_turn)
         transfer.rest = actions.Loaded(progress, action.trains_on)
         self._wake(transfer)

@@ -156,6 +156,11 @@ class ReplicaMachine:
         return not set(range(self.awaits)) <= set(self._quorum.replicas)
 
     @property
+    def _is_outvoted(self) -> bool:
+        """Whether a majority has found our state wrong, and the roster has yet to hear of that."""
+        return self._drift is not None and self._replica in self._drift.culprits and not self._drift.is_guess
+
+    @property
     def _is_every_step(self) -> bool:
         return self._steps_per_round is None
 
@@ -600,6 +605,8 @@ class ReplicaMachine:
                 self.suspects = notice
             case messages.TrainerCall(number) if number > self.progress.calls:  # Or our donor has made it.
                 self._wishes.calls.append(notice)
+            case messages.Donate() | messages.DonateRest() if self._is_outvoted:
+                pass  # The roster will end this attempt, and then find the joiner another donor.
             case messages.Donate(number) if not trains_on:
                 yield from self._donations.give_all(number)
             case messages.Donate() | messages.DonateRest():
@@ -607,9 +614,9 @@ class ReplicaMachine:
 
     def _ask(self) -> Acting[None]:
         """Ask the roster once, serve joiners until it replies, and do as it says."""
+        is_outvoted = self._is_outvoted
         drift, self._drift = self._drift, None
         is_blamed = drift is not None and self._replica in drift.culprits
-        is_outvoted = drift is not None and is_blamed and not drift.is_guess
         if is_blamed:
             yield actions.Doubt(True)
         yield from self._donations.cancel() if is_outvoted else self._donations.give_all()
