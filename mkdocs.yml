@@ -59,6 +59,7 @@ nav:
       - guides/slurm.md
       - guides/kubernetes.md
       - guides/skypilot.md
+      - guides/long-runs.md
       - guides/last-night.md
   - Reference:
       - reference/index.md
@@ -74,6 +75,7 @@ nav:
       - reference/failures.md
       - reference/snapshots.md
       - reference/drift.md
+      - reference/controller.md
       - reference/launch.md
       - reference/integrations.md
       - reference/clusters.md

@@ -33,7 +33,7 @@ from otptorch.journal import causes, events
 from otptorch.training.control.faults import KINDS
 from tests.native.support import StandIn, build_stand_in
 from tests.support import PATIENCE, ROOT
-from tests.test_public import PACKAGES
+from tests.test_public import PACKAGES, commands
 from tests.views.journals import MadeUp
 
 README = (ROOT / "README.md").read_text()
@@ -117,6 +117,12 @@ def test_the_example_in_a_specs_docstring_makes_that_spec(tmp_path, monkeypatch)
     for spec, code in examples:
         assert f"{spec.__name__}(" in code
         exec(textwrap.dedent(code), dict(names))
+
+
+def test_help_says_what_every_argument_of_a_command_means():
+    arguments = [(name, action) for name, parser in commands().items() for action in parser._actions]
+    bare = [(name, each.dest) for name, each in arguments if not each.help or each.help.startswith("default")]
+    assert bare == []
 
 
 def test_every_event_and_cause_has_a_docstring_for_the_manuals_table():

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from otptorch.cli.options import Commands
+from otptorch.cli.options import Commands, add_existing_run_dir
 from otptorch.controller import control, detached
 from otptorch.controller.guardian import LOG_FILE, RunEnd
 from otptorch.controller.session import default_run_dir
@@ -94,7 +94,7 @@ def add_to(commands: Commands) -> None:
     summary = "wait for a run to end, and exit with its status"
     parser = commands.add_parser("wait", help=summary, description=summary)
     parser.set_defaults(perform=wait)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    add_existing_run_dir(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="show a detached run's console meanwhile")
     parser.add_argument(
         "--timeout",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from otptorch.cli.options import Commands
+from otptorch.cli.options import Commands, add_existing_run_dir
 from otptorch.cluster.claims import STALE_SECONDS, claims_in, reap_claims, recent_claimant
 from otptorch.controller import control, detached
 from otptorch.controller.guardian import StopWanted
@@ -25,27 +25,35 @@ def add_to(commands: Commands) -> None:
     summary = "inject a fault into a live training job"
     parser = commands.add_parser("inject", help=summary, description=summary)
     parser.set_defaults(perform=inject)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    add_existing_run_dir(parser)
     parser.add_argument(
-        "kind", nargs="?", default="kill", choices=[*KINDS, *control.CONTROLLER_FAULTS], help="default: kill"
+        "kind",
+        nargs="?",
+        default="kill",
+        choices=[*KINDS, *control.CONTROLLER_FAULTS],
+        help="the kind of fault (default: kill)",
     )
-    parser.add_argument("--replica", type=int, metavar="N", help="default: the last")
-    parser.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
-    parser.add_argument("--job", metavar="PATH", help="if the tree has several")
+    parser.add_argument("--replica", type=int, metavar="N", help="the replica to strike (default: the last)")
+    parser.add_argument("--rank", type=int, default=0, metavar="N", help="its rank to strike (default: 0)")
+    parser.add_argument("--job", metavar="PATH", help="which job, if the tree has several")
 
     summary = "change the number of a live training job's replicas"
     parser = commands.add_parser("scale", help=summary, description=summary)
     parser.set_defaults(perform=scale)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("replicas", type=int, metavar="N")
-    parser.add_argument("--job", metavar="PATH", help="if the tree has several")
+    add_existing_run_dir(parser)
+    parser.add_argument("replicas", type=int, metavar="N", help="how many it is to have")
+    parser.add_argument("--job", metavar="PATH", help="which job, if the tree has several")
 
     summary = "drain a live run, or remove the scheduler's jobs that a killed one left"
     parser = commands.add_parser("stop", help=summary, description=summary)
     parser.set_defaults(perform=stop)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    add_existing_run_dir(parser)
     parser.add_argument(
-        "--wait", type=float, default=600, metavar="SECONDS", help="0 does not wait (default: 600)"
+        "--wait",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="how long to wait for its end (default: 600)",
     )
 
 

@@ -36,7 +36,7 @@ def add_to(commands: Commands) -> None:
     add("within", type=float, default=math.inf, metavar="SECONDS", help="count K over this time, not the run")
     add("max-reallocations", type=int, metavar="N", help="new hosts (default: K, or 8 with --replicas)")
     add("compile-cache", metavar="FOLDER", help="keep torch.compile's work here, for other hosts to find")
-    add("hang-timeout", type=float, metavar="SECONDS", help="default: learned from the run")
+    add("hang-timeout", type=float, metavar="SECONDS", help="the deadline for a hang (default: learned)")
     add("no-preload", action="store_true", help="start each rank in a new interpreter")
     add("preload", action="append", metavar="MODULE", help="import this too in the warm parent")
     add_on(parser)
@@ -44,7 +44,9 @@ def add_to(commands: Commands) -> None:
     detaching.add_flags(parser)
     flags.add_torchrun_flags(parser)
     # One argument for both, so that the rule for a "--" is ours, and not that of this version of argparse.
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="what each rank runs"
+    )
 
 
 def perform(options: argparse.Namespace) -> None:
