@@ -205,6 +205,18 @@ class CodeShipped(Event, tag="code_shipped"):
     bytes: Count
 
 
+class FilesFetched(Event, tag="files_fetched"):
+    """The job wrote `count` files into the event's host's copy of the code. They are now in `folder`.
+
+    With an `error`, some may be missing or cut short.
+    """
+
+    folder: str
+    count: Count
+    bytes: Count
+    error: str = ""
+
+
 class GpuChecked(Event, tag="gpu_checked"):
     """A host's GPUs have passed the check before a start, which took `seconds`.
 
@@ -554,6 +566,8 @@ def level_of(event: Event) -> Level:
         case Logged():
             return event.severity
         case SupervisorGaveUp() | Incident() | CheckpointFailed() | ChildExited(reason="crash" | "gave_up"):
+            return "error"
+        case FilesFetched(error=error) if error:
             return "error"
         case JobFinished(status="gave_up") | RunFinished(status="gave_up") | ServiceFailed():
             return "error"

@@ -11,7 +11,6 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -51,7 +50,7 @@ class Agent:
         self._oom_kills = OomKills()
         self._keepers = Keepers(nursery, self._connection.send)
         self._tunnels = TunnelService()
-        self._mirror: tempfile.TemporaryDirectory[str] | None = None
+        self._mirror: mirror.Mirror | None = None
         # A dismissal cancels both of these.
         self._serving = trio.CancelScope()
         self._orphaned = trio.CancelScope()
@@ -142,7 +141,7 @@ class Agent:
         """Once the fork servers have ended, remove what they left, and this host's copy of the code."""
         await self._servers.sweep()
         if self._mirror:
-            self._mirror.cleanup()
+            self._mirror.remove()
 
     async def _end_orphan(self, process: WatchedProcess) -> None:
         await process.orphan()
@@ -190,6 +189,8 @@ class Agent:
                 self._nursery.start_soon(self._work_on_files, id, partial(mirror.differing, roots))
             case wire.CopyFiles(id):
                 self._nursery.start_soon(self._work_on_files, id, partial(self._keep_copy, message))
+            case wire.SendWritten(id):
+                self._nursery.start_soon(self._send_written, id)
             case wire.MarkFolders(id, folders):
                 self._nursery.start_soon(self._work_on_files, id, lambda: list(map(mirror.mark, folders)))
 
@@ -203,10 +204,14 @@ class Agent:
             self._connection.send(wire.FilesDone(id, paths))
 
     def _keep_copy(self, order: wire.CopyFiles) -> list[str]:
-        if self._mirror is None:
-            self._mirror = tempfile.TemporaryDirectory(prefix="otptorch-", ignore_cleanup_errors=True)
-        mirror.unpack(self._mirror.name, order)
-        return [self._mirror.name]
+        self._mirror = mirror.Mirror(order)
+        return [self._mirror.path]
+
+    async def _send_written(self, id: int) -> None:
+        part = wire.WrittenPart(id)
+        if self._mirror:
+            part = await trio.to_thread.run_sync(self._mirror.next_written_part, abandon_on_cancel=True)
+        self._connection.send(msgspec.structs.replace(part, id=id))
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         warnings = set(STOP_SIGNALS) - {signal.SIGINT}  # Ctrl-C is for whoever started us.

@@ -33,18 +33,21 @@ from otptorch.tree.budget import Budget
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.timeouts import move_on_after_awake
 
-Answer = TypeVar("Answer", wire.Warmed, wire.Inspected, wire.FilesDone, wire.KeeperState, wire.Listening)
+Answer = TypeVar(
+    "Answer", wire.Warmed, wire.Inspected, wire.WrittenPart, wire.FilesDone, wire.KeeperState, wire.Listening
+)
 _Question = (
     wire.Warm
     | wire.Inspect
     | wire.CompareFiles
     | wire.CopyFiles
     | wire.MarkFolders
+    | wire.SendWritten
     | wire.AskKeeper
     | wire.CopyBlocks
     | wire.Outlive
 )
-_Answer = wire.Warmed | wire.Inspected | wire.FilesDone | wire.KeeperState | wire.Listening
+_Answer = wire.Warmed | wire.Inspected | wire.WrittenPart | wire.FilesDone | wire.KeeperState | wire.Listening
 ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
@@ -283,6 +286,7 @@ class Host:
             case (
                 wire.Warmed(id)
                 | wire.Inspected(id)
+                | wire.WrittenPart(id)
                 | wire.FilesDone(id)
                 | wire.KeeperState(id)
                 | wire.Listening(id)

@@ -3,7 +3,9 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Mapping
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from otptorch.runtime import wire
 
 MIRROR_VARIABLE = "OTPTORCH_MIRROR"
 _MARK = ".otptorch-folder"
+_PART_BYTES = 4 << 20
 
 
 def shipped(path: str | os.PathLike[str]) -> Path:
@@ -70,6 +73,47 @@ def unpack(mirror: str, order: wire.CopyFiles) -> None:
             for entry in folder.iterdir():
                 with suppress(FileExistsError):
                     Path(mirror + str(entry)).symlink_to(entry)
+
+
+class Mirror:
+    """The private copy on this host. It knows which of its files the job has written."""
+
+    def __init__(self, order: wire.CopyFiles) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="otptorch-", ignore_cleanup_errors=True)
+        self.path = self._folder.name
+        unpack(self.path, order)
+        self._as_shipped = dict(self._files())
+        self._parts = self._written_parts()
+
+    def _files(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Each file with its size and time. What lies behind a link is the host's own, and stays there."""
+        for folder, subfolders, names in os.walk(self.path):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+            for path in (Path(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    status = path.lstat()
+                    if stat.S_ISREG(status.st_mode):
+                        yield str(path), (status.st_size, status.st_mtime_ns)
+
+    def _written_parts(self) -> Iterator[wire.WrittenPart]:
+        error = ""
+        for path, version in self._files():
+            if version == self._as_shipped.get(path):
+                continue
+            original = os.fsencode(path.removeprefix(self.path))
+            try:
+                with Path(path).open("rb") as file:
+                    for _ in range(0, max(1, version[0]), _PART_BYTES):
+                        yield wire.WrittenPart(0, original, file.read(_PART_BYTES))
+            except OSError as failure:  # The other files are still worth having.
+                error = str(failure)
+        yield wire.WrittenPart(0, error=error)
+
+    def next_written_part(self) -> wire.WrittenPart:
+        return next(self._parts, wire.WrittenPart(0))
+
+    def remove(self) -> None:
+        self._folder.cleanup()
 
 
 def mark(folder: str) -> str:

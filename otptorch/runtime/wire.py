@@ -204,6 +204,21 @@ class CopyFiles(Message):
     folders: list[str]
 
 
+class SendWritten(Message):
+    """Send more of the files that have been written into the copy. The answer is WrittenPart."""
+
+    id: int
+
+
+class WrittenPart(Message):
+    """The next bytes of the file that the controller would have at `path`. The last answer has no path."""
+
+    id: int
+    path: bytes = b""
+    data: bytes = b""
+    error: str = ""
+
+
 class MarkFolders(Message):
     """The answer is FilesDone, with the mark that each of these folders has here."""
 
@@ -371,6 +386,7 @@ ToAgent = (
     | CompareFiles
     | CopyFiles
     | MarkFolders
+    | SendWritten
     | AskKeeper
     | CopyBlocks
     | ForgetBlocks
@@ -391,6 +407,7 @@ ToController = (
     | Preempt
     | Data
     | FilesDone
+    | WrittenPart
     | KeeperState
     | Listening
     | Superseded

@@ -84,6 +84,12 @@ def describe(event: events.Event) -> str | None:
             return f"{who} takes a spare"
         case events.CodeShipped():
             return f"{event.host} works in a temporary copy of {', '.join(event.folders)}"
+        case events.FilesFetched(error=""):
+            return (
+                f"fetched {count(event.count, 'file')} that the job wrote on {event.host} to {event.folder}"
+            )
+        case events.FilesFetched():
+            return f"not all that was written on {event.host} has reached {event.folder}: {event.error}"
         case events.QuorumWaiting():
             return (
                 f"waiting for {count(event.min_replicas, 'replica')}; ready: {_replicas(event.participants)}"

@@ -266,7 +266,7 @@ def test_a_checkpoint_folder_that_hosts_do_not_share_is_refused_before_training(
     assert not run.events("allocation_granted")
 
 
-def test_code_reaches_a_host_that_lacks_it_and_data_is_named_as_missing(otptorch):
+def test_code_reaches_a_host_that_lacks_it_and_what_it_writes_comes_back(otptorch):
     files = {
         "helpers/__init__.py": "WORD = 'imported'",
         "settings/run.yaml": "read",
@@ -282,6 +282,10 @@ def work(table):
     print(helpers.WORD, open('settings/run.yaml').read(), shipped(table).read_text(), end=' ')
     print(os.path.exists('.env.json'))
     print('in', os.getcwd())
+    os.mkdir('out')
+    open('out/model.pt', 'wb').write(bytes(range(256)) * 20_000)
+    open(b'empty \\xff', 'w').close()
+    open('settings/run.yaml', 'a').write(' and changed')
     open('weights.bin')
 on = StandIn(nodes={{'far': {hiding(otptorch.folder)}}}, ship=['table.bin'])
 worker = otp.Process('work', work, os.path.abspath('table.bin'))
@@ -297,3 +301,13 @@ spec = otp.Supervisor('root', [worker], on=on, max_restarts=0)
     assert str(run.folder) in run.events("code_shipped", host="far")[0].folders
     copy = Path(console.partition("] in ")[2].split()[0])
     assert copy != run.folder and not copy.exists()
+
+    kept = run.run_dir / "from-hosts/far"
+    assert {
+        os.fsencode(path.relative_to(kept)): path.read_bytes() for path in kept.rglob("*") if path.is_file()
+    } == {
+        b"out/model.pt": bytes(range(256)) * 20_000,
+        b"empty \xff": b"",
+        b"settings/run.yaml": b"read and changed",
+    }
+    assert (run.folder / "settings/run.yaml").read_text() == "read" and "from-hosts/far" in console
