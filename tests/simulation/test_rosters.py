@@ -12,6 +12,7 @@ from otptorch.training.protocol.membership import (
     GatheringOver,
     Heard,
     Note,
+    Resized,
     TellRanks,
 )
 from otptorch.training.protocol.progress import Version
@@ -152,6 +153,23 @@ def test_work_that_has_killed_one_replica_goes_to_the_next_who_saves_first_if_it
     assert told(roster.handle(Heard(1, 0, messages.PartDone(b"done"))), messages.Adjourned) == {1: done}
     roster.handle(AttemptStarted(0))
     assert told(roster.handle(Heard(0, 0, once)), messages.Adjourned) == {0: done}
+
+
+def test_a_replica_that_has_raised_in_some_work_does_not_count_as_a_holder_when_the_next_one_tries():
+    roster, version, _ = training(2)
+    once = messages.Attend(messages.MeetingName(1, "once", 0), version, parts=1)
+    roster.handle(Heard(0, 0, once))
+    roster.handle(Heard(1, 0, once))
+    orders = roster.handle(Heard(0, 0, messages.PartDone(None)))
+    assert told(orders, messages.DoPart) == {1: messages.DoPart(0, True)}
+
+
+def test_a_loop_that_awaits_its_replicas_gets_no_quorum_without_one_unless_that_has_gone_for_good():
+    roster, version, _ = training(3)
+    roster.handle(AttemptOver(2))
+    roster.handle(Heard(0, 0, messages.Ask(version, awaits=3)))
+    assert told(roster.handle(Heard(1, 0, messages.Ask(version))), messages.Train) == {}
+    assert told(roster.handle(Resized(2)), messages.Train).keys() == {0, 1}
 
 
 def test_a_mean_waits_for_a_replica_in_the_sync_before_it_but_not_for_one_in_the_sync_after():

@@ -38,7 +38,8 @@ class _Meeting:
     # Each replica that is here, with the part that it is working on.
     workers: dict[int, int] = field(default_factory=dict)
     idlers: deque[int] = field(default_factory=deque)
-    has_had_failure: bool = False
+    # Those that have died in a part, or have raised in one and may be about to die.
+    failed: set[int] = field(default_factory=set)
     outcome: messages.Adjourned | None = None
 
 
@@ -91,11 +92,11 @@ class Meetings:
     """Its methods return the messages to send.
 
     `on_their_way` gives the replicas that may come to a meeting in that turn, and `is_last_holder` whether a
-    replica's death would lose a step.
+    replica's death would lose a step, if some others die too.
     """
 
     def __init__(
-        self, on_their_way: Callable[[int], set[int]], is_last_holder: Callable[[int], bool]
+        self, on_their_way: Callable[[int], set[int]], is_last_holder: Callable[[int, set[int]], bool]
     ) -> None:
         self._on_their_way = on_their_way
         self._is_last_holder = is_last_holder
@@ -209,7 +210,7 @@ class Meetings:
         _, meeting = self._places.pop(replica)
         if replica in meeting.workers:
             meeting.undealt.appendleft(meeting.workers.pop(replica))
-            meeting.has_had_failure = True
+            meeting.failed.add(replica)
         else:
             meeting.idlers.remove(replica)
         return self._go_on(meeting)
@@ -235,7 +236,7 @@ class Meetings:
         while meeting.undealt and meeting.idlers:
             replica = meeting.idlers.popleft()
             meeting.workers[replica] = part = meeting.undealt.popleft()
-            saves_first = meeting.has_had_failure and self._is_last_holder(replica)
+            saves_first = bool(meeting.failed) and self._is_last_holder(replica, meeting.failed)
             orders.append(TellRanks([replica], messages.DoPart(part, saves_first)))
         if meeting.outcome or meeting.undealt or meeting.workers or meeting.awaited:
             return orders
