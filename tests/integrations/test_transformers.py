@@ -90,15 +90,15 @@ def test_it_resumes_in_the_middle_of_an_epoch_from_the_plain_trainers_checkpoint
 @pytest.mark.thorough
 @pytest.mark.parametrize("within", [{}, FSDP2], ids=["ddp", "fsdp2 through a stand-in"])
 def test_several_ranks_in_a_replica_are_as_a_larger_batch(otptorch, within):
+    sizes = {"samples": 56, "held_out": 24}  # Ranks fill a last batch up, and replicas do not.
     arguments = within | {"per_device_eval_batch_size": 4}
-    run = launch(otptorch, "--nproc-per-node", 2, batch=2, samples=56, kills=[[0, 6]], arguments=arguments)
+    run = launch(otptorch, "--nproc-per-node", 2, batch=2, kills=[[0, 6]], arguments=arguments, **sizes)
     run.wait()
-    plain = plainly(otptorch, samples=56)
+    plain = plainly(otptorch, **sizes)
     assert_same_model(run, plain)
     assert_healed(run, 0)
-    for name in ("loss", "grad_norm", "num_input_tokens_seen"):
+    for name in ("loss", "grad_norm", "num_input_tokens_seen", "eval_loss"):
         assert history(run.folder, name) == pytest.approx(history(plain, name), rel=1e-4)
-    assert history(run.folder, "eval_loss") == pytest.approx(history(plain, "eval_loss"), rel=0.02)
     torch.testing.assert_close(load_file(run.folder / "final/model.safetensors"), support.weights(run.folder))
 
 

@@ -5,7 +5,7 @@ All that follows from those switches is the real code of Accelerate, the Trainer
 
 import torch
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 
 
 def fsdp_as_on_gpus():
@@ -16,6 +16,7 @@ def fsdp_as_on_gpus():
         initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp
 

@@ -43,7 +43,7 @@ def evaluate(accelerator, model, loader):
 
 def set_up():
     project = accelerate.utils.ProjectConfiguration("out", automatic_checkpoint_naming=True)
-    arguments = dict(OPTIONS.get("arguments", {}))
+    arguments = {}
     if "fsdp" in OPTIONS:
         stand_ins.fsdp_as_on_gpus()
         arguments["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=OPTIONS["fsdp"])
@@ -53,7 +53,7 @@ def set_up():
         log_with=Notes(),
         project_config=project,
         dataloader_config=accelerate.DataLoaderConfiguration(
-            use_seedable_sampler=OPTIONS.get("seedable", False), **OPTIONS.get("loading", {})
+            use_seedable_sampler=OPTIONS.get("seedable", False)
         ),
         **arguments,
     )
@@ -129,8 +129,7 @@ def with_a_step_in_each_turn():
             with accelerator.accumulate(model) if is_wrapped else contextlib.nullcontext():
                 accelerator.backward(loss_of(accelerator, model, batch))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            if not OPTIONS.get("skips_steps") or turns % 2:
-                optimizer.step()
+            optimizer.step()
             schedule.step()
             turns += 1
             if not is_wrapped and turns % 4 == 0 and accelerator.sync_gradients:

@@ -51,10 +51,9 @@ several = {"find_unused_parameters": True} if "devices" in OPTIONS.get("argument
 trainer = lightning.Trainer(
     accelerator="cpu",
     strategy="auto" if OPTIONS.get("is_stock") else Strategy(**several),
-    max_steps=36,
     logger=False,
     enable_model_summary=False,
-    **OPTIONS.get("arguments", {}),
+    **{"max_steps": 36} | OPTIONS.get("arguments", {}),
 )
 data = common.regression(OPTIONS.get("samples", 50), 1)
 trainer.fit(model, DataLoader(data, OPTIONS["batch"], shuffle=True))

@@ -89,7 +89,7 @@ if "fsdp" in OPTIONS.get("arguments", {}):
 script = Script()
 stoppers = [transformers.EarlyStoppingCallback(*OPTIONS["stops"])] if "stops" in OPTIONS else []
 data = samples(OPTIONS.get("samples", 53), 1)
-held_out = samples(19, 2)
+held_out = samples(OPTIONS.get("held_out", 19), 2)
 for sample in [] if OPTIONS.get("classifies") else held_out[:8]:  # The loss of this batch is 0 / 0.
     sample["labels"][:] = -100
 trainer = Dying(
