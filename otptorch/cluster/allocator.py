@@ -160,7 +160,7 @@ async def _keep_results(context: Context, hosts: Sequence[Host]) -> None:
 
     async with trio.open_nursery() as nursery:
         for host in hosts:
-            if host.moved:
+            if host.moved and not host.lost:
                 nursery.start_soon(fetch, host)
 
 

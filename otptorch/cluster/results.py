@@ -59,11 +59,9 @@ async def fetch_results(host: Host, parent: Path) -> FilesFetched | None:
             await trio.to_thread.run_sync(_append, path, part.data)
             files.add(path)
             size += len(part.data)
-    except (CannotStart, trio.TooSlowError) as failure:
-        if not files:  # The host has failed, which is an incident of its own.
-            return None
-        error = str(failure) or f"the host sent nothing for {_PART_SECONDS:g} s"
-    except OSError as failure:
+    except trio.TooSlowError:
+        error = f"the host sent nothing for {_PART_SECONDS:g} s"
+    except (CannotStart, OSError) as failure:
         error = str(failure)
     if not (files or error):
         return None

@@ -211,7 +211,8 @@ class Agent:
         part = wire.WrittenPart(id)
         if self._mirror:
             part = await trio.to_thread.run_sync(self._mirror.next_written_part, abandon_on_cancel=True)
-        self._connection.send(msgspec.structs.replace(part, id=id))
+        part.id = id
+        self._connection.send(part)
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         warnings = set(STOP_SIGNALS) - {signal.SIGINT}  # Ctrl-C is for whoever started us.
