@@ -13,10 +13,11 @@ from otptorch.journal import causes
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, Faults, LocalSGD, Timeouts, TrainingJob
 from otptorch.tree.exits import SpecError
 from tests.cluster.standin import StandIn
-from tests.support import wait_for
+from tests.support import THEN_WAIT, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 from tests.training.test_state_is_kept import final_states, once
+from tests.training.test_takeover import kill, last_step, train_on, without_a_controller
 
 STEPS = 24
 EXACT = EveryStep(exact=True)
@@ -173,6 +174,35 @@ def test_on_a_cluster_the_controllers_machine_is_the_second_host_of_a_small_stat
     run.inject("agent")
     assert run.wait_for("snapshot_restored").step > 0
     finish(run)
+
+
+@pytest.mark.thorough
+def test_snapshots_go_on_without_a_controller_and_the_next_one_finds_them(otptorch):
+    job = loop_job({"per_step": 2}, replicas=1, hosts_per_replica=2, sync=EXACT)
+    run = otptorch(job, "--detach", prefix=THEN_WAIT)
+    run.wait_for("snapshots_started", has_second_host=True)
+    pid, reached = run.pid(0, rank=1), []
+
+    def train_and_die():
+        train_on(run, 10)
+        reached.append(last_step(run) - 1)
+        kill(pid)
+
+    without_a_controller(run, train_and_die)
+    first = run.wait_for("snapshot_restored")
+    assert first.step >= reached[0] - 2
+    run.wait_for("snapshots_started", has_second_host=True, after=first)
+
+    without_a_controller(run, lambda: train_on(run))
+    train_on(run)
+    run.inject("agent", rank=1)
+    second = run.wait_for("snapshot_restored", after=first)
+    assert second.step > first.step + 5
+    run.wait_for("step_committed", after=second)
+    run.command("stop")
+    run.wait()
+    assert not run.events("checkpoint_restored")
+    probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
 @pytest.mark.thorough

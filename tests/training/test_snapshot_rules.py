@@ -37,7 +37,7 @@ def test_snapshots_take_under_2_percent_of_the_time_and_are_not_needlessly_rare(
     taken = steps_with_snapshots(SMALL_BYTES + 1, copy_seconds, steps)
     share = (len(taken) - 1) * copy_seconds / sum(steps)
     assert share < 0.02
-    assert share > 0.005 or len(taken) > len(steps) / 8
+    assert share > 0.004 or len(taken) > len(steps) / 8
 
 
 def test_a_small_state_is_taken_every_second_step_however_short_the_steps_are():

@@ -30,8 +30,9 @@ Where = TypeVar("Where")
 # A share of up to so many bytes is taken every second step at least, even if the steps are very short.
 SMALL_BYTES = 1 << 20
 _OVERHEAD = 0.02
-# A copy also empties the processor's caches, which slows the step after it. This leaves room for that.
-_MARGIN = 1.5
+# A snapshot also slows the step after it: it empties the processor's caches, and its vote and its sending use
+# other threads. That can cost as much as the copy itself.
+_MARGIN = 2
 # Ranks meet at least this often, in turns, in case their steps have become much longer.
 _LONGEST_WAIT = 64
 _LABEL = struct.Struct("<7q")
