@@ -87,7 +87,7 @@ class Taker:
 
     def __init__(self, rank):
         self.turns = SlotTurns(rank.replica)
-        self.is_copying = False
+        self.is_doomed = False
         self._rank = rank
         self._has_written = self._is_sending = False
         self._reported = None
@@ -119,9 +119,10 @@ class Taker:
         own, second = world.memory.hosts_of(rank)
         world.memory.map(rank, name.quorum)
         world.memory.write(rank, own, name)
-        self.is_copying = True
+        if self.is_doomed:
+            world.seen["death in a snapshot"] += 1
+            world._fault_kill(rank.attempt)
         yield Moment()
-        self.is_copying = False
         share = copy()
         world.memory.write(rank, own, name, share)
         self._has_written = self._is_sending = True

@@ -28,7 +28,7 @@ def test_the_invariants_hold_on_schedules_that_reach_every_fault_and_order():
     expected = [*FAULTS, *orders.split(), "DismissAttempt", "FailAttempt", "finished", "stopped", "failed"]
     expected += ["early sums", "wrong guess", "DropMicrobatches", "Lend", "mid-turn state", "DoPart"]
     expected += ["lost order", "lost between controllers", "quorum outlives a controller"]
-    expected += ["majority", "guess", "uneven dealing", "resumed from a snapshot"]
+    expected += ["majority", "guess", "uneven dealing", "resumed from a snapshot", "death in a snapshot"]
     assert [name for name in expected if seen[name] < 10] == []
     shapes = [World(seed).shape for seed in range(SCHEDULES)]
     assert {shape.replicas for shape in shapes} == {shape.ranks for shape in shapes} == {*range(1, 9)}
@@ -61,7 +61,7 @@ BUGS = {
         ReplicaMachine._exchange,
         "None if objections else agreement",
         "agreement if is_averaged else None",
-        "ranks act differently|is stuck",
+        "ranks act differently|is stuck|was lost while it lives",
     ),
     "a failed sync is done again from overwritten gradients": (
         ReplicaMachine._keep_work,

@@ -469,7 +469,10 @@ class World:
         self._end(attempt)
 
     def _fault_mid_snapshot(self, attempt):
-        return any(rank.taker.is_copying for rank in attempt.ranks) and self._fault_kill(attempt)
+        """It is armed now, and strikes when that rank next copies."""
+        taker = attempt.ranks[-1].taker
+        taker.is_doomed = taker.turns.quorum is not None
+        return taker.is_doomed
 
     def _fault_failed_collective(self, attempt):
         rank = self.chance.choice(attempt.ranks)
