@@ -157,7 +157,9 @@ class Node:
         self.attempts = past.attempt
         above: NodePast | None = NodePast()
         if self.parent:
-            above = self.parent.context.past if self.parent.context else None
+            supervisor = self.parent.context
+            # A child that is started after the boot has been asked for anew, even if it has an old name.
+            above = supervisor.past if supervisor and not supervisor.has_started else None
         if not above:
             return None
         if past.is_running:

@@ -5,15 +5,18 @@ import signal
 import stat
 import subprocess
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import trio
 
 import otptorch as otp
 from otptorch.cluster import Local
 from otptorch.controller.guardian import Heartbeat
 from otptorch.runtime.takeover.ledger import Ledger
+from tests.actors.support import puppets
 from tests.cluster.standin import StandIn
 from tests.runtime.test_lost_controller import LONG_GRACE, child, save_and_exit
 from tests.support import OTPTORCH, ROOT, THEN_WAIT, controllers, is_gone, marked_processes, wait_for
@@ -134,6 +137,7 @@ def test_a_new_controller_adopts_what_lives_and_deals_with_what_failed_within_th
     assert not (run.run_dir / "controller.pid").exists()
 
 
+@pytest.mark.thorough
 def test_a_frozen_controller_is_replaced_and_the_status_is_that_of_the_foreground(start):
     spec = otp.Supervisor("root", [otp.Process("kept", idle)], on=Local(), max_restarts=0)
     run = start(spec, "--detach", "--controller-timeout", 3, prefix=THEN_WAIT)
@@ -173,6 +177,21 @@ def test_an_old_controller_that_wakes_up_gives_no_more_orders(start):
     run.wait(143)
 
 
+@pytest.mark.thorough
+def test_actors_and_workers_start_anew_and_spend_no_budget(start):
+    children = [puppets({"procs": 2}), otp.Worker("task", trio.sleep_forever)]
+    run = start(otp.Supervisor("root", children, max_restarts=0), "--detach", prefix=THEN_WAIT)
+    actor = pid_of(run, "root/m/1")
+    run.wait_for("child_started", path="root")
+    takeover = run.wait_for("controller_replaced", after=run.inject("controller"))
+    assert pid_of(run, "root/m/1", after=takeover) != actor and is_gone(actor)
+    run.wait_for("child_started", path="root/task", attempt=2)
+    assert run.command("stop").returncode == 0
+    run.wait()
+    assert not run.events("incident") and not run.events("restart_decided")
+
+
+@pytest.mark.thorough
 def test_the_same_command_takes_over_and_no_other_does(start):
     run = start(otp.Supervisor("root", [child("saver", save_and_exit, LONG_GRACE)], on=Local()), "--detach")
     assert "otptorch wait" in run.wait()
@@ -204,8 +223,12 @@ def test_agents_that_hear_no_controller_save_and_end(start, on):
 
     # With nothing left to adopt, the run goes on from a new start, which is nobody's failure.
     assert same_command(run, *flags).returncode == 0
-    wait_for(lambda: run.events("child_started", path="root/saver", attempt=2))
-    assert not run.events("incident") and run.command("stop").returncode == 0
+    (again,) = wait_for(lambda: run.events("child_started", path="root/saver", attempt=2))
+    assert not run.events("incident") and run.command("stop", "--wait", 0).returncode == 0
+    wait_for(lambda: (run.folder / "saver.stopping").exists() or is_gone(again.pid))
+    with suppress(ProcessLookupError):
+        os.kill(again.pid, signal.SIGKILL)  # It would sit out its long grace.
+    assert run.command("wait").returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -222,6 +245,7 @@ def test_a_run_that_cannot_start_says_why_and_leaves_nothing(start, words, error
     assert error in start(*words).wait(2)
 
 
+@pytest.mark.thorough
 def test_a_foreground_run_is_waited_for_and_has_no_guardian(start):
     run = start(otp.Supervisor("root", [otp.Process("kept", idle)]))
     run.wait_for("child_started", path="root")

@@ -18,6 +18,7 @@ from otptorch.training.protocol.membership import (
 from otptorch.training.protocol.progress import Version
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
+from otptorch.training.protocol.takeover import TookOver
 
 
 def join(roster, replica, ranks=1):
@@ -188,3 +189,43 @@ def test_a_commit_costs_no_pass_over_the_job_while_others_wait_for_a_quorum(monk
     monkeypatch.setattr(roster, "_advance", lambda: passes.append(1))
     roster.handle(Heard(1, 0, messages.Committed(version, 1, 1)))
     assert passes == []
+
+
+def taken_over(transcripts):
+    """A script's roster that is rebuilt from these, and all that it tells, as (replica, rank, message)."""
+    roster = ScriptRoster(2, 1, ranks=2)
+    for replica in transcripts:
+        roster.handle(AttemptStarted(replica))
+    orders = [each for each in roster.handle(TookOver(1, transcripts)) if isinstance(each, TellRanks)]
+    return roster, [(replica, each.rank, each.message) for each in orders for replica in each.replicas]
+
+
+def script_rank(replica, *later):
+    return [messages.Joining(f"id{replica}", 1), messages.Admitted(), *later]
+
+
+PROPOSAL = messages.Ratify(7, messages.digest_of(["id0", "id1"]), 0)
+VERDICT = messages.Verdict(3, (0, 1))
+
+
+def test_a_new_controller_tells_a_script_that_trains_nothing():
+    training = [PROPOSAL, VERDICT, StepCommitted(9, 9)]
+    roster, told = taken_over({replica: [script_rank(replica, *training)] * 2 for replica in (0, 1)})
+    assert (told, roster.members, roster.step) == ([], {0, 1}, 9)
+
+
+def test_a_rank_that_missed_a_verdict_gets_the_same_one_from_a_new_controller():
+    ranks = {replica: [script_rank(replica, PROPOSAL, VERDICT)] * 2 for replica in (0, 1)}
+    ranks[1] = [ranks[1][0], script_rank(1, PROPOSAL)]
+    assert taken_over(ranks)[1] == [(1, 1, VERDICT)]
+
+
+def test_a_new_controller_dissolves_a_scripts_quorum_that_has_lost_a_member_and_reuses_no_number():
+    roster, told = taken_over({0: [script_rank(0, PROPOSAL, VERDICT)] * 2})
+    assert told == [(0, None, messages.Dissolve(3))]
+    assert verdict(propose(roster, [0], number=8)).quorum > 1000
+
+
+def test_a_new_controller_admits_the_ranks_that_the_last_had_not_told():
+    ranks = {0: [script_rank(0), script_rank(0)[:1]], 1: [script_rank(1)[:1]] * 2}
+    assert taken_over(ranks)[1] == [(0, 1, messages.Admitted()), (1, None, messages.Admitted())]

@@ -166,6 +166,12 @@ BUGS = {
         "False",
         "failed needlessly: replica 0 did not finish",
     ),
+    "a new controller keeps a quorum that not all were told of": (
+        Roster._recall_last_quorum,
+        "is_whole=is_whole",
+        "is_whole=True",
+        "is stuck",
+    ),
     "a failed last save passes for made": (
         Roster.unfinished,
         "if must_save and",

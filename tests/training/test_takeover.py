@@ -10,8 +10,8 @@ from otptorch.controller.guardian import StopWanted
 from otptorch.runtime.takeover.ledger import Ledger
 from otptorch.training import Checkpoints, DiLoCo, EveryStep
 from tests.cli.test_launch_replicas import SCRIPT, commits
-from tests.runtime.test_takeover import guardian_of
-from tests.support import THEN_WAIT, is_gone, wait_for
+from tests.runtime.test_takeover import guardian_of, lose_both, same_command
+from tests.support import THEN_WAIT, is_gone, marked_processes, wait_for
 from tests.training import probes
 from tests.training.loops import finish, loop_job
 
@@ -80,19 +80,42 @@ def test_a_scaled_job_with_standbys_and_several_ranks_is_taken_over_and_so_is_it
     run.wait_for("standby_ready")
     assert run.command("scale", 2).returncode == 0
     run.wait_for("step_committed", replica=1)
+    assert run.command("scale", 3).returncode == 0
+    run.wait_for("child_started", path="job/replica-2")
+    assert run.command("scale", 2).returncode == 0
+    run.wait_for("child_exited", path="job/replica-2")
     run.inject("kill", replica=0)
     run.wait_for("step_committed", replica=0, attempt=2)
-    pids = [event.pid for event in run.events("child_started") if "/trainers/" in event.path][-4:]
+    paths = [f"job/replica-{replica}/trainers/{rank}" for replica in (0, 1) for rank in (0, 1)]
+    pids = [run.events("child_started", path=path)[-1].pid for path in paths]
 
     takeover = without_a_controller(run, lambda: train_on(run, 10))
     run.wait_for("standby_ready", after=takeover)
     assert not any(map(is_gone, pids))
+    assert run.command("scale", 3).returncode == 0
+    run.wait_for("step_committed", replica=2, after=takeover)
     second = without_a_controller(run, lambda: Ledger(run.run_dir).write(StopWanted()))
     run.wait()
     assert len(run.events("incident")) == 1
     (end,) = run.events("job_finished")
     assert end.status == "stopped" and run.wait_for("checkpoint_saved", after=second).step == end.step
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
+
+
+@pytest.mark.thorough
+def test_a_job_whose_agents_gave_up_resumes_from_their_save(otptorch):
+    flags = ["--detach", "--controller-timeout", "8", "--orphan-timeout", "9"]
+    run = otptorch(loop_job(replicas=2), *flags)
+    run.wait()
+    wait_for(lambda: run.events("step_committed", replica=1))
+    lose_both(run)
+    wait_for(lambda: not marked_processes())
+    step = last_step(run)
+    assert same_command(run, *flags).returncode == 0
+    (restored,) = wait_for(lambda: run.events("checkpoint_restored"))
+    assert restored.step >= step - 1
+    (run.folder / "enough").touch()
+    assert run.command("wait").returncode == 0 and not run.events("incident")
 
 
 def wait_before_the_end(replica):
