@@ -26,7 +26,6 @@ class Memory:
         self._world = world
         self._hosts = defaultdict(dict)
         self._oldest = 0
-        self._last_quorum_of_several = 0
         # The attempts that have made a snapshot whole or resumed from one, and the newest such.
         self._relied_on = {}
 
@@ -36,10 +35,10 @@ class Memory:
 
     def note(self, event):
         """The controller has journalled this."""
-        if isinstance(event, QuorumChanged) and len(event.participants) > 1:
-            self._last_quorum_of_several = event.quorum_id
-            self._relied_on.clear()
         self._oldest = max(self._oldest, snapshots.outdated_before(event) or 0)
+        if isinstance(event, QuorumChanged) and len(event.participants) > 1:
+            require(self._newest() is None, "a snapshot from before a comparison could be resumed from")
+            self._relied_on.clear()
 
     def lose(self, host):
         self._hosts.pop(host, None)
@@ -73,9 +72,6 @@ class Memory:
         newest = self._newest(self._world.roster.checkpoint_step)
         if newest is None:
             return None
-        require(
-            newest.name.quorum > self._last_quorum_of_several, "a snapshot from before a comparison was used"
-        )
         shares = [places[0] for _, places in newest.shares]
         require(len({each.progress.step for each in shares}) == 1, "a snapshot is of several steps")
         self._relied_on[attempt] = newest.name

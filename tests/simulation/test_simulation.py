@@ -182,7 +182,7 @@ BUGS = {
 
 
 # This one needs a bit that flips in the last few steps, which takes thousands of schedules to come about.
-SLOW_TO_SHOW = ["replicas end without comparing their whole states", "snapshots outlast a quorum of several"]
+SLOW_TO_SHOW = ["replicas end without comparing their whole states"]
 
 
 @pytest.mark.parametrize(
