@@ -44,8 +44,8 @@ def test_a_heal_lands_in_place_unless_the_script_would_spoil_it_and_is_timed_by_
     assert_only_whole_states_were_committed(run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("is_saved", "transport"), [(True, "our"), (False, "our"), (True, "own")])
-@pytest.mark.sampled
 def test_when_the_only_donor_dies_mid_transfer_the_half_healed_replica_never_trains(
     otptorch, is_saved, transport
 ):

@@ -45,8 +45,8 @@ def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighth
     assert max(round for _, round, _ in commits(run)) >= last.step - 1 and "Traceback" not in run.console
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["diloco", "localsgd"])
-@pytest.mark.sampled
 def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mode):
     run = otptorch("launch", "--replicas", 3, SCRIPT, mode, "die in a sync")
     run.wait_for("step_committed", replica=1, after=run.wait_for("step_committed", replica=1, attempt=2))
@@ -67,6 +67,7 @@ def test_gradients_that_are_not_finite_are_not_committed_and_their_replica_is_re
     assert commits(run) and len(run.events("cold_start")) == 3
 
 
+@pytest.mark.thorough
 def test_losing_every_replica_is_a_loud_failure_and_not_a_silent_step_0(otptorch):
     run = otptorch("launch", "--replicas", 2, SCRIPT, "ddp")
     run.wait_for("step_committed", replica=1, step=5)
@@ -88,6 +89,7 @@ def test_a_skipped_batch_and_a_kill_on_the_last_step_still_let_the_final_save_ha
     ]
 
 
+@pytest.mark.thorough
 def test_an_error_in_one_replicas_final_save_fails_the_job(otptorch):
     console = otptorch("launch", "--replicas", 2, SCRIPT, "ddp", "bad save").wait(1)
     assert "the code after the training loop failed" in console and console.rstrip().endswith("folder/model'")

@@ -65,7 +65,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_grace_whatever_began_the_stop(otp
     run.wait(130)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_used_run_folder_is_appended_to_and_a_busy_one_refused(otptorch):
     run = start_stubborn(otptorch)
     refused = subprocess.run(run.process.args, cwd=run.folder, capture_output=True, text=True)

@@ -20,7 +20,7 @@ from otptorch.training.protocol.roster import _JOINERS_AT_ONCE
 from tests.cluster.test_kubernetes_pod import order
 from tests.support import ROOT
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.thorough
 
 SPECS = sorted((ROOT / "supervisors").glob("*.py"))
 GIB = 1 << 30

@@ -160,8 +160,8 @@ def test_what_only_a_first_process_with_a_set_up_does_is_not_left_out_while_it_i
 MANUAL = "with_manual_lightning.py"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dies_between", [True, False], ids=["between updates", "before them"])
-@pytest.mark.sampled
 def test_manual_optimization_ends_with_the_plain_runs_model_through_kills(otptorch, dies_between):
     run = support.launch(
         otptorch, MANUAL, kills=[[0, 4], [1, 15]], is_awaited=True, dies_between=dies_between

@@ -175,7 +175,7 @@ def train_on_stand_in(replica):
     loops.train(replica)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_job_trains_through_a_kill_on_it(stand_in, otptorch):
     """The stand-in never notices a dead peer, so only the tree's abort can free the survivor."""
     run = otptorch(

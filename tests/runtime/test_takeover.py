@@ -209,8 +209,8 @@ def test_the_same_command_takes_over_and_no_other_does(start):
     assert (run.folder / "saved").exists() and run.command("wait").returncode == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("on", [Local(), StandIn()], ids=["local", "remote"])
-@pytest.mark.sampled
 def test_agents_that_hear_no_controller_save_and_end(start, on):
     spec = otp.Supervisor("root", [child("saver", save_and_exit, LONG_GRACE)], on=on)
     flags = ["--detach", "--controller-timeout", "3", "--orphan-timeout", "4"]

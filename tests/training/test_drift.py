@@ -157,8 +157,7 @@ def test_drift_is_named_and_changes_neither_the_model_nor_any_checkpoint(otptorc
         assert words in story
 
 
-@pytest.mark.long
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize(("sync", "ranks"), [(DiLoCo(3), 1), (EveryStep(), 2)])
 def test_a_replica_that_drifts_again_gets_new_hosts(otptorch, sync, ranks):
     run = otptorch(loop_job(sync=sync, procs_per_host=ranks))

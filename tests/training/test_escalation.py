@@ -15,6 +15,7 @@ from tests.training.loops import finish, loop_job
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.thorough
 def test_a_replica_that_keeps_failing_gets_new_allocations_until_the_job_gives_up_with_the_first_cause(
     otptorch,
 ):
@@ -125,6 +126,7 @@ def test_a_failure_after_the_loop_fails_the_job(otptorch):
     assert "the code after the training loop failed" in run.wait(1) and len(run.events("incident")) == 1
 
 
+@pytest.mark.thorough
 def test_late_unfreezing_and_a_bad_batch_leave_the_replicas_equal_and_finite(otptorch):
     def train(replica):
         import torch

@@ -12,7 +12,7 @@ from tests.support import ROOT, Controller
 TINY = ["--width", 32, "--layers", 1, "--context", 16]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_it_trains_through_a_kill_and_exports_what_it_evaluated(tmp_path, no_leftovers):
     # With --min-replicas, the survivor cannot finish before the replacement has healed.
     words = [*TINY, "--steps", 120, "--kill-after", 5, "--min-replicas", 2, "--run-dir", "run"]

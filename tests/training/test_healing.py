@@ -91,7 +91,7 @@ def test_a_death_in_the_middle_of_a_sync_costs_the_survivors_nothing(otptorch, s
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch):
     def before(replica):
         from otptorch.training.state.heal.channel import HealChannel
@@ -117,7 +117,7 @@ def test_when_the_donor_dies_mid_transfer_the_joiner_heals_from_another(otptorch
     probes.assert_synced_is_bit_equal(run.folder, inner=True)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_heal_that_fails_on_one_rank_counts_on_none(otptorch):
     def before(replica):
         from otptorch.training.state.heal.channel import HealChannel
@@ -173,9 +173,8 @@ def test_below_min_replicas_the_rest_wait(otptorch):
     finish(run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("min_replicas", [1, 3])
-@pytest.mark.sampled
-@pytest.mark.long
 def test_a_death_on_the_last_step_ends_well_and_nobody_waits_for_the_finished(otptorch, min_replicas):
     during = die(lambda replica: replica.index == 0 and replica.steps_done == 19)
     run = otptorch(loop_job({"during": during, "steps": 20}, min_replicas=min_replicas))

@@ -91,6 +91,7 @@ def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[heal.step] == 2
 
 
+@pytest.mark.thorough
 def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train_on_half_a_state(otptorch):
     def kill_the_donor(_):
         if not Path("killed").exists():

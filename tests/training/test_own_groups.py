@@ -109,7 +109,7 @@ def note_timeouts(replica):
         replica.step()
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_no_timeout_of_a_replicas_own_groups_comes_before_the_verdict(otptorch):
     timeouts = Timeouts(startup=4000, quorum=5000)
     run = otptorch(TrainingJob("job", note_timeouts, replicas=1, timeouts=timeouts, max_restarts=0))

@@ -121,8 +121,7 @@ def sleepy(replica):
         probes.note("dealt", step=step, count=count, host=os.environ["OTPTORCH_HOST"], at=time.time())
 
 
-@pytest.mark.long
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(2)], ids=str)
 def test_a_slow_host_is_dealt_less(otptorch, sync):
     run = otptorch(TrainingJob("job", sleepy, replicas=4, min_replicas=4, sync=sync, on=StandIn()))

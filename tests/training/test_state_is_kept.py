@@ -98,9 +98,8 @@ def test_a_lone_replica_of_three_ranks_that_hangs_is_saved_first_and_ends_as_if_
     assert not (run.run_dir / "rescue").exists()
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize(("replicas", "sync"), [(2, EveryStep()), (1, DiLoCo(4))], ids=str)
-@pytest.mark.sampled
 def test_ranks_whose_controller_is_killed_save_and_the_job_resumes_from_that(otptorch, replicas, sync):
     def trouble(replica, place):
         if (place, replica.steps_done) == ("forward", 6) and once(f"stuck {replica.index}"):

@@ -54,10 +54,9 @@ def test_steps_go_on_without_a_controller_and_the_next_heals_what_died_meanwhile
     step = last_step(run)
     run.wait_for("step_committed", step=step + 3)
     # Nobody has noticed: the same quorum stands, and the journal has each step once.
-    assert {event.event for event in run.events() if event.seq > first.seq} == {
-        "step_committed",
-        "numbers_logged",
-    }
+    # What a rank said in the last second before the death may come again, as the start of its loop may here.
+    later = {event.event for event in run.events() if event.seq > first.seq}
+    assert later - {"loop_started"} == {"step_committed", "numbers_logged"}
     steps = [event.step for event in run.events("step_committed", replica=0)]
     assert steps == list(range(1, len(steps) + 1))
     assert [event.step for event in run.events("numbers_logged")][:step] == list(range(1, step + 1))

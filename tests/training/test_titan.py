@@ -61,8 +61,8 @@ def titan_job(folder, *, steps=10_000, adjust=probed, **options):
     return TrainingJob("job", workload, max_restarts=10, preload=["otptorch.training.demo.model"], **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sync", [EveryStep(), LocalSGD(3), DiLoCo(3)], ids=repr)
-@pytest.mark.sampled
 def test_two_replicas_of_two_fsdp_ranks_heal_again_and_again(otptorch, sync):
     run = otptorch(titan_job(otptorch.folder, replicas=2, procs_per_host=2, sync=sync))
     last = run.wait_for("step_committed", replica=1)

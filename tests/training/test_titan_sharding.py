@@ -34,7 +34,7 @@ print({each.numel() // each.to_local().numel() for each in model.parameters()})
 """
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_config_for_gpus_shards_every_parameter_over_eight_ranks():
     output = subprocess.check_output([sys.executable, "-c", _SHARD_LLAMA], text=True)
     assert output.splitlines()[-1] == "{8}"

@@ -42,6 +42,7 @@ class KillsItsWorker(Data):
         return super().__getitem__(index)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("loop", "sync", "bad"),
     [

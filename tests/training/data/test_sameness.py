@@ -136,7 +136,7 @@ def slowly(replica, ids):
     time.sleep(0.02)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_loop_over_batches_trains_on_each_sample_once_from_any_source(otptorch):
     loop = Loop(steps=None, per_step=None, batch_size=7, kills=KILLS, during=slowly)
     loops = {
