@@ -118,6 +118,14 @@ def dealt_kills(sitting):
     yield figure("Survivors' stall for that copy", figures.get("stall_steps"), "steps", at_most=0.25)
 
 
+def slow_replica(sitting):
+    """One of four replicas at a third of its speed"""
+    figures = sitting.measure("slow_replica", None)
+    yield figure("A step", figures.get("slow_s"), "s", beside={"before": figures.get("calm_s")})
+    yield figure("Over a step before", ratio(figures.get("slow_s"), figures.get("calm_s")), "x", at_most=1.4)
+    yield figure("Until it is dealt less", figures.get("waited_steps"), "steps")
+
+
 def large_state(sitting):
     """512 MiB more state"""
     results = {
@@ -236,6 +244,7 @@ ROWS = {
         no_faults,
         overhead,
         dealt_kills,
+        slow_replica,
         large_state,
         demo,
         actors,

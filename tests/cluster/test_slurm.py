@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 from otptorch.cluster import Slurm
-from otptorch.training import LocalSGD, Timeouts
+from otptorch.training import Checkpoints, LocalSGD, Timeouts
 from tests.cluster import closed
-from tests.support import OTPTORCH, ROOT, Controller, events, marked_processes, wait_for
+from tests.soak.episode import EXACT, assert_equals_a_clean_run
+from tests.support import OTPTORCH, ROOT, THEN_WAIT, Controller, events, marked_processes, wait_for
 from tests.test_docs import save_tutorials_files
 from tests.testbed import Testbed
 from tests.training import probes
@@ -323,6 +324,44 @@ def test_a_job_outlives_a_cancellation_a_preemption_and_a_crashed_node(bed, otpt
     assert not queue(bed) and not list(run.run_dir.glob("claims/*"))
     assert max(probes.assert_synced_is_bit_equal(run.folder, inner=False).values()) == 2
     bed.boot(*crashed.hosts)
+
+
+@pytest.mark.thorough
+def test_one_job_goes_through_every_kind_of_loss_and_ends_bit_equal(bed, otptorch):
+    loop = {"per_step": 6, "seed": 0, "pause": 0.05}
+    saves = Checkpoints(otptorch.folder / "saves", every=100)
+    job = loop_job(loop, replicas=3, sync=EXACT, checkpoints=saves, on=Slurm(**WHOLE_NODE))
+    run = otptorch(job, "--detach", prefix=[*bed.prefix, *THEN_WAIT])
+    trains_on(run, 2, after=run.wait_for("quorum_changed", participants=[0, 1, 2]))
+
+    for kind, replica in [("kill", 0), ("segfault", 2)]:
+        fault = run.inject(kind, replica=replica)
+        trains_on(run, replica, after=run.wait_for("heal_finished", replica=replica, after=fault))
+        train_on(run, 30)
+
+    crashed = granted(run, 1)
+    bed.crash(*crashed.hosts)
+    replaced(run, crashed)
+    bed.boot(*crashed.hosts)
+
+    preempted = granted(run, 2)
+    urgent = ["-p", "urgent", "-w", *preempted.hosts, "-c4", "--wrap", "sleep 600"]
+    urgent_job = bed.run("sbatch", "--parsable", "-o/dev/null", *urgent).strip()
+    replaced(run, preempted)
+    bed.run("scancel", urgent_job)
+
+    assert run.command("scale", 2).returncode == 0
+    run.wait_for("allocation_released", replica=2, after=granted(run, 2))
+    train_on(run, 30)
+
+    pids = [run.pid(replica) for replica in range(2)]
+    trains_on(run, 1, after=run.wait_for("controller_replaced", after=run.inject("controller")))
+    train_on(run, 30)
+    finish(run)
+    assert [run.pid(replica) for replica in range(2)] == pids
+    assert [event.culprit.replica for event in run.events("incident")] == [0, 2, 1]
+    assert not run.events("checkpoint_restored") and not queue(bed)
+    assert_equals_a_clean_run(run.folder, loop, ranks=1)
 
 
 def test_scaling_asks_for_allocations_and_gives_them_back_and_nobody_restarts(bed, otptorch):

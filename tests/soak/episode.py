@@ -52,6 +52,18 @@ def tensors_in(checkpoint):
     return {key: probes.digest(tensor) for key, tensor in tensors.items()}
 
 
+def assert_equals_a_clean_run(job_folder, loop, ranks):
+    """One replica that never fails must come to the same model and optimizer, bit for bit."""
+    step, ours = max(complete(job_folder / "saves").items())
+    folder = job_folder / "clean"
+    folder.mkdir()
+    saves = Checkpoints(folder / "saves", every=10**9)
+    loop = loop | {"steps": step, "pause": 0}
+    with controllers(folder) as start:
+        start(loop_job(loop, replicas=1, procs_per_host=ranks, sync=EXACT, checkpoints=saves)).wait()
+    assert tensors_in(ours) == tensors_in(complete(folder / "saves")[step]), f"step {step} differs"
+
+
 class Episode:
     def __init__(self, start, chance, hang, *, is_detached):
         self.chance, self.faults = chance, Counter()
@@ -256,18 +268,7 @@ class Episode:
         wait_for(lambda: not marked_processes(), timeout=15)
         assert not [*self.run.folder.glob("shm/*"), *filter(Path.is_socket, self.run.folder.rglob("*"))]
         if self.sync == EXACT:
-            self._compare_with_a_clean_run()
-
-    def _compare_with_a_clean_run(self):
-        """One replica that never fails must come to the same model and optimizer, bit for bit."""
-        step, ours = max(complete(self.run.folder / "saves").items())
-        folder = self.run.folder / "clean"
-        folder.mkdir()
-        saves = Checkpoints(folder / "saves", every=10**9)
-        loop = self._loop | {"steps": step, "pause": 0}
-        with controllers(folder) as start:
-            start(loop_job(loop, replicas=1, procs_per_host=self.ranks, sync=EXACT, checkpoints=saves)).wait()
-        assert tensors_in(ours) == tensors_in(complete(folder / "saves")[step]), f"step {step} differs"
+            assert_equals_a_clean_run(self.run.folder, self._loop, self.ranks)
 
     def _end(self):
         if self.ranks == 1 and self.chance.random() < 0.5:
