@@ -29,7 +29,7 @@ test-slurm: install
 # The same against a real Kubernetes, which also needs cgroup v1.
 .PHONY: test-kubernetes
 test-kubernetes: install
-	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m kubernetes
+	OTPTORCH_TEST_CLUSTERS=1 $(BIN)/pytest -m "kubernetes and not thorough"
 
 # Against a real SkyPilot on that Slurm. It also needs Debian's openssh-server and rsync, and micromamba.
 .PHONY: test-skypilot

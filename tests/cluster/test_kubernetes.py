@@ -214,6 +214,7 @@ def using(bed, config, folder):
     return [*bed.prefix, "env", f"KUBECONFIG={folder}/kubeconfig"]
 
 
+@pytest.mark.thorough
 def test_stop_reaps_the_running_and_queued_pods_of_a_killed_controller(bed, space, otptorch):
     unmountable = pod_spec()
     unmountable["volumes"].append({"name": "settings", "configMap": {"name": "absent"}})
@@ -295,6 +296,7 @@ def test_an_allocation_that_has_only_some_of_its_nodes_makes_way(bed, space, otp
     space.assert_empty()
 
 
+@pytest.mark.thorough
 def test_half_an_allocation_makes_way_for_half_of_somebody_elses(bed, space, otptorch):
     def their_pod(number):
         container = {"name": "idle", "image": "local.test/pause:1", "ports": [{"containerPort": 9}]}
@@ -343,6 +345,7 @@ def stand_in_pod_groups(api):
     }
 
 
+@pytest.mark.thorough
 def test_a_gang_scheduler_gets_a_group_for_each_allocation(bed, space, otptorch):
     def sent_to(scheduler, **settings):
         annotations = {"scheduling.volcano.sh/queue-name": "team"}

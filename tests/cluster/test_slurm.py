@@ -91,6 +91,7 @@ def free_node(bed, run):
     return next(node for node in bed.nodes if node not in used)
 
 
+@pytest.mark.thorough
 def test_a_short_cut_evicts_nobody_and_a_long_one_frees_the_survivors(bed, otptorch):
     lease = 9
     job = loop_job(replicas=2, timeouts=Timeouts(hang=2), on=Slurm(**WHOLE_NODE, lease=lease))
@@ -364,6 +365,7 @@ def test_one_job_goes_through_every_kind_of_loss_and_ends_bit_equal(bed, otptorc
     assert_equals_a_clean_run(run.folder, loop, ranks=1)
 
 
+@pytest.mark.thorough
 def test_scaling_asks_for_allocations_and_gives_them_back_and_nobody_restarts(bed, otptorch):
     run = otptorch(loop_job(replicas=1, on=Slurm(**WHOLE_NODE)), prefix=bed.prefix)
     last = run.wait_for("step_committed")
