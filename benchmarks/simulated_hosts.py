@@ -23,6 +23,7 @@ from otptorch.journal.causes import Signalled
 from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime import link, wire
 from otptorch.runtime.credentials import Credentials, Greeting, software
+from otptorch.runtime.store import StoreListens
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.progress import Version
 from otptorch.training.settings import RankSettings
@@ -93,6 +94,8 @@ class Host:
                 self.send(wire.Warmed(id, "simulated"))
             case wire.Inspect(id):
                 self.send(wire.Inspected(id))
+            case wire.AskKeeper(id):
+                self.send(wire.KeeperState(id))
             case wire.Spawn(id, _, launch):
                 self.ranks[id] = Rank(self, id, launch.env)
                 self.send(wire.Spawned(id, id))
@@ -129,7 +132,7 @@ class World:
         self.heard_at[kind], self.heard[kind] = time.monotonic(), self.heard.get(kind, 0) + 1
         match order:
             case link.Run():
-                rank.say(link.Ready(None if "RANK" in rank.env else 1))
+                rank.say(link.Ready(None if "RANK" in rank.env else StoreListens(1, None)))
             case RankSettings(replica):
                 rank.pulse = order.timeouts.pulse
                 rank.name = f"{replica}-{rank.env['TORCHELASTIC_RESTART_COUNT']}:{self._salt}"
