@@ -108,8 +108,8 @@ class DriftRecord:
         self._recent_guesses = 0
         self._syncs_since_guess = 0
 
-    def is_news(self, drift: Drift) -> bool:
-        """Count it if so."""
+    def note(self, drift: Drift) -> bool:
+        """Count it, and return True, unless another member of its quorum has reported first."""
         if drift.quorum <= self._judged_quorum:
             return False
         self._judged_quorum = drift.quorum

@@ -279,9 +279,10 @@ class Roster(Membership[ReplicaEntry]):
         """Nothing that the culprits hold is worth a rescue, unless they were picked on a guess."""
         members = {entry.replica for entry in self._holders() if entry.quorum == drift.quorum}
         culprits = members & drift.culprits.keys()
-        if drift.is_guess and not (self._drifts.is_news(drift) and members.intersection(drift.kept)):
+        is_news = self._drifts.note(drift)
+        if drift.is_guess and not (is_news and members.intersection(drift.kept)):
             return
-        if not drift.is_guess and not self._drifts.is_news(drift):
+        if not is_news:
             culprits &= {reporter.replica}  # The first report may have been of another rank's finding.
         for replica in sorted(culprits):
             self.entries[replica].sentence = sentence = drift.rank, self._drifts.cause(drift, replica)

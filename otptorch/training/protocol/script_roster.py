@@ -84,11 +84,8 @@ class ScriptRoster(Membership[ScriptEntry]):
             for replica, transcripts in event.transcripts.items()
             for rank, transcript in enumerate(transcripts)
         ]
-        for (
-            _,
-            _,
-            transcript,
-        ) in ranks:  # Those who have yet to show the last proposal must get the same answer.
+        # Those who have yet to show the last proposal must get the same answer.
+        for _, _, transcript in ranks:
             talk = [each for each in transcript if isinstance(each, messages.Ratify | messages.Verdict)]
             if (
                 verdict.quorum
