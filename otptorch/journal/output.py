@@ -33,6 +33,8 @@ class OutputFiles:
         self._folder = folder
         self._run_id = run_id
         self._writers: set[str] = set()
+        # For each process whose file ends in the middle of a line: the attempt and the stream that began it.
+        self._open_lines: dict[str, tuple[int, int]] = {}
 
     def append(self, output: Output) -> None:
         self._writers.add(output.path)
@@ -44,7 +46,20 @@ class OutputFiles:
         except FileNotFoundError:
             file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as stream:
-            stream.write(output.data)
+            stream.write(self._on_its_own_line(output))
+
+    def _on_its_own_line(self, output: Output) -> bytes:
+        """The data, after a newline if it would otherwise continue a line of the process's other stream.
+
+        Standard output and standard error share the file, but arrive through two pipes, in any order. With
+        PYTHONUNBUFFERED set, even one `print` is several writes, so the other stream can come between them.
+        """
+        attempt, fd = self._open_lines.pop(output.path, (output.attempt, output.fd))
+        if not output.data.endswith(b"\n"):
+            self._open_lines[output.path] = (output.attempt, output.fd)
+        if attempt == output.attempt and fd != output.fd and not output.data.startswith(b"\n"):
+            return b"\n" + output.data
+        return output.data
 
 
 def find_output(folder: Path, run_id: str) -> dict[tuple[str, int], Path]:

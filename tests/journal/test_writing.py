@@ -16,7 +16,7 @@ from otptorch.journal import read_events
 from otptorch.journal.events import ChildStarted, FaultInjected, QuorumChanged, RunStarted, StepCommitted
 from otptorch.journal.folder import RunFolderError, record
 from otptorch.journal.journal import Journal, Output
-from otptorch.journal.output import output_file
+from otptorch.journal.output import OutputFiles, output_file
 
 
 def write(folder, *events, **options):
@@ -190,3 +190,19 @@ def test_the_applications_structlog_and_the_journal_do_not_meet(tmp_path):
     assert [entry["event"] for entry in capture.entries] == ["mine"]
     [line] = lines(tmp_path)
     assert "user" not in line
+
+
+@pytest.mark.parametrize(
+    ("writes", "text"),
+    [
+        ([(1, b"loss 3"), (2, b"warning"), (1, b"\n")], "loss 3\nwarning\n"),
+        ([(2, b"\r10%"), (1, b"loss "), (1, b"3\n"), (2, b"\r20%")], "\r10%\nloss 3\n\r20%"),
+        ([(1, b"loss 3\n"), (2, b"warning\n")], "loss 3\nwarning\n"),
+    ],
+)
+def test_no_line_of_an_output_file_mixes_the_two_streams(tmp_path, writes, text):
+    files = OutputFiles(tmp_path, "run")
+    for fd, data in writes:
+        files.append(Output("root/p", 1, fd, data, echo=False))
+        files.append(Output("root/other", 1, 2, b".", echo=False))
+    assert output_file(tmp_path, "run", "root/p", 1).read_bytes().decode() == text

@@ -191,7 +191,7 @@ async def test_output_goes_to_a_file_for_each_attempt_and_to_the_console_as_text
 
     await exit_of(transient(work), run_dir=tmp_path)
     (log,) = tmp_path.glob("output/*/root/p.1.log")
-    assert sorted(log.read_text().replace("err", "err\n").splitlines()) == ["err", "out \x1b]0;title\x07"]
+    assert sorted(log.read_text().splitlines()) == ["err", "out \x1b]0;title\x07"]
     assert capsys.readouterr() == ("[root/p] out \\x1b]0;title\\x07\n", "[root/p] err\n")
 
 
