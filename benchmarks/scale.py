@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -32,16 +33,22 @@ from simulated_hosts import Simulated, World
 import otptorch as otp
 from otptorch.journal.causes import Signalled
 from otptorch.runtime import link
-from otptorch.training import TrainingJob
+from otptorch.training import Timeouts, TrainingJob
 from otptorch.training.protocol import messages
 
 RANKS = 8
+# Above this many hosts, the job is given the long lease and hang timeout that docs/reference/clusters.md asks for.
+MOST_HOSTS_BY_DEFAULT = 1024
+LONG_SECONDS = 600
 
 
 def control(replicas, hosts, folder):
-    on = Simulated(address="127.0.0.1")
+    on, timeouts = Simulated(address="127.0.0.1"), Timeouts()
+    if replicas * hosts > MOST_HOSTS_BY_DEFAULT:
+        on, timeouts = replace(on, lease=LONG_SECONDS), Timeouts(hang=LONG_SECONDS)
     sizes = {"replicas": replicas, "hosts_per_replica": hosts, "procs_per_host": RANKS}
-    otp.run(TrainingJob("job", id, **sizes, max_restarts=100, on=on), run_dir=folder, console=False)
+    job = TrainingJob("job", id, **sizes, max_restarts=100, on=on, timeouts=timeouts)
+    otp.run(job, run_dir=folder, console=False)
 
 
 def simulate(replicas, hosts, seconds, faults):

@@ -1,7 +1,7 @@
 """Simulated hosts: each is a real TLS connection that speaks for an agent and its ranks, which do not exist.
 
-They send what real ones send: a ping every second, each rank's pulse as often as it is told, and a commit
-for each replica and step. Each replica's rank 0 talks to the roster as a Replica's does. They do not call the
+They send what real ones send: pings and pulses as often as they are told, and a commit a second for each
+replica. Each replica's rank 0 talks to the roster as a Replica's does. They do not call the
 Lighthouse, and take no time to start, to heal or to compute.
 """
 
@@ -22,6 +22,7 @@ from otptorch.cluster import Cluster
 from otptorch.journal.causes import Signalled
 from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime import link, wire
+from otptorch.runtime.connection import tick_for
 from otptorch.runtime.credentials import Credentials, Greeting, software
 from otptorch.runtime.store import StoreListens
 from otptorch.training.protocol import messages
@@ -75,6 +76,13 @@ class Host:
     sock: ssl.SSLSocket
     unframer: Unframer = field(default_factory=Unframer)
     ranks: dict = field(default_factory=dict)
+    # The seconds between its pings, and the seconds for which it has run.
+    tick: float = 1.0
+    age: int = 0
+
+    def is_due(self, period):
+        """Whether something that happens once a `period` happens in this second. Hosts take turns."""
+        return (self.age + self.sock.fileno()) % int(max(period, 1)) == 0
 
     def send(self, message):
         payload = msgspec.msgpack.encode(message)
@@ -88,6 +96,8 @@ class Host:
 
     def hear(self, message):
         match message:
+            case wire.Welcome(lease):
+                self.tick = tick_for(lease)
             case wire.CompareFiles(id):
                 self.send(wire.FilesDone(id))
             case wire.Warm(id):
@@ -162,7 +172,7 @@ class World:
             rank.say(messages.Join(rank.name))
             rank.ask()
 
-    def run_until(self, condition, seconds=120):
+    def run_until(self, condition, seconds=900):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"stuck, with {len(self.training)} replicas training"
@@ -205,10 +215,12 @@ class World:
 
     def _beat(self, due, host):
         self._beats.append((due + 1, host))
-        host.send(wire.Ping())
+        host.age += 1
+        if host.is_due(host.tick):
+            host.send(wire.Ping())
         for rank in (each for each in host.ranks.values() if each.name):
             rank.progress += 1
-            if (rank.progress + host.sock.fileno()) % rank.pulse < 1:
+            if host.is_due(rank.pulse):
                 rank.say(messages.Pulse(rank.progress, {"0": 40 * rank.progress}, stepped=True))
             if rank.quorum:  # The version stays, since the hosts' beats are no sync.
                 rank.say(messages.Committed(rank.version, rank.progress, rank.progress, 1 / rank.progress))

@@ -201,6 +201,17 @@ class Group:
     def has_failed(self) -> bool:
         return bool(self._failed)
 
+    # These two are asked after every message. Members start and stop roughly in order, so a search from the
+    # back ends at once, where one from the front would cost the square of a large group's size.
+
+    @property
+    def are_all_ready(self) -> bool:
+        return all(member.ready for member in reversed(self.members))
+
+    @property
+    def have_all_ended(self) -> bool:
+        return all(member.ended.is_set() for member in reversed(self.members))
+
     @property
     def is_running(self) -> bool:
         """Every member has started, and nothing has begun to end the attempt."""
@@ -298,7 +309,7 @@ class Group:
             async with trio.open_nursery() as nursery:
                 for start in starts:
                     nursery.start_soon(self._spawn, start)
-            await self._until(lambda: all(member.ready for member in self.members))
+            await self._until(lambda: self.are_all_ready)
         if timer.cancelled_caught:
             raise CannotStart(Hung(limit, "It did not start within its start_timeout."))
 
@@ -392,7 +403,7 @@ class Group:
                 self._announce(member)
             case link.Unwinding(cause) if not is_secondhand(cause):
                 self._unwinding[member] = cause
-            case wire.Ended() if all(other.ended.is_set() for other in self.members):
+            case wire.Ended() if self.have_all_ended:
                 self._over.cancel()
         self.heard(member, message)
 
@@ -400,7 +411,7 @@ class Group:
         """Journal a member's start. The attempt has started once all its members have."""
         if member.path != self.context.path:
             member.emit(ChildStarted())
-            if all(other.ready for other in self.members):
+            if self.are_all_ready:
                 self.context.started()
         elif self.context.has_started:
             # The child already counted as started while it waited for a host, so only the event is left.

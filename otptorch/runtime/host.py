@@ -24,6 +24,7 @@ from otptorch.journal.causes import Cause, LostHost
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
+from otptorch.runtime.collector import room_for_a_host
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
@@ -148,7 +149,7 @@ class Host:
         _connected.set(connected)
         connected.add(self)
         try:
-            with self._serving:
+            with self._serving, room_for_a_host():
                 why = await self._connection.serve(self._handle, last_message=wire.Dismiss())
                 if self._term:
                     self._term.die_if_over()
@@ -259,9 +260,14 @@ class Host:
     def _handle(self, message: wire.ToController) -> None:
         self._handled += isinstance(message, _ACKNOWLEDGED)
         match message:
-            case wire.Ping() if self._term and self._handled > self._acknowledged:
-                self._acknowledged = self._handled
-                self.send(wire.Acknowledge(self._handled))
+            # Cases are tried in order, and nearly all of a large job's messages are of the first two.
+            case wire.Data() | wire.Wrote() | wire.Spawned():
+                if message.id in self._listeners:
+                    self._listeners[message.id](message)
+            case wire.Ping():
+                if self._term and self._handled > self._acknowledged:
+                    self._acknowledged = self._handled
+                    self.send(wire.Acknowledge(self._handled))
             case wire.Superseded() if self._term:
                 die()
             case wire.Hello():
@@ -294,8 +300,6 @@ class Host:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
-            case wire.Spawned(id) | wire.Wrote(id) | wire.Data(id) if id in self._listeners:
-                self._listeners[id](message)
 
     def send(self, message: wire.ToAgent) -> None:
         """Queue a message for the agent. It is dropped if the host is lost."""

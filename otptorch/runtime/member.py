@@ -239,6 +239,8 @@ class Member:
         match news:
             case _ if self.ended.is_set():
                 pass
+            case wire.Data() if news.payload:
+                self._receive(pickle.loads(news.payload))
             case wire.Spawned():
                 self.pid = news.pid
             case wire.Wrote():
@@ -247,12 +249,10 @@ class Member:
                 echo = self._program.echo and prefix is not None
                 output = Output(self.path, self._context.attempt, news.fd, news.data, echo, prefix or "")
                 self._context.shared.journal.output(output)
-            case wire.Data(payload=b""):  # The link has closed. For a program, that means that exec worked.
+            case wire.Data():  # The link has closed. For a program, that means that exec worked.
                 self._has_link_closed = True
                 if not self.is_python and self.cause is None:
                     self._receive(link.Ready())
-            case wire.Data():
-                self._receive(pickle.loads(news.payload))
             case wire.Ended():
                 self._end(news)
 
@@ -302,11 +302,14 @@ def unheard_messages(survivor: wire.Survivor) -> list[object]:
 
 def tell_all(members: Iterable[Member], message: object) -> None:
     """Send a message to each live member. It is pickled once, and sent once to each host."""
+    _send_all(members, encode(message))
+
+
+def _send_all(members: Iterable[Member], payload: bytes) -> None:
     by_host: dict[Host, list[int]] = {}
     for member in members:
         if member.alive:
             by_host.setdefault(member.host, []).append(member._id)
-    payload = encode(message)
     for host, ids in by_host.items():
         host.send(wire.Tell(ids, payload))
 
@@ -321,10 +324,11 @@ def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
         for first in range(0, len(rest), _GROUPS_IN_A_TURN):
             await trio.lowlevel.checkpoint()
             for members in rest[first : first + _GROUPS_IN_A_TURN]:
-                tell_all(members, message)
+                _send_all(members, payload)
 
+    payload = encode(message)
     for members in groups[:_GROUPS_AT_ONCE]:
-        tell_all(members, message)
+        _send_all(members, payload)
     rest = [members for members in groups[_GROUPS_AT_ONCE:] if members]
     if rest:
         rest[0][0]._context.shared.spawn(tell_the_rest)

@@ -279,7 +279,8 @@ class JobTimeouts(Timeouts):
 
     @property
     def pulse(self) -> float:
-        slowest = min((self.hang or math.inf) / 10, 5.0)
+        # A learned deadline may be as short as its floor, so without `hang` a pulse cannot be rare.
+        slowest = self.hang / 10 if self.hang else 5.0
         return max(super().pulse, min(self.ranks / _PULSES_A_SECOND, slowest))
 
 

@@ -174,7 +174,7 @@ class _TrainingRanks(Group):
             case wire.Ended():
                 if member.cause is None:
                     coordinator.hangs.forget([member])
-                if all(each.ended.is_set() for each in self.members):
+                if self.have_all_ended:
                     self._is_drained.set()
             case messages.Discarded(steps):
                 coordinator.incidents.synced(attempt, discarded=steps)
