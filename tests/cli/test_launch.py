@@ -154,6 +154,15 @@ def test_a_script_is_parsed_once_for_all_questions_and_again_after_an_edit(tmp_p
     assert parse.call_count == 3
 
 
+def test_an_integration_may_be_named_in_an_argument_as_lightnings_cli_takes_it(tmp_path):
+    (tmp_path / "s.py").write_text("import lightning")
+    found = integrated(
+        Script(tmp_path / "s.py", "--trainer.strategy.class_path=otptorch.integrations.lightning.Strategy")
+    )
+    assert "otptorch.integrations.lightning" in found.preload
+    assert not integrated(Script(tmp_path / "s.py", "--trainer.strategy=ddp"))
+
+
 @pytest.mark.long
 def test_a_culprit_that_exits_slowly_comes_last_on_the_screen_and_the_rest_are_victims(otptorch):
     run = otptorch("launch", "--nproc-per-node", 4, "--shutdown-timeout", 1, DDP, "raise")

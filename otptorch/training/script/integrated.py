@@ -71,8 +71,12 @@ class IntegratedScript:
 
 
 def integrated(script: Script) -> IntegratedScript | None:
-    """None unless the script, or a module beside it, imports an integration."""
-    modules = [] if script.kind == "program" else imported(script, _INTEGRATIONS)
+    """None unless the script or a module beside it imports an integration, or an argument names one."""
+    if script.kind == "program":
+        return None
+    # LightningCLI imports a class that an argument names, as in `--trainer.strategy.class_path=CLASS`.
+    named = [module for module in _INTEGRATIONS if any(f"{module}." in word for word in script.args)]
+    modules = named or imported(script, _INTEGRATIONS)
     if not modules:
         return None
     preload = [] if sets_up_framework(script) else modules
