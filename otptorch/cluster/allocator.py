@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import trio
 
-from otptorch.cluster.results import fetch_results
+from otptorch.cluster.results import keep_results
 from otptorch.journal.causes import LostHost, Refused
 from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting, Event
 from otptorch.runtime.host import CannotStart, Host
@@ -136,7 +135,7 @@ class Allocator(ABC):
                         await trio.sleep_forever()
                     finally:
                         with trio.CancelScope(shield=True):
-                            await _keep_results(context, hosts)
+                            await keep_results(context, hosts)
         except CannotStart as error:
             allocation.settle(refusal=error.cause)
         except (AllocationError, SpecError) as error:
@@ -147,21 +146,6 @@ class Allocator(ABC):
             if names:
                 context.emit(AllocationReleased(names))
             allocation.released.set()
-
-
-async def _keep_results(context: Context, hosts: Sequence[Host]) -> None:
-    """Fetch what the job has written where it would be deleted with the allocation."""
-    parent = (context.shared.journal.folder or Path.cwd()) / "from-hosts"
-
-    async def fetch(host: Host) -> None:
-        fetched = await fetch_results(host, parent)
-        if fetched:
-            context.emit(fetched)
-
-    async with trio.open_nursery() as nursery:
-        for host in hosts:
-            if host.moved and not host.lost:
-                nursery.start_soon(fetch, host)
 
 
 def _blamed_hosts(context: Context) -> frozenset[str]:

@@ -4,15 +4,18 @@ A script that saves to "model.pt" does not know that its working folder is such 
 folder of the run's, since in their own places they could overwrite the user's, which the host never had.
 """
 
-import itertools
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import trio
 
 from otptorch.journal.events import FilesFetched
+from otptorch.journal.folder import unused_path
 from otptorch.runtime import wire
 from otptorch.runtime.host import CannotStart, Host
+from otptorch.tree.node import Context
 
 # How long a host may take over one part of a file.
 _PART_SECONDS = 120.0
@@ -20,9 +23,7 @@ _PART_SECONDS = 120.0
 
 def _new_folder(parent: Path, host: str) -> Path:
     """A host may serve a run several times, and each of those gets a folder."""
-    name = host.replace("/", "-").lstrip(".")
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    folder = next(parent / each for each in names if not (parent / each).exists())
+    folder = unused_path(parent, host.replace("/", "-").lstrip("."))
     folder.mkdir(parents=True)
     return folder
 
@@ -66,3 +67,29 @@ async def fetch_results(host: Host, parent: Path) -> FilesFetched | None:
     if not (files or error):
         return None
     return FilesFetched(str(folder or parent), len(files), size, error, host=host.name)
+
+
+async def keep_results(context: Context, hosts: Sequence[Host]) -> None:
+    """Fetch what a supervisor's attempt has written where it would be deleted with its hosts.
+
+    If that fails, the files may have been the run's result, so the run must not end with status 0. An attempt
+    that has itself failed is excused: its hosts may be dying, and its successor writes the files again.
+    """
+    parent = (context.shared.journal.folder or Path.cwd()) / "from-hosts"
+
+    async def fetch(host: Host) -> None:
+        fetched = await fetch_results(host, parent)
+        if fetched is None:
+            return
+        context.emit(fetched)
+        if fetched.error and not (context.outcome and context.outcome.failed):
+            why = (
+                f"files that it wrote on {host.name} could not be fetched, and are lost ({fetched.error}). "
+                "Write results to an absolute path on a shared file system"
+            )
+            context.shared.losses.append(replace(context.exit("gave_up"), why=why))
+
+    async with trio.open_nursery() as nursery:
+        for host in hosts:
+            if host.moved and not host.lost:
+                nursery.start_soon(fetch, host)

@@ -8,12 +8,13 @@ and never holds up the job. These rules hold:
 - Whatever is dropped is counted, and the count is reported in an event of its own.
 """
 
+import itertools
 import math
 import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,13 @@ _HELD_EVENTS = 1024
 
 class RunFolderError(Exception):
     """The run folder cannot be used."""
+
+
+def unused_path(parent: Path, name: str, taken: Container[Path] = ()) -> Path:
+    """The first of NAME, NAME-2, NAME-3 and so on in `parent` that neither exists nor is `taken`."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    paths = (parent / each for each in names)
+    return next(path for path in paths if not path.exists() and path not in taken)
 
 
 class _EventsFile:

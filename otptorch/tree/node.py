@@ -40,6 +40,8 @@ class Shared:
         self.journal = journal
         # Supervisors that gave up and have not started since.
         self.abandoned: dict[str, Exit] = {}
+        # Losses that no restart can mend. The tree runs on, but raises the first of them at its end.
+        self.losses: list[Exit] = []
         # Every live attempt, but for supervisors that have nothing to do until a child ends or someone asks.
         self.busy: set[Context] = set()
         self.on_quiet: Callable[[], None] = lambda: None

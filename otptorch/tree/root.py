@@ -93,7 +93,7 @@ async def open_root(
         context.scope.cancel()
         with trio.CancelScope(shield=True):
             await context.ended.wait()
-        for outcome in set(abandoned.values()) - earlier:
+        for outcome in [*(set(abandoned.values()) - earlier), *context.shared.losses]:
             failure = failure or GaveUp(outcome)
 
     # This task stops the tree, because Ctrl-C reaches the caller's task even through a shield.

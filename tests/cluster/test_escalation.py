@@ -311,3 +311,16 @@ spec = otp.Supervisor('root', [worker], on=on, max_restarts=0)
         b"settings/run.yaml": b"read and changed",
     }
     assert (run.folder / "settings/run.yaml").read_text() == "read" and "from-hosts/far" in console
+
+
+def test_a_run_whose_results_cannot_be_fetched_does_not_end_with_status_0(otptorch):
+    (otptorch.folder / "spec.py").write_text(f"""
+import pathlib, otptorch as otp
+from tests.cluster.standin import StandIn
+on = StandIn(nodes={{'far': {hiding(otptorch.folder)}}})
+worker = otp.Process('work', lambda: pathlib.Path('model.pt').write_text('result'), restart='transient')
+spec = otp.Supervisor('root', [worker], on=on)
+""")
+    (otptorch.folder / "run").mkdir()
+    (otptorch.folder / "run/from-hosts").write_text("a file, where the folder would go")
+    assert "files that it wrote on far could not be fetched" in otptorch("run", "spec.py").wait(1)

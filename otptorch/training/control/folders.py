@@ -1,6 +1,5 @@
 """The controller's part in a job's saves: it owns the checkpoint folder, and tends the rescue folder."""
 
-import itertools
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from otptorch.journal import lock
 from otptorch.journal.causes import BadCheckpoint
 from otptorch.journal.events import StateRescued
+from otptorch.journal.folder import unused_path
 from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.settings import Checkpoints
 from otptorch.training.state.checkpoint.folder import LOCKS, complete
@@ -29,10 +29,7 @@ class _RescueFolders:
             self._by_job[job_path] = Path(recorded)
         if job_path not in self._by_job:
             # One that exists is an earlier run's. It must be neither resumed from unasked, nor overwritten.
-            names = itertools.chain(["rescue"], (f"rescue-{number}" for number in itertools.count(2)))
-            paths = (self._run_folder / name for name in names)
-            taken = self._by_job.values()
-            self._by_job[job_path] = next(path for path in paths if not path.exists() and path not in taken)
+            self._by_job[job_path] = unused_path(self._run_folder, "rescue", self._by_job.values())
         return self._by_job[job_path]
 
 
