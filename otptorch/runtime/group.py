@@ -118,6 +118,7 @@ class Group:
         self._inherit()
 
     def _inherit(self) -> None:
+        """Take the processes that an earlier controller has left for this attempt, if there are any."""
         processes = self.context.shared.service(Succession).take_processes(self.context)
         for host, survivor in sorted(processes, key=lambda each: each.survivor.label.rank or 0):
             label = survivor.label
@@ -288,6 +289,7 @@ class Group:
         return outcome
 
     def _place_ranks(self) -> None:
+        """Give each rank a host. Neighbouring ranks share one, as under torchrun."""
         size = self._size or 1
         per_host = math.ceil(size / len(self._hosts))
         launchers = [host.launcher for host in self._hosts if host.launcher]
@@ -298,6 +300,7 @@ class Group:
         self._places = [(host, local) for host, count in enumerate(self._counts) for local in range(count)]
 
     async def _start(self) -> None:
+        """Start the store and the members, and wait until all are ready. Raises CannotStart."""
         if self.members:  # They were adopted from another group, and run already.
             return
         limit = self.context.node.spec.start_timeout
@@ -343,6 +346,7 @@ class Group:
             self.fail(start.member, error.cause)
 
     async def _start_store(self, store: Store) -> None:
+        """Start the store on the first host, and note the variables by which the ranks will find it."""
         host = self._hosts[0]
         address = store.address or host.address
         function = pack("store", partial(serve_store, address, store.port, store.key))

@@ -97,6 +97,7 @@ class WatchedProcess:
         self._copies: list[CopyWriter] = []
 
     def signal(self, signum: int, *, whole_group: bool) -> None:
+        """Send a signal, now or as soon as the process exists. One that has ended is left alone."""
         self._killed |= signum == signal.SIGKILL
         if not self._pid:
             self._signals.append((signum, whole_group))
@@ -127,6 +128,7 @@ class WatchedProcess:
 
     @property
     def frozen(self) -> bool:
+        """Whether the process is stopped, as by SIGSTOP."""
         with suppress(psutil.Error):
             return self._pidfd is not None and psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
         return False
@@ -152,6 +154,7 @@ class WatchedProcess:
         return stop_signal.has_signal_in(self._pid, "SigBlk", STACK_SIGNAL)
 
     def _take_stacks(self) -> str:
+        """The stacks that the process has dumped since the last call."""
         text = os.pread(self._stacks, _STACK_LIMIT, 0).decode(errors="replace")
         os.ftruncate(self._stacks, 0)
         os.lseek(self._stacks, 0, os.SEEK_SET)
@@ -229,6 +232,10 @@ class WatchedProcess:
         return Signalled(names.get(-status.returncode, f"signal {-status.returncode}"), self._take_stacks())
 
     async def _carry_link(self, stream: Stream) -> None:
+        """Pass the process's messages on to the controller, and last an empty one for the link's end.
+
+        While the connection is far behind, this stops reading, so that the process waits and nothing is lost.
+        """
         unframer = Unframer()
         with suppress(FrameError):
             while data := await stream.receive():
@@ -247,6 +254,7 @@ class WatchedProcess:
             self._connection.send(wire.Data(self._order.id, self._last_word))
 
     async def _carry_output(self, reader: int, fd: int) -> None:
+        """Pass stdout or stderr on to the controller. If the connection is behind, drop it and count."""
         dropped = 0
         while True:
             await trio.lowlevel.wait_readable(reader)

@@ -11,6 +11,7 @@ from otptorch.training.protocol import drift
 from otptorch.training.protocol.membership import Membership
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
+from otptorch.training.protocol.resumable_roster import ResumableRoster
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.snapshots import SlotTurns, outdated_before
 from otptorch.training.protocol.sync import Agreement
@@ -167,7 +168,7 @@ BUGS = {
         "failed needlessly: replica 0 did not finish",
     ),
     "a new controller keeps a quorum that not all were told of": (
-        Roster._recall_last_quorum,
+        ResumableRoster._recall_last_quorum,
         "is_whole=is_whole",
         "is_whole=True",
         "is stuck",

@@ -11,7 +11,7 @@ from otptorch.training.protocol import membership, messages
 from otptorch.training.protocol.membership import Standing
 from otptorch.training.protocol.place import Plan
 from otptorch.training.protocol.progress import Progress
-from otptorch.training.protocol.roster import Roster
+from otptorch.training.protocol.resumable_roster import ResumableRoster
 from tests.simulation.checks import Checks, Model, Violation, require
 from tests.simulation.collectives import Collective
 from tests.simulation.ranks import Attempt, Checkpoint, Rank, Transfer
@@ -131,7 +131,7 @@ class World:
     def new_roster(self):
         shape = self.shape
         has_rounds = shape.steps_per_round is not None
-        return Roster(
+        return ResumableRoster(
             shape.replicas, shape.min_replicas, has_rounds=has_rounds, has_epilogue=True, can_rescue=True
         )
 

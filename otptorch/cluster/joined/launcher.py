@@ -42,6 +42,8 @@ _QUIET_SECONDS = 3.0
 
 
 class _TurnedAway(Exception):
+    """This host cannot join, and trying again would not help."""
+
     def __init__(self, status: int, why: str) -> None:
         super().__init__(why)
         self.farewell = Farewell(status, why)
@@ -128,6 +130,7 @@ class JoiningHost:
         )
 
     async def _dial(self) -> Stream:
+        """Connect, exchange proofs of the secret, and offer this host."""
         stream = Stream(await self._open_socket())
         with ExitStack() as on_failure:
             on_failure.callback(stream.close)
@@ -151,6 +154,7 @@ class JoiningHost:
         return stream
 
     async def _open_socket(self) -> socket.socket:
+        """Try each of the name's addresses. All but the last share half of the handshake's time."""
         name, port = self._endpoint
         *others, last = await trio.socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
         for entry in others:
@@ -206,6 +210,7 @@ class JoiningHost:
         return answer
 
     async def _start_agents(self) -> None:
+        """Replace this host's agent each time that the controller asks for one."""
         while True:
             await self._ordered.wait()
             self._ordered = trio.Event()

@@ -28,6 +28,8 @@ _THREAD = "otptorch-keeper"
 
 
 class _Block:
+    """Memory that outlives the process that fills it: a memfd, which ranks on this host can map."""
+
     def __init__(self) -> None:
         self.fd = linux.memfd_create(b"otptorch-snapshot")
         weakref.finalize(self, os.close, self.fd).atexit = False
@@ -84,6 +86,7 @@ class Keeper:
         self.address = wire.KeeperAddress(name, server.host, server.port)
 
     def labels(self) -> dict[str, bytes]:
+        """The first bytes of each block, in which its writer says what it holds."""
         blocks = self._blocks.copy().items()
         return {name: block.label for name, block in blocks if block.generation >= self._oldest}
 
@@ -122,6 +125,7 @@ class Keeper:
         self._free([name for name, block in self._blocks.items() if block.generation < self._oldest])
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        """Answer one client's requests, on a thread of its own, until the client hangs up."""
         if sock.family != socket.AF_UNIX:
             tune(sock)
         stream = BlockingStream(sock)
@@ -178,6 +182,7 @@ class Keeper:
         return blocks
 
     def _make_room(self, names: list[str], size: int, generation: int) -> list[_Block]:
+        """The blocks of these names, made or grown to `size`. A refusal is an OSError."""
         if generation < self._oldest:
             raise OSError("the job has moved on since")
         blocks = [self._blocks.get(name) or _Block() for name in names]
@@ -190,6 +195,7 @@ class Keeper:
         return blocks
 
     def _check_memory(self, more: int) -> None:
+        """Raise OSError unless the host can spare the blocks that there are, and `more` bytes."""
         held = sum(block.size for block in self._blocks.values())
         room = held + free_memory()
         share = _GRANTED_SHARE if more else _TOLERATED_SHARE
@@ -232,6 +238,7 @@ class Keepers:
         self._send(wire.KeeperState(id, keeper.address, keeper.labels()) if keeper else wire.KeeperState(id))
 
     async def _on_thread(self, work: Callable[[], None], question: int | None = None) -> None:
+        """Do slow `work`. If the controller asked for it in a `question`, tell it how that went."""
         error = ""
         try:
             await trio.to_thread.run_sync(work, abandon_on_cancel=True)

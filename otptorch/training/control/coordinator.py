@@ -32,7 +32,7 @@ from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.control.tensorboard import NumbersBoard
 from otptorch.training.protocol.history import HistoryKeeper
 from otptorch.training.protocol.membership import GatheringOver, Membership, StopAsked
-from otptorch.training.protocol.roster import Roster
+from otptorch.training.protocol.resumable_roster import ResumableRoster
 from otptorch.training.protocol.script_roster import ScriptRoster
 from otptorch.training.script.integrated import IntegratedScript
 from otptorch.training.settings import EveryStep, JobTimeouts, RankSettings
@@ -47,6 +47,12 @@ _GATHER_SECONDS = 10.0
 
 
 class Coordinator:
+    """Owns the parts of one attempt of a job, and runs their background services until `close`.
+
+    The job's tree, in job.py, only starts and restarts things. Whatever concerns several replicas is a part
+    here: the roster, the search for hangs, the choice between a restart and new hosts, and so on.
+    """
+
     def __init__(self, job: JobSpec, context: Context) -> None:
         self.job = job
         self.allocator = job.on.fitted(
@@ -107,6 +113,7 @@ class Coordinator:
             self._prepare_takeover()
 
     def _faults_done(self) -> int:
+        """How many of the job's planned faults earlier controllers have injected."""
         faults = self._context.shared.past.faults
         return sum(count for path, count in faults.items() if path.startswith(f"{self._context.path}/"))
 
@@ -180,7 +187,7 @@ class Coordinator:
         job = self.job
         if self.scripted:
             return ScriptRoster(job.replicas or 1, job.min_replicas, job.ranks)
-        return Roster(
+        return ResumableRoster(
             job.replicas or 1,
             job.min_replicas,
             has_rounds=not isinstance(job.sync, EveryStep),
@@ -228,6 +235,7 @@ class Coordinator:
         )
 
     def environment(self, replica: int) -> dict[str, str]:
+        """The variables that a replica's ranks get beside torchrun's."""
         env = {"TORCHELASTIC_MAX_RESTARTS": str(self.job.max_restarts)}
         if not self.plain:
             env["TORCHFT_LIGHTHOUSE"] = self.roster.lighthouse.address
@@ -241,11 +249,13 @@ class Coordinator:
         return env
 
     def decide(self, replica: int, exit: Exit) -> Answer:
+        """What that replica's supervisor is to do about the exit of one of its children."""
         if exit.name == STANDBY:
             return self.standby_slots[replica].decide()
         return self.escalation.in_replica(replica, exit)
 
     async def _gather(self) -> None:
+        """Tell the roster when the first quorum has waited long enough for the slowest replicas."""
         while not self.roster.machine.has_enough:
             await trio.sleep(0.1)
         await trio.sleep(_GATHER_SECONDS)

@@ -34,6 +34,8 @@ _RESCUE_AFTER = 0.6
 
 @dataclass(frozen=True, eq=False)
 class Trainers(ProcessChild):
+    """The child spec of one replica's ranks. An attempt takes the replica's standby if it has one."""
+
     coordinator: Coordinator
     replica: int
 
@@ -64,6 +66,12 @@ class Trainers(ProcessChild):
 
 
 class _TrainingRanks(Group):
+    """One attempt of a replica's ranks.
+
+    It is the controller's end of their links: `heard` hands each of their messages to the part of the job
+    that deals with it. The roster has an entry for the attempt from its making until `ending`.
+    """
+
     def __init__(self, context: Context, coordinator: Coordinator, replica: int) -> None:
         job = coordinator.job
         super().__init__(context, job.program, size=job.ranks, store=coordinator.store)
@@ -89,6 +97,7 @@ class _TrainingRanks(Group):
         self._roster.add(self.attempt)
 
     def adopt(self, other: Group) -> None:
+        """Promote a standby, whose ranks have already set up and wait to be told."""
         super().adopt(other)
         self._recovery.started()
         self.attempt.tell(messages.Promoted(self._batches))
@@ -213,6 +222,7 @@ class _TrainingRanks(Group):
             self._roster.hear(self.attempt, 0, join)
 
     def _record_event(self, event: events.Event) -> None:
+        """Journal an event of this replica's, and let the parts of the job that follow such events see it."""
         coordinator, replica = self._coordinator, self.attempt.replica
         match event:
             case events.StepCommitted():
@@ -234,6 +244,7 @@ class _TrainingRanks(Group):
         coordinator.snapshots.note(event)
 
     def _healed(self, heal: messages.Healed) -> None:
+        """Each rank reports its own heal. The journal gets one event, once all of them have."""
         # Some ranks may have reported an earlier heal to an earlier controller.
         self._heals = [*(each for each in self._heals if each.step == heal.step), heal]
         if len(self._heals) < len(self.members):
@@ -256,6 +267,7 @@ class _TrainingRanks(Group):
         self._is_drained.set()
 
     async def drain(self) -> None:
+        """Ask the replica to leave after its next sync, and wait until it has."""
         self._is_draining = True
         self._coordinator.finish_takeover()
         if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
@@ -289,6 +301,7 @@ class _TrainingRanks(Group):
         await self._is_drained.wait()
 
     def ending(self) -> None:
+        """Take the attempt out of the job, so that the survivors need not wait for its processes to stop."""
         coordinator, attempt = self._coordinator, self.attempt
         coordinator.finish_takeover()
         coordinator.hangs.forget(self.members)

@@ -192,6 +192,8 @@ SomeEntry = TypeVar("SomeEntry", bound=RosterEntry)
 
 
 class Membership(ABC, Generic[SomeEntry]):
+    """What every roster keeps: the attempts, the current quorum, and the budgets of failed syncs."""
+
     def __init__(self, replicas: int, min_replicas: int) -> None:
         self.replicas = replicas
         self.entries: dict[int, SomeEntry] = {}
@@ -212,6 +214,7 @@ class Membership(ABC, Generic[SomeEntry]):
         self._orders: list[RosterOrder] = []
 
     def handle(self, event: RosterEvent) -> list[RosterOrder]:
+        """Take one event, and return what must be done about it, in order."""
         match event:
             case Heard(replica, rank, messages.Broken() as report):
                 self._sync_failed(self.entries[replica], rank, report)
@@ -275,6 +278,7 @@ class Membership(ABC, Generic[SomeEntry]):
         return all((other.step or 0) < entry.step for other in others)
 
     def _holders(self) -> list[SomeEntry]:
+        """The admitted replicas that hold a state, of whatever step."""
         return [entry for entry in self._with(Standing.ADMITTED) if entry.step is not None]
 
     def _with(self, *standings: Standing) -> list[SomeEntry]:
@@ -287,6 +291,7 @@ class Membership(ABC, Generic[SomeEntry]):
         self._orders.append(FailAttempt(entry.replica, rank, cause))
 
     def _vouch(self) -> None:
+        """Bring the Lighthouse's idea of who is alive into line with who is admitted."""
         self._orders.append(Vouch([entry.id for entry in self._with(Standing.ADMITTED)]))
 
     def _next_number(self) -> int:
@@ -336,6 +341,7 @@ class Membership(ABC, Generic[SomeEntry]):
                 self._orders.append(Note(QuorumChanged(self._next_number(), sorted(self.members))))
 
     def _remove(self, replica: int) -> SomeEntry:
+        """Forget an attempt that has ended, and free the members who may be waiting for it."""
         entry = self.entries.pop(replica)
         self._release(entry)
         if entry.quorum == self._quorum:
@@ -357,6 +363,7 @@ class Membership(ABC, Generic[SomeEntry]):
         entry.noticed_errors.refill()
 
     def _sync_failed(self, entry: SomeEntry, rank: int, report: messages.Broken) -> None:
+        """Dissolve the quorum so that all try again, and end a replica whose syncs fail too often."""
         is_within_budget = True
         if report.own and report.quorum > entry.blamed_for:
             entry.blamed_for = report.quorum

@@ -18,6 +18,8 @@ Invariants, beside those of membership.py:
 3. The last holder of the newest state is neither released nor ended before it has been told to save,
    unless a majority has found that its state is wrong.
 4. `unfinished` is None only if the last save was made, and replica 0 has run the code after the loop.
+
+resumable_roster.py adds how a new controller rebuilds all this.
 """
 
 from collections import Counter
@@ -67,7 +69,7 @@ class ReplicaEntry(RosterEntry):
 
 
 @dataclass
-class _LastSave:
+class LastSave:
     """The save of one version, before its holders go."""
 
     version: Version
@@ -103,7 +105,7 @@ class Roster(Membership[ReplicaEntry]):
         self.has_own_sources = False
         # The last version whose logged numbers have gone to the journal.
         self._logged: Version | None = None
-        self._last_save: _LastSave | None = None
+        self._last_save: LastSave | None = None
         # The attempt that was to write the latest periodic checkpoint, and that checkpoint's step.
         self._writer: ReplicaEntry | None = None
         self._due_step = 0
@@ -194,8 +196,6 @@ class Roster(Membership[ReplicaEntry]):
                 self._stalled(event)
             case membership.RescueOverdue(replica):
                 self._rescue_ended(self.entries[replica])
-            case takeover.TookOver():
-                self._take_over(event)
 
     def _hear(self, entry: ReplicaEntry, message: object) -> None:
         match message:
@@ -256,6 +256,8 @@ class Roster(Membership[ReplicaEntry]):
         return {entry.replica for entry in self._holders() if not (entry.question or entry.task)}
 
     def _asked(self, entry: ReplicaEntry, question: messages.Ask) -> None:
+        """A replica waits for an answer. Its question also reports how its last task has gone."""
+        # After a failure every survivor asks. Only the last of such ordinary questions can change anything.
         is_ordinary = entry.task is None and entry.standing is Standing.ADMITTED and not question.leaves
         if question.abandons:
             self._dissolve()
@@ -305,6 +307,7 @@ class Roster(Membership[ReplicaEntry]):
         self._newest = max(version, self._newest or version)
 
     def _hear_commit(self, entry: ReplicaEntry, commit: messages.Committed) -> None:
+        """Every member reports each sync, so what concerns the whole job is taken from the first report."""
         # The first word of a new version may leave a waiting replica behind, and any may let a leaver go.
         is_news = commit.version != self._newest or bool(self._leaving - self._busy)
         self._holds(entry, commit.version, commit.step)
@@ -332,6 +335,7 @@ class Roster(Membership[ReplicaEntry]):
             self._advance()
 
     def _attempt_ended(self, event: membership.AttemptOver) -> None:
+        """Forget an attempt, and hand on whatever it was doing: a heal, a checkpoint or a meeting."""
         was_holder = self.entries[event.replica] in self._holders()
         entry = self._remove(event.replica)
         self._busy.discard(entry.replica)
@@ -359,17 +363,20 @@ class Roster(Membership[ReplicaEntry]):
         self._advance()
 
     def _keep_state_twice(self) -> None:
+        """A holder that is left alone saves, so that one more failure cannot lose the state."""
         holders = self._holders()
         if len(holders) == 1:
             self._rescue(holders[0])
 
     def _replace_dead_writer(self) -> None:
+        """If the checkpoint that is due has lost its writer, ask the holders for another."""
         is_alive = self._writer is not None and self.entries.get(self._writer.replica) is self._writer
         holders = self._holders() if self.saved_step < self._due_step and not is_alive else []
         for holder in holders:
             self._tell(holder, messages.SaveSoon())
 
     def _drain(self, replica: int | None) -> None:
+        """Tell that replica, or with None every one, to leave after its next sync."""
         self.is_stopping |= replica is None
         for entry in self.entries.values():
             if replica in (None, entry.replica) and entry.standing is not Standing.RELEASED:
@@ -386,128 +393,6 @@ class Roster(Membership[ReplicaEntry]):
             self._drain(replica)
         self._advance()
 
-    # Taking over from another controller. See takeover.py.
-
-    def _take_over(self, event: takeover.TookOver) -> None:
-        self._recall_milestones(event)
-        for replica, transcripts in event.transcripts.items():
-            self._recall(self.entries[replica], transcripts[0])
-        entries = list(self.entries.values())
-        self._busy = {entry.replica for entry in self._with(Standing.ADMITTED) if not entry.question}
-        self._leaving = {entry.replica for entry in entries if self._will_leave(entry)}
-        self._logged = self._newest
-        self._heals = event.last_number(max((each.number for each in event.said(messages.Donate)), default=0))
-        self.is_gathering = not (self.step or self._with(Standing.ADMITTED))
-        self._recall_last_quorum(event)
-        self._recall_writer(event)
-        for replica, transcripts in event.transcripts.items():
-            self._finish_orders(self.entries[replica], transcripts)
-        self._orders += self._meetings.take_over(
-            {each: ranks[0] for each, ranks in event.transcripts.items()}
-        )
-        for entry in entries:
-            if entry.question:
-                self._orders += self._meetings.excuse(entry.replica)
-            if entry.replica >= self.replicas:
-                self._drain(entry.replica)
-        if self.is_stopping:
-            self._drain(None)
-        self._advance()
-
-    def _recall_milestones(self, event: takeover.TookOver) -> None:
-        milestones = event.milestones or self.milestones
-        self.replicas = milestones.replicas
-        self.is_stopping = milestones.is_stopping
-        self.ending = milestones.ending
-        self._retired = set(milestones.retired)
-        self._returned = set(milestones.returned)
-        self._is_epilogue_owed = milestones.is_epilogue_owed
-        self._save_every = milestones.save_every
-        self.step = max(event.step, milestones.step)
-        self.saved_step = max(event.saved_step, milestones.saved_step)
-        if self.ending:
-            is_made = not milestones.has_last_save_failed
-            self._last_save = _LastSave(Version(0, 0), self.ending == "finished", is_made)
-
-    def _recall(self, entry: ReplicaEntry, transcript: takeover.RankTranscript) -> None:
-        """Bring the entry to where these messages have left it, and give no orders."""
-        for message in transcript:
-            match message:
-                case messages.Join():
-                    self._joined(entry, message)
-                case messages.Ask(version, synced_step) | messages.Holds(version, synced_step):
-                    entry.question = message if isinstance(message, messages.Ask) else None
-                    entry.task = None
-                    if version is not None:
-                        self._holds(entry, version, synced_step)
-                case messages.Committed(version, step):
-                    self._holds(entry, version, step)
-                    self._committed(entry, step)
-                    self._can_lend = message.can_lend
-                    entry.slowness = message.slowness
-                case messages.Train(quorum):
-                    entry.question, entry.task, entry.quorum = None, None, quorum
-                case messages.Heal() | messages.Found() | messages.SaveLast():
-                    entry.question, entry.task = None, message
-                case messages.Release(done):
-                    entry.question, entry.task, entry.is_in_epilogue = None, None, done
-                    entry.standing = Standing.RELEASED
-                case messages.Drain():
-                    entry.is_draining = True
-                case messages.Saved(step=step) | CheckpointRestored(step=step):
-                    self.saved_step = max(self.saved_step, step)
-                    if not (isinstance(message, messages.Saved) and message.is_rescue):
-                        self.checkpoint_step = max(self.checkpoint_step, step)
-        if entry.standing is Standing.JOINED and (entry.version or entry.task):
-            entry.standing = Standing.ADMITTED
-        if isinstance(entry.task, messages.SaveLast) and entry.version and not self.ending:
-            question = takeover.last(transcript, messages.Ask)
-            self._last_save = _LastSave(entry.version, bool(question and question.ending == "finished"))
-
-    def _recall_last_quorum(self, event: takeover.TookOver) -> None:
-        none = messages.Train(0, (), "")
-        train = max(event.said(messages.Train), key=lambda each: each.quorum, default=none)
-        self._is_state_initial = train is none
-        members = [self.entries.get(replica) for replica in train.replicas]
-        is_whole = all(
-            each and each.quorum == train.quorum and each.replica in self._busy and not each.task
-            for each in members
-        )
-        self._recall_quorum(event, train.quorum, train.replicas, is_whole=is_whole)
-        if self._newest:
-            self._last_number = max(self._last_number, self._newest.quorum)
-        for member in filter(None, members):
-            # Until a sync of this quorum has committed, its members hold the version that it was dealt for.
-            version = member.version
-            if train.dealing and member.quorum == train.quorum and version and version.quorum < train.quorum:
-                self._dealings = {version: train.dealing}
-        if len(self._with(Standing.ADMITTED)) > len(self.members):
-            self._regroup()
-        if not (all(members) or self.is_ending):
-            self._keep_state_twice()
-
-    def _recall_writer(self, event: takeover.TookOver) -> None:
-        commits = (each for each in event.said(messages.Committed) if each.writer is not None)
-        due = max(commits, key=lambda each: each.version, default=None)
-        if due and due.writer is not None:
-            self._due_step = due.step
-            writer = self.entries.get(due.writer)
-            self._writer = writer if writer and writer.commits else None
-            self._replace_dead_writer()
-
-    def _finish_orders(self, entry: ReplicaEntry, transcripts: takeover.Transcripts) -> None:
-        """Deal with what the last controller may have done only in part, or not heard."""
-        if isinstance(entry.task, messages.Heal):  # Its donor may not have been told, so it begins again.
-            self._tell(entry, messages.CutHeal(entry.task.number), rank=None)
-        if entry.question and entry.question.drift:
-            self._end_drifted(entry, entry.question.drift)
-        for rank in takeover.missing_rescues(transcripts):
-            self._tell(entry, messages.Rescue(), rank=rank)
-        for rank, transcript in enumerate(transcripts):
-            refusal = takeover.last(transcript, messages.CannotTrain)
-            if refusal:
-                self._fail(entry, rank, refusal.cause)
-
     # Ending a replica, which never comes before a try at saving what it alone holds.
 
     def _stalled(self, event: membership.ReplicaStalled) -> None:
@@ -519,6 +404,7 @@ class Roster(Membership[ReplicaEntry]):
             self._fail(entry, event.rank, event.cause)
 
     def _fail(self, entry: ReplicaEntry, rank: int, cause: Cause) -> None:
+        """Sentence a replica. It is ended at once, or else when its rescue is over."""
         if entry.sentence:
             return
         if self.is_last_holder(entry.replica):
@@ -547,6 +433,7 @@ class Roster(Membership[ReplicaEntry]):
             self._advance()
 
     def _advance(self) -> None:
+        """Answer whoever can be answered now. It is safe to call at any time, but passes over all entries."""
         self._dismiss_the_useless()
         if self.ending:
             self._run_epilogue_again()
@@ -567,6 +454,7 @@ class Roster(Membership[ReplicaEntry]):
             self._decide(admitted)
 
     def _dismiss_the_useless(self) -> None:
+        """End each attempt that is not wanted and holds no state, so that no stop waits for its set-up."""
         for entry in self.entries.values():
             is_unwanted = entry.is_draining or not self.needs(entry.replica)
             is_unwanted |= bool(entry.question and entry.question.leaves)
@@ -590,6 +478,7 @@ class Roster(Membership[ReplicaEntry]):
         self._tell(entry, task)
 
     def _admit(self, entries: list[ReplicaEntry]) -> None:
+        """From now on no quorum forms without these replicas, and the present one is asked to make room."""
         newcomers = [entry for entry in entries if entry.standing is Standing.JOINED]
         for entry in newcomers:
             entry.standing = Standing.ADMITTED
@@ -600,6 +489,7 @@ class Roster(Membership[ReplicaEntry]):
             self._regroup()
 
     def _regroup(self) -> None:
+        """Ask the members to come back to the roster after their next sync, so that no work is lost."""
         if not self._is_dissolved:
             self._orders.append(TellRanks(sorted(self.members), messages.Regroup(self._quorum)))
 
@@ -732,6 +622,7 @@ class Roster(Membership[ReplicaEntry]):
         self._advance()
 
     def _found(self, waiting: list[ReplicaEntry]) -> None:
+        """Nobody holds a state, so one replica loads or makes it. The others will heal from that one."""
         if any(entry.step is not None for entry in self._with(Standing.RELEASED)):
             return  # It may still be writing a checkpoint in the background.
         whole = [entry for entry in waiting if entry.question and not entry.question.is_damaged]
@@ -744,6 +635,7 @@ class Roster(Membership[ReplicaEntry]):
             self._fail(entry, 0, NoProgress("no donor is left to complete its state"))
 
     def _train(self, holders: list[ReplicaEntry]) -> None:
+        """Make these holders a quorum, or first have them ask the Lighthouse to propose one."""
         # A drain must not wait for a Lighthouse, which may be the very reason that the job gave up.
         # Nor do survivors, whom it would keep until the dead replica's heartbeat had timed out.
         are_survivors = all(entry.quorum == self._quorum for entry in holders)
@@ -784,7 +676,7 @@ class Roster(Membership[ReplicaEntry]):
     def _save_last(self, holders: list[ReplicaEntry], version: Version, *, checkpoint: bool) -> bool:
         """Have one holder save this version. Returns True once that is done, or has been given up."""
         if self._last_save is None or self._last_save.version != version:
-            self._last_save = _LastSave(version, self._ending_of(holders[0]) == "finished")
+            self._last_save = LastSave(version, self._ending_of(holders[0]) == "finished")
         save = self._last_save
         writers = [entry for entry in holders if entry.replica not in save.failed_on]
         if save.is_made or not writers or len(save.failed_on) >= _WRITERS_TRIED:
@@ -805,6 +697,7 @@ class Roster(Membership[ReplicaEntry]):
         self._end("finished", holders)
 
     def _end(self, ending: Ending, entries: list[ReplicaEntry]) -> None:
+        """Release these replicas for good. If training has finished, they run the code after the loop."""
         self.ending = ending
         for entry in entries:
             entry.is_in_epilogue = ending == "finished"

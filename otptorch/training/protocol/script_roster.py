@@ -22,6 +22,8 @@ class ScriptEntry(RosterEntry):
 
 
 class ScriptRoster(Membership[ScriptEntry]):
+    """`ranks` is the size of one replica. Every rank talks to the roster, since each has a Manager."""
+
     def __init__(self, replicas: int, min_replicas: int, ranks: int) -> None:
         super().__init__(replicas, min_replicas)
         self._ranks = ranks
@@ -66,6 +68,7 @@ class ScriptRoster(Membership[ScriptEntry]):
                 self._take_over(event)
 
     def _take_over(self, event: takeover.TookOver) -> None:
+        """Rebuild the roster from the ranks' transcripts. See takeover.py."""
         if event.milestones:
             self.is_stopping = event.milestones.is_stopping
             self._complete_at = event.milestones.complete_at
@@ -126,6 +129,7 @@ class ScriptRoster(Membership[ScriptEntry]):
         entry.is_renewed = not entry.commits and takeover.last(transcripts[0], StepCommitted) is not None
 
     def _answer_again(self, entry: ScriptEntry, rank: int, transcript: takeover.RankTranscript) -> None:
+        """Answer what that rank has asked an earlier controller in vain."""
         is_waiting = takeover.unanswered(transcript, messages.Joining, messages.Admitted)
         if is_waiting and entry.standing is Standing.ADMITTED:
             self._tell(entry, messages.Admitted(), rank=rank)
@@ -150,6 +154,7 @@ class ScriptRoster(Membership[ScriptEntry]):
                 self._orders.append(Note(message, entry.replica))
 
     def _join(self, entry: ScriptEntry, rank: int, message: messages.Joining) -> None:
+        """A rank has made a Manager. Its replica has joined once all of its ranks have."""
         if entry.id and entry.id != message.id:
             self._leave(entry)
             entry.standing = Standing.SETTING_UP
@@ -180,6 +185,7 @@ class ScriptRoster(Membership[ScriptEntry]):
         self._reconsider()
 
     def _reconsider(self) -> None:
+        """Somebody has come or gone, so the proposals that were held may have an answer now."""
         if self.is_ending and self._quorum:
             for entry in self.entries.values():
                 if entry.replica not in self.members and entry.standing is not Standing.RELEASED:
@@ -190,6 +196,7 @@ class ScriptRoster(Membership[ScriptEntry]):
                 self._ratify(entry, rank, proposal)
 
     def _ratify(self, entry: ScriptEntry, rank: int, proposal: messages.Ratify) -> None:
+        """Tell a rank the verdict on a proposal, or hold the question until there is one."""
         if proposal not in self._verdicts:
             verdict = self._judge(proposal)
             if verdict is None:
