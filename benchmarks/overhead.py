@@ -6,13 +6,16 @@ for the accelerator's time. `plain` loops over `replica.steps` alone; `dealt`, `
 
 step_ms    the mean time of a step, over whole rounds of 8 steps, after the first round
 peak_mib   the rise in a trainer's peak memory, from before the model was built
+live_mib   with --live: the same for the bytes that are in use, so without the holes in the C library's heap
 """
 
 import argparse
+import ctypes
 import os
 import resource
 import subprocess
 import tempfile
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -60,11 +63,44 @@ def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+class HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+class LiveBytes:
+    """Samples what malloc has handed out, each millisecond. That takes time, so the step's figure suffers."""
+
+    def __init__(self):
+        self._heap_info = ctypes.CDLL(None).mallinfo2
+        self._heap_info.restype = HeapInfo
+        self.most = self._first = self._sample()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _sample(self):
+        heap = self._heap_info()
+        return heap.uordblks + heap.hblkhd
+
+    def _watch(self):
+        while True:
+            self.most = max(self.most, self._sample())
+            time.sleep(0.001)
+
+    @property
+    def rise_mib(self):
+        return (self.most - self._first) >> 20
+
+
 def train(options, index, replica):
     """`replica` is None under DDP, and in one process alone."""
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # Its imports are not the model's memory.
     before = peak_mib()
+    live = LiveBytes() if options.live else None
     model = network = build(options.frozen)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     turns = range(ROUND * (options.rounds + 1) + 1)
@@ -94,6 +130,8 @@ def train(options, index, replica):
             "step_ms": round(seconds * 1e3),
             "peak_mib": round(peak_mib() - before),
         }
+        if live:
+            figures["live_mib"] = live.rise_mib
         torch.save(figures, options.folder / "figures")
 
 
@@ -114,6 +152,7 @@ def main():
     parser.add_argument("--mbit", type=int, default=0, help="for the link that both processes share")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--frozen", action="store_true", help="train two small layers, but optimize all")
+    parser.add_argument("--live", action="store_true", help="also measure live_mib")
     options = parser.parse_args()
     if options.mbit:
         if os.environ.get(IS_ISOLATED) != "1":

@@ -105,6 +105,17 @@ def overhead(sitting):
     yield figure("3 Gbit/s, diloco: peak memory", diloco.get("peak_mib"), "MiB", at_most=320)
 
 
+def memory(sitting):
+    """Bytes in use, without the heap's holes"""
+    ddp, dealt, diloco = (
+        sitting.measure("overhead", system, rounds=1, live=[]).get("live_mib")
+        for system in ("ddp", "dealt", "diloco")
+    )
+    yield figure("dealt", dealt, "MiB", beside={"DDP": ddp})
+    yield figure("dealt, over DDP's", ratio(dealt, ddp), "x")
+    yield figure("diloco", diloco, "MiB")
+
+
 def dealt_kills(sitting):
     """Microbatches with a kill every 5 s"""
     figures = sitting.measure("dealt_kills", None, steps=sitting.size(120, 30))
@@ -236,6 +247,11 @@ def scale(sitting):
             )
 
 
+def many_hosts(sitting):
+    """100,000 ranks"""
+    yield from _as_printed(_by_case(sitting.run("scale", only=sitting.size([25, 500], [2, 4]))))
+
+
 ROWS = {
     row.__name__.replace("_", "-"): row
     for row in (
@@ -243,6 +259,7 @@ ROWS = {
         kill_1s,
         no_faults,
         overhead,
+        memory,
         dealt_kills,
         slow_replica,
         large_state,
@@ -252,5 +269,6 @@ ROWS = {
         rounds,
         journal,
         scale,
+        many_hosts,
     )
 }

@@ -37,7 +37,7 @@ from otptorch.training import Timeouts, TrainingJob
 from otptorch.training.protocol import messages
 
 RANKS = 8
-# Above this many hosts, the job is given the long lease and hang timeout that docs/reference/clusters.md asks for.
+# A larger job gets the long lease and hang timeout that docs/reference/clusters.md asks for.
 MOST_HOSTS_BY_DEFAULT = 1024
 LONG_SECONDS = 600
 

@@ -22,7 +22,6 @@ from otptorch.cluster import Cluster
 from otptorch.journal.causes import Signalled
 from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime import link, wire
-from otptorch.runtime.connection import tick_for
 from otptorch.runtime.credentials import Credentials, Greeting, software
 from otptorch.runtime.store import StoreListens
 from otptorch.training.protocol import messages
@@ -96,8 +95,8 @@ class Host:
 
     def hear(self, message):
         match message:
-            case wire.Welcome(lease):
-                self.tick = tick_for(lease)
+            case wire.Welcome():
+                self.tick = message.longest_tick
             case wire.CompareFiles(id):
                 self.send(wire.FilesDone(id))
             case wire.Warm(id):

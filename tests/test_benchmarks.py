@@ -61,6 +61,14 @@ def test_a_row_runs_and_is_reported(row, key, tmp_path, no_leftovers):
     assert first["system"] == "otptorch" and first[key] > 0
 
 
+@pytest.mark.long
+def test_simulated_hosts_still_speak_the_controllers_protocol(tmp_path, no_leftovers):
+    needs_namespaces()
+    result = bench(tmp_path, "many-hosts")
+    assert result.returncode == 0, [result.stderr, *(log.read_text() for log in tmp_path.glob("logs/*"))]
+    assert json.loads((tmp_path / "results.jsonl").read_text())["figures"]["quorum_ms"] > 0
+
+
 def test_an_unknown_row_is_refused(tmp_path):
     result = bench(tmp_path, "kill-2s")
     assert result.returncode == 2 and "kill-5s, kill-1s" in result.stderr

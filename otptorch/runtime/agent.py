@@ -83,6 +83,7 @@ class Agent:
                     nursery.start_soon(self._end_orphan, process)
 
     async def _serve_controllers(self, hello: wire.Hello) -> None:
+        """Serve one controller, and in a detached run each that takes over from it."""
         while True:
             with self._this_controller:
                 await self._connection.connection.serve(self._handle)
@@ -95,6 +96,7 @@ class Agent:
             self._this_controller = trio.CancelScope()
 
     def _outlive(self, order: wire.Outlive) -> None:
+        """From now on, keep the processes when the controller is lost, and listen for its successor."""
         try:
             listener = SuccessorListener(order, self._address)
         except OSError as error:
@@ -148,13 +150,15 @@ class Agent:
         process.signal(signal.SIGKILL, whole_group=False)
 
     def _dismiss(self) -> None:
+        """The controller has let this agent go, so its processes are killed with no grace."""
         self._orphaned.cancel()
         self._serving.cancel()
 
     def _handle(self, message: wire.ToAgent) -> None:
         self._connection.heard(message)
         match message:
-            case wire.Welcome(lease, is_mutual):
+            case wire.Welcome(lease, is_mutual, longest_tick):
+                self._connection.connection.longest_tick = longest_tick
                 is_enforced = is_mutual and not self._connection.outlives_controller
                 self._connection.connection.set_lease(lease, enforce=is_enforced)
             case wire.Outlive():
@@ -215,6 +219,7 @@ class Agent:
         self._connection.send(part)
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        """A stop signal is a scheduler's warning that this host is about to be taken away."""
         warnings = set(STOP_SIGNALS) - {signal.SIGINT}  # Ctrl-C is for whoever started us.
         with trio.open_signal_receiver(*warnings, DISMISS_SIGNAL) as signals:
             task_status.started()

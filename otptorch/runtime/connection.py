@@ -1,8 +1,8 @@
 """Messages between the controller and an agent, and the lease that each holds on the other.
 
-Each side pings once a *tick*, which is a second for a lease of 8 to 32 s. Whatever arrives renews the lease.
-Silence is counted in ticks and not by the clock, so a side that was itself paused does not take its own pause
-for the other's death.
+Each side pings once a *tick*: an eighth of the lease, or `longest_tick` if that is less. Whatever arrives
+renews the lease. Silence is counted in ticks and not by the clock, so a side that was itself paused does not
+take its own pause for the other's death.
 """
 
 from collections.abc import Callable
@@ -21,13 +21,6 @@ _LATE = 1.5
 
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
-
-
-def tick_for(lease: float | None) -> float:
-    """A lease lasts at least 8 ticks and at most 32, so a long one spares the controller of many hosts."""
-    if not lease:
-        return 1.0
-    return min(lease / 8, max(1.0, lease / 32))
 
 
 class Outbox:
@@ -84,6 +77,8 @@ class LeasedConnection(Generic[In, Out]):
     def __init__(self, stream: Stream, decode: Callable[[bytes], In]) -> None:
         self.outbox = Outbox()
         self.lease: float | None = None
+        # Both sides must have the same. A cut of the network that is shorter than a tick goes unnoticed.
+        self.longest_tick = 1.0
         self._enforces_lease = True
         self._this_tick = trio.CancelScope()
         self._stream = stream
@@ -96,7 +91,9 @@ class LeasedConnection(Generic[In, Out]):
 
     @property
     def tick(self) -> float:
-        return tick_for(self.lease)
+        if self.lease:
+            return min(self.lease / 8, self.longest_tick)
+        return 1.0
 
     @property
     def quiet_for(self) -> float:

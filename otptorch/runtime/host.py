@@ -55,6 +55,10 @@ WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warme
 
 _HELLO_SECONDS = 120.0
 _BRANCH_RETRIES = 2
+# A ping a second for more hosts than this would fill the controller's core. So a long lease makes the pings
+# of further hosts rarer.
+_HOSTS_PINGED_OFTEN = 1024
+_FEWEST_PINGS_IN_A_LEASE = 32
 _ACKNOWLEDGED = (wire.Data, wire.Wrote)
 # Every host that this run of Trio is connected to.
 _connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
@@ -284,8 +288,7 @@ class Host:
                     if survivor.end is None:
                         self._backlogs[survivor.id] = []
                         self._listeners[survivor.id] = self._backlogs[survivor.id].append
-                self._connection.set_lease(self.lease)
-                self.send(wire.Welcome(self.lease, is_mutual=self._local_agent is None))
+                self._grant_lease()
                 self.greeted.set()
             case wire.Preempt(signum):
                 self.warn(signum)
@@ -300,6 +303,13 @@ class Host:
                 self._questions.pop(id).send_nowait(message)
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
+
+    def _grant_lease(self) -> None:
+        connection = self._connection
+        if self.lease and len(_connected.get(set())) > _HOSTS_PINGED_OFTEN:
+            connection.longest_tick = max(connection.longest_tick, self.lease / _FEWEST_PINGS_IN_A_LEASE)
+        connection.set_lease(self.lease)
+        self.send(wire.Welcome(self.lease, self._local_agent is None, connection.longest_tick))
 
     def send(self, message: wire.ToAgent) -> None:
         """Queue a message for the agent. It is dropped if the host is lost."""

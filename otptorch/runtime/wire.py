@@ -23,6 +23,8 @@ class Welcome(Message):
     lease: Annotated[float, msgspec.Meta(gt=0)] | None
     # False if the agent is to wait for a silent controller however long it takes.
     is_mutual: bool = True
+    # The most seconds between two pings, in either direction.
+    longest_tick: Annotated[float, msgspec.Meta(gt=0)] = 1.0
 
 
 class Dismiss(Message):
