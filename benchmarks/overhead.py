@@ -10,12 +10,10 @@ live_mib   with --live: the same for the bytes that are in use, so without the h
 """
 
 import argparse
-import ctypes
 import os
 import resource
 import subprocess
 import tempfile
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -23,6 +21,7 @@ from pathlib import Path
 import torch
 
 import otptorch as otp
+from benchmarks.live_bytes import LiveBytes
 from benchmarks.measuring import show
 from benchmarks.sitting import IS_ISOLATED
 from otptorch.training import DiLoCo, EveryStep, TrainingJob
@@ -61,38 +60,6 @@ def build(is_frozen):
 
 def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-class HeapInfo(ctypes.Structure):
-    """glibc's `struct mallinfo2`."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
-
-
-class LiveBytes:
-    """Samples what malloc has handed out, each millisecond. That takes time, so the step's figure suffers."""
-
-    def __init__(self):
-        self._heap_info = ctypes.CDLL(None).mallinfo2
-        self._heap_info.restype = HeapInfo
-        self.most = self._first = self._sample()
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def _sample(self):
-        heap = self._heap_info()
-        return heap.uordblks + heap.hblkhd
-
-    def _watch(self):
-        while True:
-            self.most = max(self.most, self._sample())
-            time.sleep(0.001)
-
-    @property
-    def rise_mib(self):
-        return (self.most - self._first) >> 20
 
 
 def train(options, index, replica):
