@@ -73,6 +73,11 @@ SIMULATE ?= --schedules 1000000
 simulate: install
 	$(BIN)/python -m tests.simulation $(SIMULATE)
 
+# The first release's examples and a run that it stored, on this commit as a wheel and from a git URL.
+.PHONY: test-upgrade
+test-upgrade:
+	PYTHON=$(PYTHON) TORCH="$(TORCH)" tests/upgrade.sh
+
 # Heals, a resume, launch and actors on the oldest and the newest versions. It downloads about 6 GB.
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
