@@ -7,7 +7,7 @@ calm_s, killed_s   from the first step's commit to the last one's, without kills
 
 With --ballast-mib, the model has that much in a frozen parameter, which only a heal sends.
 
-copy_s        how long a joiner takes to copy the state (median of kills)
+copy_s        how long a joiner's heal takes, which ends with the step that it runs beside (median of kills)
 stall_steps   how much longer the survivors' step is during that copy than when they have only a fourth
               replica's share to make up, in steps of all four
 """

@@ -1,4 +1,4 @@
-"""The rows of the benchmark: what each runs, and its targets. All take about 25 minutes."""
+"""The rows of the benchmark: what each runs, and its targets. All take about 45 minutes."""
 
 import statistics
 
@@ -124,11 +124,10 @@ def dealt_kills(sitting):
     yield figure(
         "Over the time with none", ratio(figures.get("killed_s"), figures.get("calm_s")), "x", at_most=1.1
     )
-    # The target is for a state that takes less than a step to send, and the larger one takes about a step.
-    for mib, most in ((128, 0.25), (256, None)):
+    for mib in (1, 128, 256):
         figures = sitting.measure("dealt_kills", None, steps=sitting.size(60, 30), ballast_mib=mib)
-        yield figure(f"With {mib} MiB more state: a joiner's copy", figures.get("copy_s"), "s")
-        yield figure("Survivors' stall for that copy", figures.get("stall_steps"), "steps", at_most=most)
+        yield figure(f"With {mib} MiB more state: a joiner's heal", figures.get("copy_s"), "s")
+        yield figure("Survivors' stall for that heal", figures.get("stall_steps"), "steps", at_most=0.25)
 
 
 def slow_replica(sitting):
