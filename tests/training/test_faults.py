@@ -133,7 +133,9 @@ def test_a_stalled_lighthouse_drops_nobody(run):
     mark = last = run.events()[-1]
     for _ in range(5):
         os.kill(lighthouse, signal.SIGSTOP)
-        run.command("inject", "--replica", 9)  # Refused, and takes several heartbeat timeouts to say so.
+        # This is several heartbeat timeouts. All five stalls together stay far below the silence after which
+        # the controller replaces a Lighthouse.
+        time.sleep(0.8)
         os.kill(lighthouse, signal.SIGCONT)
         last = run.wait_for("step_committed", replica=1, after=run.events()[-1])
     assert last.seq > mark.seq and since(run, mark, "incident") == since(run, mark, "heal_finished") == []
