@@ -204,6 +204,7 @@ class Booking:
             host.release()
 
     async def _serve(self, host: Host) -> None:
+        """Talk to one host's agent. Before the booking is ready, the loss of that host fails it."""
         await host.serve()
         if not self.is_ready and host.lost:
             if host.name:  # An agent that was lost before its greeting has not told its name.
@@ -212,6 +213,7 @@ class Booking:
         self.changed()
 
     async def _boot(self, order: Order, set_up: Callable[[Host], Awaitable[None]]) -> None:
+        """Wait for all agents and set their hosts up. The time limit begins when the job starts to run."""
         with self._boot_scope:
             await self._all_joined.wait()
             self._started()
@@ -266,6 +268,7 @@ class Booking:
         self.changed()
 
     def _fail(self, cause: Cause) -> None:
+        """Keep the first cause, tell the hosts' processes of it, and give the job back."""
         if self.failure is None and not self._scope.cancel_called:
             self.failure = cause
             why = cause.message if isinstance(cause, LostHost | Refused) else "it was taken away"

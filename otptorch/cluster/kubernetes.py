@@ -224,6 +224,7 @@ class _Namespace:
         self._failed_at: dict[str, float] = {}
 
     async def open(self) -> None:
+        """Check our rights and start the watch, the first time. Raises AllocationError."""
         if not self._is_open:
             await self.client.check_rights(self._selector)
         if not self._is_open:  # Another job may have opened it while the rights were checked.
@@ -267,6 +268,7 @@ class _Namespace:
         return trio.current_time() - max(began, self._last_removed_at)
 
     async def create_pod(self, manifest: Json, order: Order) -> Json:
+        """The pod as the API server has it. A full quota is waited out while our own pods are going."""
         began = trio.current_time()
         while True:
             try:
@@ -388,6 +390,7 @@ class _Pods:
         return ""
 
     async def _report_start(self) -> None:
+        """Tell the order that its pods run, or why they do not yet. Raises if they never will."""
         now = trio.current_time()
         failing = self._pods_in_state(status.Failing)
         self._failing_since = min(self._failing_since, now) if failing else math.inf

@@ -135,6 +135,7 @@ def manifest(template: Json, job: Job, number: int) -> Json:
 
 
 def _keep_off(affinity: Json, job: Job) -> None:
+    """Add to a node affinity that the job must avoid some nodes, and should avoid others."""
     excluded = _none_of(job.exclude)
     if excluded:
         rule = affinity.setdefault(_REQUIRED, {"nodeSelectorTerms": [{}]})
@@ -164,6 +165,7 @@ def _merge(under: Any, over: Any) -> Any:
 
 
 def owner(name: str, uid: str) -> list[Json]:
+    """Owner references by which Kubernetes deletes an object together with that pod."""
     return [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid, "controller": True}]
 
 

@@ -139,6 +139,7 @@ class Pool:
             yield hosts
 
     def _resume(self, name: str, hosts: Sequence[Host]) -> Booking:
+        """Watch an earlier controller's job, or remove it if none of its hosts was adopted."""
         booking = Booking(self._cluster, frozenset(), lambda: None)
         booking.hosts = list(hosts)
         resume = partial(booking.resume, self._shared, address=self._address)
@@ -147,6 +148,7 @@ class Pool:
 
     @contextmanager
     def _using(self, request: Request, booking: Booking) -> Iterator[None]:
+        """Count a booking as granted for the length of the block, and then give it back."""
         self._in_use.add(booking)
         self._served.add(request.path)
         for host in booking.hosts:
@@ -185,6 +187,7 @@ class Pool:
         return spare.is_usable and (self._suspects() | self._banned()).isdisjoint(spare.names)
 
     async def _wait_for_booking(self, pending: _PendingRequest) -> Booking:
+        """The first booking that is ready for this request. Raises CannotStart after `queue_timeout`."""
         deadline = trio.current_time() + self._cluster.queue_timeout
         while trio.current_time() < deadline:
             booking = self._take_own_booking(pending) or self._take_spare(pending)
@@ -268,6 +271,7 @@ class Pool:
                 pending.not_before = now + 1
 
     def _book(self, exclude: frozenset[str], wakeup: _Wakeup) -> Booking:
+        """Submit a job in the background. `wakeup` is set whenever there is news of it."""
         booking = Booking(self._cluster, exclude, wakeup.set)
         run = partial(booking.run, self._shared, address=self._address, set_up=self._set_up)
         self._shared.service(Claims).start(self._cluster, run)
@@ -278,6 +282,7 @@ class Pool:
         self._shared.journal.emit(event)
 
     async def _set_up(self, host: Host) -> None:
+        """Give a new host the user's code, and check that it sees the shared folders."""
         shipped = await self._shipper.deliver(host)
         if shipped:
             self._emit(shipped)
@@ -291,6 +296,7 @@ class Pool:
         return await host.warm_own(preload, env)
 
     async def _keep_spares(self) -> None:
+        """Keep `spares` healthy bookings ready and warm, for as long as the tree uses this allocator."""
         # For each spare that is ready, how many of the preloads it has been told to warm.
         warmed: dict[Booking, int] = {}
         needed_until = 0.0

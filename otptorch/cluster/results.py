@@ -73,7 +73,8 @@ async def keep_results(context: Context, hosts: Sequence[Host]) -> None:
     """Fetch what a supervisor's attempt has written where it would be deleted with its hosts.
 
     If that fails, the files may have been the run's result, so the run must not end with status 0. An attempt
-    that has itself failed is excused: its hosts may be dying, and its successor writes the files again.
+    that has itself failed is excused: its hosts may be dying, and its successor writes the files again. So
+    is one that was stopped, if the host went with it.
     """
     parent = (context.shared.journal.folder or Path.cwd()) / "from-hosts"
 
@@ -82,7 +83,8 @@ async def keep_results(context: Context, hosts: Sequence[Host]) -> None:
         if fetched is None:
             return
         context.emit(fetched)
-        if fetched.error and not (context.outcome and context.outcome.failed):
+        is_excused = context.outcome.failed if context.outcome else bool(host.lost)
+        if fetched.error and not is_excused:
             why = (
                 f"files that it wrote on {host.name} could not be fetched, and are lost ({fetched.error}). "
                 "Write results to an absolute path on a shared file system"

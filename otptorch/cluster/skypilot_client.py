@@ -48,6 +48,7 @@ class Bridge:
                 channel.close()
 
     def close(self) -> None:
+        """Take no more requests, and give the process a bounded time to finish those that it has."""
         self.is_open = False
         self._requests.close()
         self._serve_scope.deadline = trio.current_time() + _EXIT_SECONDS
@@ -80,6 +81,7 @@ class Bridge:
         await stream.aclose()
 
     async def _read(self, stream: trio.abc.ReceiveStream) -> None:
+        """Hand each reply to the request whose number it has."""
         rest = b""
         async for data in stream:
             *lines, rest = (rest + data).split(b"\n")
@@ -134,6 +136,7 @@ class Bridges:
 
     @contextmanager
     def using(self, python: str) -> Iterator[Bridge]:
+        """The bridge for that interpreter. It is started for its first user, and closed after its last."""
         bridge = self._latest.get(python)
         if bridge is None or not bridge.is_open:
             bridge = self._latest[python] = Bridge(python)

@@ -148,6 +148,7 @@ class Queue:
 
     @contextmanager
     def watching(self, tag: str, id: str) -> Iterator[JobWatch]:
+        """Follow one job's status for the length of the block. A new job makes the poll fast again."""
         self._tag = tag
         self._pause = _FASTEST_POLL
         self._watches[id] = watch = JobWatch()

@@ -95,6 +95,7 @@ class JoinedHosts(Allocator):
         )
 
     async def _wait_for_launchers(self, request: Request) -> list[JoinedLauncher]:
+        """Wait until enough hosts are free, and a little longer if the replica could use more."""
         rendezvous = self.rendezvous
         for launcher in rendezvous.launchers:
             if launcher.offer.name in request.banned and not launcher.is_taken:

@@ -57,12 +57,14 @@ class JoinedLauncher:
         self.scope = trio.CancelScope()
 
     def send_away(self, status: int, why: str) -> None:
+        """Have the launcher show its user `why`, and exit with this status."""
         self.is_staying = False
         self.connection.send(Farewell(status, why))
         # It hangs up first, so that our closing cannot overtake the message.
         self.scope.deadline = trio.current_time() + _FAREWELL_SECONDS
 
     def drop(self) -> None:
+        """Hang up. If the launcher still lives, it joins again."""
         self.is_staying = False
         self.scope.cancel()
 
@@ -102,6 +104,7 @@ class Rendezvous:
     async def _greet(
         self, context: ssl.SSLContext, certificate: bytes, sock: socket.socket, admit: Admit
     ) -> None:
+        """Let a stranger prove the secret and make its offer, and then serve it."""
         with sock, closing(Stream(sock)) as stream, suppress(FrameError, msgspec.DecodeError):
             await stream.start_tls(context, server_side=True)
             await prove_secret(stream, self._secret, certificate, dialled=False)
@@ -130,6 +133,7 @@ class Rendezvous:
             self.changes.notify()
 
     def _refusal(self, offer: HostOffer) -> str:
+        """Why this host's command cannot belong to the job, or nothing if it can."""
         for name, ours in self._terms.items():
             theirs = offer.terms.get(name)
             if theirs != ours:

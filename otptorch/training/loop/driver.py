@@ -263,6 +263,7 @@ class Driver:
         self._check(_as_number(loss), int(has_work and counts), optimizers)
 
     def _check(self, loss: float | None, weight: int, optimizers: Optimizers | None = None) -> None:
+        """Hand the machine this rank's verdict on its gradients. Under EveryStep, that makes the sync."""
         self.state.check_gradients()
         self.state.complete_gradients()
         is_good = self._syncer.has_finite_gradients(loss, optimizers)
@@ -372,6 +373,7 @@ class Driver:
             self._promotion = park()
 
     def _join(self) -> None:
+        """Tell the roster that this replica has set up, and where each of its ranks serves heals."""
         settings = self._settings
         self.state.forget_warm_up()
         reuse_gradient_memory(self.state.trained)
@@ -386,6 +388,7 @@ class Driver:
         self._has_joined = True
 
     def _close(self) -> None:
+        """Training is over for this replica. Wait for its saves, and exit if it is only leaving."""
         self._donor.close()
         with vitals.slow(None):
             self._saver.wait()
@@ -411,6 +414,7 @@ class Driver:
     # Running the machine.
 
     def _run(self, acting: Acting[T]) -> T:
+        """Carry out each action that the machine yields and send it the result, until it returns."""
         self._is_acting = True
         result = None
         while True:
@@ -426,6 +430,7 @@ class Driver:
         return outcome
 
     def _do(self, action: actions.Action) -> object:
+        """Carry out one action. protocol/actions.py says what each means, and what it must return."""
         match action:
             case actions.Send(message):
                 self._send(message)
@@ -534,6 +539,9 @@ class Driver:
             self._unlog_microbatches()
 
     def _apply(self, progress: Progress | None) -> None:
+        """Take a confirmed sync. With `progress` it changes the weights, so no rescue may read them
+        meanwhile.
+        """
         self.numbers.clear()
         vitals.syncs_from = None
         if progress is None:  # In the middle of a step, only gradients and buffers change.
@@ -550,6 +558,7 @@ class Driver:
         vitals.unsynced_steps = 0
 
     def _update(self, update: actions.Update) -> None:
+        """Step the optimizers. If only some are stepped, the step goes on with the others' gradients."""
         self._donor.before_update()
         self._guard.move_to(Moment.UNSAFE)
         has_overflowed, self._has_overflowed = self._has_overflowed, False
@@ -572,6 +581,7 @@ class Driver:
         vitals.step(unsynced=not self.is_every_step)
 
     def _adopt(self, progress: Progress) -> None:
+        """A heal or a restore has loaded a state. Forget whatever belonged to the one before."""
         self.state.settle(progress)
         self.states_taken += 1
         self.numbers.clear()
@@ -589,6 +599,7 @@ class Driver:
                 self.save_now()
 
     def _save_last(self, checkpoint: bool) -> bool:
+        """Make the job's last save and its export. Returns False if the save has failed."""
         self.state.undo_forward_pass()  # We may be in the middle of a step that will never be taken.
         has_saved = not checkpoint or self._saver.save_last(self._rescuer.schedulers.owed())
         if self.state.progress.ending == "finished":
