@@ -78,18 +78,29 @@ class Checks:
 
     def has_called(self, rank):
         expected = tuple(call.number for call in self._world._calls if call.number <= rank.progress.calls)
-        require(rank.model.calls == expected, "a call was made twice, or not at all")
+        # A takeover forgets the calls that no live rank knows of, but a snapshot may still have their effect.
+        known = {call.number for call in self._world._calls}
+        made = tuple(number for number in rank.model.calls if number in known)
+        is_once_each = len(set(rank.model.calls)) == len(rank.model.calls)
+        require(made == expected and is_once_each, "a call was made twice, or not at all")
 
     def works_on(self, rank, attend, part):
         before = self._workers.get((attend.name, attend.version, part), rank.attempt)
         require(before is rank.attempt or not before.is_alive, "two replicas did the same part of a meeting")
         self._workers[attend.name, attend.version, part] = rank.attempt
 
-    def has_met(self, attend, results):
+    def has_met(self, rank, attend, results):
         if attend.parts:
             require([each[:1] for each in results] == [b"0", b"1"], "a meeting lacks a part")
-        first = self._outcomes.setdefault((attend.name, attend.version), results)
+        key, roster = (attend.name, attend.version), self._world.roster
+        first, first_roster, witnesses = self._outcomes.setdefault(key, (results, roster, []))
+        # An outcome is lost if its controller dies, and so does every replica that it has told.
+        is_lost = first_roster is not roster and not any(each.is_alive for each in witnesses)
+        if results != first and is_lost and not attend.is_behind:
+            first, _, witnesses = self._outcomes[key] = results, roster, []
         require(results == first or attend.is_behind, "replicas have different results of a meeting")
+        if results == first:
+            witnesses.append(rank.attempt)
 
     def _check_step_is_fixed(self, model, progress):
         """Under EveryStep, a step's microbatches are the same whatever has happened."""

@@ -195,7 +195,7 @@ class Rank:
             while isinstance(reply := (yield Hear()), messages.DoPart):
                 self.world.checks.works_on(self, attend, reply.part)
                 yield actions.Send(messages.PartDone(f"{reply.part} {self.attempt.id}".encode()))
-            self.world.checks.has_met(attend, reply.results)
+            self.world.checks.has_met(self, attend, reply.results)
 
     def _compute_microbatches(self):
         machine = self.machine

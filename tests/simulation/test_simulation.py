@@ -45,6 +45,11 @@ def test_the_invariants_hold_for_loops_that_await_their_replicas(monkeypatch):
     assert failures == [] and seen["finished"] > 50
 
 
+def test_schedules_in_which_a_controller_and_all_that_it_has_told_die_together():
+    seen, failures = run([22110, 27288, 68384, 78867])
+    assert failures == [] and seen["lost between controllers"] > 0
+
+
 def test_a_seed_fixes_the_whole_schedule():
     first, second = World(7).run(), World(7).run()
     assert (first.seen, first.disk, first.epilogues) == (second.seen, second.disk, second.epilogues)

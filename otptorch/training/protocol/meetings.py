@@ -9,7 +9,8 @@ Invariants:
 1. A part is with one replica at a time, and goes to another only if that one dies or fails at it.
 2. A meeting waits only for replicas that are on their way to it. One that waits for the roster, in a sync or
    in another meeting is not, so no meeting can hold up the replicas that it waits for.
-3. What a meeting has found out from a state that was then lost is forgotten.
+3. What a meeting has found out from a state that was then lost is forgotten. So is an outcome whose
+   controller has died, with every replica that it had told. The survivors then hold that meeting again.
 """
 
 from collections import deque
