@@ -10,6 +10,8 @@ With --ballast-mib, the model has that much in a frozen parameter, which only a 
 copy_s        how long a joiner's heal takes, which ends with the step that it runs beside (median of kills)
 stall_steps   how much longer the survivors' step is during that copy than when they have only a fourth
               replica's share to make up, in steps of all four
+profile       milliseconds that a survivor spends in each part of a sync: in a usual step, in the step before
+              the copy, and in the step of the copy
 """
 
 import argparse
@@ -24,6 +26,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import otptorch as otp
+from benchmarks import timeline
 from benchmarks.measuring import running, show, wait_for
 from otptorch.journal import read_events
 from otptorch.training import TrainingJob
@@ -31,7 +34,8 @@ from otptorch.training import TrainingJob
 REPLICAS, PER_STEP, MICROBATCH_SECONDS, KILL_SECONDS = 4, 12, 0.1, 5
 
 
-def train(folder, steps, ballast_mib, replica):
+def set_up(replica, ballast_mib=0):
+    """A small autoencoder that the replica manages, its optimizer and its loader."""
     import torch
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
@@ -39,6 +43,13 @@ def train(folder, steps, ballast_mib, replica):
     model.ballast = torch.nn.Parameter(torch.ones(ballast_mib << 18), requires_grad=False)
     replica.manage(model, optimizer)
     loader = replica.loader(torch.randn(4096, 64, generator=torch.Generator().manual_seed(0)), batch_size=16)
+    return model, optimizer, loader
+
+
+def train(folder, steps, ballast_mib, replica):
+    if ballast_mib:
+        timeline.record(folder, replica)
+    model, optimizer, loader = set_up(replica, ballast_mib)
     for step in replica.steps(steps):
         optimizer.zero_grad()
         for x in replica.microbatches(loader, per_step=PER_STEP):
@@ -72,7 +83,24 @@ def heal_figures(folder):
         return {}
     stall = statistics.median(ended[heal.step] - ended[heal.step - 1] - short_handed for heal in heals)
     copy = statistics.median(heal.seconds for heal in heals)
-    return {"copy_s": round(copy, 3), "stall_steps": round(stall / usual, 3)}
+    profile = profile_of(timeline.read(folder), ended, heals)
+    return {"copy_s": round(copy, 3), "stall_steps": round(stall / usual, 3), "profile": profile}
+
+
+def profile_of(spans, ended, heals):
+    """`ended` has the time at which each step was first committed."""
+    everyone = set(range(REPLICAS))
+
+    def window(replicas, step):
+        # A step's sync comes at its end, and other replicas commit a little after the first.
+        return replicas, ended[step - 1] + MICROBATCH_SECONDS, ended[step] + MICROBATCH_SECONDS
+
+    windows = {
+        "usual": [window(everyone, step) for step in range(1, 10)],
+        "before the copy": [window(everyone - {heal.replica}, heal.step - 1) for heal in heals],
+        "with the copy": [window(everyone - {heal.replica}, heal.step) for heal in heals],
+    }
+    return {name: timeline.profile(spans, each) for name, each in windows.items()}
 
 
 def measure(steps, ballast_mib, *, has_kills):

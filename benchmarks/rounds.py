@@ -9,6 +9,8 @@ copy_stall_s the same until the replacement has taken a step, which leaves its f
 noise_s      the same in two rounds without a kill
 step_s       the usual step; sync_s: what a sync adds to it
 computing_s  from the kill until the replacement has taken a step
+copied_mib   the least that a heal has sent, which shows that the state is as large as it should be
+profile      milliseconds that a survivor spends in each part of a usual sync, and of the replacement's first
 repeated     steps that a survivor took twice
 diverged     syncs after which two replicas had different weights
 """
@@ -25,7 +27,9 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks import timeline
 from benchmarks.measuring import running, show
+from otptorch.journal import read_events
 
 EVERY, SLEEP, LAYERS, COPIES = 15, 0.2, 16, 5
 Step = namedtuple("Step", "time replica step pid checksum")
@@ -34,15 +38,17 @@ Step = namedtuple("Step", "time replica step pid checksum")
 def train(log, mib, replica):
     import torch
 
+    timeline.record(log.parent, replica)
     size = (mib << 20) // (4 * COPIES * LAYERS)
     model = torch.nn.ParameterList(torch.zeros(size) for _ in range(LAYERS))
-    for parameter in model:
-        parameter.grad = torch.full_like(parameter, replica.index + 1)
+    gradient = torch.full((size,), replica.index + 1.0)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     replica.manage(model, optimizer)
     for step in replica.steps(10**9):
         checksum = sum(parameter.detach()[::4096].double().sum().item() for parameter in model)
         time.sleep(SLEEP)
+        for parameter in model:
+            parameter.grad = gradient
         replica.step()
         with log.open("a") as file:
             file.write(f"{time.time()} {replica.index} {step + 1} {os.getpid()} {checksum!r}\n")
@@ -83,6 +89,14 @@ def gaps(log, replicas, first, last):
     ]
 
 
+def window(log, replicas, step):
+    """For a profile: these replicas, and the time from their last step before that one until its end."""
+    taken = [each for each in steps(log) if each.replica in replicas]
+    since = max(each.time for each in taken if each.step == step - 1)
+    until = max(each.time for each in taken if each.step == step)
+    return replicas, since, until
+
+
 def excess(seen, usual):
     return max(seconds - usual[is_sync] for is_sync, seconds in seen)
 
@@ -110,18 +124,23 @@ def measure(log, mib, options):
     calm = gaps(log, everyone, EVERY + 1, step)
     usual = {kind: statistics.median(s for is_sync, s in calm if is_sync == kind) for kind in (False, True)}
     sync = usual[True] - usual[False]
+    usual_syncs = [window(log, everyone, number * EVERY) for number in (2, 3)]
     for when, kills in [("between syncs", options.kills), ("in a sync", 1)]:
-        results = []
+        results, first_syncs = [], []
         for number in range(kills):
             moment = (step + EVERY - 2, usual[False] + sync / 3) if when == "in a sync" else (step + 1, 0)
-            *figures, step = kill(log, everyone, number % options.replicas, *moment, usual)
+            victim = number % options.replicas
+            *figures, step = kill(log, everyone, victim, *moment, usual)
             results.append(figures)
+            first_syncs.append(window(log, set(everyone) - {victim}, step - 1))
         stall, copy_stall, computing = map(statistics.median, zip(*results, strict=True))
         checksums = defaultdict(set)
         for each in steps(log):
             if each.step % EVERY == 1:
                 checksums[each.step].add(each.checksum)
         taken = Counter((each.pid, each.step) for each in steps(log))
+        heals = [each for each in read_events(log.parent / "run") if each.event == "heal_finished"]
+        spans = timeline.read(log.parent)
         show(
             {
                 "case": f"{mib} MiB, a kill {when}",
@@ -131,6 +150,11 @@ def measure(log, mib, options):
                 "step_s": round(usual[False], 3),
                 "sync_s": round(sync, 3),
                 "computing_s": round(computing, 3),
+                "copied_mib": round(min(heal.bytes for heal in heals if heal.step) / 2**20),
+                "profile": {
+                    "usual": timeline.profile(spans, usual_syncs),
+                    "first": timeline.profile(spans, first_syncs),
+                },
                 "repeated": sum(taken.values()) - len(taken),
                 "diverged": sum(len(values) > 1 for values in checksums.values()),
             }

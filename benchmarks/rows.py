@@ -128,6 +128,12 @@ def dealt_kills(sitting):
         figures = sitting.measure("dealt_kills", None, steps=sitting.size(60, 30), ballast_mib=mib)
         yield figure(f"With {mib} MiB more state: a joiner's heal", figures.get("copy_s"), "s")
         yield figure("Survivors' stall for that heal", figures.get("stall_steps"), "steps", at_most=0.25)
+        yield from _profile_of(figures, "A survivor's ms in the step")
+
+
+def _profile_of(figures, title):
+    """Takes the profile out of a script's figures, and gives a line for each of its columns."""
+    yield from _as_printed({f"{title}, {name}": ms for name, ms in figures.pop("profile", {}).items()})
 
 
 def slow_replica(sitting):
@@ -212,8 +218,11 @@ def rounds(sitting):
     """Healing under DiLoCo"""
     sizes = sitting.size([64, 1024], [16, 64])
     cases = _by_case(sitting.run("rounds", mib=sizes, kills=sitting.size(3, 1)))
+    for case, figures in cases.items():
+        yield from _profile_of(figures, f"{case}: a survivor's ms in a sync")
     yield from _as_printed(cases)
     large = cases.get(f"{sizes[1]} MiB, a kill between syncs", {})
+    yield figure("What a joiner copies", large.get("copied_mib"), "MiB", at_least=sizes[1])
     for key, what in (("copy_stall_s", "while a joiner copies"), ("stall_s", "up to its first sync")):
         stall = ratio(large.get(key), large.get("step_s"))
         yield figure(f"{sizes[1]:,} MiB: survivors' stall {what}", stall, "steps", at_most=0.25)

@@ -14,6 +14,7 @@ from datetime import datetime
 from itertools import pairwise
 
 import otptorch as otp
+from benchmarks.dealt_kills import set_up
 from benchmarks.measuring import show
 from otptorch.journal import read_events
 from otptorch.training import TrainingJob
@@ -23,12 +24,7 @@ SLOW_FROM, STEPS = 15, 45
 
 
 def train(replica):
-    import torch
-
-    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
-    optimizer = torch.optim.AdamW(model.parameters())
-    replica.manage(model, optimizer)
-    loader = replica.loader(torch.randn(4096, 64, generator=torch.Generator().manual_seed(0)), batch_size=16)
+    model, optimizer, loader = set_up(replica)
     for step in replica.steps(STEPS):
         is_slow = replica.index == 1 and step >= SLOW_FROM
         optimizer.zero_grad()
