@@ -1,7 +1,8 @@
 """What a kill costs the survivors of a DiLoCo job, from a log of their steps. A JSON line for each case.
 
-The state is a model, AdamW's two moments and DiLoCo's two copies. A sleep stands for the forward and
-backward passes. The optimizer's step and the syncs are real, and share the processors with the heal.
+The state is a model, AdamW's two moments and DiLoCo's two copies. A heal sends all but the model, which the
+joiner sets from the synced weights. A sleep stands for the forward and backward passes. The optimizer's step
+and the syncs are real, and share the processors with the heal.
 
 stall_s      from the kill until the replacement's first sync: a survivor's longest step or sync, beyond the
              usual one (median of kills)

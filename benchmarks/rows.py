@@ -222,7 +222,7 @@ def rounds(sitting):
         yield from _profile_of(figures, f"{case}: a survivor's ms in a sync")
     yield from _as_printed(cases)
     large = cases.get(f"{sizes[1]} MiB, a kill between syncs", {})
-    yield figure("What a joiner copies", large.get("copied_mib"), "MiB", at_least=sizes[1])
+    yield figure("What a joiner copies", large.get("copied_mib"), "MiB", at_least=sizes[1] * 3 // 4)
     for key, what in (("copy_stall_s", "while a joiner copies"), ("stall_s", "up to its first sync")):
         stall = ratio(large.get(key), large.get("step_s"))
         yield figure(f"{sizes[1]:,} MiB: survivors' stall {what}", stall, "steps", at_most=0.25)

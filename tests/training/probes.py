@@ -34,7 +34,7 @@ def notes(folder, kind):
 def watch_state(describe):
     """Note `describe(state)` at each boundary that follows a sync, as a donor gives it, and after a heal."""
     from otptorch.training.loop.driver import Driver
-    from otptorch.training.state.heal.snapshot import Snapshot
+    from otptorch.training.state.heal.parts import DonatedState
     from otptorch.training.state.state import State
 
     def noted(kind, state, repeats_turn=False):
@@ -58,8 +58,8 @@ def watch_state(describe):
     after(Driver, "_apply", note_sync)
     after(Driver, "_adopt", note_taken)
     after(State, "state_dicts", lambda state: noted("given", state))
-    after(Snapshot, "__init__", lambda snapshot: noted("given", snapshot._state))
-    rest = Snapshot.rest
+    after(DonatedState, "__init__", lambda snapshot: noted("given", snapshot._state))
+    rest = DonatedState.rest
 
     def note_rest(snapshot, **options):
         """A donor that waits at the end of a round has the joiner repeat the round's last turn."""
@@ -67,7 +67,7 @@ def watch_state(describe):
         noted("given", snapshot._state, options["repeats_turn"])
         return parts
 
-    Snapshot.rest = note_rest
+    DonatedState.rest = note_rest
 
 
 def after(kind, name, hook):

@@ -17,7 +17,7 @@ from otptorch.training import DiLoCo, EveryStep
 from otptorch.training.compat import titan_bf16_states, torchft_nccl
 from otptorch.training.state.algorithms import OuterOptimizer
 from otptorch.training.state.checksums import StateChecksums
-from otptorch.training.state.heal.snapshot import Snapshot, load
+from otptorch.training.state.heal.parts import DonatedState, load
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import flatten, local, unflatten
 
@@ -79,9 +79,9 @@ def test_a_heal_reaches_weights_that_an_evaluation_left_gathered(monkeypatch):
     try:
         model = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
         state = State([model], {"optimizer": torch.optim.SGD(model.parameters())}, EveryStep())
-        snapshot = Snapshot(state, trains_on=False)
-        bulk = snapshot.bulk()["bulk"] | {"synced": [torch.ones_like(local(each)) for each in state.trained]}
-        rest = snapshot.rest(trains_on=False)["rest"]
+        donated = DonatedState(state, trains_on=False)
+        bulk = donated.bulk()["bulk"] | {"synced": [torch.ones_like(local(each)) for each in state.trained]}
+        rest = donated.rest(trains_on=False)["rest"]
         with torch.no_grad():
             model(torch.ones(1))
             load(state, bulk, rest)

@@ -4,7 +4,8 @@ import torch
 
 from otptorch.training.state.tensors import TensorSpec, named_tensors, sample, spec_of
 
-# Smaller ones are not worth it, and they are the ones that a forward pass updates: counters and statistics.
+# Tensors with fewer bytes are received into new memory. Little would be saved on them, and they include the
+# counters and statistics that a forward pass would overwrite before the state is loaded.
 _SMALLEST = 256 << 10
 
 
@@ -41,6 +42,7 @@ class Destination:
         return ours
 
     def seal(self) -> None:
+        """Note a sample of each tensor that has arrived in place, for `is_intact` to compare with."""
         self._samples = [*map(sample, self._used)]
 
     @property

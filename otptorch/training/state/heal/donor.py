@@ -14,7 +14,7 @@ from otptorch.training.rank.devices import current_gpu, on_this_gpu, side_stream
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 from otptorch.training.state.heal.channel import HealChannel, PackedState
-from otptorch.training.state.heal.snapshot import Snapshot
+from otptorch.training.state.heal.parts import DonatedState
 from otptorch.training.state.state import State
 
 # Both ends name this in their proofs of membership.
@@ -23,7 +23,9 @@ OCCASION = b"replica"
 
 @dataclass(eq=False)
 class _Donation:
-    snapshot: Snapshot
+    """One heal, from the main thread's order to give until its joiner has both parts or has gone."""
+
+    donated: DonatedState
     bulk: Future[PackedState]
     rest: PackedState | None = None
     # The connection to the joiner, once that has come.
@@ -31,11 +33,17 @@ class _Donation:
 
 
 class Donor:
+    """One rank's server of heals, at `address`. Only the main thread may call its methods.
+
+    A heal is known by the number that the roster gave it. Its joiner may connect before or after the main
+    thread has been told of it.
+    """
+
     def __init__(self, settings: RankSettings, state: State) -> None:
         self._settings = settings
         self._state = state
         self._gpu = current_gpu()
-        self._copier = ThreadPoolExecutor(1, "otptorch-snapshot")
+        self._copier = ThreadPoolExecutor(1, "otptorch-copier")
         self._copies: list[Future[PackedState]] = []
         # It guards the donations, which are known by the roster's numbers for their heals. Those only grow.
         self._changed = threading.Condition()
@@ -46,25 +54,28 @@ class Donor:
         self.address = f"{self._server.host} {self._server.port}"
 
     def give_bulk(self, number: int, *, trains_on: bool, lends: bool = False) -> None:
-        snapshot = Snapshot(self._state, trains_on=trains_on, lends=lends)
-        bulk = self._copier.submit(on_this_gpu(self._pack_bulk), snapshot)
+        """Offer the first part of this heal. Any copy that it needs is made beside the step."""
+        donated = DonatedState(self._state, trains_on=trains_on, lends=lends)
+        bulk = self._copier.submit(on_this_gpu(self._pack_bulk), donated)
         self._copies.append(bulk)
         with self._changed:
-            self._donations[number] = _Donation(snapshot, bulk)
+            self._donations[number] = _Donation(donated, bulk)
             self._changed.notify_all()
 
-    def _pack_bulk(self, snapshot: Snapshot) -> PackedState:
+    def _pack_bulk(self, donated: DonatedState) -> PackedState:
+        """In the copier's thread. On a GPU it has a stream of its own, so as not to queue behind the step."""
         with side_stream():
-            return PackedState(snapshot.bulk(), self._gpu)
+            return PackedState(donated.bulk(), self._gpu)
 
     def give_rest(
         self, number: int, *, trains_on: bool, repeats_turn: bool = False, is_mid_turn: bool = False
     ) -> None:
+        """Offer the second part of this heal, as the state is now."""
         donation = self._donations.get(number)
         if donation is None:  # Its joiner has given up.
             return
         rest = PackedState(
-            donation.snapshot.rest(trains_on=trains_on, repeats_turn=repeats_turn, is_mid_turn=is_mid_turn),
+            donation.donated.rest(trains_on=trains_on, repeats_turn=repeats_turn, is_mid_turn=is_mid_turn),
             self._gpu,
         )
         with self._changed:
@@ -94,11 +105,12 @@ class Donor:
     def close(self) -> None:
         self.cancel()
         with self._changed:
-            self._cancelled_up_to = 2**63
+            self._cancelled_up_to = 2**63  # This frees the threads that wait for a heal that is yet to come.
             self._changed.notify_all()
         self._server.close()
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        """In a connection's own thread: check that it is from this job, and serve the heal that it names."""
         with closing(HealChannel(sock, self._settings.secret)) as channel:
             channel.authenticate(OCCASION, time.monotonic() + self._settings.timeouts.heal, is_donor=True)
             admit()
@@ -111,6 +123,10 @@ class Donor:
                     self._donations.pop(number, None)
 
     def _send(self, number: int, channel: HealChannel) -> None:
+        """Send each part as the main thread offers it. If one never comes, the joiner sees the connection
+        end.
+        """
+
         def is_cancelled() -> bool:
             return number <= self._cancelled_up_to
 

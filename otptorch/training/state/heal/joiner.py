@@ -10,7 +10,7 @@ from otptorch.training.protocol import messages
 from otptorch.training.protocol.actions import Loaded
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
-from otptorch.training.state.heal import snapshot
+from otptorch.training.state.heal import parts
 from otptorch.training.state.heal.channel import HealChannel
 from otptorch.training.state.heal.destination import Destination
 from otptorch.training.state.heal.donor import OCCASION
@@ -26,7 +26,9 @@ class Joiner:
         self._state = state
         self._destination = Destination(None)
         self._parts: dict[str, Any] = {}
-        self._began = self._ended = 0.0
+        # When the donor began to send, and when the rest had come.
+        self._began = 0.0
+        self._ended = 0.0
         # The link's thread cuts the channel, and may try before there is one.
         self._cutting = threading.Lock()
         self._channel: HealChannel | None = None
@@ -34,6 +36,7 @@ class Joiner:
 
     @property
     def has_begun(self) -> bool:
+        """Whether the donor has begun to send, so that this rank's own tensors may have been overwritten."""
         return self._began > 0
 
     def cut(self) -> None:
@@ -50,8 +53,9 @@ class Joiner:
             self._channel = None
 
     def fetch_bulk(self, *, in_place: bool) -> bool:
+        """With `in_place`, it arrives in this rank's own tensors, and needs no memory for a second copy."""
         if in_place:
-            self._destination = snapshot.destination_in(self._state)
+            self._destination = parts.destination_in(self._state)
         with vitals.waiting(), suppress(OSError):
             channel = self._connect()
             channel.tell(self.heal.number)
@@ -81,10 +85,10 @@ class Joiner:
 
     def load(self) -> Loaded | None:
         """None if an object cleared its tensors as it loaded, and so destroyed what had come in place."""
-        snapshot.update_bulk(self._parts["bulk"], self._parts["rest"])
+        parts.update_bulk(self._parts["bulk"], self._parts["rest"])
         self._destination.seal()
         with vitals.slow(self._settings.timeouts.heal):
-            loaded = snapshot.load(self._state, self._parts.pop("bulk"), self._parts.pop("rest"))
+            loaded = parts.load(self._state, self._parts.pop("bulk"), self._parts.pop("rest"))
         return loaded if self._destination.is_intact else None
 
     def report(self, asked_at: float) -> messages.Healed:
@@ -125,8 +129,9 @@ class Healer:
                 self._joiner.cut()
 
     def begin(self, heal: messages.Heal) -> Joiner:
+        """Start on the heal that the roster has ordered."""
         self._joiner = Joiner(self._settings, self._state, heal)
-        self._cut(messages.CutHeal(0))
+        self._cut(messages.CutHeal(0))  # This cuts the new heal at once, if the order to do so came first.
         return self._joiner
 
     def finish(self, asked_at: float) -> None:

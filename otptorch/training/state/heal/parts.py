@@ -26,11 +26,12 @@ class _InBulk:
     name: str
 
 
-class Snapshot:
-    """The donor's side. Make it, and call `rest`, on the main thread.
+class DonatedState:
+    """The donor's side of one heal. Make it, and call `rest`, on the main thread.
 
-    If the donor `trains_on`, whatever its steps change is copied. Otherwise it is sent from where it lies.
-    That goes for a donor that `lends` too, which computes meanwhile but makes no update.
+    A donor that `trains_on` steps its optimizer while the bulk is sent, so whatever its steps change is
+    copied first. Any other donor sends its tensors from where they lie. That includes one that `lends`, which
+    computes forward and backward passes meanwhile, but makes no update.
     """
 
     def __init__(self, state: State, *, trains_on: bool, lends: bool = False) -> None:
@@ -47,11 +48,21 @@ class Snapshot:
         self._marks = {part: [*map(self._mark, watched)] for part, watched in self._watched.items()}
 
     def _mark(self, parameter: torch.Tensor) -> object:
-        """A donor that lends is waited for at the end of its step, so it spares itself the checksum."""
-        return mark_of(parameter), self._trains_on and checksum(local(parameter))
+        """A value that changes when the parameter does.
+
+        Only a checksum shows every change. A donor that lends goes without one, because all the other
+        replicas would wait for it at the end of the step.
+        """
+        if self._trains_on:
+            return mark_of(parameter), checksum(local(parameter))
+        return mark_of(parameter)
 
     def bulk(self) -> dict[str, Any]:
-        """Any thread may call this, until the optimizer's next step."""
+        """The first part. Any thread may call this, but it must have returned by the optimizer's next step.
+
+        Otherwise the donor's ranks would copy different steps, and those of the joiner's ranks that hold the
+        same weights would drift apart.
+        """
         tensors = self._optimizer
         devices = {name: tensor.device.type for name, tensor in tensors.items()}
         if self._trains_on:
@@ -61,6 +72,13 @@ class Snapshot:
     def rest(
         self, *, trains_on: bool, repeats_turn: bool = False, is_mid_turn: bool = False
     ) -> dict[str, Any]:
+        """The second part.
+
+        With `repeats_turn`, the donor's loop has not finished the turn of its last step, so the joiner is
+        told the step before and runs that turn too. `is_mid_turn` says that the loop's own code may have
+        changed the state in that turn already.
+        """
+
         def unless_sent(path: Any, leaf: Any) -> Any:
             name = keystr(path)
             return _InBulk(name) if name in self._optimizer else leaf
@@ -71,25 +89,30 @@ class Snapshot:
         objects["optimizer"] = tree_map_with_path(unless_sent, objects["optimizer"])
         if trains_on:
             rest = tree_map(copy_of, rest)
-        # A frozen parameter can change too, such as a moving average of the model that no optimizer trains.
-        changed = {
-            part: {
-                place: local(each).to("cpu", copy=True)
-                for place, (each, mark) in enumerate(zip(watched, self._marks[part], strict=True))
-                if self._mark(each) != mark
-            }
-            for part, watched in self._watched.items()
-        }
+        changed = {part: self._changed_in(part) for part in self._watched}
         wait_for_gpu()
         progress = replace(self._state.progress, step=self._state.progress.step - repeats_turn)
         return {"rest": {**rest, **changed, "loaded": Loaded(progress, trains_on, is_mid_turn)}}
 
+    def _changed_in(self, part: str) -> dict[int, torch.Tensor]:
+        """Copies of the parameters that have changed since the bulk was taken, by their places in that part.
+
+        A frozen parameter can change too, such as a moving average of the model that no optimizer trains.
+        """
+        changed = {}
+        for place, parameter in enumerate(self._watched[part]):
+            if self._mark(parameter) != self._marks[part][place]:
+                changed[place] = local(parameter).to("cpu", copy=True)
+        return changed
+
 
 def _fixed_tensors(state: State) -> dict[str, list[torch.Tensor]]:
+    """The tensors that no inner step changes, so that they can be sent while the donor trains."""
     return {"synced": state.algorithm.last_synced(), "frozen": [local(each) for each in state.frozen]}
 
 
 def _optimizer_tensors(optimizer_state: object) -> dict[str, torch.Tensor]:
+    """The tensors in an optimizer's state dict, by their paths in it."""
     leaves, _ = tree_flatten_with_path(optimizer_state)
     tensors = {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
     # A learning rate may be a tensor too, and must be as new as the scheduler.
@@ -97,6 +120,7 @@ def _optimizer_tensors(optimizer_state: object) -> dict[str, torch.Tensor]:
 
 
 def _small_parts(state: State) -> dict[str, Any]:
+    """What is sent in the rest: the buffers, and the state dict of each managed object."""
     objects = state.export_objects()
     objects.pop(OUTER, None)  # It is in the bulk.
     return {"objects": objects, "buffers": [local(each) for _, each in state.settled_buffers]}
