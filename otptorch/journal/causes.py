@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import msgspec
 
+# The most characters of a traceback or a message that are kept, since each goes into one journal line.
 TEXT_LIMIT = 64 * 1024
 
 
@@ -21,6 +22,7 @@ def clip(text: str, limit: int = TEXT_LIMIT) -> str:
 class _Cause(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
     """As a string, a cause completes a sentence that begins with its culprit."""
 
+    # Whether a restart on the same hosts would be in vain, so that the child's hosts must be replaced.
     needs_new_hosts: ClassVar[bool] = False
 
     @property

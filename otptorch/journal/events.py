@@ -1,7 +1,7 @@
 """Every kind of line in events.jsonl.
 
 The manual's table of events is made from these docstrings, so each says when its event is written and what
-its fields mean.
+its fields mean. They are grouped by subject, and the table has them in the same order.
 """
 
 from typing import Annotated, ClassVar, Literal
@@ -58,6 +58,9 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event")
         return str(self.__struct_config__.tag)
 
 
+# The run and its controller.
+
+
 class RunStarted(Event, tag="run_started"):
     """A controller has started. `argv` is its command line."""
 
@@ -85,6 +88,20 @@ class RunFinished(Event, tag="run_finished"):
     status: Status
 
 
+class ServiceFailed(Event, tag="service_failed"):
+    """One of the controller's own tasks, `service`, has failed with `cause`.
+
+    If `restarts` is true the task is started again, and otherwise the run stops.
+    """
+
+    service: str
+    cause: Cause
+    restarts: bool
+
+
+# The tree, and its failures.
+
+
 class ChildStarted(Event, tag="child_started"):
     """A child has started an attempt. Each rank of a group has this event too, with its pid.
 
@@ -92,7 +109,6 @@ class ChildStarted(Event, tag="child_started"):
     ever.
     """
 
-    # A supervisor's budget. With no `within`, restarts count for ever.
     max_restarts: int | None = None
     within: float | None = None
 
@@ -134,21 +150,27 @@ class StopOverdue(Event, tag="stop_overdue"):
     seconds: float
 
 
-class ServiceFailed(Event, tag="service_failed"):
-    """One of the controller's own tasks, `service`, has failed with `cause`.
+class FaultInjected(Event, tag="fault_injected"):
+    """A fault of this `kind` was injected into the process on purpose."""
 
-    If `restarts` is true the task is started again, and otherwise the run stops.
+    kind: str
+
+
+class Incident(Event, tag="incident"):
+    """One failure: its `culprit`, its `cause`, and the `victims` that failed only because of it.
+
+    `steps_discarded` counts the culprit's steps since its last sync, and those that a script's survivors
+    lost. After a hang, `stacks` shows where the other ranks were.
     """
 
-    service: str
+    culprit: Party
+    victims: list[Party]
     cause: Cause
-    restarts: bool
+    steps_discarded: Count
+    stacks: dict[str, str] = {}
 
 
-class ColdStart(Event, tag="cold_start"):
-    """A process starts in a new interpreter, and is not forked from the warm parent. `reason` says why."""
-
-    reason: str
+# Hosts.
 
 
 class AllocationWaiting(Event, tag="allocation_waiting"):
@@ -223,10 +245,55 @@ class GpuChecked(Event, tag="gpu_checked"):
     `free` has each GPU's free bytes, by PCI id. If there was no check, `skipped` says why.
     """
 
-    # Free bytes by PCI id.
     free: dict[str, int]
     seconds: float
     skipped: str = ""
+
+
+# Processes.
+
+
+class ColdStart(Event, tag="cold_start"):
+    """A process starts in a new interpreter, and is not forked from the warm parent. `reason` says why."""
+
+    reason: str
+
+
+class Logged(Event, tag="logged"):
+    """Your code has logged a record, through `logging` or structlog.
+
+    `fields` has the record's other keys. `thinned` counts the records that were left out before this one.
+    """
+
+    progress: ClassVar[bool] = True
+    severity: Level
+    logger: str
+    message: str
+    fields: dict[str, str] = {}
+    traceback: str = ""
+    thinned: int = 0
+
+
+class DebuggerEntered(Event, tag="debugger_entered"):
+    """A process has stopped in pdb. `where` is the file and the line."""
+
+    where: str
+
+
+class BufferConnected(Event, tag="buffer_connected"):
+    """The process `user` has connected to the `owner` of an `RdmaBuffer`, by `transport`.
+
+    For RDMA, `port` is the user's port. For TCP, `reason` says why RDMA was not used.
+    """
+
+    owner: str
+    user: str
+    transport: str
+    port: str | None = None
+    reason: str | None = None
+
+
+# A training job and its replicas.
 
 
 class QuorumChanged(Event, tag="quorum_changed"):
@@ -244,6 +311,57 @@ class QuorumWaiting(Event, tag="quorum_waiting"):
 
     participants: list[int]
     min_replicas: int
+
+
+class HealFinished(Event, tag="heal_finished"):
+    """A replica has copied the state of `step` from the replica `donor`: so many `bytes`, in `seconds`.
+
+    `phases` gives the seconds of each part of the recovery: `detect`, `stop`, `start`, `setup`, `quorum` and
+    `transfer`. `transport` says how the large tensors crossed. It is `rdma`, `tcp`, `local` for host memory
+    within one host, or several of those joined by `+`. A script's own transport appears under its class name.
+    """
+
+    donor: int
+    step: Count
+    bytes: Count
+    seconds: float
+    phases: dict[str, float]
+    transport: str | None = None
+
+
+class StandbyReady(Event, tag="standby_ready"):
+    """A replica's standby has set up, in that many seconds."""
+
+    seconds: float
+
+
+class JobScaled(Event, tag="job_scaled"):
+    """A live job has been told to have so many replicas."""
+
+    replicas: Count
+
+
+class DrainStarted(Event, tag="drain_started"):
+    """A job has begun to stop in order. It has `seconds` for that, or no limit if that is null."""
+
+    seconds: float | None  # JSON has no infinity, so a drain with no limit is read back as None.
+
+
+class JobFinished(Event, tag="job_finished"):
+    """A training job has ended at `step`, with the `status` `finished`, `stopped` or `gave_up`."""
+
+    status: Status
+    step: Count
+
+
+# Steps and data.
+
+
+class LoopStarted(Event, tag="loop_started"):
+    """A replica's loop has begun. It ends after so many `steps` or `samples`, where those are known."""
+
+    steps: int | None = None
+    samples: int | None = None
 
 
 class StepCommitted(Event, tag="step_committed", gc=False):
@@ -275,26 +393,6 @@ class NumbersLogged(Event, tag="numbers_logged", gc=False):
     numbers: dict[str, float | None]
 
 
-class BadSamples(Event, tag="bad_samples"):
-    """The `samples` with these indices have killed their trainer three times at `step`, with `cause`.
-
-    For a source without indices, `where` names the batch. `skipped` says whether the job goes on without
-    them.
-    """
-
-    step: Count
-    samples: list[int]
-    where: str
-    cause: Cause
-    skipped: bool
-
-
-class JobScaled(Event, tag="job_scaled"):
-    """A live job has been told to have so many replicas."""
-
-    replicas: Count
-
-
 class StepSkipped(Event, tag="step_skipped"):
     """A replica's work on a step was left out, as when its loss was not finite."""
 
@@ -313,11 +411,25 @@ class SyncFailed(Event, tag="sync_failed"):
     own: bool
 
 
-class LoopStarted(Event, tag="loop_started"):
-    """A replica's loop has begun. It ends after so many `steps` or `samples`, where those are known."""
+class SettingsOverruled(Event, tag="settings_overruled"):
+    """At `step`, this replica's optimizer had other settings than that of `leader`, and has taken those."""
 
-    steps: int | None = None
-    samples: int | None = None
+    step: Count
+    leader: int
+
+
+class BadSamples(Event, tag="bad_samples"):
+    """The `samples` with these indices have killed their trainer three times at `step`, with `cause`.
+
+    For a source without indices, `where` names the batch. `skipped` says whether the job goes on without
+    them.
+    """
+
+    step: Count
+    samples: list[int]
+    where: str
+    cause: Cause
+    skipped: bool
 
 
 class DataEnded(Event, tag="data_ended"):
@@ -330,59 +442,7 @@ class DataEnded(Event, tag="data_ended"):
     unread: int | None = None
 
 
-class HealFinished(Event, tag="heal_finished"):
-    """A replica has copied the state of `step` from the replica `donor`: so many `bytes`, in `seconds`.
-
-    `phases` gives the seconds of each part of the recovery: `detect`, `stop`, `start`, `setup`, `quorum` and
-    `transfer`. `transport` says how the large tensors crossed. It is `rdma`, `tcp`, `local` for host memory
-    within one host, or several of those joined by `+`. A script's own transport appears under its class name.
-    """
-
-    donor: int
-    step: Count
-    bytes: Count
-    seconds: float
-    phases: dict[str, float]
-    transport: str | None = None
-
-
-class StandbyReady(Event, tag="standby_ready"):
-    """A replica's standby has set up, in that many seconds."""
-
-    seconds: float
-
-
-class BufferConnected(Event, tag="buffer_connected"):
-    """The process `user` has connected to the `owner` of an `RdmaBuffer`, by `transport`.
-
-    For RDMA, `port` is the user's port. For TCP, `reason` says why RDMA was not used.
-    """
-
-    owner: str
-    user: str
-    transport: str
-    port: str | None = None
-    reason: str | None = None
-
-
-class FaultInjected(Event, tag="fault_injected"):
-    """A fault of this `kind` was injected into the process on purpose."""
-
-    kind: str
-
-
-class Incident(Event, tag="incident"):
-    """One failure: its `culprit`, its `cause`, and the `victims` that failed only because of it.
-
-    `steps_discarded` counts the culprit's steps since its last sync, and those that a script's survivors
-    lost. After a hang, `stacks` shows where the other ranks were.
-    """
-
-    culprit: Party
-    victims: list[Party]
-    cause: Cause
-    steps_discarded: Count
-    stacks: dict[str, str] = {}
+# Slow and stuck ranks.
 
 
 class RankSlow(Event, tag="rank_slow"):
@@ -399,13 +459,6 @@ class PaceChanged(Event, tag="pace_changed"):
     slowness: float
 
 
-class SettingsOverruled(Event, tag="settings_overruled"):
-    """At `step`, this replica's optimizer had other settings than that of `leader`, and has taken those."""
-
-    step: Count
-    leader: int
-
-
 class HangSuspected(Event, tag="hang_suspected"):
     """This rank has stood still for `seconds`, at `stack`.
 
@@ -417,31 +470,7 @@ class HangSuspected(Event, tag="hang_suspected"):
     stack: str = ""
 
 
-class DebuggerEntered(Event, tag="debugger_entered"):
-    """A process has stopped in pdb. `where` is the file and the line."""
-
-    where: str
-
-
-class Logged(Event, tag="logged"):
-    """Your code has logged a record, through `logging` or structlog.
-
-    `fields` has the record's other keys. `thinned` counts the records that were left out before this one.
-    """
-
-    progress: ClassVar[bool] = True
-    severity: Level
-    logger: str
-    message: str
-    fields: dict[str, str] = {}
-    traceback: str = ""
-    thinned: int = 0
-
-
-class DrainStarted(Event, tag="drain_started"):
-    """A job has begun to stop in order. It has `seconds` for that, or no limit if that is null."""
-
-    seconds: float | None  # JSON has no infinity, so a drain with no limit is read back as None.
+# Checkpoints and snapshots.
 
 
 class CheckpointSaved(Event, tag="checkpoint_saved"):
@@ -467,13 +496,6 @@ class CheckpointSkipped(Event, tag="checkpoint_skipped"):
     reason: str
 
 
-class StateRescued(Event, tag="state_rescued"):
-    """A job without checkpoints has ended early, and has left the state of `step` in `folder`."""
-
-    step: Count
-    folder: str
-
-
 class CheckpointRestored(Event, tag="checkpoint_restored"):
     """A job has resumed from the checkpoint of `step`, which undid `steps_discarded` steps.
 
@@ -483,6 +505,13 @@ class CheckpointRestored(Event, tag="checkpoint_restored"):
     step: Count
     steps_discarded: Count
     phases: dict[str, float] | None = None
+
+
+class StateRescued(Event, tag="state_rescued"):
+    """A job without checkpoints has ended early, and has left the state of `step` in `folder`."""
+
+    step: Count
+    folder: str
 
 
 class SnapshotsStarted(Event, tag="snapshots_started"):
@@ -528,11 +557,7 @@ class SnapshotRestored(Event, tag="snapshot_restored"):
 Restored = CheckpointRestored | SnapshotRestored
 
 
-class JobFinished(Event, tag="job_finished"):
-    """A training job has ended at `step`, with the `status` `finished`, `stopped` or `gave_up`."""
-
-    status: Status
-    step: Count
+# What the journal itself has lost.
 
 
 class EventsDropped(Event, tag="events_dropped"):
@@ -548,6 +573,7 @@ class OutputDropped(Event, tag="output_dropped"):
     where: str
 
 
+# Each type by its name in the journal, in the order above.
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind for kind in Event.__subclasses__()
 }

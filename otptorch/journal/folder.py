@@ -30,9 +30,13 @@ from otptorch.journal.reader import EVENTS_FILE, segments
 from otptorch.journal.spool import Spool
 from otptorch.journal.thinning import Thinner
 
+# At this size, events.jsonl is renamed to events.N.jsonl and begun anew.
 SEGMENT_BYTES = 256 << 20
+# How much may wait for a slow disk, of events and of output each.
 _BACKLOG_BYTES = 16 << 20
+# At the end of a run, how long each of the two backlogs gets to reach the disk.
 _FLUSH_SECONDS = 10.0
+# Losses are reported at most this often, or the reports would add to the backlog that causes them.
 _REPORT_SECONDS = 5.0
 # How many events wait for room on a full disk.
 _HELD_EVENTS = 1024
@@ -61,6 +65,7 @@ class _EventsFile:
         return os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
 
     def append(self, line: bytes) -> None:
+        """Writes the whole line, or raises OSError and leaves none of it."""
         with suppress(OSError):  # A file that is too long is better than a lost event.
             if self._path.stat().st_size >= self._segment_bytes:
                 number = max(segments(self._path.parent), default=0) + 1
@@ -132,6 +137,7 @@ class _FolderWriter:
         self._next_report = 0.0
 
     def event(self, event: Event) -> None:
+        """Queues the event for the disk, unless it is thinned out or the backlog has no room for it."""
         thinned = self._thinner.judge(event, time.monotonic())
         if thinned is None:
             return
@@ -165,11 +171,13 @@ class _FolderWriter:
         self._report_losses_if_due()
 
     def close(self) -> None:
+        """Waits a bounded time for the disk, and ends the journal with the count of all that was lost."""
         self._output.close(_FLUSH_SECONDS)
         deadline = time.monotonic() + _FLUSH_SECONDS
         self._events.offer(self._write_held_or_lose, 0, share=math.inf)
         # All losses are known only once every accepted write has been tried.
         self._events.flush(_FLUSH_SECONDS)
+        # The reports pass through `event`, which must not begin another report.
         self._next_report = math.inf
         self._report_losses()
         self._events.close(max(deadline - time.monotonic(), _FLUSH_SECONDS / 10))
@@ -182,6 +190,7 @@ class _FolderWriter:
             self._lose_newest_held()
 
     def _write_held(self) -> None:
+        """Writes the waiting lines in order, until the disk refuses one."""
         with suppress(OSError):
             while self._held:
                 line, _ = self._held[0]
@@ -207,6 +216,7 @@ class _FolderWriter:
         self._lose(output.path, max(output.data.count(b"\n"), 1))
 
     def _lose(self, path: str | None, count: int) -> None:
+        """Counts lost lines of the process at `path`, or with None lost events. Any thread may call it."""
         with self._lock:
             self._lost[path] += count
 

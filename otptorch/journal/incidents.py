@@ -144,6 +144,7 @@ class IncidentLog:
         self.failures_by_host: Counter[str] = Counter()
         # An `incident` event may come before its child's exit or after its restart. The attempt ties them.
         self._by_attempt: dict[tuple[str, int | None], IncidentState] = {}
+        # The last fault that was injected at each path, until a failure there claims it.
         self._faults: dict[str, events.FaultInjected] = {}
         # The exits that a supervisor has yet to answer, by its path and then by the child's name.
         self._undecided: dict[str, dict[str, IncidentState]] = {}
@@ -151,6 +152,7 @@ class IncidentLog:
         self._down: dict[str, IncidentState] = {}
 
     def on_fault_injected(self, event: events.FaultInjected) -> None:
+        """Remembers the fault, so that the failure which follows can be marked as injected."""
         if event.kind in _HARMLESS_FAULTS:
             return
         path = event.path
@@ -160,6 +162,7 @@ class IncidentLog:
         self._faults[path] = event
 
     def on_incident(self, event: events.Incident, now: float) -> IncidentState:
+        """Adds the culprit and the victims to that attempt's incident, which it opens if need be."""
         incident = self._by_attempt.get((event.path, event.attempt))
         if incident is None:
             incident = self._open(event, event.cause, now)
@@ -186,6 +189,7 @@ class IncidentLog:
         return incident
 
     def on_restart_decided(self, event: events.RestartDecided, now: float) -> None:
+        """Adds the decision to the failure that it answers."""
         incident = self._undecided.get(event.path, {}).pop(event.child, None)
         if incident is None and event.counts:
             # No failure is waiting, so a permanent child has ended by itself, without an error.
@@ -196,6 +200,7 @@ class IncidentLog:
             incident.decisions.append(event)
 
     def on_gave_up(self, event: events.SupervisorGaveUp, now: float) -> IncidentState:
+        """Returns the failure that the supervisor has given up over. Its own exit will add to that too."""
         incident = self._take_escalated(event.path, event.cause)
         if incident is None:
             incident = self._open(event, event.cause, now)
@@ -204,6 +209,7 @@ class IncidentLog:
         return incident
 
     def on_child_started(self, event: events.ChildStarted, now: float) -> None:
+        """A child that is not a replica has recovered as soon as it runs again."""
         # A new child may take a deleted one's name, and count its attempts from 1 again.
         self._by_attempt.pop((event.path, event.attempt), None)
         incident = self._down.pop(event.path, None)
@@ -220,6 +226,7 @@ class IncidentLog:
         return None
 
     def _open(self, event: events.Event, cause: Cause | None, now: float) -> IncidentState:
+        """Begins the incident of the child that `event` is about."""
         self.count += 1
         replica = replica_of(event)
         incident = IncidentState(

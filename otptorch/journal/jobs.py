@@ -3,11 +3,20 @@
 A replica's time first counts as whatever its timeline (replicas.py) says. Some training turns out later to
 have been wasted, and is then moved: to `stalled` if a round took far too long, and to `redone` if the job
 went back to a checkpoint. Moving never changes the total.
+
+Commits do not come in the order of their steps. Replicas report over separate links, and a controller that
+takes a run over journals what it has missed replica by replica, all with the time of the takeover. So:
+
+- `step` goes back only if the job has: to a checkpoint, or to its start. Any other commit of an earlier step
+  is *late*. It changes nothing, so that step's loss is the mean over the replicas that were in time.
+- From a takeover until the first commit that was journalled as it happened, the job is *catching up*. The
+  times of the commits in between mean nothing, so that whole stretch is judged as one round.
 """
 
 import math
 import statistics
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 from otptorch.journal import events
 from otptorch.journal.causes import Hung
@@ -15,7 +24,9 @@ from otptorch.journal.incidents import IncidentState
 from otptorch.journal.loss import LoggedSeries, LossHistory, Point
 from otptorch.journal.replicas import Activity, Departure, ReplicaTimeline, Span
 
+# The usual time of a step is the median of so many rounds, so that a few slow ones do not move it.
 _PACES_KEPT = 15
+# These two bound the memory of a long run: its latest bad batches, and the names that it logs.
 _BAD_SAMPLES_KEPT = 100
 _MOST_NAMES = 256
 # A round with a failure or a new quorum in it is a stall once it takes this many times the usual.
@@ -25,6 +36,21 @@ _QUIET_STALL_FACTOR = 3.0
 _QUIET_STALL_SECONDS = 5.0
 # A replica counts in the job's headcount during these activities.
 _PRESENT = ("training", "stalled", "healing")
+# After a takeover, a commit is a missed one if it follows the last in under this share of the usual time.
+_MISSED_FACTOR = 0.5
+# That usual time for a step, in a job that has no pace yet.
+_ASSUMED_PACE = 0.01
+# Missed commits are journalled at once. Without this limit, a job that had sped up would never catch up.
+_CATCH_UP_SECONDS = 60.0
+
+
+class _CatchUp(NamedTuple):
+    """A takeover whose missed commits may still be coming."""
+
+    taken_over_at: float
+    # The job's last commit under the earlier controller.
+    committed_at: float
+    step: int
 
 
 class JobState:
@@ -71,14 +97,21 @@ class JobState:
         self.stuck_for = 0.0
         # Time counts towards goodput only from this moment, when the first replica began to train.
         self.trained_from: float | None = None
+        # The replicas' time by activity, without the activities that they are in now.
         self._seconds: defaultdict[str, float] = defaultdict(float)
         # The seconds that a step took, in each of the latest rounds that nothing disturbed.
         self._paces: deque[float] = deque(maxlen=_PACES_KEPT)
+        # How many steps the last round had, which is what the next is expected to have.
         self._round_steps = 0
         # Whether the round under way has seen a failure or a new quorum, and which incident pays for it.
         self._is_disturbed = False
         self._disturbed_by: IncidentState | None = None
+        # The latest failure of a replica, which pays for a return to a checkpoint.
         self._last_incident: IncidentState | None = None
+        # The last step that each replica has committed, and the replicas that have started since `step` did.
+        self._replica_steps: dict[int, int] = {}
+        self._started_since: set[int] = set()
+        self._catch_up: _CatchUp | None = None
 
     @property
     def loss(self) -> float | None:
@@ -104,7 +137,7 @@ class JobState:
             totals[timeline.activity] = totals.get(timeline.activity, 0.0) + current
         overdue = self.overdue(now)
         if overdue:
-            cost = overdue * self._survivors()
+            cost = overdue * self._survivors(self.committed_at or 0.0)
             totals["training"] -= cost
             totals["stalled"] = totals.get("stalled", 0) + cost
         return {name: seconds for name, seconds in totals.items() if name != "stopped" and seconds > 0}
@@ -118,12 +151,15 @@ class JobState:
 
     def overdue(self, now: float) -> float:
         """How long the job has been standing still, if its next sync is very late. Otherwise 0."""
-        if not self._survivors():
+        began = self.committed_at
+        if began is None or not self._survivors(began):
             return 0.0
-        return self._stall(now, self._round_steps, is_disturbed=False)
+        return self._stall(now - began, self._round_steps, is_disturbed=False)
 
     def on_rank_started(self, replica: int, now: float, *, needs_quorum: bool) -> None:
+        """A rank has started. Its replica is now setting up, unless it is a plain script's, which trains."""
         timeline = self._timeline(replica, now)
+        self._started_since.add(replica)
         if not needs_quorum and timeline.activity != "training":
             # A plain script reports no quorum, so it counts as training as soon as it runs.
             self._resume_training(timeline, now)
@@ -134,6 +170,7 @@ class JobState:
                 self._switch(timeline, "starting", now)
 
     def on_replica_started(self, replica: int, now: float) -> None:
+        """A replica's supervisor, or its group of ranks, has started. That may revive an ended job."""
         timeline = self._timeline(replica, now)
         self.status = None
         if timeline.activity == "stopped":
@@ -155,6 +192,7 @@ class JobState:
             self._switch(timeline, activity, now)
 
     def on_quorum_changed(self, event: events.QuorumChanged, now: float) -> None:
+        """Those that have left lose their work since the last commit, and newcomers begin to train."""
         before = set(self.participants)
         after = set(event.participants)
         self.participants = event.participants
@@ -199,6 +237,7 @@ class JobState:
         timeline.incident = incident
 
     def on_replica_stopped(self, replica: int, now: float, *, was_told_to: bool) -> None:
+        """A replica has ended without failing: by itself, or because it `was_told_to`."""
         timeline = self._timeline(replica, now)
         if was_told_to and timeline.activity == "training":
             stall = self.overdue(now)
@@ -211,6 +250,7 @@ class JobState:
         timeline.departure = None
 
     def on_heal_finished(self, event: events.HealFinished, now: float) -> None:
+        """A heal is told only once it is over, so its span is entered after the fact."""
         timeline = self._timeline(event.replica or 0, now)
         if timeline.activity not in ("training", "joining", "starting"):
             return
@@ -227,6 +267,7 @@ class JobState:
             timeline.incident.heal = event
 
     def on_restored(self, event: events.Restored) -> None:
+        """The job has gone back to a checkpoint or a snapshot. The steps since then count as `redone`."""
         redone = event.steps_discarded * (self.pace or 0.0) * len(self.replicas)
         self._move_from_training("redone", redone)
         self.steps_redone += event.steps_discarded
@@ -238,25 +279,49 @@ class JobState:
         self.losses.close_step(self.committed_at or 0.0, self.step)
         self.step = event.step
         self.commits = 0
+        self._forget_steps()
+
+    def on_takeover(self, now: float) -> None:
+        """A new controller has the run, and will now journal the commits that it has missed."""
+        if self._catch_up:
+            self._catch_up = self._catch_up._replace(taken_over_at=now)
+        elif self.committed_at is not None:
+            self._catch_up = _CatchUp(now, self.committed_at, self.step)
 
     def on_step_committed(self, event: events.StepCommitted, now: float) -> None:
-        if event.step != self.step:
-            self._advance(event.step, now)
+        """Takes one replica's commit. Nearly all events are these, so the usual case does little."""
+        replica = event.replica or 0
+        step = event.step
+        if step > self.step:
+            self._advance(step, now)
+        elif step < self.step:
+            if not self._has_gone_back(replica, step):
+                return
+            self._forget_steps()
+            self._advance(step, now)
+        elif self._catch_up and self._replica_steps.get(replica) == step:
+            return  # The earlier controller has journalled this commit too.
+        self._replica_steps[replica] = step
         self.commits += 1
         if event.samples is not None:
             self.samples = event.samples
         if event.loss is not None:
-            self.losses.add(event.step, event.loss)
-        timeline = self.replicas.get(event.replica or 0)
+            self.losses.add(step, event.loss)
+        timeline = self.replicas.get(replica)
         if timeline and not timeline.has_committed and timeline.activity == "training":
             timeline.has_committed = True
 
     def on_numbers_logged(self, event: events.NumbersLogged, now: float) -> None:
+        """Adds each number to its series, unless that is past this step already."""
         for name, value in event.numbers.items():
             if name not in self.numbers and len(self.numbers) < _MOST_NAMES:
                 self.numbers[name] = LoggedSeries()
-            if name in self.numbers:
-                self.numbers[name].add(now, event.step, math.nan if value is None else value)
+            series = self.numbers.get(name)
+            if series is None or event.step < series.step:
+                continue
+            if self._catch_up and event.step == series.step:
+                continue  # The earlier controller has journalled it too.
+            series.add(now, event.step, math.nan if value is None else value)
 
     def on_job_finished(self, event: events.JobFinished, now: float) -> None:
         self.status = event.status
@@ -279,24 +344,60 @@ class JobState:
             return incident.at - incident.cause.seconds
         return incident.at
 
+    def _has_gone_back(self, replica: int, step: int) -> bool:
+        """Whether a commit of a step before the job's shows that training has begun anew, or is just late."""
+        if replica in self._started_since:
+            return True  # It would have healed to the job's step, had any replica still had that.
+        if self._catch_up:
+            return False
+        # A live replica repeats a step of its own only if its script has begun to train again.
+        return step <= self._replica_steps.get(replica, -1)
+
+    def _forget_steps(self) -> None:
+        """The job has gone back, so the steps that it now repeats must not be taken for late ones."""
+        self._replica_steps.clear()
+        self._catch_up = None
+        for series in self.numbers.values():
+            series.step = -1
+
     def _advance(self, step: int, now: float) -> None:
-        """Ends the round under way, at the first commit of another step."""
+        """Moves the job to another step, at that step's first commit."""
         if self.committed_at is not None and step > self.step:
             self._round_steps = step - self.step
-            self._charge_stall(now, self._stall(now, self._round_steps, is_disturbed=self._is_disturbed))
-            if not self._is_disturbed:
-                self._paces.append((now - self.committed_at) / self._round_steps)
+            self._judge_round(self.committed_at, step, now)
         self.losses.close_step(self.committed_at or 0.0, self.step)
         self.step = step
         self.commits = 0
         self.committed_at = now
-        self._is_disturbed = False
-        self._disturbed_by = None
         self.stuck_for = 0.0
+        self._started_since.clear()
+        if not self._catch_up:
+            self._is_disturbed = False
+            self._disturbed_by = None
 
-    def _stall(self, now: float, steps: int, *, is_disturbed: bool) -> float:
-        """What the round under way has taken beyond the usual, if that is enough for a stall. Otherwise 0."""
-        took = now - (self.committed_at or now)
+    def _judge_round(self, began: float, step: int, now: float) -> None:
+        """Charges any stall in the round that has ended at `step`, and learns the pace from it."""
+        steps = self._round_steps
+        catch_up = self._catch_up
+        if catch_up:
+            if self._is_missed(catch_up, now - began, now):
+                return
+            self._catch_up = None
+            began = catch_up.committed_at
+            steps = step - catch_up.step
+        self._charge_stall(began, now, self._stall(now - began, steps, is_disturbed=self._is_disturbed))
+        if not self._is_disturbed:
+            self._paces.append((now - began) / steps)
+
+    def _is_missed(self, catch_up: _CatchUp, took: float, now: float) -> bool:
+        """Whether a new step's commit, `took` seconds after the last, may be from before the takeover."""
+        if self.step == catch_up.step:
+            return True  # The first one comes after the controllers' silence, so its time cannot tell.
+        usual = (self.pace or _ASSUMED_PACE) * self._round_steps
+        return took < _MISSED_FACTOR * usual and now - catch_up.taken_over_at < _CATCH_UP_SECONDS
+
+    def _stall(self, took: float, steps: int, *, is_disturbed: bool) -> float:
+        """What `steps` steps in `took` seconds have taken beyond the usual, or 0 if that is no stall."""
         factor = _STALL_FACTOR
         if not is_disturbed:
             if took <= _QUIET_STALL_SECONDS:
@@ -307,16 +408,15 @@ class JobState:
             return took - usual
         return 0.0
 
-    def _survivors(self) -> int:
-        """How many replicas have been in this round from its start."""
-        began = self.committed_at or 0.0
+    def _survivors(self, began: float) -> int:
+        """How many replicas have been training ever since the moment `began`."""
         return sum(each.activity == "training" and each.since <= began for each in self.replicas.values())
 
-    def _charge_stall(self, now: float, stall: float) -> None:
+    def _charge_stall(self, began: float, now: float, stall: float) -> None:
         """Counts the survivors' wait against the failure that caused it, whether or not that is told yet."""
         if not stall:
             return
-        survivors = self._survivors()
+        survivors = self._survivors(began)
         if not survivors:
             return
         cost = stall * survivors
@@ -335,6 +435,7 @@ class JobState:
         self._seconds[activity] += seconds
 
     def _leave_quorum(self, timeline: ReplicaTimeline, now: float, kept_until: float) -> None:
+        """A replica stops training. What it has done since the moment `kept_until` is discarded."""
         timeline.incident = None
         discarded_from = min(max(timeline.since, kept_until), now)
         self._switch(timeline, "discarded", discarded_from, noticed_at=now)

@@ -16,8 +16,10 @@ class Output:
 
     path: str
     attempt: int
+    # 1 for standard output, and 2 for standard error.
     fd: int
     data: bytes
+    # Whether the console shows it too. The run folder gets it either way.
     echo: bool
     # What begins each of its lines on the console.
     prefix: str = ""

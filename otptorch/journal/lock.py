@@ -34,7 +34,10 @@ def break_open(folder: Path) -> None:
 
 @contextmanager
 def keep_controllers_out(folder: Path) -> Iterator[bool]:
-    """Yields False on a file system with no locks. Raises BlockingIOError if a controller has the folder."""
+    """While this lasts, no controller can take the folder. It yields whether the file system has locks.
+
+    Raises BlockingIOError if a controller has the folder.
+    """
     with (folder / _FILE).open("a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -48,7 +51,7 @@ def keep_controllers_out(folder: Path) -> Iterator[bool]:
 
 @contextmanager
 def hold(folder: Path) -> Iterator[None]:
-    """Raises BlockingIOError if another controller has the folder."""
+    """Holds the folder as its controller. Raises BlockingIOError if another controller has it."""
     with (folder / _FILE).open("a") as lock:
         try:
             _take(lock)

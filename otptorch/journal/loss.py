@@ -3,10 +3,16 @@
 import math
 from typing import NamedTuple
 
+# More than a chart has pixels for. It must be even, since a full curve is halved in pairs.
 _MOST_POINTS = 2000
 
-# A moment, a step and the loss there. In a long run, each is the mean over several steps.
-Point = tuple[float, float, float]
+
+class Point(NamedTuple):
+    """A moment, a step and the loss there. In a long run, each is the mean over several steps."""
+
+    at: float
+    step: float
+    loss: float
 
 
 class _Sums(NamedTuple):
@@ -21,6 +27,9 @@ class _Sums(NamedTuple):
         return _Sums(
             self.at + other.at, self.step + other.step, self.loss + other.loss, self.steps + other.steps
         )
+
+    def mean(self) -> Point:
+        return Point(self.at / self.steps, self.step / self.steps, self.loss / self.steps)
 
 
 class LossCurve:
@@ -42,7 +51,7 @@ class LossCurve:
         self._sums.append(new)
 
     def points(self) -> list[Point]:
-        return [(each.at / each.steps, each.step / each.steps, each.loss / each.steps) for each in self._sums]
+        return [each.mean() for each in self._sums]
 
 
 class LossHistory:
@@ -69,6 +78,7 @@ class LossHistory:
         return mean
 
     def add(self, step: int, loss: float) -> None:
+        """Takes one replica's loss at the newest step."""
         self._sum += loss
         self._count += 1
         if step == self._first_step or not self._first_step:
@@ -87,7 +97,7 @@ class LossHistory:
         """The curve, up to and including the newest `step`, which was committed at the moment `at`."""
         points = self._curve.points()
         if self._count and at is not None:
-            points.append((at, float(step), self.latest or 0.0))
+            points.append(Point(at, float(step), self.latest or 0.0))
         return points
 
 
@@ -97,11 +107,14 @@ class LoggedSeries:
     def __init__(self) -> None:
         self.first: float | None = None
         self.latest = math.nan
+        # The step of the latest value, by which the job tells one that comes late.
+        self.step = -1
         self.curve = LossCurve()
 
     def add(self, at: float, step: int, value: float) -> None:
         if self.first is None:
             self.first = value
         self.latest = value
+        self.step = step
         if math.isfinite(value):
             self.curve.add(at, step, value)

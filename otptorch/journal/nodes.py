@@ -35,6 +35,7 @@ class NodeState:
     restarts: deque[float] | None = None
 
     def host_of(self, attempt: int) -> str | None:
+        """Where that attempt ran, which need not be where the child is now."""
         for first_attempt, host in reversed(self.moves):
             if first_attempt <= attempt:
                 return host
@@ -82,6 +83,7 @@ class NodeStates(dict[str, NodeState]):
             self.pop(oldest, None)
 
     def on_restart_decided(self, event: events.RestartDecided, now: float) -> None:
+        """Notes what the supervisor has spent of its budget, and that its child is on its way back."""
         node = self[event.path]
         node.max_restarts = event.max_restarts
         if event.counts:

@@ -37,6 +37,7 @@ class OutputFiles:
         self._open_lines: dict[str, tuple[int, int]] = {}
 
     def append(self, output: Output) -> None:
+        """Raises OSError if the disk refuses the data."""
         self._writers.add(output.path)
         limit = min(max(RUN_BYTES // len(self._writers), LEAST_FILE_BYTES), MOST_FILE_BYTES)
         file = output_file(self._folder, self._run_id, output.path, output.attempt)

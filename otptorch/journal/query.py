@@ -79,12 +79,18 @@ class Filter:
             return False
         if self.run_id not in (None, event.run_id) or self.attempt not in (None, event.attempt):
             return False
-        if self.since or self.until:
-            moment = parse_time(event.timestamp)
-            if moment is None or not (self.since or moment) <= moment <= (self.until or moment):
-                return False
+        if (self.since or self.until) and not self._is_in_time(event):
+            return False
         # An incident is the group's event, but whoever asks about the culprit wants it too.
         return self.covers(event) or (isinstance(event, Incident) and self.covers(event.culprit))
+
+    def _is_in_time(self, event: Event) -> bool:
+        moment = parse_time(event.timestamp)
+        if moment is None:
+            return False
+        if self.since and moment < self.since:
+            return False
+        return not self.until or moment <= self.until
 
     def covers(self, source: Event | Party) -> bool:
         """Whether it has the path, replica, rank and host that are asked for."""
@@ -97,6 +103,7 @@ class Filter:
 
 
 def _is_under(path: str, top: str) -> bool:
+    """Whether `path` is `top` or lies below it. `top` may be a glob."""
     return f"{path}/".startswith(f"{top}/") or fnmatchcase(path, top) or fnmatchcase(path, f"{top}/*")
 
 

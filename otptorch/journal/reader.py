@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
-from typing import BinaryIO, get_args
+from typing import BinaryIO, NamedTuple, get_args
 
 import msgspec
 
@@ -21,6 +21,7 @@ from otptorch.journal.causes import Cause, Other
 from otptorch.journal.events import EVENT_TYPES, FORMAT_VERSION, Event
 
 EVENTS_FILE = "events.jsonl"
+# No event is nearly this long. The limit keeps a file that is no journal from filling the memory.
 _LINE_LIMIT = 64 << 20
 
 
@@ -42,8 +43,20 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def segments(folder: Path) -> dict[int, Path]:
     """The full files, by number, oldest first."""
-    matches = ((re.fullmatch(r"events\.(\d+)\.jsonl", path.name), path) for path in folder.glob("events.*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+    found = []
+    for path in folder.glob("events.*"):
+        match = re.fullmatch(r"events\.(\d+)\.jsonl", path.name)
+        if match:
+            found.append((int(match[1]), path))
+    return dict(sorted(found))
+
+
+class _OpenFile(NamedTuple):
+    """One of a journal's files. `number` is the one that it has as a segment, or will have."""
+
+    number: int
+    path: Path
+    file: BinaryIO
 
 
 class Reader:
@@ -52,7 +65,7 @@ class Reader:
     def __init__(self, run_dir: str | os.PathLike[str], damaged: Callable[[str], None] = warnings.warn):
         self.folder = Path(run_dir)
         self._damaged = damaged
-        # The file is known by the number that it has as a segment, or will have.
+        # Our place: the number of the file, and how many of its bytes and lines we have read.
         self._segment = 0
         self._offset = 0
         self._lines = 0
@@ -95,8 +108,8 @@ class Reader:
                 # If more of this line has arrived meanwhile, reading on would take it for another line.
                 return
 
-    def _files(self) -> Iterator[tuple[int, Path, BinaryIO]]:
-        """The open files from the one that we were last reading, each with its number and path."""
+    def _files(self) -> Iterator[_OpenFile]:
+        """The open files from the one that we were last reading, oldest first."""
         folder = self.folder
         with ExitStack() as stack:
             # We open the newest file before we list the segments. If it becomes a segment in between,
@@ -115,9 +128,9 @@ class Reader:
                         if newest and os.path.sameopenfile(file.fileno(), newest.fileno()):
                             last = number
                             break
-                        yield number, path, file
+                        yield _OpenFile(number, path, file)
             if newest:
-                yield last, folder / EVENTS_FILE, newest
+                yield _OpenFile(last, folder / EVENTS_FILE, newest)
 
 
 def _no_journal(folder: Path) -> str:

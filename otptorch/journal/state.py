@@ -18,6 +18,7 @@ from otptorch.journal.lock import is_held
 from otptorch.journal.nodes import NodeStates
 from otptorch.journal.query import parse_time
 from otptorch.journal.reader import JournalError, Reader
+from otptorch.journal.repeats import RankReport, Repeats
 
 # A host keeps failing if it has this many failures, and this many times the other hosts' mean.
 _SUSPECT_FAILURES = 3
@@ -83,8 +84,10 @@ class RunState:
         self.hosts: set[str] = set()
         # The latest few. `counts` has their number.
         self.takeovers: deque[Takeover] = deque(maxlen=_TAKEOVERS_KEPT)
+        # For the next takeover: the fault that was injected into the controller, and when it last wrote.
         self._controller_fault: str | None = None
         self._previous_moment = 0.0
+        self._repeats = Repeats()
         # For each type of event but commits: how many there were, and the last.
         self.counts: Counter[type[events.Event]] = Counter()
         self.last: dict[type[events.Event], events.Event] = {}
@@ -117,13 +120,15 @@ class RunState:
         other_hosts = len(self.hosts | failures.keys()) - 1
         if not other_hosts:
             return []
-        return [
-            (host, count)
-            for host, count in failures.most_common()
-            if count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * (total - count) / other_hosts)
-        ]
+        failing = []
+        for host, count in failures.most_common():
+            mean_of_others = (total - count) / other_hosts
+            if count >= max(_SUSPECT_FAILURES, _SUSPECT_FACTOR * mean_of_others):
+                failing.append((host, count))
+        return failing
 
     def incidents_of(self, job: JobState) -> list[IncidentState]:
+        """Those of the latest incidents that befell the job or anything below it."""
         return [each for each in self.incident_log.recent if f"{each.path}/".startswith(f"{job.path}/")]
 
     def job_of(self, event: events.Event) -> JobState:
@@ -148,6 +153,8 @@ class RunState:
             return
         self._previous_moment = self.now
         self._advance_clock(event)
+        if isinstance(event, RankReport) and self._repeats.is_repeat(event):
+            return
         kind = type(event)
         self.counts[kind] += 1
         self.last[kind] = event
@@ -177,6 +184,9 @@ class RunState:
         self.host = event.host
         self.takeovers.append(Takeover(event, self.now, self._previous_moment, self._controller_fault))
         self._controller_fault = None
+        self._repeats.on_takeover()
+        for job in self.jobs.values():
+            job.on_takeover(self.now)
 
     def _fault_injected(self, event: events.FaultInjected) -> None:
         if event.kind.startswith("controller"):
@@ -190,6 +200,7 @@ class RunState:
         self.name = self.name or event.path.partition("/")[0]
         self.nodes.on_child_started(event, self.now)
         self.incident_log.on_child_started(event, self.now)
+        self._repeats.on_child_started(event.path)
         if event.host:
             self.hosts.add(event.host)
         replica = replica_of(event)
@@ -202,6 +213,7 @@ class RunState:
             job.on_rank_started(replica, self.now, needs_quorum=self._needs_quorum(job))
 
     def _child_exited(self, event: events.ChildExited) -> None:
+        """One failure shows in several events. The job is told only of the one that opens its incident."""
         self.nodes.on_child_exited(event, self.now)
         replica = replica_of(event)
         if event.reason in ("crash", "gave_up"):
@@ -229,6 +241,7 @@ class RunState:
             job.on_failure(incident, needs_quorum=self._needs_quorum(job))
 
     def _restart_decided(self, event: events.RestartDecided) -> None:
+        """If the restart answers the failure that a supervisor gave up over, the run has survived that."""
         self.nodes.on_restart_decided(event, self.now)
         self.incident_log.on_restart_decided(event, self.now)
         if self.fatal and self.fatal.decisions[-1] is event:
@@ -264,8 +277,10 @@ class RunState:
         slow_rank.waited += event.seconds * event.share
 
     def _pace_changed(self, event: events.PaceChanged) -> None:
+        """Keeps each replica's slowest pace. A slowness of 1 is the typical pace, and is not kept."""
         before = self.slowest_paces.get(event.path)
-        if event.slowness > (before.slowness if before else 1):
+        slowest = before.slowness if before else 1
+        if event.slowness > slowest:
             self.slowest_paces[event.path] = event
 
     def _events_dropped(self, event: events.EventsDropped) -> None:
@@ -341,9 +356,18 @@ class History:
 def read_runs(run_dir: str | os.PathLike[str]) -> list[RunState]:
     """What each run in the folder `run_dir` adds up to, oldest first.
 
+    A damaged line is skipped, with a warning.
+
+    Args:
+        run_dir: The run folder.
+
+    Raises:
+        JournalError: The folder has no journal that can be read.
+
+    Example:
+        ```python
         run = read_runs("runs/llama")[-1]
         print(run.status, [incident.cost for incident in run.incidents])
-
-    A damaged line is a warning. Raises JournalError if the folder has no journal that can be read.
+        ```
     """
     return History(Reader(run_dir)).refresh()

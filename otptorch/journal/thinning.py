@@ -66,6 +66,7 @@ class Thinner:
         return 0
 
     def _keeps(self, job: str, event: events.StepCommitted, now: float) -> bool:
+        """Whether a large job's commit is written."""
         # Of a step's commits only the first can be due, so that its time is when the step ended.
         is_due = event.step != self._step.get(job) and now >= self._next_commit.get(job, now)
         self._step[job] = event.step
@@ -77,6 +78,7 @@ class Thinner:
         return is_due or is_first
 
     def _count(self, stream: str | None, *, is_kept: bool, more: int = 0) -> int | None:
+        """The answer for `judge`. `more` counts the records that the process itself has left out."""
         if is_kept:
             return self._left_out.pop(stream, 0) + more
         self._left_out[stream] += 1 + more

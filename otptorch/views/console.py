@@ -1,4 +1,7 @@
-"""The live console: progress, a line for each failure and recovery, and a closing summary."""
+"""The live console: progress, a line for each failure and recovery, and a closing summary.
+
+It runs in the controller, on the tree's thread, so it only queues its text for `Terminal` and never waits.
+"""
 
 import math
 import shlex
@@ -14,17 +17,22 @@ from otptorch.views.incidents import restored_from
 from otptorch.views.progress import ProgressBar
 from otptorch.views.summary import adopted, bad_samples, loss_change, slow_rank_name, snapshot_trouble
 
+# The least time between two lines of progress, and between two pictures of a terminal's bar.
 _PROGRESS_SECONDS = 1.0
 _BAR_SECONDS = 0.1
+# After these the bar is taken away, or it would stand below the summary or over a prompt.
+_ENDS_BAR = events.JobFinished | events.RunFinished | events.DebuggerEntered
 
 
 def _replicas(numbers: list[int]) -> str:
+    """Their numbers, or just how many they are if that would be too long a list."""
     if len(numbers) > 12:
         return count(len(numbers), "replica")
     return ", ".join(map(str, numbers))
 
 
 def _who(event: events.Event) -> str:
+    """The replica that an event is about, or else the child's path."""
     if event.replica is None:
         return event.path
     return f"replica-{event.replica}"
@@ -159,7 +167,11 @@ def describe(event: events.Event) -> str | None:
 
 
 class Console:
-    """Subscribes to a journal's events, and keeps a fold of its own to know the step and the loss."""
+    """Subscribes to a journal's events, and keeps a fold of its own to know the step and the loss.
+
+    It writes to the stream `fd`. `run_dir` is the folder that its lines point the reader to, if the run has
+    one.
+    """
 
     def __init__(self, terminal: Terminal, fd: int, run_dir: str | None) -> None:
         self._terminal = terminal
@@ -167,13 +179,15 @@ class Console:
         self._run_dir = run_dir
         self._colour = wants_colour(stream_of(fd))
         self._state = RunState()
+        # In seconds since the start.
         self._next_progress = 0.0
         # A terminal gets a bar in place of the lines of progress. With several jobs, they take turns at it.
         self._has_bar = is_terminal(stream_of(fd))
         self._bars: defaultdict[str, ProgressBar] = defaultdict(ProgressBar)
         # The replicas that have stopped in pdb. A bar would write over the prompt until they train again.
         self._debugged: set[int | None] = set()
-        # These two pair each replica's incident with its restart, whichever comes first.
+        # These two pair each replica's incident with its restart, by the path of the child that failed. The
+        # first has the incidents that came first, and the second the restarts that wait for theirs.
         self._explained: set[str] = set()
         self._unexplained: dict[str, events.RestartDecided] = {}
         # For each job, the step and the participants in its last line of progress.
@@ -184,9 +198,7 @@ class Console:
         if isinstance(event, events.QuorumChanged):
             before = self._state.job_of(event).participants
         self._state.apply(event)
-        if self._has_bar and isinstance(
-            event, events.JobFinished | events.RunFinished | events.DebuggerEntered
-        ):
+        if self._has_bar and isinstance(event, _ENDS_BAR):
             self._terminal.set_status(None, self._fd)
         match event:
             case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
@@ -207,7 +219,7 @@ class Console:
                 self._progress(event)
             case events.RunFinished():
                 self._say(self._summary(event))
-                if self._run_dir and self._state.incident_log.count:
+                if self._run_dir and (self._state.incident_log.count or self._state.takeovers):
                     self._say(f"for what broke and what it cost: otptorch why {shlex.quote(self._run_dir)}")
             case events.Incident() | events.RestartDecided() if event.replica is not None:
                 self._cause_first(event)
@@ -215,6 +227,7 @@ class Console:
                 self._describe(event)
 
     def _describe(self, event: events.Event) -> None:
+        """Shows the event's line, if it has one."""
         line = describe(event)
         if not line:
             return
@@ -258,16 +271,22 @@ class Console:
         self._say("  ".join(parts))
 
     def _draw_bar(self, event: events.StepCommitted) -> None:
-        now, job = self._state.seconds, self._state.job_of(event)
+        """Redraws the bar after a commit, if that is due and no debugger's prompt is in the way."""
+        now = self._state.seconds
+        job = self._state.job_of(event)
         self._debugged -= {event.replica, None}
-        if now < self._next_progress or self._debugged:
+        is_late = event.step < job.step
+        if now < self._next_progress or self._debugged or is_late:
             return
         is_shared = len(self._state.jobs) > 1
-        self._next_progress = now + (_PROGRESS_SECONDS if is_shared else _BAR_SECONDS)
+        self._next_progress = now + _BAR_SECONDS
+        if is_shared:  # Each job's turn at the bar must last long enough to be read.
+            self._next_progress = now + _PROGRESS_SECONDS
         line = self._bars[job.path].line(now, job, event, named=is_shared)
         self._terminal.set_status(line.draw, self._fd)
 
     def _summary(self, event: events.RunFinished) -> str:
+        """The run's last line."""
         state = self._state
         # A plain script has no quorum, and reports no steps.
         jobs = [job for job in state.jobs.values() if job.quorum_id]
@@ -283,8 +302,12 @@ class Console:
             parts.append(count(state.counts[events.HealFinished], "heal"))
             parts.append(f"{count(state.steps_discarded, 'step')} discarded")
         status = event.status.replace("_", " ")
-        return f"{event.path} {status} after {state.seconds:.1f} s: {', '.join(parts)}"
+        text = f"{event.path} {status} after {state.seconds:.1f} s: {', '.join(parts)}"
+        if state.takeovers:  # This console began with its controller, and has seen no earlier event.
+            text += " (all since the last takeover)"
+        return text
 
     def _say(self, line: str, tone: Tone = "plain") -> None:
+        """Prints a line, after the seconds since the start. Processes' output cannot crowd it out."""
         line = render(StyledLine(line, tone), colour=self._colour)
         self._terminal.write(f"[{self._state.seconds:7.1f}s] {line}\n", self._fd, urgent=True)

@@ -9,6 +9,7 @@ from otptorch.journal.journal import Journal, Output
 from otptorch.views.display.terminal import Terminal, is_terminal, plain, stream_of
 from otptorch.views.progress import StatusLine
 
+# An unfinished line of this many bytes is shown as it is, so that it cannot fill the memory.
 _LINE_LIMIT = 64 * 1024
 # What c10d and Gloo print from C++ whenever a group forms or a peer goes. The process's own file keeps it.
 _CHATTER = re.compile(
@@ -16,6 +17,7 @@ _CHATTER = re.compile(
 )
 # One picture of a tqdm bar, which ends with its times and its rate. A bar below another then moves back up.
 _PICTURE = re.compile(r"(.{0,300}?\[\d+:\d\d[^][]{0,40}(?:/s|s/\w)[^]]{0,300}\]) *((?:\x1b\[A)*)")
+# A line's text and its ending, which is empty at the end of the data.
 _LINE = re.compile(r"([^\r\n]*)(\r\n?|\n|\Z)")
 
 
@@ -26,9 +28,11 @@ class Echo:
         self._journal = journal
         self._terminal = terminal
         self._prefix = prefix
+        # The start of a line whose end has not come. A stream is known by its process's path and its fd.
         self._unfinished: dict[tuple[str, int], bytes] = {}
         # The streams whose last line has ended with a carriage return, as one does before each picture.
         self._returned: set[tuple[str, int]] = set()
+        # By path, the lines that the console had no room for. They are reported when the stream ends.
         self._dropped: Counter[str] = Counter()
 
     def __call__(self, output: Output) -> None:
@@ -58,10 +62,16 @@ class Echo:
         return data[:end]
 
     def _without_bars(self, output: Output, lines: str) -> Iterator[str]:
-        """A terminal has one bar, on its last line. A process's tqdm goes there, unless a job's is."""
-        stream, terminal = (output.path, output.fd), self._terminal
+        """The text of `lines` without the pictures of tqdm bars.
+
+        A terminal has one bar, on its last line. A process's picture is shown there, unless a job's bar is.
+        """
+        stream = (output.path, output.fd)
+        terminal = self._terminal
         for line, end in filter(any, _LINE.findall(lines)):
-            picture = _PICTURE.match(line) if stream in self._returned else None
+            picture = None
+            if stream in self._returned:
+                picture = _PICTURE.match(line)
             self._returned.discard(stream)
             if end == "\r":
                 self._returned.add(stream)
@@ -73,7 +83,10 @@ class Echo:
                 continue
             text, moves_up = picture.groups()
             has_ended = end != "\r" and not moves_up
-            terminal.offer_status(None if has_ended else StatusLine(None, text).draw, output.fd)
+            if has_ended:
+                terminal.offer_status(None, output.fd)
+            else:
+                terminal.offer_status(StatusLine(None, text).draw, output.fd)
             # tqdm also ends a line to draw another bar below, so only a full one becomes a line of its own.
             if has_ended and "100%" in text and not terminal.has_status:
                 yield text + "\n"
@@ -81,6 +94,7 @@ class Echo:
                 yield line[picture.end() :] + end
 
     def _show(self, output: Output, lines: str) -> None:
+        """Queues the lines, each with its prefix and without control characters."""
         lines = re.sub("\r\n?", "\n", lines)
         lines = plain(lines).removesuffix("\n")
         prefix = plain(output.prefix)

@@ -6,6 +6,7 @@ from otptorch.journal.state import RunState
 from otptorch.views.formatting import clock, count, duration, plural, ranges, size, some
 from otptorch.views.summary import what_happened
 
+# One failure has a decision for each supervisor that it has passed through.
 _DECISIONS_SHOWN = 8
 
 
@@ -69,6 +70,7 @@ def _victims(incident: IncidentState) -> str:
 
 
 def _decision(event: Decision) -> str:
+    """What one supervisor did about the failure."""
     if isinstance(event, events.SupervisorGaveUp):
         return f"{event.path} gave up: {event.reason}"
     text = f"{event.path} restarted {event.child}"
@@ -83,6 +85,7 @@ def _decision(event: Decision) -> str:
 
 
 def _outcome(run: RunState, incident: IncidentState) -> str:
+    """Whether the child came back, how soon, and where it got its state from."""
     if incident.recovered_at is None:
         if incident.overtaken_by:
             return f"it failed again before it was back: see #{incident.overtaken_by}"
@@ -102,12 +105,14 @@ def _outcome(run: RunState, incident: IncidentState) -> str:
 
 
 def restored_from(event: events.Restored) -> str:
+    """As in "resumed from ..."."""
     if isinstance(event, events.SnapshotRestored):
         return f"the snapshot of step {event.step} in memory"
     return f"the checkpoint of step {event.step}"
 
 
 def _cost(incident: IncidentState) -> str:
+    """The total, and then its parts: work thrown away, time away, and the others' wait."""
     discarded = incident.lost.get("discarded", 0.0)
     parts = []
     if incident.steps_discarded:

@@ -19,6 +19,7 @@ from otptorch.views.display.lines import LEVEL_TONES, StyledLine
 
 # A line of text shows these in its first columns, or not at all.
 _COMMON_FIELDS = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}
+# An unfinished line of output is shown once it has this many bytes, so that it cannot fill the memory.
 _LINE_LIMIT = 1 << 16
 
 
@@ -38,6 +39,7 @@ def as_text(event: events.Event) -> StyledLine:
 
 
 def _details(event: events.Event) -> str:
+    """The end of an event's line: a sentence for the few that are hard to read, and otherwise its fields."""
     if isinstance(event, events.Logged):
         fields = "".join(f" {name}={value}" for name, value in event.fields.items())
         text = f"attempt={event.attempt} {event.message}{fields}"
@@ -52,6 +54,7 @@ def _details(event: events.Event) -> str:
 
 
 def _value(value: object) -> str:
+    """A field's value. Text with spaces is quoted, so that it is plain where the next field begins."""
     match value:
         case float():
             return f"{value:.6g}"
@@ -71,6 +74,7 @@ class _OutputLines:
         self._unfinished = b""
 
     def read(self, *, to_the_end: bool) -> Iterator[str]:
+        """The lines that are new. An unfinished one waits for the next call, unless `to_the_end`."""
         for data in self._tail.read():
             # A progress bar's carriage return ends a line, unless a newline may be about to follow.
             *lines, self._unfinished = re.split(rb"\r?\n|\r(?=.)", self._unfinished + data)
@@ -101,6 +105,7 @@ def _in_tree_order(run: RunState, attempts: Iterable[tuple[str, int]]) -> list[t
 
 
 def _writer_of(run: RunState, path: str, attempt: int) -> Party:
+    """The process that wrote an output file, with the host of that attempt, for a filter to judge."""
     node = run.nodes.get(path)
     if node is None:
         return Party(path)
@@ -110,7 +115,10 @@ def _writer_of(run: RunState, path: str, attempt: int) -> Party:
 def output(
     history: History, run: RunState, wanted: Filter, *, tail: int | None, follow: bool, as_objects: bool
 ) -> Iterator[StyledLine]:
-    """Each chosen attempt's output in turn; with `follow`, then each new line as it comes."""
+    """Each chosen attempt's output in turn; with `follow`, then each new line as it comes.
+
+    `tail` keeps so many of the last lines of each attempt. With `as_objects`, each line is a JSON object.
+    """
     open_files: dict[tuple[str, int], _OutputLines] = {}
     while True:
         goes_on = follow and run.is_live
@@ -129,6 +137,7 @@ def output(
                     yield StyledLine(f"[{path} #{attempt}] {text}")
         if not goes_on:
             return
+        # Only what was there at the start is cut. Every new line is shown.
         tail = None
         time.sleep(POLL_SECONDS)
         history.refresh()

@@ -32,6 +32,7 @@ def _family(name: str, text: str, labels: list[str], samples: _Samples) -> Metri
 
 
 def _incidents_by_cause(run: RunState) -> _Samples:
+    """Counted from the groups, since those cover the whole run and `run.incidents` only the latest."""
     counts: Counter[tuple[str]] = Counter()
     for group in run.incident_log.groups.values():
         kind = "other"
@@ -50,6 +51,7 @@ def _status(run: RunState) -> str:
 
 
 def _families(run: RunState) -> Iterator[Metric]:
+    """Every metric. Their names and labels are public, since users' alerts and dashboards depend on them."""
     for name, text, value in (
         ("live", "1 while the run's controller is alive.", run.is_live),
         ("last_event_timestamp_seconds", "When the journal was last written.", run.now),
@@ -68,7 +70,8 @@ def _families(run: RunState) -> Iterator[Metric]:
     yield _family("host_failures_total", "Failures that began on a host.", ["host"], hosts)
     slow: _Samples = {(path,): each.waited for path, each in run.slow.items()}
     yield _family("slow_seconds_total", "Time that others waited for a slow rank.", ["path"], slow)
-    budgets = {(n.path,): n.restarts_used(run.end) for n in run.nodes.values() if n.max_restarts is not None}
+    supervisors = [node for node in run.nodes.values() if node.max_restarts is not None]
+    budgets = {(node.path,): node.restarts_used(run.end) for node in supervisors}
     yield _family("restarts_used", "Restarts that count against a supervisor's budget.", ["path"], budgets)
     yield from _job_families(run)
 
@@ -94,6 +97,8 @@ def _job_families(run: RunState) -> Iterator[Metric]:
 
 
 class _Collector(Collector):
+    """Gives the metrics of the run that `latest` returns, at each scrape."""
+
     def __init__(self, latest: Callable[[], RunState]) -> None:
         self._latest = latest
         self._lock = threading.Lock()  # Each scrape has a thread of its own.
@@ -104,6 +109,7 @@ class _Collector(Collector):
 
 
 def _registry(latest: Callable[[], RunState]) -> CollectorRegistry:
+    """A registry of our own, since the default one would add this process's metrics to the run's."""
     registry = CollectorRegistry()
     registry.register(_Collector(latest))
     return registry

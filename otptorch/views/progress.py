@@ -11,6 +11,7 @@ from otptorch.views.display.lines import one_line, wants_colour
 from otptorch.views.display.terminal import encodable
 from otptorch.views.formatting import count, duration
 
+# The bar's width. If not even the smaller fits beside the text, there is no bar.
 _CELLS = 20
 _FEWEST_CELLS = 5
 # The pace is that of so many of the last updates, which come about ten times a second at most.
@@ -26,6 +27,7 @@ class StatusLine(NamedTuple):
     text: str
 
     def draw(self, stream: TextIO, width: int) -> str:
+        """The text to write to that stream, in at most `width` columns."""
         text = encodable(one_line(self.text), stream)
         return _draw(self.share, text, width, stream.encoding or "utf-8", wants_colour(stream))
 
@@ -65,6 +67,7 @@ class ProgressBar:
     """Follows one job's commits, and estimates the time that is left from its recent pace."""
 
     def __init__(self) -> None:
+        # Where the loop has said that it will end.
         self._plan = events.LoopStarted()
         # When the job had done what share of its work.
         self._history: deque[tuple[float, float]] = deque(maxlen=_UPDATES_KEPT)
@@ -73,12 +76,13 @@ class ProgressBar:
         self._plan = event
 
     def _share(self, commit: events.StepCommitted) -> float | None:
-        """A loop with both limits ends at the nearer one."""
+        """The share of the work that is done, if that is known. A loop with two limits ends at the nearer."""
         pairs = [(commit.step, self._plan.steps), (commit.samples, self._plan.samples)]
         shares = [min(1.0, done / total) for done, total in pairs if total and done is not None]
         return max(shares, default=None)
 
     def _seconds_left(self, now: float, share: float) -> float | None:
+        """Notes the progress, and extends the recent pace to the end. None until there is a pace."""
         if self._history and share < self._history[-1][1]:  # The job has gone back to a checkpoint.
             self._history.clear()
         self._history.append((now, share))
@@ -90,7 +94,9 @@ class ProgressBar:
     def line(self, now: float, job: JobState, commit: events.StepCommitted, *, named: bool) -> StatusLine:
         """The line after this commit. If `named`, its text begins with the job's path."""
         share = self._share(commit)
-        left = None if share is None else self._seconds_left(now, share)
+        left = None
+        if share is not None:
+            left = self._seconds_left(now, share)
         if left is not None and left > _LONGEST_SECONDS:
             share = left = None
 

@@ -1,6 +1,7 @@
 """A run in a few sentences. `why`, `top`, `tree` and the report all begin with these."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from otptorch.journal import events
 from otptorch.journal.incidents import IncidentGroup, IncidentState
@@ -13,7 +14,7 @@ GROUP_HEADINGS = ("count", "cost", "steps", "what", "where", "latest")
 LOGGED_HEADINGS = ("name", "first", "latest")
 # Of warnings that are alike, such as those about slow ranks, this many are spelt out.
 _WARNINGS_NAMED = 5
-# The journal has all the samples of a bad batch.
+# So many of a bad batch's samples are named. The journal has them all.
 _SAMPLES_NAMED = 256
 
 
@@ -72,6 +73,7 @@ def progress(run: RunState) -> list[StyledLine]:
 
 
 def _progress_of(run: RunState, job: JobState) -> str:
+    """All that is known of it, in one sentence. The quorum and the last sync are told until the job ends."""
     parts = []
     if job.quorum_id:
         parts.append(f"step {job.step}")
@@ -133,12 +135,20 @@ def is_unresolved(incident: IncidentState) -> bool:
     return incident.recovered_at is None and incident.overtaken_by is None
 
 
-def time_shares(run: RunState, job: JobState) -> list[tuple[str, float, float]]:
-    """What the replicas' time went into, with its seconds and its share, largest first."""
+class TimeShare(NamedTuple):
+    """The seconds that a job's replicas spent on one activity, and what share of all their time that is."""
+
+    activity: str
+    seconds: float
+    share: float
+
+
+def time_shares(run: RunState, job: JobState) -> list[TimeShare]:
+    """What the replicas' time went into, largest first."""
     seconds = job.seconds(run.end)
     total = sum(seconds.values())
     largest_first = sorted(seconds, key=lambda activity: -seconds[activity])
-    return [(activity, seconds[activity], seconds[activity] / total) for activity in largest_first]
+    return [TimeShare(name, seconds[name], seconds[name] / total) for name in largest_first]
 
 
 def warnings(run: RunState) -> list[StyledLine]:
@@ -156,6 +166,7 @@ def warnings(run: RunState) -> list[StyledLine]:
 
 
 def _first_few(texts: Iterable[str], noun: str) -> list[str]:
+    """The first few warnings of one kind, and then a count of the rest, which are called `noun`."""
     listed = list(texts)
     rest = len(listed) - _WARNINGS_NAMED
     if rest <= 0:
@@ -164,6 +175,7 @@ def _first_few(texts: Iterable[str], noun: str) -> list[str]:
 
 
 def _standstills(run: RunState) -> Iterator[str]:
+    """The jobs whose next sync is very late, or was when they were stopped."""
     for job in run.jobs.values():
         seconds = job.overdue(run.end) or job.stuck_for
         if not seconds:
@@ -209,6 +221,7 @@ def _slow_ranks(run: RunState) -> Iterator[str]:
 
 
 def _lighter_loads(run: RunState) -> Iterator[str]:
+    """The replicas that were dealt less for being slow, the slowest first."""
     for change in sorted(run.slowest_paces.values(), key=lambda each: -each.slowness):
         yield (
             f"replica-{change.replica} was dealt fewer microbatches: at step {change.step}, it took "
@@ -223,6 +236,7 @@ def _waits_for_hosts(run: RunState) -> Iterator[str]:
 
 
 def snapshot_trouble(event: events.SnapshotsPaused | events.SnapshotLost) -> str:
+    """A clause that the console shows as it is, and `warnings` as a sentence."""
     if isinstance(event, events.SnapshotLost):
         return (
             f"the snapshot of step {event.step} went with its hosts, since it could not be moved to the "
@@ -276,6 +290,7 @@ def adopted(event: events.ControllerReplaced) -> str:
 
 
 def slow_rank_name(event: events.RankSlow) -> str:
+    """As in "replica-2 rank 3 on n17". An event that blames a whole replica has no rank."""
     name = f"replica-{event.replica}"
     if event.rank is not None:
         name += f" rank {event.rank}"

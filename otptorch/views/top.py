@@ -24,6 +24,7 @@ from otptorch.views.incidents import brief
 from otptorch.views.tree import fitted_tree
 
 _BARS = "▁▂▃▄▅▆▇█"
+# The most that are listed. A short terminal gives them a sixth of its lines.
 _INCIDENTS = 5
 
 
@@ -39,6 +40,7 @@ def frame(run: RunState, width: int, height: int) -> list[StyledLine]:
 
 
 def _latest_incidents(run: RunState, limit: int) -> list[StyledLine]:
+    """A blank line and then one for each, newest first. Those not yet recovered from stand out."""
     incidents = run.incidents[-limit:]
     if not incidents:
         return []
@@ -53,10 +55,11 @@ def _latest_incidents(run: RunState, limit: int) -> list[StyledLine]:
 
 def _sparkline(job: JobState, width: int) -> list[StyledLine]:
     """The loss as one line of bars, or no line if there are too few points."""
-    losses = [loss for _, _, loss in job.curve()]
+    losses = [point.loss for point in job.curve()]
     if len(losses) < 2:
         return []
-    columns = min(len(losses), max(min(width - 30, 70), 2))
+    room = min(width - 30, 70)  # The rest of the line is for the label and the pace.
+    columns = min(len(losses), max(room, 2))
     edges = [len(losses) * column // columns for column in range(columns + 1)]
     means = [sum(losses[start:end]) / (end - start) for start, end in pairwise(edges)]
     lowest = min(means)
@@ -123,7 +126,8 @@ def _watch(
     )
     with _keyboard(stdin) as wait, live:
         while run.is_live:
-            width, height = console.size = size_of(stdout)
+            width, height = size_of(stdout)
+            console.size = (width, height)
             lines = [*frame(run, width, height - 1), StyledLine("q quits", "faint")]
             live.update(_screen(lines, stdout), refresh=True)
             if b"q" in wait(every):

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 
 from otptorch.journal.causes import Cause, Hung, Signalled
 
+# The line with which faulthandler begins each thread's stack. The main thread's comes last.
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x[0-9a-f]+ .*\n", re.MULTILINE)
+# A frame's file, line and function, as a traceback or faulthandler writes them.
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
 # A frame in a file that matches this is not in the user's own code.
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|^<|/otptorch/[a-z]+/")
 # The part of a path up to site-packages, which only makes a line longer.
 _PACKAGES = re.compile(r'(?<![^" ])/[^" ]*/(site|dist)-packages/')
+# In characters.
 _LINE_LIMIT = 300
 # The lines of carets with which Python underlines a part of the line above.
 _MARKERS = re.compile(r"^ *[\^~]+ *\n", re.MULTILINE)
@@ -64,6 +67,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def _is_source(line: str) -> bool:
+    """A traceback indents a line of source by four spaces, and a frame's heading by two."""
     return line.startswith("    ")
 
 
@@ -73,6 +77,7 @@ def _is_users_frame(line: str) -> bool:
 
 
 def _trim(lines: list[str]) -> str:
+    """Joins the lines, with long ones cut and the paths of installed packages shortened."""
     trimmed = []
     for line in lines:
         short = _PACKAGES.sub("", line[:_LINE_LIMIT])

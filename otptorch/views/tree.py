@@ -12,12 +12,14 @@ from otptorch.views.display.tables import TreeRow, tree_table
 from otptorch.views.formatting import cut, duration, some
 
 _HEADINGS = ("child", "state", "for", "host", "pid", "attempt", "restarts", "")
+# The word for a child that has ended, by the reason of its exit.
 _STATE_NAMES = {"normal": "finished", "shutdown": "stopped", "crash": "crashed", "gave_up": "gave up"}
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("crashed", "gave up"), "error"),
     **dict.fromkeys(("restarting", "queued", "joining", "healing", "starting"), "warning"),
     **dict.fromkeys(("finished", "stopped"), "faint"),
 }
+# The rows are made by recursion, and a journal from elsewhere may have paths of any depth.
 _DEPTH_LIMIT = 100
 
 
@@ -32,6 +34,7 @@ def tree(run: RunState, *, siblings: int | None, height: int | None = None) -> l
 
 def fitted_tree(run: RunState, height: int) -> list[StyledLine]:
     """The tree in as much detail as fits in so many lines."""
+    # From the most detail to the least. The last is used even if it does not fit.
     for siblings, processes in ((16, True), (16, False), (8, False), (4, False), (2, False)):
         rows = list(islice(_TreeRows(run, siblings, processes).rows("", 0), height))
         if len(rows) < height:  # The headings take one line.
@@ -56,11 +59,15 @@ def _parent_of(path: str) -> str:
 
 
 class _TreeRows:
-    """Arranges a run's nodes under their parents, and makes a row of the table for each."""
+    """Arranges a run's nodes under their parents, and makes a row of the table for each.
+
+    `siblings` is as for `tree`. Without `processes`, ranks are left out, and only their groups have rows.
+    """
 
     def __init__(self, run: RunState, siblings: int | None, processes: bool) -> None:
         self._run = run
         self._siblings = siblings
+        # By the parent's path, and then by the child's. The roots are under "".
         self._children: dict[str, dict[str, NodeState]] = {}
         for node in run.nodes.values():
             if processes or node.rank is None:
@@ -100,6 +107,7 @@ class _TreeRows:
         return [node for node in nodes if node.path not in hidden_paths], hidden
 
     def _troubled_first(self, node: NodeState) -> tuple[bool, int]:
+        """A key that puts failed, recovering and slow children first, and then those most restarted."""
         state, _ = self._state(node)
         is_troubled = _TONES.get(state) in ("error", "warning") or node.path in self._run.slow
         return not is_troubled, -node.restarts_used(self._run.end)
@@ -115,6 +123,7 @@ class _TreeRows:
         return _STATE_NAMES.get(node.state, node.state), node.since
 
     def _budget(self, node: NodeState) -> str:
+        """For a supervisor, its restarts, as in "1 of 3 in 60 s"."""
         if node.max_restarts is None:
             return ""
         text = f"{node.restarts_used(self._run.end)} of {node.max_restarts}"
@@ -123,6 +132,7 @@ class _TreeRows:
         return text
 
     def _note(self, node: NodeState) -> str:
+        """The last column: what it waits for, or what is wrong with it."""
         if node.waiting_for:
             return node.waiting_for
         if node.cause:

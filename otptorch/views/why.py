@@ -1,4 +1,8 @@
-"""`otptorch why`: what broke, where, and what it cost."""
+"""`otptorch why`: what broke, where, and what it cost.
+
+`overview` tells a whole run, and `in_full` one incident. A night's run may have thousands of incidents, so
+the overview groups them by kind, and explains only the latest of each.
+"""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +17,10 @@ from otptorch.views.display.tables import table
 from otptorch.views.formatting import clock, count, duration, some
 from otptorch.views.incidents import brief, facts, title
 
+# These keep the overview short, however long the run.
 _GROUPS_SHOWN = 12
 _EARLIER_LISTED = 4
+# Of a traceback or a stack. The failure that ended the run gets several times as many.
 _EVIDENCE_LINES = 6
 _RUNS_LISTED = 5
 
@@ -60,6 +66,7 @@ def _section(name: str) -> list[StyledLine]:
 
 
 def _what_broke(groups: Sequence[IncidentGroup], width: int | None) -> Iterator[StyledLine]:
+    """The table of the kinds of failure, which come with the costliest first."""
     yield from _section("What broke")
     rows = [summary.group_row(group) for group in groups[:_GROUPS_SHOWN]]
     yield from table(summary.GROUP_HEADINGS, rows, 2, width)
@@ -70,6 +77,7 @@ def _what_broke(groups: Sequence[IncidentGroup], width: int | None) -> Iterator[
 
 
 def _takeovers(run: RunState) -> Iterator[StyledLine]:
+    """What became of each of the latest controllers, and what its successor found."""
     if run.takeovers:
         yield from _section("When the controller was replaced")
     for takeover in run.takeovers:
@@ -101,6 +109,7 @@ def _logged(run: RunState) -> Iterator[StyledLine]:
 
 
 def _other_runs(others: Sequence[RunState]) -> Iterator[StyledLine]:
+    """A line for each of the folder's other runs, since a rerun may hide the one that the reader wants."""
     if others:
         yield from _section(f"This folder has {count(len(others), 'other run')}. Choose one with --run")
     for other in others[-_RUNS_LISTED:]:
@@ -136,6 +145,7 @@ def _latest_of_each(
 
 
 def _earlier_in(run: RunState, group: IncidentGroup) -> Iterator[StyledLine]:
+    """A line for each of the last few incidents of that kind before the latest, and a count of the rest."""
     earlier = [each for each in run.incidents if each.group is group and each is not group.last]
     listed = earlier[-_EARLIER_LISTED:]
     label = "earlier"
@@ -159,6 +169,7 @@ def _quoted(text: str, limit: int | None) -> list[StyledLine]:
 
 
 def _explain(run: RunState, incident: IncidentState, *, limit: int | None) -> Iterator[StyledLine]:
+    """An incident's title, about `limit` lines of its traceback or stack, and what came of it."""
     yield StyledLine(title(incident), "error")
     yield from _quoted(tracebacks.evidence(incident.cause), limit)
     for label, text in facts(run, incident):

@@ -53,6 +53,9 @@ class MadeUp:
             for replica in self.participants:
                 self.emit(events.StepCommitted(self.step, self.step, 1 / self.step), replica)
 
+    def take_over(self):
+        self.emit(events.ControllerReplaced("was killed by SIGKILL", [], 0, [], path=self.name))
+
     def leave(self, replica):
         self.quorum(*(other for other in self.participants if other != replica))
 

@@ -10,9 +10,11 @@ from typing import TextIO
 
 from otptorch.journal.spool import Spool
 
+# The sequences that set colours, erase a line or move up, as loggers and progress bars write them.
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;]*[mKA]")
 # These are the control characters, and those that make a terminal show text in another order.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# How much text may wait for a slow reader, and how long that reader gets at the end of a run.
 _BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 10.0
 _ERASE_LINE = "\r\x1b[K"
@@ -92,7 +94,7 @@ class Terminal:
         self._spool.offer(partial(self._set_status, stream_of(fd), draw), 0)
 
     def offer_status(self, draw: DrawStatus | None, fd: int) -> None:
-        """The same, unless `set_status` has a line there."""
+        """As `set_status`, for a process's own bar. It gives way to any line from `set_status`."""
         if not self.has_status:
             self._spool.offer(partial(self._set_status, stream_of(fd), draw), 0, share=0.5)
 
@@ -112,7 +114,7 @@ class Terminal:
             _write(stream, draw(stream, size_of(stream).columns - 1))
 
     def write(self, text: str, fd: int, *, urgent: bool) -> bool:
-        """False if the reader is too far behind. Half of the room is kept for urgent text."""
+        """Queues the text. False if the reader is too far behind. Half of the room is for `urgent` text."""
         share = 0.5
         if urgent:
             share = 1.0

@@ -43,8 +43,10 @@ _CODES = {name: number for number, name in enumerate(COLOURS)}
 _MAIN_COLOUR = "#1f3b57"
 _INCIDENT_COLOUR = "#d6453d"
 _OTHER_COLOURS = ("#ee8f2e", "#2f9e6e", "#8458c9", "#8d99a6")
+# The size of the timelines' grid. With more replicas than rows, several share a row.
 _COLUMNS = 1000
 _MOST_ROWS = 64
+# So many of the logged numbers get a panel.
 _MOST_LOGGED = 12
 _MOST_LOSS = 1e100  # Matplotlib overflows on a range near that of a float.
 # Each incident is marked by a line. Their numbers are shown only while there are few.
@@ -71,6 +73,7 @@ def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) 
     """The chart as an <svg> element. `others` are named jobs whose loss is drawn beside this one's."""
     incidents = run.incidents_of(job)[-_MOST_MARKS:]
     has_loss = bool(job.curve()) or any(other.curve() for _, other in others)
+    # In inches: the headcount, and the timelines, which grow with the replicas up to a limit.
     heights = [0.9, min(0.35 + 0.3 * len(job.replicas), 3.6)]
     if has_loss:
         heights.insert(0, 2.3)
@@ -98,9 +101,9 @@ def logged_chart(job: JobState) -> str:
         for number, (name, series) in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, number)
             points = series.curve.points()
-            values = np.clip([value for _, _, value in points], -_MOST_LOSS, _MOST_LOSS)
+            values = np.clip([point.loss for point in points], -_MOST_LOSS, _MOST_LOSS)
             marker = "." if len(points) < 50 else ""
-            axes.plot([step for _, step, _ in points], values, color=_MAIN_COLOUR, lw=1.2, marker=marker)
+            axes.plot([point.step for point in points], values, color=_MAIN_COLOUR, lw=1.2, marker=marker)
             axes.set(title=cut(one_line(name), 36), xlabel="step")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         return _svg(figure)
@@ -108,6 +111,7 @@ def logged_chart(job: JobState) -> str:
 
 @contextmanager
 def _our_style() -> Iterator[None]:
+    """Applies our settings for a while, and leaves those of a program that has called us as they were."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with fonts of its own.
         yield
@@ -153,6 +157,7 @@ class _TimeAxis:
 def _draw_loss(
     axes: Axes, job: JobState, others: Sequence[tuple[str, JobState]], incidents: list[IncidentState]
 ) -> None:
+    """The curves by step. Runs differ in their timing, and only by step can they be compared."""
     curves = [("this run", job, _MAIN_COLOUR)]
     for (name, other), colour in zip(others, cycle(_OTHER_COLOURS)):
         curves.append((name, other, colour))
@@ -179,6 +184,7 @@ def _draw_loss(
 def _mark_incidents(
     axes: Axes, positions: Sequence[float], incidents: list[IncidentState], *, labelled: bool
 ) -> None:
+    """A vertical line at each position. If `labelled`, each has a number that links to its details."""
     is_crowded = len(positions) > _MOST_LABELS
     alpha = 0.45
     if is_crowded:
@@ -241,6 +247,7 @@ def _activity_grid(job: JobState, axis: _TimeAxis, replicas_per_row: int) -> NDA
 
 
 def _draw_timelines(axes: Axes, job: JobState, axis: _TimeAxis) -> None:
+    """Draws the grid as one image, since a shape for each span would make a long run's file huge."""
     replicas = sorted(job.replicas)
     replicas_per_row = max(math.ceil(len(replicas) / _MOST_ROWS), 1)
     grid = _activity_grid(job, axis, replicas_per_row)

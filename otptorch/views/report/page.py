@@ -50,6 +50,7 @@ def write_report(file: Path, run: RunState, others: Sequence[tuple[str, RunState
 
 
 def _environment() -> jinja2.Environment:
+    """With `StrictUndefined`, a name that a template misspells is an error, and not a blank."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("otptorch.views.report"),
         autoescape=True,
