@@ -1,4 +1,8 @@
-"""The `otptorch` command. Each subcommand is a module with `add_to(commands)`."""
+"""The `otptorch` command.
+
+Each module's `add_to(commands)` adds its subcommands, and gives each a `perform(options)` function. That
+reports trouble by raising, and `main` turns the exception into a message and an exit status.
+"""
 
 import argparse
 import os
@@ -27,6 +31,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None, guarded: GuardedController | None = None) -> int:
+    """Runs one command, and returns its exit status: 1 if a job has failed, and 2 for the user's mistake.
+
+    `guarded` is given only in a detached run's controller. It reaches the command as `options.guarded`, and
+    the words of the command line as `options.argv`.
+    """
     argv = sys.argv[1:] if argv is None else argv
     try:
         options = make_parser().parse_args(argv, argparse.Namespace(argv=argv, guarded=guarded))
@@ -47,7 +56,11 @@ def main(argv: Sequence[str] | None = None, guarded: GuardedController | None = 
 
 
 def control(folder: str, term: int, fd: int, why: str, ousts: bool) -> None:
-    """The start of a detached run's controller. It runs the command that the user gave."""
+    """The start of a detached run's controller. It runs the command that the user gave.
+
+    The guardian starts it by the name in `detaching.CONTROLLER`, with the arguments of `GuardedController`.
+    Its exit status is recorded as the run's.
+    """
     guarded = GuardedController(detaching.CONTROLLER, Path(folder), term, fd, why, ousts)
     sys.argv = ["otptorch", *map(os.fsdecode, guarded.term.run.argv)]
     status = 1
@@ -55,7 +68,10 @@ def control(folder: str, term: int, fd: int, why: str, ousts: bool) -> None:
         guarded.read_past()
         status = main(sys.argv[1:], guarded)
     except SystemExit as exit:
-        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        # As Python has it: no code means 0, and a message in place of a code means 1.
+        status = int(exit.code is not None)
+        if isinstance(exit.code, int):
+            status = exit.code
         raise
     finally:
         guarded.end(status)

@@ -37,6 +37,7 @@ def debug(options: argparse.Namespace) -> None:
             while sock.fileno() not in select.select(sources, [], [])[0]:
                 typed = os.read(sys.stdin.fileno(), _CHUNK_BYTES)
                 sock.sendall(typed)
+                # Our input has ended. Tell the controller, and go on showing what it still sends.
                 if not typed:
                     sock.shutdown(socket.SHUT_WR)
                     sources.remove(sys.stdin.fileno())

@@ -67,7 +67,9 @@ def add_to(commands: Commands) -> None:
 
 
 def perform(options: argparse.Namespace) -> None:
-    for name, least in {"steps": 1, "sync_every": 1, "replicas": 1, "nproc_per_node": 1, "seed": 0}.items():
+    """Builds an ordinary `TrainingJob` from the flags, runs it, and writes its report."""
+    least_values = {"steps": 1, "sync_every": 1, "replicas": 1, "nproc_per_node": 1, "seed": 0}
+    for name, least in least_values.items():
         check_count("demo", f"--{name.replace('_', '-')}", getattr(options, name), least=least)
     sync = _sync(options)
     run_dir = options.run_dir or default_run_dir("llama")
@@ -102,8 +104,10 @@ def perform(options: argparse.Namespace) -> None:
 
 
 def _faults(options: argparse.Namespace) -> Faults | None:
+    """By default one fault, a third of the way in. `--fault-every` repeats them, or with 0 turns them off."""
     kinds = options.faults.split(",")
     if options.faults == "all":
+        # Only a lone replica takes snapshots, so no other job can be struck in the middle of one.
         kinds = [kind for kind in KINDS if kind != MID_SNAPSHOT or options.replicas == 1]
     if options.fault_every is None:
         return Faults(0.3, kinds=kinds, seed=options.seed, after_step=options.steps // 3, limit=1)
@@ -113,6 +117,7 @@ def _faults(options: argparse.Namespace) -> Faults | None:
 
 
 def _checkpoints(options: argparse.Namespace, run_dir: Path, faults: Faults | None) -> Checkpoints | None:
+    """Only if they are asked for, or if faults could otherwise cost a lone replica its state."""
     every = options.checkpoint_every
     if not every and options.replicas == 1 and faults:
         every = options.sync_every  # A lone replica has no peer, and its snapshots may go with its host.
@@ -122,7 +127,9 @@ def _checkpoints(options: argparse.Namespace, run_dir: Path, faults: Faults | No
 
 
 def _sync(options: argparse.Namespace) -> Sync:
-    every, wire_dtype = options.sync_every, options.wire_dtype
+    """The sync mode. `--sync-every 1` means `EveryStep`, whatever `--sync` says."""
+    every = options.sync_every
+    wire_dtype = options.wire_dtype
     if options.sync == "diloco" and every > 1:
         return DiLoCo(every, fragments=options.fragments, delay=options.delay, wire_dtype=wire_dtype)
     if options.fragments != 1 or options.delay:

@@ -1,4 +1,9 @@
-"""`--detach`, for the commands that run a tree, and `otptorch wait`."""
+"""`--detach`, for the commands that run a tree, and `otptorch wait`.
+
+A detached command is run twice or more. In the user's process it gets as far as `detach_if_asked`, which
+starts a guardian. The guardian starts each controller with the same command line, and there `detach_if_asked`
+returns, so the command goes on to run its tree.
+"""
 
 import argparse
 import math
@@ -25,7 +30,7 @@ _CONTROLLER_TIMEOUT = 30.0
 _ORPHAN_TIMEOUT = 600.0
 # A shorter silence says nothing, since the controller beats only twice a second.
 _LEAST_SECONDS = 2.0
-# As `timeout` has it.
+# The exit status of a wait that has run out of time, which is also that of the `timeout` command.
 _TIMED_OUT = 124
 
 
@@ -79,6 +84,7 @@ def detach_if_asked(options: argparse.Namespace, name: str) -> None:
 
 
 def _seconds(flag: str, value: float | None, default: float) -> float:
+    """The value of one of the two timeouts' flags, checked."""
     if value is None:
         return default
     if not _LEAST_SECONDS <= value < math.inf:
@@ -87,6 +93,7 @@ def _seconds(flag: str, value: float | None, default: float) -> float:
 
 
 def _say(line: str) -> None:
+    """Writes to standard error, so that `dir=$(otptorch run --detach ...)` gets only the folder."""
     print(plain(line), file=sys.stderr, flush=True)
 
 
@@ -106,16 +113,20 @@ def add_to(commands: Commands) -> None:
 
 
 def wait(options: argparse.Namespace) -> None:
+    """Exits with the run's status once it has ended, whether it is detached or not."""
     check_seconds("wait", "--timeout", options.timeout)
     folder = options.run_dir
     deadline = time.monotonic() + options.timeout
     ledger = Ledger(folder)
-    # As a container's first process, it would otherwise ignore SIGTERM, and hold up the pod's replacement.
+    # A container's first process ignores SIGTERM unless it has a handler, and that would hold up the
+    # replacement of a controller's pod.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
     console = OutputTail(folder / LOG_FILE)
 
     def show_console() -> None:
-        for data in console.read() if options.follow else ():
+        if not options.follow:
+            return
+        for data in console.read():
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
 
@@ -136,7 +147,11 @@ def wait(options: argparse.Namespace) -> None:
 
 
 def _wait_for_foreground_run(folder: Path, deadline: float) -> RunEnd | None:
-    """Only its journal says how it has ended, and that does not name the signal that may have stopped it."""
+    """Waits for a run that is not detached. Returns None at the deadline.
+
+    Only its journal says how it has ended. That does not name the signal which may have stopped it, so a
+    stopped run counts as status 0.
+    """
     while folder.is_dir() and (lock.is_held(folder) or control.is_served(folder)):
         if time.monotonic() > deadline:
             return None

@@ -1,4 +1,8 @@
-"""`otptorch doctor`: what this host has, and what to do about what it lacks."""
+"""`otptorch doctor`: what this host has, and what to do about what it lacks.
+
+Each check yields `Diagnosis` lines. Those that call a driver or the resolver are *probes*, listed in
+`_PROBES`, and each runs in a process of its own. The others run here.
+"""
 
 import argparse
 import importlib.util
@@ -12,6 +16,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from itertools import chain
 from typing import Literal
 
 import msgspec
@@ -30,13 +35,14 @@ from otptorch.views.display.lines import Row, Tone, show
 from otptorch.views.display.terminal import width_of
 
 _PROBE_SECONDS = 60.0
+# Below these, there is a warning.
 _LEAST_SHARED_MEMORY = 1 << 30
 _LEAST_FILES = 4096
 _TONES: dict[str, Tone] = {"ok": "plain", "absent": "faint", "warning": "warning", "problem": "error"}
 
 
 class Diagnosis(msgspec.Struct):
-    """Only a `problem` keeps a job from running; a `warning` may, on some setups."""
+    """One row of the table. Only a `problem` keeps a job from running; a `warning` may, on some setups."""
 
     status: Literal["ok", "absent", "warning", "problem"]
     subject: str
@@ -49,15 +55,10 @@ def add_to(commands: Commands) -> None:
 
 
 def perform(options: argparse.Namespace) -> None:
+    """Prints the table, and exits with status 1 if it has a problem."""
     with ThreadPoolExecutor() as pool:
-        probed = pool.map(_ask, _PROBES)
-        lines = [
-            *_packages(),
-            _titan(),
-            *(line for lines in probed for line in lines),
-            *_shared_memory(),
-            *_limits(),
-        ]
+        probed = chain.from_iterable(pool.map(_ask, _PROBES))
+        lines = [*_packages(), _titan(), *probed, *_shared_memory(), *_limits()]
     _show(lines)
     if any(line.status == "problem" for line in lines):
         raise SystemExit(1)
@@ -75,7 +76,7 @@ def _show(diagnoses: list[Diagnosis]) -> None:
 
 
 def _ask(subject: str) -> list[Diagnosis]:
-    """In a process of its own, because a broken driver or resolver can hang or crash whoever asks it."""
+    """Runs one probe in a new process, because a broken driver or resolver can hang or crash its caller."""
     argv = python_argv(f"{__name__}:probe", subject)
     process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     try:
@@ -99,6 +100,7 @@ def probe(subject: str) -> None:
 
 
 def _packages() -> Iterator[Diagnosis]:
+    """Compares what is installed with what otptorch's own metadata requires."""
     yield Diagnosis("ok", "python", f"{sys.version.split()[0]}, {sys.executable}")
     yield Diagnosis("ok", "otptorch", metadata.version("otptorch"))
     requirements = [Requirement(text) for text in metadata.requires("otptorch") or ()]
@@ -128,6 +130,7 @@ def _packages() -> Iterator[Diagnosis]:
 
 
 def _titan() -> Diagnosis:
+    """TorchTitan is optional, and each of its releases runs on only some of torch's."""
     try:
         release = titan_releases.installed()
     except SpecError as error:
@@ -139,6 +142,7 @@ def _titan() -> Diagnosis:
 
 
 def _platform() -> Iterator[Diagnosis]:
+    """Which kind of GPU jobs will use, with a warning if the host has one that torch is not built for."""
     try:
         chosen = gpu.platform()
     except GpuError as error:
@@ -160,6 +164,7 @@ def _platform() -> Iterator[Diagnosis]:
 
 
 def _is_in_use(flavour: gpu.Platform) -> bool:
+    """Whether jobs would use that platform. If not, a library that it lacks is no cause for a warning."""
     try:
         return gpu.platform() == flavour
     except GpuError:
@@ -167,11 +172,13 @@ def _is_in_use(flavour: gpu.Platform) -> bool:
 
 
 def _driver(flavour: gpu.Platform) -> Iterator[Diagnosis]:
+    """The driver's version and, if jobs would use it, the check that each GPU gets before a start."""
     name = gpu.NAMES[flavour, "driver"]
     is_in_use = _is_in_use(flavour)
     try:
         driver = gpu.driver(flavour)
         code = driver.version()
+        # Each vendor packs its version into one number: CUDA 12.4 is 12040, and HIP 7.1 begins 701.
         if flavour == "cuda":
             major, minor = code // 1000, code % 1000 // 10
         else:
@@ -194,6 +201,7 @@ def _driver(flavour: gpu.Platform) -> Iterator[Diagnosis]:
 
 
 def _collectives(flavour: gpu.Platform) -> Iterator[Diagnosis]:
+    """The version of NCCL or RCCL, and whether it has what recovery needs."""
     name = gpu.NAMES[flavour, "collectives"]
     try:
         library = gpu.collectives(flavour)
@@ -202,7 +210,8 @@ def _collectives(flavour: gpu.Platform) -> Iterator[Diagnosis]:
         yield Diagnosis("warning" if _is_in_use(flavour) else "absent", name, str(error))
         return
     if library.can_connect:
-        yield Diagnosis("ok", name, f"{text}; it {'can' if library.can_shrink else 'cannot'} shrink")
+        can = "can" if library.can_shrink else "cannot"
+        yield Diagnosis("ok", name, f"{text}; it {can} shrink")
     else:
         yield Diagnosis("warning", name, f"{text}; it has no non-blocking mode. Install a newer torch.")
 
@@ -215,6 +224,7 @@ def _verbs() -> Iterator[Diagnosis]:
 
 
 def _host_name() -> Iterator[Diagnosis]:
+    """Whether this host's name gives an address that other hosts could reach."""
     name = socket.gethostname()
     advice = (
         "One machine is fine. For several, give it the address that the others reach, in DNS or /etc/hosts."
@@ -243,6 +253,7 @@ def _shared_memory() -> Iterator[Diagnosis]:
 
 
 def _limits() -> Iterator[Diagnosis]:
+    """The limits on open files and locked memory, and the kernel's pidfds, by which deaths are noticed."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if files < _LEAST_FILES:

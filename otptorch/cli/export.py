@@ -21,7 +21,7 @@ def add_to(commands: Commands) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    # It imports torch, which no other command should have to wait for.
+    # That module imports torch, which no other command should have to wait for.
     from otptorch.training.state.checkpoint.export import export
 
     try:

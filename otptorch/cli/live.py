@@ -1,4 +1,7 @@
-"""`otptorch inject`, `otptorch scale` and `otptorch stop`: commands to a live run."""
+"""`otptorch inject`, `otptorch scale` and `otptorch stop`: commands to a live run.
+
+Each sends one request to the control socket of the run's controller, and prints the answer.
+"""
 
 import argparse
 import socket
@@ -63,6 +66,7 @@ def inject(options: argparse.Namespace) -> None:
 
 
 def scale(options: argparse.Namespace) -> None:
+    # The upper limit only keeps out numbers that no job could mean.
     if not 0 < options.replicas < 2**31:
         raise SpecError(
             f"scale: a job cannot have {options.replicas} replicas. To end it, use `otptorch stop`."
@@ -71,6 +75,11 @@ def scale(options: argparse.Namespace) -> None:
 
 
 def stop(options: argparse.Namespace) -> None:
+    """Asks the run to drain, and waits for its end.
+
+    If no controller answers, the run may have been killed, and have left jobs at a scheduler. Its folder then
+    has *claims* that name those jobs, and we remove them.
+    """
     check_seconds("stop", "--wait", options.wait, zero=True)
     folder = options.run_dir
     ledger = Ledger(folder)
@@ -84,6 +93,7 @@ def stop(options: argparse.Namespace) -> None:
         if not claims_in(folder):
             raise
         host = recent_claimant(folder)
+        # A controller on another host may be alive though it cannot be reached, and its jobs must stay.
         if host not in (None, socket.gethostname()):
             raise control.ControlError(
                 f"The controller on {host} was alive a moment ago. Stop it there; or, if it has died, "
@@ -96,6 +106,7 @@ def stop(options: argparse.Namespace) -> None:
 
 
 def _wait_until_free(folder: Path, seconds: float, deadline: float) -> None:
+    """Waits until the controller has let the folder go. `seconds` is `--wait`, and 0 means no waiting."""
     while seconds and not _reap_if_ended(folder):
         if time.monotonic() > deadline:
             raise control.ControlError(
@@ -105,7 +116,7 @@ def _wait_until_free(folder: Path, seconds: float, deadline: float) -> None:
 
 
 def _stop_detached(ledger: Ledger, run: RunRecord, seconds: float) -> None:
-    """The request is left in the ledger, so it works from any host, and between two controllers."""
+    """Leaves the request in the ledger too, so that it works from any host, and between controllers."""
     folder = ledger.folder.parent
     try:
         ledger.write(StopWanted())

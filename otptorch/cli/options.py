@@ -11,11 +11,13 @@ from otptorch.cluster import Allocator, Kubernetes, Local, SkyPilot, Slurm
 from otptorch.tree.checks import check_choice
 from otptorch.tree.exits import SpecError
 
+# What `add_subparsers` returns. Its class is generic only for a type checker.
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 else:
     Commands = object
 
+# By the value of --on.
 ALLOCATORS: dict[str, type[Allocator]] = {
     "local": Local,
     "slurm": Slurm,
@@ -25,12 +27,14 @@ ALLOCATORS: dict[str, type[Allocator]] = {
 
 
 def add_existing_run_dir(parser: argparse.ArgumentParser) -> None:
+    """For a command that looks at a run, or talks to it."""
     parser.add_argument(
         "run_dir", type=Path, metavar="RUN_DIR", help="the run's folder, as its first line names it"
     )
 
 
 def add_run_dir(parser: argparse.ArgumentParser) -> None:
+    """For a command that starts a run. Like torchrun's flags, it may be spelt with an underscore."""
     parser.add_argument(
         "--run-dir",
         "--run_dir",
@@ -67,15 +71,19 @@ def allocator(options: argparse.Namespace) -> Allocator:
             raise SpecError(f"--set {setting} has no value. Write --set {setting}=VALUE.")
         settings[name] = _value(text, types[name])
     for field in dataclasses.fields(kind):
-        if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
+        is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        if is_required and field.name not in settings:
             raise SpecError(f"--on {options.on} needs its {field.name}. Add --set {field.name}=VALUE.")
     return kind(**settings)
 
 
 def _value(text: str, annotation: object) -> object:
-    """A setting's value. What is not JSON stays text, and the allocator checks it."""
-    kinds = get_args(annotation) if get_origin(annotation) is UnionType else [annotation]
-    if str in kinds and not text.startswith(("[", "{")):
+    """A setting's value: its text if the field takes text, and otherwise that read as JSON.
+
+    What is not JSON stays text, so that the allocator's own check can say what is wrong with it.
+    """
+    takes_text = annotation is str or (get_origin(annotation) is UnionType and str in get_args(annotation))
+    if takes_text and not text.startswith(("[", "{")):
         return text
     try:
         return json.loads(text)

@@ -7,6 +7,7 @@ from typing import Any
 from otptorch.training.settings import Checkpoints, DiLoCo, EveryStep, LocalSGD, Sync
 from otptorch.tree.exits import SpecError
 
+# By the value of --sync. Only the modes that sync in rounds take --sync-every.
 _EVERY_STEP = {"every-step": EveryStep(), "exact": EveryStep(exact=True)}
 _IN_ROUNDS: dict[str, Callable[..., Sync]] = {"local-sgd": LocalSGD, "diloco": DiLoCo}
 
@@ -31,6 +32,7 @@ def add_flags(add: Callable[..., None]) -> None:
 
 
 def _given(**settings: int | None) -> dict[str, int]:
+    """The settings whose flags were given, so that the others keep their class's defaults."""
     return {name: value for name, value in settings.items() if value is not None}
 
 

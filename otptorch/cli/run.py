@@ -1,4 +1,4 @@
-"""`otptorch run`."""
+"""`otptorch run`: runs a Python file, finds the spec that it makes, and supervises that."""
 
 import argparse
 import sys
@@ -17,6 +17,8 @@ from otptorch.tree.child import Child
 from otptorch.tree.exits import SpecError
 from otptorch.tree.supervisor import Supervisor
 
+# The `__name__` of the spec's file. It is not "__main__", or a file that can also be run as a script would
+# start its tree by itself.
 _MODULE = "__otptorch_spec__"
 _USUAL_NAMES = ("spec", "job", "tree", "root")
 
@@ -43,6 +45,7 @@ def perform(options: argparse.Namespace) -> None:
     if options.guarded:
         ledger = options.guarded.term.ledger
         kept = ledger.read(_SpecSource) or _SpecSource(_read(file))
+        # If it cannot be kept, a later controller reads the file again.
         with suppress(OSError):
             ledger.write(kept)
         source = kept.source
@@ -67,28 +70,35 @@ def _read(file: str) -> bytes:
 
 
 def load_spec(reference: str, source: bytes | None = None) -> Child:
+    """The spec that `FILE` or `FILE:name` stands for. `source` is used in place of the file's present text.
+
+    Raises SpecError if the file cannot be read, fails, or does not make one spec.
+    """
     file, name = _split(reference)
     path = Path(file).absolute()
     if source is None:
         source = _read(file)
-    # Like a script, it can import its neighbours. Other processes cannot import it, so they get copies.
-    sys.modules[_MODULE] = module = ModuleType(_MODULE)
+    # Other processes cannot import this module, so its functions are pickled by value. Like a script, it can
+    # import its neighbours.
+    module = ModuleType(_MODULE)
+    sys.modules[_MODULE] = module
     module.__file__ = str(path)
     cloudpickle.register_pickle_by_value(module)
     sys.path.insert(0, str(path.parent))
     try:
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
         spec = _choose(vars(module), name, file)
-        spec = spec() if callable(spec) else spec
+        if callable(spec):
+            spec = spec()
     except SpecError as error:
-        lines = [
-            entry.lineno for entry in traceback.extract_tb(error.__traceback__) if entry.filename == str(path)
-        ]
-        raise SpecError(f"{file}, line {lines[-1]}: {error}" if lines else str(error)) from None
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        if lines:
+            raise SpecError(f"{file}, line {lines[-1]}: {error}") from None
+        raise SpecError(str(error)) from None
     except Exception as error:
-        report = traceback.format_exception(
-            type(error), error, error.__traceback__ and error.__traceback__.tb_next
-        )
+        without_our_frame = error.__traceback__ and error.__traceback__.tb_next
+        report = traceback.format_exception(type(error), error, without_our_frame)
         raise SpecError(f"{file} failed before it had made a spec:\n{''.join(report).rstrip()}") from None
     if not isinstance(spec, Child):
         raise SpecError(f"{reference} is {spec!r}, not a spec. Name an otp.Supervisor or a TrainingJob.")
@@ -96,6 +106,11 @@ def load_spec(reference: str, source: bytes | None = None) -> Child:
 
 
 def _choose(names: dict[str, object], name: str, file: str) -> object:
+    """What `name` is among the file's `names`, or with no name what the file most likely means.
+
+    That is its only spec that is no other's child. Failing that, it is one with a usual name, which may be a
+    function if the file has no spec.
+    """
     specs = {key: value for key, value in names.items() if isinstance(value, Child)}
     if name:
         if name not in names:
@@ -105,9 +120,9 @@ def _choose(names: dict[str, object], name: str, file: str) -> object:
     roots = {key: spec for key, spec in specs.items() if spec not in nested}
     if len(set(roots.values())) == 1:
         return next(iter(roots.values()))
-    usual = [key for key in _USUAL_NAMES if key in roots or (not roots and callable(names.get(key)))]
-    if usual:
-        return names[usual[0]]
+    for key in _USUAL_NAMES:
+        if key in roots or (not roots and callable(names.get(key))):
+            return names[key]
     if roots:
         raise SpecError(
             f"{file} has several specs: {', '.join(roots)}. Choose one, as in {file}:{min(roots)}"
@@ -118,5 +133,8 @@ def _choose(names: dict[str, object], name: str, file: str) -> object:
 
 
 def _descendants(spec: Child) -> list[Child]:
-    children = spec.children if isinstance(spec, Supervisor) else ()
-    return [each for child in children for each in (child, *_descendants(child))]
+    found: list[Child] = []
+    if isinstance(spec, Supervisor):
+        for child in spec.children:
+            found += [child, *_descendants(child)]
+    return found

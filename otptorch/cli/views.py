@@ -25,7 +25,9 @@ from otptorch.views.display.lines import StyledLine, one_line, show
 from otptorch.views.display.terminal import width_of
 from otptorch.views.formatting import some
 
+# So many damaged lines are reported one by one.
 _DAMAGE_TOLD = 5
+# The seconds in each unit of an age, such as 15m.
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -33,6 +35,7 @@ def add_to(commands: Commands) -> None:
     def command(
         name: str, perform: Callable[[argparse.Namespace], None], text: str, *, has_run: bool = True
     ) -> Callable[..., Any]:
+        """Adds a command, and returns its `add_argument`. With `has_run`, it takes --run."""
         parser = commands.add_parser(name, help=text, description=text)
         parser.set_defaults(perform=perform)
         add_existing_run_dir(parser)
@@ -144,6 +147,7 @@ def _why(options: argparse.Namespace) -> None:
 
 
 def _stacks(options: argparse.Namespace) -> None:
+    """Unlike the other views, this asks the live controller, since the journal has no present stacks."""
     from otptorch.views import why
 
     stacks = control.stacks(options.run_dir)
@@ -157,7 +161,8 @@ def _tree(options: argparse.Namespace) -> None:
     from otptorch.views.tree import tree
 
     run = _choose(History(_reader(options.run_dir)).refresh(), options.run)
-    show([summary.headline(run), StyledLine(), *tree(run, siblings=None if options.all else 16)], sys.stdout)
+    siblings = None if options.all else 16
+    show([summary.headline(run), StyledLine(), *tree(run, siblings=siblings)], sys.stdout)
 
 
 def _logs(options: argparse.Namespace) -> None:
@@ -190,6 +195,7 @@ def _logs(options: argparse.Namespace) -> None:
 
 
 def _show_events(options: argparse.Namespace, wanted: Filter) -> None:
+    """Shows what is in the journal, cut to --tail, and with --follow then each new event."""
     form = logs.as_json if options.json else logs.as_text
     reader = _reader(options.run_dir)
     past: Iterable[events.Event] = filter(wanted, reader.read())
@@ -215,7 +221,8 @@ def _top(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    show([StyledLine(str(report(options.run_dir, options.out, options.run, options.compare)))], sys.stdout)
+    file = report(options.run_dir, options.out, options.run, options.compare)
+    show([StyledLine(str(file))], sys.stdout)
 
 
 def report(
@@ -235,6 +242,7 @@ def report(
 
 
 def _metrics(options: argparse.Namespace) -> None:
+    """Reads the journal once before it listens, so that a wrong folder is an error and not a bad scrape."""
     from otptorch.views import metrics
 
     latest = _latest(options.run_dir)

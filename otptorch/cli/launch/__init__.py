@@ -1,4 +1,15 @@
-"""`otptorch launch`: torchrun's job, for an unchanged script and an unchanged command line."""
+"""`otptorch launch`: torchrun's job, for an unchanged script and an unchanged command line.
+
+Either one command starts the whole job, or each host runs the command, as under torchrun. In the second case
+each of those processes is a *launcher*. One of them becomes the controller, and the others lend it their
+hosts.
+
+    flags.py                torchrun's flags and their variables
+    command.py              what they ask for the ranks of one host
+    rendezvous_options.py   whether and where hosts meet, and joining.py for how they do
+    job.py                  the TrainingJob that comes of all that
+    ranks.py, logs.py       each rank's own arguments, variables and log files
+"""
 
 import argparse
 import math
@@ -50,7 +61,9 @@ def add_to(commands: Commands) -> None:
 
 
 def perform(options: argparse.Namespace) -> None:
+    """Runs the job as its controller, or serves as one of its hosts and then raises SystemExit."""
     flags.read_variables(options)
+    # This takes it out of the environment, which the ranks will inherit.
     known_secret = secret.take_from_environment()
     signals = stop_signals(options)
     rdzv = RendezvousOptions.from_flags(options)

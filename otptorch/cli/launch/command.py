@@ -16,9 +16,14 @@ from otptorch.tree.exits import SpecError
 
 @dataclass(frozen=True)
 class HostCommand:
-    """Where each host has a launcher of its own, these may differ between hosts, as under torchrun."""
+    """What the ranks of one host are to run, and how.
+
+    Where each host has a launcher of its own, that sends its command to the controller, and the commands may
+    differ, as under torchrun.
+    """
 
     script: Script
+    # The number of ranks on the host.
     procs: int
     role: str
     env: Mapping[str, str]
@@ -103,6 +108,7 @@ def script_words(options: argparse.Namespace) -> list[str]:
 
 
 def _script(options: argparse.Namespace) -> Script:
+    """How each rank is started: as a file or a module in the warm parent's Python, or as a program."""
     words = script_words(options)
     if options.run_path:
         return Script(*words, kind="file")

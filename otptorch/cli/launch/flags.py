@@ -8,6 +8,7 @@ from typing import Any
 
 from otptorch.tree.exits import SpecError
 
+# The help of the flags that tune torchrun's own agent, which we do not run.
 _NO_PURPOSE = "accepted, and has no effect"
 
 
@@ -110,7 +111,7 @@ class _StoreGiven(argparse.Action):
 
 
 def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
-    """Call it on a parser that takes no abbreviations of its own."""
+    """Adds them all, with torchrun's abbreviations. The parser must take no abbreviations of its own."""
     parser.set_defaults(given=frozenset())
     group = parser.add_argument_group("torchrun's flags", "Each can be abbreviated, or given as PET_<FLAG>.")
     # For each beginning of a flag's name, all the flags that it could be short for.
@@ -128,7 +129,8 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
         action = group.add_argument(
             *filter(None, [flag.short, *names]), action=_StoreGiven, help=flag.help, **settings
         )
-        for start in {name[:end] for name in names for end in range(len("--x"), len(name))}:
+        starts = {name[:end] for name in names for end in range(len("--x"), len(name))}
+        for start in starts:
             meanings.setdefault(start, []).append(action)
     # argparse's own abbreviations would let our flags spoil torchrun's, as --max-reallocations does --max-r.
     for start, actions in meanings.items():
@@ -141,13 +143,14 @@ def read_variables(options: argparse.Namespace) -> None:
     for flag in _FLAGS:
         if flag.dest in options.given or flag.name in _WITHOUT_VARIABLE:
             continue
-        names = [f"PET_{flag.dest.upper()}", flag.also_from]
-        variable = next((name for name in names if name and os.environ.get(name)), None)
-        if variable:
-            setattr(options, flag.dest, _value_of(variable, flag))
+        for variable in (f"PET_{flag.dest.upper()}", flag.also_from):
+            if variable and os.environ.get(variable):
+                setattr(options, flag.dest, _value_of(variable, flag))
+                break
 
 
 def _value_of(variable: str, flag: _Flag) -> object:
+    """What the variable gives for that flag. Raises SpecError if it is not a value of the flag."""
     text = os.environ[variable]
     try:
         if flag.metavar is None:

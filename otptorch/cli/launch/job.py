@@ -33,9 +33,11 @@ class LaunchedJob(TrainingJob):
 
     @property
     def label(self) -> str:
+        """What a SpecError begins with. The user has written a command, and no `TrainingJob(...)`."""
         return "launch"
 
     async def run(self, context: Context) -> Exit:
+        """Runs the job. If hosts join it, their launchers are told at the end which status to exit with."""
         shared = context.shared
         assert shared.journal.folder, "a command always has a run folder"
         shared.service(RankHook).adjust = RankFitter(self.command, self.workload, shared.journal.folder)
@@ -99,8 +101,11 @@ def _budgets(options: argparse.Namespace) -> tuple[int, int]:
 
 
 def _job_name(options: argparse.Namespace) -> str:
+    """The script's or the module's name, made fit to be a child's name and a folder's."""
     target = script_words(options)[0]
-    name = target if options.module and not options.run_path else Path(target).stem
+    name = Path(target).stem
+    if options.module and not options.run_path:
+        name = target
     return re.sub(r"[^\w.-]", "_", name)[:50].strip(".") or "job"
 
 

@@ -1,4 +1,8 @@
-"""Where each host runs `otptorch launch`: the controller's part, and all that the others do."""
+"""Where each host runs `otptorch launch`: the controller's part, and all that the others do.
+
+The controller opens the rendezvous, and offers its own host there as any other launcher does. A launcher that
+is not the controller only offers its host, and serves until the job ends.
+"""
 
 import argparse
 import pickle

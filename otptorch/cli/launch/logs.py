@@ -16,6 +16,7 @@ from otptorch.tree.exits import SpecError
 
 # In torchrun's numbers for streams, each descriptor is also its own bit.
 _STREAM_NAMES = {1: "stdout", 2: "stderr"}
+# The group of entry points that --logs-specs chooses from.
 _PLUG_INS = "torchrun.logs_specs"
 
 # The streams of every rank, or those of each local rank.
@@ -25,6 +26,7 @@ Environments = dict[int, dict[str, str]]
 
 
 def _streams(flag: str, text: str) -> Streams:
+    """The value of --redirects or --tee."""
     if re.fullmatch("[0-3]", text):
         return int(text)
     if not re.fullmatch(r"(\d+:[0-3],)*\d+:[0-3]", text):
@@ -36,12 +38,14 @@ def _streams(flag: str, text: str) -> Streams:
 
 
 def _includes(streams: Streams, local_rank: int, fd: int) -> bool:
+    """Whether `streams` names that stream of that rank."""
     if isinstance(streams, dict):
         streams = streams.get(local_rank, 0)
     return bool(streams & fd)
 
 
 def _local_ranks(text: str | None) -> set[int] | None:
+    """The value of --local-ranks-filter."""
     if not text:
         return None
     try:
@@ -57,6 +61,7 @@ class LogOptions:
     folder: str | None
     redirects: Streams
     tee: Streams
+    # The local ranks whose output is shown, or None for all.
     shown_ranks: set[int] | None
     # By descriptor, the texts for which a line is copied to the filtered file.
     needles: Mapping[int, Sequence[str]]
@@ -65,6 +70,7 @@ class LogOptions:
 
     @classmethod
     def from_flags(cls, options: argparse.Namespace) -> Self:
+        """Raises SpecError for a flag whose value cannot be used."""
         folder = None
         if options.log_dir and options.log_dir != os.devnull:
             folder = str(Path(options.log_dir).absolute())
@@ -112,6 +118,7 @@ class HostLogs:
     def __init__(self, options: LogOptions, fallback: Path) -> None:
         self.options = options
         self._fallback = fallback
+        # It keeps two runs with the same --rdzv-id apart in one --log-dir.
         self._suffix = secrets.token_hex(4)
         self._plug_in = _make_plug_in(options) if options.plug_in else None
 
@@ -125,11 +132,14 @@ class HostLogs:
             f"{envs[0]['TORCHELASTIC_RUN_ID'].replace('/', '_')}_{self._suffix}",
             f"attempt_{envs[0]['TORCHELASTIC_RESTART_COUNT']}",
         )
+        routes: Routes = {}
         for rank, env in envs.items():
             env["TORCHELASTIC_ERROR_FILE"] = f"{attempt}/{rank}/error.json" if options.folder else ""
-        return {rank: {fd: self._route(attempt, rank, fd) for fd in _STREAM_NAMES} for rank in envs}
+            routes[rank] = {fd: self._route(attempt, rank, fd) for fd in _STREAM_NAMES}
+        return routes
 
     def _route(self, attempt: Path, rank: int, fd: int) -> StreamRoute:
+        """As under torchrun, --tee implies --redirects, and what is only redirected is not shown."""
         options = self.options
         is_teed = _includes(options.tee, rank, fd)
         is_redirected = is_teed or _includes(options.redirects, rank, fd)
@@ -142,6 +152,7 @@ class HostLogs:
 
 
 def _make_plug_in(options: LogOptions) -> Any:
+    """The `LogsSpecs` object that --logs-specs names, made with the arguments that torchrun gives it."""
     from torch.distributed.elastic.multiprocessing import Std
 
     def as_torchs(streams: Streams) -> Any:
@@ -159,7 +170,7 @@ def _make_plug_in(options: LogOptions) -> Any:
 
 
 def _routes_of(destinations: Any) -> Routes:
-    """From torch's LogsDest, in which a stream with no file goes to the console."""
+    """The routes for a plug-in's `LogsDest`, in which a stream with no file goes to the console."""
     routes: Routes = {}
     for fd, name in _STREAM_NAMES.items():
         filtered_file = getattr(destinations, f"filtered_{name}")

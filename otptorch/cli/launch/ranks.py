@@ -22,7 +22,10 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 class RankFitter:
-    """Fits each attempt's ranks to their host's command, which is `own` unless it has a launcher."""
+    """Changes the ranks of each attempt, just before they start, to fit their host's command.
+
+    That is the command of the host's launcher. A host without one gets `own`, the controller's.
+    """
 
     def __init__(self, own: HostCommand, workload: Workload, run_folder: Path) -> None:
         self._workload = workload
@@ -32,8 +35,10 @@ class RankFitter:
         self._logs: dict[tuple[int | None, str], HostLogs] = {}
 
     def __call__(self, starts: Sequence[RankStart]) -> None:
+        """`starts` are all the ranks of one replica, host by host."""
         for _, of_host in groupby(starts, key=lambda start: start.member.host):
             self._fit_host(list(of_host))
+        # Hosts may differ in --role, and torchrun numbers the ranks of each role apart.
         sizes = Counter(start.env["ROLE_NAME"] for start in starts)
         numbered: Counter[str] = Counter()
         for start in starts:
@@ -61,6 +66,7 @@ class RankFitter:
             start.program = _with_routes(start, local_rank, routes[local_rank], command.logs)
 
     def _logs_of(self, first: RankStart, options: LogOptions) -> HostLogs:
+        """The logs of that rank's host. They are kept, so that all its attempts go into one folder."""
         place = (first.member.party.replica, first.env["GROUP_RANK"])
         if place not in self._logs or self._logs[place].options != options:
             self._logs[place] = HostLogs(options, self._run_folder / "logs")

@@ -12,8 +12,11 @@ from otptorch.net.sockets import is_loopback, listen
 from otptorch.runtime import network
 from otptorch.tree.exits import SpecError
 
+# torchrun's default ports, for each --rdzv-backend.
 _STATIC_PORT = 29500
 _C10D_PORT = 29400
+# How long hosts wait for each other, and how long the job waits for more once it has the fewest that will do.
+# --rdzv-conf changes them.
 _JOIN_SECONDS = 900.0
 _LAST_CALL_SECONDS = 30.0
 _TRUE = ("1", "true", "t", "yes", "y")
@@ -63,6 +66,7 @@ def _seconds(settings: dict[str, str], key: str, default: float) -> float:
 
 
 def _is_host(settings: dict[str, str]) -> bool | None:
+    """What `is_host` in --rdzv-conf says, or None if it is not there."""
     if "is_host" not in settings:
         return None
     if settings["is_host"].lower() not in (*_TRUE, *_FALSE):
@@ -76,6 +80,7 @@ def _own_addresses(name: str) -> list[str]:
     with suppress(OSError, UnicodeError):
         for entry in sorted(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)):
             address = str(entry[4][0])
+            # Only an address of this machine can be bound.
             with suppress(OSError), listen(address):
                 found.append(address)
     return found
@@ -85,8 +90,10 @@ def _own_addresses(name: str) -> list[str]:
 class RendezvousOptions:
     """The flags of a job in which each host runs the command."""
 
+    # Where the hosts meet.
     host: str
     port: int
+    # The fewest and the most hosts, from --nnodes.
     least: int
     most: int
     # None if hosts are numbered as they come.
@@ -130,9 +137,9 @@ class RendezvousOptions:
             most,
             node_rank,
             is_controller,
-            _local_address(options.local_addr),
-            _seconds(settings, "join_timeout", _seconds(settings, "timeout", _JOIN_SECONDS)),
-            _seconds(settings, "last_call_timeout", _LAST_CALL_SECONDS),
+            local_address=_local_address(options.local_addr),
+            join_timeout=_seconds(settings, "join_timeout", _seconds(settings, "timeout", _JOIN_SECONDS)),
+            last_call=_seconds(settings, "last_call_timeout", _LAST_CALL_SECONDS),
         )
 
     def listen_if_controller(self) -> tuple[socket.socket, str] | None:
@@ -157,7 +164,7 @@ class RendezvousOptions:
         return self.host.partition(".")[0] == own.partition(".")[0]
 
     def _addresses(self, own: list[str]) -> tuple[str, str]:
-        """Where to listen, and the address to give out."""
+        """Where to listen, and the address to give out. `own` are this machine's addresses for `host`."""
         routable = [
             address for address in own if not is_loopback(address) and address not in network.ANY_ADDRESS
         ]
@@ -188,6 +195,7 @@ def _node_rank(options: argparse.Namespace, hosts: int) -> int:
 
 
 def _check_joinable(options: argparse.Namespace, settings: dict[str, str], port: int) -> None:
+    """Raises SpecError for flags that rule out a meeting of hosts."""
     if options.on != "local":
         raise SpecError(
             f"--on {options.on} starts every host from this one command. Leave out --node-rank and "
@@ -203,6 +211,7 @@ def _check_joinable(options: argparse.Namespace, settings: dict[str, str], port:
 
 
 def _local_address(name: str | None) -> str | None:
+    """The address that --local-addr stands for. Raises SpecError if it is not this host's."""
     if not name:
         return None
     own = _own_addresses(name)
