@@ -14,8 +14,10 @@ from itertools import cycle, pairwise
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
@@ -54,6 +56,8 @@ _MOST_MARKS = 300
 _MOST_LABELS = 40
 # Matplotlib leaves each of these out of the file if it is set to None.
 _METADATA = ("Creator", "Date", "Format", "Type")
+# Matplotlib always draws an SVG at this resolution, so text must be measured at it too.
+_SVG_DPI = 72
 _LEGEND = {"fontsize": 9, "handlelength": 1, "columnspacing": 1.2, "borderaxespad": 0}
 _STYLE = {
     "svg.fonttype": "none",
@@ -78,7 +82,7 @@ def chart(run: RunState, job: JobState, others: Sequence[tuple[str, JobState]]) 
     if has_loss:
         heights.insert(0, 2.3)
     with _our_style():
-        figure = Figure(figsize=(11, sum(heights) + 0.6 * len(heights) + 0.4), layout="constrained")
+        figure = Figure(figsize=(11, sum(heights) + 0.6 * len(heights) + 0.4), dpi=_SVG_DPI)
         panels = figure.subplots(len(heights), 1, height_ratios=heights)
         headcount, timelines = panels[-2:]
         if has_loss:
@@ -97,7 +101,7 @@ def logged_chart(job: JobState) -> str:
     columns = min(len(shown), 3)
     rows = math.ceil(len(shown) / columns)
     with _our_style():
-        figure = Figure(figsize=(11, 2.1 * rows), layout="constrained")
+        figure = Figure(figsize=(11, 2.1 * rows), dpi=_SVG_DPI)
         for number, (name, series) in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, number)
             points = series.curve.points()
@@ -118,6 +122,9 @@ def _our_style() -> Iterator[None]:
 
 
 def _svg(figure: Figure) -> str:
+    # `savefig` draws a figure that has a layout engine twice. So we lay it out first, and give it none.
+    FigureCanvasSVG(figure)
+    ConstrainedLayoutEngine().execute(figure)
     file = io.StringIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(_METADATA))
     # The XML declaration that comes first does not belong inside an HTML page.
