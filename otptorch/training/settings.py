@@ -313,6 +313,8 @@ class RankSettings:
     first_replicas: int = 1
     check_drift: bool = True
     snapshots: bool = True
+    # Whether the job has yet to resume, and the controller has seen a checkpoint for it to resume from.
+    expects_checkpoint: bool = False
 
     @property
     def save_folder(self) -> Path | None:

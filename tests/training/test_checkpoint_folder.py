@@ -1,6 +1,7 @@
 """What is in a checkpoint folder, and which checkpoint a job takes from it. One rank, in this process."""
 
 import os
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from otptorch.training import Checkpoints, EveryStep, Timeouts
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.settings import RankSettings
-from otptorch.training.state.checkpoint import contents, folder
+from otptorch.training.state.checkpoint import contents, disks, folder
 from otptorch.training.state.checkpoint.restoring import newest_whole
 from otptorch.training.state.checkpoint.saving import CheckpointWriter
 from otptorch.training.state.state import State
@@ -187,3 +188,70 @@ def test_the_last_save_removes_a_later_rescue_that_the_job_has_gone_back_from(jo
     assert job.newest().manifest.step == 9
     job.save(7, is_last=True)
     assert job.names() == ["step-00000006", "step-00000007"]
+
+
+def test_a_host_that_cannot_see_the_controllers_checkpoints_does_not_start_from_step_0(job):
+    assert job.newest() is None
+    with pytest.raises(folder.Unusable, match="this host sees none"):
+        job.newest(expects_checkpoint=True)
+
+
+class StandInController:
+    """A link whose other end carries out each `DiskCall`, unless it has been told to miss some."""
+
+    identity = SimpleNamespace(rank=0, size=1)
+
+    def __init__(self):
+        self.misses = lambda call: False
+        self.calls = 0
+
+    def on(self, kind, handler):
+        self._answer = handler
+
+    def send(self, message):
+        if isinstance(message, disks.DiskCall):
+            self.calls += 1
+            if not self.misses(message):
+                self._answer(disks.DiskAnswer(message.number, pickle.loads(pickle.dumps(message.work))()))
+
+
+@pytest.fixture
+def controller(job, monkeypatch):
+    """The job has no checkpoints, and its host sees no journal beside its rescue folder."""
+    job.settings = replace(job.settings, checkpoints=None, rescue_folder=job.folder)
+    monkeypatch.setattr(link, "_link", StandInController())
+    monkeypatch.setattr(disks, "_PART_BYTES", 512)
+    monkeypatch.setattr(disks, "_REPEAT_SECONDS", 0.001)
+    disks._open_calls.cache_clear()
+    yield link._link
+    disks._open_calls.cache_clear()
+
+
+def test_a_rescue_goes_through_the_controller_and_back_though_some_calls_are_not_heard(job, controller):
+    controller.misses = lambda call: controller.calls % 7 == 0
+    weight = job.state.parameters[0].detach()
+    saved = weight.clone()
+    job.save(3, 5, is_rescue=True)
+    assert job.names() == ["step-00000005"] and controller.calls > 20
+    weight.zero_()
+    checkpoint = job.newest()
+    assert isinstance(checkpoint.disk, disks.ControllerDisk)
+    assert contents.read(job.state, checkpoint, job.ranks, 0).step == 5
+    assert torch.equal(weight, saved)
+
+
+@pytest.mark.parametrize(("is_lost", "words"), [(False, "took over 0.2 s"), (True, "controller is gone")])
+def test_a_save_that_the_controller_stops_answering_fails_and_says_why(
+    job, controller, monkeypatch, is_lost, words
+):
+    def misses(call):
+        is_part = call.work.func is disks._write_part and call.work.args[1] > 0
+        if is_part and is_lost:
+            disks.controller_is_lost()
+        return is_part
+
+    controller.misses = misses
+    writer = CheckpointWriter(job.settings, job.ranks)
+    monkeypatch.setattr(writer, "open_disk", lambda: disks.ControllerDisk(60 if is_lost else 0.2))
+    cause = writer.write(contents.collect(job.state, Progress(step=1), {}), 0.0)
+    assert words in cause.message and job.names() == []

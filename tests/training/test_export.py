@@ -14,6 +14,7 @@ from otptorch.cli import main
 from otptorch.training import EveryStep
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.state.checkpoint import contents, folder
+from otptorch.training.state.checkpoint.disks import Disk
 from otptorch.training.state.state import State
 
 DATA = Path(__file__).parent.parent / "data"
@@ -40,7 +41,7 @@ def saved(tmp_path):
     model, optimizer = trained()
     partial = folder.new_partial(tmp_path / "saves", 3)
     state = State([model], {"optimizer": optimizer}, EveryStep())
-    contents.write(contents.collect(state, Progress(step=3), {}), partial, ALONE)
+    contents.write(contents.collect(state, Progress(step=3), {}), Disk(), partial, ALONE)
     files = folder.checksums(partial.iterdir())
     return folder.publish(partial, folder.Manifest(2, 3, 1, 1, "job", files=files)), model, optimizer
 

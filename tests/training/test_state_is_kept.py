@@ -6,6 +6,7 @@ tests/simulation tries the same rules at every moment. Here the shells must do w
 import os
 import shutil
 import signal
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -131,6 +132,47 @@ def test_a_job_that_gives_up_below_min_replicas_saves_and_says_how_to_resume(otp
     console = run.wait(1)
     assert [event.step for event in run.events("state_rescued")] == [5] and not run.events("stop_overdue")
     assert f"checkpoints=Checkpoints('{run.run_dir / 'rescue'}')" in console
+
+
+def hide_the_run_folder():
+    """Make this rank's host one that does not mount the run folder: it finds no journal, and may touch nothing."""
+    from otptorch.training.state.checkpoint import disks
+
+    disks.EVENTS_FILE = "not mounted"
+    disks._PART_BYTES = 4096  # So that a small model's files have many parts.
+
+    def refuse(event, args):
+        if event.startswith(("open", "os.", "shutil.")) and any("/run/rescue" in str(each) for each in args):
+            raise PermissionError(f"{event} on a folder that this host does not mount")
+
+    sys.addaudithook(refuse)
+
+
+@pytest.mark.thorough
+def test_hosts_that_do_not_mount_the_run_folder_save_and_resume_through_the_controller(otptorch):
+    def trouble(replica, place):
+        if (place, replica.steps_done) == ("forward", 5) and Path("fail").exists():
+            raise ValueError("a bug")
+        if (place, replica.attempt) == ("epilogue", 1) and not Path("fail").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    # The finished state is saved and read back, for the code after the loop.
+    train = deterministic(trouble=trouble, set_up=hide_the_run_folder)
+    run = otptorch(TrainingJob("job", train, procs_per_host=2))
+    run.wait()
+    assert [event.step for event in run.events("checkpoint_restored")] == [STEPS]
+    assert not (run.run_dir / "rescue").exists()
+
+    # The job gives up, with its state only in snapshots. A later run ends as the first did.
+    (run.folder / "fail").touch()
+    otptorch(TrainingJob("job", train, procs_per_host=2)).wait(1)
+    (rescued,) = run.events("state_rescued")
+    assert 3 <= rescued.step <= 5 and not run.events("checkpoint_failed")
+    otptorch(
+        TrainingJob("job", deterministic(), procs_per_host=2, checkpoints=Checkpoints(rescued.folder))
+    ).wait()
+    assert run.events("checkpoint_restored")[-1].step == rescued.step
+    assert len(probes.notes(run.folder, "ended")) == 4 and len(final_states(run.folder)) == 2
 
 
 @pytest.mark.long

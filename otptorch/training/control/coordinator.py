@@ -232,6 +232,7 @@ class Coordinator:
             first_replicas=job.replicas or 1,
             check_drift=job.check_drift,
             snapshots=job.snapshots,
+            expects_checkpoint=self.folders.had_checkpoint and not self.roster.machine.step,
         )
 
     def environment(self, replica: int) -> dict[str, str]:

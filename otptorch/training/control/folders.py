@@ -4,12 +4,16 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
+import trio
+
 from otptorch.journal import lock
 from otptorch.journal.causes import BadCheckpoint
 from otptorch.journal.events import StateRescued
 from otptorch.journal.folder import unused_path
+from otptorch.runtime.member import Member
 from otptorch.training.control.takeover import JobTakeover
 from otptorch.training.settings import Checkpoints
+from otptorch.training.state.checkpoint.disks import DiskAnswer, DiskCall
 from otptorch.training.state.checkpoint.folder import LOCKS, complete
 from otptorch.tree.node import Context, Shared
 
@@ -48,6 +52,10 @@ class JobFolders:
         self._context = context
         self._locks = ExitStack()
         self._is_claimed = False
+        # Whether the checkpoint folder had a checkpoint when it was claimed, as seen from this machine.
+        self.had_checkpoint = False
+        # The calls that are being carried out, each by its rank and number.
+        self._serving: set[tuple[Member, int]] = set()
 
     def claim(self, checkpoints: Checkpoints | None) -> BadCheckpoint | None:
         """Keep other jobs out of this folder until `close`. Returns the refusal if one is there already."""
@@ -59,6 +67,7 @@ class JobFolders:
             if self._ousts:
                 lock.break_open(locks)
             self._locks.enter_context(lock.hold(locks))
+            self.had_checkpoint = bool(complete(Path(checkpoints.folder)))
         except BlockingIOError:
             return BadCheckpoint(
                 f"another running job saves to {checkpoints.folder}. "
@@ -69,7 +78,22 @@ class JobFolders:
         self._is_claimed = True
         return None
 
+    def serve(self, member: Member, call: DiskCall) -> None:
+        """Work on the rescue folder for a rank whose host does not mount it. See state/checkpoint/disks.py."""
+        if (member, call.number) not in self._serving:  # A rank repeats a call that takes long.
+            self._serving.add((member, call.number))
+            self._context.shared.spawn(self._answer, member, call)
+
+    async def _answer(self, member: Member, call: DiskCall) -> None:
+        try:
+            answer = DiskAnswer(call.number, await trio.to_thread.run_sync(call.work, abandon_on_cancel=True))
+        except Exception as error:  # It is the rank's to handle, as it would be on the rank's own disk.
+            answer = DiskAnswer(call.number, error=error)
+        self._serving.remove((member, call.number))
+        member.tell(answer)
+
     def close(self, *, has_finished: bool) -> None:
+        """Unlock the checkpoint folder. Remove a finished job's rescue, or else tell the user of it."""
         self._locks.close()
         if self.rescue is None:
             return

@@ -21,6 +21,7 @@ from otptorch.training.protocol.history import HistoryNews, HistoryWanted
 from otptorch.training.protocol.takeover import last, unanswered
 from otptorch.training.rank.servers import LighthouseMoved
 from otptorch.training.settings import RankSettings
+from otptorch.training.state.checkpoint.disks import DiskCall
 from otptorch.tree.exits import Exit
 from otptorch.tree.node import Context
 from otptorch.tree.timeouts import move_on_after_awake
@@ -173,6 +174,8 @@ class _TrainingRanks(Group):
                     self._unsynced_steps = message.unsynced_steps
                 if not member.rank and message.syncs_from:
                     self._roster.hear(attempt, 0, messages.AtSync(message.syncs_from))
+            case DiskCall():
+                coordinator.folders.serve(member, message)
             case messages.CallMade():
                 coordinator.calls.hear(attempt.replica, message)
             case HistoryNews():

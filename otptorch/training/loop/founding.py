@@ -67,9 +67,7 @@ class Founder:
                 self._state.algorithm.reset()
                 place = Place(step, per_step=self._settings.first_replicas)
                 return Progress(step=step, synced_step=step, place=place, seed=self._own_seed)
-            progress = contents.read(
-                self._state, checkpoint.path, checkpoint.manifest, self._ranks, self._own_seed
-            )
+            progress = contents.read(self._state, checkpoint, self._ranks, self._own_seed)
         if not order.can_begin_at(progress.synced_step):
             _fail(LostState(order.committed_step))
         if not checkpoint.manifest.is_rescue:

@@ -23,11 +23,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from otptorch.net.tensors import host_view, raw_bytes
+from otptorch.training.compat import dcp_files
 from otptorch.training.protocol.place import Place, Position
 from otptorch.training.protocol.progress import Progress
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.state.checkpoint import format_1, objects
+from otptorch.training.state.checkpoint.disks import Disk
 from otptorch.training.state.checkpoint.folder import Manifest, Unusable
+from otptorch.training.state.checkpoint.restoring import Checkpoint
 from otptorch.training.state.state import OUTER, State
 from otptorch.training.state.tensors import is_plain, spec_of
 
@@ -129,22 +132,21 @@ def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
     return {key for key in ours if ours[key] != first[key]}
 
 
-def write(ours: RankContents, path: Path, ranks: Ranks) -> None:
+def write(ours: RankContents, disk: Disk, path: Path, ranks: Ranks) -> None:
     """All ranks call this. When it returns, their files are on the disk."""
     rank, own = f"rank{ranks.rank}", _differing(ours.items, ranks)
     contents = {f"{rank}.{key}" if key in own else key: value for key, value in ours.items.items()}
     contents |= {f"{rank}.outline": ours.outline, f"{rank}.progress": ours.progress}
-    # Copying ahead would wait for the GPU, on which a collective may be stuck.
-    writer = dcp.FileSystemWriter(path, sync_files=True, per_thread_copy_ahead=0)
-    dcp.save(contents, storage_writer=writer, **_where(ranks))
+    dcp.save(contents, storage_writer=dcp_files.writer_for(disk, path), **_where(ranks))
 
 
-def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: int) -> Progress:
+def read(state: State, checkpoint: Checkpoint, ranks: Ranks, own_seed: int) -> Progress:
     """All ranks call this. It loads the checkpoint into `state`, and returns its progress.
 
     `own_seed` is for a rank that the checkpoint has no seed for. Raises Unusable.
     """
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    path, manifest, disk = checkpoint
+    stored = dcp_files.reader_for(disk, path).read_metadata().state_dict_metadata
     is_resized = manifest.ranks != ranks.size
     if is_resized:
         _check_resizable(state, stored, manifest)
@@ -156,7 +158,7 @@ def read(state: State, path: Path, manifest: Manifest, ranks: Ranks, own_seed: i
     def read_items(items: dict[str, Any]) -> None:
         keys = {key: f"{rank}.{key}" if is_own(key) else key for key in items}
         contents = {keys[key]: value for key, value in items.items()}
-        dcp.load(contents, checkpoint_id=path, **_where(ranks))
+        dcp.load(contents, storage_reader=dcp_files.reader_for(disk, path), **_where(ranks))
         items.update({key: contents[keys[key]] for key in items})
 
     _read_model(state, manifest, read_items)

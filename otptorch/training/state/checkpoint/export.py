@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from otptorch.net.tensors import raw_bytes
 from otptorch.training.state.checkpoint import folder
+from otptorch.training.state.checkpoint.disks import Disk
 from otptorch.training.state.checkpoint.folder import Damaged, Manifest, Unusable
 from otptorch.training.state.checkpoint.restoring import check_files
 from otptorch.training.state.names import without_wrapper_attributes
@@ -68,7 +69,7 @@ def export(source: Path, target: Path) -> Exported:
     checkpoint = _choose(source)
     try:
         manifest = folder.read_manifest(checkpoint)
-        check_files(checkpoint, manifest)
+        check_files(Disk(), checkpoint, manifest)
     except Damaged as error:
         raise Unusable(f"{checkpoint} is damaged: {error}. Name an earlier checkpoint") from None
     stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata

@@ -104,6 +104,25 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
     return found
 
 
+def check_checksums(checkpoint: Path, manifest: Manifest, share: slice) -> None:
+    """Raises Damaged unless that `share` of its files is as the manifest says."""
+    for name in sorted(manifest.files)[share]:
+        if not (checkpoint / name).is_file():
+            raise Damaged(f"{name} is missing")
+        with bad_sectors_are_damage(name):
+            found = checksums([checkpoint / name])[name]
+        if found != manifest.files[name]:
+            raise Damaged(f"{name} does not match its checksum")
+
+
+def checksums_of_rank(partial: Path, rank: int) -> dict[str, str]:
+    """Of the files that one rank has written. torch names them after it, and has rank 0 write the index."""
+    files = list(partial.glob(f"__{rank}_*"))
+    if rank == 0:
+        files.append(partial / ".metadata")
+    return checksums(files)
+
+
 def candidates(folder: Path) -> list[tuple[int, Path]]:
     """All that have a checkpoint's name, damaged or not, each with its step. The newest come first."""
     found = []
@@ -125,7 +144,8 @@ def new_partial(folder: Path, step: int) -> Path:
     return folder / f"partial-{step}-{uuid.uuid4().hex[:12]}"
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Wait until that file, or that folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -135,14 +155,14 @@ def _sync(path: Path) -> None:
 
 def _sync_names(folder: Path) -> None:
     with suppress(OSError):  # Some network file systems cannot sync a folder, and need not.
-        _sync(folder)
+        sync(folder)
 
 
 def publish(partial: Path, manifest: Manifest) -> Path:
     """Give a checkpoint its manifest and its name. Its other files must be on the disk already."""
     folder = partial.parent
     (partial / MANIFEST).write_bytes(_with_checksum(msgspec.structs.asdict(manifest)))
-    _sync(partial / MANIFEST)
+    sync(partial / MANIFEST)
     _sync_names(partial)
     final = folder / f"step-{manifest.step:08}"
     old = final.with_suffix(".old")

@@ -19,7 +19,7 @@ from otptorch.training.protocol import messages
 from otptorch.training.rank.devices import on_this_gpu, side_stream
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.settings import RankSettings
-from otptorch.training.state.checkpoint import contents, folder
+from otptorch.training.state.checkpoint import contents, disks, folder
 from otptorch.training.state.checkpoint.saving import CheckpointWriter
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.state import State
@@ -125,6 +125,7 @@ class Rescuer:
         """The controller is gone. It may have started this replica elsewhere, so we must not train on."""
         try:
             self._guard.halt()
+            disks.controller_is_lost()
             self._thread.submit(self._rescue).result(self._settings.shutdown)
         finally:
             os._exit(1)
@@ -146,8 +147,12 @@ class Rescuer:
             is_needed = False
             if self._ranks.is_leader:
                 # When the controller is lost, all replicas come here, and one save is enough.
-                stack.enter_context(folder.rescue_lock(target, self._settings.shutdown / 2))
-                is_needed = max(folder.complete(target), default=0) < host_copy.step
+                disk = self._writer.open_disk()
+                stack.enter_context(disk.rescue_lock(target, self._settings.shutdown / 2))
+                saved_step = 0
+                with suppress(OSError):  # The write will meet the same error, and report it on all ranks.
+                    saved_step = max(disk.call(folder.complete, target), default=0)
+                is_needed = saved_step < host_copy.step
             if self._ranks.from_leader(is_needed):
                 cause = self._writer.write(host_copy, began)
                 if cause:

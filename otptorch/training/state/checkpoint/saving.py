@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,9 +19,14 @@ from otptorch.training.rank.ranks import Ranks
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
 from otptorch.training.state.checkpoint import contents, folder
+from otptorch.training.state.checkpoint.disks import Disk, disk_for
 from otptorch.training.state.state import State
 
 T = TypeVar("T")
+
+# A save through the controller gets the job's `shutdown`, or this if that is shorter. Without a bound, a state
+# too large for that way would hold up the end of the job.
+_LEAST_SECONDS_THROUGH_CONTROLLER = 60.0
 
 
 class _SaveFailed(Exception):
@@ -38,21 +44,25 @@ class CheckpointWriter:
         self._ranks = ranks
         self._link = current_link()
 
+    def open_disk(self) -> Disk:
+        """The way to the job's folder, for one stage of a save."""
+        return disk_for(self._settings, max(self._settings.shutdown, _LEAST_SECONDS_THROUGH_CONTROLLER))
+
     def write(self, own: contents.RankContents, began: float, *, is_last: bool = False) -> Cause | None:
         """Tell the roster if it succeeds. Otherwise return the cause, which is the same on every rank."""
         target = self._settings.save_folder
         assert target is not None
         partial = self._ranks.from_leader(folder.new_partial(target, own.step))
         try:
-            self._on_all_ranks(self._check_folder)
             own_files = self._on_all_ranks(lambda: self._write_files(own, partial))
-            files = {
-                name: checksum for each in self._ranks.gather(own_files) for name, checksum in each.items()
-            }
+            files: dict[str, str] = {}
+            for of_rank in self._ranks.gather(own_files):
+                files |= of_rank
             self._on_all_ranks(lambda: self._publish(own, partial, files, began, is_last))
         except _SaveFailed as failure:
             if self._ranks.is_leader:
-                shutil.rmtree(partial, ignore_errors=True)
+                with suppress(OSError):
+                    self.open_disk().call(shutil.rmtree, partial, ignore_errors=True)
             return failure.cause
         return None
 
@@ -80,22 +90,11 @@ class CheckpointWriter:
                 raise _SaveFailed(each)
         return result
 
-    def _check_folder(self) -> None:
-        """On a host that does not mount the run folder, a rescue would go to a disk that nobody looks at."""
-        rescue = self._settings.rescue_folder
-        if rescue and not self._settings.checkpoints and not (rescue.parent / "events.jsonl").exists():
-            raise FileNotFoundError(
-                f"this host cannot see the run folder {rescue.parent}. "
-                "Give the job checkpoints=Checkpoints(FOLDER), with a folder that all hosts mount."
-            )
-
     def _write_files(self, own: contents.RankContents, partial: Path) -> dict[str, str]:
         """Returns the checksums of the files that this rank has written."""
-        contents.write(own, partial, self._ranks)
-        files = list(partial.glob(f"__{self._ranks.rank}_*"))
-        if self._ranks.is_leader:
-            files.append(partial / ".metadata")
-        return folder.checksums(files)
+        disk = self.open_disk()
+        contents.write(own, disk, partial, self._ranks)
+        return disk.call(folder.checksums_of_rank, partial, self._ranks.rank)
 
     def _publish(
         self, own: contents.RankContents, partial: Path, files: dict[str, str], began: float, is_last: bool
@@ -103,8 +102,9 @@ class CheckpointWriter:
         if not self._ranks.is_leader:
             return
         settings, step = self._settings, own.step
-        if own.is_rescue and step in folder.complete(partial.parent):
-            shutil.rmtree(partial)  # An ordinary save of the same step has overtaken it.
+        disk = self.open_disk()
+        if own.is_rescue and step in disk.call(folder.complete, partial.parent):
+            disk.call(shutil.rmtree, partial)  # An ordinary save of the same step has overtaken it.
             return
         manifest = folder.Manifest(
             folder.FORMAT_VERSION,
@@ -115,13 +115,13 @@ class CheckpointWriter:
             "parameters" if own.is_rescue else "state_dict",
             files,
         )
-        final = folder.publish(partial, manifest)
+        final = disk.call(folder.publish, partial, manifest)
         self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3), own.is_rescue))
         keep = settings.checkpoints.keep if settings.checkpoints else 1
-        folder.prune(partial.parent, step, keep, is_last=is_last)
+        disk.call(folder.prune, partial.parent, step, keep, is_last=is_last)
         if not own.is_rescue:  # Beside a rescue, an earlier step's save may still be under way.
             # Beside any save but the last, a rescue of the same step may be.
-            folder.remove_partials(partial.parent, before=step + is_last)
+            disk.call(folder.remove_partials, partial.parent, before=step + is_last)
 
 
 class Saver:
