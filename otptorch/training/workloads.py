@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from otptorch.runtime.program import check_words
 from otptorch.training.compat import titan_releases
+from otptorch.tree.checks import check_choice
 from otptorch.tree.exits import SpecError
 
 
@@ -36,6 +37,8 @@ class Titan:
     files: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if isinstance(self.files, str | os.PathLike):
+            raise SpecError(f"Titan: files is {self.files!r}. Use a list, such as [{str(self.files)!r}].")
         release = titan_releases.installed()
         example = f"'{release.llama_configs}:llama3_8b'"
         is_name = isinstance(self.config, str) and self.config.count(":") == 1
@@ -64,6 +67,7 @@ class Titan:
 
     @property
     def preload(self) -> list[str]:
+        """The modules that the warm parent imports for this workload."""
         # A user's own module may do anything at import, so only those known to be harmless are preloaded.
         if self._is_from_torchtitan or self._module.startswith("otptorch."):
             return ["otptorch.training.titan.trainer", self._module]
@@ -82,7 +86,7 @@ class Script:
         kind: `"module"` runs the target as `python -m` does, and `"program"` runs it without Python.
 
     Raises:
-        SpecError: There is no such file or program.
+        SpecError: There is no such file, program or `kind`.
 
     Example:
         ```python
@@ -101,6 +105,7 @@ class Script:
         kind: Literal["file", "module", "program"] = "file",
     ) -> None:
         target, *words = check_words("Script", [target, *args])
+        check_choice("Script", "kind", kind, ("file", "module", "program"))
         if kind == "file" and not Path(target).exists():
             raise SpecError(f"Script: there is no {target} in {Path.cwd()}. Check the path.")
         if kind == "program" and not shutil.which(target):
@@ -110,10 +115,11 @@ class Script:
 
     @property
     def files(self) -> list[str]:
+        """The files to ship to hosts that lack them."""
         return [self.target] if self.kind == "file" else []
 
     def _with_args(self, args: Sequence[str]) -> "Script":
-        """The target is not looked for again, since it may be on another host."""
+        """A copy with other arguments. Its target may be on another host, so it is not looked for again."""
         changed = copy.copy(self)
         object.__setattr__(changed, "args", tuple(args))
         return changed

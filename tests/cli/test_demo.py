@@ -50,10 +50,11 @@ START, KILL, RESTORE = RunStarted([]), FaultInjected("kill"), CheckpointRestored
     [
         ([START, KILL, RESTORE], True),
         ([START, FaultInjected("lighthouse")], True),
+        ([START, FaultInjected("throttle")], True),
         ([START, RESTORE, KILL], False),
         ([START, KILL, RESTORE, START], False),
     ],
-    ids=["restored", "nobody died", "resumed before the fault", "an earlier run"],
+    ids=["restored", "nobody died", "only slowed", "resumed before the fault", "an earlier run"],
 )
 def test_the_demo_slows_down_until_this_run_has_got_over_its_fault(events, has_recovered):
     assert pacing.has_recovered(events) == has_recovered

@@ -60,7 +60,7 @@ class StandInJob:
         return self.machine.entries[attempt.replica]
 
     def is_running(self, attempt):
-        return True
+        return attempt.replica in self.attempts
 
     def handle(self, stalled):
         verdicts = self.convicted if stalled.cause else self.spared
@@ -99,6 +99,23 @@ async def test_a_slow_first_step_gets_the_start_up_allowance_and_no_more(nursery
     job.ranks[0][0].set(waiting=True, stepped=True)
     assert await job.wait(1700) == []
     assert await job.wait(200) == ["1/0"]
+
+
+async def test_the_watch_outlives_an_attempt_that_ends_while_it_is_inspected(nursery, autojump_clock):
+    job = StandInJob(nursery, 2, 1, hang=20)
+    await job.train(3, 1)
+    silent = job.all.pop()
+
+    async def end_meanwhile(*, stack):
+        job.watch.forget([silent])
+        del job.attempts[1], job.machine.entries[1]
+        return wire.Inspected(0)
+
+    silent.inspect = end_meanwhile
+    job.ranks[0][0].set(waiting=True)
+    assert await job.wait(30) == [] and list(job.attempts) == [0]
+    job.ranks[0][0].set(waiting=False)
+    assert await job.wait(30) == ["0/0"]
 
 
 async def test_a_slow_section_gets_its_allowance_and_teaches_nothing(nursery, autojump_clock):

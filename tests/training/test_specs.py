@@ -46,6 +46,8 @@ job = partial(TrainingJob, "job", train)
         (lambda: job(standby=True, master_port=29500), "Leave out master_port"),
         (lambda: job(compile_cache=True), "all hosts mount"),
         (lambda: Titan("llama3_8b"), "config_registry:llama3_8b"),
+        (lambda: Titan("my_configs:llama", files="data.txt"), "Use a list"),
+        (lambda: Script("train", kind="modul"), "'module'"),
         (lambda: DiLoCo(every=0), "1 or more"),
         (lambda: Checkpoints("s3://bucket/x"), "all hosts mount"),
         (lambda: Faults(5, kinds=["segv"]), "'segfault'"),

@@ -1,4 +1,19 @@
-"""Finding the rank that the others are waiting for."""
+"""Finding the rank that the others are waiting for.
+
+When one rank hangs, all soon stand still, so a timeout alone cannot tell culprit from victim. Each rank sends
+a `Pulse` now and then, with how far it has got and whether it waits for others. A rank *moves* when its pulse
+changes, and is *silent* when none comes. It is *ahead* if it has begun a collective that another rank of its
+replica has not.
+
+Rules:
+
+1. A rank is convicted if it has not moved for longer than its limit, and is neither ahead nor waiting for
+   other replicas. A silent rank has neither excuse, and nor do ranks that are all ahead of each other.
+2. The limit is the *deadline*, which is `Timeouts.hang` or is learned from the job's steps. It is longer
+   where slowness is expected, as in set-up, a first step, a slow section or the code after the loop.
+3. Time does not count while the controller is stalled, a debugger holds a rank, or the network is cut.
+4. A learned deadline is a guess, so the last holder of the state is *spared* until `Timeouts.startup`.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -31,15 +46,18 @@ _WARM_MOVES, _COLD_FACTOR = 3, 5
 _UNWATCHED_FACTOR = 10
 # A newcomer's first step, once others wait for it, gets at least this multiple of the deadline.
 _FIRST_STEP_FACTOR = 2
+_MOST_OTHER_STACKS = 64
 
 
 @dataclass
 class Signs:
     """What is known of one rank, on the watch's clock."""
 
+    # When its last pulse came, and when one last differed from the one before.
     heard: float
     moved: float
     pulse: Pulse = field(default_factory=Pulse)
+    # How often its counts of collectives have changed.
     moves: int = 0
     # The value of `moved` when it was last spared, so that one standstill is reported once.
     suspected_at: float | None = None
@@ -65,7 +83,7 @@ def ahead(ranks: Collection[Signs]) -> list[bool]:
 
 
 class HangWatch:
-    """Judges a job's ranks by their pulses, once a tick.
+    """Owns the signs of life of a job's ranks, and judges them once a tick.
 
     `plain` is for a script without replicas, and `can_mark` for a workload that can call `slow_section`.
     """
@@ -86,17 +104,18 @@ class HangWatch:
         self._plain = plain
         self._can_mark = can_mark
         self._floor = _FLOOR_PLAIN if plain else _FLOOR_WITH_REPLICAS
-        # It only runs while we do, so a stall of the controller is not held against the ranks.
+        # This clock runs only while we do, so a stall of the controller is not held against the ranks.
         self._clock = 0.0
         self._longest_step = 0.0
         self._longest_first_step = 0.0
         self._signs: dict[Member, Signs] = {}
-        # These may live on for a while, to save the state.
+        # A convicted attempt may live on for a while, to save the state, and must not be convicted again.
         self._convicted: WeakSet[ReplicaAttempt] = WeakSet()
         self._stragglers = Stragglers(roster, timeouts.pulse, plain=plain, evictions=evictions)
 
     @property
     def deadline(self) -> float:
+        """For how many seconds a rank may stand still in an ordinary step."""
         return self._timeouts.hang or max(self._floor, _MARGIN * self._longest_step)
 
     def allow(self, seconds: float) -> None:
@@ -104,13 +123,16 @@ class HangWatch:
         self._floor = max(self._floor, seconds)
 
     def hear(self, member: Member, pulse: Pulse) -> None:
+        """Take a rank's pulse, and learn from how long it had stood still."""
         self._stragglers.hear(member, pulse)
         signs = self._signs.setdefault(member, Signs(self._clock, self._clock))
         before = signs.pulse
         signs.pulse = pulse
         signs.heard = self._clock
+        # A user who has given a process group a long timeout expects waits that long.
         self._floor = max(self._floor, pulse.patience)
         if pulse != before:
+            # A wait for others or a slow section says nothing of how long a step takes.
             if self._is_warm(signs) and not before.waiting and before.allowance is None:
                 self._longest_step = max(self._longest_step, self._clock - signs.moved)
             if before.progress and not (before.stepped or before.waiting):
@@ -119,13 +141,16 @@ class HangWatch:
             signs.moves += pulse.collectives != before.collectives
 
     def forget(self, members: Iterable[Member]) -> None:
+        """Stop watching ranks that have ended, or are being stopped."""
         for member in members:
             self._signs.pop(member, None)
 
     def _is_warm(self, signs: Signs) -> bool:
+        """Whether the rank is past its first steps, which compile and fill caches, and so take far longer."""
         return signs.moves >= _WARM_MOVES if self._plain else signs.pulse.stepped
 
     async def run(self) -> None:
+        """Tick until cancelled."""
         tick = self._timeouts.pulse
         while True:
             before = trio.current_time()
@@ -137,6 +162,7 @@ class HangWatch:
             await self._look()
 
     async def _look(self) -> None:
+        """Examine each attempt, and tell the roster of a quorum that is stuck though no rank is to blame."""
         roster = self._roster
         # Replicas that have yet to be in a quorum do not count: convicting the one that they wait for
         # would lose the state.
@@ -160,6 +186,11 @@ class HangWatch:
         return {member: self._signs[member] for member in attempt.group.members if member in self._signs}
 
     async def _examine(self, attempt: ReplicaAttempt, others_waited: float | None) -> None:
+        """Convict one rank of this attempt, if any has stood still for too long without an excuse.
+
+        `others_waited` is the longest that a rank which trains has been waiting for other replicas, if any
+        is.
+        """
         ranks = self._ranks_of(attempt)
         now = self._clock
         deadline = self.deadline
@@ -167,13 +198,17 @@ class HangWatch:
             return
         is_ahead = dict(zip(ranks, ahead(ranks.values()), strict=True))
         waits = [now - ranks[member].moved for member in ranks if is_ahead[member]]
-        waited = max(waits if others_waited is None else [others_waited, *waits], default=-math.inf)
+        if others_waited is not None:
+            waits.append(others_waited)
+        waited = max(waits, default=-math.inf)
         begun = max((sum(signs.pulse.collectives.values()) for signs in ranks.values()), default=0)
         silent = [member for member, signs in ranks.items() if now - signs.heard > deadline / 2]
         for member in silent:
             if now - ranks[member].heard > deadline and (await member.inspect(stack=False)).frozen:
                 await self._convict(attempt, member, now - ranks[member].moved)
                 return
+        if not self._roster.is_running(attempt):  # It has ended while we waited for its agents.
+            return
         free = [member for member in ranks if not (is_ahead[member] or ranks[member].pulse.waiting)]
         if all(is_ahead.values()):
             free = list(ranks)  # Each waits for another: they have called different collectives.
@@ -186,7 +221,11 @@ class HangWatch:
                 return
 
     def _limit(self, attempt: ReplicaAttempt, signs: Signs, waited: float, begun: int) -> float:
-        """How long this rank may stand still outside a slow section, given how long others have waited."""
+        """How long this rank may stand still outside a slow section.
+
+        `waited` is the longest that another rank has been held up, or minus infinity if none is. `begun` is
+        the most collectives that a rank of this replica has begun.
+        """
         has_left = self._roster.entry(attempt).standing is Standing.RELEASED
         # Once some rank has finished, the rest are expected to do things other than train.
         is_epilogue = (
@@ -199,24 +238,30 @@ class HangWatch:
         if has_left:  # The code after the loop may well take longer than a step, and holds up nobody.
             return max(self._timeouts.startup, self.deadline)
         is_strict = self._timeouts.hang is not None and not is_epilogue
-        return self._usual_limit(signs, waited, begun, is_strict=is_strict)
+        if self._plain:
+            return self._limit_without_replicas(signs, waited, begun, is_strict=is_strict)
+        return self._limit_with_replicas(signs, waited, is_strict=is_strict)
 
-    def _usual_limit(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
+    def _limit_with_replicas(self, signs: Signs, waited: float, *, is_strict: bool) -> float:
+        """With `is_strict`, the user has set the deadline, so it holds even if nobody is kept waiting."""
         deadline = self.deadline
         startup = max(self._timeouts.startup, deadline)
-        if not self._plain:
-            if (
-                not signs.pulse.stepped
-                and signs.pulse.progress
-                and waited > deadline
-                and self._roster.machine.step
-            ):
-                # It has joined a job under way, which has shown how long a first step takes.
-                return min(startup, max(_FIRST_STEP_FACTOR * deadline, _MARGIN * self._longest_first_step))
-            if not (signs.pulse.stepped and (is_strict or waited > deadline)):
-                return startup
-            is_evident = self._can_mark or waited >= 0 or self._roster.machine.replicas == 1
-            return deadline if is_evident else _UNWATCHED_FACTOR * deadline
+        holds_others_up = waited > deadline
+        is_in_first_step = signs.pulse.progress and not signs.pulse.stepped
+        if is_in_first_step and holds_others_up and self._roster.machine.step:
+            # It has joined a job under way, which has shown how long a first step takes.
+            return min(startup, max(_FIRST_STEP_FACTOR * deadline, _MARGIN * self._longest_first_step))
+        if not (signs.pulse.stepped and (is_strict or holds_others_up)):
+            return startup
+        is_evident = self._can_mark or waited >= 0 or self._roster.machine.replicas == 1
+        return deadline if is_evident else _UNWATCHED_FACTOR * deadline
+
+    def _limit_without_replicas(self, signs: Signs, waited: float, begun: int, *, is_strict: bool) -> float:
+        """A plain script shows only its collectives. So unless `is_strict`, a rank that nobody waits for has
+        no limit.
+        """
+        deadline = self.deadline
+        startup = max(self._timeouts.startup, deadline)
         if self._is_warm(signs) and is_strict and signs.pulse.collectives:
             return deadline
         # Until one collective has completed, a rank may be fetching data while the rest wait at a barrier.
@@ -229,13 +274,17 @@ class HangWatch:
         return deadline if waited > patience else math.inf
 
     async def _convict(self, attempt: ReplicaAttempt, culprit: Member, seconds: float) -> None:
-        """Have the roster end this attempt, unless that could lose the state on a mere guess."""
+        """Take everyone's stacks, and have the roster end this attempt.
+
+        If that could lose the state on a mere guess, the attempt is only reported as suspected, and rescued.
+        """
         if not self._roster.is_running(attempt) or culprit not in self._signs:
             return
         signs = self._signs[culprit]
         if self._is_spared(attempt, seconds) and signs.suspected_at == signs.moved:
             return
-        if await self._is_network_cut():  # The lease judges that. Everyone gets a new deadline.
+        # The hosts' leases decide whether a cut has lasted too long. Every rank gets a new deadline.
+        if await self._is_network_cut():
             for each in self._signs.values():
                 each.heard = self._clock
                 each.moved = self._clock
@@ -267,12 +316,14 @@ class HangWatch:
             self._roster.abandon_rescue(attempt)
 
     def _is_spared(self, attempt: ReplicaAttempt, seconds: float) -> bool:
-        """A learned deadline is a guess. The last holder of the state gets all of `Timeouts.startup`."""
+        """Whether an attempt that has stood still for `seconds` is let off for now, by rule 4."""
         is_guess = self._timeouts.hang is None and seconds <= self._timeouts.startup
         return is_guess and self._roster.machine.is_last_holder(attempt.replica, self._doubted())
 
     def _doubted(self) -> set[int]:
-        """The replicas that are well on their way to a verdict themselves."""
+        """The replicas that are well on their way to a verdict themselves, and so are no safe copy of the
+        state.
+        """
 
         def stands_still(signs: Signs) -> bool:
             is_silent = self._clock - signs.heard > self.deadline / 2
@@ -282,6 +333,7 @@ class HangWatch:
         return {each.replica for each in attempts if any(map(stands_still, self._ranks_of(each).values()))}
 
     async def _is_network_cut(self) -> bool:
+        """Whether any host has lately been out of reach, which would explain why ranks stand still."""
         answers = []
 
         async def ask(host: Host) -> None:
@@ -294,4 +346,4 @@ class HangWatch:
 
     def _others(self, attempt: ReplicaAttempt) -> list[Member]:
         """Other replicas' ranks, as many as keep an incident a readable size."""
-        return [member for member in self._signs if member not in attempt.group.members][:64]
+        return [member for member in self._signs if member not in attempt.group.members][:_MOST_OTHER_STACKS]

@@ -25,7 +25,7 @@ from otptorch.training.rank.vitals import slow_section
 PATIENCE_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 # After these faults no replica restarts, so there is no recovery to wait for.
-_SURVIVABLE = ("abort", "slow", "lighthouse")
+_SURVIVABLE = ("abort", "slow", "throttle", "lighthouse")
 
 
 def has_recovered(events: Iterable[Event]) -> bool:
