@@ -32,6 +32,7 @@ titan_triton.install()
 
 
 def __getattr__(name: str) -> object:
+    """`Replica` is imported only when it is asked for, since it imports torch."""
     if name == "Replica":
         from otptorch.training.loop.replica import Replica
 

@@ -12,11 +12,12 @@ from otptorch.tree.exits import SpecError
 if TYPE_CHECKING:
     import torch
 
+# About how many pulses a whole job may send the controller.
 _PULSES_A_SECOND = 2048
 
 
 def _check_wire_dtype(sync: "Sync") -> None:
-    """It is kept as its name, so that a controller can hold it without torch."""
+    """Check the type, and replace it with its name, so that a controller can hold it without torch."""
     if sync.wire_dtype is None:
         return
     name = str(sync.wire_dtype).removeprefix("torch.")
@@ -60,6 +61,7 @@ class EveryStep:
 
     @property
     def every(self) -> int:
+        """The steps between two syncs, as for the other sync modes."""
         return 1
 
 
@@ -143,6 +145,7 @@ class DiLoCo:
 
     @property
     def streams(self) -> bool:
+        """Whether this is Streaming DiLoCo."""
         return self.fragments > 1 or self.delay > 0
 
 
@@ -150,6 +153,7 @@ Sync = EveryStep | LocalSGD | DiLoCo
 
 
 def steps_between_syncs(sync: Sync) -> int:
+    """A round's steps, or under Streaming DiLoCo those from one fragment's sync to the next one's."""
     return sync.every // sync.fragments if isinstance(sync, DiLoCo) else sync.every
 
 
@@ -189,6 +193,17 @@ class Checkpoints:
         if "://" in str(self.folder):
             raise SpecError(f"Checkpoints: {self.folder} is a URL. Use a folder that all hosts mount.")
         object.__setattr__(self, "folder", Path(self.folder).expanduser().absolute())
+
+
+def _check_outlasts(outer: tuple[str, float], inner: tuple[str, float], why: str) -> None:
+    """Each is a limit's name and its seconds. If the outer one ran out first, it would end a healthy rank."""
+    longer, high = outer
+    shorter, low = inner
+    if low >= high:
+        raise SpecError(
+            f"Timeouts: {longer} ({high:g} s) must be longer than {shorter} ({low:g} s), because "
+            f"{why}. Raise {longer}, lower {shorter}, or leave {longer} out to have it derived."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,36 +248,30 @@ class Timeouts:
                 check_seconds("Timeouts", name, value)
                 if value == math.inf:
                     raise SpecError(f"Timeouts: {name} is infinite. Use a long time, such as 86400.")
-        order = [
-            (
-                "heal",
-                self.heal,
-                "collective",
-                self.for_collective,
-                "survivors wait there while a joiner heals",
-            ),
-            (
-                "hang",
-                self.hang or 0,
-                "collective",
-                self.for_collective,
-                "survivors wait there for a hung peer",
-            ),
-            ("collective", self.for_collective, "quorum", self.for_quorum, "a quorum waits for a collective"),
-        ]
-        for shorter, low, longer, high, why in order:
-            if low >= high:
-                raise SpecError(
-                    f"Timeouts: {longer} ({high:g} s) must be longer than {shorter} ({low:g} s), because "
-                    f"{why}. Raise {longer}, lower {shorter}, or leave {longer} out to have it derived."
-                )
+        _check_outlasts(
+            ("collective", self.for_collective),
+            ("heal", self.heal),
+            "survivors wait there while a joiner heals",
+        )
+        _check_outlasts(
+            ("collective", self.for_collective),
+            ("hang", self.hang or 0),
+            "survivors wait there for a hung peer",
+        )
+        _check_outlasts(
+            ("quorum", self.for_quorum),
+            ("collective", self.for_collective),
+            "a quorum waits for a collective",
+        )
 
     @property
     def for_collective(self) -> float:
+        """`collective`, or its default."""
         return self.collective or 2 * max(self.heal, self.hang or 0)
 
     @property
     def for_quorum(self) -> float:
+        """`quorum`, or its default."""
         return self.quorum or max(86400.0, 2 * self.for_collective)
 
     @property
@@ -273,7 +282,7 @@ class Timeouts:
 
 @dataclass(frozen=True, kw_only=True)
 class JobTimeouts(Timeouts):
-    """In a job of so many `ranks`, which pulse less often if that spares the controller."""
+    """Those of a job with so many `ranks` in all, which pulse less often if that spares the controller."""
 
     ranks: int
 
@@ -286,7 +295,11 @@ class JobTimeouts(Timeouts):
 
 @dataclass(frozen=True)
 class RankSettings:
+    """What the controller tells each rank when it starts. `TrainingJob` describes the user's settings."""
+
+    # The number of this rank's replica.
     replica: int
+    # How many the job has now, or None for a script without replicas.
     replicas: int | None
     sync: Sync
     timeouts: Timeouts
@@ -318,6 +331,7 @@ class RankSettings:
 
     @property
     def save_folder(self) -> Path | None:
+        """Where this job's saves go. Without checkpoints or a run folder, it can make none."""
         if self.checkpoints:
             return Path(self.checkpoints.folder)
         return self.rescue_folder

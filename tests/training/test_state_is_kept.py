@@ -135,7 +135,7 @@ def test_a_job_that_gives_up_below_min_replicas_saves_and_says_how_to_resume(otp
 
 
 def hide_the_run_folder():
-    """Make this rank's host one that does not mount the run folder: it finds no journal, and may touch nothing."""
+    """Make this rank's host one that lacks the run folder: it finds no journal, and may touch no rescue."""
     from otptorch.training.state.checkpoint import disks
 
     disks.EVENTS_FILE = "not mounted"

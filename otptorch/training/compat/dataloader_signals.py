@@ -9,10 +9,12 @@ import threading
 
 from torch.utils.data._utils import signal_handling
 
+# The signals with which a scheduler may warn every process of a job.
 _WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
 
 
 def _heed_parent_only() -> None:
+    """A worker's thread: ignore those signals, until one comes from the DataLoader that wants it to end."""
     while signal.sigwaitinfo(_WARNINGS).si_pid != os.getppid():
         pass
     os._exit(0)

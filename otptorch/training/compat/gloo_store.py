@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 
 class BatchingStore(dist.Store):
-    """Stands before `store`, and reads the keys `PREFIX/0` to `PREFIX/{size - 1}` together at first need.
+    """Wraps `store`, and reads the keys `PREFIX/0` to `PREFIX/{size - 1}` together at first need.
 
-    Keep it for as long as the group that it is given to, which holds only its C++ half.
+    Keep a reference for as long as the group that it is given to, which holds only its C++ half.
     """
 
     def __init__(self, store: Any, size: int) -> None:

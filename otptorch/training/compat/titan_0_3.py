@@ -113,7 +113,7 @@ class Titan03Adapter:
         self.trainer.checkpointer.save = lambda *args, **kwargs: False
 
     def metered(self, batches: list[Any]) -> Iterator[Any]:
-        """What `train_step` takes its batches from."""
+        """The batches as `train_step` takes them: through the trainer's generator, which counts tokens."""
         yield from self.trainer.batch_generator(batches)
 
     def update(self) -> None:
@@ -143,7 +143,9 @@ class Titan03Adapter:
         dist_utils.clip_grad_norm_ = clip_later
 
     def tolerating_bad_loss(self, train_step: Callable[[], object]) -> None:
-        """When it logs, TorchTitan stops at a loss that is not finite, whose update we have skipped."""
+        """Call `train_step`. When it logs, it would stop at a loss that is not finite, whose update we have
+        skipped.
+        """
         try:
             train_step()
         except RuntimeError as error:

@@ -99,7 +99,7 @@ class Titan04Adapter:
         self._engine.save_checkpoint = lambda **_: False
 
     def metered(self, batches: list[Any]) -> Iterator[Any]:
-        """What `train_step` takes its batches from."""
+        """The batches as `train_step` takes them: through the trainer's generator, which counts tokens."""
         yield from self.trainer.microbatch_generator(batches)
 
     def update(self) -> None:

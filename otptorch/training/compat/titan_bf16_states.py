@@ -14,6 +14,7 @@ def _narrow(optimizer: torch.optim.Optimizer) -> None:
 
 
 def adapt(config: Any, container: Any) -> None:
+    """If that config keeps the moments in bfloat16, turn them back after each load."""
     if config.implementation == "fused_opt_states_bf16":
         for optimizer in container.optimizers:
             optimizer.register_load_state_dict_post_hook(_narrow)

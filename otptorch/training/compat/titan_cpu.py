@@ -45,6 +45,7 @@ def use_cpu() -> None:
 
 
 def adapt_model(model: torch.nn.Module) -> None:
+    """Make the FSDP modules in a model able to reduce their gradients on Gloo."""
     from torch.distributed.fsdp import FSDPModule
 
     for module in model.modules():

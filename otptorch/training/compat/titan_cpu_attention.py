@@ -7,12 +7,14 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torchtitan.models.common.attention import FlexInnerAttention, VarlenInnerAttention
 
+# The window that reaches back without limit, and not forward at all.
 _CAUSAL = (-1, 0)
 
 
 class DocumentAttention(VarlenInnerAttention):  # type: ignore[misc]
     """Causal attention within each of the packed documents, computed one document after another."""
 
+    # TorchTitan finds the class that a config builds through a nested class of exactly this name.
     @dataclass(kw_only=True, slots=True)
     class Config(VarlenInnerAttention.Config):  # type: ignore[misc]
         pass

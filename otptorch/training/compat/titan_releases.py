@@ -18,6 +18,7 @@ class TitanRelease:
     """A release of TorchTitan that `Titan` can run."""
 
     version: str
+    # The minor versions of torch that it runs on.
     torch: tuple[str, ...]
     # The extra of pyproject.toml that installs it together with such a torch.
     extra: str
@@ -31,6 +32,7 @@ class TitanRelease:
 
     @property
     def offer(self) -> str:
+        """The command that installs it, for an error message."""
         torch = " or ".join(self.torch)
         return f'pip install ".[{self.extra}]" for TorchTitan {self.version} on torch {torch}'
 

@@ -8,10 +8,13 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+# The minute in a folder's path, which only the folders of replicas and ranks may follow.
 _STAMP = re.compile(r"/\d{8}-\d{4}(?=(/(replica|rank)_\d+)*$)")
 
 
 class _ContinuousLogger:
+    """In place of TorchTitan's logger. All attempts write to one folder, and flush each point at once."""
+
     def __init__(self, log_dir: str, tag: str | None = None) -> None:
         self._folder = _STAMP.sub("", log_dir)
         self._prefix = f"{tag}/" if tag else ""

@@ -15,6 +15,7 @@ _KERNELS = "torchtitan.distributed.minimal_async_ep.kernels"
 
 
 def _missing(name: str) -> Callable[..., NoReturn]:
+    """Any name in that module: a function that raises, if it is ever called."""
     if name.startswith("__"):
         raise AttributeError(name)
 
@@ -25,6 +26,8 @@ def _missing(name: str) -> Callable[..., NoReturn]:
 
 
 class _WithoutTriton(MetaPathFinder, Loader):
+    """An import hook that stands in for that one module, where triton is not installed."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -12,6 +12,7 @@ _FLAG = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 def apply(our_port: int) -> None:
+    """From now on, only a rendezvous on `our_port` is taken to be with the replica's store."""
     module: Any = sys.modules["torch.distributed.rendezvous"]  # The package's own name for it is a function.
     create = module._create_c10d_store
 

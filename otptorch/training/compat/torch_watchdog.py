@@ -65,6 +65,7 @@ def lengthen_timeouts(timeouts: Timeouts, vitals: Vitals) -> None:
 def _with_timeout(
     function: Callable[..., Any], lengthen: Callable[[timedelta | None], timedelta]
 ) -> Callable[..., Any]:
+    """Wrap a function of torch's, so that its `timeout` argument, given or not, goes through `lengthen`."""
     signature = inspect.signature(function)
 
     @wraps(function)

@@ -65,6 +65,8 @@ def _set_identity(group: Any, replica_id: str, rank: int, identity: tuple[Any, .
 
 
 def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
+    """Replace the group's `configure`, so that a dissolved quorum cuts its sockets and ends its waits."""
+    # Copies of the current configuration's sockets.
     connections: list[socket.socket] = []
     # The client with which the last group was formed, by its server's address. Most quorums meet where the
     # last one did, and then need no new connection. One that was left waiting is never put back here.
@@ -110,8 +112,12 @@ def _make_gloo_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> No
 
 
 def _make_nccl_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
+    """Replace the group's `configure` and `errored`. Each configuration is then a
+    `torchft_nccl.Communicator`.
+    """
     # TorchFT forgets its `_pg` when it aborts it, and we need it until the next one has been made.
     latest: torchft_nccl.Communicator | None = None
+    # This is TorchFT's own `errored`, which first waits for the device.
     wait_for_device_and_ask = group.errored
 
     def form(new: torchft_nccl.Communicator, old: Any, address: str, rank: int, size: int) -> None:

@@ -40,6 +40,10 @@ def manager_behind_gate(tunnels: Tunnels, store: str) -> Iterator[None]:
 
 
 class _GatedHttpServer(ThreadingHTTPServer):
+    """An HTTPTransport's server, which peers reach only through a gate. It closes `tunnels` when it shuts
+    down.
+    """
+
     request_queue_size = socket.SOMAXCONN
 
     def __init__(self, tunnels: Tunnels, handler: Any) -> None:
@@ -56,7 +60,10 @@ class _GatedHttpServer(ThreadingHTTPServer):
 
 
 def confine_http_transports(new_tunnels: Callable[[], Tunnels]) -> None:
-    """A Manager replaces one that it is given, but it listens until then, and a script may use one itself."""
+    """Put every HTTPTransport behind a gate, and have it reach its donors through tunnels.
+
+    Our Manager replaces one that it is given, but that listens until then, and a script may use one itself.
+    """
     transport = http_transport.HTTPTransport
     receive = transport.recv_checkpoint
 

@@ -8,6 +8,7 @@ import torchft
 
 
 def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket through the Manager, which is `state`, and return it whether or not that worked."""
     # After a failure the buffer is garbage, but the Manager knows, and will not commit the step.
     buffer = bucket.buffer()
     state.allreduce(buffer).wait()

@@ -23,17 +23,22 @@ _POLL = timedelta(milliseconds=50)
 
 
 def open_sockets() -> dict[int, int]:
-    """Descriptors by inode."""
+    """This process's sockets: the descriptor of each, by its inode."""
     found = {}
     for entry in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(int(entry.name))).st_mode):
+            status = os.fstat(int(entry.name))
+            if stat.S_ISSOCK(status.st_mode):
                 found[status.st_ino] = int(entry.name)
     return found
 
 
 def connections_of(before: set[int], store: Any, rank: int, size: int) -> list[socket.socket]:
-    """Copies of the new connections that have, at either end, a listener of this group."""
+    """Copies of the connections of a group that has just formed. All its members call this.
+
+    `before` has the inodes of the sockets that were open earlier. Other threads may have opened some since,
+    so a connection counts only if it has one of the members' new listeners at either end.
+    """
     new = []
     for inode, fd in open_sockets().items():
         with suppress(OSError):
@@ -56,8 +61,10 @@ class AbortableWork(dist.Work):
 
     def __init__(self, work: Any, group: Any, quorum: Quorum) -> None:
         super().__init__()
-        self._work, self._quorum = work, quorum
-        self._group, self._timeout = group, group._timeout
+        self._work = work
+        self._quorum = quorum
+        self._group = group
+        self._timeout = group._timeout
 
     def get_future(self) -> Any:
         return self._work.get_future()
@@ -77,7 +84,9 @@ class AbortableWork(dist.Work):
         return bool(self._work.wait())
 
     def _abandon(self) -> None:
-        """Dropping the group would wait for its stuck thread, so a sleeper keeps it until Gloo times out."""
+        """Dropping the group would wait for its stuck thread. So a sleeping thread holds it until Gloo times
+        out.
+        """
         seconds = 2 * self._timeout.total_seconds()
         keep = threading.Thread(target=lambda _: time.sleep(seconds), args=[self._group._pg], daemon=True)
         keep.start()

@@ -9,6 +9,7 @@ from typing import Any
 
 
 def load_extension() -> Any:
+    """TorchFT's compiled module alone, without running its package's `__init__`."""
     package = importlib.util.find_spec("torchft")
     spec = package and PathFinder.find_spec("torchft._torchft", package.submodule_search_locations)
     if not (spec and spec.loader):

@@ -26,6 +26,7 @@ from torchft import futures, process_group
 from otptorch.training.rank.devices import current_gpu, on_this_gpu
 from otptorch.training.rank.vitals import vitals
 
+# How often a communicator is asked for errors, and the longest that we wait for its abort to end.
 _POLL_SECONDS = 0.05
 _ABORT_SECONDS = 30.0
 _WITHOUT_WATCHDOG = {
@@ -140,6 +141,7 @@ class Communicator:
         return partial(self._issue, collective)
 
     def _issue(self, collective: str, *args: Any) -> Any:
+        """Call one of the group's collectives, between two marks for the rank's `DeviceWatch`."""
         with self._calling:
             self._raise_if_failed()
             is_watched = vitals.device.before_collective()
@@ -160,6 +162,7 @@ class Communicator:
             raise self.error
 
     def _watch(self) -> None:
+        """The communicator's own thread: poll until it has failed, and then abort it."""
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(self._close)
         while not self._has_failed.wait(_POLL_SECONDS):
@@ -192,6 +195,7 @@ def without_watchdog() -> Iterator[None]:
 
 @contextmanager
 def _timer(callback: Callable[[], None], timeout: timedelta) -> Iterator[None]:
+    """TorchFT's `context_timeout`, but it is disarmed even if the block raises."""
     armed = ExitStack()
     armed.enter_context(futures.context_timeout(callback, timeout))
     try:

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torchft import local_sgd
 
+# How often a failed sync is tried again, before the round is given up as TorchFT would.
 _RETRIES = 10
 _perform_sync = local_sgd._StreamingDiLoCoFragment.perform_sync
 
 
 def _local_sgd_sync(self: Any) -> None:
+    """In place of `LocalSGD.sync`: each try has a new quorum."""
     manager = self._manager
-    for attempt in range(_RETRIES, -1, -1):
-        manager.will_retry = attempt > 0
+    for retries_left in range(_RETRIES, -1, -1):
+        manager.will_retry = retries_left > 0
         manager.start_quorum()
         self._perform_sync()
         if manager.has_committed:
@@ -25,13 +27,14 @@ def _local_sgd_sync(self: Any) -> None:
 
 
 def _diloco_sync(self: Any) -> bool:
+    """In place of a fragment's `perform_sync`. Returns whether the sync was committed."""
     manager = self._manager
     parameters = list(self._model_fragment.parameters())
     # Upstream overwrites these with the last synced ones before it knows whether the sync succeeded.
     trained = [parameter.detach().clone() for parameter in parameters]
-    for attempt in range(_RETRIES, -1, -1):
-        manager.will_retry = attempt > 0
-        if _perform_sync(self) or not attempt:
+    for retries_left in range(_RETRIES, -1, -1):
+        manager.will_retry = retries_left > 0
+        if _perform_sync(self) or not retries_left:
             break
         with torch.no_grad():
             for parameter, saved in zip(parameters, trained, strict=True):
@@ -47,6 +50,7 @@ def _diloco_sync(self: Any) -> bool:
 
 
 def _before_step(self: Any, *_: object) -> None:
+    """In place of either class's hook before a step. If we are about to heal, this step ends the round."""
     self._manager.disallow_state_dict_read()
     if self._manager.count_local_step(self._sync_every):
         self._local_step = self._sync_every - getattr(self, "_fragment_sync_delay", 0) - 1
@@ -55,6 +59,7 @@ def _before_step(self: Any, *_: object) -> None:
 def apply() -> None:
     enter = local_sgd.DiLoCo.__enter__
 
+    # A fragment that has been healed into a later round must find the fragment whose turn that is.
     def enter_and_introduce(self: Any) -> Any:
         for fragment in self._fragments:
             fragment.siblings = self._fragments

@@ -10,6 +10,7 @@ from pathlib import Path
 
 
 def keep_on_host() -> None:
+    """Give this rank a folder of its own on this host for Triton's cache, unless the user has named one."""
     folder = Path(tempfile.gettempdir(), f"otptorch-triton-{os.getuid()}")
     if "TRITON_CACHE_DIR" not in os.environ:
         # It holds code that we will load, so it must not be a folder that another user made for us.

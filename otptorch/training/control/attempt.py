@@ -10,6 +10,8 @@ from otptorch.runtime.member import tell_all
 
 @dataclass(eq=False)
 class ReplicaAttempt:
+    """What the job's parts share about one attempt. Its `group`, in trainers.py, owns the processes."""
+
     replica: int
     group: Group
     # Journals an event as this replica's.

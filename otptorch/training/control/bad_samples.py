@@ -19,9 +19,14 @@ class SampleInquiry:
         self._suspects = SuspectList(skips=skips)
 
     def died(self, attempt: ReplicaAttempt, work: messages.Computing | None, cause: Cause) -> Blame:
-        """Call it before the roster hears of the death, so that whoever gets this work is warned first."""
+        """Count a death against the `work` that its rank was computing, and return what that shows.
+
+        Call it before the roster hears of the death, so that whoever is dealt this work next is warned first.
+        """
         before = self._suspects.notice
         blame = Blame.NONE
+        # A DataLoader's worker may have died of samples that it read ahead, and not of those in `work`. So
+        # for a while nobody reads ahead, and the next death names the right ones.
         if began_in_worker(cause):
             self._suspects.stop_reading_ahead(self._roster.machine.step + self._steps_per_round)
         if work:
@@ -35,9 +40,11 @@ class SampleInquiry:
         return blame
 
     def trained(self) -> None:
+        """Some replica has committed a step."""
         self._suspects.trained()
 
     def survived(self, name: PieceName) -> None:
+        """All ranks of a replica have got through that suspect, which clears it."""
         if self._suspects.clear(name):
             self._tell_all()
 
@@ -48,5 +55,6 @@ class SampleInquiry:
             attempt.group.members[0].tell(notice)
 
     def _tell_all(self) -> None:
+        """Send the suspects to each replica's rank 0."""
         leaders = [each for attempt in self._roster.attempts.values() for each in attempt.group.members[:1]]
         tell_all(leaders, self._suspects.notice)

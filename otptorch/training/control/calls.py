@@ -19,22 +19,27 @@ from otptorch.training.control.roster import LiveRoster
 from otptorch.training.protocol import messages, takeover
 from otptorch.training.protocol.membership import Standing
 
-# Further callers wait until one of so many has had its answer.
+# So many calls may await their answers at once. Further callers wait their turn.
 _MAILBOX = 64
 
 
 @dataclass(eq=False)
 class _OpenCall:
+    """One call, from when it is sent until no replica can need to be told of it again."""
+
     message: messages.TrainerCall
     # The first word that it has been made, which says who answers, and that answer.
     made: messages.CallMade | None = None
     answer: messages.CallMade | None = None
+    # This is set once the caller has its answer, or can never have one.
     is_settled: trio.Event = field(default_factory=trio.Event)
-    # An earlier controller's has no caller, and is settled before it has been made.
+    # A call of an earlier controller has no caller, so it is settled even before it has been made.
     is_inherited: bool = False
 
 
 class TrainerCalls:
+    """Owns one job's open calls, numbers them, and decides when each caller has waited long enough."""
+
     def __init__(self, path: str, roster: LiveRoster) -> None:
         self._path = path
         self._roster = roster
@@ -45,6 +50,10 @@ class TrainerCalls:
         self._is_closed = False
 
     async def call(self, endpoint: str, args: Any, kwargs: Any, *, wants_result: bool) -> Any:
+        """Send a call to every replica, and wait for the answer.
+
+        Raises what the endpoint raised, as an ActorError, or ActorDied if no answer can come.
+        """
         arguments = cloudpickle.dumps((args, kwargs))
         if len(arguments) > messages.CALL_BYTES:
             raise ValueError(
@@ -69,7 +78,9 @@ class TrainerCalls:
         return pickle.loads(call.answer.result) if call.answer.result else None
 
     def take_over(self, event: takeover.TookOver) -> None:
-        """An earlier controller's callers are gone, but every replica must make its calls, or none."""
+        """Reopen an earlier controller's calls. Their callers are gone, but all replicas must make them, or
+        none.
+        """
         calls = takeover.known_calls(event)
         self._last_number = event.last_number(calls[-1].number if calls else 0)
         for call in calls:
@@ -84,13 +95,18 @@ class TrainerCalls:
                 self._roster.attempts[replica].group.members[0].tell(message)
 
     def tell(self, joiner: ReplicaAttempt) -> None:
+        """Send a replica that joins the calls that are open, since none is due until all have heard of it."""
         for call in self._open.values():
             joiner.group.members[0].tell(call.message)
 
     def hear(self, replica: int, made: messages.CallMade) -> None:
+        """That replica has made a call. One that wants a result is answered only by the replica chosen for
+        that.
+        """
         call = self._open.get(made.number)
         if call:
             call.made = messages.CallMade(made.number, made.step, made.answerer)
+            # Calls are made in order, so the earlier ones have been made too, though we never heard of it.
             for number, earlier in self._open.items():
                 if earlier.is_inherited and number < made.number:
                     earlier.made = call.made
@@ -99,11 +115,15 @@ class TrainerCalls:
             self.review()
 
     def close(self) -> None:
+        """The job has ended, so fail the calls that still wait."""
         self._is_closed = True
         self.review()
 
     def review(self) -> None:
-        """Call it when a step has been committed, or an attempt has ended."""
+        """Wake the callers who need wait no longer, and drop the calls that can no longer be lost.
+
+        Call it when a step has been committed, or an attempt has ended.
+        """
         machine = self._roster.machine
         for number, call in list(self._open.items()):
             is_lost = call.made is not None and call.made.answerer not in machine.members
@@ -136,7 +156,7 @@ class TrainerEndpoint:
 
 
 class TrainerHandle:
-    """The trainer's endpoints are its attributes."""
+    """A job's trainer, as `tree["job"].trainer` gives it. Each attribute is a `TrainerEndpoint`."""
 
     def __init__(self, calls: Callable[[], TrainerCalls]) -> None:
         self._calls = calls

@@ -61,6 +61,7 @@ class Coordinator:
             ship=job.workload.files if isinstance(job.workload, Script | IntegratedScript | Titan) else (),
             shared=[str(job.checkpoints.folder)] if job.checkpoints else [],
         )
+        # The user's own script syncs, heals and saves, and there is no Replica in the ranks.
         self.scripted = isinstance(job.workload, Script)
         # A script that knows nothing of TorchFT: one replica, and no Lighthouse.
         self.plain = job.replicas is None
@@ -93,7 +94,8 @@ class Coordinator:
         self.incidents = Incidents(context.shared)
         self.standby_slots: defaultdict[int, StandbySlot] = defaultdict(StandbySlot)
         self.recoveries: defaultdict[int, Recovery] = defaultdict(Recovery)
-        # At each replica's last two commits. Its death may undo the very last.
+        # How many batches each replica had committed at its last two commits. A new attempt is told the older
+        # count, since the replica's death may have undone the very last commit.
         self.batches: defaultdict[int, deque[int]] = defaultdict(lambda: deque([0], maxlen=2))
         # One change of the job's size is made at a time.
         self.scaling = trio.Lock()
@@ -123,7 +125,9 @@ class Coordinator:
         if record.milestones:
             self.roster.machine.replicas = record.milestones.replicas
         self.hangs.allow(record.deadline)
-        if self.allocator.controller_address() is None:  # Elsewhere, ranks follow it to any port.
+        # On loopback, Managers connect straight to the Lighthouse, so a new one must take the old port. On a
+        # cluster, the ranks' tunnels follow it to any port.
+        if self.allocator.controller_address() is None:
             self.roster.lighthouse.address = record.lighthouse
             self.roster.lighthouse.on_address = lambda address: self.takeover.note(lighthouse=address)
         self._start_service(
@@ -137,7 +141,11 @@ class Coordinator:
         self._context.shared.spawn(finish_after_boot)
 
     def finish_takeover(self) -> None:
-        """Every replica that lives on has been added to the roster, or the job cannot wait for more."""
+        """Rebuild the roster from the ranks that have been adopted, unless that has been done.
+
+        Call it when every replica that lives on has been added to the roster, or the job cannot wait for
+        more.
+        """
         if self.takeover.is_over.is_set():
             return
         attempts = list(self.roster.attempts.values())
@@ -156,16 +164,17 @@ class Coordinator:
 
     @property
     def store(self) -> Store:
-        """Each replica has one of these, and the ranks of its peers use it too."""
+        """How each replica's store is set up. The ranks of its peers use that store too."""
         return Store(self.job.master_addr, self.job.master_port, self._secret)
 
     def lighthouse(self) -> Lighthouse:
+        """The child spec of the job's Lighthouse."""
         return Lighthouse(
             "lighthouse", self.roster.lighthouse, self.allocator.controller_address(), self._secret
         )
 
     def _record(self, event: Event) -> None:
-        """Journal an event as the job's own."""
+        """Journal an event as the job's own, and pass logged numbers on to TensorBoard."""
         self._context.emit(event)
         self.snapshots.note(event)
         run_folder = self._context.shared.journal.folder
@@ -178,7 +187,7 @@ class Coordinator:
             self._board.add(event)
 
     def _refund(self, replica: int, failure: Exit) -> None:
-        """A failure has turned out to be no fault of that replica's."""
+        """Give a replica back the restart that it spent on a failure that was its data's fault."""
         supervisor = self._context.node.children[f"replica-{replica}"].context
         if supervisor and isinstance(supervisor.server, Server):
             supervisor.server.budget.refund(failure)
@@ -196,7 +205,10 @@ class Coordinator:
         )
 
     def _start_service(self, name: str, task: Callable[[], Awaitable[None]]) -> None:
-        """It runs outside the job's own scope, because hangs must still be found while the job drains."""
+        """Run a task until `close`, and again if it raises.
+
+        It runs outside the job's own scope, because hangs must still be found while the job drains.
+        """
 
         async def run_until_closed() -> None:
             with unwrapped():
@@ -208,22 +220,26 @@ class Coordinator:
         self._context.shared.supervise(name, run_until_closed)
 
     def close(self, *, has_finished: bool) -> None:
+        """End the services, fail the calls that wait, free the snapshots, and let go of the folders."""
         self._is_closed.set()
         self.calls.close()
         self.snapshots.close()
         self.folders.close(has_finished=has_finished)
 
     async def settings(self, replica: int) -> RankSettings:
-        """Call it once the replica has its hosts, when the allocator knows what it asked for."""
+        """What that replica's ranks are told when they start.
+
+        Call it once the replica has its hosts, when the allocator knows how many GPUs it has asked for.
+        """
         job = self.job
         return RankSettings(
-            replica,
-            None if self.plain else self.replicas,
-            job.sync,
-            self._timeouts,
-            job.checkpoints,
-            self._secret,
-            job.collectives,
+            replica=replica,
+            replicas=None if self.plain else self.replicas,
+            sync=job.sync,
+            timeouts=self._timeouts,
+            checkpoints=job.checkpoints,
+            secret=self._secret,
+            collectives=job.collectives,
             gpus=await self.allocator.gpus_asked(self._context.shared),
             has_shared_compile_cache=job.compile_cache is not None,
             job=job.name,
@@ -242,10 +258,12 @@ class Coordinator:
             env["TORCHFT_LIGHTHOUSE"] = self.roster.lighthouse.address
             env["REPLICA_GROUP_ID"] = str(replica)
             env["NUM_REPLICA_GROUPS"] = str(self.replicas)
-            # TorchFT would make it 60 s, and a group's first call waits for a joiner's first step.
-            if (name := "TORCH_NCCL_NONBLOCKING_TIMEOUT") not in self.job.program.env:
+            # TorchFT would set this to 60 s, but a group's first call waits for a joiner's first step.
+            name = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
+            if name not in self.job.program.env:
                 env[name] = str(math.ceil(self.job.timeouts.for_collective))
-        if self.job.compile_cache:  # One each, since many writers to a network folder trip each other.
+        # Each replica has a folder, since many writers to one network folder trip each other.
+        if self.job.compile_cache:
             env["TORCHINDUCTOR_CACHE_DIR"] = str(Path(self.job.compile_cache) / f"replica-{replica}")
         return env
 

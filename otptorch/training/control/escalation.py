@@ -1,10 +1,15 @@
-"""A training job's `decide` functions: which failures another try cannot cure."""
+"""A training job's `decide` functions: which failures another try cannot cure.
+
+A failure is first put to its replica's supervisor, which restarts the ranks on the same hosts. If that gives
+up, the job's supervisor gets new hosts for the replica. A *fatal* failure, such as a lost state, makes both
+give up. Wherever the answer is None, the supervisor goes by its budget of restarts.
+"""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -36,24 +41,48 @@ _MISTAKES = {
 
 EPILOGUE_FAILED = "the code after the training loop failed"
 
+# What a `decide` function returns.
 Answer = policy.Decision | policy.GiveUp | None
+
+
+class DiedOn(NamedTuple):
+    """The data that an attempt was computing when it died, if any, and what that death is taken to show."""
+
+    name: PieceName | None
+    blame: Blame
+
+
+class _OwnError(NamedTuple):
+    """An exception or a bad exit status, and the step that the replica had committed by then."""
+
+    step: float
+    exit: Exit
+
+
+class _ChargedFailure(NamedTuple):
+    """A failure that has cost a replica a restart, and the data that it was computing."""
+
+    name: PieceName | None
+    replica: int
+    exit: Exit
 
 
 @dataclass
 class ReplicaHistory:
     """One replica's history, across its attempts and allocations."""
 
-    # It bears so many attempts in a row that get no further than `best_step`.
+    # How many attempts in a row may get no further than `best_step`. Restarts that are far apart never use up
+    # `max_restarts`, so without this a replica could fail at the same step for ever.
     futile_attempts: Budget
     best_step: int = 0
     # Commits past `best_step` in the current attempt. The first can be a peer's work, got by healing.
     new_commits: int = 0
+    # Whether the current attempt had got to the code after the loop.
     had_finished: bool = False
     last_step: int | None = None  # Committed in the current attempt.
-    # An error of its own, and the step that it had committed by then. A later commit clears it.
-    error: tuple[float, Exit] | None = None
-    # The data that the current attempt died on, if any, and what that is taken to show.
-    died_on: tuple[PieceName | None, Blame] | None = None
+    # A later commit clears this. One that is left when the job ends may be of the code after the loop.
+    error: _OwnError | None = None
+    died_on: DiedOn | None = None
     # Whether a majority has found its state wrong before, on the hosts that it has.
     has_drifted: bool = False
 
@@ -71,7 +100,10 @@ class ReplicaHistory:
 
 
 class Escalation:
-    """`refund` takes a failure off a replica's budget of restarts."""
+    """Owns each replica's history of failures, and answers for the job's supervisors.
+
+    `refund` takes a failure off a replica's budget of restarts.
+    """
 
     def __init__(self, roster: Membership[Any], job: JobSpec, refund: Callable[[int, Exit], None]) -> None:
         self.records: defaultdict[int, ReplicaHistory] = defaultdict(
@@ -82,10 +114,12 @@ class Escalation:
         self._skips_bad_samples = job.bad_samples == "skip"
         self._refund = refund
         # The latest failures that were counted against a replica, though its data may prove to be the cause.
-        self._charged: deque[tuple[PieceName | None, int, Exit]] = deque(maxlen=64)
+        self._charged: deque[_ChargedFailure] = deque(maxlen=64)
+        # The type and the message of each likely bug that has used up an allocation since the last progress.
         self._mistakes: set[tuple[str, str]] = set()
-        # Its restarts are not new allocations, so they have a budget of their own.
+        # The Lighthouse's restarts are not new allocations, so they have a budget of their own.
         self._lighthouse_restarts = Budget(allowed=10, within=10.0)
+        # Once this is set, the job's supervisor gives up too, with the same words.
         self._fatal: policy.GiveUp | None = None
 
     def in_replica(self, replica: int, exit: Exit) -> Answer:
@@ -93,9 +127,9 @@ class Escalation:
         record = self.records[replica]
         is_error = isinstance(exit.cause, Raised | Exited)
         if is_error and record.had_finished:
-            record.error = math.inf, exit
+            record.error = _OwnError(math.inf, exit)
         elif is_error and record.last_step is not None:
-            record.error = record.last_step, exit
+            record.error = _OwnError(record.last_step, exit)
         if isinstance(exit.cause, LostState):
             self._fatal = policy.GiveUp("the training state is lost")
         elif isinstance(exit.cause, BadCheckpoint):
@@ -116,20 +150,29 @@ class Escalation:
             return self._fatal or "restart_free"
         elif not (self._plain or exit.spoils_allocation):
             record.has_drifted |= isinstance(exit.cause, Drifted) and not exit.cause.is_guess
-            futile = record.futile_attempts
-            if record.new_commits > 1:
-                self._mistakes.clear()
-                futile.refill()
-            elif not futile.spend():
-                futile.refill()
-                return policy.GiveUp(
-                    f"{futile.allowed + 1} attempts in a row got no further than step {record.best_step}"
-                )
+            return self._count_if_futile(record) or self._fatal
         return self._fatal
 
+    def _count_if_futile(self, record: ReplicaHistory) -> policy.GiveUp | None:
+        """Give up on these hosts if too many attempts in a row have failed without getting further."""
+        futile = record.futile_attempts
+        if record.new_commits > 1:
+            self._mistakes.clear()
+            futile.refill()
+        elif not futile.spend():
+            futile.refill()  # The next hosts get as many tries.
+            return policy.GiveUp(
+                f"{futile.allowed + 1} attempts in a row got no further than step {record.best_step}"
+            )
+        return None
+
     def _blames_data(self, replica: int, exit: Exit, name: PieceName | None, blame: Blame) -> bool:
+        """Whether the data is to blame for this failure, which then costs the replica no restart.
+
+        Data that cannot be skipped is fatal. Once samples are skipped, their earlier victims are refunded.
+        """
         if blame is Blame.NONE:
-            self._charged.append((name, replica, exit))
+            self._charged.append(_ChargedFailure(name, replica, exit))
             return False
         if blame is Blame.UNSKIPPABLE:
             self._fatal = policy.GiveUp("its source cannot be read past a bad batch")
@@ -159,6 +202,7 @@ class Escalation:
                 return "restart_free"
             return policy.GiveUp("the Lighthouse keeps failing")
         record = self.records[int(exit.name.removeprefix("replica-"))]
+        # The replica is leaving its hosts, and a drift on others is a first one again.
         record.has_drifted = False
         if isinstance(exit.cause, TooSlow):  # Evictions have a budget of their own, which ends no job.
             return self._fatal or "restart_free"

@@ -17,17 +17,20 @@ from typing import NamedTuple
 
 
 class JobOutlook(NamedTuple):
-    """The job as it is now."""
+    """What an eviction depends on in the job, at the moment of one review."""
 
-    # Those that have an attempt running, and those of them that train.
+    # The replicas that have an attempt running, and those of them that are in the quorum.
     replicas: Collection[int]
     members: Collection[int]
     can_spare_one: bool
     step: int
+    # None if the job has not said when it will end.
     steps_left: float | None
 
 
 class _Sighting(NamedTuple):
+    """When something was seen, and the job's step by then. Two of them give the job's pace."""
+
     time: float
     step: int
 
@@ -36,15 +39,19 @@ class _Sighting(NamedTuple):
 class _Conduct:
     """One replica's record, across its attempts."""
 
-    # When it was last seen to begin to be away, slow or fast, if it still is.
+    # Since when it has been out of the quorum, slow or fast. Each is None while it is not.
     away_since: float | None = None
     slow_since: _Sighting | None = None
     fast_since: float | None = None
+    # It has been evicted, and has yet to show that this helped (rule 4).
     is_on_trial: bool = False
 
 
 class Evictions:
-    """A replica may be slow for `patience` seconds. At most `allowed` are evicted in all."""
+    """One job's record of slow replicas.
+
+    A replica may be slow for `patience` seconds, and at most `allowed` are evicted in all.
+    """
 
     def __init__(self, patience: float, allowed: int) -> None:
         self._patience = patience
@@ -70,6 +77,7 @@ class Evictions:
             seconds_left = math.inf
             if job.steps_left is not None and job.step > since.step:
                 seconds_left = job.steps_left * (now - since.time) / (job.step - since.step)
+            # Rule 3 weighs the seconds that a fast replica would save against those that its absence costs.
             gain = shares[replica] * (seconds_left - self._absence)
             if gain > self._absence / len(job.members):
                 self._left -= 1
@@ -78,6 +86,7 @@ class Evictions:
         return None
 
     def _observe(self, replica: int, now: _Sighting, is_member: bool, is_slow: bool) -> None:
+        """Bring a replica's record up to date with how it is now."""
         conduct = self._conduct.setdefault(replica, _Conduct())
         if conduct.away_since is not None:
             self._absence = max(self._absence, now.time - conduct.away_since)
@@ -86,7 +95,11 @@ class Evictions:
         elif conduct.away_since is None:
             conduct.away_since = now.time
 
-        conduct.slow_since = (conduct.slow_since or now) if is_member and is_slow else None
+        if not (is_member and is_slow):
+            conduct.slow_since = None
+        elif conduct.slow_since is None:
+            conduct.slow_since = now
+
         if is_slow or not is_member:
             conduct.fast_since = None
         elif conduct.fast_since is None:

@@ -16,10 +16,11 @@ from otptorch.training.protocol.roster import Roster
 from otptorch.tree.checks import check_choice, check_count, check_seconds
 from otptorch.tree.exits import SpecError
 
+# The faults that are a signal from the rank's agent.
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
 # The rank is killed when it has copied half of its next snapshot.
 MID_SNAPSHOT = "mid-snapshot"
-# The rank does these to itself: see rank/sabotage.py.
+# The faults that a rank does to itself: see rank/sabotage.py.
 _FROM_WITHIN = (
     "exception",
     "exit",
@@ -32,8 +33,9 @@ _FROM_WITHIN = (
     "drift",
     MID_SNAPSHOT,
 )
-# After these, the process is not bound to end.
+# The faults that need not end the rank at once, so that its attempt does not count as doomed.
 _SURVIVABLE = ("abort", "slow", "throttle", "drift", MID_SNAPSHOT, "lighthouse")
+# "lighthouse" and "agent" kill the job's Lighthouse, and the agent of the rank's host.
 KINDS = (*_SIGNALS, *_FROM_WITHIN, "lighthouse", "agent")
 
 
@@ -77,7 +79,10 @@ class Faults:
             check_choice("Faults", "kind", kind, KINDS)
 
     def check_possible(self, *, has_lighthouse: bool, is_python: bool) -> None:
-        """For a Script, whose state we cannot reach."""
+        """Raise SpecError if a job of a Script could never be dealt one of the kinds.
+
+        We cannot reach a script's state, so it cannot drift. A program cannot be told to harm itself.
+        """
         for kind in self.kinds:
             is_missing = kind == "drift" or (kind == "lighthouse" and not has_lighthouse)
             if is_missing or (kind in _FROM_WITHIN and not is_python):
@@ -85,6 +90,11 @@ class Faults:
 
 
 class Injector:
+    """Deals faults to one job's processes, for `JobHandle.inject` and for a schedule of `Faults`.
+
+    `plain` is for a script without replicas, which commits no steps and counts as training once it runs.
+    """
+
     def __init__(self, roster: LiveRoster, ranks: int, *, plain: bool, takes_snapshots: bool) -> None:
         self._roster = roster
         self._ranks = ranks
@@ -96,7 +106,10 @@ class Injector:
         return self._roster.machine.replicas
 
     def inject(self, kind: str, replica: int | None, rank: int) -> str:
-        """Returns the path of the target. Raises LookupError if there is no such process now."""
+        """Deal one fault now, and return the path of its target. `replica` defaults to the last.
+
+        Raises LookupError if there is no such process now, or if it cannot suffer that kind.
+        """
         check_choice("inject", "kind", kind, KINDS)
         attempts = self._roster.attempts
         if replica is None:
@@ -117,9 +130,8 @@ class Injector:
             raise LookupError(
                 f"{kind} needs a Python script. For a program, use {', '.join(_SIGNALS)} or agent."
             )
-        has_state = (
-            attempt and isinstance(self._roster.machine, Roster) and self._roster.entry(attempt).commits
-        )
+        is_of_replicas = isinstance(self._roster.machine, Roster)
+        has_state = is_of_replicas and attempt and self._roster.entry(attempt).commits
         if kind == "drift" and not has_state:
             raise LookupError("drift needs a replica that has trained, in a job that is not of a Script.")
         if kind == MID_SNAPSHOT and not (self._takes_snapshots and self._roster.members == {attempt}):
@@ -139,13 +151,15 @@ class Injector:
         return member.path
 
     async def follow(self, faults: Faults, done: int = 0) -> None:
-        """`done` is how many were injected under earlier controllers."""
+        """Deal the schedule's faults, less the first `done`, which earlier controllers have dealt."""
         chance = random.Random(faults.seed)
         while self._roster.machine.step < faults.after_step or not self._training():
             await trio.sleep(0.02)
         for number in itertools.islice(itertools.count(), faults.limit):
             kind = chance.choice(faults.kinds)
-            replica, rank = chance.randrange(self._replicas), chance.randrange(self._ranks)
+            replica = chance.randrange(self._replicas)
+            rank = chance.randrange(self._ranks)
+            # The draws above are made even so, or the rest of the sequence would differ.
             if number < done:
                 continue
             await trio.sleep(faults.every)
@@ -153,6 +167,9 @@ class Injector:
                 await trio.sleep(0.02)
 
     def _training(self) -> set[int]:
+        """The replicas that have committed a step in their current attempt, and have no fatal fault on its
+        way.
+        """
         attempts = self._roster.attempts.values()
         return {
             attempt.replica
@@ -161,12 +178,10 @@ class Injector:
         }
 
     def _try(self, kind: str, replica: int, rank: int) -> bool:
+        """Deal the fault if its target is training, and is not the only replica of several that is."""
         training = self._training()
-        if (
-            self._roster.machine.is_ending
-            or replica not in training
-            or len(training) < min(2, self._replicas)
-        ):
+        has_enough = len(training) >= min(2, self._replicas)
+        if self._roster.machine.is_ending or replica not in training or not has_enough:
             return False
         try:
             self.inject(kind, replica, rank)

@@ -26,19 +26,26 @@ class _RescueFolders:
         self._by_job: dict[str, Path] = {}
 
     def of(self, job_path: str, recorded: str | None) -> Path | None:
-        """`recorded` is the one that an earlier controller of this run has given the job."""
+        """That job's folder, or None in a run with no folder.
+
+        `recorded` is the one that an earlier controller of this run has given the job.
+        """
         if self._run_folder is None:
             return None
         if recorded:
             self._by_job[job_path] = Path(recorded)
         if job_path not in self._by_job:
-            # One that exists is an earlier run's. It must be neither resumed from unasked, nor overwritten.
+            # A folder that exists is an earlier run's. It must be neither resumed from unasked, nor
+            # overwritten.
             self._by_job[job_path] = unused_path(self._run_folder, "rescue", self._by_job.values())
         return self._by_job[job_path]
 
 
 class JobFolders:
-    """`needs_rescue_folder` for a job of Replicas that has no checkpoints."""
+    """One attempt of a job's hold on the folders that it saves to.
+
+    `needs_rescue_folder` is true for a job of Replicas that has no checkpoints. `rescue` is then its folder.
+    """
 
     def __init__(self, context: Context, takeover: JobTakeover, *, needs_rescue_folder: bool) -> None:
         self.rescue: Path | None = None
@@ -47,7 +54,8 @@ class JobFolders:
                 context.path, takeover.record.rescue_folder
             )
             takeover.note(rescue_folder=self.rescue and str(self.rescue))
-        # A frozen controller of this very job may still hold the checkpoint folder's lock.
+        # A frozen controller of this very job may still hold the checkpoint folder's lock. If we have ousted
+        # it, we may break that lock.
         self._ousts = context.is_resumed and takeover.term is not None and takeover.term.ousts
         self._context = context
         self._locks = ExitStack()
@@ -79,7 +87,7 @@ class JobFolders:
         return None
 
     def serve(self, member: Member, call: DiskCall) -> None:
-        """Work on the rescue folder for a rank whose host does not mount it. See state/checkpoint/disks.py."""
+        """Work on the rescue folder for a rank whose host lacks it. See state/checkpoint/disks.py."""
         if (member, call.number) not in self._serving:  # A rank repeats a call that takes long.
             self._serving.add((member, call.number))
             self._context.shared.spawn(self._answer, member, call)

@@ -22,6 +22,7 @@ from otptorch.training.control.spec import JobSpec
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Context, Shared
 
+# A sick driver can block for ever, so a check that takes longer counts as failed.
 ANSWER_SECONDS = 120.0
 # A scheduler gives GPUs to one job at a time, so much less than this means that an earlier one has leaked.
 _FREE_WHEN_GRANTED = 0.5
@@ -31,18 +32,21 @@ _DRIFT = 0.1
 
 @dataclass(frozen=True)
 class _Report:
+    """From the process that checks: what it found on each device, or else why it could not check."""
+
     findings: Sequence[Finding] = ()
     skipped: str = ""
 
 
 class _Baselines(WeakKeyDictionary[Host, dict[str, float]]):
-    """The share of each device that was free when its host was granted."""
+    """For each host, the share of each device that was free at its first check. A tree has one of these."""
 
     def __init__(self, shared: Shared) -> None:
         super().__init__()
 
 
 def _check_here(demands: Demands) -> None:
+    """The check runs in a process of its own, so that a driver that crashes or blocks harms no other."""
     try:
         current_link().send(_Report(check_gpus(demands)))
     except Unavailable as error:
@@ -63,7 +67,11 @@ async def check_hosts(
 
 
 def demands_for(job: JobSpec, baseline: dict[str, float], granted: int) -> Demands:
-    """What a host must show. `granted` is how many GPUs its allocator asked for, or 0 if it named none."""
+    """What a host must show to pass.
+
+    `baseline` is from the host's first check, and is empty before it. `granted` is how many GPUs its
+    allocator asked for, or 0 if it named none.
+    """
     free_by_device = {device: free - _DRIFT for device, free in baseline.items()}
     if not isinstance(job.on, Local):
         devices = max(job.procs_per_host, granted)
@@ -79,6 +87,7 @@ def demands_for(job: JobSpec, baseline: dict[str, float], granted: int) -> Deman
 async def _check_host(
     context: Context, job: JobSpec, host: Host, granted: int, fail: Callable[[Member, Cause], None]
 ) -> None:
+    """Run the check on one host. Journal the result if it passes, and otherwise call `fail`."""
     reports: list[_Report] = []
 
     def heard(member: Member, message: object) -> None:
@@ -108,6 +117,7 @@ async def _check_host(
 
 
 def _verdict(member: Member, reports: Sequence[_Report]) -> Cause | None:
+    """Why the host has not passed, if it has not."""
     match member.cause:
         case Signalled() | Exited() as death:
             member.cause = None  # The driver has killed it, so we blame the device and not the process.

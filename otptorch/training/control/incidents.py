@@ -10,23 +10,30 @@ from otptorch.journal.events import Incident
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.tree.node import Shared
 
+# The longest that an incident is held back for the survivors' news.
 _WAIT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
 class _OpenIncident:
+    """An incident that has not been journalled yet, and the survivors whose news it waits for."""
+
     incident: Incident
     emit: Callable[[Incident], None]
     awaited: set[ReplicaAttempt]
 
 
 class Incidents:
-    """A script's survivors may lose the step that they were in. Its incident waits a moment to count that."""
+    """Holds each incident back until it can say what the failure has cost.
+
+    A script's survivors may lose the step that they were in, and say so only when their sync has failed. A
+    Replica's survivors lose none, so its incidents name no survivors, and are journalled at once.
+    """
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._open: list[_OpenIncident] = []
-        # What was discarded before the failure that caused it had been reported.
+        # The steps that a survivor has discarded before the failure that caused it has been reported.
         self._early: dict[ReplicaAttempt, int] = {}
 
     def report(
@@ -42,7 +49,9 @@ class Incidents:
             self._close(entry)
 
     def synced(self, attempt: ReplicaAttempt, *, discarded: int) -> None:
-        """A replica's sync has ended, well or badly."""
+        """A replica's sync has ended, and has cost it `discarded` steps. Those count in the oldest open
+        incident.
+        """
         waiting = [entry for entry in self._open if attempt in entry.awaited]
         if discarded and waiting:
             waiting[0].incident.steps_discarded += discarded

@@ -30,6 +30,8 @@ _MOST_REPLICAS = 16384
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _ReplicaSupervisor(Supervisor):
+    """A supervisor that labels every event beneath it with its replica's number."""
+
     replica: int
 
     @property
@@ -38,6 +40,7 @@ class _ReplicaSupervisor(Supervisor):
 
 
 def _replica(coordinator: Coordinator, number: int) -> Child:
+    """One replica's branch of the tree: a supervisor that holds its hosts, over its ranks and its standby."""
     job = coordinator.job
     trainers = Trainers(
         "trainers",
@@ -117,6 +120,9 @@ class TrainingJob(JobSpec):
     """
 
     def _tree(self, coordinator: Coordinator) -> Supervisor:
+        """The job's own supervisor, over the Lighthouse and the replicas. To restart a replica is to get new
+        hosts.
+        """
         lighthouse = [] if coordinator.plain else [coordinator.lighthouse()]
         return Supervisor(
             self.name,
@@ -152,7 +158,10 @@ class TrainingJob(JobSpec):
 
 
 def _fail_if_unfinished(context: Context, coordinator: Coordinator) -> None:
-    """Every replica has ended. The job succeeds only if all that it was to do has been done."""
+    """Once every replica has ended, turn a success into a failure if the job has left anything undone.
+
+    That is a last save that was not made, or code after the loop that failed or never ran.
+    """
     outcome = context.outcome or context.exit("shutdown")
     if outcome.failed:
         return
@@ -173,6 +182,8 @@ def _status(context: Context, coordinator: Coordinator) -> Status:
 
 
 class _RunningJobs(dict[str, Coordinator]):
+    """The coordinator of each job that is running in a tree, by its path. A handle finds its job here."""
+
     def __init__(self, shared: Shared) -> None:
         super().__init__()
 
@@ -199,6 +210,9 @@ class JobHandle(SupervisorHandle):
         return TrainerHandle(self._calls)
 
     def _calls(self) -> TrainerCalls:
+        """The running job's calls. A handle looks them up for each call, since the job may have been
+        restarted.
+        """
         coordinator = self._node.shared.service(_RunningJobs).get(self.path)
         if coordinator is None:
             raise ActorDied(self.path, "is not running")
@@ -221,7 +235,7 @@ class JobHandle(SupervisorHandle):
         return self._coordinator.injector.inject(kind, replica, rank)
 
     def check_scale(self, replicas: int) -> None:
-        """Raises what `scale` would, and changes nothing."""
+        """Raise what `scale` would for that many replicas, and change nothing."""
         job, roster = self._coordinator.job, self._coordinator.roster.machine
         check_count("scale", "replicas", replicas, least=1)
         if not isinstance(roster, Roster) or roster.has_own_sources:
@@ -258,7 +272,9 @@ class JobHandle(SupervisorHandle):
                 for number in reversed(range(replicas, before)):
                     await self.terminate_child(f"replica-{number}")
                 for number in range(before, replicas):
-                    if f"replica-{number}" in self._node.children:  # It counts on from its last attempt.
+                    # A replica that was scaled away keeps its place in the tree, and so its count of
+                    # attempts.
+                    if f"replica-{number}" in self._node.children:
                         await self.restart_child(f"replica-{number}")
                     else:
                         await self.start_child(_replica(coordinator, number))

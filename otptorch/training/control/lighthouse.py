@@ -1,4 +1,9 @@
-"""TorchFT's Lighthouse as a supervised child, with the tree vouching for each live replica beside it."""
+"""TorchFT's Lighthouse as a supervised child, with the tree vouching for each live replica beside it.
+
+The Lighthouse cannot be told that a replica is dead: it waits for that one's heartbeats to stop. So the
+replicas send none that count. The Lighthouse's own process sends them, for exactly the replicas that the
+roster names, and a death is then known within one short heartbeat.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +31,7 @@ from otptorch.tree.timeouts import move_on_after_awake
 
 # The tree removes a replica that hangs, so the Lighthouse need never go ahead without one.
 _JOIN_TIMEOUT_MS = 365 * 86400 * 1000
+# How often the Lighthouse looks whether a quorum can form.
 _TICK_MS = 10
 # The Lighthouse says this often that it still answers. One that has been silent for long is replaced.
 _BEAT_SECONDS = 1.0
@@ -34,33 +40,50 @@ _SILENCE_SECONDS = 15.0
 
 @dataclass(frozen=True)
 class _LiveReplicas:
+    """To the Lighthouse's process: from now on, send heartbeats for these replicas and no others."""
+
     ids: Sequence[str]
 
 
 @dataclass(frozen=True)
 class _Answering:
-    """The Lighthouse has taken a round of heartbeats."""
+    """From the Lighthouse's process: the server has taken a round of heartbeats, so it is not stuck."""
 
 
 def _serve(own: str | None, port: int, key: bytes, heartbeat: float) -> None:
+    """The Lighthouse's process: serve behind a gate, and send the heartbeats for ever.
+
+    `own` is the address at which hosts reach this machine, if not loopback. `heartbeat` is in seconds.
+    """
+    # Replicas that drain still need quorums, so a scheduler's signal must not end this process.
     ignore_stop_signals()
-    link, torchft = current_link(), load_extension()
+    link = current_link()
+    torchft = load_extension()
     tunnels = Tunnels(own or link.identity.address, key)
     with tunnels.behind_gate(port) as place:
         inner = bracketed(place.host)
         server = torchft.LighthouseServer(
-            f"{inner}:{place.port}", 1, _JOIN_TIMEOUT_MS, _TICK_MS, round(heartbeat * 1000)
+            bind=f"{inner}:{place.port}",
+            min_replicas=1,
+            join_timeout_ms=_JOIN_TIMEOUT_MS,
+            quorum_tick_ms=_TICK_MS,
+            heartbeat_timeout_ms=round(heartbeat * 1000),
         )
-    # Its own address() has the host name, which may not resolve.
+    # The server's own address() has the host name, which may not resolve. Only its port is of use.
     port = int(server.address().rpartition(":")[2])
     client = torchft.LighthouseClient(f"http://{inner}:{port}", timedelta(seconds=60))
-    alive: list[str] = []
-    link.on(_LiveReplicas, lambda message: alive.__setitem__(slice(None), message.ids))
+    alive: Sequence[str] = ()
+
+    def hear(message: _LiveReplicas) -> None:
+        nonlocal alive
+        alive = message.ids
+
+    link.on(_LiveReplicas, hear)
     link.send(Ready(f"http://{bracketed(tunnels.host)}:{port}"))
     told_at = time.monotonic()
     while True:
         with suppress(TimeoutError):
-            for id in list(alive):
+            for id in alive:
                 client.heartbeat(id)
             if time.monotonic() - told_at > _BEAT_SECONDS:
                 link.send(_Answering())
@@ -77,18 +100,23 @@ class LighthouseContact:
         self.on_death = on_death
         self.address = ""
         self.on_address: Callable[[str], None] = lambda address: None
+        # The Lighthouse's process, or None while it is being replaced.
         self.member: Member | None = None
+        # This is set when the first Lighthouse has an address, and stays set through restarts.
         self.is_up = trio.Event()
         # None until the roster has spoken. An adopted Lighthouse goes on with what it was last told.
         self._vouch: _LiveReplicas | None = None
 
     def vouch(self, ids: Sequence[str]) -> None:
+        """Have the Lighthouse take exactly these replicas to be alive, and its replacements too."""
         self._vouch = _LiveReplicas(ids)
         if self.member:
             self.member.tell(self._vouch)
 
     def connect(self, member: Member, address: str) -> None:
-        self.member, self.address = member, address
+        """A Lighthouse has started, or has been adopted."""
+        self.member = member
+        self.address = address
         self.on_address(address)
         if self._vouch:
             member.tell(self._vouch)
@@ -96,6 +124,8 @@ class LighthouseContact:
 
 
 class _LighthouseGroup(Group):
+    """One attempt of the Lighthouse's process. It keeps the job's `LighthouseContact` up to date."""
+
     def __init__(self, context: Context, contact: LighthouseContact, address: str | None, key: bytes) -> None:
         # A replacement takes the same port, because on loopback Managers connect straight to it.
         port = int(contact.address.rpartition(":")[2] or 0)
@@ -128,6 +158,8 @@ class _LighthouseGroup(Group):
 
 @dataclass(frozen=True, eq=False)
 class Lighthouse(ProcessChild):
+    """The child spec of a job's Lighthouse. It holds nothing worth saving, so it gets no time to stop."""
+
     contact: LighthouseContact
     # Where the replicas' hosts reach this machine, if not on loopback.
     address: str | None

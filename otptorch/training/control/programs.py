@@ -14,14 +14,20 @@ from otptorch.training.workloads import Script, Titan, Workload
 _TORCH = ["torch", "torch._dynamo", "torch.distributed"]
 # These take only milliseconds, but every store and rank would import them anew at every restart.
 _TORCH += ["encodings.idna", "otptorch.runtime.store", "otptorch.training.rank.entry"]
+# The module of our Manager imports TorchFT, and all that either kind of replica needs of it.
 _TORCHFT = [*_TORCH, "otptorch.training.script.scripted"]
 
 
 def program_for(
     owner: str, workload: Workload, *, torchft: bool, preload: Sequence[str] | None, env: Mapping[str, str]
 ) -> Program:
-    """`owner` names the job in errors. `preload` adds to the usual modules, unless it is empty."""
+    """The program that each rank of the workload runs.
+
+    `owner` names the job in errors, and `torchft` says whether it has replicas. `preload` adds to the usual
+    modules, unless it is empty, which turns preloading off.
+    """
     if torchft:
+        # TorchFT's Rust code would otherwise log every quorum and every commit.
         env = {"RUST_LOG": os.environ.get("RUST_LOG", "warn"), **env}
     # This is the reason to start each rank in a new interpreter, if there is one.
     cold = ""

@@ -6,7 +6,10 @@ import trio
 
 
 class Recovery:
-    """It runs from the first failure to the heal, so attempts that fail on the way count as `start`."""
+    """The moments of one replica's recovery so far, across its attempts.
+
+    A recovery runs from the first failure to the heal, so attempts that fail on the way count as `start`.
+    """
 
     def __init__(self) -> None:
         self._marks: dict[str, float] = {}
@@ -25,11 +28,15 @@ class Recovery:
         self._marks["started"] = trio.current_time()
 
     def clear(self) -> None:
-        """The replica is training."""
+        """The replica is training, so its next failure begins a new recovery."""
         self._marks = {}
 
     def healed(self, waited: float, transfer: float) -> dict[str, float]:
-        """Seconds of each phase. Those that did not happen, as when a live replica fell behind, are 0."""
+        """End the recovery, and return the seconds of each phase.
+
+        The rank has `waited` so many seconds for a donor, and `transfer` is how long the state took to
+        arrive. Phases that did not happen, as when a live replica fell behind, are 0.
+        """
         # We go back from the end of the set-up, so that no phase can have a negative length.
         moments = [trio.current_time() - transfer - waited]
         for mark in ("started", "stopped", "noticed", "began"):

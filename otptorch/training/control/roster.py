@@ -27,19 +27,23 @@ _RESCUE_BEGINS_SECONDS = 10.0
 
 @dataclass
 class _RescueNews:
+    """How far a rescue that has been ordered has got, for the task that times it."""
+
     begun: trio.Event = field(default_factory=trio.Event)
     ended: trio.Event = field(default_factory=trio.Event)
 
 
 def _is_routine(event: membership.RosterEvent, machine: Membership[Any]) -> bool:
+    """Whether the event is a rank's everyday message, which cannot change the roster's milestones."""
     is_heard = isinstance(event, membership.Heard) and not isinstance(event.message, messages.Join)
     return is_heard and not machine.is_ending
 
 
 class LiveRoster:
-    """`record` journals an event as the job's. `save_seconds` bounds a rescue that has begun.
+    """Owns a job's roster machine and its running attempts, and turns the machine's orders into I/O.
 
-    Until a takeover is over, the machine hears only of attempts that start, and other events wait.
+    `record` journals an event as the job's. `save_seconds` bounds a rescue that has begun. Until a takeover
+    is over, the machine hears only of attempts that start, and other events wait.
     """
 
     def __init__(
@@ -57,13 +61,14 @@ class LiveRoster:
         self.attempts: dict[int, ReplicaAttempt] = {}
         self._context = context
         self._takeover = takeover
+        # The events that have come during a takeover, in order.
         self._deferred: list[membership.RosterEvent] = []
         self._save_seconds = save_seconds
         self._rescues: dict[ReplicaAttempt, _RescueNews] = {}
 
     @property
     def members(self) -> set[ReplicaAttempt]:
-        """Those of the last quorum that are still here."""
+        """The attempts that were in the last quorum, and are still running."""
         return {self.attempts[replica] for replica in self.machine.members}
 
     def entry(self, attempt: ReplicaAttempt) -> RosterEntry:
@@ -72,6 +77,7 @@ class LiveRoster:
         return entry
 
     def is_running(self, attempt: ReplicaAttempt) -> bool:
+        """False once the attempt has been removed, though its processes may still be stopping."""
         return self.attempts.get(attempt.replica) is attempt
 
     def add(self, attempt: ReplicaAttempt) -> None:
@@ -79,11 +85,13 @@ class LiveRoster:
         self.handle(membership.AttemptStarted(attempt.replica))
 
     def remove(self, attempt: ReplicaAttempt, *, is_final: bool, has_returned: bool) -> None:
+        """Take an attempt out of the job. The arguments are those of `membership.AttemptOver`."""
         del self.attempts[attempt.replica]
         self._rescue_ended(attempt)
         self.handle(membership.AttemptOver(attempt.replica, is_final, has_returned))
 
     def hear(self, attempt: ReplicaAttempt, rank: int, message: object) -> None:
+        """Pass a rank's message to the machine. News of a rescue also goes to that rescue's timer."""
         if isinstance(message, messages.RescueBegun) and attempt in self._rescues:
             self._rescues[attempt].begun.set()
         if isinstance(message, messages.RescueEnded):
@@ -91,6 +99,7 @@ class LiveRoster:
         self.handle(membership.Heard(attempt.replica, rank, message))
 
     def handle(self, event: membership.RosterEvent) -> None:
+        """Give the machine one event, and carry out the orders that it returns."""
         if not self._takeover.is_over.is_set():
             if isinstance(event, membership.AttemptStarted):
                 self.machine.handle(event)
@@ -99,7 +108,8 @@ class LiveRoster:
             return
         was_ending = self.machine.is_ending
         orders = self.machine.handle(event)
-        # While the job trains, no message from a rank brings it to a milestone.
+        # Record the milestones before anyone acts on them, so that a later controller agrees with what the
+        # ranks were told. Routine messages skip this, since there are many and none changes a milestone.
         if self._takeover.term and (was_ending or not _is_routine(event, self.machine)):
             self._takeover.note(milestones=self.machine.milestones)
         for order in orders:
@@ -109,6 +119,7 @@ class LiveRoster:
         """Rebuild the machine for the attempts that have been added, which are an earlier controller's."""
         self._takeover.is_over.set()
         self.handle(event)
+        # Only an adopted Lighthouse has a transcript. Any other has replaced one that died unseen.
         if not (self.lighthouse.member and self.lighthouse.member.transcript):
             self._lighthouse_died()
         deferred, self._deferred = self._deferred, []
@@ -138,7 +149,8 @@ class LiveRoster:
         attempts = [self.attempts[replica] for replica in order.replicas]
         ranks = slice(None) if order.rank is None else slice(order.rank, order.rank + 1)
         groups = [attempt.group.members[ranks] for attempt in attempts]
-        if isinstance(order.message, messages.Dissolve):  # It alone may be overtaken by later messages.
+        # This goes out to replicas in turn. No other message may, since a later one could overtake it.
+        if isinstance(order.message, messages.Dissolve):
             announce(groups, order.message)
         else:
             tell_all((member for members in groups for member in members), order.message)
@@ -148,6 +160,7 @@ class LiveRoster:
                 self._context.shared.spawn(self._time_rescue, attempt, news)
 
     async def _time_rescue(self, attempt: ReplicaAttempt, news: _RescueNews) -> None:
+        """Give up on a rescue that does not begin or end in time. Its replica cannot be ended until then."""
         with move_on_after_awake(_RESCUE_BEGINS_SECONDS):
             await news.begun.wait()
         if news.begun.is_set():

@@ -31,12 +31,18 @@ from otptorch.tree.timeouts import move_on_after_awake
 
 # The controller's machine may be a login node. It is the second host only for a state of up to so many bytes.
 _MOST_BYTES_ON_MACHINE = 256 << 20
+# How long an agent may take to answer, beside any time that it needs to copy.
 _ANSWER_SECONDS = 30.0
 # A rank does without a second host for now, rather than wait longer than this for its agent.
 _BRIEF_SECONDS = 2.0
 
 
 class SnapshotHosts:
+    """Knows which hosts one job has, and asks their agents about its snapshots.
+
+    The part of an agent that holds them is its *keeper*. `key` is the job's secret, by which keepers know it.
+    """
+
     def __init__(
         self, job: JobSpec, allocator: Allocator, roster: LiveRoster, shared: Shared, key: bytes
     ) -> None:
@@ -55,13 +61,15 @@ class SnapshotHosts:
         self._furthest_step = 0
 
     def use(self, replica: int, allocation: object) -> None:
-        """That replica's ranks are about to run on this allocation."""
+        """That replica's ranks are about to run on this allocation. Its snapshots are moved before it is
+        given back.
+        """
         if self._roster and isinstance(allocation, Allocation):
             self._allocations[replica] = allocation
             allocation.before_release = partial(self._hand_over, allocation)
 
     def note(self, event: events.Event) -> None:
-        """The job, or one of its replicas, has journalled this."""
+        """Follow the job's events, and free the snapshots that one of them makes useless."""
         if isinstance(event, events.SnapshotRestored):
             self._furthest_step = max(self._furthest_step, event.step + event.steps_discarded)
         before = snapshots.outdated_before(event)
@@ -71,13 +79,18 @@ class SnapshotHosts:
             self._may_exist = len(event.participants) < 2
 
     def close(self) -> None:
+        """Free all of the job's snapshots."""
         self._forget(None)
 
     def _forget(self, before: int | None) -> None:
-        for host in self._all_hosts() if self._roster else ():
+        """Have every agent free the snapshots of quorums before that one, or with None all of them."""
+        if self._roster is None:
+            return
+        for host in self._all_hosts():
             host.send(wire.ForgetBlocks(self._key, before))
 
     def hear(self, attempt: ReplicaAttempt, member: Member, question: object) -> None:
+        """Answer a rank's question in the background, since that takes asking agents."""
         match question:
             case snapshots.FindKeepers(size):
                 second_host = self._second_host(attempt.replica, member.host, size)
@@ -88,6 +101,7 @@ class SnapshotHosts:
     # The hosts.
 
     def _hosts_of(self, replica: int) -> list[Host]:
+        """That replica's live hosts, unless they are being given back."""
         allocation = self._allocations.get(replica)
         if allocation is None or allocation.scope.cancel_called:
             return []
@@ -98,7 +112,10 @@ class SnapshotHosts:
         return [*hosts, *filter(None, [self._machine.running])]
 
     def _second_host(self, replica: int, own: Host, size: int) -> Host | None:
-        """One outside the replica's allocation is best, since all of that is given back if a host is lost."""
+        """Where a rank on `own` should keep a copy of its share, which has `size` bytes.
+
+        A host outside the replica's allocation is best, since all of that is given back if one host is lost.
+        """
         ours = self._hosts_of(replica)
         if own not in ours:
             return None
@@ -117,18 +134,20 @@ class SnapshotHosts:
     async def _ask(
         self, host: Host, question: wire.AskKeeper | wire.CopyBlocks, seconds: float = 0.0
     ) -> wire.KeeperState:
+        """A lost or slow agent's answer has an `error`. `seconds` adds to the time allowed."""
         with move_on_after_awake(_ANSWER_SECONDS + seconds), suppress(CannotStart):
             return await host.ask(question, wire.KeeperState)
         return wire.KeeperState(0, error=f"the agent on {host.name} did not answer")
 
     async def _open_keeper(self, host: Host | None) -> wire.KeeperAddress | None:
+        """Have that host's keeper listen, and return its address, or None if it cannot."""
         if host is None:
             return None
         address = host.address
         if host is self._machine.running:
             try:
                 address = self._allocator.controller_address() or loopback()
-            except SpecError:  # The interface that it had has gone.
+            except SpecError:  # The network interface on which hosts reached this machine has gone.
                 return None
         return (await self._ask(host, wire.AskKeeper(0, self._key, address))).address
 
@@ -142,6 +161,7 @@ class SnapshotHosts:
     # Finding the newest.
 
     async def _newest(self) -> WholeSnapshot[tuple[Host, wire.KeeperAddress]] | None:
+        """Ask every agent what it holds, and choose the snapshot to resume from, if any."""
         found: list[tuple[tuple[Host, wire.KeeperAddress], SlotLabel]] = []
 
         async def look(host: Host) -> None:
@@ -158,14 +178,18 @@ class SnapshotHosts:
         return snapshots.newest_snapshot(found, self._job.ranks, self._roster.checkpoint_step)
 
     async def _tell_newest(self, members: Sequence[Member]) -> None:
-        newest, roster = await self._newest(), self._roster
+        """Tell a founder's rank 0 where each rank finds its share, with that rank's own host first."""
+        newest = await self._newest()
+        roster = self._roster
         if newest is None or roster is None:
             members[0].tell(snapshots.NewestSnapshot(None))
             return
         shares = []
         for member, (label, places) in zip(members, newest.shares, strict=True):
             own = [address for host, address in places if host is member.host]
-            shares.append((label, own + [address for host, address in places if host is not member.host]))
+            others = [address for host, address in places if host is not member.host]
+            shares.append((label, own + others))
+        # A job that has crashed again without getting further may soon give up, and snapshots end with it.
         saves_first = roster.step <= self._furthest_step and roster.saved_step < newest.name.step
         whole = WholeSnapshot(newest.name, shares)
         members[0].tell(snapshots.NewestSnapshot(whole, roster.saved_step, saves_first))
@@ -178,11 +202,15 @@ class SnapshotHosts:
         if any(entry.version for entry in roster.entries.values()):  # A live replica has the state.
             return
         newest = await self._newest()
+        if newest is None:
+            return
+        # For each host, the blocks to move from it, with their sizes.
         sizes: defaultdict[Host, dict[str, int]] = defaultdict(dict)
-        for label, places in newest.shares if newest else ():
-            if all(host in allocation.granted for host, _ in places):
-                sizes[places[0][0]][label.snapshot.block(label.rank)] = label.size
-        if not newest or not sizes:
+        for label, places in newest.shares:
+            holders = [host for host, _ in places]
+            if all(host in allocation.granted for host in holders):
+                sizes[holders[0]][label.snapshot.block(label.rank)] = label.size
+        if not sizes:
             return
         machine = await self._open_keeper(self._machine.running)
         if machine is None:

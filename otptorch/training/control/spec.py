@@ -23,7 +23,11 @@ from otptorch.tree.worker import check_call, is_async
 
 @dataclass(frozen=True, eq=False)
 class JobSpec(ProcessChild):
-    """The fields of a `TrainingJob`, checked when it is made."""
+    """The fields of a `TrainingJob`, checked when it is made. That class's docstring describes them.
+
+    They are apart from it so that the parts of a running job can read them, without importing the job that
+    imports those parts.
+    """
 
     workload: Workload
     _: KW_ONLY
@@ -52,33 +56,41 @@ class JobSpec(ProcessChild):
     master_port: int = 0
     restart: Restart = "transient"
     shutdown: float = 120.0
+    # What each rank runs, which is derived from the fields above.
     program: Program = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.workload, Script) and self.replicas is not None:
+            # A script that imports an integration is run as a function of a Replica from here on.
             self._set(workload=integrated(self.workload) or self.workload)
         self._check_numbers()
         self._check_parts()
+        self._check_workload()
         self._check_standby()
         env = check_env(self.label, self.env)
-        # As torchrun does: ranks that each start a thread for every core only slow each other down.
-        shares_host = self.procs_per_host > 1 or (
-            isinstance(self.on, Local) and self.ranks * (self.replicas or 1) > 1
-        )
-        # The number of threads changes the order of a kernel's additions, so it must not follow `replicas`.
-        shares_host |= isinstance(self.on, Local) and self.sync == EveryStep(exact=True)
-        if shares_host:  # Other hosts may not inherit the controller's own value.
+        if self._limits_threads:  # Other hosts may not inherit the controller's own value.
             env.setdefault("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS") or "1")
         self._set(compile_cache=self._cache_folder(env))
         preload = None if self.preload is None else check_preload(self.label, self.preload)
         torchft = self.replicas is not None
         program = program_for(self.label, self.workload, torchft=torchft, preload=preload, env=env)
-        if not isinstance(
-            self.workload, Script
-        ):  # A Replica that loses the controller saves before it exits.
+        if not isinstance(self.workload, Script):
+            # A Replica that loses the controller saves before it exits, and needs the time for that.
             program = replace(program, orphan_grace=self.shutdown)
         self._set(program=program)
+
+    @property
+    def _limits_threads(self) -> bool:
+        """Whether ranks get one thread each by default, as under torchrun.
+
+        Ranks that share a host, and each start a thread for every core, only slow each other down.
+        """
+        if not isinstance(self.on, Local):
+            return self.procs_per_host > 1
+        # The number of threads changes the order of a kernel's additions. So an exact job of one rank must
+        # use as many as it would with more replicas.
+        return self.ranks * (self.replicas or 1) > 1 or self.sync == EveryStep(exact=True)
 
     def _check_numbers(self) -> None:
         replicas = 1 if self.replicas is None else self.replicas
@@ -102,6 +114,7 @@ class JobSpec(ProcessChild):
             )
 
     def _check_parts(self) -> None:
+        """Refuse a setting of the wrong type, with an example of a right one."""
         examples = {
             "sync": (Sync, "DiLoCo(every=20), LocalSGD(every=20) or EveryStep()"),
             "on": (Allocator, "an allocator, such as Local()"),
@@ -120,15 +133,15 @@ class JobSpec(ProcessChild):
         if self.collectives not in ("torchft", "native"):
             raise SpecError(f"{self.label}: collectives is {self.collectives!r}. Use 'torchft' or 'native'.")
         check_choice(self.label, "bad_samples", self.bad_samples, ("fail", "skip"))
-        if (
-            self.faults
-            and MID_SNAPSHOT in self.faults.kinds
-            and not (self.takes_snapshots and self.replicas == 1)
-        ):
+        strikes_snapshots = self.faults and MID_SNAPSHOT in self.faults.kinds
+        if strikes_snapshots and not (self.takes_snapshots and self.replicas == 1):
             raise SpecError(
                 f"{self.label}: the fault {MID_SNAPSHOT!r} is for a job of one replica that takes snapshots. "
                 "Leave it out."
             )
+
+    def _check_workload(self) -> None:
+        """Refuse what cannot be trained, and settings that this kind of workload would silently ignore."""
         match self.workload:
             case Script() if self.bad_samples != "fail":
                 raise SpecError(f"{self.label}: a Script reads its own data. Leave out bad_samples.")
@@ -172,7 +185,11 @@ class JobSpec(ProcessChild):
             raise SpecError(f"{self.label}: a standby has a store of its own. Leave out master_port.")
 
     def _cache_folder(self, env: Mapping[str, str]) -> Path | None:
-        """torch's own folder outlives a restart in place, but not a move to another host."""
+        """Where `torch.compile` keeps its work, or None to leave that to torch.
+
+        torch's own folder outlives a restart in place, but not a move to another host. So on a cluster the
+        default is beside the checkpoints, which all hosts mount.
+        """
         if self.compile_cache:
             return Path(self.compile_cache).expanduser().absolute()
         if not self.checkpoints or isinstance(self.on, Local) or "TORCHINDUCTOR_CACHE_DIR" in env:
@@ -181,9 +198,10 @@ class JobSpec(ProcessChild):
 
     @property
     def takes_snapshots(self) -> bool:
-        """A Script's state is out of our reach."""
+        """A Script has none whatever `snapshots` says, since its state is out of our reach."""
         return self.snapshots and not isinstance(self.workload, Script)
 
     @property
     def ranks(self) -> int:
+        """How many ranks each replica has."""
         return self.hosts_per_replica * self.procs_per_host

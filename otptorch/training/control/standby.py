@@ -21,6 +21,11 @@ from otptorch.tree.node import Context
 
 @dataclass(frozen=True, eq=False)
 class Standby(ProcessChild):
+    """The child spec that keeps one replica's standby ready, and starts another whenever one has been used.
+
+    A standby holds no state, so it gets no time to stop.
+    """
+
     coordinator: Coordinator
     replica: int
     _: KW_ONLY
@@ -37,15 +42,22 @@ class Standby(ProcessChild):
                 outcome = await group.run()
             finally:
                 slot.empty()
+            # That was one standby's outcome. This child goes on, to start the next.
             context.outcome = None
-            if outcome.spoils_allocation:  # That is for the ranks that train to report, after their drain.
+            # The ranks that train report a lost or preempted host, once they have drained.
+            if outcome.spoils_allocation:
                 return context.exit("normal")
             if not group.is_released or outcome.failed:
                 return outcome
 
 
 class _StandbyRanks(Group):
-    # It holds no state, so a new controller starts another.
+    """One standby's ranks, from their start until they are promoted or ended.
+
+    `attempt` is the number of the attempt that they are to become.
+    """
+
+    # A standby holds no state, so a controller that takes over starts another.
     can_be_inherited = False
 
     def __init__(self, context: Context, coordinator: Coordinator, replica: int, attempt: int) -> None:
@@ -56,10 +68,12 @@ class _StandbyRanks(Group):
         self._replica = replica
         self._attempt = attempt
         self._began = trio.current_time()
+        # The ranks that have finished their set-up.
         self._parked: set[Member] = set()
 
     @property
     def is_released(self) -> bool:
+        """Whether we ended this standby on purpose: it was not wanted, or it has grown too old."""
         return self._is_finished or trio.current_time() >= self._over.deadline
 
     async def prepare(self) -> None:
@@ -77,12 +91,13 @@ class _StandbyRanks(Group):
                 self._parked.add(member)
                 if len(self._parked) == len(self.members):
                     self.context.emit(events.StandbyReady(round(trio.current_time() - self._began, 3)))
-                    # No heal brings a script's place in its data, which is as old as the checkpoint it read.
+                    # A script's place in its data comes from the checkpoint that it read, and no heal
+                    # replaces that. So its standby is renewed before that place is far out of date.
                     if self._coordinator.scripted:
                         self._over.deadline = trio.current_time() + self._coordinator.job.timeouts.standby
 
     def report(self, incident: events.Incident) -> None:
-        """By its path alone, since the replica has not failed."""
+        """Report a standby's failure by its path alone. Its replica has not failed, and trains on."""
         incident.culprit, incident.victims = structs.replace(incident.culprit, replica=None), []
         super().report(incident)
 

@@ -6,18 +6,24 @@ from otptorch.runtime.group import Group
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
 
+# The standby's name among its replica's children.
 STANDBY = "standby"
 
 
 class StandbySlot:
-    """The standby's child calls `fill` and `empty`. The ranks that train call `trains` and `take`."""
+    """Holds a replica's standby, if it has one, and says when the next is due.
+
+    The standby's child calls `next_attempt`, `fill` and `empty`. The ranks that train call `trains` and
+    `take`.
+    """
 
     def __init__(self) -> None:
         self._group: Group | None = None
         self._is_empty = trio.Event()
         self._attempt = 0
         self._is_due = trio.Event()
-        # A standby may fail every time, as when it has no room beside the ranks that train. Then we stop.
+        # A standby may fail every time, as when it has no room beside the ranks that train. After so many
+        # failures in a row, the replica does without one.
         self._failures = Budget(allowed=2)
 
     def fill(self, group: Group) -> None:
@@ -54,5 +60,7 @@ class StandbySlot:
         return None
 
     def decide(self) -> policy.Decision:
-        """A standby's failures spend none of its replica's budget."""
+        """What the replica's supervisor does about a failed standby. That spends none of the replica's
+        restarts.
+        """
         return "restart_free" if self._failures.spend() else "stop"

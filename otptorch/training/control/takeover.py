@@ -17,28 +17,35 @@ from otptorch.training.protocol import messages
 from otptorch.training.protocol.takeover import Milestones, TookOver, Transcripts
 from otptorch.tree.node import Context
 
+# How often the learned hang deadline is compared with the record.
 _RECORD_SECONDS = 5.0
 
 
 class JobRecord(msgspec.Struct, frozen=True):
-    """One attempt of a job, in the ledger."""
+    """What a later controller needs to know of one attempt of a job, and cannot learn from its ranks."""
 
     attempt: int = 0
     milestones: Milestones | None = None
     rescue_folder: str | None = None
+    # The Lighthouse's address, which its replacement must take too.
     lighthouse: str = ""
     # The hang deadline that was learned from the job's steps. The default may be too short for them.
     deadline: float = 0.0
 
 
 class JobTakeover:
-    """In a run that is not detached, it is over from the start, and records nothing."""
+    """Owns a job's `record` in the run's ledger, and `is_over`, for which its replicas wait.
+
+    In a run that is not detached, `term` is None: the takeover is over from the start, and nothing is
+    recorded.
+    """
 
     def __init__(self, context: Context) -> None:
         self.term = context.shared.service(Succession).term
         self.is_over = trio.Event()
         self.record = JobRecord(context.attempt)
         self._context = context
+        # The last steps whose numbers and whose checkpoint the journal has, so that neither is told twice.
         self._logged_step = 0
         self._saved_step = 0
         earlier = self.term.ledger.read(JobRecord, context.path) if self.term else None
@@ -58,13 +65,14 @@ class JobTakeover:
                 self.record = record
 
     async def keep_noting(self, deadline: Callable[[], float]) -> None:
+        """Keep the hang deadline in the record. It creeps up, so only a rise of 10% is written."""
         while True:
             await trio.sleep(_RECORD_SECONDS)
             if deadline() > 1.1 * self.record.deadline:
                 self.note(deadline=deadline())
 
     def event(self, transcripts: dict[int, Transcripts]) -> TookOver:
-        """For the roster."""
+        """What the roster is rebuilt from: the transcripts, and the job's progress in the journal."""
         past, path = self._context.shared.past, self._context.path
         progress: list[events.StepCommitted | events.Restored] = [
             *past.latest_beneath(events.SnapshotRestored, path),
@@ -100,6 +108,7 @@ class JobTakeover:
         for message in unheard:
             match message:
                 case messages.Committed(step=step) | events.StepCommitted(step=step) if step <= known_step:
+                    # The journal has this step, and so also whatever the rank said before it.
                     missed.clear()
                 case messages.Committed():
                     missed += filter(None, [message.event()])

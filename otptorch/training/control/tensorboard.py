@@ -9,22 +9,28 @@ import trio
 
 from otptorch.journal.events import NumbersLogged
 
-# If the disk falls so many steps behind, further ones are left out here. The journal has its own queue.
+# If the disk falls so many steps behind, further ones are left out of TensorBoard. The journal has a queue of
+# its own.
 _BACKLOG = 10_000
 
 
 class NumbersBoard:
-    """`add` only queues a step's numbers. `run` writes them, on a thread, about once a second."""
+    """Owns one TensorBoard event file, and the numbers that have yet to be written to it.
+
+    `add` only queues a step's numbers. `run` writes them, on a thread, about once a second.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = folder / f"events.out.tfevents.{time.time_ns() // 10**9}.{time.time_ns()}"
+        # Each with the time at which it was logged.
         self._pending: list[tuple[float, NumbersLogged]] = []
         self._has_news = trio.Event()
         self._last_step: int | None = None
 
     @staticmethod
     def is_possible() -> bool:
+        """Whether TensorBoard is installed. This does not import it."""
         return importlib.util.find_spec("tensorboard") is not None
 
     def add(self, event: NumbersLogged) -> None:
@@ -52,6 +58,7 @@ class NumbersBoard:
                 await trio.to_thread.run_sync(self._write, batch, abandon_on_cancel=True)
 
     def _write(self, batch: list[tuple[float, NumbersLogged]]) -> None:
+        """Append to the file. We do without torch's SummaryWriter, since a controller may have no torch."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.record_writer import RecordWriter

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import trio
 
@@ -14,6 +15,7 @@ from otptorch.runtime.member import Member, unheard_messages
 from otptorch.runtime.process import ProcessChild
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.training.control.coordinator import Coordinator
+from otptorch.training.control.escalation import DiedOn
 from otptorch.training.control.gpu_check import check_hosts
 from otptorch.training.protocol import membership, messages, snapshots
 from otptorch.training.protocol.dealing import PieceName
@@ -45,6 +47,7 @@ class Trainers(ProcessChild):
         coordinator = self.coordinator
         roster = coordinator.roster.machine
         coordinator.snapshots.use(self.replica, context.allocation)
+        # Its ranks live on from an earlier controller, and the takeover waits for them to be added.
         if context.is_resumed:
             return await self._run(_TrainingRanks(context, coordinator, self.replica))
         await coordinator.takeover.is_over.wait()
@@ -61,6 +64,7 @@ class Trainers(ProcessChild):
         return await self._run(ranks)
 
     async def _run(self, ranks: Group) -> Exit:
+        """Run one attempt to its end."""
         outcome = await ranks.run()
         self.coordinator.recoveries[self.replica].stopped()
         return outcome
@@ -80,19 +84,24 @@ class _TrainingRanks(Group):
         self._roster = coordinator.roster
         self._record = coordinator.escalation.records[replica]
         self._record.begin_attempt()
+        # Whether other replicas were training when this attempt began, so that it will heal.
         self._has_peers = self._roster.machine.is_training
         self._batches = coordinator.batches[replica][0] if self._has_peers else 0
         self._settings: RankSettings
         self._recovery = coordinator.recoveries[replica]
+        # The ranks' reports of the current heal, until all have come.
         self._heals: list[messages.Healed] = []
+        # When each rank last pulsed. The loss of its host is dated from then.
         self._heard_at: dict[Member, float] = {}
+        # The steps of the current round, which are lost if this attempt fails.
         self._unsynced_steps = 0
         # What each rank was last known to compute, and how many ranks have got through each suspect.
         self._computing: dict[Member, messages.Computing] = {}
         self._survived: Counter[PieceName] = Counter()
         self._is_draining = False
+        # In a job of a script, the members that this attempt's end may cost a step. See incidents.py.
         self._survivors: set[ReplicaAttempt] = set()
-        # It is set once there is nothing left for a drain to wait for.
+        # This is set once there is nothing left for a drain to wait for.
         self._is_drained = trio.Event()
         self.attempt = ReplicaAttempt(replica, self, self._record_event)
         self._roster.add(self.attempt)
@@ -102,17 +111,19 @@ class _TrainingRanks(Group):
         super().adopt(other)
         self._recovery.started()
         self.attempt.tell(messages.Promoted(self._batches))
-        for member in self.members:  # One that froze while it waited will send none of its own.
+        # The watch knows a rank only from its first pulse, and one that froze as a standby sends none.
+        for member in self.members:
             self._coordinator.hangs.hear(member, messages.Pulse())
 
     def resume(self) -> None:
         """Journal what the ranks did while they had no controller."""
         coordinator = self._coordinator
         known = self.context.shared.past.latest(events.HealFinished, self.context.path)
+        known_step = known.step if known and known.attempt == self.context.attempt else None
         unheard = [unheard_messages(self.inherited[member]) for member in self.members if self.inherited]
-        for heal in (each for rank in unheard for each in rank if isinstance(each, messages.Healed)):
-            if not (known and (known.attempt, known.step) == (self.context.attempt, heal.step)):
-                self._healed(heal)
+        for message in chain.from_iterable(unheard):
+            if isinstance(message, messages.Healed) and message.step != known_step:
+                self._healed(message)
         for of_rank in unheard:
             for event in coordinator.takeover.missed_events(self.context, of_rank):
                 if isinstance(event, events.NumbersLogged):
@@ -144,12 +155,15 @@ class _TrainingRanks(Group):
                     self.preempt()
 
     async def prepare(self) -> None:
+        """Before any rank starts: choose the settings, catch up with inherited ranks, and check the GPUs."""
         await self._coordinator.takeover.is_over.wait()
         settings = await self._coordinator.settings(self.attempt.replica)
         self._settings = replace(settings, has_peers=self._has_peers, batches=self._batches)
-        for member in self.members if self.inherited else ():
-            self._recall(member)
-        if not self.members:  # A standby's memory would pass for a leak.
+        if self.inherited:
+            for member in self.members:
+                self._recall(member)
+        # Ranks that already run are not checked, since their memory would pass for a leak.
+        if not self.members:
             await check_hosts(self.context, self._coordinator.job, settings.gpus, self.fail)
 
     def environment(self, rank: int) -> dict[str, str]:
@@ -158,6 +172,7 @@ class _TrainingRanks(Group):
     def heard(self, member: Member, message: object) -> None:
         coordinator, attempt = self._coordinator, self.attempt
         match message:
+            # A save that ends while the attempt is being stopped is on the disk all the same.
             case messages.Saved(step, folder, seconds) if not self._roster.is_running(attempt):
                 self._record_event(events.CheckpointSaved(step, folder, seconds))
             case events.Event() if not self._roster.is_running(attempt):
@@ -168,12 +183,7 @@ class _TrainingRanks(Group):
                 self._recovery.started()
                 member.tell(self._settings)
             case messages.Pulse():
-                coordinator.hangs.hear(member, message)
-                self._heard_at[member] = trio.current_time()
-                if not member.rank:
-                    self._unsynced_steps = message.unsynced_steps
-                if not member.rank and message.syncs_from:
-                    self._roster.hear(attempt, 0, messages.AtSync(message.syncs_from))
+                self._hear_pulse(member, message)
             case DiskCall():
                 coordinator.folders.serve(member, message)
             case messages.CallMade():
@@ -209,12 +219,23 @@ class _TrainingRanks(Group):
                 self.preempt()
             case messages.Join():
                 self._join(member, message)
+            # Commits and restores go to the roster below, which journals them once it has counted them.
             case events.Event() if not isinstance(message, events.StepCommitted | events.Restored):
                 self._record_event(message)
             case _:
                 self._roster.hear(attempt, member.rank or 0, message)
 
+    def _hear_pulse(self, member: Member, pulse: messages.Pulse) -> None:
+        """Every pulse goes to the hang watch. Rank 0's also speak for the replica."""
+        self._coordinator.hangs.hear(member, pulse)
+        self._heard_at[member] = trio.current_time()
+        if not member.rank:
+            self._unsynced_steps = pulse.unsynced_steps
+            if pulse.syncs_from:
+                self._roster.hear(self.attempt, 0, messages.AtSync(pulse.syncs_from))
+
     def _join(self, member: Member, join: messages.Join) -> None:
+        """A replica is ready to train. Tell it what it has missed, and have the roster admit it."""
         # A TorchTitan config can name a folder of its own, which the controller learns only now.
         refusal = self._coordinator.folders.claim(join.checkpoints)
         if refusal:
@@ -252,7 +273,8 @@ class _TrainingRanks(Group):
         self._heals = [*(each for each in self._heals if each.step == heal.step), heal]
         if len(self._heals) < len(self.members):
             return
-        heals, self._heals = self._heals, []
+        heals = self._heals
+        self._heals = []
         slowest = max(heals, key=lambda each: each.seconds)
         phases = self._recovery.healed(slowest.waited, slowest.seconds)
         size = sum(each.bytes for each in heals)
@@ -273,7 +295,8 @@ class _TrainingRanks(Group):
         """Ask the replica to leave after its next sync, and wait until it has."""
         self._is_draining = True
         self._coordinator.finish_takeover()
-        if self._coordinator.scripted:  # It gets the signal, and the grace to do as it likes.
+        # A script knows no drain. It gets the signal, and the grace in which to do as it likes.
+        if self._coordinator.scripted:
             self.stop_signal = self.launchers_signal
             if self._has_peers and not self._roster.entry(self.attempt).commits:
                 self.grace = 0  # It has nothing of its own to save, and may hold half of a heal.
@@ -286,7 +309,7 @@ class _TrainingRanks(Group):
         except trio.Cancelled:
             self.context.emit(events.StopOverdue(self.grace))
             raise
-        self.grace = 0
+        self.grace = 0  # The drain was their time to stop.
 
     async def _wait_for_drain(self) -> None:
         """A replica that does not come to its next sync in time is hurried, and then rescued."""
@@ -311,12 +334,13 @@ class _TrainingRanks(Group):
         if coordinator.scripted and attempt.replica in self._roster.machine.members:
             self._survivors = self._roster.members - {attempt}
         self._record.had_finished = self._roster.entry(attempt).is_in_epilogue
-        if attempt.is_doomed:  # Whatever the moment, this is no fault of the code after the loop.
+        if attempt.is_doomed:  # We injected this failure, so it is not held against the code after the loop.
             self._record.last_step = None
             self._record.had_finished = False
         has_returned = bool(self.members) and all(m.ended.is_set() and not m.cause for m in self.members)
         if coordinator.scripted and self._is_draining:
-            has_returned = False  # It was told to, so that does not show that its training is complete.
+            # A script that exits when told to has not shown that its training is complete.
+            has_returned = False
         is_final = not self.has_failed and self._refusal is None
         self._suspect_the_data()
         self._roster.remove(attempt, is_final=is_final, has_returned=has_returned)
@@ -329,15 +353,18 @@ class _TrainingRanks(Group):
             self.grace = min(self.grace, _VICTIM_GRACE)
 
     def _suspect_the_data(self) -> None:
-        """If a rank has failed as it computed something, that may be the cause."""
+        """If the rank that failed first was computing some samples, count the failure against those."""
         culprit = min(self._failed, key=lambda member: is_secondhand(member.cause), default=None)
         if culprit and culprit.cause and not (self.attempt.is_doomed or self._refusal):
             work = self._computing.get(culprit)
             blame = self._coordinator.inquiry.died(self.attempt, work, culprit.cause)
-            self._record.died_on = work.name if work else None, blame
+            self._record.died_on = DiedOn(work.name if work else None, blame)
 
     def _began_to_fail(self) -> float:
-        """As far as anyone can tell. The kernel reports a death at once, so that begins now."""
+        """When the failure began, as far as anyone can tell.
+
+        The kernel reports a death at once, so that began now. A hang or a lost host is noticed only later.
+        """
         now = trio.current_time()
         moments = [now]
         for member in self.members:
@@ -348,6 +375,7 @@ class _TrainingRanks(Group):
         return self.attempt.doomed_at or min(moments)
 
     def report(self, incident: events.Incident) -> None:
+        """Journal the incident, once it is known what it has cost the other replicas."""
         incident.steps_discarded = self._unsynced_steps
         survivors = self._survivors and self._survivors & self._roster.members
         self._coordinator.incidents.report(incident, self.context.emit, survivors)

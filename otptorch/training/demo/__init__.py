@@ -19,6 +19,7 @@ def _config(
     adjust: Callable[[Any], None] | None,
     before_step: Callable[[int], None] | None,
 ) -> Any:
+    """Each rank calls this. Only then is TorchTitan imported, which the controller need not do."""
     from otptorch.training.demo.model import small_llama_config, with_hook
 
     config = small_llama_config(shipped(folder), outputs, steps, seed)

@@ -13,6 +13,7 @@ SIZE_LIMIT = 64 << 20
 _LEAST_CHARACTERS = 2000
 # Text is cut into documents of about this length, and into enough of them to give each rank some.
 _DOCUMENT_CHARACTERS, _LEAST_DOCUMENTS = 1000, 256
+# The tokenizer is trained on so many documents at most.
 _TOKENIZER_SAMPLE = 2000
 _BOS, _EOS = "<s>", "</s>"
 
@@ -44,6 +45,7 @@ def _text_of(line: str, number: int, path: Path) -> str:
         raise SpecError(
             f'Line {number} of {path} is not a JSON object with a "text" string. Write {{"text": "..."}}.'
         )
+    # JSON can spell a lone surrogate, which is not valid in UTF-8.
     return str(record["text"]).encode(errors="replace").decode()
 
 
@@ -54,15 +56,17 @@ def _python_manual() -> list[str]:
 
 
 def documents(data: Path | None) -> list[str]:
+    """The text in `data`, or else the topics of Python's own manual, cut into documents and shuffled."""
     texts = [text.strip() for text in (read_texts(data) if data else _python_manual())]
-    if (total := sum(map(len, texts))) < _LEAST_CHARACTERS:
+    total = sum(map(len, texts))
+    if total < _LEAST_CHARACTERS:
         raise SpecError(
             f"{data} has {total} characters of text. The demo needs at least {_LEAST_CHARACTERS}."
         )
     size = min(_DOCUMENT_CHARACTERS, total // _LEAST_DOCUMENTS)
-    pieces = (
-        piece.strip() for text in texts for piece in re.findall(rf".{{1,{size}}}\S{{0,20}}", text, re.DOTALL)
-    )
+    # A piece runs on to the end of its last word, unless that word is very long.
+    pattern = re.compile(rf".{{1,{size}}}\S{{0,20}}", re.DOTALL)
+    pieces = (piece.strip() for text in texts for piece in pattern.findall(text))
     # In an order that depends on nothing but the text, and gives every replica a bit of everything.
     return sorted(filter(None, pieces), key=lambda piece: hashlib.sha256(piece.encode()).digest())
 
@@ -71,7 +75,8 @@ def prepare(root: Path, data: Path | None) -> Path:
     """The folder with corpus.json and the tokenizer. It is named after the text, so a rerun finds it."""
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-    corpus = json.dumps(pieces := documents(data))
+    pieces = documents(data)
+    corpus = json.dumps(pieces)
     folder = root / f"corpus-{hashlib.sha256(corpus.encode()).hexdigest()[:12]}"
     if folder.exists():
         return folder
@@ -82,8 +87,9 @@ def prepare(root: Path, data: Path | None) -> Path:
         vocab_size=VOCABULARY, special_tokens=[_BOS, _EOS], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(pieces[:_TOKENIZER_SAMPLE], trainer)
+    partial = folder.with_suffix(f".{os.getpid()}")  # The folder gets its name only once it is whole.
     try:
-        (partial := folder.with_suffix(f".{os.getpid()}")).mkdir(parents=True, exist_ok=True)
+        partial.mkdir(parents=True, exist_ok=True)
         (partial / "corpus.json").write_text(corpus)
         (partial / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
         (partial / "tokenizer_config.json").write_text(json.dumps({"bos_token": _BOS, "eos_token": _EOS}))

@@ -21,6 +21,7 @@ _release = importlib.import_module(f"{__name__}_{titan_releases.installed().suff
 
 
 def small_llama_config(corpus: Path, outputs: Path, steps: int, seed: int) -> Any:
+    """A model small enough for a CPU, which reads the documents and the tokenizer in the folder `corpus`."""
     config, model, schedule = _release.debug_llama(
         corpus / "corpus.json", _SEQUENCE_LENGTH, _SEQUENCES_IN_A_BATCH
     )
@@ -46,6 +47,7 @@ def with_hook(config: Any, before_step: Callable[[int], None]) -> Any:
     """The same config, for a trainer that first calls `before_step` with the number of steps done."""
 
     class HookedTrainer(Trainer):  # type: ignore[misc]
+        # TorchTitan finds the class that a config builds through a nested class of exactly this name.
         @dataclass(kw_only=True, slots=True)
         class Config(Trainer.Config):  # type: ignore[misc]
             pass

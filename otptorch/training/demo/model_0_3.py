@@ -27,5 +27,5 @@ def debug_llama(documents: Path, length: int, sequences: int) -> tuple[Any, Any,
 
 
 def steps_done(trainer: Any) -> int:
-    """Inside a step, which this release has counted already."""
+    """Call it inside a step. This release has counted that step already."""
     return int(trainer.step) - 1

@@ -17,6 +17,8 @@ from torchtitan.trainer import Trainer
 
 @dataclass
 class _Documents:
+    """The config of a data source, whose `build` reads the demo's corpus into memory."""
+
     path: str
 
     def build(self) -> list[dict[str, str]]:

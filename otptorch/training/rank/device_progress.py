@@ -40,6 +40,7 @@ class DeviceWatch:
     def __init__(self) -> None:
         self.is_watched = False
         self._events: queue.Queue[tuple[Any, _Activity]] = queue.Queue(_MAX_EVENTS)
+        # None while the device has reached every event.
         self._activity: _Activity | None = None
         self._starting = threading.Lock()
 
@@ -65,6 +66,7 @@ class DeviceWatch:
         return activity is _Activity.COLLECTIVE
 
     def _mark(self, activity: _Activity) -> bool:
+        """Queue an event, with what the device must finish to reach it. Returns False without a GPU."""
         event = _record_event()
         if event is None:
             return False
@@ -81,6 +83,7 @@ class DeviceWatch:
         return True
 
     def _follow(self) -> None:
+        """The thread that waits for each event in turn."""
         while True:
             event, self._activity = self._events.get()
             with suppress(RuntimeError):  # The main thread will meet the device's error too, and report it.

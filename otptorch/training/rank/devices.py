@@ -41,7 +41,10 @@ def require_gpus(asked: int | None) -> None:
 
 
 def require_gpus_at_first_step(asked: int | None) -> None:
-    """For a script, which may choose its GPUs at any time before it trains. Asking sooner would fix them."""
+    """Call `require_gpus` at a script's first optimizer step.
+
+    A script may choose its GPUs at any time before it trains, and asking torch sooner would fix the choice.
+    """
     has_checked = False
 
     def check(*_: object) -> None:

@@ -20,10 +20,12 @@ from otptorch.training.workloads import Script, Titan, Workload
 
 
 def _load(module: str) -> Any:
+    """Import one of our modules that imports torch, which this one must not do at its top."""
     return importlib.import_module(f"otptorch.training.{module}")
 
 
 def run_rank(workload: Workload) -> None:
+    """A rank's main function: get its settings, begin to pulse, and run the workload."""
     link = current_link()
     sabotage.listen(link)
     link.send(Ready())
@@ -33,6 +35,7 @@ def run_rank(workload: Workload) -> None:
     vitals.start(link, settings.timeouts)
     job_servers.find(link, settings)
     port = int(os.environ["MASTER_PORT"])
+    # In a warm rank, torch is imported already, and each of these runs at once.
     when_imported("torch", lambda: _load("compat.dataloader_signals").apply())
     when_imported("torch", lambda: _load("compat.torch_rendezvous").apply(port))
     if settings.replicas:

@@ -1,4 +1,13 @@
-"""A TorchFT process group on our own communicator. It has no watchdog that could end the process."""
+"""A TorchFT process group on our own communicator. It has no watchdog that could end the process.
+
+The group has one *configuration* at a time, which is a communicator among one quorum's replicas. A
+configuration works until its first error or the end of its quorum, and is then closed for good.
+
+Invariants:
+
+1. Closing aborts the communicator once, on a thread of its own, so no caller blocks on that.
+2. A collective counts as done only if the communicator shows no error after the device has finished it.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +56,7 @@ def group_for(device: torch.device, settings: RankSettings, quorum: Callable[[],
 
 
 def _op(options: Any) -> Any:
+    """Our communicator's name for the reduction that `options` is, or holds."""
     wanted = getattr(options, "reduceOp", options)
     for op, name in _OPS.items():
         if wanted == op:
@@ -61,6 +71,7 @@ class _Configuration:
         self.communicator = communicator
         self._context = context
         self.error: Exception | None = None
+        # The collectives that are not yet known to have ended. `NativeGroup.errored` waits for these.
         self.unsettled: list[_Work] = []
         self._aborter = threading.Thread(target=self._abort, name="otptorch-abort", daemon=True)
         self._once = threading.Lock()
@@ -74,19 +85,20 @@ class _Configuration:
             self.communicator.abort()
 
     def close(self) -> None:
-        """Never blocks: the link's thread calls it, and an abort can take seconds."""
+        """Begin the abort, which can take seconds. The link's thread calls this, so it never blocks."""
         with self._once:
             if not self.is_closed:
                 self.is_closed = True
                 self._aborter.start()
 
     def join(self) -> None:
+        """Close it, and wait for the abort to end."""
         self.close()
         self._aborter.join(self.communicator.timeout)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Abort on any failure: a kernel that is left waiting would block the whole stream."""
+        """Use the communicator in here. A failure closes it, or a stuck kernel would block a stream."""
         try:
             if self.is_closed:
                 raise Dissolved
@@ -109,6 +121,7 @@ class _Work(dist.Work):
         self._has_succeeded = False
 
     def _poll(self) -> bool:
+        """Whether it has ended well. Raises GpuError or Dissolved if it never will."""
         if not self._has_succeeded:
             with self._connection.watched():
                 is_done = self._event.is_done()
@@ -147,9 +160,10 @@ class _Work(dist.Work):
 
 
 class NativeGroup(_Upstream):  # type: ignore[misc]
-    """Each configuration belongs to the quorum that is current then, and is aborted when that dissolves.
+    """The group for `collectives="native"`. Its methods are those that TorchFT calls on a process group.
 
-    Collectives go into the caller's current stream, so torch's allocator needs no telling.
+    Each configuration belongs to the quorum that is current when it is made, and is aborted when that
+    dissolves. Collectives go into the caller's current stream, so torch's allocator need not be told of them.
     """
 
     def __init__(self, device: torch.device, timeout: float, quorum: Callable[[], Quorum]) -> None:
@@ -162,6 +176,9 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         self._connection: _Configuration | None = None
 
     def configure(self, store_addr: str, replica_id: str, rank: int, world_size: int, *identity: Any) -> None:
+        """Connect to the current quorum's members, which meet at `store_addr`. `rank` is our place among
+        them.
+        """
         quorum = self._quorum()
         self.shutdown()
         self._context.make_current()
@@ -179,7 +196,9 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
                 communicator.wait()
 
     def _share_id(self, address: str, own_id: bytes | None, quorum: Quorum) -> bytes:
-        """The unique id of the quorum's first replica, which passes it as `own_id`."""
+        """Pass the communicator's unique id through the store. The quorum's first replica gives it as
+        `own_id`.
+        """
         store = torchft.process_group.create_store_client(address, timedelta(seconds=self._timeout))
         if own_id is not None:
             store.set("unique_id", own_id)
@@ -193,6 +212,9 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         return int(torch.cuda.current_stream(self._device).cuda_stream)
 
     def _run(self, outputs: Tensors, inputs: Tensors, issue: Callable[["Communicator", int], None]) -> _Work:
+        """Have `issue` queue its calls in the current stream. The tensors are kept alive until the device is
+        done.
+        """
         connection = self._connection
         if connection is None:
             raise Dissolved
@@ -214,7 +236,9 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
     def allreduce(self, tensors: Tensors, opts: Any) -> _Work:
         def issue(communicator: "Communicator", stream: int) -> None:
             for tensor in tensors:
-                parts = torch.view_as_real(tensor) if tensor.is_complex() and _op(opts) == "sum" else tensor
+                parts = tensor
+                if tensor.is_complex() and _op(opts) == "sum":  # Only a sum treats the two parts separately.
+                    parts = torch.view_as_real(tensor)
                 communicator.all_reduce(parts, _op(opts), stream)
 
         return self._run(tensors, (), issue)
@@ -260,7 +284,9 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
         return self.allreduce([torch.zeros(1, device=self._device)], dist.ReduceOp.SUM)
 
     def errored(self) -> Exception | None:
-        """Only a collective that failed counts: an abort that comes after the last one spoils nothing."""
+        """Wait for the collectives, and return the error of any that failed. An abort after the last spoils
+        none.
+        """
         connection = self._connection
         if connection is None:
             return None
@@ -279,7 +305,7 @@ class NativeGroup(_Upstream):  # type: ignore[misc]
             self._connection = None
 
     def set_timeout(self, timeout: timedelta) -> None:
-        """From the next configuration on."""
+        """This takes effect from the next configuration on."""
         self._timeout = timeout.total_seconds()
 
     def size(self) -> int:

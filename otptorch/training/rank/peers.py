@@ -3,7 +3,6 @@
 This is the only place where a Replica touches TorchFT's process groups.
 """
 
-import threading
 from datetime import timedelta
 
 import torch
@@ -18,7 +17,7 @@ from otptorch.training.protocol import messages
 from otptorch.training.rank import sabotage
 from otptorch.training.rank.chatter import send_torchft_log_aside
 from otptorch.training.rank.native_group import group_for
-from otptorch.training.rank.quorum import Dissolved, Quorum
+from otptorch.training.rank.quorum import Dissolved, Quorum, QuorumNews
 from otptorch.training.rank.servers import job_servers
 from otptorch.training.rank.vitals import vitals
 from otptorch.training.settings import RankSettings
@@ -29,7 +28,7 @@ class Peers:
 
     def __init__(self, settings: RankSettings, device: torch.device) -> None:
         self.device = device
-        self.quorum = Quorum(0)
+        self._news = QuorumNews()
         self._replica = settings.replica
         self._link = current_link()
         self._tunnels = job_servers.new_tunnels()
@@ -40,30 +39,26 @@ class Peers:
         send_torchft_log_aside()
         torchft_nccl.apply()
         torchft_abort.make_abortable(self._group, lambda: self.quorum)
-        # The news of a quorum's end can overtake the main thread's reading of its beginning.
-        self._news = threading.Condition()
-        self._dissolved_up_to = 0
         self._aborts_next = False
         sabotage.ACTIONS["abort"] = self._abort_next
 
+    @property
+    def quorum(self) -> Quorum:
+        return self._news.quorum
+
     def _abort_next(self) -> None:
+        """The fault `abort`: our next collective fails, as if a peer had cut it off."""
         self._aborts_next = True
 
     def dissolve(self, number: int) -> None:
         """From any thread: abort all that waits in the quorum of this number, or in an earlier one."""
-        with self._news:
-            self._dissolved_up_to = max(self._dissolved_up_to, number)
-            if self.quorum.number <= self._dissolved_up_to:
-                self.quorum.dissolve()
-            self._news.notify_all()
+        self._news.dissolve(number)
 
     def enter(self, order: messages.Train) -> None:
         """Connect to the members of this quorum, unless that has been done."""
         if order.quorum == self.quorum.number:
             return
-        with self._news:
-            self.quorum = Quorum(order.quorum, order.replicas)
-            self.dissolve(0)  # This ends the new quorum at once, if the news of its end has come first.
+        self._news.enter(order.quorum, order.replicas)
         if len(order.replicas) == 1:
             return
         identity = self._link.identity
@@ -107,5 +102,5 @@ class Peers:
         self._link.send(messages.Broken(number, f"{cause.type}: {cause.message[:400]}", own=not is_theirs))
         self.quorum.dissolve()
         # Otherwise rank 0's next question could overtake this report, and the failure would go uncounted.
-        with vitals.waiting(), self._news:
-            self._news.wait_for(lambda: self._dissolved_up_to >= number, ORDER_SECONDS)
+        with vitals.waiting():
+            self._news.wait_until_dissolved(number, ORDER_SECONDS)

@@ -118,6 +118,7 @@ class Ranks:
         size = int(self.tally(len(payload))[0])
         if not size:
             return None  # type: ignore[return-value]
+        # Rank 0's bytes, or on the other ranks room for them.
         buffer = bytearray(payload or size)
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), group_src=0, group=self.group)
         shared: T = pickle.loads(buffer)

@@ -40,7 +40,10 @@ def report_warnings() -> None:
 
 
 class RosterClient:
-    """`on_dissolve` is called in every rank, on the link's thread, with the number of a quorum."""
+    """Sends to the roster for the replica, and gives every rank the roster's answers in the same order.
+
+    `on_dissolve` is called in every rank, on the link's thread, with the number of a quorum that has ended.
+    """
 
     def __init__(self, settings: RankSettings, ranks: Ranks, on_dissolve: Callable[[int], None]) -> None:
         # Its name at the Lighthouse, which no other attempt has had.
@@ -77,6 +80,7 @@ class RosterClient:
         return message
 
     def _next(self, seconds: float) -> object:
+        """Rank 0's next message, if one comes within `seconds`. Other ranks get None at once."""
         if self._ranks.is_leader:
             with suppress(queue.Empty):
                 return self._unread.get(timeout=seconds)
@@ -93,6 +97,7 @@ class RosterClient:
             self._proposer.submit(self._propose)
 
     def _propose(self) -> None:
+        """Ask the Lighthouse for a quorum, and send the roster a digest of its members, or an empty one."""
         digest = b""
         try:
             if self._lighthouse is None:

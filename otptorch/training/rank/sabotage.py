@@ -20,9 +20,11 @@ from otptorch.runtime.link import Link
 from otptorch.training.protocol.messages import Inject
 from otptorch.training.rank.vitals import vitals
 
+# A real-time signal, which neither a scheduler nor the user's code is likely to use.
 _SIGNAL = signal.SIGRTMIN + 8
 # The faults that repeat: for how many seconds, and how long from the end of one strike to the next.
 _REPEATS = {"slow": (5.0, 0.05), "throttle": (math.inf, 0.002)}
+# The most seconds that one strike of "throttle" sleeps.
 _LONGEST_REST = 10.0
 # An exception in these modules would only make a sync or a snapshot fail, and be tried again.
 _RETRYING_CODE = (
@@ -41,7 +43,7 @@ def _raise() -> None:
 
 
 def _exhaust_memory() -> None:
-    """Within a limit of our own, so that the host's other processes are safe."""
+    """Raise a real MemoryError, within a limit of our own, so that the host's other processes are safe."""
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (128 << 20), limits[1]))
     try:
@@ -62,6 +64,7 @@ class _Throttle:
 
 
 def _cut_connections() -> None:
+    """Break all of this process's TCP connections, which fails whatever collective uses them next."""
     for connection in psutil.Process().net_connections("tcp"):
         with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as sock:
             if connection.raddr:
@@ -84,6 +87,7 @@ ACTIONS: dict[str, Callable[[], object]] = {
 
 def listen(link: Link) -> None:
     """Carry out each `Inject`. A thread signals the main thread until that is somewhere that it can fail."""
+    # The faults that wait for the main thread to take them.
     due: list[str] = []
     # A fault that repeats waits for its last strike to end, or its sleeps would nest without limit.
     is_idle = threading.Event()

@@ -18,7 +18,10 @@ class LighthouseMoved:
 
 
 class JobServers:
-    """Call `find` before any of the user's code runs, since that may change the variables."""
+    """Where this rank's servers are. A process has one of these, `job_servers`.
+
+    Call `find` before any of the user's code runs, since that may change the environment variables.
+    """
 
     # The replica's store, as "host:port". Peers can rely on a gate there, unlike at a script's own store.
     store: str
@@ -34,7 +37,7 @@ class JobServers:
             link.on(LighthouseMoved, lambda moved: lighthouse.redirect(moved.address))
 
     def new_tunnels(self) -> Tunnels:
-        """For one owner of servers or clients, such as a Manager."""
+        """A new set of gates and tunnels, for one owner of servers or clients, such as a Manager."""
         return Tunnels(self._host, self._key)
 
 

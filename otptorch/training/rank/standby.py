@@ -10,7 +10,10 @@ from otptorch.training.protocol import messages
 
 @cache
 def park() -> messages.Promoted:
-    """Returns when this process has become its replica's running attempt. The tree ends it otherwise."""
+    """Wait until this process has become its replica's running attempt. Later calls return at once.
+
+    The wait has no bound of its own: the tree ends a standby that it does not promote.
+    """
     link = current_link()
     promoted = SimpleQueue[messages.Promoted]()
     link.on(messages.Promoted, promoted.put)

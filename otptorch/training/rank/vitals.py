@@ -28,6 +28,7 @@ _SLOW_CODE = (
     "<frozen importlib._bootstrap>",
 )
 _DEFAULT_GROUP_TIMEOUTS = (600, 1800)  # NCCL's and Gloo's.
+# Multiples of this spread evenly over a period, however many replicas there are.
 _GOLDEN_RATIO = 1.618034
 
 
@@ -37,6 +38,7 @@ class Vitals:
     def __init__(self) -> None:
         # Any increase shows that the rank is not stuck. The number itself means nothing.
         self.progress = 0
+        # Whether it has finished a step, and whether a script's Manager is asking for a quorum.
         self.stepped = False
         self.is_asking = False
         self.unsynced_steps = 0
@@ -52,8 +54,10 @@ class Vitals:
         # After the training loop, where the main thread was at the last pulse. None during the loop.
         self._place: object = None
         self._started = StartedCollectives()
+        # How many `waiting` blocks the main thread is in.
         self._waits = 0
         self._is_exiting = threading.Event()
+        # For each slow section that is open, its seconds.
         self._allowances: list[float] = []
         self._link: Link | None = None
         self._timeouts = Timeouts()
@@ -97,7 +101,10 @@ class Vitals:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """The main thread is held up by other replicas, so it is not the one to blame."""
+        """In this block the main thread is held up by other replicas, so it is not the one to blame.
+
+        On any other thread this does nothing, since the main thread may be hanging meanwhile.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -122,11 +129,14 @@ class Vitals:
             self._send()
 
     def exiting(self) -> None:
-        """The user's code has returned, and what remains shows no progress."""
+        """The user's code has returned. The interpreter's exit shows no progress, so it counts as a slow
+        section.
+        """
         self._allowances.append(self._timeouts.startup)
         self._send()
 
     def _beat(self) -> None:
+        """The thread that sends a pulse in each period, until the process exits."""
         self._send()
         # A replica's ranks beat together, by the wall clock, so that their pulses can be compared.
         # Replicas take turns, so that the controller does not get every pulse of the job at once.
@@ -136,6 +146,9 @@ class Vitals:
             self._send(round(time.time() / period - phase))
 
     def _send(self, beat: int = 0) -> None:
+        """Send a pulse now. `beat` numbers those that all of a replica's ranks send together, and is 0 for
+        others.
+        """
         if self._link:
             with self._sending:
                 pulse = self._pulse(beat)
@@ -150,6 +163,7 @@ class Vitals:
         return max(self._allowances, default=implied)
 
     def _pulse(self, beat: int) -> Pulse:
+        """What to tell the controller now. Any thread may call this, and it looks at the main one."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if self._place is not None and frame:
             place = [(entry.f_code, entry.f_lasti) for entry, _ in traceback.walk_stack(frame)]
@@ -184,6 +198,7 @@ def _files(frame: FrameType | None) -> list[str]:
 
 
 def _is_slow(files: list[str]) -> bool:
+    """Whether a stack with these files is in code that is known to take long."""
     # A script that trains while it is being imported never leaves that import. So an import counts as slow
     # only while a library's code is running.
     innermost_is_library = bool(files) and any(part in files[0] for part in ("site-packages", "<frozen"))

@@ -17,7 +17,11 @@ _READ_BY_FRAMEWORKS = re.compile(
 
 
 def why_cold(script: Script) -> str:
-    """Looks for an import-time setting in the script, and in the modules beside it that it imports."""
+    """Why the script needs a new interpreter, or "" if it does not.
+
+    It does if it, or a module beside it, sets a variable that is read at import. In a fork that would be too
+    late.
+    """
     for source in source_files(script):
         name = next(filter(_READ_AT_IMPORT.fullmatch, source.variables), None)
         if name:

@@ -18,19 +18,22 @@ _INTEGRATIONS = [f"otptorch.integrations.{name}" for name in ("transformers", "l
 
 
 class _ScriptLaunch:
-    """What an integration knows of the job that runs its script."""
+    """What an integration knows of the job that runs its script. A process has one of these, `launch`."""
 
     def __init__(self) -> None:
         # None under plain Python, and in a job without replicas.
         self.replica: Any = None
-        # It is true in any rank of a job with replicas, even one whose script passes for TorchFT's.
+        # This is true in any rank of a job of several replicas, even if its script was taken for a TorchFT
+        # one.
         self.has_replicas = False
         # Called when the script has run to its end.
         self.on_return: Callable[[], None] = lambda: None
         self._waiting: list[Callable[[], None]] = []
 
     def when_begun(self, action: Callable[[], None]) -> None:
-        """For work at import, which may come before there is a rank, in the warm parent."""
+        """Call `action` once there is a replica. An integration may be imported before that, in the warm
+        parent.
+        """
         if self.replica is None:
             self._waiting.append(action)
         else:
@@ -47,6 +50,8 @@ launch = _ScriptLaunch()
 
 @dataclass(frozen=True)
 class IntegratedScript:
+    """Such a script as a function of a Replica, with the modules that its warm parent imports."""
+
     script: Script
     preload: tuple[str, ...]
 
@@ -71,7 +76,10 @@ class IntegratedScript:
 
 
 def integrated(script: Script) -> IntegratedScript | None:
-    """None unless the script or a module beside it imports an integration, or an argument names one."""
+    """The workload to run in this script's place, if it uses an integration.
+
+    It does if the script or a module beside it imports one, or if an argument names one.
+    """
     if script.kind == "program":
         return None
     # LightningCLI imports a class that an argument names, as in `--trainer.strategy.class_path=CLASS`.

@@ -38,10 +38,11 @@ def fail(message: str) -> NoReturn:
 
 @contextmanager
 def required(script: Script, settings: RankSettings) -> Iterator[None]:
-    """Run the script inside this.
+    """Run the script inside this. It fails the job if the script trains by itself.
 
-    One that imports a way to join may do some training of its own first, and is judged when it ends.
+    A script that imports a way to join may do some training of its own first, and is judged when it ends.
     """
+    # How often each optimizer has stepped before the script has joined.
     steps: Counter[int] = Counter()
 
     def count(optimizer: object, *_: object) -> None:

@@ -1,4 +1,17 @@
-"""TorchFT's Manager, tied to the supervision tree. An unchanged script trains through it."""
+"""TorchFT's Manager, tied to the supervision tree. An unchanged script trains through it.
+
+It differs from TorchFT's in that its quorums are ratified by the roster, its waits end when a quorum is
+dissolved, and a large state is received straight into the live tensors. So the state is one of these:
+
+- *new*: the script's own initial one, which a heal may overwrite in place, since nothing is lost.
+- *invalid*: partly a donor's, after a heal in place has failed, or known to be out of date.
+- whole: it has committed a step, or has been healed.
+
+Invariants:
+
+1. A replica's ranks all take a heal, or none does.
+2. An invalid replica neither trains nor donates, until it has been healed.
+"""
 
 import inspect
 import os
@@ -42,19 +55,24 @@ class PeerError(RuntimeError):
 
 
 def _is_done(work: Any, gpu: int | None) -> bool:
-    """Asked on another thread, where the query would otherwise make a context on the first GPU."""
+    """Whether a collective has ended. The pulse's thread asks, and must make no context on the first GPU."""
     with suppress(RuntimeError), torch.accelerator.device_index(gpu):
         return bool(work.is_completed())
     return True
 
 
 class Manager(_Upstream):  # type: ignore[misc]
+    """It takes the arguments of `torchft.Manager`, and overrides its timeouts and its HTTP transport."""
+
+    # These are set before the script runs, since it makes its Manager itself.
     settings: ClassVar[RankSettings]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.link, timeouts = current_link(), self.settings.timeouts
+        self.link = current_link()
+        timeouts = self.settings.timeouts
         call = inspect.signature(_Upstream).bind(*args, **kwargs).arguments
-        group, address = call["pg"], self.link.identity.address
+        group = call["pg"]
+        address = self.link.identity.address
         for name in (TIMEOUT_SEC_ENV, QUORUM_TIMEOUT_SEC_ENV, QUORUM_RETRIES_ENV):  # They would outrank ours.
             os.environ.pop(name, None)
         # The tree aborts what a failure has blocked, so a short timeout could only hurt the healthy.
@@ -68,9 +86,8 @@ class Manager(_Upstream):  # type: ignore[misc]
             transport = Transport(address, self.settings.secret, timeouts.heal, lambda: self.quorum)
             transport.destination = lambda: self._destination if self._is_whole_heal else None
         # A script's own transport may write into live tensors at any heal, and we cannot see where.
-        self._overwrites = not (
-            isinstance(transport, Transport) or (type(transport) is PGTransport and not transport._state_dict)
-        )
+        makes_new_tensors = type(transport) is PGTransport and not transport._state_dict
+        self._overwrites = not (isinstance(transport, Transport) or makes_new_tensors)
         call.update(
             checkpoint_transport=transport,
             timeout=collective,
@@ -96,8 +113,11 @@ class Manager(_Upstream):  # type: ignore[misc]
         self.is_invalid = False
         # Only a replica with no training of its own to lose receives in place.
         self.is_new = True
+        # Our own tensors, while a heal may be writing into them.
         self._destination: Destination | None = None
+        # When we began to ask for a quorum, unless we have committed or healed since.
         self._asked_at: float | None = None
+        # These two are TorchFT's own, and are declared for the type checker.
         self._step: int
         self._pending_state_dict: Any
 
@@ -121,23 +141,26 @@ class Manager(_Upstream):  # type: ignore[misc]
         return bool(self._init_sync) or self.link.identity.attempt > 1
 
     def invalidate(self) -> None:
+        """Disown our state. At step 0 we are behind any peer that has trained, and so are healed."""
         self.is_invalid = True
         self.load_state_dict({"step": 0, "batches_committed": 0})
 
     def start_quorum(
         self, allow_heal: bool = True, shrink_only: bool = False, timeout: object = None
     ) -> None:
+        """As TorchFT's, but where a heal could change live tensors, it returns only once that is over."""
         self._asked_at = self._asked_at or time.monotonic()
         with vitals.waiting():
             if self._quorum_future:
                 self._quorum_future.result()
-            self._complete_heal()  # Of an abandoned step. Upstream would keep only the donor's number.
+            # A step that was abandoned may have left a heal unloaded. TorchFT would keep only the donor's
+            # step number from it.
+            self._complete_heal()
             while True:
                 self._destination = self._own_tensors() if allow_heal and self.is_new else None
-                is_held = (
-                    self._destination is not None or self.is_invalid or (allow_heal and self._overwrites)
-                )
-                # With shrink_only, an admitted replica could be kept out, and stall the rest.
+                may_be_overwritten = self._destination is not None or (allow_heal and self._overwrites)
+                is_held = may_be_overwritten or self.is_invalid
+                # We do not pass `shrink_only` on. It could keep an admitted replica out, and stall the rest.
                 super().start_quorum(allow_heal or self.is_invalid)
                 if is_held:
                     self.wait_quorum()
@@ -162,11 +185,13 @@ class Manager(_Upstream):  # type: ignore[misc]
         return state
 
     def _own_state(self) -> dict[str, Any]:
+        """The script's state as it would give it to a joiner, or nothing if it cannot yet."""
         with suppress(Exception):  # It may need a first step. The heal then goes into new tensors.
             return {key: export() for key, export in self._user_state_dicts.items()}
         return {}
 
     def _own_tensors(self) -> Destination | None:
+        """Our live tensors as the place to receive a heal, if one is likely and the state is large."""
         # Exporting can change a state: some optimizers take a step to create theirs.
         may_heal = self.may_heal_first and self.settings.replicas != 1
         if not (may_heal and isinstance(self._checkpoint_transport, Transport)):
@@ -182,14 +207,19 @@ class Manager(_Upstream):  # type: ignore[misc]
 
     @property
     def _is_whole_heal(self) -> bool:
-        """At step 0, TorchFT has each rank copy another replica, so some of ours may not be healing."""
+        """Whether all of our ranks heal in this quorum.
+
+        At step 0, TorchFT has each rank copy another replica, so some of ours may not be healing.
+        """
         is_alike = self.result.max_step or self._group_world_size == 1 or self.is_invalid
         return bool(self.result.heal and is_alike)
 
     def _all_ranks(self, agree: bool) -> bool:
+        """Whether all of the replica's ranks agree. TorchFT's vote on a commit serves for this."""
         return bool(self._client.should_commit(self._group_rank, self._step, agree, self._timeout))
 
     def _async_quorum(self, *args: Any, **kwargs: Any) -> None:
+        """TorchFT's thread calls this to get a quorum and receive a heal. We add the vote of invariant 1."""
         before = self.state_dict()
         if self.is_invalid:
             self._step = -1  # Below even a new replica's, so that nobody heals from us.
@@ -208,14 +238,19 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.report_error(PeerError("another rank of this replica could not heal"))
 
     def _has_received(self) -> bool:
+        """Whether this rank has the whole of its heal."""
         if self._overwrites:  # On a GPU, a transport returns before its copies have ended or failed.
             if self._recovery_event:
                 self._recovery_event.synchronize()
-            if error := self._pg.errored():
+            error = self._pg.errored()
+            if error:
                 self.report_error(error)
         return not self.errored()
 
     def _healed(self) -> None:
+        """All ranks have received the state. Tell the controller, unless this was only the first sync at step
+        0.
+        """
         self.is_invalid = self.is_new = False
         if self._destination:
             self._destination.seal()
@@ -229,8 +264,12 @@ class Manager(_Upstream):  # type: ignore[misc]
         self._asked_at = None
 
     def _apply_pending_state_dict(self) -> None:
+        """Load a heal that has arrived. One received in place counts only if nothing has written over it
+        since.
+        """
         self.wait_quorum()
-        destination, self._destination = self._destination, None
+        destination = self._destination
+        self._destination = None
         if not self._pending_state_dict:  # The heal failed, or it is loaded already.
             return
         super()._apply_pending_state_dict()
@@ -239,12 +278,14 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
     def allreduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """As TorchFT's, and the pulses say that this rank is waiting for as long as the collective runs."""
         if self._aborts_next and not self.errored():
             self._aborts_next = False
             self.wait_quorum()
             self.quorum.dissolve()  # Once issued, a small collective may be over before it can be aborted.
         with vitals.waiting():  # NCCL connects to its peers in a group's first call.
             work = inner = super().allreduce(tensor, *args, **kwargs)
+        # Find the backend's own work, beneath TorchFT's wrappers and ours.
         while hasattr(inner, "_work"):
             inner = inner._work
         # Asking NCCL can block the thread that sends pulses, so its collectives are watched on the device.
@@ -253,7 +294,9 @@ class Manager(_Upstream):  # type: ignore[misc]
         return work
 
     def report_error(self, error: Exception) -> None:
-        """Also frees our peers at once: they may be waiting for a collective that we will never issue."""
+        """Note that this step has failed, and end the quorum: our peers may be waiting for our next
+        collective.
+        """
         if self.errored():
             return
         self._client.reported = self.quorum.number  # Before another thread sees the error and moves on.
@@ -275,5 +318,6 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.has_committed = bool(super().should_commit(self._quorum_timeout))
         vitals.issued.clear()
         if self.has_committed:
-            self.is_new, self._asked_at = False, None
+            self.is_new = False
+            self._asked_at = None
         return self.has_committed

@@ -1,6 +1,5 @@
 """Asking for a quorum: from the Lighthouse through TorchFT's client, and then from the roster."""
 
-import threading
 import time
 from datetime import timedelta
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from otptorch.runtime.link import Link
 from otptorch.runtime.tunnels import Tunnels
 from otptorch.training.protocol import messages
-from otptorch.training.rank.quorum import Quorum
+from otptorch.training.rank.quorum import Quorum, QuorumNews
 from otptorch.training.rank.vitals import vitals
 
 _RETRY_SECONDS = 0.01
@@ -22,33 +21,32 @@ class RatifyingClient:
 
     def __init__(self, client: Any, link: Link, joining: messages.Joining, tunnels: Tunnels) -> None:
         self.should_commit = client.should_commit
-        self.quorum = Quorum(0)
+        # TorchFT's QuorumResult of the latest quorum that was ratified.
         self.result: Any = None
         self._client = client
         self._link = link
         self._tunnels = tunnels
         self._joining: messages.Joining | None = joining
+        # The Lighthouse's number and members of that quorum. While it proposes the same, we need not ask.
         self._proposal: tuple[int, tuple[str, ...]] | None = None
-        self._news = threading.Condition()
-        self._dissolved_up_to = 0
+        self._news = QuorumNews()
         # The last quorum that this rank has reported broken. The roster answers by dissolving it.
         self.reported = 0
-        link.on(messages.Dissolve, self._dissolve)
+        link.on(messages.Dissolve, lambda message: self._news.dissolve(message.quorum))
 
-    def _dissolve(self, message: messages.Dissolve) -> None:
-        with self._news:  # The news can overtake our own reading of the verdict.
-            self._dissolved_up_to = max(self._dissolved_up_to, message.quorum)
-            if self.quorum.number <= self._dissolved_up_to:
-                self.quorum.dissolve()
-            self._news.notify_all()
+    @property
+    def quorum(self) -> Quorum:
+        return self._news.quorum
 
     def enter(self, timeout: timedelta) -> None:
+        """Join the job, unless we have. The Lighthouse counts us as alive only from then on."""
         if self._joining:  # Until now nobody has vouched for us, so our set-up has held nobody up.
             self._link.send(self._joining)
             self._link.expect(messages.Admitted, timeout=timeout.total_seconds())
             self._joining = None
 
     def _quorum(self, **request: Any) -> Any:
+        """TorchFT's Manager calls this, by this name, at each step."""
         vitals.is_asking = True
         try:
             return self._ask(**request)
@@ -56,10 +54,11 @@ class RatifyingClient:
             vitals.is_asking = False
 
     def _ask(self, *, commit_failures: int, timeout: timedelta, **request: Any) -> Any:
+        """Ask the Lighthouse until it proposes a quorum that the roster ratifies. Raises TimeoutError."""
         deadline = time.monotonic() + timeout.total_seconds()
         self.enter(timeout)
-        with self._news:  # Or another rank's word of the next quorum could overtake our report.
-            self._news.wait_for(lambda: self._dissolved_up_to >= self.reported, deadline - time.monotonic())
+        # Wait for the roster's answer to our last report, or another rank's next question could overtake it.
+        self._news.wait_until_dissolved(self.reported, deadline - time.monotonic())
         # A commit failure makes the Lighthouse count a new quorum, even with the same members.
         is_stale = self.quorum.is_dissolved
         while time.monotonic() < deadline:
@@ -79,6 +78,7 @@ class RatifyingClient:
         )
 
     def _lead_through_tunnels(self, result: Any) -> None:
+        """Replace the addresses in `result` with those of tunnels, since its servers are behind gates."""
         # The store that TorchFT names may change within a quorum, but only the first is ever used.
         if self.result is None or self.result.quorum_id != result.quorum_id:
             result.store_address = self._tunnels.reach("store", result.store_address)
@@ -89,6 +89,7 @@ class RatifyingClient:
             result.recover_src_manager_address = self._tunnels.reach("donor", donor)
 
     def _is_ratified(self, result: Any, deadline: float) -> bool:
+        """Whether the roster agrees to that proposal. If so, it is our `quorum` from now on."""
         proposal = result.quorum_id, tuple(result.replica_ids)
         if proposal != self._proposal:
             self._link.send(
@@ -99,6 +100,5 @@ class RatifyingClient:
                 return False
             self._proposal = proposal
             if verdict.quorum != self.quorum.number:
-                self.quorum = Quorum(verdict.quorum, verdict.replicas)
-            self._dissolve(messages.Dissolve(0))
+                self._news.enter(verdict.quorum, verdict.replicas)
         return True

@@ -15,6 +15,8 @@ _WRITES_ENVIRONMENT = re.compile(r"(environ\.(update|setdefault|pop)|putenv)$")
 
 
 class SourceFile(NamedTuple):
+    """What reading one file has shown."""
+
     path: Path
     # What it imports, by full dotted names. `from a import b` counts as `a.b`.
     imports: tuple[str, ...]
@@ -23,12 +25,16 @@ class SourceFile(NamedTuple):
 
 
 def source_files(script: Script) -> Iterator[SourceFile]:
+    """The script's own file, and then those under its folder that it imports, directly or not."""
     if script.kind == "module":
         folder = Path.cwd()
         queue = [*_sources(folder, script.target), *_sources(folder, f"{script.target}.__main__")]
     else:
         path = Path(script.target).resolve()
-        folder, queue = (path, [path / "__main__.py"]) if path.is_dir() else (path.parent, [path])
+        if path.is_dir():
+            path /= "__main__.py"
+        folder = path.parent
+        queue = [path]
     seen = set(queue)
     for path in queue:
         try:
@@ -43,20 +49,26 @@ def source_files(script: Script) -> Iterator[SourceFile]:
 
 
 def imported(script: Script, candidates: list[str]) -> list[str]:
-    """Those of the modules that the script imports, or imports anything from."""
+    """Those of the `candidates` that the script imports, or imports anything from."""
     names = {f"{name}." for source in source_files(script) for name in source.imports}
     return [module for module in candidates if any(name.startswith(f"{module}.") for name in names)]
 
 
 @lru_cache(_FILES_REMEMBERED)
 def _parse(path: Path, package: tuple[str, ...], text: bytes) -> SourceFile:
-    """Several questions are asked about one script. The text is in the key, so an edit is always seen."""
+    """This is cached, since one script is asked about several times. The text is in the key, so edits are
+    seen.
+    """
     nodes = list(ast.walk(ast.parse(text)))
     return SourceFile(path, tuple(_imports(nodes, package)), tuple(_variables(nodes)))
 
 
 def _variables(nodes: list[ast.AST]) -> Iterator[str]:
-    """The names in a source that writes to the environment at all, except where it only reads them."""
+    """The words that may name a variable which this source sets.
+
+    If it writes to the environment anywhere, that is every string and argument that is not just a key being
+    read. A false alarm only costs a cold start.
+    """
     writes = False
     read = set()
     for node in nodes:
@@ -78,6 +90,7 @@ def _variables(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _imports(nodes: list[ast.AST], package: tuple[str, ...]) -> list[str]:
+    """The full names of what these nodes import. Relative imports are from `package`."""
     modules = []
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -90,10 +103,13 @@ def _imports(nodes: list[ast.AST], package: tuple[str, ...]) -> list[str]:
 
 def _sources(folder: Path, module: str) -> list[Path]:
     """The files under `folder` that importing `module` would run. Nothing is imported."""
-    files, search = [], [str(folder)]
+    files = []
+    search = [str(folder)]
     for name in module.split("."):
-        if (spec := PathFinder.find_spec(name, search)) is None:
+        spec = PathFinder.find_spec(name, search)
+        if spec is None:
             break
-        files += [Path(spec.origin)] if spec.origin and spec.origin.endswith(".py") else []
+        if spec.origin and spec.origin.endswith(".py"):
+            files.append(Path(spec.origin))
         search = [str(Path(search[0]) / name)]
     return files

@@ -19,7 +19,9 @@ from otptorch.training.settings import RankSettings
 
 
 class ScriptManager(Manager):
-    _has_begun = False  # In this process, with any Manager.
+    """What a script gets as `torchft.Manager`. It reports each step, and refuses one that is not finite."""
+
+    _has_begun = False  # Whether this process has begun to train, with any Manager.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         joining.note_joined()
@@ -32,7 +34,9 @@ class ScriptManager(Manager):
         self._streak = Streak()
 
     def _begin(self, *, has_rounds: bool) -> bool:
-        """At the script's first step. True if it must have a peer's state in place of its own."""
+        """At the script's first step, a standby waits to be promoted. True if a peer's state must replace
+        ours.
+        """
         if ScriptManager._has_begun:
             return False
         ScriptManager._has_begun = True
@@ -44,7 +48,9 @@ class ScriptManager(Manager):
         return self.is_invalid
 
     def count_local_step(self, steps_per_round: int) -> bool:
-        """True if the round should end now, because a heal will throw its work away."""
+        """Count a step within a round. True if the round should end now, because a heal will discard its
+        work.
+        """
         must_heal = self._begin(has_rounds=True)
         self.steps_per_round = steps_per_round
         vitals.step(unsynced=True)
@@ -75,7 +81,9 @@ class ScriptManager(Manager):
         return committed
 
     def _refuse_non_finite(self) -> None:
-        reduced, self._reduced = self._reduced, []
+        """Fail this step if an average is not finite. It counts against us only if our own part was bad."""
+        reduced = self._reduced
+        self._reduced = []
         if not reduced or self.errored():
             return
         with vitals.waiting():  # On a GPU, this is where the host meets the allreduce.
@@ -100,6 +108,7 @@ def _count_step(*_: object) -> None:
 
 
 def take_over(settings: RankSettings) -> None:
+    """Put our Manager and our work-arounds into TorchFT. Call it as soon as the script imports TorchFT."""
     Manager.settings = settings
     torchft.Manager = torchft.manager.Manager = ScriptManager
     torchft_bind.confine_http_transports(job_servers.new_tunnels)

@@ -35,21 +35,29 @@ class _ServedState:
 
 
 class Transport(CheckpointTransport):  # type: ignore[misc]
+    """Gives the state to joiners, or takes it from a donor, whenever TorchFT's Manager says so.
+
+    A heal is known by its quorum and its step, so a joiner never gets the state of another. `seconds` bounds
+    each wait, and `quorum` returns the current one.
+    """
+
     def __init__(self, address: str, secret: bytes, seconds: float, quorum: Callable[[], Quorum]) -> None:
-        self.last_received = (0, 0.0)  # Bytes and seconds.
+        # The bytes and the seconds of the last heal that we received, and how they came.
+        self.last_received = (0, 0.0)
         self.last_path = "tcp"
         # Asked at each heal: where to receive in place, if that is safe now.
         self.destination: Callable[[], Destination | None] = lambda: None
         self._secret = secret
         self._seconds = seconds
         self._quorum = quorum
-        # It guards the two that follow: the quorum and step of the latest heal, and its state until it ends.
+        # This guards the next two: the quorum and step of the latest heal, and its state until it ends.
         self._changed = threading.Condition()
         self._heal = (0, 0)
         self._served: _ServedState | None = None
         self._server = ThreadedServer(listen(address), self._serve, name="otptorch-donor")
 
     def metadata(self) -> str:
+        """Our address, which TorchFT hands to a joiner's `recv_checkpoint`."""
         return f"{self._server.host} {self._server.port}"
 
     def shutdown(self, wait: bool = True) -> None:
@@ -61,6 +69,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     def send_checkpoint(
         self, dst_ranks: Sequence[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
+        """Serve the state until all of these joiners have it. Raises ConnectionError if one does not."""
         quorum = self._quorum()
         packed = PackedState(state_dict, current_gpu())
         served = _ServedState(on_this_gpu(lambda channel: channel.give(packed)))
@@ -88,6 +97,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             self._changed.notify_all()
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        """On a joiner's own thread: have it prove itself, and give it the state of the heal that it names."""
         with closing(HealChannel(sock, self._secret)) as channel:
             channel.authenticate(_OCCASION, time.monotonic() + self._seconds, is_donor=True)
             admit()

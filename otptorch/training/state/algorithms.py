@@ -12,7 +12,7 @@ from otptorch.training.state.tensors import fill, local, widened
 
 
 class Algorithm(Protocol):
-    """A parameter is known by its place among the trained ones."""
+    """One sync mode's arithmetic, with no I/O. A parameter is known by its *place* among the trained ones."""
 
     def like(self) -> list[torch.Tensor]:
         """For each place, a tensor with the shape, the type and the device of the average there."""
@@ -37,6 +37,7 @@ class Algorithm(Protocol):
 
 
 def _like_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """A tensor of the gradient's type, which may differ from the weights'. It takes no memory of its own."""
     weights, dtype = local(parameter), parameter.grad_dtype
     if dtype in (None, weights.dtype):
         return weights
@@ -44,13 +45,13 @@ def _like_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _host_copy(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """What only a sync needs is kept off the device, in pinned memory, which the device copies fastest."""
+    """A copy of our shard, for what only a sync needs. It is in pinned memory, which a GPU copies fastest."""
     weights = local(parameter)
     return torch.empty(weights.shape, dtype=dtype, device="cpu", pin_memory=weights.is_cuda).copy_(weights)
 
 
 def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[torch.Tensor]) -> list[bool]:
-    """One that has a gradient is taken to have changed, which spares comparing it."""
+    """Whether each parameter differs from its synced copy. One with a gradient is assumed to, unseen."""
     return [
         each.grad is not None or not torch.equal(local(each), before.to(local(each)))
         for each, before in zip(parameters, synced, strict=True)
@@ -58,13 +59,17 @@ def _have_changed(parameters: Sequence[torch.nn.Parameter], synced: Sequence[tor
 
 
 def change_of(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
-    """From the weights back to where the round began. For half precision, that is a rounding of `synced`."""
+    """The way from the weights back to where the round began, which is DiLoCo's outer gradient.
+
+    Weights in half precision began the round at a rounding of `synced`, so that is what they are measured
+    from.
+    """
     weights = local(parameter)
     return synced.to(weights).to(widened(weights.dtype)) - weights
 
 
 class Gradients:
-    """EveryStep: the weights themselves stay alike."""
+    """EveryStep: the gradients are averaged. The weights then stay alike, so nothing else is kept."""
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
@@ -95,7 +100,7 @@ class Gradients:
 class Weights:
     """LocalSGD: the weights are averaged, and a copy of the last average is kept for joiners.
 
-    Rounding the weights for the wire would lose a round's small steps, so their changes go instead.
+    With a `wire_dtype`, rounding the weights would lose a round's small steps, so their changes go instead.
     """
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: LocalSGD) -> None:
@@ -155,13 +160,18 @@ class OuterOptimizer:
             local(self._parameters[place]).copy_(self._outer_step(place, means.get(place)))
 
     def _outer_step(self, place: int, mean: torch.Tensor | None) -> torch.Tensor:
-        """Returns the new synced weights. The device does the arithmetic, for one tensor at a time."""
-        lr, decay, device = self._sync.lr, self._sync.momentum, local(self._parameters[place]).device
-        synced, momentum = self._synced[place].to(device), self._momentum[place].to(device)
+        """Step one parameter's outer optimizer, and return its new synced weights.
+
+        The device does the arithmetic, and holds only this one tensor's share of the outer state meanwhile.
+        """
+        decay = self._sync.momentum
+        device = local(self._parameters[place]).device
+        synced = self._synced[place].to(device)
+        momentum = self._momentum[place].to(device)
         change = 0.0 if mean is None else mean.to(device)
         # Each operation rounds once. A fused multiply-add could differ from host to host.
         momentum.mul_(decay).add_(change)
-        synced.sub_((momentum * decay).add_(change).mul_(lr))
+        synced.sub_((momentum * decay).add_(change).mul_(self._sync.lr))
         self._synced[place].copy_(synced)
         self._momentum[place].copy_(momentum)
         return synced
@@ -192,10 +202,12 @@ class StreamedOuterOptimizer(OuterOptimizer):
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
         super().__init__(parameters, sync)
+        # By place, the changes of the fragment that is on its way to the other replicas.
         self._set_aside: dict[int, torch.Tensor] = {}
         # Neighbouring parameters go together. Each belongs to the fragment that its middle falls into.
         self._fragments: list[list[int]] = [[] for _ in range(sync.fragments)]
-        total, before = sum(each.numel() for each in parameters), 0
+        total = sum(each.numel() for each in parameters)
+        before = 0
         for place, parameter in enumerate(parameters):
             middle = before + parameter.numel() // 2
             self._fragments[middle * sync.fragments // (total + 1)].append(place)
@@ -214,7 +226,7 @@ class StreamedOuterOptimizer(OuterOptimizer):
         return True
 
     def take_back(self) -> None:
-        """This sync may be the last, so it must have all of our work."""
+        """Forget what was set aside, so that the next offers have all of our work, as a last sync must."""
         self._set_aside = {}
 
     def offer(self, place: int) -> torch.Tensor:
@@ -224,10 +236,14 @@ class StreamedOuterOptimizer(OuterOptimizer):
 
     def apply(self, means: Mapping[int, torch.Tensor], places: Collection[int]) -> None:
         for place in places:
-            parameter, sent = self._parameters[place], self._set_aside.pop(place, None)
-            learnt_since = None if sent is None else sent - change_of(parameter, self._synced[place])
-            synced = self._outer_step(place, means.get(place))
-            local(parameter).copy_(synced if learnt_since is None else learnt_since.add_(synced))
+            parameter = self._parameters[place]
+            sent = self._set_aside.pop(place, None)
+            if sent is None:
+                weights = self._outer_step(place, means.get(place))
+            else:
+                learnt_since = sent - change_of(parameter, self._synced[place])
+                weights = learnt_since.add_(self._outer_step(place, means.get(place)))
+            local(parameter).copy_(weights)
 
     def resume(self) -> None:
         self.take_back()

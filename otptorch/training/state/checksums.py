@@ -27,7 +27,9 @@ Named = tuple[str, torch.Tensor]
 
 
 class _Part(NamedTuple):
-    """Of the tensors of one parameter, what lies between these shares of each."""
+    """One parameter's part in a slice: of each of its tensors, what lies between the fractions `start` and
+    `stop`.
+    """
 
     place: int
     start: float = 0.0
@@ -42,11 +44,14 @@ class _Part(NamedTuple):
 
 
 def _cut(sizes: Sequence[int]) -> list[list[_Part]]:
-    """Slices of equal cost. They depend only on the model, so a joiner cuts the same."""
+    """Divide parameters of these sizes into slices of equal cost.
+
+    The slices depend only on the model, so a joiner cuts the same ones.
+    """
     costs = [size + _OVERHEAD for size in sizes]
     total = sum(costs)
     count = min(SLICES, max(1, total // (2 * _OVERHEAD)))
-    width = -(-total // count)
+    width = -(-total // count)  # Rounded up.
     slices: list[list[_Part]] = [[] for _ in range(count)]
     begin = 0
     for place, cost in enumerate(costs):
@@ -54,14 +59,15 @@ def _cut(sizes: Sequence[int]) -> list[list[_Part]]:
             slices[begin // width].append(_Part(place))
         else:
             for number in range(begin // width, (begin + cost - 1) // width + 1):
-                start, stop = number * width - begin, (number + 1) * width - begin
+                start = number * width - begin
+                stop = start + width
                 slices[number].append(_Part(place, max(0, start / cost), min(1, stop / cost)))
         begin += cost
     return slices
 
 
 def _read(numbers: Sequence[torch.Tensor]) -> list[Any]:
-    """Their values. Each device is waited for only once."""
+    """The values of these scalar tensors. Each device is waited for only once."""
     places = defaultdict(list)
     for place, number in enumerate(numbers):
         places[number.device].append(place)
@@ -72,10 +78,12 @@ def _read(numbers: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def _combined(tensors: Iterable[torch.Tensor]) -> int:
+    """One checksum for them all, which also depends on their order."""
     return zlib.crc32(repr(_read([*map(sum_of_bits, tensors)])).encode())
 
 
 def _largest(tensor: torch.Tensor) -> torch.Tensor:
+    """Its greatest magnitude, or 0 for a type or a size that has none to compute."""
     if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
         largest: torch.Tensor = torch.linalg.vector_norm(tensor, torch.inf)
         return largest.float()
@@ -83,7 +91,10 @@ def _largest(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class StateChecksums:
-    """With `has_all_weights`, every slice has all of the weights besides."""
+    """Computes one rank's checksums: of a slice, of all slices, or of each tensor by name.
+
+    With `has_all_weights`, the checksum of every slice covers all of the weights as well.
+    """
 
     def __init__(self, state: State, *, has_all_weights: bool) -> None:
         self._state = state
@@ -94,9 +105,11 @@ class StateChecksums:
         self._optimizers = [inner for each in state.optimizers for inner in torch_optimizers(each)]
 
     def _tensors_at(self, place: int) -> Iterator[Named]:
+        """The tensors of that parameter that replicas must have alike, named as a message would name them."""
         parameter = self._parameters[place]
         name = self._state.name_of[parameter]
         if not self._is_every_step:
+            # The list has all the weights and then, under DiLoCo, all their momenta.
             synced = self._state.algorithm.last_synced()[place :: len(self._parameters)]
             yield from zip([name, f"the outer momentum of {name}"], synced, strict=False)
             return
@@ -105,15 +118,14 @@ class StateChecksums:
         for optimizer in self._optimizers:
             own = getattr(optimizer, "state", {}).get(parameter, {})
             for key in sorted(own, key=str):
-                yield from (
-                    (f"the optimizer's {key}{path} of {name}", t) for path, t in named_tensors(own[key])
-                )
+                for path, tensor in named_tensors(own[key]):
+                    yield f"the optimizer's {key}{path} of {name}", tensor
 
     def tensors(self) -> list[Named]:
         return [each for place in range(len(self._parameters)) for each in self._tensors_at(place)]
 
     def of_slice(self, syncs: int) -> int:
-        """Of the slice whose turn it is after so many syncs."""
+        """The checksum of the slice whose turn it is after so many syncs."""
         parts = self._slices[syncs % len(self._slices)]
         tensors = [part.of(tensor) for part in parts for _, tensor in self._tensors_at(part.place)]
         if self._has_all_weights:
@@ -124,6 +136,7 @@ class StateChecksums:
         return _combined(tensor for _, tensor in self.tensors())
 
     def marks(self) -> Marks:
+        """A checksum and a magnitude for each tensor, with which replicas find where they differ."""
         named = self.tensors()
         checksums = _read([sum_of_bits(tensor) for _, tensor in named])
         largest = _read([_largest(tensor) for _, tensor in named])

@@ -9,12 +9,14 @@ from otptorch.training.state.tensors import local
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """This rank's part of it."""
+    """This rank's shard of the parameter's gradient, as a dense tensor."""
     return None if parameter.grad is None else local(parameter.grad).to_dense()
 
 
 def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[torch.Tensor | None]) -> None:
-    """Each gradient is this rank's part of it."""
+    """Give each parameter this rank's shard of a gradient, or none. One that is in place already is not
+    copied.
+    """
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if gradient is None or gradient.is_sparse:
             parameter.grad = gradient
@@ -26,21 +28,26 @@ def set_gradients(parameters: Sequence[torch.nn.Parameter], gradients: Iterable[
 
 
 def reuse_gradient_memory(parameters: Sequence[torch.nn.Parameter]) -> None:
-    """On the CPU, the kernel would otherwise be given their pages at each step, and clear them anew."""
+    """Have the allocator keep the memory of freed gradients on the CPU.
+
+    Otherwise the kernel would be given their pages at each step, and would clear them anew.
+    """
     size = sum(local(each).nbytes for each in parameters if local(each).device.type == "cpu")
     if size:
         linux.keep_freed_memory(2 * size)
 
 
 def zero_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
-    """Unlike dropping them, this leaves a CUDA graph the tensors that it writes to."""
+    """Zero them in place. Unlike dropping them, this leaves a CUDA graph the tensors that it writes to."""
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.zero_()
 
 
 def separate_gradients(parameters: Sequence[torch.nn.Parameter]) -> None:
-    """Autograd can give two parameters the same memory for their gradients, where a sum would count twice."""
+    """Copy any gradient that shares memory with another, as autograd can leave it, or a sum would count
+    twice.
+    """
     gradients = [
         (each, each.grad) for each in parameters if each.grad is not None and not each.grad.is_sparse
     ]

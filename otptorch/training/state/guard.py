@@ -14,6 +14,8 @@ from otptorch.training.rank.vitals import vitals
 
 
 class Moment(Enum):
+    """Where the main thread is. The state is whole at every moment but `UNSAFE`."""
+
     # There is no state yet, or an update, a sync or a heal is in the middle of changing it.
     UNSAFE = auto()
     # The loop's own code has finished with one step, and has not begun the next.
@@ -25,17 +27,20 @@ class Moment(Enum):
 
 
 class StateGuard:
+    """A lock between the main thread, which says where it is, and one reader, which holds it there."""
+
     def __init__(self) -> None:
         self.moment = Moment.UNSAFE
         # On a GPU, an event that the device reaches once it has done all that came before this moment.
         self.device_mark: Any = None
         self._changed = threading.Condition()
+        # The moments that the reader is waiting for, if it is waiting.
         self._wanted: Collection[Moment] = ()
         self._is_held = False
         self._is_halted = False
 
     def move_to(self, moment: Moment) -> None:
-        """The main thread calls this before it changes the state, and after."""
+        """The main thread calls this before it changes the state, and after. It waits while it is held."""
         with self._changed:
             if self._is_held:
                 with vitals.slow(None):  # The reader's copy of a large state may take long.
@@ -61,6 +66,7 @@ class StateGuard:
             return self._is_held
 
     def release(self) -> None:
+        """Let the main thread go on. It is safe to call this after a `hold` that has failed."""
         with self._changed:
             self._is_held = False
             self._changed.notify_all()

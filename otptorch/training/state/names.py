@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+# Where `torch.compile` and activation checkpointing keep the module that they wrap.
 _WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -17,7 +18,7 @@ def without_wrapper_attributes(name: str) -> str:
 
 
 class PlainNames:
-    """Call it with a name in the model's `state_dict` or `named_parameters`."""
+    """Turns a name in one model's `state_dict` or `named_parameters` into its plain form, when called."""
 
     def __init__(self, parts: Sequence[torch.nn.Module]) -> None:
         # DDP's attribute is `module`, which a model may well have of its own. So we find where DDP is.
@@ -27,6 +28,7 @@ class PlainNames:
             for path, module in part.named_modules()
             if isinstance(module, DistributedDataParallel)
         ]
+        # The innermost come first, since taking out an outer one would change the paths within it.
         self._inside_ddp = sorted(paths, key=len, reverse=True)
 
     def __call__(self, name: str) -> str:

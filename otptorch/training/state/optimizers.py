@@ -13,6 +13,8 @@ EACH = "each"
 
 
 class OptimizerList:
+    """The optimizers that `manage` was given in a list, saved and loaded as one."""
+
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self.optimizers = list(optimizers)
 
@@ -33,7 +35,7 @@ def parameters_of(optimizer: Any) -> set[Any]:
 
 
 def torch_optimizers(optimizer: Any) -> list[Any]:
-    """Those within a container, as an `OptimizerList` is, and TorchTitan's optimizer too."""
+    """The single optimizers within it. An `OptimizerList` is a container of them, and so is TorchTitan's."""
     if isinstance(getattr(optimizer, "optimizers", None), list):
         return [inner for each in optimizer.optimizers for inner in torch_optimizers(each)]
     return [optimizer]
@@ -65,6 +67,7 @@ def loading_unchanged(optimizer: Any) -> Iterator[None]:
 
 
 def _as_given(loaded: torch.Tensor, given: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """What torch has `loaded`, with the dtype that was `given`, and laid out as its parameter is."""
     if loaded.dtype != given.dtype:
         loaded = given.to(loaded.device)
     is_like_parameter = is_plain(loaded) and is_plain(parameter) and loaded.shape == parameter.shape

@@ -22,7 +22,7 @@ OUTER = "outer optimizer"
 
 
 def _layout(tensor: DTensor) -> str:
-    """Spelt out here, because checkpoints hold it and torch's own spelling may change."""
+    """How it is sharded, such as "dp,tp:S0,R". Checkpoints hold this, and torch's spelling may change."""
     placements = (
         "R" if each.is_replicate() else f"S{getattr(each, 'dim', '?')}" for each in tensor.placements
     )
@@ -30,11 +30,16 @@ def _layout(tensor: DTensor) -> str:
 
 
 class State:
-    """`parts` are the model's modules on this rank. `stateful` has the optimizer and the user's objects."""
+    """The model, the optimizer and the user's objects on one rank, with the progress that they stand for.
+
+    `parts` are the model's modules on this rank, of which a pipeline may have several. `stateful` has the
+    optimizer, as "optimizer", and the user's objects. Only the main thread changes any of it: see guard.py.
+    """
 
     def __init__(self, parts: Sequence[torch.nn.Module], stateful: Mapping[str, Any], sync: Sync) -> None:
         self.parts = parts
-        # It describes the tensors as they are. In the middle of a step, the state machine's may be ahead.
+        # This describes the tensors as they are. In the middle of a step, the state machine's progress may be
+        # ahead.
         self.progress = Progress()
         self.stateful = dict(stateful)
         self.reshard()
@@ -44,6 +49,7 @@ class State:
             name: each for part in parts for name, each in part.named_parameters(remove_duplicate=False)
         }
         self.plain_name = PlainNames(parts)
+        # A parameter that is tied to others goes by the first of its names.
         self.name_of = {each: self.plain_name(name) for name, each in reversed(self.named_parameters.items())}
         self.parameters = list(dict.fromkeys(parameter for part in parts for parameter in part.parameters()))
         optimizer = stateful["optimizer"]
@@ -84,11 +90,13 @@ class State:
 
     @property
     def object_names(self) -> list[str]:
-        """Of what `manage` was given as keywords."""
+        """The names of the objects that `manage` was given as keywords."""
         return [name for name in self.stateful if name not in ("optimizer", OUTER)]
 
     def reshard(self) -> None:
-        """After a forward pass alone, FSDP keeps gathered weights, which no heal or sync would reach."""
+        """Have FSDP drop the weights that it keeps gathered after a forward pass. No heal or sync reaches
+        those.
+        """
         for module in (module for part in self.parts for module in part.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -106,12 +114,15 @@ class State:
         """Tensor parallelism can leave a gradient as partial sums. Give each the layout of its parameter."""
         for each in self.trained:
             gradient = each.grad
-            if isinstance(each, DTensor) and isinstance(gradient, DTensor):
-                is_partial = gradient.placements != each.placements
-                each.grad = gradient.redistribute(placements=each.placements) if is_partial else gradient
+            if not (isinstance(each, DTensor) and isinstance(gradient, DTensor)):
+                continue
+            if gradient.placements != each.placements:
+                each.grad = gradient.redistribute(placements=each.placements)
 
     def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Those that a state_dict would have. They are looked up each time, as a module may replace them."""
+        """The buffers that a state_dict would have. They are looked up each time, as a module may replace
+        them.
+        """
         for part in self.parts:
             for path, module in part.named_modules():
                 for name, buffer in module.named_buffers(recurse=False):
@@ -130,6 +141,7 @@ class State:
         return self._buffers_before_step
 
     def begin_step(self) -> None:
+        """Copy the buffers, so that they can be saved or set back if this step is never taken."""
         self._buffers_before_step = [(name, each.detach().clone()) for name, each in self._named_buffers()]
 
     def undo_forward_pass(self) -> None:
@@ -137,14 +149,20 @@ class State:
         fill(self.buffers, [local(each) for _, each in self.settled_buffers])
 
     def settle(self, progress: Progress, unsynced: Reading | None = None) -> None:
-        """An update, a sync or a heal has ended."""
+        """An update, a sync or a heal has ended, and has brought the state to `progress`.
+
+        In the middle of a round, `unsynced` is the data that has been trained on since the last sync.
+        """
         self._buffers_before_step = None
         self._unsynced = unsynced
         self.changes += 1
         self.progress = progress
 
     def progress_to_save(self, replica: int) -> Progress:
-        """In the middle of a round, our weights have been trained on more than the last sync has counted."""
+        """The progress that goes with our own weights.
+
+        In the middle of a round, those have been trained on more data than the last sync has counted.
+        """
         progress = self.progress
         if self._unsynced is None:
             return progress
@@ -152,6 +170,7 @@ class State:
         return replace(progress, place=place)
 
     def check_gradients(self) -> None:
+        """Raise ValueError if the loop has begun to train a parameter that is not being synced."""
         if any(each.grad is not None for each in self.frozen):
             raise ValueError(
                 "A parameter that was frozen at manage() has a gradient, and would not be synced. "
@@ -163,11 +182,11 @@ class State:
         return {name: each.state_dict() for name, each in self.stateful.items()}
 
     def export_objects(self) -> dict[str, Any]:
-        """The same, with each DTensor as this rank's shard and its layout, which another replica can load."""
+        """Like `state_dicts`, but with each DTensor unwrapped, so that another replica can load it."""
         return {name: tree_map(self.unwrap, each) for name, each in self.state_dicts().items()}
 
     def layout_of(self, value: object) -> str:
-        """Nothing, unless it is a DTensor that is sharded as some parameter is."""
+        """How a DTensor is sharded, if some parameter is sharded so too. For anything else it is ""."""
         if isinstance(value, DTensor) and _layout(value) in self.layouts:
             return _layout(value)
         return ""
@@ -176,6 +195,7 @@ class State:
         return tree_map(self.unwrap, self.stateful[name].state_dict())
 
     def load_objects(self, objects: Mapping[str, Any]) -> None:
+        """The reverse of `export_objects`. Raises ValueError if they are not the objects that we have."""
         if objects.keys() != self.stateful.keys():
             raise ValueError(
                 f"The state to load has {sorted(objects)}, and ours has {sorted(self.stateful)}. "
@@ -189,7 +209,10 @@ class State:
             self.stateful[name].load_state_dict(tree_map(self.wrap, exported, is_leaf=_is_shard))
 
     def unwrap(self, value: Any) -> Any:
-        """A DTensor as this rank's shard and its layout. Anything else stays as it is."""
+        """A DTensor as a dict with this rank's shard and its layout. Anything else stays as it is.
+
+        The DTensor itself would bring its device mesh along, which is of its own replica's process groups.
+        """
         if self.layout_of(value):
             return {
                 "shard": local(value),
@@ -200,7 +223,7 @@ class State:
         return value
 
     def wrap(self, value: Any) -> Any:
-        """The reverse."""
+        """The reverse of `unwrap`. The DTensor is on our own device mesh."""
         if not _is_shard(value):
             return value
         like = self.layouts.get(value["layout"])

@@ -1,4 +1,7 @@
-"""Taking any state apart into a small pickle and raw tensors, and putting it together again."""
+"""Small tools for tensors, and taking any state apart into a small pickle and raw tensors.
+
+That pickle is the state's *skeleton*. The tensors stay out of it, so that they can travel without a copy.
+"""
 
 import copy
 import io
@@ -10,10 +13,13 @@ import torch
 
 from otptorch.net.tensors import raw_bytes
 
-# (shape, dtype's name, device type)
+# A tensor's shape, the name of its dtype, and its type of device. Checkpoints of format 1 hold these as plain
+# tuples.
 TensorSpec = tuple[tuple[int, ...], str, str]
 _NESTED = (torch.Tensor, Mapping, list, tuple)
+# About how many bytes `sample` takes.
 _SAMPLES = 4096
+# The integer type of each width in bytes.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -44,13 +50,14 @@ def copy_of(leaf: Any) -> Any:
 
 
 def sample(tensor: torch.Tensor) -> bytes:
+    """Some of the tensor's bytes, at an odd stride, so that they fall on every byte of an element."""
     flat = raw_bytes(tensor)
     # It is copied first, since a tensor whose memory NumPy has seen can never be resized again.
     return flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True).numpy().tobytes()
 
 
 def mark_of(tensor: torch.Tensor) -> tuple[int, bytes]:
-    """This changes when the tensor does. A write through `.data` shows only in the sample."""
+    """A cheap value that changes when the tensor does. A write through `.data` shows only if sampled."""
     return tensor._version, sample(local(tensor))
 
 
@@ -75,11 +82,13 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
 
 
 def is_plain(value: object) -> bool:
+    """Whether it is an ordinary dense tensor, which its spec and its bytes describe in full."""
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights, which a state_dict holds as two objects."""
+    """A key that is equal for tied weights, which a state_dict holds as two objects."""
+    # All empty tensors have the same address, and are not tied for that.
     if not tensor.data_ptr():
         return id(tensor)
     return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg(), spec_of(tensor)
@@ -87,11 +96,13 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 def named_tensors(state: object) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in nested mappings, lists and tuples, each named by its path."""
-    seen, pending = set(), [("", state)]
+    seen = set()  # A container may hold itself.
+    pending = [("", state)]
     while pending:
         name, value = pending.pop()
         if isinstance(value, torch.Tensor):
-            if is_plain(tensor := local(value)):
+            tensor = local(value)
+            if is_plain(tensor):
                 yield name, tensor
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
@@ -100,12 +111,16 @@ def named_tensors(state: object) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def names_of(tensors: Sequence[torch.Tensor], state: object) -> list[str]:
+    """The path of each tensor within `state`, or "?" for one that is not found there."""
     names = {identity(tensor): name for name, tensor in named_tensors(state) if tensor.data_ptr()}
     return [names.get(identity(tensor), "?") for tensor in tensors]
 
 
-# Not local classes: those are reference cycles, which would keep the tensors until a garbage collection.
+# These two are not defined inside their functions. Such classes are reference cycles, which would keep the
+# tensors alive until a garbage collection.
 class _Pickler(pickle.Pickler):
+    """Writes each plain tensor's place in `tensors`, and not the tensor. Tied ones share a place."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.tensors: list[torch.Tensor] = []
@@ -115,31 +130,39 @@ class _Pickler(pickle.Pickler):
         # A Parameter or a DTensor pickles itself around a plain tensor, which then comes here.
         if not is_plain(value):
             return None
-        if (place := self._places.setdefault(identity(value), len(self.tensors))) == len(self.tensors):
+        place = self._places.setdefault(identity(value), len(self.tensors))
+        if place == len(self.tensors):
             self.tensors.append(value)
         return place
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(file)
+class TensorUnpickler(pickle.Unpickler):
+    """Reads a pickle that has keys in the place of tensors, and puts in `tensors[key]` for each."""
+
+    def __init__(self, body: bytes, tensors: Sequence[torch.Tensor] | Mapping[str, torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(body))
         self._tensors = tensors
 
-    def persistent_load(self, place: int) -> torch.Tensor:
-        return self._tensors[place]
+    def persistent_load(self, key: Any) -> torch.Tensor:
+        return self._tensors[key]
 
 
 def flatten(state: object) -> tuple[bytes, list[torch.Tensor]]:
     """The skeleton, which includes the tensors' specs, and the tensors themselves, uncopied."""
-    (pickler := _Pickler(body := io.BytesIO())).dump(state)
-    return pickle.dumps(([*map(spec_of, pickler.tensors)], body.getvalue()), protocol=5), pickler.tensors
+    body = io.BytesIO()
+    pickler = _Pickler(body)
+    pickler.dump(state)
+    specs = [spec_of(tensor) for tensor in pickler.tensors]
+    return pickle.dumps((specs, body.getvalue()), protocol=5), pickler.tensors
 
 
 def unflatten(skeleton: bytes, fill: Callable[[Sequence[TensorSpec]], Sequence[torch.Tensor]]) -> Any:
-    """`fill` fetches the tensors that the skeleton describes."""
+    """The reverse of `flatten`. `fill` fetches the tensors that the skeleton describes."""
     specs, body = pickle.loads(skeleton)
-    return _Unpickler(io.BytesIO(body), fill(specs)).load()
+    return TensorUnpickler(body, fill(specs)).load()
 
 
 def empty(spec: TensorSpec) -> torch.Tensor:
-    return torch.empty(spec[0], dtype=getattr(torch, spec[1]), device="cpu")
+    """Room for such a tensor in host memory, whichever device the spec names."""
+    shape, dtype, _ = spec
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")

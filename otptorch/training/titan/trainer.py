@@ -80,7 +80,11 @@ def train(source: Any, replica: Replica) -> None:
 
 
 def _share_folders(config: Any, replica: Replica) -> None:
-    """One place for checkpoints, and one for each replica's logs, traces and TensorBoard files."""
+    """Give all replicas one place for checkpoints, and each its own for logs, traces and TensorBoard files.
+
+    If the config asks for periodic checkpoints and the job has none, ours take their place, in a folder
+    beside.
+    """
     dump = Path(config.dump_folder).absolute()
     config.dump_folder = str(dump / f"replica-{replica.index}")
     checkpoint = release.checkpoint_config(config)
@@ -98,12 +102,14 @@ def _share_folders(config: Any, replica: Replica) -> None:
 
 
 class _ShardLoaders:
-    """The trainer shards its data over its own ranks. We shard it over those of all replicas.
+    """Opens the config's data loader for any shard of the whole job's data.
 
-    That is the number at the job's first start, so a step has the batch of that many, however many there are.
+    The trainer shards its data over its own ranks, and we shard it over those of all replicas. That is the
+    number at the job's first start, so a step has the batch of that many, however many there are now.
     """
 
     def __init__(self, loader_config: Any, replica: Replica) -> None:
+        # This rank's place among its replica's data-parallel ranks, once the trainer has been built.
         self.part = DataPart(0, 1)
         self._config = loader_config
         self._build = type(loader_config).build
@@ -120,13 +126,18 @@ class _ShardLoaders:
 
     @contextmanager
     def watching_the_build(self) -> Iterator[None]:
+        """Build the trainer in here. We learn the options with which it makes its loader, and change the
+        shard.
+        """
+
         def build_share(config: Any, **options: Any) -> Any:
             if config is not self._config:  # It is the validator's.
                 return self._build(config, **options)
             if "snapshot_every_n_steps" in options:  # Any sync may ask for the loader's state.
                 options["snapshot_every_n_steps"] = 1
             self._options = options
-            self.part = part = DataPart(options["dp_rank"], options["dp_world_size"])
+            part = DataPart(options["dp_rank"], options["dp_world_size"])
+            self.part = part
             shard = self._likely.number * part.total + part.number, self._likely.total * part.total
             self._unused[shard] = self.open(*shard)
             return self._unused[shard]
@@ -144,6 +155,9 @@ class _ShardLoaders:
 
 
 def _join_loop(adapter: Any, driver: Driver) -> None:
+    """Have the trainer's loop ask the driver whether to go on, so that heals and saves come between its
+    steps.
+    """
     trainer = adapter.trainer
     total = trainer.config.training.steps
 
@@ -171,7 +185,8 @@ def _join_loop(adapter: Any, driver: Driver) -> None:
         return goes_on
 
     # TorchTitan's checkpointer still loads the initial weights and exports the final ones.
-    driver.initialise, driver.export = initialise, export
+    driver.initialise = initialise
+    driver.export = export
     adapter.replace_checkpoints(load=boundary)
     trainer.should_continue_training = boundary
     if hasattr(trainer, "validator"):

@@ -39,7 +39,10 @@ _Read = Callable[[dict[str, Any]], None]
 
 
 class _SavedProgress(msgspec.Struct):
-    """Later releases may add fields with defaults, here and at the end of those in `Place`, but no more."""
+    """A `Progress` as a checkpoint stores it.
+
+    Later releases may add fields with defaults, here and at the end of those in `Place`, but change no more.
+    """
 
     step: int
     synced_step: int
@@ -68,7 +71,11 @@ class RankContents:
 
 
 def _model_of(state: State, *, is_rescue: bool) -> dict[str, Any]:
-    """A rescue runs beside the main thread, where the hooks of `state_dict` could start a collective."""
+    """The model's entries, uncopied.
+
+    A rescue runs beside the main thread, where the hooks of `state_dict` could start a collective. So it
+    takes the parameters and buffers themselves.
+    """
     if is_rescue:
         return {
             name: each.detach() for name, each in [*state.named_parameters.items(), *state.settled_buffers]
@@ -85,13 +92,15 @@ def _to_host(value: Any) -> Any:
 def collect(
     state: State, progress: Progress, owed_steps: Mapping[str, int], *, is_rescue: bool = False
 ) -> RankContents:
-    """The tensors are not copied. `owed_steps` says how often the loop has yet to step each scheduler."""
+    """What this rank is to save, uncopied. `owed_steps` says how often the loop has yet to step each
+    scheduler.
+    """
     outline, tensors = objects.take_apart(state, objects.by_name(state))
     model = _model_of(state, is_rescue=is_rescue)
     items = {f"model.{state.plain_name(name)}": value for name, value in model.items()} | tensors
     # A job that resumes may be given more epochs, and finds out again where its data ends.
     shards = {number: shard._replace(has_ended=False) for number, shard in progress.place.shards.items()}
-    # It will also have other hosts, whose speed is not known yet.
+    # That job will also have other hosts, whose speed is not known yet.
     place = replace(progress.place, shards=shards, slowness={})
     saved = _SavedProgress(
         progress.step,
@@ -106,6 +115,7 @@ def collect(
 
 
 def _where(ranks: Ranks) -> dict[str, Any]:
+    """The arguments that tell torch which ranks save or load together."""
     # torch gives this warning even when it is told that there is only one rank.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     if ranks.group is None:
@@ -126,6 +136,7 @@ def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
         for key, value in items.items()
         if is_plain(value)
     }
+    # For each key, the value of the lowest rank that has one. That is the copy which all can share.
     first: dict[str, object] = {}
     for theirs in ranks.gather(ours):
         first = theirs | first
@@ -134,7 +145,8 @@ def _differing(items: dict[str, Any], ranks: Ranks) -> set[str]:
 
 def write(ours: RankContents, disk: Disk, path: Path, ranks: Ranks) -> None:
     """All ranks call this. When it returns, their files are on the disk."""
-    rank, own = f"rank{ranks.rank}", _differing(ours.items, ranks)
+    rank = f"rank{ranks.rank}"
+    own = _differing(ours.items, ranks)
     contents = {f"{rank}.{key}" if key in own else key: value for key, value in ours.items.items()}
     contents |= {f"{rank}.outline": ours.outline, f"{rank}.progress": ours.progress}
     dcp.save(contents, storage_writer=dcp_files.writer_for(disk, path), **_where(ranks))
@@ -163,6 +175,7 @@ def read(state: State, checkpoint: Checkpoint, ranks: Ranks, own_seed: int) -> P
 
     _read_model(state, manifest, read_items)
     if OUTER not in state.stateful:
+        # DiLoCo's synced weights are in the checkpoint. LocalSGD's begin as the weights just read.
         state.algorithm.reset()
     if manifest.v == 1:
         progress = format_1.read_objects(state, manifest, ranks.rank, read_items)
@@ -183,7 +196,13 @@ def read(state: State, checkpoint: Checkpoint, ranks: Ranks, own_seed: int) -> P
         place = replace(place, positions=_all_positions(manifest, ranks, read_items))
     seed = own_seed if is_resized else saved.seed
     return Progress(
-        None, saved.step, saved.synced_step, saved.round, saved.step, None, place, seed, saved.updates
+        step=saved.step,
+        synced_step=saved.synced_step,
+        round=saved.round,
+        saved_step=saved.step,
+        place=place,
+        seed=seed,
+        updates=saved.updates,
     )
 
 
@@ -198,6 +217,9 @@ def _follow_new_dtype(state: State, stored: Mapping[str, Any]) -> None:
 
 
 def _check_resizable(state: State, stored: Collection[str], manifest: Manifest) -> None:
+    """Raise Unusable if ranks had trained tensors of their own, which another number of ranks cannot share
+    out.
+    """
     parameters = {f"model.{name}" for name in state.name_of.values()}
     for key in stored:
         match = re.fullmatch(r"rank\d+\.(.+)", key)

@@ -161,7 +161,7 @@ class ControllerDisk(Disk):
 
 
 def disk_for(settings: RankSettings, seconds: float) -> Disk:
-    """This rank's way to `settings.save_folder`. `seconds` bounds its use, if it is through the controller."""
+    """This rank's way to `settings.save_folder`. If it leads through the controller, it lasts `seconds`."""
     rescue = settings.rescue_folder
     # An empty folder of the same name does not show that the host mounts the run folder. The journal does.
     if settings.checkpoints or rescue is None or (rescue.parent / EVENTS_FILE).exists():
@@ -216,7 +216,8 @@ class _RemoteReader(_RemoteFile):
 class _RemoteWriter(_RemoteFile):
     """After a failure it discards what it is given, and keeps the `error` for its owner to raise.
 
-    Raised from within `torch.save`, the error would be replaced by one about the archive, which names no cure.
+    Raised from within `torch.save`, the error would be replaced by one about the archive, which names no
+    cure.
     """
 
     error: OSError | None = None

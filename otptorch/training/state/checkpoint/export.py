@@ -26,6 +26,7 @@ from otptorch.training.state.names import without_wrapper_attributes
 
 # Tensors are read together up to this many bytes, since each reading parses the checkpoint's index anew.
 _BATCH_BYTES = 64 << 20
+# The format's name for each of torch's types.
 _DTYPES = {
     "float64": "F64",
     "float32": "F32",
@@ -41,6 +42,8 @@ _DTYPES = {
 
 
 class _Item(NamedTuple):
+    """One tensor to export: its `key` in the checkpoint, and its `name` in the file."""
+
     key: str
     name: str
     shape: tuple[int, ...]
@@ -52,6 +55,8 @@ class _Item(NamedTuple):
 
 
 class Exported(NamedTuple):
+    """What `export` has written, and from which checkpoint."""
+
     checkpoint: Path
     tensors: int
     bytes: int
@@ -62,9 +67,9 @@ class Exported(NamedTuple):
 
 
 def export(source: Path, target: Path) -> Exported:
-    """`source` is a checkpoint, or a folder of them, of which the newest is taken.
+    """Write the model in `source` to the file `target`, which is replaced only once the new one is whole.
 
-    Raises Unusable. The target is replaced only once the new file is whole.
+    `source` is a checkpoint, or a folder of them, of which the newest is taken. Raises Unusable.
     """
     checkpoint = _choose(source)
     try:
@@ -97,7 +102,8 @@ def _differing(stored: Mapping[str, object]) -> list[str]:
     """The model's tensors of which some rank has stored its own. Raises Unusable if one is trained."""
 
     def names(pattern: str) -> set[str]:
-        return {match[1] for key in stored if (match := re.fullmatch(pattern, key))}
+        matches = (re.fullmatch(pattern, key) for key in stored)
+        return {match[1] for match in matches if match}
 
     differing = names(r"rank\d+\.model\.(.+)")
     # The keys do not tell parameters from buffers, but only a parameter has a state in an optimizer.
@@ -111,6 +117,7 @@ def _differing(stored: Mapping[str, object]) -> list[str]:
 
 
 def _model_in(stored: Mapping[str, object], manifest: Manifest) -> tuple[list[_Item], list[str]]:
+    """The model's tensors in the file's order, and the names of its entries that are not tensors."""
     names = {key: key.removeprefix("model.") for key in stored if key.startswith("model.")}
     if manifest.v == 1:  # Its names are those of the wrapped model.
         names = {key: without_wrapper_attributes(name) for key, name in names.items()}
@@ -144,6 +151,7 @@ def _header(items: list[_Item], step: int) -> bytes:
         }
         offset += item.bytes
     text = json.dumps(fields).encode()
+    # Pad it, so that the tensors begin at a multiple of 8.
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
@@ -154,7 +162,8 @@ def _batches(items: list[_Item]) -> Iterator[list[_Item]]:
     for item in items:
         if batch and size + item.bytes > _BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(item)
         size += item.bytes
     yield batch

@@ -31,6 +31,7 @@ import msgspec
 FORMAT_VERSION = 2
 MANIFEST = "otptorch.json"
 LOCKS = ".otptorch"
+# How often `rescue_lock` tries again. A lock that blocks could have no deadline.
 _POLL_SECONDS = 0.02
 
 
@@ -43,6 +44,8 @@ class Unusable(Exception):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """What a checkpoint says of itself. `v` is its format, and `ranks` is how many each replica had."""
+
     v: int
     step: int
     replicas: int
@@ -60,14 +63,17 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def _with_checksum(fields: dict[str, Any]) -> bytes:
-    """Every later format must keep this scheme, or a reader could not tell a newer manifest from damage."""
+    """A manifest's text. Every later format must keep this scheme, or a newer manifest would look damaged."""
     checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
     return json.dumps({**fields, "checksum": checksum}, sort_keys=True, indent=1).encode() + b"\n"
 
 
 @contextmanager
 def bad_sectors_are_damage(name: str) -> Iterator[None]:
-    """A disk, or a file system with checksums of its own, refuses to read a damaged file."""
+    """Turn an I/O error on the file `name` into Damaged, so that an earlier checkpoint is tried.
+
+    A disk, or a file system with checksums of its own, refuses to read a damaged file.
+    """
     try:
         yield
     except OSError as error:
@@ -140,7 +146,7 @@ def complete(folder: Path) -> dict[int, Path]:
 
 
 def new_partial(folder: Path, step: int) -> Path:
-    """A name that nobody else has. The folder itself is not made."""
+    """A path that nobody else has, for a checkpoint that is being written. The folder itself is not made."""
     return folder / f"partial-{step}-{uuid.uuid4().hex[:12]}"
 
 
@@ -166,6 +172,7 @@ def publish(partial: Path, manifest: Manifest) -> Path:
     _sync_names(partial)
     final = folder / f"step-{manifest.step:08}"
     old = final.with_suffix(".old")
+    # No rename replaces a folder that has files. So the old one steps aside, and stays whole meanwhile.
     if final.exists():
         _remove(old, manifest.step)
         final.rename(old)
@@ -177,7 +184,9 @@ def publish(partial: Path, manifest: Manifest) -> Path:
 
 
 def _remove(checkpoint: Path, step: int) -> None:
-    """It is renamed first, so that what a death leaves of it is not taken for a checkpoint."""
+    """Remove a checkpoint. It is renamed first, so that what a death leaves of it is not taken for a whole
+    one.
+    """
     nameless = new_partial(checkpoint.parent, step)
     with suppress(OSError):
         checkpoint.rename(nameless)

@@ -32,7 +32,8 @@ def read_objects(
 
     rest = unflatten(skeleton[f"rank{rank}.skeleton"], read_tensors)
     state.load_objects(rest["objects"])
-    step, positions = rest["progress"]["step"], rest["progress"]["positions"]
+    step = rest["progress"]["step"]
+    positions = rest["progress"]["positions"]
     place = Place(
         step,
         Plan("own", manifest.ranks, rank, shards=manifest.replicas),
@@ -46,6 +47,7 @@ def read_objects(
 
 
 def _position(batches: int, snapshot: bytes) -> Position:
+    """Format 1's place in one replica's own data, in today's form."""
     if not snapshot:
         return Position(batches)
     epoch, count, state = pickle.loads(snapshot)

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -24,27 +25,39 @@ from otptorch.training.state.checkpoint.saving import CheckpointWriter
 from otptorch.training.state.guard import Moment, StateGuard
 from otptorch.training.state.state import State
 
-_Tries = list[tuple[set[Moment], float]]
-# Each try waits so many seconds for one of these moments. The better moments get their chance first.
-_TRIES: _Tries = [
-    ({Moment.BETWEEN_STEPS}, 1.0),
-    *[({Moment.BETWEEN_STEPS, Moment.COMPUTING}, 0.1)] * 10,
-    *[({Moment.BETWEEN_STEPS, Moment.COMPUTING, Moment.AFTER_UPDATE}, 0.1)] * 50,
+
+class _Try(NamedTuple):
+    """Wait so many seconds for the main thread to come to one of these moments."""
+
+    moments: set[Moment]
+    seconds: float
+
+
+# The better moments get their chance first.
+_TRIES = [
+    _Try({Moment.BETWEEN_STEPS}, 1.0),
+    *[_Try({Moment.BETWEEN_STEPS, Moment.COMPUTING}, 0.1)] * 10,
+    *[_Try({Moment.BETWEEN_STEPS, Moment.COMPUTING, Moment.AFTER_UPDATE}, 0.1)] * 50,
 ]
-# A main thread that waits for the save comes to no other moment.
+# A main thread that is itself waiting for the save comes to no other moment, so the long first try is
+# skipped.
 _TRIES_WHILE_WAITED_FOR = [_TRIES[1], *_TRIES[1:]]
 # Between two tries, the main threads get this long to catch up with each other.
 _PAUSE_SECONDS = 0.02
 
 
 def _inner(managed: object) -> object:
-    """TorchTitan keeps its schedulers in a container, which steps them all alike."""
+    """The scheduler to count by. TorchTitan keeps several in a container, which steps them all alike."""
     schedulers = getattr(managed, "schedulers", None)
     return schedulers[0] if isinstance(schedulers, list) and schedulers else managed
 
 
 class _Schedulers:
-    """Learns how often the loop steps each scheduler after an update, to tell when it has yet to."""
+    """Learns how often the loop steps each scheduler after an update, to tell when it has yet to.
+
+    A save between `replica.step()` and `scheduler.step()` has new weights and an old schedule. It records the
+    steps that are owed, and they are made when it is loaded.
+    """
 
     def __init__(self, state: State) -> None:
         self._schedulers = {
@@ -52,10 +65,12 @@ class _Schedulers:
             for name, each in state.stateful.items()
             if isinstance(_inner(each), LRScheduler) and not isinstance(_inner(each), ReduceLROnPlateau)
         }
+        # Each scheduler's count at this turn's update, and the fewest steps that it has taken after any.
         self._at_update: dict[str, int] = {}
         self._usual: dict[str, int] = {}
 
     def updated(self) -> None:
+        """The optimizer has just stepped."""
         self._at_update = {
             name: getattr(_inner(each), "last_epoch", 0) for name, each in self._schedulers.items()
         }
@@ -66,6 +81,7 @@ class _Schedulers:
         self._at_update = {}
 
     def owed(self) -> dict[str, int]:
+        """How often the loop has yet to step each scheduler in this turn."""
         return {
             name: max(0, self._usual.get(name, 0) - steps)
             for name, steps in self._steps_since_update().items()
@@ -79,6 +95,11 @@ class _Schedulers:
 
 
 class Rescuer:
+    """Owns one rank's rescue thread, and that thread's own group of the replica's ranks.
+
+    Rescues run one at a time and in the same order on every rank, as their collectives need.
+    """
+
     def __init__(self, settings: RankSettings, state: State, guard: StateGuard) -> None:
         self.schedulers = _Schedulers(state)
         self._settings = settings
@@ -89,6 +110,7 @@ class Rescuer:
         self._thread = ThreadPoolExecutor(1, "otptorch-rescue")
         self._rescue = on_this_gpu(self._save)
         self._changed = threading.Condition()
+        # How many rescues the roster has ordered, and how many of those have ended.
         self._ordered = 0
         self._ended = 0
         self._link = current_link()
@@ -104,7 +126,10 @@ class Rescuer:
         self._link.on_lost(lambda: os._exit(1))
 
     def save_now(self) -> None:
-        """All ranks call this alike, on their main threads, before they compute."""
+        """Make a rescue that nobody has ordered, and wait for it.
+
+        All ranks call this alike, on their main threads, before they compute.
+        """
         self._thread.submit(self._rescue, _TRIES_WHILE_WAITED_FOR).result(self._settings.timeouts.startup)
 
     def _hear_order(self, _: messages.Rescue) -> None:
@@ -113,6 +138,9 @@ class Rescuer:
             self._thread.submit(self._obey)
 
     def _obey(self) -> None:
+        """Make a rescue that the roster has ordered, and tell the roster when it is over, however it has
+        ended.
+        """
         try:
             self._rescue()
         finally:
@@ -134,7 +162,8 @@ class Rescuer:
         if self._ranks.is_leader:
             self._link.send(message)
 
-    def _save(self, tries: _Tries = _TRIES) -> None:
+    def _save(self, tries: list[_Try] = _TRIES) -> None:
+        """Copy a whole step and write it, unless the folder has one as new. A failure is only reported."""
         target = self._settings.save_folder
         if target is None or not self._ranks.all(self._state.progress.step > 0):
             return
@@ -158,7 +187,8 @@ class Rescuer:
                 if cause:
                     self._writer.report(host_copy.step, cause)
 
-    def _copy_whole_step(self, tries: _Tries) -> contents.RankContents | Cause:
+    def _copy_whole_step(self, tries: list[_Try]) -> contents.RankContents | Cause:
+        """Hold all main threads at one step, and copy the state. All ranks succeed, or all get a cause."""
         cause: Cause = NoProgress("its ranks were never all outside an update, at the same step")
         for moments, seconds in tries:
             try:
@@ -168,9 +198,8 @@ class Rescuer:
                 if is_held and len(set(places)) == 1:
                     self._tell(messages.RescueBegun())
                     host_copy = self._copy()
-                    errors = self._ranks.gather(
-                        None if isinstance(host_copy, contents.RankContents) else host_copy
-                    )
+                    own_error = None if isinstance(host_copy, contents.RankContents) else host_copy
+                    errors = self._ranks.gather(own_error)
                     if not any(errors):
                         return host_copy
                     cause = next(filter(None, errors))
@@ -180,6 +209,7 @@ class Rescuer:
         return cause
 
     def _copy(self) -> contents.RankContents | Cause:
+        """Our share in host memory. Call it only while the main thread is held."""
         progress = self._state.progress_to_save(self._settings.replica)
         try:
             owed = self.schedulers.owed()

@@ -65,6 +65,7 @@ def newest_whole(settings: RankSettings, ranks: Ranks) -> Checkpoint | None:
 
 
 def _list(disk: Disk, target: Path, settings: RankSettings) -> list[tuple[int, Path]]:
+    """The steps and paths to try, newest first."""
     if not disk.call(Path.is_dir, target):
         return []
     # The ranks of a controller that was killed a moment ago may still be saving.

@@ -24,13 +24,13 @@ from otptorch.training.state.state import State
 
 T = TypeVar("T")
 
-# A save through the controller gets the job's `shutdown`, or this if that is shorter. Without a bound, a state
-# too large for that way would hold up the end of the job.
+# A save through the controller gets the job's `shutdown`, or this if that is shorter. Without a bound, a
+# state too large for that way would hold up the end of the job.
 _LEAST_SECONDS_THROUGH_CONTROLLER = 60.0
 
 
 class _SaveFailed(Exception):
-    """It is raised on every rank, whichever of them met the error."""
+    """A stage of a save has failed. It is raised on every rank, whichever of them met the error."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -49,7 +49,11 @@ class CheckpointWriter:
         return disk_for(self._settings, max(self._settings.shutdown, _LEAST_SECONDS_THROUGH_CONTROLLER))
 
     def write(self, own: contents.RankContents, began: float, *, is_last: bool = False) -> Cause | None:
-        """Tell the roster if it succeeds. Otherwise return the cause, which is the same on every rank."""
+        """Write and publish a checkpoint, and tell the roster. If that fails, all ranks return the same
+        cause.
+
+        `began` is when the save began, by the monotonic clock. `is_last` is for the save at the job's end.
+        """
         target = self._settings.save_folder
         assert target is not None
         partial = self._ranks.from_leader(folder.new_partial(target, own.step))
@@ -67,21 +71,25 @@ class CheckpointWriter:
         return None
 
     def collect(self, work: Callable[[], contents.RankContents]) -> contents.RankContents | Cause:
-        """If it fails on any rank, as for an object that cannot be pickled, all get the cause."""
+        """Call `work` for our share. If it fails on any rank, as for what cannot be pickled, all get the
+        cause.
+        """
         try:
             return self._on_all_ranks(work)
         except _SaveFailed as failure:
             return failure.cause
 
     def report(self, step: int, cause: Cause) -> None:
+        """Have the journal told, once, that this step could not be saved."""
         if self._ranks.is_leader:
             self._link.send(CheckpointFailed(step, cause))
 
     def _on_all_ranks(self, work: Callable[[], T]) -> T:
+        """Do one stage of a save. No rank goes on to the next unless all have got through this one."""
         cause = None
         try:
             result = work()
-        except CheckpointException as error:  # It is no Exception, and it wraps each rank's own error.
+        except CheckpointException as error:  # This is a BaseException, which wraps each rank's own error.
             cause = raised(next(iter(error.failures.values()))[0])
         except Exception as error:
             cause = raised(error)
@@ -99,6 +107,7 @@ class CheckpointWriter:
     def _publish(
         self, own: contents.RankContents, partial: Path, files: dict[str, str], began: float, is_last: bool
     ) -> None:
+        """On rank 0: give the checkpoint its name, and then remove what it has made needless."""
         if not self._ranks.is_leader:
             return
         settings, step = self._settings, own.step
@@ -119,8 +128,9 @@ class CheckpointWriter:
         self._link.send(messages.Saved(step, str(final), round(time.monotonic() - began, 3), own.is_rescue))
         keep = settings.checkpoints.keep if settings.checkpoints else 1
         disk.call(folder.prune, partial.parent, step, keep, is_last=is_last)
-        if not own.is_rescue:  # Beside a rescue, an earlier step's save may still be under way.
-            # Beside any save but the last, a rescue of the same step may be.
+        # A rescue removes no partial folders, since an ordinary save of an earlier step may be under way.
+        if not own.is_rescue:
+            # A rescue of this very step may be under way, unless this is the last save.
             disk.call(folder.remove_partials, partial.parent, before=step + is_last)
 
 
@@ -136,6 +146,7 @@ class Saver:
         self._saved: tuple[int, int] | None = None
 
     def mark_saved(self, progress: Progress) -> None:
+        """That state is on the disk, so a last save of it can be skipped."""
         self._saved = progress.round, progress.step
 
     def save(self) -> None:

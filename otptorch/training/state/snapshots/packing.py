@@ -24,6 +24,7 @@ from otptorch.training.state.state import OUTER, State
 from otptorch.training.state.tensors import fill, is_plain, local
 
 _Spec = tuple[torch.Size, torch.dtype, torch.device]
+# Where in the slot the pickles begin.
 _START = struct.Struct("<Q")
 _ALIGNMENT = 64
 
@@ -37,6 +38,8 @@ class _SlotShard:
 
 
 class _SharePickler(pickle.Pickler):
+    """Leaves the tensors out of the pickle, and lists them in `tensors`."""
+
     def __init__(self, file: io.BytesIO, state: State) -> None:
         super().__init__(file, protocol=5)
         self.tensors: list[torch.Tensor] = []
@@ -53,6 +56,8 @@ class _SharePickler(pickle.Pickler):
 
 
 class _ShareUnpickler(pickle.Unpickler):
+    """Reads what `_SharePickler` wrote. `tensor_at` gives the tensor for each place."""
+
     def __init__(self, file: io.BytesIO, state: State, tensor_at: Callable[[int], torch.Tensor]) -> None:
         super().__init__(file)
         self._readers = {_SlotTensor: tensor_at, _SlotShard: state.wrap}
@@ -75,10 +80,13 @@ class _SlotLayout:
         self._known: dict[int, tuple[memoryview, list[torch.Tensor]]] = {}
 
     def tensors_in(self, slot: int, memory: memoryview) -> list[torch.Tensor]:
+        """Tensors that lie in the slot's memory. They are kept for the later snapshots in that slot."""
         if slot not in self._known or self._known[slot][0] is not memory:
             flat = torch.frombuffer(memory, dtype=torch.uint8)
             places = zip(self.specs, self._starts, self._sizes, strict=True)
-            views = [flat[at : at + size].view(dtype).view(shape) for (shape, dtype, _), at, size in places]
+            views = []
+            for (shape, dtype, _), start, size in places:
+                views.append(flat[start : start + size].view(dtype).view(shape))
             self._known[slot] = memory, views
         return self._known[slot][1]
 
@@ -95,7 +103,11 @@ class PackedShare(NamedTuple):
         return self.layout.end + len(self.pickles)
 
     def write(self, label: SlotLabel, memory: memoryview, halfway: Callable[[], None]) -> None:
-        """`halfway` is called when half of the tensors have been copied."""
+        """Fill a slot. `halfway` is called when half of the tensors have been copied.
+
+        The label is erased first and written last, so a slot whose writer dies is never taken for a whole
+        one.
+        """
         memory[:LABEL_BYTES] = NO_LABEL
         pairs = zip(self.layout.tensors_in(label.snapshot.slot, memory), self.tensors, strict=True)
         middle = len(self.tensors) // 2
@@ -110,12 +122,13 @@ class PackedShare(NamedTuple):
 
 
 def _weights(state: State) -> list[torch.Tensor]:
-    """In the middle of a round, the last synced weights are a second set. DiLoCo's momentum is among them."""
+    """The parameters and, in a job with rounds, the last synced weights and DiLoCo's momentum."""
     synced = state.algorithm.last_synced() if state.has_rounds else []
     return [*map(local, state.parameters), *synced]
 
 
 def _with_extra_state(state: State) -> Iterator[torch.nn.Module]:
+    """The modules that define `get_extra_state`."""
     for part in state.parts:
         for module in part.modules():
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
@@ -123,7 +136,7 @@ def _with_extra_state(state: State) -> Iterator[torch.nn.Module]:
 
 
 class SharePacker:
-    """It remembers the last layout, which seldom changes once the optimizer has made its state."""
+    """Packs a rank's state. It keeps the last layout, which seldom changes once the optimizer has a state."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -131,6 +144,7 @@ class SharePacker:
         self._with_extra_state = list(_with_extra_state(state))
 
     def pack(self, progress: Progress) -> PackedShare:
+        """The model is pickled apart from the rest, since a reader copies only the rest out of the slot."""
         state = self._state
         objects = {name: each.state_dict() for name, each in state.stateful.items() if name != OUTER}
         extras = [module.get_extra_state() for module in self._with_extra_state]
@@ -145,7 +159,7 @@ class SharePacker:
         return PackedShare(self._layout, pickler.tensors, self._layout.pickled + body.getvalue())
 
     def forget_slots(self) -> None:
-        """Let go of their memory."""
+        """Drop the tensors that lie in the slots, which would keep that memory mapped."""
         self._layout = _SlotLayout([])
 
 
@@ -169,6 +183,7 @@ class UnpackedShare:
         self.progress: Progress = progress
 
     def load(self) -> None:
+        """Overwrite the live state with this share."""
         state = self._state
         state.reshard()
         fill(_weights(state), self._weights)

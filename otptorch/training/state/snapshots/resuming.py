@@ -24,18 +24,21 @@ _REPEAT_SECONDS = 5.0
 
 
 class Resumed(NamedTuple):
+    """The snapshot that the state has been loaded from."""
+
     name: SnapshotName
     progress: Progress
-    # As in `NewestSnapshot`.
+    # The job has got no further since it last resumed, and may be about to give up. So it saves at once.
     saves_first: bool
 
 
 def resume(settings: RankSettings, state: State, ranks: Ranks) -> Resumed | None:
     """All ranks call this, and get one answer. With None there is no snapshot, and the state is as it was."""
     for _ in range(_TRIES):
-        newest: NewestSnapshot = ranks.from_leader(
-            _ask(settings) if ranks.is_leader else NewestSnapshot(None)
-        )
+        newest = NewestSnapshot(None)
+        if ranks.is_leader:
+            newest = _ask(settings)
+        newest = ranks.from_leader(newest)
         if newest.snapshot is None:
             return None
         label, keepers = newest.snapshot.shares[ranks.rank]
@@ -55,6 +58,7 @@ def resume(settings: RankSettings, state: State, ranks: Ranks) -> Resumed | None
 
 
 def _ask(settings: RankSettings) -> NewestSnapshot:
+    """Ask the controller for the newest whole snapshot, until it answers."""
     link = current_link()
     deadline = time.monotonic() + settings.timeouts.startup
     while time.monotonic() < deadline:
@@ -65,6 +69,7 @@ def _ask(settings: RankSettings) -> NewestSnapshot:
 
 
 def _fetch(label: SlotLabel, keepers: Sequence[KeeperAddress], key: bytes) -> memoryview | None:
+    """The share with that label, from the first of the keepers that still has it."""
     for address in keepers:
         with suppress(OSError), connected(address, key) as keeper:
             memory = keeper.get(label.snapshot.block(label.rank), label.size)

@@ -27,7 +27,10 @@ _FIRST_SECONDS_A_BYTE = 2e-9
 
 
 class SnapshotTaker:
-    """All ranks call the same methods in the same order."""
+    """One rank's part in taking snapshots. All ranks call the same methods in the same order.
+
+    `SlotTurns` and `SnapshotPace` decide when. This class holds the ranks' votes, and does the copying.
+    """
 
     def __init__(self, settings: RankSettings, state: State, ranks: Ranks) -> None:
         self.turns = SlotTurns(settings.replica)
@@ -43,6 +46,7 @@ class SnapshotTaker:
         # Why we have just failed, until the other ranks have been told.
         self._failure = ""
         self._pause = _PAUSE_SECONDS
+        # After a failure, when we try again. `_pause` is how long the next such pause will be.
         self._paused_until = 0.0
         # What the journal was last told: the quorum, and whether there is a second host.
         self._reported: tuple[int, bool] | None = None
@@ -71,19 +75,27 @@ class SnapshotTaker:
 
     @property
     def _expects_peers(self) -> bool:
+        """Whether the job has other replicas, which are away for now."""
         return bool(self._state.progress.place.absent)
 
     def _begin(self) -> None:
-        """A survivor has just saved, and is seldom alone for long. So even its first snapshot is paced."""
+        """The replica has just come to be alone.
+
+        A survivor has just saved, and is seldom alone for long. So even its first snapshot waits for the
+        pace.
+        """
         self._pace = SnapshotPace()
         if self._expects_peers:
             size = sum(local(each).nbytes for each in self._state.parameters)
             self._pace.taken(size, size * _FIRST_SECONDS_A_BYTE)
 
     def _meet(self) -> SnapshotName | None:
-        pace, slots = self._pace, self._slots
+        """Vote with the other ranks, and return the snapshot that all are to take now, if any."""
+        pace = self._pace
+        slots = self._slots
         sending = slots.end_sending(waits=pace.is_small)
-        if current_gpu() is None:  # The steps need those cores too, and receiving costs as much as sending.
+        # On a CPU, sending takes cores from the steps. Receiving costs as much again.
+        if current_gpu() is None:
             pace.spent(2 * sending)
         # A wait for another rank is not counted, since the step's own collectives would have it otherwise.
         began = time.thread_time()
@@ -108,6 +120,7 @@ class SnapshotTaker:
         return name
 
     def _take(self, name: SnapshotName) -> None:
+        """Write our share to its slot, and begin to send it. A failure is kept for the next vote."""
         self._has_written = False
         wait_for_gpu()  # The loop may have queued changes to the state on any stream.
         try:
@@ -129,13 +142,17 @@ class SnapshotTaker:
         self._pace.taken(share.size, packing + time.monotonic() - began)
 
     def _report(self, whole: SnapshotName, *, has_second: bool) -> None:
+        """A snapshot is whole. Journal the first of each quorum, and any change in having a second host."""
         self._pause = _PAUSE_SECONDS
         if self._reported != (whole.quorum, has_second):
             self._reported = whole.quorum, has_second
             self._tell(SnapshotsStarted(whole.step, whole.quorum, has_second))
 
     def _pause_all(self) -> None:
-        """The slots are freed, since the snapshots in them would grow stale and still be resumed from."""
+        """Some rank has failed, so all take no snapshots for a while.
+
+        The slots are freed, since the snapshots in them would grow stale and still be resumed from.
+        """
         reason = next(filter(None, self._ranks.gather(self._failure)))
         if self._pause == _PAUSE_SECONDS:
             self._tell(SnapshotsPaused(self._state.progress.step, reason))
@@ -156,6 +173,7 @@ class SnapshotTaker:
             current_link().send(event)
 
     def _doom(self) -> None:
+        """The fault `mid-snapshot`: this rank is to die halfway through its next copy."""
         self._is_doomed = True
 
     def _die_if_doomed(self) -> None:
