@@ -1,6 +1,8 @@
 """Runs many schedules: `python -m tests.simulation --schedules 1000000`, or one again with `--first SEED`."""
 
 import argparse
+import gc
+import multiprocessing
 import sys
 import time
 from collections import Counter
@@ -11,12 +13,19 @@ from tests.simulation.world import World
 _CHUNK = 500
 
 
+def _collect_seldom():
+    """A world is one cycle, all of it in use until its end. Collecting in the middle of one frees nothing."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def run(seeds):
+    """Returns how often each thing was seen in those schedules, and a line for each that failed."""
     seen, failures = Counter(), []
     for seed in seeds:
         world = World(seed)
         try:
-            seen += world.run().seen
+            seen.update(world.run().seen)
         except Exception as error:
             failures.append(f"seed {seed}: {error!r}, in {world.shape}")
     return seen, failures
@@ -30,10 +39,11 @@ def main():
     options = parser.parse_args()
     seeds, began = range(options.first, options.first + options.schedules), time.monotonic()
     seen, failed = Counter(), 0
-    with ProcessPoolExecutor(options.processes) as pool:
-        for counts, failures in pool.map(
-            run, (seeds[at : at + _CHUNK] for at in range(0, len(seeds), _CHUNK))
-        ):
+    # From Python 3.14 on the default is a fork server, whose workers could not find `run` in this module.
+    forking = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(options.processes, forking, initializer=_collect_seldom) as pool:
+        chunks = (seeds[at : at + _CHUNK] for at in range(0, len(seeds), _CHUNK))
+        for counts, failures in pool.map(run, chunks):
             seen += counts
             failed += len(failures)
             for failure in failures:

@@ -1,10 +1,11 @@
 """What must hold of a simulated job. Each check looks at the ranks' own states, and not at the roster's."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Violation(AssertionError):
-    pass
+    """An invariant of the protocol does not hold."""
 
 
 def require(condition, message):
@@ -24,6 +25,11 @@ class Model(NamedTuple):
     # A number for a bit that has flipped in it, or 0.
     flaw: int = 0
 
+    @property
+    def training(self):
+        """What training alone has made of it, without its calls and its flaw."""
+        return self.weights, self.trained, self.updates
+
     def including(self, work):
         """`work` lists what each replica has computed."""
         items = [item for each in work for item in each]
@@ -39,12 +45,24 @@ def trained_in(place):
     return set(range(place.frontier)) - gaps | batches
 
 
+@dataclass
+class MeetingOutcome:
+    """The results that a meeting's first replica was told, the roster that told it, and all who have them."""
+
+    results: tuple
+    roster: object
+    witnesses: list = field(default_factory=list)
+
+
 class Checks:
+    """The world calls a method at each event that an invariant bears on. Each raises Violation."""
+
     def __init__(self, world):
         self._world = world
+        # The first model seen for each version and rank, and the first dealing for each quorum and version.
         self._models = {}
         self._dealings = {}
-        # By a meeting's name and version: its results, and who was last given each of its parts.
+        # By a meeting's name and version: its outcome, and who was last given each of its parts.
         self._outcomes = {}
         self._workers = {}
         # Steps whose every copy died, and which nobody has done again since.
@@ -73,10 +91,11 @@ class Checks:
             require(rank.model.trained == trained_in(progress.place), "the place in the data is wrong")
             self._check_step_is_fixed(rank.model, progress)
         # The calls that are due with a version are made a little later.
-        first, ours = (model._replace(calls=(), flaw=0) for model in (self._models[key], rank.model))
-        require(first == ours, f"two replicas hold different states as {progress.version}")
+        if self._models[key].training != rank.model.training:
+            raise Violation(f"two replicas hold different states as {progress.version}")
 
     def has_called(self, rank):
+        """A rank has made the calls to the trainer that were due."""
         expected = tuple(call.number for call in self._world._calls if call.number <= rank.progress.calls)
         # A takeover forgets the calls that no live rank knows of, but a snapshot may still have their effect.
         known = {call.number for call in self._world._calls}
@@ -85,22 +104,25 @@ class Checks:
         require(made == expected and is_once_each, "a call was made twice, or not at all")
 
     def works_on(self, rank, attend, part):
+        """A rank has been dealt that part of a meeting."""
         before = self._workers.get((attend.name, attend.version, part), rank.attempt)
         require(before is rank.attempt or not before.is_alive, "two replicas did the same part of a meeting")
         self._workers[attend.name, attend.version, part] = rank.attempt
 
     def has_met(self, rank, attend, results):
+        """A rank has been told a meeting's results. All must get the same, unless they are behind."""
         if attend.parts:
             require([each[:1] for each in results] == [b"0", b"1"], "a meeting lacks a part")
-        key, roster = (attend.name, attend.version), self._world.roster
-        first, first_roster, witnesses = self._outcomes.setdefault(key, (results, roster, []))
+        key = attend.name, attend.version
+        roster = self._world.roster
+        first = self._outcomes.setdefault(key, MeetingOutcome(results, roster))
         # An outcome is lost if its controller dies, and so does every replica that it has told.
-        is_lost = first_roster is not roster and not any(each.is_alive for each in witnesses)
-        if results != first and is_lost and not attend.is_behind:
-            first, _, witnesses = self._outcomes[key] = results, roster, []
-        require(results == first or attend.is_behind, "replicas have different results of a meeting")
-        if results == first:
-            witnesses.append(rank.attempt)
+        is_lost = first.roster is not roster and not any(each.is_alive for each in first.witnesses)
+        if results != first.results and is_lost and not attend.is_behind:
+            first = self._outcomes[key] = MeetingOutcome(results, roster)
+        require(results == first.results or attend.is_behind, "replicas have different results of a meeting")
+        if results == first.results:
+            first.witnesses.append(rank.attempt)
 
     def _check_step_is_fixed(self, model, progress):
         """Under EveryStep, a step's microbatches are the same whatever has happened."""
@@ -127,11 +149,11 @@ class Checks:
 
     def builds_on(self, before, after):
         """A sync, or with no `before` a founding, is about to make the version `after`."""
-        for attempt in self._live_holders():
-            is_passed_over = attempt.version < after and (before is None or attempt.version > before)
-            require(
-                not is_passed_over, f"replica {attempt.replica}'s {attempt.version} was lost while it lives"
-            )
+        for attempt in self._world.attempts.values():
+            version = attempt.version
+            is_passed_over = version is not None and version < after and (before is None or version > before)
+            if is_passed_over and attempt.is_alive and not attempt.is_released:
+                raise Violation(f"replica {attempt.replica}'s {version} was lost while it lives")
 
     def compares(self, drift, flaws, agreement):
         """The ranks of one number have compared their states. `flaws` are by replica."""
@@ -164,6 +186,7 @@ class Checks:
         require(is_safe, f"replica {attempt.replica} was ended as the last holder of step {step}, unsaved")
 
     def has_died(self, attempt):
+        """An attempt that held a state has died, perhaps with the only copy of its step."""
         step = max(rank.machine.progress.synced_step for rank in attempt.ranks)
         if all(holder.synced_step < step for holder in self._live_holders()):
             self._destroyed_steps.add(step)
@@ -185,7 +208,8 @@ class Checks:
         require(len(set(world.epilogues.values())) == 1, "the replicas ended with different models")
         if world.shape.save_every:
             saved, final = (
-                [each[:3] for each in models] for models in (world.disk[newest].models, world.epilogues[0])
+                [each.training for each in models]
+                for models in (world.disk[newest].models, world.epilogues[0])
             )
             require(saved == final, "the last save is not the final model")
 

@@ -8,6 +8,8 @@ FAILED, STALE = "failed", "stale"
 
 
 class Collective:
+    """One collective among the ranks of one number. `waiting` has those that are blocked in it."""
+
     def __init__(self, world, replicas):
         self._world = world
         self._replicas = replicas

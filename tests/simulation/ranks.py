@@ -16,7 +16,11 @@ from tests.simulation.checks import Model, Violation, require
 from tests.simulation.collectives import FAILED, STALE
 from tests.simulation.snapshots import Taker
 
+# What an action gives if its result comes later, through `Rank.resume`.
 BLOCKED = object()
+# A place after the first step, where the loop can no longer be refused for having taken none.
+_UNDER_WAY = Place(step=1)
+_FOR_THE_MACHINE = messages.Reply | messages.Notice
 
 
 class Sleep:
@@ -47,6 +51,8 @@ class Transfer:
 
 @dataclass(eq=False)
 class Attempt:
+    """One start of a replica, with what its ranks share."""
+
     world: object
     replica: int
     id: str
@@ -77,18 +83,20 @@ class Attempt:
         return min(rank.progress.synced_step for rank in self.ranks)
 
     def meet(self):
+        """Once all ranks wait in the same action, and its result is there, give it to them."""
         if len(self.barrier) < len(self.ranks):
             return
-        action = self.barrier[0][1]
+        asked = [action for _, action in self.barrier]
+        action = asked[0]
         if isinstance(action, actions.Tally):
-            require(all(isinstance(each, actions.Tally) for _, each in self.barrier), "ranks act differently")
-            result = [sum(column) for column in zip(*(each.numbers for _, each in self.barrier), strict=True)]
+            require(set(map(type, asked)) == {actions.Tally}, "ranks act differently")
+            result = list(map(sum, zip(*[each.numbers for each in asked], strict=True)))
         elif isinstance(action, actions.FirstOf):
             values = [each.value for _, each in sorted(self.barrier, key=lambda pair: pair[0].number)]
             result = next(filter(None, values))
             self.is_outvoted |= self.replica in result.culprits and not result.is_guess
         else:
-            require(all(each == action for _, each in self.barrier), "ranks act differently")
+            require(asked.count(action) == len(asked), "ranks act differently")
             inbox = self.meeting_inbox if isinstance(action, Hear) else self.inbox
             if action.wait and not inbox:
                 return
@@ -115,6 +123,8 @@ class Attempt:
 
 
 class Rank:
+    """`_train` is its training loop. The method `_do_NAME` carries out the action of that name."""
+
     def __init__(self, world, attempt, number):
         self.world, self.attempt, self.replica, self.number = world, attempt, attempt.replica, number
         shape = world.shape
@@ -122,6 +132,7 @@ class Rank:
             self.replica, shape.steps_per_round, shape.save_every, streams=shape.streams
         )
         self.machine.awaits = shape.awaits
+        self.machine.pace.is_measured = shape.awaits <= 1
         self.progress = Progress()
         self.model = None
         self.is_doubted = False
@@ -243,6 +254,7 @@ class Rank:
             self._overwritten_in = self._overwritten_in or quorum
 
     def resume(self, result=None):
+        """Send the loop the result of its last action, and run it until an action blocks."""
         while self.attempt.is_alive:
             if self.paused is not None:
                 self.paused.append(result)
@@ -252,7 +264,7 @@ class Rank:
             except StopIteration:
                 self.world.soon(self.world.rank_returned, self)
                 return
-            result = getattr(self, f"_do_{type(action).__name__}")(action)
+            result = _HANDLERS[type(action).__name__](self, action)
             if result is BLOCKED:
                 return
 
@@ -280,7 +292,7 @@ class Rank:
                 self.world.rescue_requested(self.attempt)
             case messages.Propose():
                 self.world.lighthouse_asked(self)
-        if self.number == 0 and isinstance(message, messages.Reply | messages.Notice):
+        if self.number == 0 and isinstance(message, _FOR_THE_MACHINE):
             self.attempt.inbox.append(message)
             self.attempt.meet()
         if isinstance(message, messages.DoPart | messages.Adjourned):
@@ -335,7 +347,7 @@ class Rank:
         # The state has three slices here, and a flaw lies in one of them.
         flaw = self.model.flaw
         is_seen = flaw % 3 == self.progress.version.syncs % 3
-        action = replace(action, header=structs.replace(action.header, checksum=flaw * is_seen))
+        action = structs.replace(action, header=structs.replace(action.header, checksum=flaw * is_seen))
         is_early = self._overlaps_in == action.quorum.quorum
         self._overlaps_in = self._early_sums = None
         if not is_early:
@@ -384,7 +396,7 @@ class Rank:
 
     def _do_Average(self, action):
         try:
-            action.agreement.check_loops(self.replica, Place(step=1))
+            action.agreement.check_loops(self.replica, _UNDER_WAY)
         except UnfitLoop as error:
             raise Violation(f"a loop that is right was refused: {error}") from None
 
@@ -569,3 +581,6 @@ class Rank:
             return True
         self.world.save(self, wait=True)
         return BLOCKED
+
+
+_HANDLERS = {name.removeprefix("_do_"): each for name, each in vars(Rank).items() if name.startswith("_do_")}

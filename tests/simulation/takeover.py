@@ -11,11 +11,14 @@ FAULTS_WITHOUT_A_CONTROLLER |= {"mid_snapshot"}
 
 
 class Takeovers:
+    """Keeps what outlasts a controller, kills the controller, and starts the next from what it kept."""
+
     def __init__(self, world):
         self.is_controller_down = False
         self._world = world
         self._count = 0
-        self._transcripts = defaultdict(Transcript)
+        # All messages of each rank, in both directions. They are compacted only if a takeover comes.
+        self._messages = defaultdict(list)
         self._lost = set()
         self._deferred = []
         self._last_call = 0
@@ -24,8 +27,14 @@ class Takeovers:
 
     def record(self, rank, message):
         """The rank's agent passes this on, in either direction."""
-        self._transcripts[rank].add(topic_of(message), message)
+        self._messages[rank].append(message)
         return message
+
+    def _transcript_of(self, rank):
+        transcript = Transcript()
+        for message in self._messages[rank]:
+            transcript.add(topic_of(message), message)
+        return transcript.messages()
 
     def journal(self, event):
         if isinstance(event, StepCommitted | Restored):
@@ -41,7 +50,7 @@ class Takeovers:
         self._lost.add(attempt)
 
     def defer(self, event, *arguments):
-        """Whether that has to wait for the next controller."""
+        """If the controller is down, keep this event for the next one, and return True."""
         if self.is_controller_down:
             self._deferred.append((event, arguments))
         return self.is_controller_down
@@ -70,7 +79,7 @@ class Takeovers:
             world.seen["lost between controllers"] += 1
             world.remove(attempt, has_returned=False)
         transcripts = {
-            replica: [self._transcripts[rank].messages() for rank in attempt.ranks]
+            replica: [self._transcript_of(rank) for rank in attempt.ranks]
             for replica, attempt in world.attempts.items()
         }
         milestones = world.roster.milestones

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from otptorch.training.protocol import drift
+from otptorch.training.protocol.committing import try_sync
 from otptorch.training.protocol.membership import Membership
 from otptorch.training.protocol.place import Place
 from otptorch.training.protocol.replica import ReplicaMachine
@@ -58,20 +59,20 @@ def test_a_seed_fixes_the_whole_schedule():
 # Each is a method, some of its source, what a careless hand might write there, and what is then reported.
 BUGS = {
     "a sync is not confirmed": (
-        ReplicaMachine._exchange,
+        try_sync,
         " and (yield actions.Confirm())",
         "",
         "stale data was committed",
     ),
     "a rank commits although its sibling failed": (
-        ReplicaMachine._exchange,
+        try_sync,
         "None if objections else agreement",
         "agreement if is_averaged else None",
         "ranks act differently|is stuck|was lost while it lives",
     ),
     "a failed sync is done again from overwritten gradients": (
         ReplicaMachine._keep_work,
-        "if (yield from self._all_ranks(is_intact)):",
+        "if (yield from all_ranks(is_intact)):",
         "if True:",
         "overwritten gradients were sent",
     ),
@@ -137,8 +138,8 @@ BUGS = {
     ),
     "a slow replica's lanes each count all of its turns": (
         Place.after,
-        "_turns_of(place.lanes(plan), drawn)",
-        "[drawn[lane] for lane in place.lanes(plan)]",
+        "_turns_of(lanes, drawn)",
+        "[drawn[lane] for lane in lanes]",
         "place in the data is wrong|trained on twice",
     ),
     "a snapshot is written over the last whole one": (

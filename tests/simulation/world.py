@@ -37,11 +37,14 @@ FAULTS = {
     "lost_controller": 0.5,
     "takeover": 8,
 }
+# A job that has not ended after so many events never will.
 _MOST_EVENTS = 400_000
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The job, and how its loop is written."""
+
     replicas: int
     ranks: int
     min_replicas: int
@@ -108,6 +111,8 @@ def random_plan(chance, replicas):
 
 
 class World:
+    """Owns the roster, the attempts, the links between them, the disk, and the events that are ready."""
+
     def __init__(self, seed):
         self.chance = random.Random(seed)
         self.shape = Shape.random(self.chance)
@@ -116,6 +121,7 @@ class World:
         self.seen = Counter()
         self.disk = {}
         self._rescued_steps = set()
+        # Whether the job may fail, because its disk has, or because all holders of the state have died.
         self.has_excuse = False
         self.step_of_last_try_at_saving = 0
         self.announced_step = 0
@@ -302,6 +308,8 @@ class World:
         return self._transfers[heal, rank]
 
     def is_cut(self, replicas):
+        if not self._cuts:
+            return False
         return any(one in replicas and other in replicas for one, other in self._cuts)
 
     # The Lighthouse.

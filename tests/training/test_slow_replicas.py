@@ -71,6 +71,17 @@ def test_a_replica_that_was_dealt_nothing_is_tried_again():
     assert pace.seconds is None
 
 
+def test_a_loop_that_keeps_its_share_claims_no_pace_and_is_not_timed_meanwhile():
+    pace = Pace()
+    for _ in range(5):
+        pace.note(2, 1)
+    pace.is_measured = False
+    pace.note(1, 1)
+    assert pace.microseconds == 0
+    pace.is_measured = True
+    assert pace.microseconds == 2_000_000
+
+
 def evicted(is_slow, *, allowed=3, can_spare_one=True, steps=10**6, seconds=3000):
     """When which replica is evicted. A step takes a second, and an evicted replica is away for 100."""
     evictions, back_at, found = Evictions(PATIENCE, allowed), Counter(), []

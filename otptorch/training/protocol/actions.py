@@ -1,11 +1,13 @@
 """What a replica's state machine asks of the rank that runs it, and what each action gives back.
 
-loop/driver.py carries these out with torch and sockets, and tests/simulation with neither.
+loop/driver.py carries these out with torch and sockets, and tests/simulation with neither. A step makes
+several of them, so they are `Struct`s, which are much quicker to make than frozen dataclasses.
 """
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.progress import Optimizers, Progress
@@ -14,29 +16,25 @@ from otptorch.training.protocol.sync import Agreement, Header
 # With the roster and the replica's other ranks. These give every rank the same answer.
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True):
     """Send this to the roster or the journal. Only rank 0 does."""
 
     message: object
 
 
-@dataclass(frozen=True)
-class Receive:
+class Receive(Struct, frozen=True):
     """Gives the next reply or notice that rank 0 has had. Without `wait`, None if there is none yet."""
 
     wait: bool
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(Struct, frozen=True):
     """Gives the sums of these numbers over the replica's ranks."""
 
     numbers: Sequence[float]
 
 
-@dataclass(frozen=True)
-class FirstOf:
+class FirstOf(Struct, frozen=True):
     """Gives the value of the lowest rank that has one."""
 
     value: object
@@ -45,13 +43,11 @@ class FirstOf:
 # A sync. Each rank talks to the ranks of its own number in the other replicas, and may fail alone.
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """Prepare this round's work for the average. Gives whether it is finite."""
 
 
-@dataclass(frozen=True)
-class ShareHeaders:
+class ShareHeaders(Struct, frozen=True):
     """Add what only the rank knows to `header`. Gives all headers by replica, or None on failure.
 
     If the quorum's last sync has planned early sums, which run beside the backward pass, those come first.
@@ -61,22 +57,19 @@ class ShareHeaders:
     header: Header
 
 
-@dataclass(frozen=True)
-class Compare:
+class Compare(Struct, frozen=True):
     """Compare the members' whole states. Gives a `Drift`, True if they are equal, or False on failure."""
 
     agreement: Agreement
 
 
-@dataclass(frozen=True)
-class Doubt:
+class Doubt(Struct, frozen=True):
     """While `is_doubted`, the state is known to differ from a peer's, and no thread may save it."""
 
     is_doubted: bool
 
 
-@dataclass(frozen=True)
-class Average:
+class Average(Struct, frozen=True):
     """Average what early sums have left of the contributors' work. Gives whether there was no error.
 
     Like those, it overwrites the gradients of microbatches, and works on copies of anything else.
@@ -85,30 +78,25 @@ class Average:
     agreement: Agreement
 
 
-@dataclass(frozen=True)
-class Confirm:
+class Confirm(Struct, frozen=True):
     """Gives whether every peer has shown, by one more collective, that it saw the average end well."""
 
 
-@dataclass(frozen=True)
-class ReportFailure:
+class ReportFailure(Struct, frozen=True):
     """Tell the roster why this rank's sync failed, and wait until the quorum has been dissolved."""
 
     quorum: int
 
 
-@dataclass(frozen=True)
-class StopAveraging:
+class StopAveraging(Struct, frozen=True):
     """The quorum is over, so end any early sums. Gives whether our own work is still intact."""
 
 
-@dataclass(frozen=True)
-class DropMicrobatches:
+class DropMicrobatches(Struct, frozen=True):
     """Forget this step's microbatches, with their gradients and what they have logged."""
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(Struct, frozen=True):
     """Put the average into the model. In the middle of a step, `progress` comes with the `Update`."""
 
     progress: Progress | None
@@ -117,13 +105,11 @@ class Apply:
 # A step.
 
 
-@dataclass(frozen=True)
-class SkipStep:
+class SkipStep(Struct, frozen=True):
     """The loss or the gradients are not finite. Undo what the forward pass did to the buffers."""
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(Struct, frozen=True):
     """Step the optimizers if `is_taken`, and make `progress` the state's own.
 
     With `optimizers`, only those are stepped, and the step goes on.
@@ -134,34 +120,30 @@ class Update:
     optimizers: Optimizers | None = None
 
 
-@dataclass(frozen=True)
-class MakeCalls:
+class MakeCalls(Struct, frozen=True):
     """Call the trainer's endpoints, as every replica does at this step. `answerer` sends the results."""
 
     calls: Sequence[messages.TrainerCall]
     answerer: int
 
 
-@dataclass(frozen=True)
-class Redeal:
+class Redeal(Struct, frozen=True):
     """The data is now dealt among other replicas. Make `progress`, which says so, the state's own."""
 
     progress: Progress
 
 
-# A donor's side of a heal, which has two parts: see state/snapshot.py. Other threads do the sending.
+# A donor's side of a heal, which has two parts: see state/heal/snapshot.py. Other threads send them.
 
 
-@dataclass(frozen=True)
-class GiveBulk:
+class GiveBulk(Struct, frozen=True):
     """Begin to send. If the donor `trains_on` meanwhile, what its steps would change is copied first."""
 
     number: int
     trains_on: bool
 
 
-@dataclass(frozen=True)
-class GiveRest:
+class GiveRest(Struct, frozen=True):
     """With `repeats_turn`, our loop has yet to finish the turn of our last step, so the joiner's does it."""
 
     number: int
@@ -169,61 +151,55 @@ class GiveRest:
     repeats_turn: bool = False
 
 
-@dataclass(frozen=True)
-class Lend:
+class Lend(Struct, frozen=True):
     """Send the bulk from where it lies, while the next step is computed. It has gone before the update."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class CancelDonations:
+class CancelDonations(Struct, frozen=True):
     """What was being sent is about to change."""
 
 
 # Getting a state.
 
 
-@dataclass(frozen=True)
-class FetchBulk:
+class FetchBulk(Struct, frozen=True):
     """Receive the first part of a heal, into the live tensors if `in_place`. Gives whether it arrived."""
 
     heal: messages.Heal
     in_place: bool
 
 
-@dataclass(frozen=True)
-class FetchRest:
+class FetchRest(Struct, frozen=True):
     """Receive the second part. Gives whether it arrived."""
 
 
-@dataclass(frozen=True)
-class HasReceived:
+class HasReceived(Struct, frozen=True):
     """Gives whether anything at all of this heal has arrived."""
 
 
 class Loaded(NamedTuple):
+    """What a joiner learns from the last part of its heal."""
+
     progress: Progress
-    # If not, the donor is waiting for a quorum, and that quorum for us.
+    # If False, the donor is waiting for a quorum, which will not form without the joiner.
     donor_trains_on: bool
     # Whether the donor's loop has changed the state in the turn that ours is about to run from its top.
     is_mid_turn: bool = False
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Struct, frozen=True):
     """Load what was fetched. Gives a `Loaded`, or None if loading destroyed what had come in place."""
 
 
-@dataclass(frozen=True)
-class Restore:
+class Restore(Struct, frozen=True):
     """Found the job's state. Gives its `Progress`, or ends the process if committed steps are lost."""
 
     found: messages.Found
 
 
-@dataclass(frozen=True)
-class Adopt:
+class Adopt(Struct, frozen=True):
     """Every rank has the same whole state, which may now be trained on, donated and saved."""
 
     progress: Progress
@@ -232,13 +208,11 @@ class Adopt:
 # Saving.
 
 
-@dataclass(frozen=True)
-class Save:
+class Save(Struct, frozen=True):
     """Copy the state, and write it in the background."""
 
 
-@dataclass(frozen=True)
-class SaveAndWait:
+class SaveAndWait(Struct, frozen=True):
     """Do what a `SaveLast` asks. Gives whether it succeeded."""
 
     checkpoint: bool
@@ -280,3 +254,9 @@ Action = (
 Result = TypeVar("Result")
 # A part of the machine: it yields an action, is sent that action's result, and so on until it returns.
 Acting = Generator[Action, Any, Result]
+
+
+def all_ranks(claim: bool) -> Acting[bool]:
+    """Whether the claim holds on every rank of this replica. Each rank must ask, and all get one answer."""
+    (objections,) = yield Tally([not claim])
+    return not objections

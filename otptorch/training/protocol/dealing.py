@@ -6,14 +6,15 @@ rounds, `microbatches`      The round's microbatches are dealt among the members
                             replica that dies had is owed, and the next round has that much more.
 `batches`                   Each replica draws one batch at a turn, from its lane or from its shards.
 
+A *piece* is what one replica computes at a time, and its *hand* is the pieces that it has been dealt.
 Microbatches are dealt evenly, unless the place says that some replica is slow. See pacing.py.
 """
 
 import heapq
 import itertools
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from otptorch.training.protocol.pacing import SharedWork, Slowness
@@ -51,21 +52,26 @@ def deal(
 
     That spares the replicas opening other shards than they have open already.
     """
-    most: Mapping[int, int] = dict.fromkeys(members, math.ceil(len(numbers) / len(members)))
+    # How many more each member may be given.
+    room = dict.fromkeys(members, math.ceil(len(numbers) / len(members)))
     if slowness:
-        most = SharedWork(len(numbers), members, gives_each_one=gives_each_one).shares(slowness)
-    load: Counter[int] = Counter()
+        shares = SharedWork(len(numbers), members, gives_each_one=gives_each_one).shares(slowness)
+        room = {member: shares[member] for member in members}
     owners = {}
+    displaced = []
     for number in numbers:
-        if load[home(number)] < most.get(home(number), 0):
-            owners[number] = home(number)
-            load[home(number)] += 1
-    # The member with the most room comes first.
-    rooms = sorted((load[member] - most[member], member) for member in members)
-    for number in numbers:
-        if number not in owners:
-            room, owners[number] = rooms[0]
-            heapq.heapreplace(rooms, (room + 1, owners[number]))
+        member = home(number)
+        if room.get(member):
+            owners[number] = member
+            room[member] -= 1
+        else:
+            displaced.append(number)
+    # A heap, whose first is the member with the most room.
+    fullness = sorted([(-left, member) for member, left in room.items()])
+    for number in displaced:
+        least, member = fullness[0]
+        owners[number] = member
+        heapq.heapreplace(fullness, (least + 1, member))
     return owners
 
 
@@ -91,13 +97,15 @@ class Hand:
 
     def __init__(self, replica: int) -> None:
         self.plan: Plan | None = None
-        # In all of this attempt.
+        # How many pieces this attempt has computed, over all of its syncs.
         self.pieces_computed = 0
         self._replica = replica
+        # The place as of the last sync, and the same in the terms of our plan, once `place` has made that.
         self._start = Place()
         self._fitted: Place | None = None
+        # Since that sync: the pieces that we have read, how many of each shard, and the shards that ended.
         self._drawn: list[Piece] = []
-        self._by_shard: Counter[int] = Counter()
+        self._by_shard: dict[int, int] = {}
         self._ended: set[int] = set()
         # In a loop over `microbatches`: what is still to be computed in this step, and what has been.
         self.waiting: deque[Piece] = deque()
@@ -114,31 +122,43 @@ class Hand:
         self._ended = set()
 
     def redeal(self, place: Place) -> None:
-        self._start, self._fitted = place, None
+        """Deal by this place from now on. What has been drawn still counts."""
+        self._start = place
+        self._fitted = None
 
     def put_back(self, kept: int) -> None:
         """The step under way will not be taken. Only the first `kept` pieces still count as drawn."""
-        self._by_shard -= Counter(piece.number for piece in self._drawn[kept:] if not piece.spans)
         del self._drawn[kept:]
+        self._by_shard = {}
+        for piece in self._drawn:
+            self._count(piece)
         self.waiting.clear()
         self.computed = []
 
     def follow(self, plan: Plan) -> None:
+        """The loop reads by this plan. Raises UnfitData if it cuts the data anew between two syncs."""
         if plan == self.plan:
             return
         if self.plan and self._drawn and plan.cut != self.plan.cut:
             raise UnfitData("the loop changed its source or its batch size between two syncs. Keep to one")
-        self.plan, self._fitted = plan, None
+        self.plan = plan
+        self._fitted = None
 
     @property
     def place(self) -> Place:
-        """As of the last sync, in the terms of our plan."""
+        """The job's place as of the last sync, in the terms of our plan."""
         if self._fitted is None:
             self._fitted = self._start.fitted(self.plan) if self.plan else self._start
         return self._fitted
 
     @property
+    def pieces_drawn(self) -> int:
+        """How many pieces we have read since the last sync."""
+        return len(self._drawn)
+
+    @property
     def reading(self) -> Reading:
+        """What we have drawn since the last sync, as a header tells it."""
         return Reading(self.plan, len(self._drawn), dict(self._by_shard), tuple(sorted(self._ended)))
 
     @property
@@ -147,7 +167,7 @@ class Hand:
         return self.plan is not None and self.place.is_exhausted(self.plan)
 
     def next_microbatch(self) -> Piece:
-        """The first of those that are `waiting`."""
+        """Take the first of the `waiting` microbatches, which counts as computed from now on."""
         piece = self.waiting.popleft()
         self.computed.append(piece.number)
         return piece
@@ -156,14 +176,18 @@ class Hand:
         """We have read this piece. It is part of our work, unless it has been found to be bad."""
         self.pieces_computed += not is_skipped
         self._drawn.append(piece)
+        self._count(piece)
+
+    def _count(self, piece: Piece) -> None:
         if not piece.spans:
-            self._by_shard[piece.number] += 1
+            self._by_shard[piece.number] = self._by_shard.get(piece.number, 0) + 1
 
     def end_shard(self, piece: Piece) -> None:
-        """There is no such piece."""
+        """We have tried to read this piece, and found that its shard ends before it."""
         self._ended.add(piece.number)
 
     def has_ended(self, piece: Piece) -> bool:
+        """Whether this piece is known to lie past the end of its shard."""
         shard = piece.number
         return not piece.spans and (shard in self._ended or self._shard(shard).has_ended)
 
@@ -171,6 +195,7 @@ class Hand:
         return self.place.shards.get(number, Shard())
 
     def _block(self, number: int) -> Piece | None:
+        """The piece of samples with that number, or None if the data ends before it."""
         assert self.plan is not None
         offsets = self.place.block(number, self.plan)
         if not offsets:
@@ -178,9 +203,11 @@ class Hand:
         return Piece(number, spans=self.place.spans([offsets]))
 
     def next_of(self, shard: int, ahead: int = 0) -> Piece:
-        return Piece(shard, self._shard(shard).batches + self._by_shard[shard] + ahead)
+        """The next piece of that shard, or the one so many further `ahead`."""
+        return Piece(shard, self._shard(shard).batches + self._by_shard.get(shard, 0) + ahead)
 
     def _our_shards(self) -> list[int]:
+        """The shards that we read until the next sync, in a round or in a loop over `batches`."""
         assert self.plan is not None
         if self.plan.kind == "own":
             return [self._replica]
@@ -195,7 +222,7 @@ class Hand:
     # A loop over `batches`.
 
     def next_batch(self, *, is_every_step: bool) -> Piece | None:
-        """None if there is nothing more for us until after the next sync."""
+        """The piece for this turn, or None if there is nothing more for us until after the next sync."""
         assert self.plan is not None
         if self.plan.kind != "samples":
             pieces = [self.next_of(shard) for shard in self._our_shards()]
@@ -231,13 +258,15 @@ class Hand:
         plan, place = self.plan, self.place
         assert plan is not None
         self.computed = []
-        steps, steps_left = round_end - place.step, round_end - step
+        steps = round_end - place.step
+        steps_left = round_end - step
         if plan.kind != "samples":
             for shard in self._our_shards():
                 # A shard that is far behind catches up over several rounds.
-                left = steps + min(self._shard(shard).owed, steps) - self._by_shard[shard]
+                left = steps + min(self._shard(shard).owed, steps) - self._by_shard.get(shard, 0)
                 self.waiting += [self.next_of(shard, ahead) for ahead in range(math.ceil(left / steps_left))]
         elif self._replica in place.present:
+            # The round's blocks lie in rows, with a column for each lane. We take our columns row by row.
             blocks = steps * plan.per_step + math.ceil(place.owed / (plan.batch_size * plan.parts))
             lanes = place.lanes(plan)
             own = [number for number, replica in enumerate(lanes) if replica == self._replica]
@@ -246,21 +275,28 @@ class Hand:
                 row, column = divmod(turn, len(own))
                 return row * len(lanes) + own[column]
 
-            turns = range(len(self._drawn), sum(len(range(lane, blocks, len(lanes))) for lane in own))
-            self._pattern = [our_block(turns.start + ahead) for ahead in range(len(own))], len(lanes)
-            now = turns[: math.ceil(len(turns) / steps_left)]
-            self.waiting += filter(None, (self._block(our_block(turn)) for turn in now))
+            our_share = sum(len(range(lane, blocks, len(lanes))) for lane in own)
+            turns_left = range(len(self._drawn), our_share)
+            self._pattern = [our_block(turns_left.start + ahead) for ahead in range(len(own))], len(lanes)
+            for turn in turns_left[: math.ceil(len(turns_left) / steps_left)]:
+                piece = self._block(our_block(turn))
+                if piece:
+                    self.waiting.append(piece)
 
     def forecast(self, piece: Piece) -> Iterator[Piece]:
         """This piece of samples and those that will follow it, if no replica comes or goes."""
         assert self.plan is not None
-        plan, place, (numbers, period) = self.plan, self.place, self._pattern
+        # The pieces are made later, as workers ask for them, so take now what they depend on.
+        plan, place = self.plan, self.place
+        numbers, period = self._pattern
         certain = [piece, *self.waiting]
         after = max(certain[-1].number, self._dealt_up_to)
 
         def pieces() -> Iterator[Piece]:
             yield from certain
-            for shift in itertools.count(0, period) if numbers else ():
+            if not numbers:
+                return
+            for shift in itertools.count(0, period):
                 for number in (shift + each for each in numbers if shift + each > after):
                     offsets = place.block(number, plan)
                     if not offsets:

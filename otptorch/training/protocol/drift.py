@@ -60,6 +60,8 @@ def camps_of(checksums: Mapping[int, int]) -> list[list[int]]:
 
 
 def _differing(first: Marks, second: Marks) -> list[str]:
+    """The names of the tensors that differ, or that only one of the two has."""
+
     def checksum_in(marks: Marks, name: str) -> int | None:
         return marks[name].checksum if name in marks else None
 
@@ -74,8 +76,9 @@ def judge(
     marks: Mapping[int, Marks],
     origin: Callable[[int], int],
 ) -> Drift:
-    """`marks` are those of the first replica of each camp, and `origin` gives whose copy a replica is.
+    """Choose the state to keep. A *camp* is the replicas that have one checksum.
 
+    `marks` are those of the first replica of each camp, and `origin` gives whose copy a replica is.
     A donor and its new copies have one vote between them, since they would share a flaw. The camp with the
     most votes is kept. Between equal ones, it is the one with the smallest numbers where they differ: a
     flipped bit ruins a model only if it makes a number huge, so a wrong guess then does the least harm.
@@ -125,6 +128,7 @@ class DriftRecord:
             self._recent_guesses = 0
 
     def cause(self, drift: Drift, replica: int) -> Cause:
+        """What a culprit is ended for. Guesses that keep coming are put down to the loop."""
         tensor = drift.culprits[replica]
         if drift.is_guess and self._recent_guesses >= _GUESSES:
             return BadLoop(

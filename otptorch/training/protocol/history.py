@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-# For all ranks together.
+# The most that is kept, for all ranks together. A larger history is dropped.
 _MOST_BYTES = 256 << 20
 
 
@@ -36,13 +36,14 @@ class HistoryWanted:
 
 
 class HistoryKeeper:
-    """`ranks` is how many a replica has."""
+    """The controller's copy of the history, by rank. `ranks` is the size of a replica."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._by_rank: dict[int, HistoryNews] = {}
 
     def keep(self, rank: int, news: HistoryNews) -> None:
+        """Add the news to that rank's history, or drop the history if it has a hole or grows too large."""
         before = self._by_rank.pop(rank, None)
         if news.is_whole:
             before = HistoryNews()
@@ -53,7 +54,10 @@ class HistoryKeeper:
             self._by_rank[rank] = HistoryNews(news.step, records)
 
     def answer(self, rank: int, question: HistoryWanted, *, is_training: bool) -> HistoryNews:
-        """If nobody trains, the job may go back to a checkpoint, and a replay must not pass that."""
+        """The records that a rank lacks.
+
+        While nobody trains there are none: the job may go back to a checkpoint, which no replay may pass.
+        """
         history = self._by_rank.get(rank)
         if history is None or not is_training:
             return HistoryNews()

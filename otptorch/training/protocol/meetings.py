@@ -29,6 +29,8 @@ _KEPT_BYTES = 64 << 20
 
 @dataclass(eq=False)
 class _Meeting:
+    """One meeting, from when its first replica comes. `version` is the state that it is held on."""
+
     turn: int
     version: Version | None
     # The parts that nobody has, and the replicas whose values are still to come.
@@ -45,8 +47,8 @@ class _Meeting:
 
 
 @dataclass
-class _Minutes:
-    """Some meetings by name, the oldest first."""
+class _MeetingLog:
+    """Some meetings by name, the oldest first, and the size of all their results."""
 
     meetings: dict[messages.MeetingName, _Meeting] = field(default_factory=dict)
     bytes: int = 0
@@ -67,6 +69,7 @@ class _Attendance:
 
 
 def _attendances(transcript: RankTranscript) -> list[_Attendance]:
+    """Each meeting that a replica's transcript shows it at, in order."""
     found: list[_Attendance] = []
     for message in transcript:
         if isinstance(message, messages.Attend):
@@ -90,7 +93,7 @@ def _attendances(transcript: RankTranscript) -> list[_Attendance]:
 
 
 class Meetings:
-    """Its methods return the messages to send.
+    """The meetings under way, and the outcomes of past ones. Its methods return the messages to send.
 
     `on_their_way` gives the replicas that may come to a meeting in that turn, and `is_last_holder` whether a
     replica's death would lose a step, if some others die too.
@@ -101,24 +104,29 @@ class Meetings:
     ) -> None:
         self._on_their_way = on_their_way
         self._is_last_holder = is_last_holder
-        self._minutes = {turn: _Minutes() for turn in (messages.BEFORE_THE_LOOP, 1, messages.AFTER_THE_LOOP)}
+        # A log each for the meetings before the loop, in it and after it. Turn 1 stands for all in the loop.
+        self._logs = {turn: _MeetingLog() for turn in (messages.BEFORE_THE_LOOP, 1, messages.AFTER_THE_LOOP)}
         # Where each replica is, and the meetings that wait for values.
-        self._places: dict[int, tuple[_Minutes, _Meeting]] = {}
+        self._attending: dict[int, tuple[_MeetingLog, _Meeting]] = {}
         self._awaiting: list[_Meeting] = []
 
+    def _log_of(self, name: messages.MeetingName) -> _MeetingLog:
+        return self._logs[min(name.turn, 1)]
+
     def attend(self, replica: int, message: messages.Attend) -> list[TellRanks]:
-        minutes = self._minutes[min(message.name.turn, 1)]
-        meeting = self._find(minutes, message) or self._open(minutes, message)
+        """A replica has come to a meeting. If that is over already, it is told the outcome at once."""
+        log = self._log_of(message.name)
+        meeting = self._find(log, message) or self._open(log, message)
         if meeting.outcome:
             return [TellRanks([replica], meeting.outcome)]
-        self._places[replica] = minutes, meeting
+        self._attending[replica] = log, meeting
         meeting.idlers.append(replica)
         if not message.parts:
-            self._keep(minutes, meeting, replica, message.value)
+            self._keep(log, meeting, replica, message.value)
         return self.excuse(replica) + self._go_on(meeting)
 
     def take_over(self, transcripts: Mapping[int, RankTranscript]) -> list[TellRanks]:
-        """Rebuild the minutes from what each replica has been told, and go on with the meetings under way."""
+        """Rebuild the logs from what each replica has been told, and go on with the meetings under way."""
         attendances = [
             (replica, each) for replica in transcripts for each in _attendances(transcripts[replica])
         ]
@@ -136,69 +144,72 @@ class Meetings:
         return [order for replica, attend in idlers for order in self.attend(replica, attend)]
 
     def _recall(self, attend: messages.Attend, outcome: messages.Adjourned) -> None:
-        minutes = self._minutes[min(attend.name.turn, 1)]
-        known = minutes.meetings.get(attend.name)
+        """Put an outcome that some replica has been told back into its log."""
+        log = self._log_of(attend.name)
+        known = log.meetings.get(attend.name)
         # If there were two of one name, the state that the first was held on has been lost.
         if known and not (known.version and attend.version and known.version < attend.version):
             return
         if known:
-            minutes.drop(attend.name)
+            log.drop(attend.name)
         meeting = _Meeting(attend.name.turn, attend.version, deque(), set(), outcome=outcome)
-        minutes.meetings[attend.name] = meeting
+        log.meetings[attend.name] = meeting
         for place, result in enumerate(outcome.results):
-            self._keep(minutes, meeting, place, result)
+            self._keep(log, meeting, place, result)
 
     def _recall_work(self, replica: int, attendance: _Attendance) -> None:
+        """Put back what a replica has given to an unfinished meeting, and the part that it works on."""
         attend = attendance.attend
         is_working = attendance.part is not None and not attendance.has_left
         if not (attendance.results or is_working):
             return
-        minutes = self._minutes[min(attend.name.turn, 1)]
-        meeting = minutes.meetings.get(attend.name)
+        log = self._log_of(attend.name)
+        meeting = log.meetings.get(attend.name)
         if meeting and meeting.outcome and is_working:  # That was an earlier one, which has been forgotten.
-            minutes.drop(attend.name)
+            log.drop(attend.name)
             meeting = None
-        meeting = meeting or self._open(minutes, attend)
+        meeting = meeting or self._open(log, attend)
         for part, result in attendance.results.items():
-            self._keep(minutes, meeting, part, result)
+            self._keep(log, meeting, part, result)
         if attendance.part is not None and is_working:
             meeting.workers[replica] = attendance.part
-            self._places[replica] = minutes, meeting
+            self._attending[replica] = log, meeting
         dealt = meeting.results.keys() | set(meeting.workers.values())
         meeting.undealt = deque(part for part in meeting.undealt if part not in dealt)
 
-    def _find(self, minutes: _Minutes, message: messages.Attend) -> _Meeting | None:
-        meeting = minutes.meetings.get(message.name)
+    def _find(self, log: _MeetingLog, message: messages.Attend) -> _Meeting | None:
+        meeting = log.meetings.get(message.name)
         if meeting or not message.is_behind:
             return meeting
         # Its state is still that of an earlier turn, so the last meeting of this kind stands for this one.
-        latest = reversed(minutes.meetings.items())
+        latest = reversed(log.meetings.items())
         return next((each for name, each in latest if name[1:] == message.name[1:] and each.outcome), None)
 
-    def _open(self, minutes: _Minutes, message: messages.Attend) -> _Meeting:
-        while minutes.meetings and (len(minutes.meetings) >= _KEPT_MEETINGS or minutes.bytes > _KEPT_BYTES):
-            minutes.drop(next(iter(minutes.meetings)))
-        meeting = minutes.meetings[message.name] = _Meeting(
-            message.name.turn, message.version, deque(range(message.parts)), set()
-        )
+    def _open(self, log: _MeetingLog, message: messages.Attend) -> _Meeting:
+        """Begin a meeting, after dropping the oldest ones that the log has no more room for."""
+        while log.meetings and (len(log.meetings) >= _KEPT_MEETINGS or log.bytes > _KEPT_BYTES):
+            log.drop(next(iter(log.meetings)))
+        meeting = _Meeting(message.name.turn, message.version, deque(range(message.parts)), set())
+        log.meetings[message.name] = meeting
         if not message.parts:
             # One that is at work on a part will come when that is done, if it comes at all.
             elsewhere = {
-                replica for replica, (_, other) in self._places.items() if replica not in other.workers
+                replica for replica, (_, other) in self._attending.items() if replica not in other.workers
             }
             meeting.awaited = self._on_their_way(message.name.turn) - elsewhere
             self._awaiting.append(meeting)
         return meeting
 
-    def _keep(self, minutes: _Minutes, meeting: _Meeting, place: int, result: bytes) -> None:
-        minutes.bytes += len(result) - len(meeting.results.get(place, b""))
+    def _keep(self, log: _MeetingLog, meeting: _Meeting, place: int, result: bytes) -> None:
+        log.bytes += len(result) - len(meeting.results.get(place, b""))
         meeting.results[place] = result
 
     def part_done(self, replica: int, result: bytes | None) -> list[TellRanks]:
+        """Take a replica's result, and deal it the next part. With None, its part goes to another."""
         if result is None:
             return self._leave(replica)
-        minutes, meeting = self._places[replica]
-        self._keep(minutes, meeting, meeting.workers.pop(replica), result)
+        log, meeting = self._attending[replica]
+        self._keep(log, meeting, meeting.workers.pop(replica), result)
         meeting.idlers.append(replica)
         return self._go_on(meeting)
 
@@ -206,9 +217,10 @@ class Meetings:
         return self._leave(replica) + self.excuse(replica)
 
     def _leave(self, replica: int) -> list[TellRanks]:
-        if replica not in self._places:
+        """Take a replica out of the meeting that it is at, if any, and deal its part again."""
+        if replica not in self._attending:
             return []
-        _, meeting = self._places.pop(replica)
+        _, meeting = self._attending.pop(replica)
         if replica in meeting.workers:
             meeting.undealt.appendleft(meeting.workers.pop(replica))
             meeting.failed.add(replica)
@@ -226,17 +238,19 @@ class Meetings:
         return orders
 
     def forget_after(self, version: Version | None) -> None:
-        """Training goes on from this version, or with None from a checkpoint."""
-        minutes = self._minutes[1]
-        for name, meeting in list(minutes.meetings.items()):
+        """Forget what was found on a newer state than this one, or with None, on any state in the loop."""
+        log = self._logs[1]
+        for name, meeting in list(log.meetings.items()):
             if version is None or meeting.version is None or meeting.version > version:
-                minutes.drop(name)
+                log.drop(name)
 
     def _go_on(self, meeting: _Meeting) -> list[TellRanks]:
+        """Deal parts to the replicas that have none, and adjourn if nothing is left to wait for."""
         orders = []
         while meeting.undealt and meeting.idlers:
             replica = meeting.idlers.popleft()
-            meeting.workers[replica] = part = meeting.undealt.popleft()
+            part = meeting.undealt.popleft()
+            meeting.workers[replica] = part
             saves_first = bool(meeting.failed) and self._is_last_holder(replica, meeting.failed)
             orders.append(TellRanks([replica], messages.DoPart(part, saves_first)))
         if meeting.outcome or meeting.undealt or meeting.workers or meeting.awaited:
@@ -246,5 +260,5 @@ class Meetings:
         if meeting in self._awaiting:
             self._awaiting.remove(meeting)
         for replica in meeting.idlers:
-            del self._places[replica]
+            del self._attending[replica]
         return [TellRanks(sorted(meeting.idlers), meeting.outcome)]

@@ -19,6 +19,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
+from msgspec import Struct
+
 from otptorch.journal.causes import Cause, NoProgress
 from otptorch.journal.events import Event, QuorumChanged, QuorumWaiting, SyncFailed
 from otptorch.training.protocol import messages
@@ -29,13 +31,13 @@ from otptorch.tree.budget import Budget
 # What happens to the roster.
 
 
-@dataclass(frozen=True)
-class AttemptStarted:
+class AttemptStarted(Struct, frozen=True):
+    """The tree has started that replica's ranks."""
+
     replica: int
 
 
-@dataclass(frozen=True)
-class Heard:
+class Heard(Struct, frozen=True):
     """A rank of that replica's running attempt has sent a message."""
 
     replica: int
@@ -43,8 +45,7 @@ class Heard:
     message: object
 
 
-@dataclass(frozen=True)
-class AttemptOver:
+class AttemptOver(Struct, frozen=True):
     """`is_final` if the tree will not start that replica again: it has returned, or was told to stop."""
 
     replica: int
@@ -52,27 +53,23 @@ class AttemptOver:
     has_returned: bool = False
 
 
-@dataclass(frozen=True)
-class GatheringOver:
+class GatheringOver(Struct, frozen=True):
     """The first quorum has waited long enough for the replicas that are still setting up."""
 
 
-@dataclass(frozen=True)
-class StopAsked:
+class StopAsked(Struct, frozen=True):
     """The whole job must drain, or with `replica`, that one alone."""
 
     replica: int | None = None
 
 
-@dataclass(frozen=True)
-class Resized:
+class Resized(Struct, frozen=True):
     """From now on the job has so many replicas. Those beyond that number must drain."""
 
     replicas: int
 
 
-@dataclass(frozen=True)
-class ReplicaStalled:
+class ReplicaStalled(Struct, frozen=True):
     """That replica has stood still for too long. With a `cause`, its `rank` is to be ended for it.
 
     The `doubted` replicas stand still too, so they cannot be relied on to hold the state.
@@ -84,15 +81,13 @@ class ReplicaStalled:
     cause: Cause | None = None
 
 
-@dataclass(frozen=True)
-class RescueOverdue:
+class RescueOverdue(Struct, frozen=True):
     """That replica has not answered a `Rescue` in time."""
 
     replica: int
 
 
-@dataclass(frozen=True)
-class QuorumStuck:
+class QuorumStuck(Struct, frozen=True):
     """The current quorum cannot go on, although none of its members has died."""
 
 
@@ -113,8 +108,7 @@ RosterEvent = (
 # What the roster orders.
 
 
-@dataclass(frozen=True)
-class TellRanks:
+class TellRanks(Struct, frozen=True):
     """Send a message to one rank of each of these replicas, or with None to all of their ranks."""
 
     replicas: Sequence[int]
@@ -122,8 +116,7 @@ class TellRanks:
     rank: int | None = 0
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True):
     """Write an event to the journal, as the job's or as that replica's or rank's."""
 
     event: Event
@@ -131,22 +124,21 @@ class Note:
     rank: int | None = None
 
 
-@dataclass(frozen=True)
-class Vouch:
+class Vouch(Struct, frozen=True):
     """From now on, tell the Lighthouse that exactly these are alive."""
 
     ids: Sequence[str]
 
 
-@dataclass(frozen=True)
-class DismissAttempt:
+class DismissAttempt(Struct, frozen=True):
     """End that replica's attempt, which has done no wrong, but is of no more use."""
 
     replica: int
 
 
-@dataclass(frozen=True)
-class FailAttempt:
+class FailAttempt(Struct, frozen=True):
+    """End that replica's attempt as a failure of that rank, which the tree's restart policy counts."""
+
     replica: int
     rank: int
     cause: Cause
@@ -156,6 +148,8 @@ RosterOrder = TellRanks | Note | Vouch | DismissAttempt | FailAttempt
 
 
 class Standing(Enum):
+    """How far an attempt has come with the roster."""
+
     SETTING_UP = auto()
     # It is ready to train, but no quorum waits for it yet.
     JOINED = auto()
@@ -206,10 +200,12 @@ class Membership(ABC, Generic[SomeEntry]):
         # How a job of Replicas has ended, once its holders have been released.
         self.ending: Ending | None = None
         self._min_replicas = min_replicas
+        # True while the first quorum waits for all replicas to set up.
         self.is_gathering = True
         # The number of the last quorum, and the last number given out for any purpose.
         self._quorum = self._last_number = 0
         self._is_dissolved = True
+        # The wait for more replicas that was last journalled, until a quorum forms.
         self._waiting: QuorumWaiting | None = None
         self._orders: list[RosterOrder] = []
 
@@ -252,6 +248,7 @@ class Membership(ABC, Generic[SomeEntry]):
 
     @property
     def is_training(self) -> bool:
+        """Whether some member of the last quorum has committed a step in its present attempt."""
         return any(self.entries[replica].commits for replica in self.members)
 
     @property
@@ -299,6 +296,7 @@ class Membership(ABC, Generic[SomeEntry]):
         return self._last_number
 
     def _form_quorum(self, entries: Sequence[SomeEntry]) -> None:
+        """Make these attempts the next quorum, and journal that. The caller tells them."""
         self._quorum = self._next_number()
         self._is_dissolved = False
         self._waiting = None
@@ -310,7 +308,10 @@ class Membership(ABC, Generic[SomeEntry]):
     def _recall_quorum(
         self, event: TookOver, number: int, replicas: Collection[int], *, is_whole: bool
     ) -> None:
-        """That is the last quorum that any rank was told of. `is_whole` if all its members train in it."""
+        """After a takeover, take up the last quorum that any rank was told of.
+
+        It goes on only if it `is_whole`, which says that all of its members are known to train in it.
+        """
         self._quorum = number
         self._last_number = event.last_number(number)
         admitted = self._with(Standing.ADMITTED)
@@ -325,7 +326,7 @@ class Membership(ABC, Generic[SomeEntry]):
         self._vouch()
 
     def _note_too_few(self, entries: Sequence[SomeEntry], fewest: int = 0) -> None:
-        """A wait is journalled once, however often it is looked at."""
+        """Journal that these replicas wait for more, unless that very wait has been journalled already."""
         participants = sorted(entry.replica for entry in entries)
         if self._waiting is None or self._waiting.participants != participants:
             self._waiting = QuorumWaiting(participants, fewest or self._min_replicas)
@@ -356,6 +357,7 @@ class Membership(ABC, Generic[SomeEntry]):
             self._orders.append(TellRanks(sorted(self.members), messages.Dissolve(self._quorum), rank=None))
 
     def _committed(self, entry: SomeEntry, step: int) -> None:
+        """That attempt has committed a step, so its earlier failed syncs no longer count against it."""
         self.step = max(self.step, step)
         entry.step = step
         entry.commits += 1

@@ -111,6 +111,7 @@ class Committed:
         return "Committed" if self.writer is None else "Committed, with a save due"
 
     def event(self) -> StepCommitted | None:
+        """What the journal gets, or None if the sync has trained on nothing."""
         if self.round is None:
             return None
         return StepCommitted(self.step, self.round, self.loss, self.batches, samples=self.samples)
@@ -167,7 +168,7 @@ class RescueEnded:
 
 
 class Dealing(NamedTuple):
-    """As in a `Place`."""
+    """The replicas among which the data is dealt, and the job's other replicas, as a `Place` has them."""
 
     present: tuple[int, ...]
     absent: tuple[int, ...]
@@ -320,7 +321,7 @@ Notice = Dissolve | Regroup | Donate | DonateRest | SaveSoon | Drain | Hurry | S
 
 
 class MeetingName(NamedTuple):
-    """It is the same on all replicas that have come to the same call in their loops."""
+    """A name that is the same on all replicas that have come to the same call in their loops."""
 
     # The step whose turn it is in, or one of the two below.
     turn: int
@@ -355,7 +356,7 @@ class Attend:
 
 @dataclass(frozen=True)
 class PartDone:
-    """Without a `result`, the work has raised, and this replica has left the meeting."""
+    """The answer to a `DoPart`. Without a `result`, the work has raised, and this replica has left."""
 
     topic: ClassVar[str] = "*parts"
 
@@ -371,7 +372,10 @@ class AtSync:
 
 @dataclass(frozen=True)
 class DoPart:
-    """With `saves_first`, another replica has failed at it, and this one is the last to hold the state."""
+    """Do this part of the meeting's work, and answer with a `PartDone`.
+
+    With `saves_first`, another replica has failed at the work, and this one is the last to hold the state.
+    """
 
     topic: ClassVar[str] = "*parts"
 
@@ -440,7 +444,10 @@ class Ratify:
 
 @dataclass(frozen=True)
 class Verdict:
-    """With no quorum, ask the Lighthouse again. The roster's numbers hold across Lighthouses."""
+    """The answer to a `Ratify`. Without a `quorum`, ask the Lighthouse again.
+
+    `quorum` is the roster's own number, which only grows, even if the Lighthouse is restarted.
+    """
 
     quorum: int | None = None
     replicas: tuple[int, ...] = ()
@@ -467,6 +474,8 @@ class Left:
 
 @dataclass(frozen=True)
 class Healed:
+    """This rank has copied so many `bytes` of that donor's state, as of `step`."""
+
     donor: int
     step: int
     bytes: int
@@ -485,6 +494,7 @@ class Computing:
     # The dataset's indices or, for a source that has none, words that say which batch it is.
     samples: tuple[int, ...] = ()
     where: str = ""
+    # Whether this attempt has got through other pieces, which shows that its code can.
     has_computed_others: bool = False
     # Whether it only reads past a condemned piece.
     is_skipping: bool = False
@@ -492,7 +502,7 @@ class Computing:
 
 @dataclass(frozen=True)
 class NotComputing:
-    """It takes the place of the last `Computing`."""
+    """The last `Computing` is over, so a failure from now on is no fault of its samples."""
 
 
 @dataclass(frozen=True)
@@ -526,6 +536,8 @@ class Parked:
 
 @dataclass(frozen=True)
 class Promoted:
+    """This rank of a standby is to take the place of a replica's attempt."""
+
     batches: int  # As in RankSettings.
 
 
@@ -536,6 +548,8 @@ class Warned:
 
 @dataclass(frozen=True)
 class Inject:
+    """This rank is to bring about a fault of that kind. See rank/sabotage.py."""
+
     kind: str
 
 
@@ -543,6 +557,7 @@ class Inject:
 class Pulse:
     """Sent on a timer by a thread of the rank, so silence means a held GIL or a frozen process."""
 
+    # A count that grows as long as the main thread gets on with its work.
     progress: int = 0
     # How many collectives it has begun in each torch.distributed group.
     collectives: dict[str, int] = field(default_factory=dict)

@@ -9,11 +9,12 @@ gain.
 """
 
 import heapq
+import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 
-# Only replicas that are slower than the typical one are in it. One lucky step could make any look faster.
+# By replica, for those that are slower than is typical. One lucky step could make any look faster.
 Slowness = Mapping[int, float]
 
 # A pace is the best of at least so many steps, which must have taken at least so many seconds.
@@ -32,16 +33,29 @@ LANES_FOR_EACH = 8
 
 
 class Pace:
-    """One replica's seconds for a microbatch."""
+    """One replica's `seconds` for a microbatch: the best of its recent steps, or None until it is known."""
 
     def __init__(self) -> None:
+        # False while the loop cannot take on a peer's microbatches. It is then neither timed nor claims a
+        # pace, so the dealing stays even.
+        self.is_measured = True
         # For each recent step: its seconds in all, and for each microbatch.
         self._totals: deque[float] = deque(maxlen=_MOST_STEPS)
         self._paces: deque[float] = deque(maxlen=_MOST_STEPS)
         self._steps_without_work = 0
         self.seconds: float | None = None
 
+    @property
+    def microseconds(self) -> int:
+        """The pace as a header has it, where 0 says that there is none."""
+        if not (self.is_measured and self.seconds):
+            return 0
+        return math.ceil(self.seconds * 1e6)
+
     def note(self, seconds: float, microbatches: int) -> None:
+        """This replica has computed so many microbatches of one step in so many seconds."""
+        if not self.is_measured:
+            return
         if not microbatches:
             self._steps_without_work += 1
             if self._steps_without_work == _STEPS_UNTIL_RETRY:
@@ -64,7 +78,11 @@ def turn_order(
     count: int, members: Collection[int], slowness: Slowness, *, gives_each_one: bool
 ) -> list[int]:
     """The member for each of `count` microbatches. Each goes to whoever would have finished it first."""
-    order = sorted(members, key=lambda each: (slowness.get(each, 1), each))[: count * gives_each_one]
+    order = []
+    if gives_each_one:
+        fastest_first = sorted(members, key=lambda each: (slowness.get(each, 1), each))
+        order = fastest_first[:count]
+    # When each member would finish the next microbatch that it was given.
     finishing = [((1 + gives_each_one) * slowness.get(each, 1), each) for each in members]
     heapq.heapify(finishing)
     while len(order) < count:
@@ -86,10 +104,11 @@ class SharedWork:
         self._gives_each_one = gives_each_one
 
     def shares(self, slowness: Slowness) -> Counter[int]:
+        """How many microbatches each member gets."""
         return Counter(turn_order(self._count, self._members, slowness, gives_each_one=self._gives_each_one))
 
     def _time(self, dealt_by: Slowness, truth: Slowness) -> float:
-        """In typical microbatches: how long all wait for the last, if one slowness is taken for another."""
+        """How long a step takes, in typical microbatches, if it is `dealt_by` one and `truth` holds."""
         return max(count * truth.get(member, 1) for member, count in self.shares(dealt_by).items())
 
     def slowness_after(self, before: Slowness, paces: Mapping[int, float]) -> Slowness:

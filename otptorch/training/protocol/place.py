@@ -11,7 +11,7 @@ Invariant: the place changes only at a sync, by what the members say that they h
 compute the same change, so a sample is in exactly one committed step, and what a dead replica drew is left.
 """
 
-from collections import Counter
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -82,6 +82,7 @@ class Reading(Struct, frozen=True, array_like=True):
 
     plan: Plan | None = None
     drawn: int = 0
+    # How many of those pieces are of each shard, and the shards whose end it has come to.
     by_shard: dict[int, int] = {}
     ended: tuple[int, ...] = ()
     # By `Plan.own_shard`. Bookmarks that the place has already are left out.
@@ -90,6 +91,8 @@ class Reading(Struct, frozen=True, array_like=True):
 
 @dataclass(frozen=True)
 class Place:
+    """A dataset uses the fields on samples, and the other two kinds of source those on shards."""
+
     # The step as of which all this holds, and how the data was being read then.
     step: int = 0
     plan: Plan | None = None
@@ -108,6 +111,7 @@ class Place:
     # As `Shard.owed`, but in samples.
     owed: int = 0
 
+    # By the number of the shard, and this rank's own positions by `Plan.own_shard`.
     shards: Mapping[int, Shard] = field(default_factory=dict)
     positions: Mapping[int, Position] = field(default_factory=dict)
 
@@ -138,12 +142,15 @@ class Place:
         # A remainder with fewer samples than ranks goes with the block before it.
         if number and left - start < plan.parts:
             return range(0)
-        return range(start, left if left - stop < plan.parts else stop)
+        if left - stop < plan.parts:
+            return range(start, left)
+        return range(start, stop)
 
     def spans(self, wanted: Iterable[range]) -> tuple[Span, ...]:
         """Where in the sequence these offsets are. They must be in order."""
         found = []
-        gap, gap_offset = 0, 0
+        # The gap that we have come to, and the offset of its first sample.
+        gap = gap_offset = 0
         for offsets in wanted:
             offset = offsets.start
             while offset < offsets.stop and gap < len(self.gaps):
@@ -154,7 +161,8 @@ class Place:
                     found.append((start + offset - gap_offset, start + upto - gap_offset))
                     offset = upto
                 else:
-                    gap, gap_offset = gap + 1, next_offset
+                    gap += 1
+                    gap_offset = next_offset
             if offset < offsets.stop:
                 found.append((self.samples + offset, self.samples + offsets.stop))
         return tuple(found)
@@ -175,10 +183,23 @@ class Place:
         return self.present + self.absent
 
     def is_exhausted(self, plan: Plan) -> bool:
+        """Whether all the data of that plan has been trained on."""
         if plan.kind == "samples":
             return self.left(plan.end) == 0
         shards = self.lanes(plan) if plan.kind == "own" else range(plan.shards)
         return all(self.shards.get(shard, Shard()).has_ended for shard in shards)
+
+    def batches_left(self) -> int | None:
+        """How many batches the job leaves untrained if it ends here. None if none, or if it cannot tell."""
+        plan = self.plan
+        if plan is None:
+            return None
+        if plan.kind != "samples":
+            return sum(shard.owed for shard in self.shards.values() if not shard.has_ended) or None
+        left = self.owed if plan.end is None else self.left(plan.end)
+        if not left:
+            return None
+        return math.ceil(left / (plan.batch_size * plan.parts))
 
     # A sync.
 
@@ -193,15 +214,16 @@ class Place:
         elif plan.per_step and is_every_step:
             place = place._without(plan, [range(plan.per_step)], step)
         else:
-            drawn = {lane: readings[lane].drawn if lane in readings else 0 for lane in place.lanes(plan)}
-            place = place._without(plan, _blocks_taken(_turns_of(place.lanes(plan), drawn)), step)
+            lanes = place.lanes(plan)
+            drawn = {lane: readings[lane].drawn if lane in readings else 0 for lane in lanes}
+            place = place._without(plan, _blocks_taken(_turns_of(lanes, drawn)), step)
         batches = dict(self.batches)
         for replica, reading in readings.items():
             batches[replica] = batches.get(replica, 0) + reading.drawn
         return replace(place, step=step, batches=batches, per_step=plan.per_step or self.per_step)
 
     def _without(self, plan: Plan, taken: Iterable[range], step: int) -> "Place":
-        """`taken` are the numbers of blocks, in order."""
+        """The place once the blocks of these numbers, in order, are trained on. Those between become gaps."""
         kept = []
         top = trained = 0
         for blocks in filter(None, taken):
@@ -220,6 +242,7 @@ class Place:
         )
 
     def _after_shards(self, plan: Plan, readings: Mapping[int, Reading], step: int) -> "Place":
+        """As `after`, for a stream or for the replicas' own sources."""
         drawn: dict[int, int] = {}
         ended: set[int] = set()
         positions = dict(self.positions)
@@ -258,6 +281,7 @@ class Place:
         return replace(place, positions=positions, shards=self.shards if plan.parts == before.parts else {})
 
     def _from_format_1(self, before: Plan, plan: Plan) -> "Place":
+        """Turn the count of batches that a checkpoint of format 1 has for each replica into a place."""
         replicas = before.shards
         if plan.kind != "samples":
             _check_shards(structs.replace(before, parts=plan.parts), plan)
@@ -292,8 +316,10 @@ class Place:
 
 def _turns_of(lanes: Sequence[int], drawn: Mapping[int, int]) -> list[int]:
     """How many turns each lane has had. A replica that has several lanes draws from each in turn."""
-    widths = Counter(lanes)
-    passed: Counter[int] = Counter()
+    widths = dict.fromkeys(lanes, 0)
+    for replica in lanes:
+        widths[replica] += 1
+    passed = dict.fromkeys(lanes, 0)
     turns = []
     for replica in lanes:
         turns.append(len(range(passed[replica], drawn[replica], widths[replica])))
@@ -312,6 +338,7 @@ def _blocks_taken(turns: list[int]) -> list[range]:
 
 
 def _check_shards(before: Plan, plan: Plan) -> None:
+    """Raise UnfitData unless the shards that were read by one plan can be read on by the other."""
     was, now = before.shards * before.parts, plan.shards * plan.parts
     if plan.kind == "own" and (plan.shards, plan.parts) != (before.shards, before.parts):
         raise UnfitData(

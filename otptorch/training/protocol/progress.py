@@ -32,6 +32,8 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class Progress:
+    """What a state says of itself. A replica replaces it as a whole, together with the tensors."""
+
     # None while this replica has no state that it may train on, donate or save.
     version: Version | None = None
     # Optimizer steps so far, and as of the last sync. They differ only under LocalSGD and DiLoCo.

@@ -24,26 +24,29 @@ Invariants:
 4. A state is loaded only between steps, when the loop's own code has finished with the old one.
 5. A replica goes only when the roster lets it.
 6. Its gradients, or its weights in a round, hold exactly the data that its hand has drawn.
+
+committing.py has the collectives of a sync, heals.py the two sides of a heal, and dealing.py the hand.
 """
 
-import math
 from dataclasses import replace
 from enum import Enum, auto
 
 from otptorch.journal.events import StepSkipped
-from otptorch.training.protocol import actions, messages
-from otptorch.training.protocol.actions import Acting
+from otptorch.training.protocol import actions, committing, heals, messages
+from otptorch.training.protocol.actions import Acting, all_ranks
 from otptorch.training.protocol.dealing import Hand
-from otptorch.training.protocol.donations import Donations
 from otptorch.training.protocol.drift import Drift
 from otptorch.training.protocol.pacing import Pace
 from otptorch.training.protocol.place import Plan, Reading
 from otptorch.training.protocol.progress import Optimizers, Progress, Version
 from otptorch.training.protocol.sync import Agreement, Header
-from otptorch.training.protocol.turn import Gradient, Round, Turn, Wishes
+from otptorch.training.protocol.turn import Gradient, PendingRequests, Round, Turn
 
 
 class Phase(Enum):
+    """Where a replica is in its loop."""
+
+    # It has no state yet.
     JOINING = auto()
     BETWEEN_STEPS = auto()
     # The loop's own code is in its forward and backward passes.
@@ -52,14 +55,15 @@ class Phase(Enum):
     CHECKED = auto()
     # Training is complete, and the code after the loop may run.
     FINISHED = auto()
-    # This replica has gone before that.
+    # This replica has gone before training was complete.
     LEFT = auto()
 
 
 class ReplicaMachine:
-    """`steps_per_round` is None under EveryStep, and `save_every` for a job without checkpoints.
+    """One rank's copy of its replica's decisions. It owns the phase, the progress and the hand.
 
-    With `streams`, a sync may average only a fragment of the weights, and leave other work where it is.
+    `steps_per_round` is None under EveryStep, and `save_every` is None for a job without checkpoints. With
+    `streams`, a sync may average only a fragment of the weights, and leave other work where it is.
     """
 
     def __init__(
@@ -68,26 +72,32 @@ class ReplicaMachine:
         self.phase = Phase.JOINING
         self.progress = Progress()
         self.hand = Hand(replica)
+        self.pace = Pace()
         self.suspects = messages.Suspects()
         # Under EveryStep, no step is taken without the replicas whose numbers are below this.
         self.awaits = 0
+        # What `awaits` was in our last question, which is all that the roster knows of it.
         self._awaits_told = 0
         self._replica = replica
+        # The step at which the loop ends, if it has said.
         self._total: int | None = None
         self._steps_per_round = steps_per_round
         self._save_every = save_every
         self._streams = streams
+        self._is_every_step = steps_per_round is None
         self._quorum: messages.Train | None = None
-        # One that has ended only to let a joiner in. The next step is still dealt among its members.
+        # A quorum that has ended only to let a joiner in. The next step is still dealt among its members.
         self._former_quorum: messages.Train | None = None
-        self._wishes = Wishes()
+        self._requests = PendingRequests()
         self._round = Round()
         # What to tell the roster next, apart from the progress. While it is set, we may not train.
         self._question: messages.Ask | None = messages.Ask(None)
+        # Whether our loop has taken one turn for each step, as of the last sync. See `Agreement.is_aligned`.
         self._is_aligned = True
         # Work that waits for the end of the step: a state that has been fetched, and a checkpoint.
         self._has_fetched = False
         self._is_writer = False
+        # The replica that sends the results of calls to the trainer, which all of them make.
         self._answerer = replica
         self._turn = Turn()
         # Whether the loop has ever called `replica.step`, and whether its last step had updates in turn.
@@ -99,9 +109,9 @@ class ReplicaMachine:
         self._is_idle = False
         # The commit to announce once the optimizer has stepped.
         self._commit: messages.Committed | None = None
-        self._donations = Donations(is_every_step=self._is_every_step)
+        self._donations = heals.Donations(is_every_step=self._is_every_step)
+        # False once a state that came into our live tensors has failed to load. Later heals then use a copy.
         self._receives_in_place = True
-        self._pace = Pace()
         # What the last try at a sync has found, until the roster has been told.
         self._drift: Drift | None = None
         # The replica whose state we have copied, until a sync has compared ours with the others'.
@@ -117,17 +127,18 @@ class ReplicaMachine:
 
     @property
     def quorum_number(self) -> int | None:
-        """Of the quorum that the next sync will be tried in, if there is one yet."""
+        """The number of the quorum that the next sync will be tried in, if there is one yet."""
         return self._quorum.quorum if self._quorum else None
 
     @property
     def is_alone(self) -> bool:
         """Whether no other replica is known to hold the state."""
-        return len(self._quorum.replicas if self._quorum else self.progress.place.present) < 2
+        holders = self._quorum.replicas if self._quorum else self.progress.place.present
+        return len(holders) < 2
 
     @property
     def pieces_in_step(self) -> int:
-        """How many the loop has been given in this step, or under EveryStep since its last update."""
+        """How many pieces the loop has been given in this step, or under EveryStep since its last update."""
         return self.hand.pieces_computed - self._turn.gradient.computed_before
 
     @property
@@ -137,10 +148,12 @@ class ReplicaMachine:
 
     @property
     def checked_optimizers(self) -> Optimizers | None:
+        """The optimizers that the last `check` was for, or None for all of them."""
         return self._turn.gradient.optimizers
 
     @property
     def is_update_taken(self) -> bool:
+        """In the phase CHECKED: whether the optimizers are to step."""
         return self._turn.gradient.is_taken
 
     @property
@@ -159,10 +172,6 @@ class ReplicaMachine:
     def _is_outvoted(self) -> bool:
         """Whether a majority has found our state wrong, and the roster has yet to hear of that."""
         return self._drift is not None and self._replica in self._drift.culprits and not self._drift.is_guess
-
-    @property
-    def _is_every_step(self) -> bool:
-        return self._steps_per_round is None
 
     # What the training loop calls.
 
@@ -186,7 +195,7 @@ class ReplicaMachine:
         return self.is_mid_step
 
     def end_round_by(self, step: int) -> None:
-        """For this turn, rounds end as if that step were the last. Training goes on after it."""
+        """For this turn, rounds end as if `step` were the last. Training goes on after it."""
         self._total = step
 
     def deal(self, plan: Plan) -> None:
@@ -228,18 +237,21 @@ class ReplicaMachine:
         if self.skips_update:
             self.phase = Phase.CHECKED
             return True
-        numbers = [not is_finite, loss or 0.0, loss is not None, weight, *(timing or (0.0, 0))]
-        bad, total, count, weight, seconds, microbatches, ranks = yield actions.Tally([*numbers, 1])
+        seconds, microbatches = timing or (0.0, 0)
+        own = [not is_finite, loss or 0.0, loss is not None, weight, seconds, microbatches, 1]
+        bad, loss_sum, ranks_with_loss, weight, seconds, microbatches, ranks = yield actions.Tally(own)
         if timing:
-            self._pace.note(seconds / ranks, int(microbatches / ranks))
+            self.pace.note(seconds / ranks, int(microbatches / ranks))
         if bad and not gradient.is_spoilt:
             gradient.is_spoilt = True
-            reason = (
-                "the scaled gradients overflow" if is_scaled else "the loss or the gradients are not finite"
-            )
+            reason = "the loss or the gradients are not finite"
+            if is_scaled:
+                reason = "the scaled gradients overflow"
             yield actions.Send(StepSkipped(self.progress.step + 1, reason))
             yield actions.SkipStep()
-        losses = [total / count] if count and not bad else []
+        losses = []
+        if ranks_with_loss and not bad:
+            losses.append(loss_sum / ranks_with_loss)
         gradient.is_taken = bool(weight) and not bad
         if self._is_every_step:
             self._round.losses = self._turn.losses + losses
@@ -253,15 +265,17 @@ class ReplicaMachine:
         return not bad
 
     def end_step(self, late_loss: float | None = None, optimizers: Optimizers | None = None) -> Acting[bool]:
-        """Returns whether they were stepped. `late_loss` counts if `check` was given none.
+        """Have the optimizers stepped, unless `check` has ruled that out. Returns whether they were.
 
-        With `optimizers`, this is one update of several, and `close_step` must follow the last.
+        `late_loss` counts if `check` was given no loss. With `optimizers`, this is one update of several, and
+        `close_step` must follow the last.
         """
         turn = self._turn
         is_taken = turn.gradient.is_taken
         turn.has_worked |= is_taken
         if late_loss is not None and is_taken:
-            (turn.losses if self._is_every_step else self._round.losses).append(late_loss)
+            losses = turn.losses if self._is_every_step else self._round.losses
+            losses.append(late_loss)
         if optimizers is not None or turn.asked < len(turn.updates):
             yield from self._end_update(optimizers or 0)
             return is_taken
@@ -290,6 +304,7 @@ class ReplicaMachine:
             yield from self._end_step()
 
     def _end_update(self, optimizers: Optimizers) -> Acting[None]:
+        """Step some of the optimizers, and go back to COMPUTING for the others."""
         turn, gradient = self._turn, self._turn.gradient
         turn.asked += 1
         if self._commit and self.progress.ending != "finished":
@@ -313,6 +328,7 @@ class ReplicaMachine:
         yield from self._announce()
 
     def _end_step(self) -> Acting[None]:
+        """Step the optimizers if the step is taken, and only then tell the roster of its commit."""
         if self._is_every_step:  # If the sync has not committed here, our gradients are thrown away.
             self._forget_work()
         else:
@@ -325,8 +341,9 @@ class ReplicaMachine:
     def attend(self, kind: str, parts: int, value: bytes) -> messages.Attend:
         """What to tell the roster, now that the loop has called for a meeting of this kind."""
         turn = self._turn
-        name = messages.MeetingName(turn.number, kind, turn.meetings[kind])
-        turn.meetings[kind] += 1
+        earlier = turn.meetings.get(kind, 0)
+        turn.meetings[kind] = earlier + 1
+        name = messages.MeetingName(turn.number, kind, earlier)
         return messages.Attend(name, self.progress.version, parts, value, is_behind=self._has_fetched)
 
     def finish(self) -> Acting[None]:
@@ -345,6 +362,7 @@ class ReplicaMachine:
     # Between steps.
 
     def _abandon_step(self) -> Acting[None]:
+        """The loop has been left in the middle of a turn. Complete its step if we must, or else undo it."""
         if self.phase is Phase.CHECKED:  # The other replicas may have made this update, so we must.
             yield from self.end_step(optimizers=self._turn.gradient.optimizers)
         if self.has_updated and not self._is_every_step:
@@ -357,15 +375,17 @@ class ReplicaMachine:
     def _begin_turn(self) -> None:
         self.phase = Phase.COMPUTING
         progress = self.progress
-        gradient = Gradient(self.hand.reading.drawn, self.hand.pieces_computed)
+        gradient = Gradient(self.hand.pieces_drawn, self.hand.pieces_computed)
         self._turn = Turn(progress.step + 1, progress, gradient, updates=progress.updates)
 
     def _forget_work(self) -> None:
+        """What we have computed since the last sync has been committed, or counts for nothing."""
         self._round = Round()
         self._is_idle = False
         self.hand.reset(self.progress.place)
 
     def _catch_up(self) -> Acting[None]:
+        """Do what had to wait for the end of the step: load a fetched state, make calls, and save."""
         if self._has_fetched:
             yield from self._load()
         calls = self._take_due_calls()
@@ -376,20 +396,23 @@ class ReplicaMachine:
             yield actions.Save()
 
     def _take_due_calls(self) -> list[messages.TrainerCall]:
-        due = [call for call in self._wishes.calls if call.number <= self.progress.calls]
-        del self._wishes.calls[: len(due)]
+        """Remove and return the calls to the trainer that our progress says are to be made by now."""
+        due = [call for call in self._requests.calls if call.number <= self.progress.calls]
+        del self._requests.calls[: len(due)]
         return due
 
     @property
     def _round_end(self) -> int:
+        """The step after which this round syncs."""
         assert self._steps_per_round is not None
         end = self.progress.synced_step + self._steps_per_round
         return end if self._total is None else min(end, self._total)
 
     def _begin_inner_step(self) -> Acting[None]:
+        """Under LocalSGD and DiLoCo: begin a turn, or sync first if that is due or we have no data."""
         yield from self._read_notices()
         place = self.progress.place
-        is_due = self._wishes.hurry or self.progress.step >= self._round_end
+        is_due = self._requests.hurry or self.progress.step >= self._round_end
         if not is_due and place.plan and place.plan.per_step and self._replica not in place.present:
             self._is_idle = True  # This round's microbatches were dealt before we came.
         if is_due or self._is_idle:
@@ -398,16 +421,13 @@ class ReplicaMachine:
             self._begin_turn()
 
     def _end_round(self, *, finishes: bool) -> Acting[None]:
+        """Sync between two steps. A round's work is offered only if it is finite on every rank."""
         weight = self._round.work or int(self._carries_work)
         if weight:
             is_finite = yield actions.Offer()
-            weight *= yield from self._all_ranks(is_finite)
+            weight *= yield from all_ranks(is_finite)
         yield from self._sync(weight, finishes=finishes)
         yield from self._announce()
-
-    def _all_ranks(self, claim: bool) -> Acting[bool]:
-        (objections,) = yield actions.Tally([not claim])
-        return not objections
 
     # A sync.
 
@@ -419,9 +439,9 @@ class ReplicaMachine:
             self.hand.deal_step(quorum.replicas, quorum.absent, quorum.computed)
 
     def _sync(self, weight: int, *, finishes: bool = False, spoils: bool = False) -> Acting[bool]:
-        """Try until it commits, or we have more to compute, or have fallen behind or left.
+        """Try a sync until it commits, or we have more to compute, or have fallen behind or left.
 
-        Returns True if a mean was applied.
+        The arguments are as in `Header`. Returns True if a mean was applied.
         """
         while not self._has_fetched and not self.is_over:
             yield from self._read_notices()
@@ -436,7 +456,10 @@ class ReplicaMachine:
                     return False
             quorum = self._quorum
             header = self._header(quorum, weight, finishes=finishes, spoils=spoils)
-            agreement = yield from self._exchange(quorum, header)
+            agreement, drift = yield from committing.try_sync(
+                quorum, header, self.progress.saved_step, self._save_every, is_every_step=self._is_every_step
+            )
+            self._drift = drift or self._drift
             if agreement is None:
                 self._quorum = None
             elif self._replica in agreement.left_behind:
@@ -451,86 +474,67 @@ class ReplicaMachine:
         return False
 
     def _header(self, quorum: messages.Train, weight: int, *, finishes: bool, spoils: bool) -> Header:
-        progress, gradient, wishes = self.progress, self._turn.gradient, self._wishes
-        reading, optimizers = self.hand.reading, None
+        """What we tell our peers at this sync. The rank adds what only it knows."""
+        progress = self.progress
+        gradient = self._turn.gradient
+        requests = self._requests
+        reading = self.hand.reading
+        optimizers = None
         if self._is_every_step and self.is_mid_step:
             optimizers = gradient.optimizers
             if reading.plan and reading.plan.per_step and not gradient.has_microbatches:
-                reading = Reading()
+                reading = Reading()  # With a plan, the sync would move the place on by a step's microbatches.
             # A change of the quorum is best left to the sync that ends the step.
             if optimizers or (optimizers is None and self._steps_in_turn and not self._is_idle):
-                wishes = Wishes()
+                requests = PendingRequests()
         is_last_step = self._total is not None and bool(progress.step >= self._total)
-        # A loop that awaits its peers cannot take on their microbatches, so it claims no pace.
-        pace = 0 if self.awaits > 1 else self._pace.seconds or 0
         return Header(
             progress.step,
             weight,
             finishes,
             idles=self._is_idle,
-            leaves=wishes.leave,
-            stops=wishes.stop,
-            regroups=wishes.regroup == quorum.quorum,
-            saves=wishes.save,
+            leaves=requests.leave,
+            stops=requests.stop,
+            regroups=requests.regroup == quorum.quorum,
+            saves=requests.save,
             reading=reading,
             leads=self._is_every_step and 0 in self.hand.computed,
             spoils=spoils,
             updates=progress.updates,
             optimizers=optimizers,
-            is_whole=is_last_step or finishes or wishes.leave or wishes.stop,
-            calls=wishes.calls[-1].number if wishes.calls else 0,
+            is_whole=is_last_step or finishes or requests.leave or requests.stop,
+            calls=requests.calls[-1].number if requests.calls else 0,
             has_stepped=self._has_stepped,
-            pace=math.ceil(pace * 1e6),
+            pace=self.pace.microseconds,
             donor=self._donor,
         )
 
     def _keep_work(self) -> Acting[bool]:
-        """Between two quorums. Returns False if an average that never committed has overwritten our work."""
+        """End our part in a quorum's sums. False if one that never committed has overwritten our work."""
         is_intact = yield actions.StopAveraging()
-        if (yield from self._all_ranks(is_intact)):
+        if (yield from all_ranks(is_intact)):
             return True
         self._forget_work()
         self._turn.gradient.computed_before = self.hand.pieces_computed
         yield actions.DropMicrobatches()
         return False
 
-    def _exchange(self, quorum: messages.Train, header: Header) -> Acting[Agreement | None]:
-        """One try at a sync's collectives. Returns None if it must be done again, in another quorum."""
-        headers = yield actions.ShareHeaders(quorum, header)
-        agreement = None if headers is None else Agreement(headers, self._is_every_step)
-        drift = None
-        has_failed = agreement is None
-        is_averaged = False
-        if agreement and not agreement.is_postponed:
-            finding = True
-            if agreement.compares_all(self.progress.saved_step, self._save_every):
-                finding = yield actions.Compare(agreement)
-            if isinstance(finding, Drift):
-                drift = finding
-            else:
-                # A peer's abort can let the average end here without an error, but with stale numbers.
-                is_averaged = finding and (yield actions.Average(agreement)) and (yield actions.Confirm())
-                has_failed = not is_averaged
-        if has_failed:
-            yield actions.ReportFailure(quorum.quorum)
-        # Ranks have headers and states of their own, so only some may have found a reason to stop.
-        objections, drifts = yield actions.Tally([not is_averaged, drift is not None])
-        if drifts:
-            self._drift = yield actions.FirstOf(drift)
-        return None if objections else agreement
-
     def _apply(self, quorum: messages.Train, agreement: Agreement) -> Acting[None]:
+        """Take the result of a confirmed sync, and work out whether the next one needs a new quorum."""
         before = self.progress
         assert before.version is not None
         version = Version(quorum.quorum, before.version.syncs + 1)
-        self.progress = after = agreement.advance(before, version, quorum.absent, self._save_every)
+        after = agreement.advance(before, version, quorum.absent, self._save_every)
+        self.progress = after
         yield from self._donations.cancel()
         yield actions.Apply(None if self.is_mid_step else after)
 
         writer = agreement.writer if after.saved_step > before.saved_step else None
-        self._commit = self._commit_of(agreement, version, writer)
+        self._commit = committing.report_of(
+            self._replica, agreement, after, losses=self._round.losses, writer=writer, last_step=self._total
+        )
         self._forget_work()
-        self._wishes.save &= not agreement.headers[self._replica].saves
+        self._requests.save &= not agreement.headers[self._replica].saves
         self._is_aligned = agreement.is_aligned(self._replica)
         self._is_writer |= writer == self._replica
         self._answerer = agreement.writer
@@ -539,7 +543,9 @@ class ReplicaMachine:
 
         leaves = agreement.headers[self._replica].leaves
         # What had been computed when the quorum formed was of the step that has now ended.
-        self._quorum = replace(quorum, computed=frozenset())
+        if quorum.computed:
+            quorum = replace(quorum, computed=frozenset())
+        self._quorum = quorum
         if agreement.trains_on_without_quorum:
             self._former_quorum = self._quorum
         if agreement.ends_quorum:
@@ -549,30 +555,6 @@ class ReplicaMachine:
         if leaves or after.ending or needs_quorum:
             self._question = messages.Ask(None, leaves=leaves)
 
-    def _commit_of(self, agreement: Agreement, version: Version, writer: int | None) -> messages.Committed:
-        progress, place, logged = self.progress, self.progress.place, agreement.logged()
-        commit = messages.Committed(
-            version,
-            progress.step,
-            writer=writer,
-            logged=logged,
-            can_lend=agreement.is_dealt,
-            slowness=place.slowness.get(self._replica, 1.0),
-            drag=agreement.work_of(place.plan, place.present).drag(place.slowness, self._replica),
-            steps_left=None if self._total is None else self._total - progress.step,
-        )
-        if not (agreement.contributors or agreement.has_updates):
-            return commit
-        losses = self._round.losses or [each["loss"] for each in logged.values() if "loss" in each]
-        plan = progress.place.plan
-        return replace(
-            commit,
-            round=progress.round,
-            loss=sum(losses) / len(losses) if losses else None,
-            batches=progress.place.batches.get(self._replica),
-            samples=progress.place.samples if plan and plan.kind == "samples" else None,
-        )
-
     def _announce(self) -> Acting[None]:
         if self._commit:
             yield actions.Send(self._commit)
@@ -581,6 +563,7 @@ class ReplicaMachine:
     # Talking to the roster.
 
     def _read_notices(self) -> Acting[None]:
+        """Take note of all that the roster has sent, without waiting for more."""
         while True:
             notice = yield actions.Receive(wait=False)
             if notice is None:
@@ -588,23 +571,25 @@ class ReplicaMachine:
             yield from self._note(notice, trains_on=True)
 
     def _note(self, notice: messages.Notice, *, trains_on: bool) -> Acting[None]:
+        """Act on a notice, or keep it for the next sync. Without `trains_on`, we are waiting for a reply."""
         match notice:
             case messages.Dissolve(number):
                 if self._quorum and self._quorum.quorum <= number:
                     self._quorum = None
             case messages.Regroup(number):
-                self._wishes.regroup = number
+                self._requests.regroup = number
             case messages.SaveSoon():
-                self._wishes.save = True
+                self._requests.save = True
             case messages.Drain(whole_job):
-                self._wishes.stop |= whole_job
-                self._wishes.leave |= not whole_job
+                self._requests.stop |= whole_job
+                self._requests.leave |= not whole_job
             case messages.Hurry():
-                self._wishes.hurry = True
+                self._requests.hurry = True
             case messages.Suspects():
                 self.suspects = notice
-            case messages.TrainerCall(number) if number > self.progress.calls:  # Or our donor has made it.
-                self._wishes.calls.append(notice)
+            case messages.TrainerCall(number) if number > self.progress.calls:
+                # An earlier call is in our state already, because our donor has made it.
+                self._requests.calls.append(notice)
             case messages.Donate() | messages.DonateRest() if self._is_outvoted:
                 pass  # The roster will end this attempt, and then find the joiner another donor.
             case messages.Donate(number) if not trains_on:
@@ -619,7 +604,10 @@ class ReplicaMachine:
         is_blamed = drift is not None and self._replica in drift.culprits
         if is_blamed:
             yield actions.Doubt(True)
-        yield from self._donations.cancel() if is_outvoted else self._donations.give_all()
+        if is_outvoted:
+            yield from self._donations.cancel()
+        else:
+            yield from self._donations.give_all()
         question = replace(
             self._question or messages.Ask(None),
             version=self.progress.version,
@@ -640,13 +628,14 @@ class ReplicaMachine:
         while not isinstance(message, messages.Reply):
             yield from self._note(message, trains_on=False)
             message = yield actions.Receive(wait=True)
-        if is_blamed:  # It was on a guess, and the replicas whose state was to be kept have died.
+        if is_blamed:  # The blame was a guess, and those whose state was to be kept have died since.
             yield actions.Doubt(False)
         yield from self._donations.cancel()
         self._question = replace(question, has_failed=False)
         yield from self._obey(message, self._question)
 
     def _obey(self, reply: messages.Reply, question: messages.Ask) -> Acting[None]:
+        """Carry out the roster's reply to `question`. All but `Train` and `Release` lead to another one."""
         match reply:
             case messages.Train():
                 self._quorum = reply
@@ -656,10 +645,13 @@ class ReplicaMachine:
             case messages.Heal():
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
-                self._has_fetched = yield from self._fetch(reply, in_place)
+                self._has_fetched = yield from heals.fetch(reply, in_place=in_place)
                 if self._has_fetched:
                     self._donor = reply.donor
-                is_damaged = question.is_damaged or (in_place and (yield from self._has_received()))
+                # A donor may die before it has sent a byte, and we can then still found the state anew.
+                is_damaged = question.is_damaged
+                if in_place and not is_damaged:
+                    is_damaged = yield from heals.has_received()
                 self._question = replace(question, is_damaged=is_damaged, has_failed=not self._has_fetched)
             case messages.Found():
                 restored = yield actions.Restore(reply)
@@ -668,14 +660,14 @@ class ReplicaMachine:
                 self._round.work = restored.step - restored.synced_step
             case messages.SaveLast(checkpoint):
                 has_saved = yield actions.SaveAndWait(checkpoint)
-                has_saved = yield from self._all_ranks(has_saved)
+                has_saved = yield from all_ranks(has_saved)
                 self._question = replace(question, has_failed=not has_saved)
             case messages.Release(done):
                 self.phase = Phase.FINISHED if done else Phase.LEFT
                 self._turn = Turn(messages.AFTER_THE_LOOP)
 
     def _deal_among(self, dealing: messages.Dealing) -> Acting[None]:
-        """If we have drawn anything since the last sync, it was by this very dealing."""
+        """Take up a quorum's dealing. Whatever we have drawn since the last sync was drawn by it."""
         place = replace(self.progress.place, present=dealing.present, absent=dealing.absent)
         self.progress = replace(self.progress, place=place)
         self.hand.redeal(place)
@@ -683,25 +675,12 @@ class ReplicaMachine:
 
     # Taking a state.
 
-    def _fetch(self, heal: messages.Heal, in_place: bool) -> Acting[bool]:
-        """A heal counts only if all of it has arrived on every rank."""
-        has_bulk = yield actions.FetchBulk(heal, in_place)
-        if not (yield from self._all_ranks(has_bulk)):
-            return False
-        yield actions.Send(messages.HasBulk())
-        has_rest = yield actions.FetchRest()
-        return (yield from self._all_ranks(has_rest))
-
-    def _has_received(self) -> Acting[bool]:
-        """A donor may die before it has sent a byte, and we can then still found the state anew."""
-        has_received = yield actions.HasReceived()
-        return not (yield from self._all_ranks(not has_received))
-
     def _load(self) -> Acting[None]:
+        """Load the state that a heal has fetched. If its donor trains on, we join in without asking."""
         assert self._question is not None
         self._has_fetched = False
         loaded = yield actions.Load()
-        if not (yield from self._all_ranks(loaded is not None)):
+        if not (yield from all_ranks(loaded is not None)):
             self._receives_in_place = False
             self._question = replace(self._question, has_failed=True)
             return
@@ -711,6 +690,7 @@ class ReplicaMachine:
             self._question = None
 
     def _adopt(self, progress: Progress) -> Acting[None]:
+        """Every rank has loaded a whole state. Make it ours, and forget what belonged to the one before."""
         self.progress = progress
         self.phase = Phase.BETWEEN_STEPS
         self._forget_work()

@@ -9,7 +9,8 @@ from otptorch.journal.events import CheckpointRestored
 from otptorch.training.protocol import membership, messages, takeover
 from otptorch.training.protocol.membership import Standing
 from otptorch.training.protocol.progress import Version
-from otptorch.training.protocol.roster import LastSave, ReplicaEntry, Roster
+from otptorch.training.protocol.replica_entry import ReplicaEntry
+from otptorch.training.protocol.roster import LastSave, Roster
 
 
 class ResumableRoster(Roster):
@@ -28,19 +29,19 @@ class ResumableRoster(Roster):
             self._recall(self.entries[replica], transcripts[0])
         entries = list(self.entries.values())
         self._busy = {entry.replica for entry in self._with(Standing.ADMITTED) if not entry.question}
-        self._leaving = {entry.replica for entry in entries if self._will_leave(entry)}
+        self._leaving = {entry.replica for entry in entries if entry.will_leave}
         # The numbers that were logged up to here reach the journal by another way, and must not come twice.
         self._logged = self._newest
-        self._heals = event.last_number(max((each.number for each in event.said(messages.Donate)), default=0))
+        last_heal = max((each.number for each in event.said(messages.Donate)), default=0)
+        self._heals = event.last_number(last_heal)
         self.is_gathering = not (self.step or self._with(Standing.ADMITTED))
         self._recall_last_quorum(event)
         self._recall_writer(event)
 
         for replica, transcripts in event.transcripts.items():
             self._finish_orders(self.entries[replica], transcripts)
-        self._orders += self._meetings.take_over(
-            {each: ranks[0] for each, ranks in event.transcripts.items()}
-        )
+        of_first_ranks = {replica: ranks[0] for replica, ranks in event.transcripts.items()}
+        self._orders += self._meetings.take_over(of_first_ranks)
         for entry in entries:
             if entry.question:
                 self._orders += self._meetings.excuse(entry.replica)
@@ -83,11 +84,14 @@ class ResumableRoster(Roster):
                     self._can_lend = message.can_lend
                     entry.slowness = message.slowness
                 case messages.Train(quorum):
-                    entry.question, entry.task, entry.quorum = None, None, quorum
+                    entry.question = entry.task = None
+                    entry.quorum = quorum
                 case messages.Heal() | messages.Found() | messages.SaveLast():
-                    entry.question, entry.task = None, message
+                    entry.question = None
+                    entry.task = message
                 case messages.Release(done):
-                    entry.question, entry.task, entry.is_in_epilogue = None, None, done
+                    entry.question = entry.task = None
+                    entry.is_in_epilogue = done
                     entry.standing = Standing.RELEASED
                 case messages.Drain():
                     entry.is_draining = True

@@ -19,10 +19,10 @@ Invariants, beside those of membership.py:
    unless a majority has found that its state is wrong.
 4. `unfinished` is None only if the last save was made, and replica 0 has run the code after the loop.
 
-resumable_roster.py adds how a new controller rebuilds all this.
+replica_entry.py has what it knows of each attempt, donors.py its choice of donors, and meetings.py the
+meetings. resumable_roster.py adds how a new controller rebuilds all this.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from otptorch.journal.causes import Cause, NoProgress
@@ -34,38 +34,21 @@ from otptorch.journal.events import (
     SnapshotRestored,
 )
 from otptorch.training.protocol import membership, messages, takeover
+from otptorch.training.protocol.donors import DonorChoice
 from otptorch.training.protocol.drift import Drift, DriftRecord
 from otptorch.training.protocol.meetings import Meetings
 from otptorch.training.protocol.membership import (
     DismissAttempt,
     Membership,
     Note,
-    RosterEntry,
     Standing,
     TellRanks,
 )
 from otptorch.training.protocol.progress import Ending, Version
-from otptorch.tree.budget import Budget
+from otptorch.training.protocol.replica_entry import DueFailure, ReplicaEntry, ReplicaTask
 
-
-@dataclass(eq=False)
-class ReplicaEntry(RosterEntry):
-    join: messages.Join = field(default_factory=lambda: messages.Join(""))
-    # The newest version that it is known to hold.
-    version: Version | None = None
-    # The question that it waits on, or else the reply that it is carrying out, unless it is training.
-    question: messages.Ask | None = None
-    task: messages.Heal | messages.Found | messages.SaveLast | None = None
-    # The donor of its last heal, until it has been in a quorum since.
-    last_donor: int | None = None
-    failed_heals: Budget = field(default_factory=lambda: Budget(allowed=4))
-    is_proposing: bool = False
-    is_draining: bool = False
-    # The rank and the cause for which it will be ended, once it has tried to save.
-    sentence: tuple[int, Cause] | None = None
-    is_rescuing: bool = False
-    # As in its last `Committed`.
-    slowness: float = 1.0
+# A save that has failed on this many replicas is the folder's fault, and not a host's.
+_WRITERS_TRIED = 2
 
 
 @dataclass
@@ -77,16 +60,19 @@ class LastSave:
     is_made: bool = False
     failed_on: set[int] = field(default_factory=set)
 
-
-# A save that has failed on this many replicas is the folder's fault, and not a host's.
-_WRITERS_TRIED = 2
-# A donor that trains holds a copy of its optimizer for each joiner. Further ones heal at a sync.
-_JOINERS_AT_ONCE = 2
+    def next_writer(self, holders: list[ReplicaEntry]) -> ReplicaEntry | None:
+        """The holder that should try, or None once the save has been made or is to be given up."""
+        writers = [entry for entry in holders if entry.replica not in self.failed_on]
+        if self.is_made or not writers or len(self.failed_on) >= _WRITERS_TRIED:
+            return None
+        aligned = [entry for entry in writers if entry.is_aligned]
+        return (aligned or writers)[0]
 
 
 class Roster(Membership[ReplicaEntry]):
-    """`has_rounds` under LocalSGD and DiLoCo. `has_epilogue` if the user has code after the loop.
+    """Owns who holds which version, what has been saved, and how the job is to end.
 
+    `has_rounds` is True under LocalSGD and DiLoCo, `has_epilogue` if the user has code after the loop, and
     `can_rescue` if the job has somewhere to save even without checkpoints.
     """
 
@@ -98,6 +84,7 @@ class Roster(Membership[ReplicaEntry]):
         self.saved_step = self.checkpoint_step = 0
         self._has_rounds = has_rounds
         self._has_epilogue = has_epilogue
+        # Whether replica 0 has yet to run the code after the loop, and must be restarted until it has.
         self._is_epilogue_owed = has_epilogue
         self._can_rescue = can_rescue
         self._save_every: int | None = None
@@ -113,10 +100,13 @@ class Roster(Membership[ReplicaEntry]):
         self._retired: set[int] = set()
         # Those of them whose own code has returned. The others were stopped, and a user may restart them.
         self._returned: set[int] = set()
+        # The digest of the replicas that the Lighthouse has last proposed.
         self._proposal = b""
         # The last change of dealing between two syncs, under the version that it was made for.
         self._dealings: dict[Version | None, messages.Dealing] = {}
+        # The number of the last heal.
         self._heals = 0
+        # True from a founding until the next quorum. Heals in that time only spread the founder's state.
         self._is_state_initial = True
         # Under EveryStep: whether a donor can lend its state while it computes.
         self._can_lend = False
@@ -198,6 +188,7 @@ class Roster(Membership[ReplicaEntry]):
                 self._rescue_ended(self.entries[replica])
 
     def _hear(self, entry: ReplicaEntry, message: object) -> None:
+        """Act on a message from a replica. The first cases hold even for one that has been released."""
         match message:
             case messages.Saved(step, folder, seconds, is_rescue):
                 self.saved_step = max(self.saved_step, step)
@@ -244,7 +235,8 @@ class Roster(Membership[ReplicaEntry]):
                 self._orders.append(Note(message, entry.replica))
 
     def _joined(self, entry: ReplicaEntry, join: messages.Join) -> None:
-        entry.join, entry.id = join, join.id
+        entry.join = join
+        entry.id = join.id
         entry.standing = Standing.JOINED
         self.has_own_sources |= join.has_own_source
         self._save_every = join.checkpoints.every if join.checkpoints else None
@@ -278,7 +270,10 @@ class Roster(Membership[ReplicaEntry]):
             self._advance()
 
     def _end_drifted(self, reporter: ReplicaEntry, drift: Drift) -> None:
-        """Nothing that the culprits hold is worth a rescue, unless they were picked on a guess."""
+        """End the replicas whose state has been found to differ, without a rescue.
+
+        Culprits that were picked on a guess are spared if none of the replicas that were to be kept is left.
+        """
         members = {entry.replica for entry in self._holders() if entry.quorum == drift.quorum}
         culprits = members & drift.culprits.keys()
         is_news = self._drifts.note(drift)
@@ -287,10 +282,12 @@ class Roster(Membership[ReplicaEntry]):
         if not is_news:
             culprits &= {reporter.replica}  # The first report may have been of another rank's finding.
         for replica in sorted(culprits):
-            self.entries[replica].sentence = sentence = drift.rank, self._drifts.cause(drift, replica)
-            super()._fail(self.entries[replica], *sentence)
+            culprit = self.entries[replica]
+            culprit.due_failure = DueFailure(drift.rank, self._drifts.cause(drift, replica))
+            super()._fail(culprit, *culprit.due_failure)
 
     def _task_ended(self, entry: ReplicaEntry, *, has_failed: bool) -> None:
+        """Take note of how a last save or a heal has gone. A joiner whose heals keep failing is ended."""
         task, entry.task = entry.task, None
         match task:
             case messages.SaveLast() if self._last_save and has_failed:
@@ -303,7 +300,8 @@ class Roster(Membership[ReplicaEntry]):
                 self._fail(entry, 0, NoProgress(f"its heals keep failing, last from replica-{task.donor}"))
 
     def _holds(self, entry: ReplicaEntry, version: Version, step: int) -> None:
-        entry.version, entry.step = version, step
+        entry.version = version
+        entry.step = step
         self._newest = max(version, self._newest or version)
 
     def _hear_commit(self, entry: ReplicaEntry, commit: messages.Committed) -> None:
@@ -313,7 +311,8 @@ class Roster(Membership[ReplicaEntry]):
         self._holds(entry, commit.version, commit.step)
         self._committed(entry, commit.step)
         self._can_lend = commit.can_lend
-        entry.drag, self.steps_left = commit.drag, commit.steps_left
+        entry.drag = commit.drag
+        self.steps_left = commit.steps_left
         if commit.slowness != entry.slowness:
             entry.slowness = commit.slowness
             self._orders.append(Note(PaceChanged(commit.step, commit.slowness), entry.replica))
@@ -371,8 +370,9 @@ class Roster(Membership[ReplicaEntry]):
     def _replace_dead_writer(self) -> None:
         """If the checkpoint that is due has lost its writer, ask the holders for another."""
         is_alive = self._writer is not None and self.entries.get(self._writer.replica) is self._writer
-        holders = self._holders() if self.saved_step < self._due_step and not is_alive else []
-        for holder in holders:
+        if is_alive or self.saved_step >= self._due_step:
+            return
+        for holder in self._holders():
             self._tell(holder, messages.SaveSoon())
 
     def _drain(self, replica: int | None) -> None:
@@ -396,6 +396,7 @@ class Roster(Membership[ReplicaEntry]):
     # Ending a replica, which never comes before a try at saving what it alone holds.
 
     def _stalled(self, event: membership.ReplicaStalled) -> None:
+        """A last holder that stands still is told to save, even before it is known to be hung."""
         entry = self.entries[event.replica]
         is_saving = any(isinstance(each.task, messages.SaveLast) for each in self.entries.values())
         if self.is_last_holder(entry.replica, event.doubted) and (event.cause or not is_saving):
@@ -404,17 +405,17 @@ class Roster(Membership[ReplicaEntry]):
             self._fail(entry, event.rank, event.cause)
 
     def _fail(self, entry: ReplicaEntry, rank: int, cause: Cause) -> None:
-        """Sentence a replica. It is ended at once, or else when its rescue is over."""
-        if entry.sentence:
+        """End an attempt for that cause: at once, or if it is saving the state, when its rescue is over."""
+        if entry.due_failure:
             return
         if self.is_last_holder(entry.replica):
             self._rescue(entry)
-        entry.sentence = rank, cause
+        entry.due_failure = DueFailure(rank, cause)
         if not entry.is_rescuing:
             super()._fail(entry, rank, cause)
 
     def _holders(self) -> list[ReplicaEntry]:
-        return [entry for entry in super()._holders() if not entry.sentence]
+        return [entry for entry in super()._holders() if not entry.due_failure]
 
     def _rescue(self, entry: ReplicaEntry) -> None:
         if not entry.is_rescuing:
@@ -423,8 +424,8 @@ class Roster(Membership[ReplicaEntry]):
 
     def _rescue_ended(self, entry: ReplicaEntry) -> None:
         was_rescuing, entry.is_rescuing = entry.is_rescuing, False
-        if was_rescuing and entry.sentence:
-            super()._fail(entry, *entry.sentence)
+        if was_rescuing and entry.due_failure:
+            super()._fail(entry, *entry.due_failure)
 
     # Answering those who wait.
 
@@ -450,14 +451,13 @@ class Roster(Membership[ReplicaEntry]):
         admitted = sorted(self._with(Standing.ADMITTED), key=lambda entry: entry.replica)
         is_settled = all(entry.question or isinstance(entry.task, messages.Heal) for entry in admitted)
         # A replica that is about to be ended takes no part in anything, and its end will bring us here again.
-        if admitted and is_settled and not any(entry.sentence for entry in admitted):
+        if admitted and is_settled and not any(entry.due_failure for entry in admitted):
             self._decide(admitted)
 
     def _dismiss_the_useless(self) -> None:
         """End each attempt that is not wanted and holds no state, so that no stop waits for its set-up."""
         for entry in self.entries.values():
-            is_unwanted = entry.is_draining or not self.needs(entry.replica)
-            is_unwanted |= bool(entry.question and entry.question.leaves)
+            is_unwanted = entry.will_leave or not self.needs(entry.replica)
             # One that is fetching may turn out to have the only copy, if its donor is gone.
             is_empty = entry.version is None and not (entry.task and entry.standing is Standing.ADMITTED)
             if is_unwanted and is_empty and entry.standing is not Standing.RELEASED:
@@ -465,14 +465,17 @@ class Roster(Membership[ReplicaEntry]):
                 self._orders.append(DismissAttempt(entry.replica))
 
     def _let_go(self, entry: ReplicaEntry) -> None:
+        """Release an attempt from the job. The caller tells it so, or has it ended."""
         entry.question = None
         self._busy.discard(entry.replica)
         self._release(entry)
         if not self.ending:
             self._vouch()
 
-    def _reply(self, entry: ReplicaEntry, task: messages.Heal | messages.Found | messages.SaveLast) -> None:
-        entry.question, entry.task = None, task
+    def _reply(self, entry: ReplicaEntry, task: ReplicaTask) -> None:
+        """Answer a replica's question with a task, whose outcome its next question will report."""
+        entry.question = None
+        entry.task = task
         if entry.standing is Standing.ADMITTED:
             self._busy.add(entry.replica)
         self._tell(entry, task)
@@ -498,20 +501,17 @@ class Roster(Membership[ReplicaEntry]):
         leavers = [entry for entry in self._holders() if self._is_leaving(entry)]
         if not leavers:
             return
-        staying = [each.version for each in self._holders() if each.version and not self._will_leave(each)]
+        staying = [each.version for each in self._holders() if each.version and not each.will_leave]
         for entry in leavers:
             if staying and entry.version and entry.version <= max(staying):
                 self._tell(entry, messages.Release(done=False))
                 self._let_go(entry)
 
     def _is_leaving(self, entry: ReplicaEntry) -> bool:
-        """A draining replica leaves after its next sync, unless there are too few for a sync."""
+        """Whether it waits to be let go. A draining one syncs first, unless there are too few for a sync."""
         if entry.question is None or entry.question.ending:
             return False
         return entry.question.leaves or (entry.is_draining and self._is_short())
-
-    def _will_leave(self, entry: ReplicaEntry) -> bool:
-        return entry.is_draining or bool(entry.question and entry.question.leaves)
 
     def _is_short(self) -> bool:
         return len(self._with(Standing.ADMITTED)) < self._fewest()
@@ -524,7 +524,7 @@ class Roster(Membership[ReplicaEntry]):
         return max(self._min_replicas, len(admitted) + len(away))
 
     def _heal_beside_training(self) -> None:
-        """A donor that trains serves a joiner meanwhile, and nobody waits for that. See donations.py.
+        """A donor that trains serves a joiner meanwhile, and nobody waits for that. See heals.py.
 
         Under LocalSGD and DiLoCo, the next sync cuts off a first try. The second try begins with a round,
         and its sync waits for it. Under EveryStep, only a first try is made beside training.
@@ -536,43 +536,29 @@ class Roster(Membership[ReplicaEntry]):
             return
         donors = [each for each in self._holders() if each.version == self._newest]
         donors = [each for each in donors if not each.question and not each.task and not each.is_draining]
-        sending = self._sending()
+        choice = DonorChoice(self.entries.values(), self.replicas)
         for joiner in joiners:
-            donors = [each for each in donors if sending[each.replica] < _JOINERS_AT_ONCE]
-            if donors and not joiner.sentence:
-                if joiner.last_donor is not None or self._is_short() or not self._has_rounds:
-                    self._admit([joiner])
-                donor = self._best_donor(joiner, donors, sending)
-                sending[donor.replica] += 1
-                self._heal(joiner, donor)
-
-    def _sending(self) -> Counter[int]:
-        """How many joiners each donor is serving."""
-        tasks = (entry.task for entry in self.entries.values())
-        return Counter(task.donor for task in tasks if isinstance(task, messages.Heal))
-
-    def _spread(self, joiners: list[ReplicaEntry], holders: list[ReplicaEntry]) -> None:
-        """Each holder serves one joiner, who then serves too. So the holders double with every copy."""
-        aligned = [entry for entry in holders if entry.question and entry.question.is_aligned]
-        tasks = (entry.task for entry in self._with(Standing.ADMITTED))
-        serving = {task.donor for task in tasks if isinstance(task, messages.Heal)}
-        donors = [entry for entry in aligned or holders if entry.replica not in serving]
-        for joiner in joiners[: len(donors)]:
-            donor = self._best_donor(joiner, donors, Counter())
-            donors.remove(donor)
+            if joiner.due_failure:
+                continue
+            donor = choice.among_training(joiner, donors)
+            if donor is None:
+                return
+            if joiner.last_donor is not None or self._is_short() or not self._has_rounds:
+                self._admit([joiner])
             self._heal(joiner, donor)
 
-    def _best_donor(
-        self, joiner: ReplicaEntry, donors: list[ReplicaEntry], sending: Counter[int]
-    ) -> ReplicaEntry:
-        def cost(donor: ReplicaEntry) -> tuple[bool, int, int]:
-            # The last donor may be one that this joiner cannot reach.
-            has_failed_before = donor.replica == joiner.last_donor
-            return has_failed_before, sending[donor.replica], (donor.replica - joiner.replica) % self.replicas
-
-        return min(donors, key=cost)
+    def _spread(self, joiners: list[ReplicaEntry], holders: list[ReplicaEntry]) -> None:
+        """Heal as many joiners as the waiting holders can serve. The others wait for the next free one."""
+        donors = [entry for entry in holders if entry.is_aligned] or holders
+        choice = DonorChoice(self._with(Standing.ADMITTED), self.replicas)
+        for joiner in joiners:
+            donor = choice.among_waiting(joiner, donors)
+            if donor is None:
+                return
+            self._heal(joiner, donor)
 
     def _heal(self, joiner: ReplicaEntry, donor: ReplicaEntry) -> None:
+        """Order one heal, from both of its sides."""
         joiner.last_donor = donor.replica
         self._heals += 1
         self._tell(donor, messages.Donate(self._heals))
@@ -580,7 +566,7 @@ class Roster(Membership[ReplicaEntry]):
         self._reply(joiner, messages.Heal(self._heals, donor.replica, donor.join.addresses, is_routine))
 
     def _decide(self, admitted: list[ReplicaEntry]) -> None:
-        """Every admitted replica waits, apart from those that are healing."""
+        """Go through the table at the top of this module. All admitted replicas wait or are healing."""
         waiting = [entry for entry in admitted if entry.question]
         is_healing = len(waiting) < len(admitted)
         newest = max((entry.version for entry in waiting if entry.version), default=None)
@@ -608,6 +594,7 @@ class Roster(Membership[ReplicaEntry]):
             self._train(holders)
 
     def _ending_of(self, holder: ReplicaEntry) -> Ending | None:
+        """How the job ends, if it does: as that holder's last sync has agreed, or since none can follow."""
         assert holder.question is not None
         can_never_sync = self.is_stopping or self.replicas - len(self._returned) < self._min_replicas
         if holder.question.ending is None and can_never_sync and self._is_short():
@@ -615,7 +602,7 @@ class Roster(Membership[ReplicaEntry]):
         return holder.question.ending
 
     def _release_leavers(self, holders: list[ReplicaEntry]) -> None:
-        """Let them go. One of them has tried to save, or else a replica that stays holds the same state."""
+        """Let the leaving holders go. One has tried to save, or a replica that stays has the same state."""
         for entry in [each for each in holders if self._is_leaving(each)]:
             self._tell(entry, messages.Release(done=False))
             self._let_go(entry)
@@ -624,7 +611,7 @@ class Roster(Membership[ReplicaEntry]):
     def _found(self, waiting: list[ReplicaEntry]) -> None:
         """Nobody holds a state, so one replica loads or makes it. The others will heal from that one."""
         if any(entry.step is not None for entry in self._with(Standing.RELEASED)):
-            return  # It may still be writing a checkpoint in the background.
+            return  # A replica that has been let go may still be writing a checkpoint in the background.
         whole = [entry for entry in waiting if entry.question and not entry.question.is_damaged]
         if whole:
             self._is_state_initial = True
@@ -677,15 +664,14 @@ class Roster(Membership[ReplicaEntry]):
         """Have one holder save this version. Returns True once that is done, or has been given up."""
         if self._last_save is None or self._last_save.version != version:
             self._last_save = LastSave(version, self._ending_of(holders[0]) == "finished")
-        save = self._last_save
-        writers = [entry for entry in holders if entry.replica not in save.failed_on]
-        if save.is_made or not writers or len(save.failed_on) >= _WRITERS_TRIED:
+        writer = self._last_save.next_writer(holders)
+        if writer is None:
             return True
-        aligned = [entry for entry in writers if entry.question and entry.question.is_aligned]
-        self._reply((aligned or writers)[0], messages.SaveLast(checkpoint))
+        self._reply(writer, messages.SaveLast(checkpoint))
         return False
 
     def _finish(self, holders: list[ReplicaEntry], version: Version) -> None:
+        """Training is complete, and all hold the final state. Save it, and then release them."""
         # Even a job without checkpoints saves here, in case replica 0 has to run its epilogue again.
         checkpoint = self._save_every is not None or self._is_epilogue_owed
         if not self._save_last(holders, version, checkpoint=checkpoint):

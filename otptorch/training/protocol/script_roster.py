@@ -11,11 +11,14 @@ from otptorch.journal.events import CheckpointRestored, StepCommitted
 from otptorch.training.protocol import membership, messages, takeover
 from otptorch.training.protocol.membership import DismissAttempt, Membership, Note, RosterEntry, Standing
 
+# The most refused proposals to remember. Without a limit they would pile up for as long as no quorum forms.
 _REFUSALS_KEPT = 256
 
 
 @dataclass(eq=False)
 class ScriptEntry(RosterEntry):
+    """An attempt of a script. `joined_ranks` are those that have made its present Manager."""
+
     joined_ranks: set[int] = field(default_factory=set)
     # Its script has made a second Manager, and has not committed with it yet.
     is_renewed: bool = False
@@ -90,20 +93,16 @@ class ScriptRoster(Membership[ScriptEntry]):
         # Those who have yet to show the last proposal must get the same answer.
         for _, _, transcript in ranks:
             talk = [each for each in transcript if isinstance(each, messages.Ratify | messages.Verdict)]
-            if (
-                verdict.quorum
-                and len(talk) > 1
-                and talk[-1] == verdict
-                and isinstance(talk[-2], messages.Ratify)
-            ):
-                self._verdicts[talk[-2]] = verdict
+            match talk:
+                case [*_, messages.Ratify() as proposal, answer] if verdict.quorum and answer == verdict:
+                    self._verdicts[proposal] = verdict
         for entry, rank, transcript in ranks:
             self._answer_again(entry, rank, transcript)
         if self.step or self._with(Standing.ADMITTED) or len(self._with(Standing.JOINED)) == self.replicas:
             self._admit()
 
     def _recall(self, entry: ScriptEntry, transcripts: takeover.Transcripts) -> None:
-        """A rank's earlier Manager, if it has had one, counts for nothing."""
+        """Bring an entry to where its ranks' transcripts leave it. Only their latest Managers count."""
         joinings = [takeover.last(transcript, messages.Joining) for transcript in transcripts]
         joining = joinings[0] or next(filter(None, joinings), None)
         if joining is None:
@@ -205,12 +204,13 @@ class ScriptRoster(Membership[ScriptEntry]):
             if verdict.quorum:  # Everyone is past the earlier proposals, or this one would not hold them all.
                 self._verdicts.clear()
             elif len(self._verdicts) > _REFUSALS_KEPT:
-                del self._verdicts[next(old for old, answer in self._verdicts.items() if not answer.quorum)]
+                refused = (old for old, answer in self._verdicts.items() if not answer.quorum)
+                del self._verdicts[next(refused)]
             self._verdicts[proposal] = verdict
         self._tell(entry, self._verdicts[proposal], rank=rank)
 
     def _judge(self, proposal: messages.Ratify) -> messages.Verdict | None:
-        """None means that there is no answer until somebody comes or goes."""
+        """The verdict on a new proposal, or None if there is none until somebody comes or goes."""
         entries = sorted(self._with(Standing.ADMITTED), key=lambda entry: entry.id)  # As the Lighthouse does.
         if proposal.digest != messages.digest_of(entry.id for entry in entries):
             return messages.Verdict()

@@ -29,6 +29,7 @@ Where = TypeVar("Where")
 
 # A share of up to so many bytes is taken every second step at least, even if the steps are very short.
 SMALL_BYTES = 1 << 20
+# The share of a rank's time that its snapshots may take.
 _OVERHEAD = 0.02
 # A snapshot also slows the step after it: it empties the processor's caches, and its vote and its sending use
 # other threads. That can cost as much as the copy itself.
@@ -39,7 +40,7 @@ _LABEL = struct.Struct("<7q")
 
 
 class SnapshotName(NamedTuple):
-    """The greater is the newer. A quorum of one has a single maker, who numbers its tries."""
+    """Of two names, the greater is the newer. `number` counts the snapshots that `replica` has begun."""
 
     quorum: int
     number: int
@@ -57,7 +58,7 @@ def block_name(replica: int, rank: int, slot: int) -> str:
 
 
 class SlotLabel(NamedTuple):
-    """`size` is how much of the slot is in use."""
+    """Says whose share of which snapshot a slot holds. `size` is how much of the slot is in use."""
 
     snapshot: SnapshotName
     rank: int
@@ -141,7 +142,8 @@ def newest_snapshot(
     """
     places: defaultdict[SnapshotName, dict[int, tuple[SlotLabel, list[Where]]]] = defaultdict(dict)
     for where, label in found:
-        places[label.snapshot].setdefault(label.rank, (label, []))[1].append(where)
+        _, copies = places[label.snapshot].setdefault(label.rank, (label, []))
+        copies.append(where)
     name = max((name for name, shares in places.items() if len(shares) == ranks), default=None)
     if name is None or name.step < checkpoint_step:
         return None
@@ -176,6 +178,7 @@ class SlotTurns:
         # The last snapshot that all ranks are known to have ended well.
         self.whole: SnapshotName | None = None
         self._replica = replica
+        # The snapshot that some rank may still be writing or sending.
         self._begun: SnapshotName | None = None
         self._tries = 0
         self._turns_left = 0
@@ -245,15 +248,17 @@ class SnapshotPace:
 
     @property
     def wait(self) -> int:
-        """As in `Vote`."""
+        """The turns until this rank can afford a snapshot."""
         return 0 if self.is_small else self.turns_in(self._seconds_between - self._trained)
 
     @property
     def interval(self) -> int:
+        """The turns that this rank needs between two snapshots."""
         turns = self.turns_in(self._seconds_between)
         return min(turns, 2) if self.is_small else turns
 
     def turns_in(self, seconds: float) -> int:
+        """How many turns of the loop it takes to fill so many seconds."""
         if seconds <= 0:
             return 0
         return math.ceil(seconds / max(statistics.median(self._turns or [seconds]), 1e-6))

@@ -13,6 +13,7 @@ from otptorch.training.protocol import messages
 from otptorch.training.protocol.dealing import PieceName
 from otptorch.tree.budget import Budget
 
+# So many deaths of one manner condemn a piece.
 DEATHS = 3
 # The oldest suspects are forgotten beyond this many.
 _MOST_KEPT = 64
@@ -23,6 +24,8 @@ _STEPS_READ_AHEAD = 32
 
 
 class Blame(Enum):
+    """What one death says of the piece that was being computed."""
+
     # Nothing points to the data, so it is the replica's own failure.
     NONE = auto()
     # Another has died on the same samples. It may be no fault of this replica's.
@@ -36,8 +39,11 @@ class Blame(Enum):
 
 @dataclass
 class _Suspect:
+    """The deaths on one piece: how they died, and the replica of each."""
+
     manner: object
     replicas: list[int] = field(default_factory=list)
+    # Whether the same code is known to get through other samples.
     has_witness: bool = False
     is_condemned: bool = False
 
@@ -62,7 +68,7 @@ def began_in_worker(cause: causes.Cause | None) -> bool:
 
 
 class SuspectList:
-    """With `skips`, condemned samples are left out. Otherwise the job ends at them."""
+    """The job's suspects. With `skips`, condemned samples are left out. Otherwise the job ends at them."""
 
     def __init__(self, *, skips: bool) -> None:
         self.skips = skips
@@ -76,7 +82,7 @@ class SuspectList:
         return messages.Suspects(frozenset(self._suspects), condemned, self.skips, self._reads_ahead_from)
 
     def died(self, replica: int, work: messages.Computing, cause: causes.Cause, replicas: int) -> Blame:
-        """`replicas` is how many the job has."""
+        """Count a replica's death on that piece, and judge the piece. `replicas` is the size of the job."""
         manner = _manner(cause)
         if manner is None:
             return Blame.NONE
@@ -102,7 +108,7 @@ class SuspectList:
         return Blame.NONE
 
     def stop_reading_ahead(self, step: int) -> None:
-        """A worker has died at this step, or before it."""
+        """A worker has died reading ahead of this step. Read no further ahead until its piece has passed."""
         self._reads_ahead_from = step + _STEPS_READ_AHEAD
 
     def trained(self) -> None:
@@ -110,5 +116,5 @@ class SuspectList:
         self._skips.refill()
 
     def clear(self, name: PieceName) -> bool:
-        """A replica has got through it. Returns whether it was a suspect."""
+        """A replica has got through that piece. Returns whether it was a suspect."""
         return self._suspects.pop(name, None) is not None

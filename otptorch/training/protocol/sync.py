@@ -1,4 +1,9 @@
-"""What replicas tell each other at a sync, and the conclusions that each of them draws alike."""
+"""What replicas tell each other at a sync, and the conclusions that each of them draws alike.
+
+Every member of a quorum sends the others a `Header`. An `Agreement` is a pure function of those, so the
+members need no further message to agree on who counts in the average, which step it makes, who saves, and
+whether the quorum or the job ends with it. committing.py has the order of a sync's collectives.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -58,7 +63,8 @@ class Header(Struct, frozen=True, array_like=True):
     has_stepped: bool = False
     # Its microseconds for a microbatch, or 0 if that is not known. See pacing.py.
     pace: int = 0
-    # The rank adds the rest. What it has logged, and the scales of an exact sum.
+    # The machine leaves the rest, apart from `donor`, to the rank.
+    # What the replica has logged, and the scales of an exact sum.
     logged: tuple[LoggedSum, ...] = ()
     scales: bytes = b""
     # A bit for each parameter, which is set if it has a gradient here, or has changed in this round.
@@ -73,7 +79,7 @@ class Header(Struct, frozen=True, array_like=True):
     checksum: int | None = None
     # The replica that it has healed from, if that was since its last sync.
     donor: int | None = None
-    # Under EveryStep, the same for the settings that its last update was made with, if it has made that one.
+    # Under EveryStep: a checksum of the settings that its last update was made with, if it made that one.
     last_settings: int | None = None
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
     misses: bool = False
@@ -92,6 +98,7 @@ class Agreement:
 
     @cached_property
     def plan(self) -> Plan | None:
+        """How the data is being read, as the first replica that reads any has it."""
         return next((header.reading.plan for header in self.headers.values() if header.reading.plan), None)
 
     @property
@@ -122,9 +129,11 @@ class Agreement:
         """
         groups: dict[object, list[int]] = defaultdict(list)
         for replica, header in sorted(self.headers.items()):
-            if header.checksum is not None and not self.is_every_step:
+            if header.checksum is None:
+                continue
+            if not self.is_every_step:
                 groups[None].append(replica)
-            elif header.checksum is not None and not header.idles:
+            elif not header.idles:
                 groups[header.step, header.finishes, header.updates, header.optimizers].append(replica)
         return [peers for peers in groups.values() if len(peers) > 1]
 
@@ -157,15 +166,17 @@ class Agreement:
 
     @property
     def _has_unequal_updates(self) -> bool:
+        """Whether the replicas have made their last update with different settings, so now differ."""
         return len({header.last_settings for header in self.headers.values()} - {None}) > 1
 
     @cached_property
     def _settings(self) -> dict[int, int]:
-        """Those of the replicas whose schedules should be equally far."""
-        headers = self.headers.items()
-        return {
-            each: header.settings for each, header in headers if self.is_aligned(each) and not header.idles
-        }
+        """The checksum of the optimizers' settings, for each replica whose loop has missed no turn."""
+        settings = {}
+        for replica, header in self.headers.items():
+            if self.is_aligned(replica) and not header.idles:
+                settings[replica] = header.settings
+        return settings
 
     @cached_property
     def _outvoted(self) -> set[int]:
@@ -200,10 +211,12 @@ class Agreement:
 
     @property
     def is_whole(self) -> bool:
+        """Under Streaming DiLoCo: whether this sync averages all fragments."""
         return any(header.is_whole for header in self.headers.values())
 
     @cached_property
     def contributors(self) -> list[int]:
+        """The replicas whose work goes into the average. If there are none, nothing is averaged."""
         if self.is_void or self.is_spoilt:
             return []
         return sorted(replica for replica, header in self.headers.items() if header.weight)
@@ -232,10 +245,14 @@ class Agreement:
     @cached_property
     def step(self) -> int:
         """The step that this sync commits."""
-        has_no_data = self.plan is not None and not any(each.reading.drawn for each in self.headers.values())
         if self.has_updates:
             return self._last_step + 1
-        return self._last_step + (self.is_every_step and not self.is_void and not has_no_data)
+        if not self.is_every_step or self.is_void:  # A round's steps have been counted as they were taken.
+            return self._last_step
+        has_no_data = self.plan is not None and not any(each.reading.drawn for each in self.headers.values())
+        if has_no_data:
+            return self._last_step
+        return self._last_step + 1
 
     @property
     def has_updates(self) -> bool:
@@ -257,6 +274,7 @@ class Agreement:
 
     @property
     def ends_quorum(self) -> bool:
+        """Whether the members must ask the roster for a new quorum before their next sync."""
         has_change = any(header.regroups or header.leaves for header in self.headers.values())
         return has_change or bool(self.ending or self.left_behind)
 
@@ -297,7 +315,7 @@ class Agreement:
         return min(self.headers, key=rank)
 
     def check_loops(self, replica: int, place: Place) -> None:
-        """Raises UnfitLoop if that replica must not go on. `place` is the one before."""
+        """Raise UnfitLoop if that replica's loop must not go on. `place` is as of the sync before."""
         headers = self.headers.values()
         has_run_through = all(header.idles and not header.has_stepped for header in headers)
         if has_run_through and self.contributors and not place.step:
@@ -316,7 +334,7 @@ class Agreement:
             )
 
     def objection(self, replica: int, place: Place) -> str | None:
-        """Why that replica's data must not be trained on, with the cure. `place` is the one before."""
+        """Why that replica's data must not be trained on, with the cure. `place` is the last sync's."""
         # A replica that was here before is believed, since it may be the only one to hold the state.
         veteran = min(self.headers, key=lambda each: (each not in place.present, each))
         ours, theirs = self.headers[replica], self.headers[veteran]
@@ -333,13 +351,14 @@ class Agreement:
         return None
 
     def _reads_otherwise(self, ours: Header, theirs: Header) -> bool:
+        """Whether two replicas cut or deal the data differently, and would lose or repeat samples."""
         first, second = ours.reading.plan, theirs.reading.plan
         if first and second:
             return first.cut != second.cut or (self.is_every_step and first.per_step != second.per_step)
         return self.is_dealt and not self.is_void and first != second
 
     def _has_same_batches(self, replica: int, place: Place) -> bool:
-        """It is judged when one of that replica's shards has begun."""
+        """Whether all shards begin with the same batch. It is judged as that replica begins a new one."""
 
         def openings(positions: Mapping[int, Position]) -> dict[int, int]:
             return {shard: each.opening for shard, each in positions.items() if each.opening}
@@ -365,18 +384,24 @@ class Agreement:
     ) -> Progress:
         """The progress once this sync has committed. `absent` are the job's replicas outside the quorum."""
         step = self.step
-        heard_by_all = min(header.calls for header in self.headers.values())
+        saved_step = before.saved_step
+        if self._is_save_due(step, saved_step, save_every):
+            saved_step = step
+        calls = before.calls
+        if not self.ending:
+            heard_by_all = min(header.calls for header in self.headers.values())
+            calls = max(calls, heard_by_all)
         return replace(
             before,
             version=version,
             step=step,
             synced_step=step,
             round=before.round + bool(self.contributors),
-            saved_step=step if self._is_save_due(step, before.saved_step, save_every) else before.saved_step,
+            saved_step=saved_step,
             ending=self.ending,
             place=self._place_after(before.place, absent),
             updates=(),
-            calls=before.calls if self.ending else max(before.calls, heard_by_all),
+            calls=calls,
         )
 
     def _is_save_due(self, step: int, saved_step: int, every: int | None) -> bool:
@@ -386,6 +411,7 @@ class Agreement:
         return is_asked_for or step // every > saved_step // every
 
     def _place_after(self, before: Place, absent: Sequence[int]) -> Place:
+        """The place with this sync's data trained on, and dealt among the replicas that stay."""
         if self.is_void:
             return before
         readings = {replica: header.reading for replica, header in self.headers.items()}

@@ -76,11 +76,12 @@ class TookOver:
 
     def is_broken(self, quorum: int) -> bool:
         """Whether any rank has been told, or has found, that nothing more will succeed in that quorum."""
-        reports = [*self.said(messages.Dissolve), *self.said(messages.Broken)]
-        return any(report.quorum >= quorum for report in reports)  # type: ignore[attr-defined]
+        was_told = any(order.quorum >= quorum for order in self.said(messages.Dissolve))
+        return was_told or any(report.quorum >= quorum for report in self.said(messages.Broken))
 
 
 def last(transcript: RankTranscript, kind: type[M]) -> M | None:
+    """The last message of that kind, if there is any."""
     return next((message for message in reversed(transcript) if isinstance(message, kind)), None)
 
 
@@ -107,7 +108,7 @@ def known_calls(event: TookOver) -> list[messages.TrainerCall]:
 
 
 def missing_calls(transcript: RankTranscript, calls: Sequence[messages.TrainerCall]) -> list[object]:
-    """Those that a replica has joined too late for, or was not told. A later call would make them due."""
+    """The calls that a replica that has joined was not told of. It must have them before any later one."""
     if last(transcript, messages.Join) is None:
         return []
     newest = last(transcript, messages.TrainerCall)

@@ -1,6 +1,7 @@
-"""A donor's side of its heals, as part of a replica's state machine: when each part is given.
+"""The two sides of a heal, as parts of a replica's state machine: when each part is given and fetched.
 
-While the donor waits for the roster, its state stands still, and both parts go at once. While it trains:
+A heal has two parts: the *bulk*, which is the large tensors, and then the small *rest*. While the donor waits
+for the roster, its state stands still, and both parts go at once. While it trains:
 
     LocalSGD, DiLoCo   The bulk stands still until the next sync, so it goes at once. The rest follows when
                        the joiner is ready for it.
@@ -12,7 +13,26 @@ While the donor waits for the roster, its state stands still, and both parts go 
 from otptorch.training.protocol import actions, messages
 
 
+def fetch(heal: messages.Heal, *, in_place: bool) -> actions.Acting[bool]:
+    """The joiner's side. Returns True only if both parts have arrived on every rank."""
+    has_bulk = yield actions.FetchBulk(heal, in_place)
+    if not (yield from actions.all_ranks(has_bulk)):
+        return False
+    yield actions.Send(messages.HasBulk())
+    has_rest = yield actions.FetchRest()
+    return (yield from actions.all_ranks(has_rest))
+
+
+def has_received() -> actions.Acting[bool]:
+    """Whether anything of the last heal has arrived, on any of the joiner's ranks."""
+    has_begun = yield actions.HasReceived()
+    is_untouched = yield from actions.all_ranks(not has_begun)
+    return not is_untouched
+
+
 class Donations:
+    """The donor's side: the heals that it has been told to serve, each known by its number."""
+
     def __init__(self, *, is_every_step: bool) -> None:
         # Whether our loop has yet to finish the turn of our last step.
         self.repeats_turn = False
@@ -22,7 +42,7 @@ class Donations:
         self._begun: list[int] = []
 
     def note(self, notice: messages.Donate | messages.DonateRest) -> actions.Acting[None]:
-        """The roster has sent this while we train."""
+        """Act on an order that has come while we train, or hold it until our state stands still."""
         match notice:
             case messages.Donate(number) if self._is_every_step:
                 self._held.append(number)
@@ -34,6 +54,7 @@ class Donations:
                 yield actions.GiveRest(number, True, self.repeats_turn)
 
     def lend(self) -> actions.Acting[None]:
+        """Begin the held heals, which send the bulk from where it lies while the next step is computed."""
         while self._held:
             self._begun.append(self._held.pop(0))
             yield actions.Lend(self._begun[-1])
@@ -48,6 +69,6 @@ class Donations:
             yield actions.GiveRest(self._begun.pop(0), False, self.repeats_turn)
 
     def cancel(self) -> actions.Acting[None]:
-        """What is being sent is about to change."""
+        """Cut off the heals that have begun, since what they send is about to change. Held ones stay."""
         self._begun = []
         yield actions.CancelDonations()
