@@ -26,7 +26,7 @@ from otptorch.cli.run import load_spec
 from otptorch.training import EveryStep
 from otptorch.training.compat import titan_cpu
 from otptorch.training.demo.corpus import prepare
-from otptorch.training.loop.averaging.means import Means, Rooms
+from otptorch.training.loop.averaging.means import BucketMemory, Means
 from otptorch.training.state import algorithms
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import local
@@ -154,7 +154,7 @@ def measure(job):
         algorithm = state.algorithm
         means = Means(
             peers,
-            Rooms(peers.device),
+            BucketMemory(peers.device),
             algorithm.like(),
             None,
             in_place=isinstance(job.sync, EveryStep),

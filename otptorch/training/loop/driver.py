@@ -18,13 +18,13 @@ from otptorch.training.loop.averaging.syncing import Syncer
 from otptorch.training.loop.data.feeds import Feed
 from otptorch.training.loop.founding import Founder
 from otptorch.training.loop.numbers import NumberLog
-from otptorch.training.loop.replaying import EditWatch, MidTurnCopy
+from otptorch.training.loop.replaying import EditWatch, TurnReplay
 from otptorch.training.loop.shared.calls import Endpoints
 from otptorch.training.loop.updating import Updater, forbid_other_steps
 from otptorch.training.loop.watch import SampleWatch
 from otptorch.training.protocol import actions, messages
 from otptorch.training.protocol.actions import Acting
-from otptorch.training.protocol.place import Place, Plan, Reading, UnfitData
+from otptorch.training.protocol.place import Plan, Reading, UnfitData
 from otptorch.training.protocol.progress import Optimizers, Progress
 from otptorch.training.protocol.replica import Phase, ReplicaMachine
 from otptorch.training.protocol.sync import NO_STEP, Agreement, UnfitLoop
@@ -57,7 +57,10 @@ def _as_number(loss: torch.Tensor | float | None) -> float | None:
 
 
 class Driver:
-    """`steppers` are as for Updater. Every rank must call the same methods in the same order."""
+    """Owns one rank's machine, and the parts that sync, update, heal and save its state.
+
+    Every rank must call the same methods in the same order. `steppers` are as for `Updater`.
+    """
 
     def __init__(self, settings: RankSettings, state: State, steppers: Sequence[Any]) -> None:
         self.state = state
@@ -94,30 +97,30 @@ class Driver:
         )
         self.hand = self._machine.hand
         peers = Peers(settings, local(state.trained[0]).device)
-        self._roster = RosterClient(settings, self.ranks, peers.dissolve)
-        self.endpoints = Endpoints(settings.replica, self.ranks, self._roster)
+        self.roster = RosterClient(settings, self.ranks, peers.dissolve)
+        self.endpoints = Endpoints(settings.replica, self.ranks, self.roster)
         self._syncer = Syncer(settings, self.ranks.size, state, peers)
         self._donor = Donor(settings, state)
         self._healer = Healer(settings, state)
         self._guard = StateGuard()
         self._saver = Saver(settings, state)
         self._rescuer = Rescuer(settings, state, self._guard)
-        self._founder = Founder(settings, state, self.ranks, self._roster, self._saver)
+        self._founder = Founder(settings, state, self.ranks, self.roster, self._saver)
         self._snapshots = SnapshotTaker(settings, state, self.ranks)
         self._streak = Streak()
         # Whether the gradients of the next update have overflowed, and whether the last one was taken.
         self._has_overflowed = False
         self._was_taken: bool | None = None
         self._edits = EditWatch(state)
-        # Whether the state that was last loaded is from the middle of a turn, and then a copy of it.
-        self._is_loaded_mid_turn = False
-        self._mid_turn: MidTurnCopy | None = None
+        self._replay = TurnReplay(state)
+        # What ended the wait of a standby.
         self._promotion: messages.Promoted | None = None
+        # Takes back what this step's microbatches have logged, should they be computed again.
         self._unlog_microbatches = self.numbers.savepoint()
         self._has_joined = False
         # False while we end a step that the loop's own code takes no part in.
         self._has_turn = True
-        # It stays set if an exception breaks the machine off, which can then not be used again.
+        # Whether the machine is running. It stays set after an exception, which leaves the machine unusable.
         self._is_acting = False
         # When this replica last asked the roster, after a time of training.
         self._asked_at: float | None = None
@@ -126,10 +129,6 @@ class Driver:
         # Where the main thread was when the state came to be doubted.
         self._moment_before_doubt = Moment.UNSAFE
         sabotage.ACTIONS["drift"] = lambda: flip_a_bit(self._syncer.checksums)
-
-    @property
-    def roster(self) -> RosterClient:
-        return self._roster
 
     @property
     def is_over(self) -> bool:
@@ -172,11 +171,11 @@ class Driver:
         self._end_turn()
         if is_first_turn:
             steps = self.last_step if total in (None, math.inf) else int(total or 0)
-            self._roster.send(LoopStarted(steps, self.last_sample and int(self.last_sample)))
+            self.roster.send(LoopStarted(steps, self.last_sample and int(self.last_sample)))
         if not self._run(self._machine.begin_step(total)):
             return False
         self._guard.stay_if_halted()
-        if not self._mid_turn:  # Otherwise the state has had a part of this turn already.
+        if not self._replay.is_under_way:  # A snapshot must be of a state between two turns.
             self._snapshots.before_step(self._machine.quorum_number, is_alone=self._machine.is_alone)
         self._guard.move_to(Moment.UNSAFE)
         self.state.begin_step()
@@ -200,6 +199,7 @@ class Driver:
         """
         if self.is_every_step:
             self._machine.awaits = count
+            self._machine.pace.is_measured = not keeps_share
             self._syncer.can_recompute = not keeps_share
 
     def end_round_by(self, step: int) -> None:
@@ -220,15 +220,15 @@ class Driver:
                 "Call replica.microbatches() once in each turn of `for ... in replica.steps()`, and then "
                 "replica.step(). Only under EveryStep may it come again after replica.step(optimizer=...)."
             )
-        if self._mid_turn and not self._machine.skips_update:
-            self._mid_turn.restore()  # The microbatches must see the weights that the others' do.
+        if not self._machine.skips_update:
+            self._replay.undo_repeats()  # The microbatches must see the weights that the others' do.
         self._syncer.accumulation = accumulation
         self._unlog_microbatches = self.numbers.savepoint()
         self._machine.deal(plan)
         self._computing_since = time.monotonic(), self.hand.pieces_computed
 
     def end_microbatches(self) -> None:
-        """If we are still computing afterwards, more microbatches are waiting."""
+        """Our share has been computed. If we are still computing afterwards, we have been dealt more."""
         accumulation = self._syncer.accumulation
         assert accumulation is not None
         self._check(None if accumulation.is_finite else math.nan, accumulation.weight)
@@ -257,9 +257,8 @@ class Driver:
             )
         has_work = self._has_turn or self.pieces_in_step > 0
         if self.has_updated:  # A joiner that has skipped this turn's microbatches has nothing to add.
-            has_work = any(
-                self.state.trained[place].grad is not None for place in self.state.places_of(optimizers)
-            )
+            places = self.state.places_of(optimizers)
+            has_work = any(self.state.trained[place].grad is not None for place in places)
         self._check(_as_number(loss), int(has_work and counts), optimizers)
 
     def _check(self, loss: float | None, weight: int, optimizers: Optimizers | None = None) -> None:
@@ -268,23 +267,23 @@ class Driver:
         self.state.complete_gradients()
         is_good = self._syncer.has_finite_gradients(loss, optimizers)
         timing = None
-        # That check has waited for the device, so this is its time too.
-        if self._syncer.accumulation and self._syncer.can_recompute:
+        # The check for finite gradients has waited for the device, so this is the device's time too.
+        if self._syncer.accumulation:
             began, computed_before = self._computing_since
             timing = time.monotonic() - began, self.hand.pieces_computed - computed_before
         self.watch.end()
         self._edits.before_average()
         self._resume_mid_turn()
         is_scaled = self._updater.is_scaled
-        if self._run(
-            self._machine.check(is_good, loss, weight, optimizers, is_scaled=is_scaled, timing=timing)
-        ):
+        checking = self._machine.check(is_good, loss, weight, optimizers, is_scaled=is_scaled, timing=timing)
+        is_finite = self._run(checking)
+        if is_finite:
             self._streak.count(is_bad=False)
         if self._machine.phase is Phase.CHECKED:
             self._was_taken = self._machine.is_update_taken
 
     def step(self, loss: torch.Tensor | float | None, optimizers: Optimizers | None = None) -> bool:
-        """Returns whether they were stepped. With `optimizers`, the step lasts until `boundary`."""
+        """Step the optimizers, and return whether they were. With only some, the step ends at `boundary`."""
         late_loss = None
         if self._machine.phase is Phase.CHECKED:
             late_loss = _as_number(loss)
@@ -328,6 +327,7 @@ class Driver:
             self.save_now()
 
     def save_now(self) -> None:
+        """Save the last whole step as a rescue would, and wait until that is done."""
         with vitals.slow(None):
             self._rescuer.save_now()
 
@@ -363,9 +363,9 @@ class Driver:
 
     def _resume_mid_turn(self) -> None:
         """If the loop has now come to where our donor's was, undo what it has done a second time."""
-        if self._mid_turn and not self._machine.skips_update:
-            self._mid_turn.restore()
-            self._mid_turn = None
+        if not self._machine.skips_update:
+            self._replay.undo_repeats()
+            self._replay.end()
 
     def await_promotion(self) -> None:
         """A standby waits here, since the roster does not know it."""
@@ -382,8 +382,8 @@ class Driver:
             self.read_ahead((self._promotion or settings).batches)
         addresses = tuple(self.ranks.gather(self._donor.address))
         has_own_source = self.read_ahead is not None
-        self._roster.send(
-            messages.Join(self._roster.id, job_servers.store, addresses, settings.checkpoints, has_own_source)
+        self.roster.send(
+            messages.Join(self.roster.id, job_servers.store, addresses, settings.checkpoints, has_own_source)
         )
         self._has_joined = True
 
@@ -400,7 +400,7 @@ class Driver:
             raise UnfitLoop(NO_STEP)
         if self.feed:
             place = self.state.progress.place
-            self._roster.send(DataEnded(place.batches.get(self._settings.replica, 0), _unread(place)))
+            self.roster.send(DataEnded(place.batches.get(self._settings.replica, 0), place.batches_left()))
         vitals.watch_stack()
 
     def report_numbers(self) -> None:
@@ -408,7 +408,7 @@ class Driver:
         progress = self.state.progress
         if progress.ending and self._settings.replica == min(progress.place.present, default=0):
             for step, numbers in self.numbers.own_means().items():
-                self._roster.send(NumbersLogged(min(step, progress.step), dict(numbers)))
+                self.roster.send(NumbersLogged(min(step, progress.step), dict(numbers)))
         self.numbers.clear()
 
     # Running the machine.
@@ -435,7 +435,7 @@ class Driver:
             case actions.Send(message):
                 self._send(message)
             case actions.Receive(wait):
-                return self._roster.receive(wait=wait)
+                return self.roster.receive(wait=wait)
             case actions.Tally(numbers):
                 return self.ranks.tally(*numbers)
             case actions.FirstOf(value):
@@ -472,7 +472,7 @@ class Driver:
 
             case actions.SkipStep():
                 self.state.undo_forward_pass()
-                self._has_overflowed = not self.is_every_step  # Otherwise the sync tells.
+                self._has_overflowed = not self.is_every_step  # Under EveryStep, the sync tells all.
                 if not self._updater.expects_overflows:
                     self._streak.count(is_bad=True)
             case actions.Update():
@@ -506,7 +506,7 @@ class Driver:
             case actions.Load():
                 self._guard.move_to(Moment.UNSAFE)
                 loaded = self._healer.joiner.load()
-                self._is_loaded_mid_turn = loaded is not None and loaded.is_mid_turn
+                self._replay.loaded(is_mid_turn=loaded is not None and loaded.is_mid_turn)
                 return loaded
             case actions.Restore(found):
                 return self._founder.found(found, self.initialise, self._asked_at or time.monotonic())
@@ -520,18 +520,18 @@ class Driver:
         return None
 
     def _send(self, message: object) -> None:
+        """Send a message. An `Ask` also ends whatever heal or sync came before it."""
         if isinstance(message, messages.Ask):
             self._asked_at = self._asked_at or time.monotonic()
             self._healer.abandon()
             self._syncer.take_leaders_objects()
             vitals.syncs_from = None
-        self._roster.send(message)
+        self.roster.send(message)
 
     def _reading(self) -> Reading:
         """What the hand has drawn, with this rank's own positions."""
-        return structs.replace(
-            self.hand.reading, positions=self.feed.positions(self.hand) if self.feed else {}
-        )
+        positions = self.feed.positions(self.hand) if self.feed else {}
+        return structs.replace(self.hand.reading, positions=positions)
 
     def _drop_microbatches(self) -> None:
         if self._syncer.accumulation:  # If not, the loop has been left in the middle of the step.
@@ -539,16 +539,14 @@ class Driver:
             self._unlog_microbatches()
 
     def _apply(self, progress: Progress | None) -> None:
-        """Take a confirmed sync. With `progress` it changes the weights, so no rescue may read them
-        meanwhile.
-        """
+        """Take a confirmed sync. With `progress` it changes the weights, so rescues are kept out."""
         self.numbers.clear()
         vitals.syncs_from = None
         if progress is None:  # In the middle of a step, only gradients and buffers change.
             self._syncer.apply()
             self._has_overflowed = self._syncer.was_spoilt
             return
-        self._mid_turn = None
+        self._replay.end()
         moment = self._guard.moment
         self._guard.move_to(Moment.UNSAFE)
         self.state.reshard()
@@ -564,7 +562,7 @@ class Driver:
         has_overflowed, self._has_overflowed = self._has_overflowed, False
         self._syncer.note_update(is_taken=update.is_taken)
         self._updater.update(update.optimizers, is_taken=update.is_taken, has_overflowed=has_overflowed)
-        if self._mid_turn:
+        if self._replay.is_under_way:
             self.state.undo_forward_pass()
         self.state.settle(update.progress, None if self.is_every_step else self._reading())
         self._syncer.accumulation = None
@@ -586,9 +584,8 @@ class Driver:
         self.states_taken += 1
         self.numbers.clear()
         self._syncer.note_update(is_taken=False)
-        is_mid_turn, self._is_loaded_mid_turn = self._is_loaded_mid_turn or bool(progress.updates), False
-        self._edits.has_seen_edits |= is_mid_turn
-        self._mid_turn = MidTurnCopy(self.state) if is_mid_turn else None
+        self._replay.adopted(progress)
+        self._edits.has_seen_edits |= self._replay.is_under_way
         self._guard.move_to(Moment.BETWEEN_STEPS)
         self._healer.finish(self._asked_at or time.monotonic())
         vitals.unsynced_steps = 0
@@ -606,14 +603,3 @@ class Driver:
             with vitals.slow(None):
                 self.export()
         return has_saved
-
-
-def _unread(place: Place) -> int | None:
-    """How many batches the job has left untrained, if that can be told."""
-    plan = place.plan
-    if plan is None:
-        return None
-    if plan.kind != "samples":
-        return sum(shard.owed for shard in place.shards.values() if not shard.has_ended) or None
-    left = place.owed if plan.end is None else place.left(plan.end)
-    return math.ceil(left / (plan.batch_size * plan.parts)) if left else None

@@ -53,7 +53,7 @@ class FrameworkReplica(Replica):
 
     @property
     def run_name(self) -> str:
-        """It is the same in all replicas and attempts of one run of the job."""
+        """A name that is the same in all replicas and attempts of one run of the job."""
         return hashlib.sha256(b"run name" + self._settings.secret).hexdigest()[:12]
 
     # Where this replica is.
@@ -77,7 +77,7 @@ class FrameworkReplica(Replica):
 
     @property
     def has_finished(self) -> bool:
-        """False in a replica that has left early, as in a drain."""
+        """Whether training has run to its end. False in a replica that has left early, as in a drain."""
         return self.is_over and self.state.progress.ending == "finished"
 
     @property
@@ -119,6 +119,7 @@ class FrameworkReplica(Replica):
         return self._driver.boundary(None)
 
     def end_round_by(self, step: int) -> None:
+        """Under LocalSGD and DiLoCo, sync after that step at the latest. All replicas must say so alike."""
         self._driver.end_round_by(step)
 
     def keep_lockstep(self, is_kept: bool) -> None:
@@ -135,7 +136,7 @@ class FrameworkReplica(Replica):
         self._driver.await_replicas(count, keeps_share=self._is_in_lockstep)
 
     def deal(self, feed: Feed) -> Iterator[Any]:
-        """As `microbatches`."""
+        """As `microbatches`, for a feed that reads the framework's own loader."""
         return self._turns.microbatches(feed, None, self._wrappers)
 
     @property
@@ -148,7 +149,7 @@ class FrameworkReplica(Replica):
         log.add(self.steps_done + 1, log.check(numbers))
 
     def step_means(self) -> dict[str, float]:
-        """Of what this step has logged: over all replicas, or in a round over our own microbatches."""
+        """The means of what this step has logged: over all replicas, or in a round over our microbatches."""
         driver = self._driver
         by_step: Mapping[int, Mapping[str, float]]
         if driver.is_every_step and driver.agreement:
@@ -179,6 +180,7 @@ class FrameworkReplica(Replica):
         self._driver.step(None, 0)
 
     def close_step(self) -> None:
+        """End a step whose updates have come in turn, without waiting for the next `begin_step`."""
         self._driver.close_step()
 
     # Acting together.
@@ -199,4 +201,5 @@ class FrameworkReplica(Replica):
         self._driver.finish(is_late=True)
 
     def save_now(self) -> None:
+        """Save the last whole step as a rescue would, and wait until that is done."""
         self._driver.save_now()

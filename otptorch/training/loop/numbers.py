@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from otptorch.training.protocol.sync import LoggedSum
 from otptorch.training.rank.ranks import Ranks
 from otptorch.training.state.tensors import local
 
+# Names travel in every header, and each is a series in the report.
 _MOST_NAMES = 256
 _LONGEST_NAME = 200
 # In a round that logs more than this, the rest counts toward the last step that there was room for.
@@ -19,7 +20,7 @@ _MOST_SUMS = 4096
 
 
 def as_floats(values: Sequence[Any]) -> list[float]:
-    """Each device is waited for once, however many of them are tensors on it."""
+    """Numbers and one-element tensors as floats. Each device is waited for once, however many are on it."""
     places: defaultdict[torch.device | None, list[int]] = defaultdict(list)
     for place, value in enumerate(values):
         places[value.device if isinstance(value, torch.Tensor) else None].append(place)
@@ -30,14 +31,22 @@ def as_floats(values: Sequence[Any]) -> list[float]:
     return [floats[place] for place in range(len(values))]
 
 
+class _UnreadNumber(NamedTuple):
+    """A number that has been logged. It may be on a GPU, and reading it at once would wait for that."""
+
+    step: int
+    name: str
+    value: Any
+    weight: float
+
+
 class NumberLog:
     """One rank's numbers since the last sync."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._names: set[str] = set()
-        # Each has a step, a name, a value and a weight. A value may be on a GPU, so it is read later.
-        self._unread: list[tuple[int, str, Any, float]] = []
+        self._unread: list[_UnreadNumber] = []
         self._sums: WeightedSums[tuple[int, str]] = WeightedSums()
         self._last_step = 0
 
@@ -56,13 +65,15 @@ class NumberLog:
         return checked
 
     def add(self, step: int, numbers: dict[str, Any], weight: float = 1.0) -> None:
+        """Log numbers that have passed `check`, for that step."""
         if weight:
-            self._unread += [(step, name, value, weight) for name, value in numbers.items()]
+            self._unread += [_UnreadNumber(step, name, value, weight) for name, value in numbers.items()]
         if len(self._unread) > _MOST_SUMS:
             self._read()
 
     def _read(self) -> None:
-        values = as_floats([value for _, _, value, _ in self._unread])
+        """Add the unread numbers to the sums, which waits for the devices that they are on."""
+        values = as_floats([each.value for each in self._unread])
         for (step, name, _, weight), value in zip(self._unread, values, strict=True):
             if len(self._sums) < _MOST_SUMS:
                 self._last_step = step

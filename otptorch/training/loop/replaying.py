@@ -11,6 +11,7 @@ from contextlib import suppress
 from torch.utils._pytree import tree_map
 
 from otptorch.training.loop.averaging.likeness import settings_of, take_settings
+from otptorch.training.protocol.progress import Progress
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import copy_of, fill, flatten, local, mark_of, sample
 
@@ -19,7 +20,7 @@ _TURNS_WATCHED = 3
 
 
 class EditWatch:
-    """Finds out whether the loop's own code changes the state between the top of a turn and its average."""
+    """The donor's side: whether the loop changes the state between the top of a turn and its average."""
 
     def __init__(self, state: State) -> None:
         self.has_seen_edits = False
@@ -29,6 +30,7 @@ class EditWatch:
         self._marks: object = None
 
     def look_closely(self) -> None:
+        """Give one more turn a close look, which also sees changes to settings and managed objects."""
         self._close_looks += 1
 
     def begin_turn(self) -> None:
@@ -42,6 +44,7 @@ class EditWatch:
         self._marks = None
 
     def _take_marks(self) -> object:
+        """Something that changes if the state does. Without a close look, it is the parameters' versions."""
         state = self._state
         if not self._is_close:
             return sum(each._version for each in state.parameters)
@@ -69,3 +72,35 @@ class MidTurnCopy:
         take_settings(state, self._settings)
         for name, exported in self._objects.items():
             state.load_object(name, tree_map(copy_of, exported))
+
+
+class TurnReplay:
+    """The joiner's side: it has a copy of a state from the middle of a turn, until its loop has caught up."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._is_loaded_mid_turn = False
+        self._copy: MidTurnCopy | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the state has had a part of this turn already, which the loop is running again."""
+        return self._copy is not None
+
+    def loaded(self, *, is_mid_turn: bool) -> None:
+        """A heal has loaded a state here. It counts only once it has on all ranks, and is `adopted`."""
+        self._is_loaded_mid_turn = is_mid_turn
+
+    def adopted(self, progress: Progress) -> None:
+        """Begin a replay if the new state is from the middle of a turn, and end any earlier one."""
+        is_mid_turn = self._is_loaded_mid_turn or bool(progress.updates)
+        self._is_loaded_mid_turn = False
+        self._copy = MidTurnCopy(self._state) if is_mid_turn else None
+
+    def undo_repeats(self) -> None:
+        """Go back to the state as it was given, if a replay is under way."""
+        if self._copy:
+            self._copy.restore()
+
+    def end(self) -> None:
+        self._copy = None

@@ -37,6 +37,7 @@ from otptorch.tree.exits import Shutdown
 
 T = TypeVar("T")
 
+# After so many turns in a row without a step, the loop is taken to lack its call of `replica.step`.
 _IDLE_TURNS = 1000
 # A rescue begins well within this time, if it does at all.
 _RESCUE_SECONDS = 30.0
@@ -55,8 +56,11 @@ class Replica:
 
     def __init__(self, settings: RankSettings) -> None:
         identity = current_link().identity
-        self.index, self.count = settings.replica, settings.replicas or 1
-        self.rank, self.size, self.attempt = identity.rank, identity.size, identity.attempt
+        self.index = settings.replica
+        self.count = settings.replicas or 1
+        self.rank = identity.rank
+        self.size = identity.size
+        self.attempt = identity.attempt
         self._settings = settings
         self._managed: Driver | None = None
         # Until a model shows that some ranks split its layers between them, each reads data of its own.
@@ -138,6 +142,7 @@ class Replica:
     def _manage(
         self, parts: Sequence[torch.nn.Module], steppers: Sequence[Any], stateful: dict[str, Any]
     ) -> Driver:
+        """As `manage`, for a model in several `parts`, whose optimizers are stepped through `steppers`."""
         if self._managed:
             raise RuntimeError("manage() was already called. Pass all the state in one call.")
         require_gpus(self._settings.gpus)
@@ -182,6 +187,11 @@ class Replica:
                 in a pipeline, and to take a tensor-parallel model's `len(loader)` before `manage`.
             **options: Arguments for torch's `DataLoader`, such as `num_workers` and `collate_fn`.
 
+        Raises:
+            TypeError: The dataset has no length, or is an `IterableDataset`.
+            ValueError: The dataset is empty, `batch_size` is not a whole number, 1 or more, or `in_order` is
+                False.
+
         Example:
             ```python
             loader = replica.loader(dataset, batch_size=16, num_workers=2)
@@ -219,6 +229,7 @@ class Replica:
         return StreamSource(open_shard, epochs, self._part_for(data_mesh))
 
     def _part_for(self, data_mesh: DeviceMesh | None) -> Callable[[], DataPart]:
+        """A function for this rank's part of the data, which by default is not known until `manage`."""
         if data_mesh is None:
             return self._default_part
         part = part_in(data_mesh)
@@ -230,15 +241,28 @@ class Replica:
         Syncs, heals and saves happen between its turns. Use one such loop for all of training, and call
         `step` in each turn.
 
+        Args:
+            total: The job's number of steps in all, including those from before this attempt.
+
         Raises:
             RuntimeError: `manage` has not been called, or training is over.
+
+        Example:
+            ```python
+            for step in replica.steps(1000):
+                optimizer.zero_grad()
+                loss = F.mse_loss(model(x), y)
+                loss.backward()
+                replica.step(loss)
+            ```
         """
         driver = self._fresh_loop()
         idle_turns = 0
         while driver.boundary(total):
             self._turns.seed_turn()
             yield self.steps_done
-            idle_turns = idle_turns + 1 if driver.is_mid_step and not driver.has_updated else 0
+            has_stepped = driver.has_updated or not driver.is_mid_step
+            idle_turns = 0 if has_stepped else idle_turns + 1
             if idle_turns > _IDLE_TURNS:
                 raise UnfitLoop(
                     "replica.steps() moves on only when replica.step() is called. To accumulate gradients, "
@@ -324,6 +348,10 @@ class Replica:
         Call `backward` on the result. The step's gradient, and what the microbatch logs, are then means over
         all of those things in the step.
 
+        Args:
+            loss: The microbatch's mean loss.
+            count: How many things that is a mean over.
+
         Raises:
             RuntimeError: It was called outside the loop over `microbatches`, or twice in one turn.
             ValueError: `count` is not a whole number, 0 or more.
@@ -349,6 +377,13 @@ class Replica:
 
         They go to the journal, the report and TensorBoard. It works anywhere in any loop, for up to 256
         names, and does not wait for a GPU.
+
+        Args:
+            **numbers: Each is a number, or a tensor that has one.
+
+        Raises:
+            TypeError: A value is not one number.
+            ValueError: There are too many names, or one has more than 200 characters.
 
         Example:
             ```python
@@ -377,7 +412,15 @@ class Replica:
         """Average the gradients now, so that clipping sees what it would under DDP.
 
         Only a loop without `microbatches` needs it, and only under `EveryStep`. If you leave it out, `step`
-        does the averaging. The arguments are as for `step`.
+        does the averaging. The arguments and the errors are as for `step`.
+
+        Example:
+            ```python
+            loss.backward()
+            replica.average_gradients(loss)
+            clip_grad_norm_(model.parameters(), 1.0)
+            replica.step(loss)
+            ```
         """
         self._in_loop().check(loss, self._bit_of(optimizer))
 
@@ -398,10 +441,18 @@ class Replica:
         Raises:
             RuntimeError: It was called outside a turn of `steps` or `batches`.
             ValueError: `optimizer` was not given to `manage`.
+
+        Example:
+            ```python
+            loss.backward()
+            replica.step(loss)
+            scheduler.step()
+            ```
         """
         return self._in_loop().step(loss, self._bit_of(optimizer))
 
     def _bit_of(self, optimizer: torch.optim.Optimizer | None) -> Optimizers | None:
+        """That managed optimizer as the protocol names it. None stands for all of them."""
         if optimizer is None:
             return None
         for bit, managed in enumerate(self._driver.state.optimizers):
@@ -492,6 +543,24 @@ class Replica:
         """Let `tree["job"].trainer` call this object's `@otp.endpoint` methods.
 
         Each call runs in every rank of every replica, between the same two steps.
+
+        Args:
+            server: An object with at least one such method.
+
+        Raises:
+            TypeError: It has none.
+            RuntimeError: `manage` has not been called.
+
+        Example:
+            ```python
+            class Knobs:
+                @otp.endpoint
+                def set_lr(self, lr):
+                    optimizer.param_groups[0]["lr"] = lr
+
+
+            replica.serve(Knobs())
+            ```
         """
         self._driver.endpoints.serve(server)
 
@@ -499,6 +568,15 @@ class Replica:
         """End the whole job's training, with a last sync and save. Call it after a `break`.
 
         If the loop ran to its end, this does nothing.
+
+        Example:
+            ```python
+            for step in replica.steps(1000):
+                ...
+                if replica.mean(loss) < 0.01:
+                    break
+            replica.finish()
+            ```
         """
         self._driver.finish()
 
@@ -511,6 +589,7 @@ class Replica:
 
 
 def _dealt_feed(source: object) -> Feed:
+    """A feed for `microbatches`, which takes only sources that every replica can read."""
     if isinstance(source, SampleLoader):
         return SampleFeed(source, None)
     if isinstance(source, StreamSource):

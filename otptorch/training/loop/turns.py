@@ -28,7 +28,10 @@ class Microbatch:
 
 
 class DataTurns:
+    """Runs a loop over data: it reads each piece that the hand is dealt, and seeds what is computed."""
+
     def __init__(self, driver: Driver) -> None:
+        # The one that the loop is computing, if it is inside `microbatches`.
         self.microbatch: Microbatch | None = None
         self._driver = driver
         self._hand = driver.hand
@@ -37,6 +40,7 @@ class DataTurns:
         self._seeds_asked_at: object = None
 
     def batches(self, feed: Feed, steps: int | None, wrappers: Callable[[], Wrappers]) -> Iterator[Any]:
+        """Yield a batch for each turn, until training is over. With no data, sync without a turn."""
         driver = self._driver
         driver.feed = feed
         idled_at = None
@@ -66,6 +70,7 @@ class DataTurns:
             seed_all(derive(progress.seed, "turn", progress.step))
 
     def microbatches(self, feed: Feed, per_step: int | None, wrappers: Wrappers | None) -> Iterator[Any]:
+        """Yield our share of one step, and then more for as long as an absent replica's are dealt to us."""
         driver, hand = self._driver, self._hand
         plan = feed.plan(driver.state.progress.place, per_step)
         accumulation = Accumulation(
@@ -77,14 +82,11 @@ class DataTurns:
         while driver.is_computing:
             try:
                 while hand.waiting:
+                    # The step ends with the buffers of its first microbatch, or in a round of our own first.
                     is_first = hand.waiting[0].number == 0 if driver.is_every_step else not hand.computed
                     piece = hand.next_microbatch()
                     for batch in self._read(feed, piece):
-                        accumulation.before_microbatch(is_last=not any(map(self._is_sure, hand.waiting)))
-                        if not hand.waiting and not accumulation.has_set_aside:
-                            driver.before_last_backward()
-                        seed_all(derive(driver.state.progress.seed, "compute", piece.name))
-                        self.microbatch = microbatch = Microbatch()
+                        microbatch = self._begin_microbatch(piece, accumulation)
                         yield batch
                         driver.after_microbatch()
                         weight = 1 if microbatch.weight is None else microbatch.weight
@@ -99,8 +101,18 @@ class DataTurns:
         # The rest of the step, which every replica does, draws the same numbers on each.
         seed_all(derive(driver.state.progress.seed, "step", step))
 
+    def _begin_microbatch(self, piece: Piece, accumulation: Accumulation) -> Microbatch:
+        """Prepare the gradients and the random numbers for a piece that has been read."""
+        waiting = self._hand.waiting
+        accumulation.before_microbatch(is_last=not any(map(self._is_sure, waiting)))
+        if not waiting and not accumulation.has_set_aside:
+            self._driver.before_last_backward()
+        seed_all(derive(self._driver.state.progress.seed, "compute", piece.name))
+        self.microbatch = Microbatch()
+        return self.microbatch
+
     def _data_seed(self) -> int:
-        """Ranks that read the same samples need the same, and so do all shards of a stream."""
+        """The seed to read under. Ranks with the same samples need one seed, as do all shards of a stream."""
         driver, plan = self._driver, self._hand.plan
         assert plan is not None
         # Every rank sees both of these change at once.

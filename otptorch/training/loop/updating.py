@@ -21,7 +21,10 @@ _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 class Updater:
-    """`steppers` need only a `step` method. There is one for each of the state's optimizers."""
+    """Steps the managed optimizers, and keeps a GradScaler's scale the same on all replicas.
+
+    `steppers` need only a `step` method. There is one for each of the state's optimizers.
+    """
 
     def __init__(self, state: State, steppers: Sequence[Any]) -> None:
         self._state = state
@@ -44,7 +47,7 @@ class Updater:
         return self.is_scaled and self._scaler.get_scale() > 1
 
     def update(self, optimizers: Optimizers | None, *, is_taken: bool, has_overflowed: bool) -> None:
-        """With None, all optimizers step, and the step ends."""
+        """Step these optimizers if the update `is_taken`. None stands for all of them, and ends the step."""
         if self._scaler:
             self._update_scaled(optimizers, is_taken, has_overflowed)
         elif is_taken:
@@ -52,6 +55,7 @@ class Updater:
                 stepper.step()
 
     def _update_scaled(self, optimizers: Optimizers | None, is_taken: bool, has_overflowed: bool) -> None:
+        """Step through the scaler. Its scale changes only at the end of a step, by all of its updates."""
         scaler = self._scaler
         for optimizer in self._state.optimizers_in(optimizers):
             if is_taken and any(each.grad is not None for each in parameters_of(optimizer)):

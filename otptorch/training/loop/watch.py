@@ -4,12 +4,16 @@ from otptorch.runtime.link import current_link
 from otptorch.training.protocol import messages
 from otptorch.training.rank.devices import wait_for_gpu
 
-# After a death, we wait for the GPU after each of so many pieces, to tell which one is to blame for another.
+# After a death, we wait for the GPU after each of so many pieces. A kernel that fails in one would otherwise
+# be blamed on a later one.
 _CAREFUL_PIECES = 64
 
 
 class SampleWatch:
+    """Tells this rank's agent which piece is being computed, so that a death can be put down to it."""
+
     def __init__(self) -> None:
+        # Whether this attempt has got through any piece.
         self.has_computed = False
         self._link = current_link()
         self._work: messages.Computing | None = None
@@ -17,6 +21,7 @@ class SampleWatch:
         self._careful_for = 0
 
     def begin(self, work: messages.Computing, suspects: messages.Suspects) -> None:
+        """This piece is about to be read and computed. `suspects` is the roster's latest word on them."""
         self.end()
         if suspects.names - self._suspects.names:
             self._careful_for = _CAREFUL_PIECES

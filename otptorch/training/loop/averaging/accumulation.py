@@ -44,13 +44,14 @@ class Wrappers:
         self.always_reduces = any(each.static_graph for each in self._ddp)
 
     def before_microbatch(self, *, reduces: bool) -> None:
+        """Tell DDP whether the next backward pass reduces, as `no_sync` would."""
         for ddp in self._ddp:
             ddp.require_backward_grad_sync = reduces or self.always_reduces
             # It would otherwise share its buffers only after a microbatch that it has reduced.
             ddp.require_forward_param_sync = True
 
     def reduce_now(self) -> None:
-        """For gradients that the loop may have accumulated under `no_sync`. It changes no others."""
+        """Do DDP's reduction, in case the loop has accumulated under `no_sync`. Reduced gradients stay."""
         if self.ddp_group is None:
             return
         for parameter in self._parameters:
@@ -67,9 +68,10 @@ def _has_gradients(parameters: Iterable[torch.Tensor]) -> bool:
 
 
 class Accumulation:
-    """`wrappers` is None for a trainer that tends those itself, and clears `.grad` before each microbatch.
+    """The sum of this rank's microbatches in one step, or in one update of it.
 
-    We then never replace a `.grad` that is there already, since a CUDA graph may go on writing to it.
+    `wrappers` is None for a trainer that tends its own, and clears `.grad` before each microbatch. We then
+    never replace a `.grad` that is there already, since a CUDA graph may go on writing to it.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class Accumulation:
         # What the microbatches so far count for, and whether all that an exact sum has taken was finite.
         self.weight = 0
         self.is_finite = True
+        # Whether a trainer, and not a hand-written loop, tends the gradients.
         self.is_trainers = wrappers is None
         # For an exact sum, which takes whole tensors: the places whose gradients were sparse.
         self.sparse: set[int] = set()
@@ -85,6 +88,7 @@ class Accumulation:
         self._earlier: dict[torch.nn.Parameter, torch.Tensor] = {}
         self._state = state
         self._wrappers = wrappers
+        # The buffers as the first microbatch left them, and as the step began with them.
         self._first_buffers = self._start_buffers = [buffer.clone() for buffer in state.buffers]
         self._has_computed = False
         self.exact: ExactSum | None = None
@@ -110,7 +114,7 @@ class Accumulation:
         return bool(self._earlier)
 
     def _require_no_gradients(self, is_in_turn: bool) -> None:
-        """What is there already would be counted once for each replica.
+        """Refuse gradients from before the microbatches, which would be counted once for each replica.
 
         A loop that steps its optimizers in turn clears only the gradients of the one whose turn it is.
         """
@@ -125,6 +129,7 @@ class Accumulation:
                 parameter.grad = None
 
     def before_microbatch(self, *, is_last: bool) -> None:
+        """Put the step's buffers back, and let DDP reduce only in the last microbatch."""
         if self._has_computed:
             fill(self._state.buffers, self._start_buffers)
             self._set_aside()
@@ -147,12 +152,15 @@ class Accumulation:
 
     def _add_to_earlier(self) -> None:
         for parameter in self._state.trained:
-            if parameter.grad is not None and parameter in self._earlier:
+            if parameter.grad is None:
+                continue
+            if parameter in self._earlier:
                 self._earlier[parameter] += parameter.grad
-            elif parameter.grad is not None:
+            else:
                 self._earlier[parameter] = parameter.grad.clone()
 
     def after_microbatch(self, weight: int, *, is_first: bool) -> None:
+        """Count a microbatch that has been computed. An exact sum measures it now, and adds it later."""
         self.weight += weight
         if is_first:
             self._first_buffers = [buffer.clone() for buffer in self._state.buffers]
@@ -189,6 +197,7 @@ class Accumulation:
     # An exact sum's part in a sync. All ranks of the replica call `scales` and `take` alike.
 
     def scales(self) -> bytes:
+        """The highest scale at each place, over the ranks whose gradients DDP would have reduced."""
         assert self.exact is not None
         if self._group is None:
             return bytes(self.exact.scales)

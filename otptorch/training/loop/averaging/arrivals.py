@@ -49,14 +49,18 @@ class Arrival:
 
 
 class Arrivals:
+    """Owns a hook on each trained parameter, which counts how often autograd has added to its gradient."""
+
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        # False for good, once the loop has been seen to change or read a gradient before its average.
         self.is_trusted = True
         # Since `begin`: those that may be the last of their parameters, by place, in the order they came.
         self.latest: dict[int, Arrival] = {}
         self._parameters = parameters
         self._hooks: dict[int, Any] = {}
+        # The most times that each gradient has been added to in one step.
         self._most: Counter[int] = Counter()
-        # None unless we are between `begin` and `end`.
+        # The same count for this step. None unless we are between `begin` and `end`.
         self._counts: Counter[int] | None = None
         self._on_complete: Callable[[int, Arrival], None] | None = None
         self._in_place = False
@@ -71,7 +75,9 @@ class Arrivals:
         self.latest = {}
         if not self.is_trusted:
             return
-        self._counts, self._on_complete, self._in_place = Counter(), on_complete, in_place
+        self._counts = Counter()
+        self._on_complete = on_complete
+        self._in_place = in_place
         self._fresh = {place for place, each in enumerate(self._parameters) if each.grad is None}
         for place, parameter in enumerate(self._parameters):
             if parameter.requires_grad and place not in self._hooks:
@@ -79,6 +85,7 @@ class Arrivals:
                 self._hooks[place] = parameter.register_post_accumulate_grad_hook(hook)
 
     def _arrived(self, place: int, parameter: torch.Tensor) -> None:
+        """Autograd's hook. An arrival beyond the expected count is noted, but is not sent again."""
         if self._counts is None or is_capturing():
             return
         with self._lock, torch._C.DisableTorchFunctionSubclass():
@@ -95,7 +102,7 @@ class Arrivals:
                 # FSDP keeps many in one buffer, so the sharers of its memory would tell us nothing.
                 parameter.grad = gradient = gradient.detach().clone()
             values = local(gradient).data
-            self.latest.pop(place, None)
+            self.latest.pop(place, None)  # So that it moves to the end of the order.
             self.latest[place] = Arrival(
                 gradient, values, gradient._version, total_of(values), mark_stream(), is_fresh
             )
@@ -113,6 +120,7 @@ class Arrivals:
             self.distrust()
 
     def distrust(self) -> None:
+        """Guess no more about this loop, and spare it the cost of the hooks."""
         self.is_trusted = False
         while self._hooks:
             self._hooks.popitem()[1].remove()

@@ -17,7 +17,10 @@ def compare(
     replica: int,
     rank: int,
 ) -> drift.Drift | None:
-    """Every member must call it. It raises if a collective fails on this rank."""
+    """The first drift among replicas that should be equal, or None.
+
+    Every member must call it. It raises if a collective fails on this rank.
+    """
     is_compared = any(replica in peers for peers in agreement.comparable)
     wholes = exchange.share(str(checksums.of_all() if is_compared else 0).encode())
     for peers in agreement.comparable:

@@ -19,6 +19,7 @@ from otptorch.training.state.tensors import widened
 _DIGITS = 3
 # A scale is a top as one byte. It is 0 for a tensor to which nothing has been added.
 _LOWEST_SCALE = 1
+# With more terms, the sum of one digit could overflow its 32 bits.
 MOST_TERMS = 2**15
 
 
@@ -34,9 +35,9 @@ def _shift(tensor: torch.Tensor, places: int) -> torch.Tensor:
 
 
 class ExactSum:
-    """For tensors like these. `terms` bounds how many are added up in all, here and elsewhere.
+    """An exact sum for each of some tensors `like` these. `terms` bounds how many all replicas add in all.
 
-    `measure` each term before it is added, or written with the sums.
+    `measure` each term before it is given to `add`, or to `write_integers` as the last one.
     """
 
     def __init__(self, like: Sequence[torch.Tensor], terms: int) -> None:
@@ -51,7 +52,7 @@ class ExactSum:
         return _real(self._like[place]).numel()
 
     def _exponent(self, scale: int) -> int:
-        """That of the top digit's unit. The lowest is one that float32 can still be multiplied by."""
+        """The exponent of the top digit's unit. At the lowest scale, float32 can still hold its inverse."""
         return self._width * (scale - _LOWEST_SCALE - 126 // self._width)
 
     def _unit(self, scale: int) -> int:
@@ -59,7 +60,7 @@ class ExactSum:
         return self._exponent(scale) - (_DIGITS - 1) * self._width
 
     def measure(self, tensors: Sequence[torch.Tensor | None]) -> bool:
-        """Raise the scales to fit them. Returns False, and changes nothing, if any is not finite."""
+        """Raise the scales to fit these terms. Returns False, and changes nothing, if any is not finite."""
         terms = {place: _real(each) for place, each in enumerate(tensors) if each is not None}
         ranges = {
             place: torch.stack(each.aminmax()).double() for place, each in terms.items() if each.numel()
@@ -82,6 +83,7 @@ class ExactSum:
                 self._add(place, _real(term), self.scales[place])
 
     def _add(self, place: int, term: torch.Tensor, scale: int) -> None:
+        """Cut a term into its digits, and add each to its sum. A higher scale first drops the lowest sums."""
         rise = min(_DIGITS, scale - self._scales_of_sums[place]) if self._sums[place] else _DIGITS
         higher = [torch.zeros_like(term, dtype=torch.int32) for _ in range(rise)]
         self._sums[place] = [*higher, *self._sums[place]][:_DIGITS]
@@ -93,7 +95,7 @@ class ExactSum:
             rest.frac_().mul_(2.0**self._width)
 
     def write_integers(self, place: int, scale: int, last: torch.Tensor | None, *, out: torch.Tensor) -> None:
-        """The sum there with one `last` term, at the highest scale that any holder of a part of it has."""
+        """Write that place's sum and one `last` term to `out`, as integers at the `scale` that all use."""
         if last is None:
             out.zero_()
         else:  # Cutting it at the lowest digit gives what its three digits together would.
@@ -104,7 +106,7 @@ class ExactSum:
             out.add_(total.reshape(-1).to(out.device), alpha=2 ** (digit * self._width))
 
     def quotient(self, place: int, scale: int, total: torch.Tensor, divisor: float) -> torch.Tensor:
-        """The sum of all holders' integers, divided."""
+        """Turn the `total` of all replicas' integers back into a tensor like the terms, and divide it."""
         like = self._like[place]
         real = _shift(total.to(widened(_real(like).dtype)).div_(divisor), self._unit(scale))
         real = real.view(_real(like).shape)

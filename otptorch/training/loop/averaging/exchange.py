@@ -8,6 +8,7 @@ import itertools
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -17,19 +18,30 @@ from otptorch.training.protocol.sync import Header
 from otptorch.training.rank.peers import Peers
 
 _STALE = "a collective between replicas was aborted, and left stale numbers"
-# A header's size, a checksum of that size, and one of the header. So many of its bytes follow at once.
-_SIZE = struct.Struct("<qqq")
+_PREFIX = struct.Struct("<qqq")
+# So many bytes of a message go with its prefix, in one collective. Most headers need no second one.
 _INLINE = 232
 _DECODER = msgspec.msgpack.Decoder(Header)
 
 
+class _Prefix(NamedTuple):
+    """What comes before a message. Its size has a checksum of its own, since memory is allocated by it."""
+
+    size: int
+    size_checksum: int
+    checksum: int
+
+
 class Exchange:
+    """Checksums depend on the quorum, the sync and the collective, so stale bytes never pass for new ones."""
+
     def __init__(self, peers: Peers, replica: int) -> None:
         self._peers = peers
         self._device = peers.device
         self._replica = replica
         # The quorum's number, and how many syncs have been tried in it. No earlier sync had both.
         self._occasion = (0, 0)
+        # How often `share` has been called in this sync.
         self._shares = 0
 
     def _checksum(self, *parts: object) -> int:
@@ -41,34 +53,36 @@ class Exchange:
         number, syncs = self._occasion
         self._occasion = (quorum.number, syncs + 1 if quorum.number == number else 1)
         self._shares = 0
-        return {
-            each: _DECODER.decode(theirs) for each, theirs in self.share(msgspec.msgpack.encode(ours)).items()
-        }
+        shared = self.share(msgspec.msgpack.encode(ours))
+        return {replica: _DECODER.decode(theirs) for replica, theirs in shared.items()}
 
     def share(self, packed: bytes) -> dict[int, bytes]:
         """Each member's bytes, of any length. They carry a checksum, so they can be used at once."""
         quorum = self._peers.quorum
         self._shares += 1
-        sizes = _SIZE.pack(len(packed), self._checksum(self._replica, len(packed)), self._seal(packed))
-        rows = self._gather(sizes + packed[:_INLINE], dict.fromkeys(quorum.replicas, _SIZE.size + _INLINE))
-        stated = {replica: _SIZE.unpack_from(row) for replica, row in rows.items()}
-        if any(checksum != self._checksum(replica, size) for replica, (size, checksum, _) in stated.items()):
-            raise ConnectionError(_STALE)
+        size_checksum = self._checksum(self._replica, len(packed))
+        ours = _PREFIX.pack(len(packed), size_checksum, self._checksum_of_message(packed))
+        rows = self._gather(ours + packed[:_INLINE], dict.fromkeys(quorum.replicas, _PREFIX.size + _INLINE))
+        prefixes = {replica: _Prefix(*_PREFIX.unpack_from(row)) for replica, row in rows.items()}
+        for replica, prefix in prefixes.items():
+            if prefix.size_checksum != self._checksum(replica, prefix.size):
+                raise ConnectionError(_STALE)
         # Only a long header, as with the state of a loader, takes a second collective.
-        rests = self._gather(packed[_INLINE:], {each: max(0, stated[each][0] - _INLINE) for each in rows})
+        overhangs = {replica: max(0, prefix.size - _INLINE) for replica, prefix in prefixes.items()}
+        rests = self._gather(packed[_INLINE:], overhangs)
         shared = {}
-        for replica, (size, _, seal) in stated.items():
-            theirs = (rows[replica][_SIZE.size :] + rests[replica])[:size]
-            if seal != self._seal(theirs):
+        for replica, prefix in prefixes.items():
+            theirs = (rows[replica][_PREFIX.size :] + rests[replica])[: prefix.size]
+            if prefix.checksum != self._checksum_of_message(theirs):
                 raise ConnectionError(_STALE)
             shared[replica] = theirs
         return shared
 
-    def _seal(self, packed: bytes) -> int:
+    def _checksum_of_message(self, packed: bytes) -> int:
         return zlib.crc32(packed, self._checksum())
 
     def _gather(self, ours: bytes, sizes: Mapping[int, int]) -> dict[int, bytes]:
-        """Each member's bytes, filled up with zeros to its size."""
+        """Each member's bytes, padded to its size. It is a sum, of tables in which each fills its own row."""
         padded = (
             (ours if replica == self._replica else b"").ljust(size, b"\0") for replica, size in sizes.items()
         )

@@ -8,14 +8,17 @@ import torch
 from otptorch.training.state.tensors import widened
 from otptorch.tree.budget import Budget
 
+# A replica fails at so many bad steps in a row.
 _LIMIT = 5
 
 
 class NonFinite(FloatingPointError):
-    pass
+    """Too many steps in a row have had a loss or gradients that are not finite."""
 
 
 class Streak:
+    """Counts the steps in a row that are not finite, and raises NonFinite at the limit."""
+
     def __init__(self) -> None:
         self._budget = Budget(allowed=_LIMIT - 1)
 
@@ -50,6 +53,7 @@ def are_zero(totals: Iterable[torch.Tensor]) -> bool:
 
 def are_equal(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """Whether the two totals of each pair are the same, even if that is NaN."""
-    firsts, seconds = _by_device(each for each, _ in pairs), _by_device(each for _, each in pairs)
+    firsts = _by_device(first for first, _ in pairs)
+    seconds = _by_device(second for _, second in pairs)
     groups = zip(firsts, seconds, strict=True)
     return all(torch.equal(first.view(torch.int32), second.view(torch.int32)) for first, second in groups)

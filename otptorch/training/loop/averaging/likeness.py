@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -51,9 +51,17 @@ def tensor_settings(state: State) -> list[torch.Tensor]:
 
 
 def take_settings(state: State, settings: bytes) -> None:
+    """Put what `settings_of` gave into the optimizers. Values that are equal keep their own types."""
     for group, numbers in zip(_groups(state), json.loads(settings), strict=True):
         theirs = {key: tuple(each) if isinstance(each, list) else each for key, each in numbers.items()}
         group.update({key: each for key, each in theirs.items() if group.get(key) != each})
+
+
+class _FlatObject(NamedTuple):
+    """A managed object's state, as `flatten` gives it: a pickle, and the tensors that were taken out."""
+
+    skeleton: bytes
+    tensors: list[torch.Tensor]
 
 
 class LeadersCopy:
@@ -66,7 +74,7 @@ class LeadersCopy:
         self._is_leader = replica == self._leader
         self._secret = secret
         self._settings = b""
-        self._objects: dict[str, tuple[bytes, list[torch.Tensor]]] = {}
+        self._objects: dict[str, _FlatObject] = {}
         self._edited_weights: dict[int, torch.Tensor] = {}
         # Whether the loop has yet to run the rest of a turn, which may change what is equal now.
         self._is_mid_turn = not agreement.headers[replica].finishes
@@ -81,22 +89,31 @@ class LeadersCopy:
     def _from_leader(self, ours: bytes) -> bytes:
         return self._exchange.share(ours if self._is_leader else b"")[self._leader]
 
+    def _leaders_tensor(self, ours: torch.Tensor) -> torch.Tensor:
+        """The leader's counterpart of this tensor, on the CPU."""
+        return self._exchange.broadcast([ours], self._leader)[0].cpu()
+
     def _leaders_edits(self) -> dict[int, torch.Tensor]:
-        """What its loop has done to the weights since the last round's sync, such as pruning them."""
+        """The weights that the leader's loop has changed since the last round's sync, as by pruning them."""
         weights = [local(each) for each in self._state.trained]
         pairs = zip(weights, self._state.algorithm.last_synced(), strict=False) if self._is_leader else ()
         edited = [place for place, (now, synced) in enumerate(pairs) if not torch.equal(now, synced.to(now))]
         if not are_finite([total_of(weights[place]) for place in edited]):
             edited = []
         places = json.loads(self._from_leader(json.dumps(edited).encode()))
-        return {place: self._exchange.broadcast([weights[place]], self._leader)[0].cpu() for place in places}
+        return {place: self._leaders_tensor(weights[place]) for place in places}
 
     def take_edited_weights(self) -> None:
-        """Make them the synced ones."""
+        """Make the weights that the leader has edited the synced ones."""
         for place, weights in self._edited_weights.items():
             self._state.algorithm.last_synced()[place].copy_(weights)
 
-    def _objects_to_end_with(self) -> Iterator[tuple[str, tuple[bytes, list[torch.Tensor]]]]:
+    def _objects_to_end_with(self) -> Iterator[tuple[str, _FlatObject]]:
+        """Each managed object that we must load after the last turn, so that all replicas end alike.
+
+        That is the leader's if they differ now. If they are equal, it is a copy of our own, in case the rest
+        of our turn changes it.
+        """
         for name in sorted(self._state.object_names):
             skeleton = mark = b""
             tensors: list[torch.Tensor] = []
@@ -108,7 +125,8 @@ class LeadersCopy:
                 continue
             if len(marks) == 1:
                 if self._is_mid_turn:
-                    yield name, (skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
+                    copies = [each.detach().to("cpu", copy=True) for each in tensors]
+                    yield name, _FlatObject(skeleton, copies)
                 continue
             # Nothing is unpickled that does not come from a holder of the job's secret.
             signed = self._from_leader(self._proof(skeleton) + skeleton)
@@ -117,7 +135,7 @@ class LeadersCopy:
                 raise ConnectionError(f"the leader's {name} came without the job's proof")
             specs = json.loads(self._from_leader(json.dumps([*map(spec_of, tensors)]).encode()))
             sent = tensors if self._is_leader else map(empty, specs)
-            yield name, (skeleton, [self._exchange.broadcast([each], self._leader)[0].cpu() for each in sent])
+            yield name, _FlatObject(skeleton, [self._leaders_tensor(each) for each in sent])
 
     def _proof(self, skeleton: bytes) -> bytes:
         return hmac.digest(self._secret, b"objects " + skeleton, "sha256")
@@ -127,12 +145,12 @@ class LeadersCopy:
             take_settings(self._state, self._settings)
 
     def take_all(self) -> None:
-        """Call it once the loop's own code has finished with its last step."""
+        """Take the leader's settings and objects. The loop must have finished with its last turn."""
         self.take_settings()
         while self._objects:
             self._take_object(*self._objects.popitem())
 
-    def _take_object(self, name: str, flattened: tuple[bytes, list[torch.Tensor]]) -> None:
+    def _take_object(self, name: str, flattened: _FlatObject) -> None:
         skeleton, tensors = flattened
 
         def on_their_devices(specs: Sequence[TensorSpec]) -> list[torch.Tensor]:

@@ -32,7 +32,7 @@ class Measures(NamedTuple):
     scales: bytes = b""
 
 
-class Rooms:
+class BucketMemory:
     """Memory for buckets. One whose sum fails is not used again, since Gloo may yet write to it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -40,17 +40,17 @@ class Rooms:
         self._free: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
 
     @contextmanager
-    def lend(self, size: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        room = torch.empty(0)
+    def borrow(self, size: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """A flat tensor of so many elements. Its memory is kept for the next, unless the block raises."""
+        needed = size * dtype.itemsize
+        buffer = torch.empty(0)
         with suppress(queue.Empty):
-            room = self._free.get_nowait()
-        if len(room) <= size * dtype.itemsize:
-            # Most buckets are a little over the limit, and should all fit.
-            room = torch.empty(
-                (size * dtype.itemsize // _MIB + 1) * _MIB, dtype=torch.uint8, device=self._device
-            )
-        yield room[: size * dtype.itemsize].view(dtype)
-        self._free.put(room)
+            buffer = self._free.get_nowait()
+        if len(buffer) <= needed:
+            # Most buckets are a little over the limit. Rounding up lets one buffer hold any of them.
+            buffer = torch.empty((needed // _MIB + 1) * _MIB, dtype=torch.uint8, device=self._device)
+        yield buffer[:needed].view(dtype)
+        self._free.put(buffer)
 
 
 class Means:
@@ -60,17 +60,25 @@ class Means:
     """
 
     def __init__(
-        self, peers: Peers, rooms: Rooms, like: Sequence[torch.Tensor], wire_dtype: object, *, in_place: bool
+        self,
+        peers: Peers,
+        memory: BucketMemory,
+        like: Sequence[torch.Tensor],
+        wire_dtype: object,
+        *,
+        in_place: bool,
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self.in_place = in_place
+        # Whether a result has been written over a term, which is then lost should the sync fail.
         self.has_overwritten = False
         self._peers = peers
         self._like = like
         self._wire_dtype: torch.dtype | None = getattr(torch, str(wire_dtype)) if wire_dtype else None
-        self._rooms = rooms
+        self._memory = memory
 
     def _sent_as(self, place: int) -> torch.dtype:
+        """The dtype in which that place's terms are summed."""
         dtype = self._like[place].dtype
         if self._wire_dtype and dtype.is_floating_point:
             return self._wire_dtype
@@ -80,6 +88,7 @@ class Means:
         return self._like[place].numel()
 
     def _parts(self, terms: Terms, flat: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each place of a bucket, with its slice of the flat tensor."""
         return zip(terms, flat.split([self._size(place) for place in terms]), strict=True)
 
     def buckets(self, places: Iterable[int]) -> list[list[int]]:
@@ -99,9 +108,9 @@ class Means:
         return full + [bucket for bucket, _ in filling.values()]
 
     def average(self, terms: Terms, factor: float, divisor: float) -> None:
-        """The sum of each replica's terms times its factor, divided."""
+        """Put the sum of each replica's terms times its factor, divided, into `results`."""
         self.reserve(terms)
-        with self.room_for(terms) as flat:
+        with self.bucket_for(terms) as flat:
             self.pack(terms, flat)
             self.sum(flat if factor == 1 else flat.mul_(factor))
             self.keep(terms, flat, divisor)
@@ -115,10 +124,11 @@ class Means:
             else:
                 self.results[place] = torch.empty_like(like)
 
-    def room_for(self, terms: Terms) -> AbstractContextManager[torch.Tensor]:
-        return self._rooms.lend(sum(map(self._size, terms)), self._sent_as(min(terms)))
+    def bucket_for(self, terms: Terms) -> AbstractContextManager[torch.Tensor]:
+        return self._memory.borrow(sum(map(self._size, terms)), self._sent_as(min(terms)))
 
     def pack(self, terms: Terms, flat: torch.Tensor) -> None:
+        """Copy the terms into the bucket's flat tensor."""
         for place, part in self._parts(terms, flat):
             term = terms[place]
             if term is None:
@@ -130,6 +140,7 @@ class Means:
         self._peers.sum(flat)
 
     def keep(self, terms: Terms, flat: torch.Tensor, divisor: float) -> None:
+        """Divide the summed bucket, and copy it into the results that `reserve` has made room for."""
         if self.in_place and any(term is not None for term in terms.values()):
             self.has_overwritten = True
         for place, part in self._parts(terms, flat):
@@ -140,7 +151,7 @@ class Means:
                 result.copy_(part.view(result.shape)).div_(divisor)
 
     def correct(self, guess: Measures, right: Measures) -> None:
-        """Mend the results so far, or drop those that cannot be mended."""
+        """The results so far were made on a `guess`. Mend them, or drop those that cannot be mended."""
         if guess.divisor != right.divisor:
             for mean in self.results.values():
                 mean.mul_(guess.divisor / right.divisor)
@@ -152,8 +163,8 @@ class ExactTotals(Means):
     A term is the gradient of the last microbatch, which comes on top of those in `earlier`.
     """
 
-    def __init__(self, peers: Peers, rooms: Rooms, earlier: ExactSum, scales: bytes) -> None:
-        super().__init__(peers, rooms, (), None, in_place=False)
+    def __init__(self, peers: Peers, memory: BucketMemory, earlier: ExactSum, scales: bytes) -> None:
+        super().__init__(peers, memory, (), None, in_place=False)
         self._earlier = earlier
         self._scales = scales
 

@@ -31,6 +31,8 @@ from otptorch.training.state.tensors import local
 
 
 class SumPlan(NamedTuple):
+    """The early sums of the next sync in that quorum: the places in the order in which they are sent."""
+
     quorum: int
     places: Sequence[int]
     guess: Measures
@@ -50,6 +52,7 @@ class EarlySums:
         self.sent: dict[int, Arrival] = {}
         self._threads = threads
         self._stream = stream
+        # The buckets that have yet to set off, and the gradients that the backward pass has completed.
         self._unsent = deque(means.buckets(plan.places))
         self._complete: dict[int, Arrival] = {}
         self._tasks: list[Future[None]] = []
@@ -59,6 +62,7 @@ class EarlySums:
         self._error: Exception | None = None
 
     def complete(self, place: int, arrival: Arrival) -> None:
+        """A gradient is ready. Start each bucket that now has all of its own, in the planned order."""
         self._complete[place] = arrival
         while self._unsent and all(each in self._complete for each in reversed(self._unsent[0])):
             arrivals = {each: self._complete[each] for each in self._unsent[0]}
@@ -67,7 +71,10 @@ class EarlySums:
             self.sent |= arrivals
 
     def _start_next(self, terms: Terms, marks: list[Any]) -> None:
-        """If this runs out of memory, and the loop goes on, the bucket is still to be sent."""
+        """Hand the first unsent bucket to a thread, which waits for the GPU to reach these `marks`.
+
+        The bucket leaves `_unsent` last, so that it is still sent if the loop survives running out of memory.
+        """
         if self.is_wanted:
             self.means.reserve(terms)
         marks.append(mark_stream())  # Until then, the memory of the results may be in other use.
@@ -79,8 +86,9 @@ class EarlySums:
     def _sum(
         self, terms: Terms, marks: Iterable[Any], turn: threading.Event, next_turn: threading.Event
     ) -> None:
+        """On a thread: pack a bucket, sum it once `turn` says that the wire is free, and unpack it."""
         try:
-            with finished_in(self._stream, marks), self.means.room_for(terms) as flat:
+            with finished_in(self._stream, marks), self.means.bucket_for(terms) as flat:
                 self.means.pack(terms, flat)
                 turn.wait()
                 if self._error:
@@ -105,11 +113,12 @@ class EarlySums:
         return not all(task.done() for task in self._tasks)
 
     def wait(self) -> None:
-        """Each sum ends within the timeout of a collective, or soon after the quorum does."""
+        """Wait for the sums under way. Each ends within a collective's timeout, or soon after its quorum."""
         with vitals.waiting():
             wait(self._tasks)
 
     def start_rest(self, term_at: Callable[[int], torch.Tensor | None]) -> None:
+        """Start all buckets that are still unsent, with the terms that `term_at` gives."""
         while self._unsent:
             self._start_next({place: term_at(place) for place in self._unsent[0]}, [])
 
@@ -123,10 +132,13 @@ class EarlySums:
 
 
 class Overlap:
-    """Call `begin` before a step's last backward passes, `inspect` after them, and `finish` at its sync."""
+    """Feeds each sync's early sums from the backward pass, and finds out whether they have missed.
+
+    Call `begin` before a step's last backward passes, `inspect` after them, and `finish` at its sync.
+    """
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        # That of the next sync.
+        # The plan for the next sync, until its `sums` have been started.
         self.plan: SumPlan | None = None
         self.sums: EarlySums | None = None
         self.has_missed = False
@@ -140,10 +152,12 @@ class Overlap:
 
     @property
     def is_possible(self) -> bool:
+        """Whether this loop's gradients can be sent during its backward pass."""
         return self._arrivals.is_trusted
 
     def start(self, plan: SumPlan, means: Means) -> None:
-        self.plan, self.sums = None, EarlySums(plan, means, self._threads, self._stream)
+        self.sums = EarlySums(plan, means, self._threads, self._stream)
+        self.plan = None
 
     def begin(self, *, in_place: bool) -> None:
         self._arrivals.begin(self.sums.complete if self.sums else None, in_place=in_place)
@@ -153,7 +167,11 @@ class Overlap:
         self._arrivals.end()
 
     def inspect(self, places: Collection[int]) -> list[torch.Tensor]:
-        """For each place, the sum of this rank's own gradient's elements, even if it has been overwritten."""
+        """Set `has_missed` and `order` from the backward passes that have just ended.
+
+        Returns the sum of the elements of this rank's own gradient at each of these places, for a check that
+        they are finite. A gradient that a sum has overwritten counts as it was when it arrived.
+        """
         self._arrivals.end()
         latest, parameters = self._arrivals.latest, self._parameters
         sent = self.sums.sent if self.sums else {}
@@ -177,7 +195,7 @@ class Overlap:
         return [totals[place] for place in places if place in totals]
 
     def finish(self, term_at: Callable[[int], torch.Tensor | None], *, is_wanted: bool) -> None:
-        """Raises if an early sum has failed here."""
+        """Send what is left of the early sums, and wait for all. Raises if one has failed here."""
         if self.sums:
             self.sums.is_wanted = is_wanted
             self.sums.finish(term_at)

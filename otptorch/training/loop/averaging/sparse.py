@@ -7,6 +7,7 @@ from otptorch.training.state.tensors import widened
 
 
 def has_sparse_rows(parameter: torch.Tensor) -> bool:
+    """Whether its gradient is sparse in the first dimension only, as an embedding's is."""
     gradient = parameter.grad
     return gradient is not None and gradient.is_sparse and gradient.sparse_dim() == 1
 

@@ -23,7 +23,7 @@ from otptorch.training.loop.averaging.likeness import (
     settings_of,
     tensor_settings,
 )
-from otptorch.training.loop.averaging.means import ExactTotals, Means, Measures, Rooms
+from otptorch.training.loop.averaging.means import BucketMemory, ExactTotals, Means, Measures
 from otptorch.training.loop.averaging.overlap import Overlap, SumPlan
 from otptorch.training.loop.averaging.sparse import has_sparse_rows, sparse_mean
 from otptorch.training.protocol import messages
@@ -41,6 +41,7 @@ from otptorch.training.state.tensors import fill, local
 
 
 def _as_bits(places: Iterable[int]) -> bytes:
+    """A set of places as a header carries it, with a bit for each."""
     bits = sum(1 << place for place in set(places))
     return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
 
@@ -56,17 +57,25 @@ def _in_any(numbers: Iterable[int]) -> list[int]:
 
 
 def _sparse_places(headers: Iterable[Header]) -> set[int]:
-    """A mean is sparse unless some replica has a dense gradient there."""
-    pairs = [(_number(header.used), _number(header.sparse)) for header in headers]
-    return {*_in_any(sparse for _, sparse in pairs)} - {*_in_any(used & ~sparse for used, sparse in pairs)}
+    """The places where some replica has a sparse gradient, and none has a dense one."""
+    sparse = dense = 0
+    for header in headers:
+        sparse |= _number(header.sparse)
+        dense |= _number(header.used) & ~_number(header.sparse)
+    return set(_in_any([sparse & ~dense]))
 
 
 def _factor(weights: Mapping[int, int], replica: int) -> float:
+    """What a replica's terms are multiplied by. With equal weights it is 1, which costs no arithmetic."""
     return weights.get(replica, 0) / max(weights.values())
 
 
 class Syncer:
-    """The methods that talk to peers give None or False on failure. `report_failure` then says why."""
+    """One rank's side of its syncs. It owns the early sums, and all that one try at a sync has made.
+
+    A try is `share_headers`, perhaps `compare`, `average` and `confirm`, and then either `apply` or
+    `stop_averaging`. The first four give None or False on failure, and `report_failure` then says why.
+    """
 
     def __init__(self, settings: RankSettings, ranks: int, state: State, peers: Peers) -> None:
         # The microbatches of the step under way, if it has any.
@@ -81,16 +90,18 @@ class Syncer:
         self.checksums = StateChecksums(state, has_all_weights=settings.sync == EveryStep(exact=True))
         self._has_own_schedule = follows_own_loss(state)
         self._ranks = ranks
-        self._replica = replica = settings.replica
-        self._sync = sync = settings.sync
+        self._replica = settings.replica
+        self._sync = settings.sync
         self._secret = settings.secret
         self._state = state
         self._peers = peers
-        self._exchange = Exchange(peers, replica)
-        self._rooms = Rooms(peers.device)
+        self._exchange = Exchange(peers, settings.replica)
+        self._memory = BucketMemory(peers.device)
         self._overlap = Overlap(state.trained)
-        self._is_every_step = isinstance(sync, EveryStep)
+        self._is_every_step = isinstance(settings.sync, EveryStep)
+        # Under Streaming DiLoCo, its outer optimizer.
         self._stream = state.algorithm if isinstance(state.algorithm, StreamedOuterOptimizer) else None
+        # As in a `Header`.
         self._last_settings: int | None = None
         # The order in which this quorum sends gradients early, and what it will do at its next sync.
         self._order: Iterable[int] = ()
@@ -103,7 +114,7 @@ class Syncer:
         self._sparse: set[int] = set()
         self._means: Means | None = None
         self._leaders_copy: LeadersCopy | None = None
-        # That of the job's last sync, which waits until the loop has finished with its turn.
+        # The leader's copy from the job's last sync, which waits until the loop has finished with its turn.
         self._last_copy: LeadersCopy | None = None
         self._measures = Measures(1)
         self._buffers: list[torch.Tensor] = []
@@ -111,20 +122,22 @@ class Syncer:
 
     @contextmanager
     def _keeping_error(self) -> Iterator[None]:
+        """Swallow an error for `report_failure`, so that the code after the block runs only on failure."""
         try:
             yield
         except Exception as error:
             self._error = error
 
     def _new_means(self, measures: Measures) -> Means:
+        """Begin the means of this try at a sync, in place of any earlier ones."""
         like = self._state.algorithm.like()
         if measures.scales:
             # A replica that has finished has no sum of its own, and sends zeros.
             exact = self.accumulation and self.accumulation.exact
-            self._means = ExactTotals(self._peers, self._rooms, exact or ExactSum(like, 1), measures.scales)
+            self._means = ExactTotals(self._peers, self._memory, exact or ExactSum(like, 1), measures.scales)
         else:  # Microbatches can be computed again, so their gradients need no copy.
             in_place = self.accumulation is not None and self.can_recompute
-            self._means = Means(self._peers, self._rooms, like, self._sync.wire_dtype, in_place=in_place)
+            self._means = Means(self._peers, self._memory, like, self._sync.wire_dtype, in_place=in_place)
         return self._means
 
     # While a step is computed.
@@ -146,6 +159,7 @@ class Syncer:
             self._overlap.start(plan, self._new_means(plan.guess))
 
     def has_finite_gradients(self, loss: float | None, optimizers: Optimizers | None) -> bool:
+        """Whether the loss and this rank's own gradients for these optimizers are finite."""
         totals = self._overlap.inspect(self._state.places_of(optimizers))
         return are_finite([*totals, torch.tensor(loss or 0.0)])
 
@@ -167,6 +181,7 @@ class Syncer:
                 self._overlap.sums.start_rest(self._early_term)
 
     def _early_term(self, place: int) -> torch.Tensor | None:
+        """What we send for that place in an early sum that no backward pass has set off."""
         assert self._overlap.sums is not None
         weights, term = self._overlap.sums.plan.weights, self._state.algorithm.offer(place)
         factor = _factor(weights, self._replica) if weights else 1
@@ -207,7 +222,9 @@ class Syncer:
         return header
 
     def share_headers(self, quorum: messages.Train, header: Header) -> dict[int, Header] | None:
-        overlap, header = self._overlap, self._described(header)
+        """Finish the early sums, which every member does first, and then exchange headers."""
+        overlap = self._overlap
+        header = self._described(header)
         version = self._state.progress.version
         if self.is_compared and version and len(quorum.replicas) > 1:
             header = structs.replace(header, checksum=self.checksums.of_slice(version.syncs))
@@ -227,6 +244,7 @@ class Syncer:
         return None
 
     def compare(self, agreement: Agreement) -> Drift | bool:
+        """Compare whole states. Gives the drift, True if there is none, or False on failure."""
         with self._keeping_error():
             drift = compare(
                 self.checksums,
@@ -240,6 +258,10 @@ class Syncer:
         return False
 
     def average(self, agreement: Agreement) -> bool:
+        """Average the work, and fetch the buffers and the leader's settings. All of it waits for `apply`.
+
+        Raises UnfitLoop or UnfitData if the headers show that this replica must not go on.
+        """
         state = self._state
         agreement.check_loops(self._replica, state.progress.place)
         objection = agreement.objection(self._replica, state.progress.place)
@@ -256,7 +278,10 @@ class Syncer:
         return False
 
     def _average(self, agreement: Agreement) -> None:
-        state, weights, headers = self._state, agreement.weights, agreement.headers.values()
+        """Average whatever the early sums have not, and plan those of the next sync."""
+        state = self._state
+        weights = agreement.weights
+        headers = agreement.headers.values()
         ours = agreement.headers[self._replica]
         if agreement.is_dealt:  # A weight is a sum over the replica's ranks, whose gradients are their mean.
             factor = float(self._counts(ours))
@@ -276,7 +301,7 @@ class Syncer:
         means = self._means_so_far(agreement)
         # An exact sum is of whole tensors, whose empty rows are left out afterwards.
         by_rows = set() if scales else self._sparse
-        for place in (place for place in self._used if place in by_rows):
+        for place in sorted(by_rows.intersection(self._used)):
             means.results[place] = sparse_mean(self._peers, state.trained[place], factor, divisor)
         for bucket in means.buckets([place for place in self._used if place not in means.results]):
             terms = {place: state.algorithm.offer(place) if factor else None for place in bucket}
@@ -287,7 +312,7 @@ class Syncer:
             self._next_plan = self._plan_early_sums(agreement, [each for each in used if each not in by_rows])
 
     def _places_of(self, agreement: Agreement) -> Sequence[int]:
-        """Those that this sync is for."""
+        """The places that this sync averages: one fragment's, some optimizers', or all."""
         if self._stream and agreement.is_whole:
             self._stream.take_back()
         elif self._stream:
@@ -295,7 +320,7 @@ class Syncer:
         return self._state.places_of(agreement.headers[agreement.leader].optimizers)
 
     def _means_so_far(self, agreement: Agreement) -> Means:
-        """They begin with the results of the early sums, if those are right."""
+        """The means to go on with. They begin with the results of the early sums, if those are right."""
         early = self._overlap.sums
         if early is None:
             return self._new_means(self._measures)
@@ -309,6 +334,7 @@ class Syncer:
         return early.means
 
     def _plan_next_fragment(self, agreement: Agreement, used: list[int]) -> SumPlan | None:
+        """Under Streaming DiLoCo with a delay: the early sums of the fragment whose turn is next."""
         assert self._stream is not None and isinstance(self._sync, DiLoCo)
         if len(agreement.headers) == 1 or not self._sync.delay:
             return None
@@ -316,7 +342,7 @@ class Syncer:
         return SumPlan(self._peers.quorum.number, places, self._measures, agreement.weights)
 
     def _plan_early_sums(self, agreement: Agreement, used: list[int]) -> SumPlan | None:
-        """All members work this out alike, from the headers."""
+        """The early sums of the next sync, if it can have any. All members plan alike, from the headers."""
         headers = agreement.headers
         if len(headers) == 1 or not all(header.overlaps for header in headers.values()):
             return None
@@ -325,9 +351,8 @@ class Syncer:
         # A backward pass mostly reaches the layers in the reverse of the order in which they were made.
         order = dict.fromkeys([*self._order, *reversed(used)])
         wanted = set(used)
-        return SumPlan(
-            self._peers.quorum.number, [place for place in order if place in wanted], self._measures
-        )
+        places = [place for place in order if place in wanted]
+        return SumPlan(self._peers.quorum.number, places, self._measures)
 
     def confirm(self) -> bool:
         with self._keeping_error():
@@ -336,6 +361,7 @@ class Syncer:
         return False
 
     def report_failure(self) -> None:
+        """Tell the roster of the error that was kept, and wait until the quorum has been dissolved."""
         error, self._error = self._error, None
         assert error is not None
         self._peers.report(error)
@@ -379,7 +405,10 @@ class Syncer:
         self._overlap.plan = plan
 
     def _note_unequal_settings(self, agreement: Agreement) -> None:
-        """Once is an accident. If they differ again, the loop does that, and a vote would undo its work."""
+        """Journal that the leader's optimizer settings have overruled ours, the first time only.
+
+        Once is an accident. If they differ again, the loop does that, and a vote would undo its work.
+        """
         if self._has_own_schedule or agreement.ending or not agreement.dissenters:
             return
         self._has_own_schedule = True
@@ -387,6 +416,7 @@ class Syncer:
             current_link().send(SettingsOverruled(agreement.step, agreement.leader))
 
     def _take(self, results: dict[int, torch.Tensor], used: list[int]) -> None:
+        """Hand the means to the sync algorithm, or an exact sum's totals to its accumulation."""
         divisor, scales = self._measures
         if self.accumulation and scales:
             self.accumulation.take(results, scales, divisor, self._sparse)

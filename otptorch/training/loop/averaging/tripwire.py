@@ -10,6 +10,8 @@ import torch
 
 
 class Tripwire:
+    """`is_tripped` from the first operation on any watched tensor, which also ends the watch on all."""
+
     def __init__(self) -> None:
         self.is_tripped = False
         self._watched: list[tuple[torch.Tensor, type]] = []
@@ -33,6 +35,7 @@ class Tripwire:
         args: Sequence[Any] = (),
         kwargs: Any = None,
     ) -> Any:
+        """The `__torch_function__` of a watched tensor. It notes the use, and then does the operation."""
         self.is_tripped = True
         self.release()
         return operation(*args, **(kwargs or {}))

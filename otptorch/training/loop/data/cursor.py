@@ -19,6 +19,7 @@ from otptorch.training.loop.data.seeds import derive, keeping_random_state, seed
 from otptorch.training.protocol.place import HostSeeds, Position, UnfitData
 from otptorch.training.rank.vitals import vitals
 
+# The batches between two bookmarks that hold the source's state. A replacement reads as many again.
 _STATE_EVERY = 100
 
 
@@ -47,11 +48,13 @@ class Cursor:
 
     def __init__(self, shard: ShardSpec, seeds: HostSeeds, start: Bookmark) -> None:
         self.batches = start.batches
+        # The fingerprint of the last batch, as in a `Position`.
         self.mark = 0
         self._shard = shard
         self._seeds = seeds
         # The fingerprint of one of the first batches, by which two shards with the same data are found out.
         self._opening = 0
+        # The two bookmarks below, pickled for a `Position`.
         self._bookmarks = b""
         self._epoch_start = start
         self._last_state = start
@@ -106,11 +109,13 @@ class Cursor:
             self._source.close()
 
     def _look_at(self, batch: object) -> None:
+        """Take the mark of the batch that has just been read, and the shard's opening if it is due."""
         self.mark = self._order_mark or sources.fingerprint(batch, reads_gpu=False)
         if self.batches == self._opening_batches:
             self._opening = sources.fingerprint(batch, reads_gpu=True)
 
     def _read_epochs(self, start: Bookmark) -> Any:
+        """Yield the batches from that bookmark on, epoch after epoch, each under seeds of its own."""
         epochs = self._shard.epochs
         while epochs is None or start.epoch < epochs or self._is_replaying:
             # All shards get the same numbers here, so that each can shuffle the files and take its share.
@@ -129,7 +134,10 @@ class Cursor:
             start = Bookmark(start.epoch + 1, self.batches, self._next_generators())
 
     def _next_generators(self) -> tuple[bytes, ...]:
-        """Loading a state leaves a source's generators elsewhere than reading does, so they start afresh."""
+        """The generators' states for the next epoch of a source that has a state of its own.
+
+        Loading that state leaves them elsewhere than reading does, so they follow from this epoch's start.
+        """
         if not sources.is_stateful(self._source):
             return ()
         fresh = (torch.Generator().manual_seed(derive(state)) for state in self._epoch_start.generators)
@@ -139,6 +147,7 @@ class Cursor:
         seed_each(self._seeds, "load", self._shard.number, self.batches)
 
     def _begin_epoch(self, start: Bookmark) -> None:
+        """Bring the source, its samplers and their generators to that bookmark."""
         if self._source is None or isinstance(self._source, Iterator):
             self._source = self._shard.open()
         parts = sources.components(self._source)
@@ -164,7 +173,10 @@ class Cursor:
         self._pack_bookmarks()
 
     def _leave_state(self) -> None:
-        """This comes before a batch is read, so that a bookmark is always followed by one with a mark."""
+        """Bookmark the source's state, if that is due.
+
+        It comes just before a read, so whoever opens the bookmark has a batch whose mark proves it right.
+        """
         is_due = self.batches - self._last_state.batches >= _STATE_EVERY
         if is_due and sources.is_stateful(self._source):
             state = pickle.dumps(self._source.state_dict())

@@ -71,19 +71,21 @@ class SampleFeed:
 
 
 class _ShardFeed:
-    """Keeps a cursor in each shard that this replica reads."""
+    """Keeps a cursor in each shard that this replica reads. A piece is a `group` of batches, or one."""
 
     def __init__(self, group: int | None = None) -> None:
         self._group = group
         self._cursors: dict[int, Cursor] = {}
-        # The position after each piece that has been read since the place was this one.
+        # The position after each piece that has been read since the last sync, and that sync's place.
         self._after: dict[PieceName, Position] = {}
         self._place = Place()
 
     def _open(self, shard: int, plan: Plan, position: Position, seed: int) -> Cursor:
+        """A cursor in that shard, at that position."""
         raise NotImplementedError
 
     def _position_before(self, piece: Piece, hand: Hand) -> Position:
+        """Where a cursor must be to read this piece: after the one before it, or as of the last sync."""
         assert hand.plan is not None
         if piece.number in hand.reading.by_shard:
             return self._after[piece.number, piece.before - 1]
@@ -170,6 +172,7 @@ class OwnFeed(_ShardFeed):
         self._plan = Plan("own", part.total, part.number, end=epochs, shards=replicas)
         # The user may have seeded some generators alike on all replicas, and others apart.
         self._own_seeds = present_seeds()
+        # The cursor that `read_ahead` has opened, until the real position is known.
         self._early: Cursor | None = None
 
     def plan(self, place: Place, per_step: int | None) -> Plan:

@@ -111,7 +111,10 @@ class SampleLoader:
         return _BatchOrder(indices, derive(seed, "load", piece.name))
 
     def load(self, wanted: _BatchOrder, forecast: Callable[[], Iterator[_BatchOrder]] | None) -> Any:
-        """`forecast` gives this batch and those that will likely follow, which workers then load ahead."""
+        """Load one batch. The DataLoader starts anew unless that is the batch which it was to give next.
+
+        `forecast` gives this batch and those that will likely follow, which workers then load ahead.
+        """
         if forecast is None or next(self._expected, None) != wanted:
             self._batches = iter(())  # Workers that are not persistent end before the next ones start.
             orders = forecast() if forecast else [wanted]
@@ -129,6 +132,7 @@ class SampleLoader:
     # As a DataLoader, for a loop that reads by itself.
 
     def _share_of_job(self) -> DataPart:
+        """This rank's part among the ranks of all replicas."""
         part = self.data_part()
         replica = self._replicas
         return DataPart(replica.number * part.total + part.number, replica.total * part.total)
@@ -154,6 +158,7 @@ class SampleLoader:
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that iterating gives, as with a `DistributedSampler`."""
         self._epoch = epoch
 
     def state_dict(self) -> dict[str, int]:

@@ -14,6 +14,7 @@ import torch
 from otptorch.training.loop.data.seeds import derive
 from otptorch.training.protocol.place import Span
 
+# The rounds of the network. Changing this, or any constant below, would change the order.
 _ROUNDS = 8
 _MASK = 2**64 - 1
 
@@ -31,6 +32,7 @@ def _keys(seed: int, epoch: int) -> list[int]:
 
 
 def _shuffled(offset: int, size: int, keys: list[int]) -> int:
+    """The index that comes at that offset of an epoch, which is shuffled by these keys."""
     # The network permutes a square that is a little larger than `size`. Repeating it leads back inside.
     side = math.isqrt(size - 1) + 1
     while True:

@@ -18,7 +18,7 @@ def derive(*parts: object) -> int:
 
 
 def present_seeds() -> HostSeeds:
-    """Each is equal in two processes if the user has seeded that generator alike in both."""
+    """A seed from each host generator. Two processes get the same if the user has seeded it alike."""
     numpy_state: Any = numpy.random.get_state()
     return derive(random.getstate()), derive(numpy_state[1].tolist(), numpy_state[2]), torch.initial_seed()
 
@@ -36,14 +36,14 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
-    """The same, and this rank's GPU too."""
+    """Seed the host's generators, and this rank's GPU too."""
     seed_host(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
 
 
 def host_state() -> tuple[Any, ...]:
-    """That of the generators of `seed_host`. It can be pickled."""
+    """The state of the generators that `seed_host` seeds. It can be pickled."""
     return random.getstate(), numpy.random.get_state(), torch.get_rng_state().numpy()
 
 

@@ -44,7 +44,7 @@ def generators(parts: list[Any]) -> list[torch.Generator]:
 
 
 def seed_unseeded_samplers(parts: list[Any], seed: int) -> None:
-    """torchdata's `shuffle=True` takes a seed of its own as it is built, which differs between processes."""
+    """Seed torchdata's samplers. With `shuffle=True` they seed themselves, in each process differently."""
     for part in parts:
         if isinstance(part, DataLoader) and part.generator is None:
             samplers = [each for each in components(part) if type(each).__module__.startswith("torchdata.")]
@@ -53,7 +53,7 @@ def seed_unseeded_samplers(parts: list[Any], seed: int) -> None:
 
 
 def end_workers(parts: list[Any]) -> None:
-    """Persistent workers would begin an epoch with other random numbers than those of a new process."""
+    """End persistent workers, which would begin an epoch with other random numbers than new ones do."""
     for part in parts:
         if isinstance(part, DataLoader) and part.persistent_workers:
             part._iterator = None

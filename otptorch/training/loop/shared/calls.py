@@ -19,7 +19,7 @@ from otptorch.training.rank.vitals import vitals
 
 
 def pack_result(what: str, value: object, limit: int) -> bytes:
-    """It is for another process, which may have no GPU."""
+    """Pickle a value for another process, which may have no GPU. Raises ValueError beyond `limit` bytes."""
     packed: bytes = cloudpickle.dumps(tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), value))
     if len(packed) > limit:
         raise ValueError(
@@ -46,7 +46,7 @@ class Endpoints:
             raise TypeError("serve() takes an object that has methods marked with @otp.endpoint.")
 
     def call(self, calls: Sequence[messages.TrainerCall], step: int, answerer: int) -> None:
-        """An endpoint's exception goes to its caller, and training goes on."""
+        """Make these calls, and report each. An exception goes to its caller, and training goes on."""
         for call in calls:
             made = messages.CallMade(call.number, step, answerer)
             try:
@@ -60,6 +60,7 @@ class Endpoints:
             self._roster.send(made)
 
     def _call(self, call: messages.TrainerCall, *, answers: bool) -> bytes | None:
+        """Run one endpoint on this rank. Gives the packed result only on the rank that is to send it."""
         if call.endpoint not in self._names:
             raise AttributeError(
                 f"The trainer has no endpoint {call.endpoint!r}. It has: {', '.join(self._names) or 'none'}. "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,13 +21,21 @@ from otptorch.training.rank.vitals import vitals
 _PARTS = 32
 _PARTS_FOR_EACH_REPLICA = 2
 
-# They are kept by name. A lone number has the name None.
+# The sums of what the user's function returns, by name. A lone number has the name None.
 _Sums = WeightedSums[str | None]
+
+
+class _ReturnedNumber(NamedTuple):
+    """One number that the user's function has returned. The value and the weight may be on a GPU."""
+
+    name: str | None
+    value: Any
+    weight: Any
 
 
 @contextmanager
 def evaluating(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Replicas do different shares of the work, so none of it may leave a trace in training."""
+    """Eval mode, without gradients. Replicas do different shares, so none may leave a trace in training."""
     modes = [(module, module.training) for part in parts for module in part.modules()]
     gpu = current_gpu()
     for part in parts:
@@ -46,8 +54,8 @@ def cut_into_parts(batches: int, replicas: int) -> list[range]:
     return [range(part * batches // parts, (part + 1) * batches // parts) for part in range(parts)]
 
 
-def _terms(result: Any, samples: int) -> Iterator[tuple[str | None, Any, Any]]:
-    """The name, the value and the weight of each number that the user's function has returned."""
+def _terms(result: Any, samples: int) -> Iterator[_ReturnedNumber]:
+    """The numbers in what the user's function has returned for a batch of so many samples."""
     numbers = result
     weight = samples
     if isinstance(result, tuple) and len(result) == 2:
@@ -60,13 +68,13 @@ def _terms(result: Any, samples: int) -> Iterator[tuple[str | None, Any, Any]]:
                 f"evaluate(): the function gave a {type(value).__name__}. Have it return its batch's mean, "
                 "a dict of such means, or either of those with the count that it is a mean over."
             )
-        yield name, value, weight
+        yield _ReturnedNumber(name, value, weight)
 
 
 def evaluate(
     driver: Driver, attendee: Attendee, loader: SampleLoader, function: Callable[[Any], Any], replicas: int
 ) -> Any:
-    """`replicas` is the job's number of them, as its spec has it."""
+    """As `Replica.evaluate`. `replicas` is the number in the job's spec, so that all cut the pass alike."""
     own, width = loader.data_part()
     # A row has a batch for each of a replica's ranks that read different data.
     rows = math.ceil(loader.size / (loader.batch_size * width))
@@ -75,7 +83,7 @@ def evaluate(
     def own_sums(part: int) -> _Sums:
         numbers = [row * width + own for row in parts[part]]
         batches = [range(loader.size)[each * loader.batch_size :][: loader.batch_size] for each in numbers]
-        terms: list[tuple[str | None, Any, Any]] = []
+        terms: list[_ReturnedNumber] = []
         # A rank that has no batch in the last row still takes part in the model's collectives.
         loaded = loader.read([list(indices or [0]) for indices in batches])
         for number, indices, batch in zip(numbers, batches, loaded, strict=True):
@@ -84,11 +92,11 @@ def evaluate(
             if indices:
                 terms += _terms(result, len(indices))
             vitals.progress += 1
-        floats = as_floats([each for _, value, weight in terms for each in (value, weight)])
+        floats = as_floats([each for term in terms for each in (term.value, term.weight)])
         sums: _Sums = WeightedSums()
-        for (name, _, _), value, weight in zip(terms, floats[::2], floats[1::2], strict=True):
+        for term, value, weight in zip(terms, floats[::2], floats[1::2], strict=True):
             # A mean over nothing may be NaN, which even a weight of 0 would pass on.
-            sums.add(name, value * weight if weight else 0.0, weight)
+            sums.add(term.name, value * weight if weight else 0.0, weight)
         return sums
 
     def work(part: int) -> _Sums:

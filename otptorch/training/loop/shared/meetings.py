@@ -12,11 +12,15 @@ from otptorch.training.loop.shared.calls import pack_result
 from otptorch.training.protocol import messages
 from otptorch.training.rank.vitals import vitals
 
+# The most that one value or result may have. The controller keeps them, for replicas that come later.
 _RESULT_BYTES = 16 << 20
 
 
 class Attendee:
-    """All ranks call the same methods in the same order. Rank 0 speaks, and all get what it hears."""
+    """Takes this replica to meetings, and waits so many `seconds` at most for each answer.
+
+    All ranks call the same methods in the same order. Rank 0 speaks, and all get what it hears.
+    """
 
     def __init__(self, driver: Driver, seconds: float) -> None:
         self._driver = driver
@@ -49,6 +53,7 @@ class Attendee:
         value: bytes,
         in_microbatches: bool = False,
     ) -> list[Any]:
+        """Do the parts that the roster deals us, until it adjourns the meeting. Returns the results."""
         if self._is_attending or (self._driver.is_in_microbatches and not in_microbatches):
             raise RuntimeError(
                 f"Every replica must come to replica.{kind}(). Call it outside the loop over "
@@ -64,6 +69,7 @@ class Attendee:
         return [pickle.loads(result) for result in reply.results]
 
     def _do(self, kind: str, work: Callable[[int], object], order: messages.DoPart) -> bytes:
+        """Do one part on all ranks. If that raises, tell the roster, so that it goes to another replica."""
         if order.saves_first:
             self._driver.save_now()
 
@@ -80,6 +86,7 @@ class Attendee:
             raise
 
     def _ask(self, message: object) -> messages.DoPart | messages.Adjourned:
+        """Send the roster a message, and give its answer to all ranks."""
         self._driver.roster.send(message)
         reply = None
         with vitals.waiting():
