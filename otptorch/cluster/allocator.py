@@ -12,7 +12,8 @@ from otptorch.cluster.results import keep_results
 from otptorch.journal.causes import LostHost, Refused
 from otptorch.journal.events import AllocationGranted, AllocationReleased, AllocationWaiting, Event
 from otptorch.runtime.host import CannotStart, Host
-from otptorch.runtime.placement import Allocation, Machine, releasing
+from otptorch.runtime.local_agent import releasing
+from otptorch.runtime.placement import Allocation, Machine
 from otptorch.runtime.takeover.succession import Succession
 from otptorch.tree.checks import check_count, check_seconds
 from otptorch.tree.exits import SpecError

@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from otptorch.cluster.allocator import Allocator, Request
-from otptorch.runtime.host import CannotStart, Host, open_local_host
+from otptorch.runtime.host import CannotStart, Host
+from otptorch.runtime.local_agent import open_local_host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.node import Shared
 

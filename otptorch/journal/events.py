@@ -35,6 +35,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event")
         attempt: Which start of the child this is, counted from 1.
         replica: The replica's number, in a training job.
         rank: The process's rank in its replica or mesh.
+        receipt: On an event that a process of a detached run has sent: a name for that process, and a
+            number that rises. A controller that takes over knows by it which events the journal has.
     """
 
     # Progress events are the first to be dropped when the disk cannot keep up.
@@ -51,6 +53,7 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="event")
     attempt: int | None = None
     replica: int | None = None
     rank: int | None = None
+    receipt: tuple[str, int] | None = None
 
     @property
     def event(self) -> str:

@@ -93,6 +93,10 @@ class Group:
         self.context = context
         self.program = program
         self.members: list[Member] = []
+        # The members that have yet to be ready, and those that have yet to end. Whether there are any is
+        # asked after each such message, and a search of all members would cost the square of their number.
+        self._not_ready: set[Member] = set()
+        self._not_ended: set[Member] = set()
         self.grace = context.node.spec.shutdown
         self.stop_signal: int = signal.SIGTERM
         self.stacks: dict[str, str] = {}
@@ -105,7 +109,8 @@ class Group:
         # For each rank, the number of its host and its own number there. And how many each host has.
         self._places: list[tuple[int, int]] = []
         self._counts: list[int] = []
-        self._failed: list[Member] = []
+        # An ordered set, with the first failure first.
+        self._failed: dict[Member, None] = {}
         # Why the attempt ends, if that is no member's fault.
         self._refusal: Cause | None = None
         # Cancelling this ends the attempt, with no drain.
@@ -130,7 +135,22 @@ class Group:
                 self._store_member = member
             else:
                 member.inherit(survivor, self.program)
-                self.members.append(member)
+                self._add_member(member)
+
+    def _add_member(self, member: Member) -> None:
+        self.members.append(member)
+        if not member.ready:
+            self._not_ready.add(member)
+        if not member.ended.is_set():
+            self._not_ended.add(member)
+
+    def _hand_over_members(self) -> list[Member]:
+        """Return the members, and from now on have none."""
+        members = self.members
+        self.members = []
+        self._not_ready.clear()
+        self._not_ended.clear()
+        return members
 
     def _catch_up(self) -> None:
         """Of those that have ended meanwhile, the first is heard first, as it would have been."""
@@ -194,32 +214,27 @@ class Group:
     def fail(self, member: Member, cause: Cause) -> None:
         """End the attempt, for a failure that the member did not report itself."""
         member.cause = member.cause or cause
-        if member not in self._failed:
-            self._failed.append(member)
+        self._failed.setdefault(member)
         self._over.cancel()
 
     @property
     def has_failed(self) -> bool:
         return bool(self._failed)
 
-    # These two are asked after every message. Members start and stop roughly in order, so a search from the
-    # back ends at once, where one from the front would cost the square of a large group's size.
-
     @property
     def are_all_ready(self) -> bool:
-        return all(member.ready for member in reversed(self.members))
+        return not self._not_ready
 
     @property
     def have_all_ended(self) -> bool:
-        return all(member.ended.is_set() for member in reversed(self.members))
+        return not self._not_ended
 
     @property
     def is_running(self) -> bool:
         """Every member has started, and nothing has begun to end the attempt."""
         is_ending = self._over.cancel_called or self._preempted.is_set() or self.context.scope.cancel_called
-        return (
-            bool(self.members) and all(each.ready and each.alive for each in self.members) and not is_ending
-        )
+        are_all_alive = len(self._not_ended) == len(self.members)
+        return bool(self.members) and self.are_all_ready and are_all_alive and not is_ending
 
     @property
     def launchers_signal(self) -> int:
@@ -232,8 +247,8 @@ class Group:
 
     def adopt(self, other: "Group") -> None:
         """Before `run`: take the processes of a running group on the same hosts, in place of starting any."""
-        self.members = other.members
-        other.members = []
+        for member in other._hand_over_members():
+            self._add_member(member)
         self._store_member = other._store_member
         other._store_member = None
         for member in filter(None, [self._store_member, *self.members]):
@@ -325,7 +340,7 @@ class Group:
         for position, path in paths.items():
             host = self._hosts[self._places[position][0]]
             rank = position if self._size else None
-            self.members.append(Member(self.context, host, path, rank, self._hear))
+            self._add_member(Member(self.context, host, path, rank, self._hear))
 
     def _plan_starts(self) -> list[RankStart]:
         starts = [
@@ -404,11 +419,14 @@ class Group:
             return
         match message:
             case link.Ready():
+                self._not_ready.discard(member)
                 self._announce(member)
             case link.Unwinding(cause) if not is_secondhand(cause):
                 self._unwinding[member] = cause
-            case wire.Ended() if self.have_all_ended:
-                self._over.cancel()
+            case wire.Ended():
+                self._not_ended.discard(member)
+                if self.have_all_ended:
+                    self._over.cancel()
         self.heard(member, message)
 
     def _announce(self, member: Member) -> None:
@@ -446,7 +464,7 @@ class Group:
         slow = unwinding()
         if slow and not firsthand():
             self.fail(slow, self._unwinding[slow])
-        return firsthand() or self._failed[0]
+        return firsthand() or next(iter(self._failed))
 
     async def _stop_all(self, grace: float) -> None:
         async with trio.open_nursery() as nursery:

@@ -6,16 +6,13 @@ open question has failed and every process there has been reported as ended.
 """
 
 import itertools
-import os
 import signal
-import socket
-import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import msgspec
 import trio
@@ -23,16 +20,11 @@ import trio
 from otptorch.journal.causes import Cause, LostHost
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
-from otptorch.runtime.child import DISMISS_SIGNAL, python_argv
+from otptorch.runtime.child import DISMISS_SIGNAL
 from otptorch.runtime.collector import room_for_a_host
 from otptorch.runtime.connection import LeasedConnection
-from otptorch.runtime.network import loopback
-from otptorch.runtime.reaper import KILL_SECONDS
-from otptorch.runtime.takeover.handshake import AdoptedAgent
 from otptorch.runtime.takeover.term import Term, die
 from otptorch.tree.budget import Budget
-from otptorch.tree.exceptions import unwrapped
-from otptorch.tree.timeouts import move_on_after_awake
 
 Answer = TypeVar(
     "Answer", wire.Warmed, wire.Inspected, wire.WrittenPart, wire.FilesDone, wire.KeeperState, wire.Listening
@@ -53,7 +45,6 @@ ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
 
-_HELLO_SECONDS = 120.0
 _BRANCH_RETRIES = 2
 # A ping a second for more hosts than this would fill the controller's core. So a long lease makes the pings
 # of further hosts rarer.
@@ -83,6 +74,12 @@ class HostLauncher:
     command: object
 
 
+class AgentProcess(Protocol):
+    """The process of an agent on the controller's own machine. See local_agent.py."""
+
+    def send_signal(self, signum: int, /) -> None: ...
+
+
 class Host:
     """One agent, and the processes on its host.
 
@@ -96,7 +93,7 @@ class Host:
         *,
         controller_address: str,
         lease: float | None,
-        local_agent: "subprocess.Popen[bytes] | AdoptedAgent | None" = None,
+        local_agent: AgentProcess | None = None,
     ) -> None:
         self.name = ""
         self.agent_pid = 0
@@ -141,7 +138,7 @@ class Host:
         self._acknowledged = 0
         # The news of each survivor that nobody listens to yet.
         self._backlogs: dict[int, list[ProcessNews]] = {}
-        self._local_agent = local_agent
+        self.local_agent = local_agent
         self._ids = itertools.count(1)
         self._listeners: dict[int, Callable[[ProcessNews], None]] = {}
         self._questions: dict[int, trio.MemorySendChannel[_Answer]] = {}
@@ -172,23 +169,14 @@ class Host:
         if self._is_disowned:
             return
         self._connection.send(wire.Dismiss())
-        if self._local_agent:
-            self._local_agent.send_signal(DISMISS_SIGNAL)
+        if self.local_agent:
+            self.local_agent.send_signal(DISMISS_SIGNAL)
             # The agent may be frozen, and could then not act on the dismissal.
-            self._local_agent.send_signal(signal.SIGCONT)
+            self.local_agent.send_signal(signal.SIGCONT)
 
     def release(self) -> None:
         """Dismiss the agent, as cancelling `serve` would."""
         self._serving.cancel()
-
-    async def wait_for_adopted_agent(self) -> None:
-        """After `release`: wait a bounded time for an agent on this machine to end, and then kill it."""
-        agent = self._local_agent
-        if isinstance(agent, AdoptedAgent):
-            with trio.move_on_after(KILL_SECONDS + 1, shield=True):
-                while not agent.has_ended():
-                    await trio.sleep(0.002)
-            agent.send_signal(signal.SIGKILL)
 
     def disown(self) -> None:
         """Have the agent end as if it had lost its controller, so that its processes save first."""
@@ -309,7 +297,7 @@ class Host:
         if self.lease and len(_connected.get(set())) > _HOSTS_PINGED_OFTEN:
             connection.longest_tick = max(connection.longest_tick, self.lease / _FEWEST_PINGS_IN_A_LEASE)
         connection.set_lease(self.lease)
-        self.send(wire.Welcome(self.lease, self._local_agent is None, connection.longest_tick))
+        self.send(wire.Welcome(self.lease, self.local_agent is None, connection.longest_tick))
 
     def send(self, message: wire.ToAgent) -> None:
         """Queue a message for the agent. It is dropped if the host is lost."""
@@ -393,42 +381,3 @@ def dismiss_all_agents() -> None:
 
 def sys_path() -> list[str]:
     return [str(entry) for entry in sys.path]
-
-
-@asynccontextmanager
-async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
-    """Start an agent on this machine. It listens nowhere: its connection is a socket pair."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        # Not Trio's open_process, which forks on a thread that soon ends. The kernel would report the end of
-        # that thread to the agent as the death of its parent.
-        agent = subprocess.Popen(
-            python_argv("otptorch.runtime.agent:main", theirs.fileno(), os.getpid()),
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the controller, which stops things in order.
-        )
-        theirs.close()
-        host = Host(Stream(ours), controller_address=loopback(), lease=lease, local_agent=agent)
-        try:
-            with unwrapped():
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(host.serve)
-                    with move_on_after_awake(_HELLO_SECONDS):
-                        await host.greeted.wait()
-                    if host.lost or not host.name:
-                        raise CannotStart(host.lost or LostHost("its agent did not start"))
-                    yield host
-                    nursery.cancel_scope.cancel()
-        finally:
-            ours.close()
-            with trio.CancelScope(shield=True):
-                await _wait_for_exit(agent, KILL_SECONDS + 1)
-                agent.kill()
-                await _wait_for_exit(agent, 1)
-
-
-async def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> None:
-    with trio.move_on_after(seconds):
-        while process.poll() is None:
-            await trio.sleep(0.002)

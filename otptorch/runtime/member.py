@@ -21,6 +21,7 @@ from otptorch.runtime.remote_pdb import LeavePdb
 from otptorch.runtime.stacks import Stacks
 from otptorch.runtime.takeover.transcript import encode
 from otptorch.tree.node import Context
+from otptorch.tree.past import Past
 from otptorch.tree.timeouts import move_on_after_awake
 
 _GROUPS_AT_ONCE = 16
@@ -107,12 +108,17 @@ class Member:
         return wire.Label(self._context.path, self._context.attempt, self.path, self.rank, self.group_size)
 
     def inherit(self, survivor: wire.Survivor, program: Program) -> None:
-        """Stand for a process that an earlier controller has started. Nothing is heard until `catch_up`."""
+        """Stand for a process that an earlier controller has started. Nothing is heard until `catch_up`.
+
+        The events that the journal has already are taken out of `survivor.unheard`.
+        """
+        past = self._context.shared.past
+        survivor.unheard = [news for news in survivor.unheard if not _is_journalled(news, past)]
         self._id = survivor.id
         self._program = program
         self._has_link_closed = survivor.has_link_closed
         self.pid = survivor.pid
-        self.transcript = [pickle.loads(said.payload) for said in survivor.transcript]
+        self.transcript = [pickle.loads(payload) for payload in survivor.transcript]
         readiness = (message for message in self.transcript if isinstance(message, link.Ready))
         self.ready = next(readiness, link.Ready())
         if self.is_python:
@@ -240,7 +246,7 @@ class Member:
             case _ if self.ended.is_set():
                 pass
             case wire.Data() if news.payload:
-                self._receive(pickle.loads(news.payload))
+                self._receive(_message_in(news))
             case wire.Spawned():
                 self.pid = news.pid
             case wire.Wrote():
@@ -294,10 +300,30 @@ class Member:
         self._heard(self, news)
 
 
+def _message_in(data: wire.Data) -> object:
+    """Unpickle a process's message. An event takes the message's receipt with it into the journal."""
+    message = pickle.loads(data.payload)
+    if data.receipt and isinstance(message, Event):
+        message.receipt = data.receipt
+    return message
+
+
+def _is_journalled(news: wire.Wrote | wire.Data, past: Past) -> bool:
+    """Whether this is an event that an earlier controller has dealt with.
+
+    Other messages are never left out, since their effect may have been only in that controller's memory.
+    """
+    if isinstance(news, wire.Data) and news.payload and news.receipt and past.has_handled(news.receipt):
+        return isinstance(_message_in(news), Event)
+    return False
+
+
 def unheard_messages(survivor: wire.Survivor) -> list[object]:
-    """What the process has said that no controller has acknowledged. The first few may have been handled."""
-    payloads = (news.payload for news in survivor.unheard if isinstance(news, wire.Data))
-    return [pickle.loads(payload) for payload in payloads if payload]
+    """What an inherited process has said that no controller has acknowledged.
+
+    The journal lacks all the events among these. Of the other messages, the first few may have been handled.
+    """
+    return [_message_in(news) for news in survivor.unheard if isinstance(news, wire.Data) and news.payload]
 
 
 def tell_all(members: Iterable[Member], message: object) -> None:

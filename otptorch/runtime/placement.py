@@ -7,7 +7,8 @@ import trio
 
 from otptorch.journal.causes import Cause, Unkillable
 from otptorch.runtime import wire
-from otptorch.runtime.host import CannotStart, Host, open_local_host
+from otptorch.runtime.host import CannotStart, Host
+from otptorch.runtime.local_agent import open_local_host, releasing
 from otptorch.runtime.takeover.succession import MACHINE, Succession
 from otptorch.tree.node import Context, Shared
 
@@ -55,18 +56,6 @@ class Allocation:
             await self.before_release()
         self.scope.cancel()
         await self.released.wait()
-
-
-@asynccontextmanager
-async def releasing(hosts: Sequence[Host]) -> AsyncIterator[None]:
-    """For hosts that an earlier controller has left: their agents are dismissed at the end of the block."""
-    try:
-        yield
-    finally:
-        for host in hosts:
-            host.release()
-        for host in hosts:
-            await host.wait_for_adopted_agent()
 
 
 class Machine:

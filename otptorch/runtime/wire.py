@@ -161,10 +161,13 @@ class Inspect(Message):
 
 
 class Data(Message):
-    """Opaque bytes from a process's link."""
+    """Opaque bytes from a process's link. An empty payload says that the link has closed."""
 
     id: int
     payload: bytes
+    # In a detached run: a random name for the process, and this message's number among those that it has
+    # sent. An event keeps it in the journal, where a later controller sees which events are there already.
+    receipt: tuple[str, int] | None = None
 
 
 class Tell(Message):
@@ -310,21 +313,14 @@ class Ended(Message):
     cause: Cause | None
 
 
-class Said(msgspec.Struct, frozen=True, array_like=True):
-    """A message on a process's link, which it was told, or else has sent."""
-
-    is_told: bool
-    payload: bytes
-
-
 class Survivor(msgspec.Struct, array_like=True):
     """A process that an earlier controller has started. It may have ended since."""
 
     id: int
     label: Label
     pid: int = 0
-    # See takeover/transcript.py.
-    transcript: list[Said] = []
+    # The payloads that it has sent or been told, compacted as takeover/transcript.py describes.
+    transcript: list[bytes] = []
     # What it has said and written that no controller has acknowledged.
     unheard: list[Wrote | Data] = []
     has_link_closed: bool = False

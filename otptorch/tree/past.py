@@ -54,6 +54,8 @@ class Past:
         self.faults: Counter[str] = Counter()
         self.last_event: events.Event | None = None
         self._nodes: dict[str, NodePast] = {}
+        # The highest number in the receipts of each process's events, by the process's name in them.
+        self._receipts: dict[str, int] = {}
         self._latest: dict[type[events.Event], dict[str, events.Event]] = {}
 
     def apply(self, event: events.Event) -> None:
@@ -61,6 +63,9 @@ class Past:
         self.last_event = event
         self.counts[type(event)] += 1
         self._latest.setdefault(type(event), {})[event.path] = event
+        if event.receipt:
+            process, number = event.receipt
+            self._receipts[process] = max(number, self._receipts.get(process, 0))
         match event:
             case events.ChildStarted():
                 node = self._node(event.path)
@@ -105,6 +110,15 @@ class Past:
         """The last such event of each child beneath `path`."""
         by_path = self._latest.get(kind, {})
         return [cast(E, event) for each, event in by_path.items() if each.startswith(f"{path}/")]
+
+    def has_handled(self, receipt: tuple[str, int]) -> bool:
+        """Whether the journal has the event with this receipt, or a later one from the same process.
+
+        A process's events are handled in order. So one that is missing before a later one was left out by
+        the controller that heard it, as when log records are thinned.
+        """
+        process, number = receipt
+        return number <= self._receipts.get(process, 0)
 
     def has_ended(self, path: str, attempt: int) -> bool:
         node = self._node(path)

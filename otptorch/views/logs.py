@@ -18,7 +18,7 @@ from otptorch.views.console import describe
 from otptorch.views.display.lines import LEVEL_TONES, StyledLine
 
 # A line of text shows these in its first columns, or not at all.
-_COMMON_FIELDS = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank"}
+_COMMON_FIELDS = {"v", "run_id", "seq", "timestamp", "level", "event", "path", "replica", "rank", "receipt"}
 # An unfinished line of output is shown once it has this many bytes, so that it cannot fill the memory.
 _LINE_LIMIT = 1 << 16
 

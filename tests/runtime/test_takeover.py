@@ -1,5 +1,6 @@
 """Detached runs of plain processes: the guardian, the takeover, the fence, and the commands round them."""
 
+import logging
 import os
 import signal
 import stat
@@ -38,6 +39,17 @@ def talk_on_request():
     wait_for(Path("speak").exists)
     print("said to nobody")
     Path("spoken").touch()
+    idle()
+
+
+def log_and_kill_the_controller():
+    """The controller dies with these in its journal, most often before it has acknowledged them."""
+    wait_for(Path("speak").exists)
+    for _ in range(3):
+        logging.getLogger("test").warning("before")
+    wait_for(lambda: Path("run/events.jsonl").read_text().count('"before"') == 3)
+    os.kill(int(Path("run/controller.pid").read_text()), signal.SIGKILL)
+    logging.getLogger("test").warning("after")
     idle()
 
 
@@ -135,6 +147,19 @@ def test_a_new_controller_adopts_what_lives_and_deals_with_what_failed_within_th
     assert numbers == sorted(set(numbers)) and len({event.run_id for event in run.events()}) == 1
     assert len(list(run.run_dir.glob("takeover/*.entry"))) <= 2, "keys are left in the run folder"
     assert not (run.run_dir / "controller.pid").exists()
+
+
+@pytest.mark.thorough
+def test_log_records_from_round_a_controllers_death_are_journalled_once(start):
+    spec = otp.Supervisor("root", [otp.Process("talker", log_and_kill_the_controller)], on=Local())
+    run = start(spec, "--detach", prefix=THEN_WAIT)
+    run.wait_for("child_started", path="root")
+    (run.folder / "speak").touch()
+    run.wait_for("controller_replaced")
+    run.wait_for("logged", message="after")
+    assert [event.message for event in run.events("logged")] == ["before"] * 3 + ["after"]
+    assert run.command("stop").returncode == 0
+    run.wait()
 
 
 @pytest.mark.thorough

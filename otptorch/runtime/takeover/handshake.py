@@ -18,12 +18,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import msgspec
-import psutil
 import trio
 
 from otptorch.net.accept import Admit, serve_in_tasks
 from otptorch.net.frames import FrameError
-from otptorch.net.sockets import connect, listen, listen_unix, peer_pid
+from otptorch.net.sockets import connect, listen, listen_unix
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.credentials import hear, tell, trusting
@@ -60,25 +59,6 @@ async def reach(agent: wire.Listening, context: ssl.SSLContext, term: int) -> St
         await tell(stream, _TermNumber(term))
         on_failure.pop_all()
     return stream
-
-
-class AdoptedAgent:
-    """The process of an agent on this machine, which is not this controller's child."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._process = None
-        with suppress(psutil.Error):
-            self._process = psutil.Process(peer_pid(stream.socket))
-
-    def send_signal(self, signum: int) -> None:
-        if self._process and self._process.pid:  # Its pid is 0 if it is in another namespace.
-            with suppress(psutil.Error):
-                self._process.send_signal(signum)
-
-    def has_ended(self) -> bool:
-        with suppress(psutil.Error):
-            return not self._process or self._process.status() == psutil.STATUS_ZOMBIE
-        return True
 
 
 class SuccessorListener:

@@ -21,9 +21,10 @@ from otptorch.net.sockets import Unreachable
 from otptorch.net.streams import Stream
 from otptorch.runtime import link, wire
 from otptorch.runtime.host import CannotStart, Host
+from otptorch.runtime.local_agent import AdoptedAgent
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
-from otptorch.runtime.takeover.handshake import AdoptedAgent, reach
+from otptorch.runtime.takeover.handshake import reach
 from otptorch.runtime.takeover.term import Term
 from otptorch.runtime.takeover.transcript import topic_in
 from otptorch.tree.exceptions import unwrapped
@@ -210,7 +211,7 @@ class Succession:
 
 def _has_started(survivor: wire.Survivor, group_size: int) -> bool:
     """Whether it has been ready, in a group that has so many processes."""
-    topics = (topic_in(said.payload) for said in survivor.transcript)
+    topics = map(topic_in, survivor.transcript)
     is_ready = survivor.has_link_closed or link.Ready.__name__ in topics
     return is_ready and survivor.label.group_size == group_size
 

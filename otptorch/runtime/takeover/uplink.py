@@ -1,5 +1,12 @@
-"""An agent's side of its connection to whichever controller it has, and what it remembers for the next."""
+"""An agent's side of its connection to whichever controller it has, and what it remembers for the next.
 
+In a detached run, the agent keeps each message and piece of output until a controller has acknowledged it,
+which happens about once a second. A new controller is given all that is kept, and the last one may have
+journalled the first of it. So each message gets a *receipt*, by which the new controller tells the events
+that the journal has from those that it lacks. See `Member.inherit`.
+"""
+
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable
@@ -22,7 +29,20 @@ _ENDED_KEPT = 256
 @dataclass
 class _ProcessMemory:
     survivor: wire.Survivor
-    transcript: Transcript[wire.Said] = field(default_factory=Transcript)
+    transcript: Transcript[bytes] = field(default_factory=Transcript)
+    # The name in its receipts. A pid would not do, since another process of a long run may get the same.
+    name: str = field(default_factory=lambda: secrets.token_hex(6))
+    messages_sent: int = 0
+
+    def note(self, payload: bytes) -> None:
+        self.transcript.add(topic_in(payload), payload, len(payload))
+
+    def sent(self, data: wire.Data) -> None:
+        """Note a message of the process's, and give it its receipt."""
+        self.messages_sent += 1
+        data.receipt = self.name, self.messages_sent
+        self.survivor.has_link_closed |= not data.payload
+        self.note(data.payload)
 
 
 class _AgentMemory:
@@ -48,7 +68,7 @@ class _AgentMemory:
                 self._processes[id].survivor.label = label
             case wire.Tell(ids, payload):
                 for id in self._processes.keys() & ids:
-                    self._note(id, wire.Said(True, payload))
+                    self._processes[id].note(payload)
             case wire.Acknowledge(count):
                 while self._unheard and self._dropped < count:
                     self._drop_oldest()
@@ -61,8 +81,7 @@ class _AgentMemory:
                 while self._unheard_bytes > _UNHEARD_BYTES:
                     self._drop_oldest()
                 if isinstance(news, wire.Data) and news.id in self._processes:
-                    self._processes[news.id].survivor.has_link_closed |= not news.payload
-                    self._note(news.id, wire.Said(False, news.payload))
+                    self._processes[news.id].sent(news)
             case wire.Spawned(id, pid) if id in self._processes:
                 self._processes[id].survivor.pid = pid
             case wire.Ended(id) if id in self._processes:
@@ -75,9 +94,6 @@ class _AgentMemory:
                     self._forget_ended(next(iter(self._ended)))
             case wire.Preempt():
                 self.preemption = news
-
-    def _note(self, id: int, said: wire.Said) -> None:
-        self._processes[id].transcript.add(topic_in(said.payload), said, len(said.payload))
 
     def _forget_ended(self, path: str) -> None:
         if path in self._ended:
