@@ -21,7 +21,13 @@ from otptorch.tree.node import Context, Shared
 
 
 class AllocationError(Exception):
-    """The hosts cannot be had. Say why in the scheduler's own words."""
+    """The hosts cannot be had. A scheduler raises it, with the reason in that scheduler's own words.
+
+    Example:
+        ```python
+        raise AllocationError("partition gpu does not exist")
+        ```
+    """
 
 
 @dataclass(frozen=True)
@@ -121,9 +127,10 @@ class Allocator(ABC):
         )
         names: list[str] = []
         try:
+            source = self.adopt(request, inherited) if inherited else self.allocate(request)
             with allocation.scope:
                 async with (
-                    self.adopt(request, inherited) if inherited else self.allocate(request) as hosts,
+                    source as hosts,
                     releasing(inherited),
                     context.shared.service(Succession).recorded(context.path, context.attempt, hosts),
                 ):
@@ -135,6 +142,9 @@ class Allocator(ABC):
                     try:
                         await trio.sleep_forever()
                     finally:
+                        # This is not the allocation's `before_release`. That moves snapshots off the hosts,
+                        # and must be the last thing done while they count as the job's, whereas a fetch
+                        # may take minutes.
                         with trio.CancelScope(shield=True):
                             await keep_results(context, hosts)
         except CannotStart as error:

@@ -43,6 +43,8 @@ class Order:
         id: Set it to what the scheduler calls the job, if that is not `name`.
         hosts: Set it to the job's hosts, once they are known. Those whose agents never join become suspects.
         is_detached: Whether the job must outlive this controller, for another to take over.
+        python: The hosts' interpreter, which `agent_argv` uses.
+        shared: What the tree's parts have in common. Use it for what all jobs share, such as a poll.
         is_inside: Set it if the job is a part of the controller's own, and ends with that.
     """
 
@@ -102,7 +104,10 @@ class Scheduler(Protocol):
 
 
 class Booking:
-    """`changed` is called whenever `reason`, `is_ready` or `failure` has changed."""
+    """One job, and the hosts whose agents have joined from it. The job must not get the hosts in `exclude`.
+
+    `changed` is called whenever `reason`, `is_ready` or `failure` has changed.
+    """
 
     def __init__(self, cluster: Scheduler, exclude: frozenset[str], changed: Callable[[], None]) -> None:
         self.exclude = exclude
@@ -126,6 +131,7 @@ class Booking:
 
     @property
     def is_usable(self) -> bool:
+        """Whether nothing has happened that would keep it from being granted. It need not be ready yet."""
         return not (self.failure or any(host.lost or host.preempted.is_set() for host in self.hosts))
 
     def cancel(self) -> None:
@@ -162,6 +168,7 @@ class Booking:
                     self._fail(Refused(f"{type(cluster).__name__} says: {error}"))
 
     def _order(self, shared: Shared, tag: str, credentials: bytes) -> Order:
+        """What the scheduler is given. Its callbacks move this booking from state to state."""
         return Order(
             tag=tag,
             name=self.name,
@@ -186,6 +193,7 @@ class Booking:
             self.is_ready = True
         else:
             self.cancel()
+        # The agents' names for renewing a lease were lost with the last controller, so they get new ones.
         agents = {str(number): host for number, host in enumerate(self.hosts)}
         ticket = Ticket(len(agents), cluster.lease, lambda host: None, lambda why: None, agents)
         with self._scope, ExitStack() as stack:
@@ -236,6 +244,7 @@ class Booking:
             )
 
     async def _set_up_host(self, host: Host, set_up: Callable[[Host], Awaitable[None]]) -> None:
+        """Run `set_up`, and fail the booking if that fails."""
         # The host is blamed until its set-up is done, in case that hangs on a file system until the timeout.
         self.blamed.add(host.name)
         try:
@@ -256,6 +265,7 @@ class Booking:
             self.changed()
 
     def _started(self) -> None:
+        """The job runs, so `boot_timeout` begins. Later calls do not extend it."""
         self._boot_scope.deadline = min(
             self._boot_scope.deadline, trio.current_time() + self._cluster.boot_timeout
         )

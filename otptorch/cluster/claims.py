@@ -14,6 +14,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -22,14 +23,19 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.cluster.booking import Scheduler
 from otptorch.journal.events import AllocationsReaped
 from otptorch.runtime.takeover.succession import Succession
+from otptorch.tree.changes import Changes
 from otptorch.tree.node import Shared
 
 _REAP_SECONDS = 600.0
+# A live controller touches its claims this often, and one that is older than the second counts as a
+# dead one's.
 _TOUCH_SECONDS = 10.0
 STALE_SECONDS = 60.0
 
 
 class Claim(msgspec.Struct):
+    """How to find and remove one run's jobs at one scheduler. `tag` and `scope` are as for `Cluster.reap`."""
+
     # The allocator's class, as "module:name".
     scheduler: str
     tag: str
@@ -60,6 +66,13 @@ class _BookingRecord(msgspec.Struct):
     scope: dict[str, str]
 
 
+class _HeldClaim(NamedTuple):
+    claim: Claim
+    kind: type[Scheduler]
+    # None in a run that has no folder.
+    file: Path | None
+
+
 class Claims:
     """A service of the tree. It runs every booking, and when they are over it looks for what they left."""
 
@@ -69,6 +82,7 @@ class Claims:
         self._numbers = itertools.count(1)
         succession = shared.service(Succession)
         self._term = succession.term
+        # What the names of our jobs begin with. Each controller of a run has its own, so that none recurs.
         self._prefix = self._tag
         # The jobs of earlier controllers that nobody has adopted: spares, and those that were still queued.
         self._strays: list[_BookingRecord] = []
@@ -76,9 +90,9 @@ class Claims:
             self._prefix += f"-c{self._term.earlier_controllers + 1}"
             records = self._term.ledger.read_all(_BookingRecord)
             self._strays = [each for each in records if each.name not in succession.adopted_bookings]
-        self._claims: list[tuple[Claim, type[Scheduler], Path | None]] = []
+        self._claims: list[_HeldClaim] = []
         self._running = 0
-        self._idle = trio.Event()
+        self._booking_ended = Changes()
         shared.supervise("renewal of claims", self._touch_files)
         shared.spawn(self._sweep_at_the_end)
 
@@ -98,22 +112,26 @@ class Claims:
 
         Without `name`, the booking gets a new one.
         """
-        kind = type(cluster)
         claim = Claim(_class_name(cluster), self._tag, cluster.scope(), socket.gethostname())
         name = name or f"{self._prefix}-{next(self._numbers)}"
         if self._term:
             with suppress(OSError):
                 self._term.ledger.write(_BookingRecord(name, claim.scheduler, claim.scope), name)
-        if all(claim != known for known, _, _ in self._claims):
-            folder = self._shared.journal.folder
-            file = folder and folder / "claims" / f"{self._tag}-{len(self._claims)}.json"
-            self._claims.append((claim, kind, file))
-            if file:
-                with suppress(OSError):  # A full disk must not stop the job. Agents end by themselves.
-                    file.parent.mkdir(exist_ok=True)
-                    file.write_bytes(msgspec.json.encode(claim))
+        if all(claim != held.claim for held in self._claims):
+            self._claims.append(_HeldClaim(claim, type(cluster), self._write(claim)))
         self._running += 1
         self._shared.spawn(self._run, booking, name)
+
+    def _write(self, claim: Claim) -> Path | None:
+        """Write the next claim's file, if the run has a folder, and return its path."""
+        folder = self._shared.journal.folder
+        if folder is None:
+            return None
+        file = folder / "claims" / f"{self._tag}-{len(self._claims)}.json"
+        with suppress(OSError):  # A full disk must not stop the job. Agents end by themselves.
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(msgspec.json.encode(claim))
+        return file
 
     async def _run(self, booking: Callable[[str, str], Awaitable[None]], name: str) -> None:
         try:
@@ -122,23 +140,23 @@ class Claims:
             if self._term:
                 self._term.ledger.remove(_BookingRecord, name)
             self._running -= 1
-            self._idle.set()
+            self._booking_ended.notify()
 
     async def _touch_files(self) -> None:
         while True:
             await trio.sleep(_TOUCH_SECONDS)
-            for path in [file for _, _, file in self._claims if file]:
+            for path in [held.file for held in self._claims if held.file]:
                 with suppress(OSError):
                     await trio.to_thread.run_sync(os.utime, path, abandon_on_cancel=True)
 
     async def _sweep_at_the_end(self) -> None:
+        """When the tree ends, wait for every booking to be given back, and reap whatever is left."""
         try:
             await trio.sleep_forever()
         finally:
             with trio.CancelScope(shield=True):
-                while self._running:  # This ends, since each booking has a timeout on its own clean-up.
-                    self._idle = trio.Event()
-                    await self._idle.wait()
+                # This wait ends, since each booking has a timeout on its own clean-up.
+                await self._booking_ended.until(lambda: not self._running)
                 for claim, kind, file in self._claims:
                     outcome = await claim.reap(kind, file)
                     if outcome.error:
@@ -147,6 +165,7 @@ class Claims:
 
 
 def _class_name(cluster: Scheduler) -> str:
+    """The name by which another process can import this scheduler's class, as "module:name"."""
     return f"{type(cluster).__module__}:{type(cluster).__qualname__}"
 
 
@@ -155,7 +174,10 @@ def claims_in(folder: Path) -> list[Path]:
 
 
 def recent_claimant(folder: Path) -> str | None:
-    """The host of a controller that was alive a moment ago. A lock may not reach from one host to another."""
+    """The host of a controller that has touched its claims a moment ago, if there is one.
+
+    The run folder's lock would tell the same, but a lock may not reach from one host to another.
+    """
     for file in claims_in(folder):
         with suppress(OSError, ValueError):
             if time.time() - file.stat().st_mtime < STALE_SECONDS:

@@ -25,16 +25,19 @@ from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Shared
 
 _INSTALL = 'kr8s is not installed. In the checkout, run: pip install ".[kubernetes]"'
+# For each setting that is text: its pattern, and what to advise if it does not match.
 _FORMS = {
     "image": (r"\S+", "an image that has otptorch, as in image='registry.example/train:1'"),
     "namespace": (r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "a name of lower-case letters, digits and '-'"),
     "gpu_resource": (r"[^/\s]+/[^/\s]+", "'nvidia.com/gpu' or 'amd.com/gpu'"),
     "memory": (r"\d+(\.\d+)?([KMGT]i|[kMGT])", "a size with a unit, such as '512Gi'"),
 }
-_PULL_SECONDS = 15  # The kubelet's second try at an image comes after 10 s.
-_QUOTA_SECONDS = 3  # A quota learns a moment late that a pod has gone.
+# How long a container may fail to be made. The kubelet's second try at an image comes after 10 s.
+_PULL_SECONDS = 15
+# A quota learns up to this late that a pod has gone.
+_QUOTA_SECONDS = 3
+# How often we ask for the events of a pod that is slow to start.
 _EVENTS_SECONDS = 10
-_SILENCE_SECONDS = 2
 _CLEAN_UP_SECONDS = 60
 
 _State = TypeVar("_State", bound=status.State)
@@ -105,7 +108,7 @@ class Kubernetes(Cluster):
 
     @property
     def _gang(self) -> gangs.Gang | None:
-        """A single pod needs no group."""
+        """The gang scheduler that places an allocation's pods together. A single pod needs none."""
         if self.hosts == 1:
             return None
         return gangs.choose(self.gang, dict(self.template))
@@ -146,7 +149,9 @@ class Kubernetes(Cluster):
         """
         name, uid, namespace = (os.environ.get(f"OTPTORCH_POD_{key}") for key in ("NAME", "UID", "NAMESPACE"))
         is_beside = (self.context, self.namespace) == (None, namespace)
-        return pods.owner(name, uid) if name and uid and is_beside else []
+        if name and uid and is_beside:
+            return pods.owner(name, uid)
+        return []
 
     async def hold(self, order: Order) -> str:
         namespace = order.shared.service(_Namespaces).find(self.context, str(self.namespace), order.tag)
@@ -206,11 +211,11 @@ class Kubernetes(Cluster):
             grace = int(scope["grace"])
         with trio.move_on_after(_CLEAN_UP_SECONDS + grace):
             return await client.remove(f"{RUN_LABEL}={tag}", scope.get("group_api"), extra_grace=grace)
-        raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS} s")
+        raise AllocationError(f"the API server gave no answer in {_CLEAN_UP_SECONDS + grace} s")
 
 
 class _Namespace:
-    """What a run's jobs in one namespace share."""
+    """What a run's jobs in one namespace share: a client, a watch, their turns, and the nodes that failed."""
 
     def __init__(self, client: Client, tag: str, shared: Shared) -> None:
         self.client = client
@@ -219,6 +224,7 @@ class _Namespace:
         self._shared = shared
         self._is_open = False
         self.turns = Turns()
+        # How many jobs are being deleted now.
         self._removals = 0
         self._last_removed_at = -math.inf
         self._failed_at: dict[str, float] = {}
@@ -320,13 +326,16 @@ class _Pods:
         self._namespace = namespace
         self._order = order
         self._manifests = manifests
-        self._has_started = self._is_preempted = False
-        self._made_at = trio.current_time()
+        self._has_started = False
+        self._is_preempted = False
+        # Since when some container has failed to be made, without a break.
         self._failing_since = math.inf
+        # The last warning event of a pod that is slow to start, and when to ask for it again.
         self._warning = ""
         self._next_warning = trio.current_time() + _EVENTS_SECONDS
 
     async def submit(self) -> None:
+        """Create the pods, and the Secret with their credentials."""
         for manifest in self._manifests:
             pod = await self._namespace.create_pod(manifest, self._order)
             self._namespace.watch.created(pod)
@@ -336,12 +345,16 @@ class _Pods:
                 await self._namespace.client.create("secrets", secret, self._order.waiting)
 
     async def wait_for_nodes(self, timeout: float) -> str:
-        """Wait until each pod has a node. Returns why not, if that is not to be."""
+        """Wait until each pod has a node, and return "". Otherwise, return why the job has ended.
+
+        It ends if a pod does, or if it has to give way to another allocation. See kubernetes_turns.py.
+        """
         if len(self.names) == 1:
             return ""
         turns = self._namespace.turns
         patience = turns.patience(timeout)
-        began = gained_at = trio.current_time()
+        began = trio.current_time()
+        gained_at = began
         lacking = len(self.names)
         while unplaced := self._pods_in_state(status.Unplaced):
             if len(unplaced) < lacking:
@@ -362,7 +375,7 @@ class _Pods:
         return ""
 
     async def follow(self) -> str:
-        """Returns how the first pod to end did so."""
+        """Watch the pods until one ends, and return how it did."""
         while True:
             ending = await self._check()
             if ending:
@@ -393,7 +406,10 @@ class _Pods:
         """Tell the order that its pods run, or why they do not yet. Raises if they never will."""
         now = trio.current_time()
         failing = self._pods_in_state(status.Failing)
-        self._failing_since = min(self._failing_since, now) if failing else math.inf
+        if failing:
+            self._failing_since = min(self._failing_since, now)
+        else:
+            self._failing_since = math.inf
         for pod, state in failing:
             if state.hopeless or now > self._failing_since + _PULL_SECONDS:
                 self._namespace.note_failure(pod)

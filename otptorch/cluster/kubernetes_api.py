@@ -22,8 +22,10 @@ _REQUEST_SECONDS = 15
 _WATCH_SECONDS = 60
 # How long a server that has answered before may be away, as for an upgrade, before a request fails.
 _OUTAGE_SECONDS = 300
-# Pods that are given back have drained already. One that is still there after this is on a dead node.
-_GRACE_SECONDS, _FORCE_AFTER = 2, 10
+# Pods that are given back have drained already, so they get little grace.
+_GRACE_SECONDS = 2
+# A pod that is still there after this many seconds is on a dead node, and is deleted by force.
+_FORCE_AFTER = 10
 
 
 class ApiUnreachable(AllocationError):
@@ -96,6 +98,7 @@ class Client:
 
     @asynccontextmanager
     async def _open(self, method: str, url: str, **options: Any) -> AsyncIterator["httpx.Response"]:
+        """Make one request. Whatever goes wrong comes out as Denied or ApiUnreachable."""
         import kr8s
 
         try:
@@ -120,6 +123,10 @@ class Client:
     async def call(
         self, method: str, url: str, waiting: Callable[[str], None] = lambda reason: None, **options: Any
     ) -> Json:
+        """Make a request, and return the answer's body. Raises Denied or ApiUnreachable.
+
+        It is tried again while the server is away, and `waiting` is told why each time.
+        """
         deadline = trio.current_time() + _OUTAGE_SECONDS
         while True:
             try:
@@ -176,7 +183,7 @@ class Client:
                     pass
 
     async def check_groups(self, api: str, selector: str) -> None:
-        """No PodGroup should be made that cannot be removed."""
+        """Raise Denied unless we may delete this API's PodGroups. One made without that would be left."""
         try:
             await self._delete_groups(api, selector, dryRun=["All"])
         except Denied as error:
@@ -212,6 +219,7 @@ class Client:
 
 
 def _translate(error: "kr8s.ServerError") -> AllocationError:
+    """Sort the server's error into those that are worth another try, and refusals."""
     status: Json = {}
     code = 500
     if error.response:
@@ -237,6 +245,7 @@ class PodWatch:
 
     @contextmanager
     def expecting(self, names: list[str]) -> Iterator[None]:
+        """Keep the state of the pods with these names, for the length of the block."""
         self._pods |= dict.fromkeys(names)
         try:
             yield
@@ -251,10 +260,12 @@ class PodWatch:
         return pod
 
     def created(self, pod: Json) -> None:
+        """Note a pod as the API server has returned it, unless the watch has told of it already."""
         name = pod["metadata"]["name"]
-        self._pods[name] = self._pods[name] or pod  # The watch may be ahead of the answer.
+        self._pods[name] = self._pods[name] or pod
 
     async def run(self) -> None:
+        """Watch until cancelled, and begin again whenever the watch ends."""
         while True:
             with suppress(AllocationError):  # Agents have leases, so an outage only delays the reasons.
                 await self._client.watch_pods(self._selector, await self._list(), self._update)
@@ -274,6 +285,8 @@ class PodWatch:
     def _update(self, kind: str, pod: Json) -> None:
         name = pod["metadata"]["name"]
         if name in self._pods:
-            self._pods[name] = pod | {"gone": True} if kind == "DELETED" else pod
+            if kind == "DELETED":
+                pod = pod | {"gone": True}
+            self._pods[name] = pod
             self.changed.set()
             self.changed = trio.Event()

@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from otptorch.cluster.kubernetes_pod import JOB_LABEL, RUN_LABEL, Json
+from otptorch.cluster.kubernetes_pod import JOB_LABEL, Json, our_labels
 from otptorch.tree.exits import SpecError
 
 Gang = Literal["kueue", "volcano", "coscheduling"]
@@ -60,7 +60,7 @@ def pod_group(gang: Gang, pod: Json, size: int) -> Json:
         "kind": "PodGroup",
         "metadata": {
             "name": metadata["labels"][JOB_LABEL],
-            "labels": {label: metadata["labels"][label] for label in (RUN_LABEL, JOB_LABEL)},
+            "labels": our_labels(pod),
             "ownerReferences": metadata["ownerReferences"],
         },
         "spec": spec,

@@ -12,8 +12,11 @@ from otptorch.tree.exits import SpecError
 
 Json = dict[str, Any]
 
-RUN_LABEL, JOB_LABEL = "otptorch/run", "otptorch/job"
+# By these labels we find the pods of a whole run, and those of one allocation.
+RUN_LABEL = "otptorch/run"
+JOB_LABEL = "otptorch/job"
 CREDENTIALS_PATH = "/run/otptorch/credentials"
+# The name of otptorch's container in a pod.
 AGENT = "agent"
 TERMINATION_SECONDS = 150  # A training job's drain may take 120.
 
@@ -70,17 +73,23 @@ def check_template(template: object) -> Json:
         ]
         manifest(pod, _SAMPLE, 0)
     except (TypeError, ValueError, AttributeError, LookupError) as error:
-        unknown, taken, ours = {str(error)}, [], []
-    if unknown or len(ours) > 1:
-        raise SpecError(
-            f"Kubernetes: template is not part of a pod ({', '.join(sorted(unknown)) or 'two agents'}). Use "
-            "dicts and lists, as in {'spec': {'nodeSelector': {...}, 'containers': [{'env': [...]}]}}."
-        )
+        raise _not_a_pod(str(error)) from None
+    if unknown:
+        raise _not_a_pod(", ".join(sorted(unknown)))
+    if len(ours) > 1:
+        raise _not_a_pod("two agents")
     if taken:
         raise SpecError(
             f"Kubernetes: template sets {', '.join(sorted(taken))}, which otptorch must choose. Leave it out."
         )
     return pod
+
+
+def _not_a_pod(why: str) -> SpecError:
+    return SpecError(
+        f"Kubernetes: template is not part of a pod ({why}). Use "
+        "dicts and lists, as in {'spec': {'nodeSelector': {...}, 'containers': [{'env': [...]}]}}."
+    )
 
 
 def manifest(template: Json, job: Job, number: int) -> Json:
@@ -101,12 +110,16 @@ def manifest(template: Json, job: Job, number: int) -> Json:
     if not any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in own.get("volumeMounts", [])):
         volumes.append({"name": "otptorch-shm", "emptyDir": {"medium": "Memory"}})
         mounts.append({"name": "otptorch-shm", "mountPath": "/dev/shm"})
-    limits: Json = {**job.gpus, **({"memory": job.memory} if job.memory else {})}
-    cpu = {"cpu": str(job.cpus)} if job.cpus else {}  # Not a limit, which would throttle the ranks.
+    limits: Json = dict(job.gpus)
+    if job.memory:
+        limits["memory"] = job.memory
+    requests = dict(limits)
+    if job.cpus:  # CPUs get no limit, which would throttle the ranks.
+        requests["cpu"] = str(job.cpus)
     agent = {
         "name": AGENT,
         "image": job.image,
-        "resources": {"limits": limits, "requests": limits | cpu},
+        "resources": {"limits": limits, "requests": requests},
         "command": [word.replace("$", "$$") for word in job.argv],  # The kubelet expands $(NAME).
         "env": [{"name": "OTPTORCH_HOST", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
         "volumeMounts": mounts,
@@ -147,6 +160,9 @@ def _keep_off(affinity: Json, job: Job) -> None:
 
 
 def _none_of(nodes: Collection[str]) -> list[Json]:
+    """Terms that match no node of these names. A name that no node could have would be refused, so is left
+    out.
+    """
     names = sorted(filter(_NODE_NAME.fullmatch, nodes))
     return [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in names]
 
@@ -154,9 +170,10 @@ def _none_of(nodes: Collection[str]) -> list[Json]:
 def _merge(under: Any, over: Any) -> Any:
     """Mappings are merged key by key, lists are joined, and of two plain values `over` wins."""
     if isinstance(under, dict) and isinstance(over, dict):
-        return under | {
-            key: _merge(under[key], value) if key in under else value for key, value in over.items()
-        }
+        merged = dict(under)
+        for key, value in over.items():
+            merged[key] = _merge(under[key], value) if key in under else value
+        return merged
     if isinstance(under, list) and isinstance(over, list):
         return under + over
     if isinstance(under, dict | list) or isinstance(over, dict | list):
@@ -169,6 +186,11 @@ def owner(name: str, uid: str) -> list[Json]:
     return [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid, "controller": True}]
 
 
+def our_labels(pod: Json) -> Json:
+    """The labels that name a pod's run and job, for the objects that are to be found with it."""
+    return {label: pod["metadata"]["labels"][label] for label in (RUN_LABEL, JOB_LABEL)}
+
+
 def secret(pod: Json, credentials: bytes) -> Json:
     """The credentials of this pod's job. Kubernetes deletes them when the pod goes."""
     metadata = pod["metadata"]
@@ -177,7 +199,7 @@ def secret(pod: Json, credentials: bytes) -> Json:
         "kind": "Secret",
         "metadata": {
             "name": metadata["labels"][JOB_LABEL],
-            "labels": {label: metadata["labels"][label] for label in (RUN_LABEL, JOB_LABEL)},
+            "labels": our_labels(pod),
             "ownerReferences": owner(metadata["name"], metadata["uid"]),
         },
         "immutable": True,

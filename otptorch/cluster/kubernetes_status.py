@@ -55,15 +55,18 @@ State = Unplaced | Starting | Failing | Running | PodEnded
 
 
 def is_preempted(pod: Json) -> bool:
-    """An evicted pod can end as Succeeded, so its phase does not tell."""
+    """Whether the cluster is taking the pod away. Its phase does not tell: an evicted pod can succeed."""
     disruption = _disruption(pod)
     return bool(disruption) and disruption.get("reason") not in _NOT_PREEMPTIONS
 
 
 def state_of(pod: Json) -> State:
+    """Sum up a pod's phase, conditions and containers as one state, with a message for the user."""
     status = pod.get("status", {})
     node = pod["spec"].get("nodeName")
-    where = f"pod {pod['metadata']['name']}" + (f" on {node}" if node else "")
+    where = f"pod {pod['metadata']['name']}"
+    if node:
+        where += f" on {node}"
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     agent: Json = next((each["state"] for each in containers if each["name"] == AGENT), {})
     if agent.get("terminated", {}).get("reason") == "StartError":
@@ -84,6 +87,7 @@ def state_of(pod: Json) -> State:
 
 
 def _ending(pod: Json, containers: list[Json]) -> str:
+    """How a pod has ended, in words that follow its name."""
     cause = _reason_and_message(_disruption(pod)) or _reason_and_message(pod.get("status", {}))
     if cause:
         return f"ended: {cause}"
@@ -97,6 +101,7 @@ def _ending(pod: Json, containers: list[Json]) -> str:
 
 
 def _disruption(pod: Json) -> Json:
+    """The condition by which Kubernetes says that it is ending the pod, or nothing."""
     condition = _condition(pod, "DisruptionTarget")
     return condition if condition.get("status") == "True" else {}
 

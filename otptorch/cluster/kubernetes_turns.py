@@ -16,7 +16,7 @@ _PAUSE_SECONDS = 15.0
 
 
 class Turns:
-    """Of one run in one namespace. Hold `lock` while an allocation's pods are being made and placed."""
+    """The turns of one run in one namespace. Hold `lock` while an allocation's pods are made and placed."""
 
     def __init__(self) -> None:
         self.lock = trio.Lock()
@@ -27,6 +27,7 @@ class Turns:
 
     @property
     def is_wanted(self) -> bool:
+        """Whether another allocation is waiting for its turn."""
         return self.lock.statistics().tasks_waiting > 0
 
     def patience(self, timeout: float) -> float:
@@ -34,9 +35,11 @@ class Turns:
         return timeout * 2.0**self._times_given_way * self._random.uniform(1, 1.5)
 
     def gave_way(self, timeout: float) -> None:
+        """An allocation has given its nodes back, so the next one pauses first, and is more patient."""
         self._times_given_way += 1
         self.pause = min(timeout, _PAUSE_SECONDS)
 
     def placed(self) -> None:
+        """An allocation has got all its nodes, so the patience starts from the beginning."""
         self._times_given_way = 0
         self.pause = 0.0

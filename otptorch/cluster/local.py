@@ -39,11 +39,12 @@ def visible_gpus() -> tuple[str, list[str]]:
 
 
 def _names(devices: str) -> list[str]:
+    """The devices in a variable such as CUDA_VISIBLE_DEVICES, where -1 stands for none."""
     return [name for name in devices.split(",") if name not in ("", "-1")]
 
 
 def _may_open(device: Path) -> bool:
-    """A scheduler hides other jobs' GPUs with a cgroup, which leaves their files in sight."""
+    """Whether this GPU is ours. A scheduler's cgroup bars other jobs' GPUs, but leaves them in sight."""
     return os.access(device, os.R_OK | os.W_OK)
 
 
@@ -67,7 +68,9 @@ class _Gpus:
         self._users = Counter(dict.fromkeys(devices, 0))
 
     def hidden(self) -> dict[str, str]:
-        """The environment of a host that is to have none. HIP may take an empty list for all devices."""
+        """The environment of a host that is to have no GPU. It says -1, since HIP may take an empty list for
+        all.
+        """
         if not self._users:
             return {}
         return {self._variable: "-1"}

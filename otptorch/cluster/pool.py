@@ -31,6 +31,7 @@ from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.placement import Machine
 from otptorch.tree.node import Shared
 
+# The wait before we book again, after a request was refused, and after a spare failed to become ready.
 _RETRY_SECONDS = 5.0
 _SPARE_RETRY_SECONDS = 60.0
 # Once a request has waited this long while others were granted, a refusal is retried and does not fail it.
@@ -40,6 +41,11 @@ _LINGER_SECONDS = 10.0
 
 # The modules that a warm parent imports, and the environment in which it imports them.
 _Preload = tuple[Sequence[str], Mapping[str, str]]
+
+
+def _parent_path(request: Request) -> str:
+    """The path above the supervisor that asks, such as a replica's job. A root stands for itself."""
+    return request.path.rpartition("/")[0] or request.path
 
 
 class _Wakeup:
@@ -68,6 +74,7 @@ class _PendingRequest:
     wakeup: _Wakeup = field(default_factory=_Wakeup)
     # The smallest set of excluded hosts that the scheduler has refused. The next booking must exclude fewer.
     refused: frozenset[str] | None = None
+    # Whether the scheduler has refused once already. Only a second refusal is blamed on the excluded hosts.
     was_refused: bool = False
     # No new booking is made before this time.
     not_before: float = 0.0
@@ -115,7 +122,7 @@ class Pool:
     @asynccontextmanager
     async def allocate(self, request: Request) -> AsyncIterator[Sequence[Host]]:
         """Wait for hosts, and give them back on exit. Raises CannotStart if there will be none."""
-        self._path = request.path.rpartition("/")[0] or request.path
+        self._path = _parent_path(request)
         self._suspect(request.suspects)
         pending = _PendingRequest(request)
         self._pending[pending] = None
@@ -132,7 +139,7 @@ class Pool:
     @asynccontextmanager
     async def adopt(self, request: Request, hosts: Sequence[Host]) -> AsyncIterator[Sequence[Host]]:
         """Like `allocate`, for the hosts that an earlier controller was granted."""
-        self._path = request.path.rpartition("/")[0] or request.path
+        self._path = _parent_path(request)
         for host in hosts:
             self._shared_folders.trust(host)
         with self._using(request, self._resume(hosts[0].booking, hosts)):
@@ -161,6 +168,7 @@ class Pool:
             self._spares_wakeup.set()
 
     def _suspect(self, names: Iterable[str]) -> None:
+        """Begin a quarantine for each of these hosts."""
         self._suspect_until |= dict.fromkeys(names, trio.current_time() + self._cluster.quarantine)
 
     def _has_new_suspect(self, booking: Booking) -> bool:
@@ -176,6 +184,7 @@ class Pool:
         return False
 
     def _suspects(self) -> frozenset[str]:
+        """The hosts in quarantine now. Those whose quarantine is over are forgotten."""
         now = trio.current_time()
         self._suspect_until = {name: end for name, end in self._suspect_until.items() if end > now}
         return frozenset(self._suspect_until)
@@ -184,6 +193,7 @@ class Pool:
         return frozenset(self._shared.service(Machine).banned)
 
     def _is_healthy(self, spare: Booking) -> bool:
+        """Whether a spare is worth keeping: it is usable, and none of its hosts is to be avoided."""
         return spare.is_usable and (self._suspects() | self._banned()).isdisjoint(spare.names)
 
     async def _wait_for_booking(self, pending: _PendingRequest) -> Booking:
@@ -193,14 +203,15 @@ class Pool:
             booking = self._take_own_booking(pending) or self._take_spare(pending)
             if booking:
                 return booking
-            retry_at = pending.not_before
-            if trio.current_time() >= retry_at:
+            wake_at = pending.not_before
+            if trio.current_time() >= pending.not_before:
                 self._book_if_needed(pending)
-                retry_at = math.inf
+                # That has dropped the quarantines that are over. The next to end allows a wider booking.
+                wake_at = min(self._suspect_until.values(), default=math.inf)
             if pending.bookings:
                 newest = pending.bookings[-1]
                 pending.report_wait(newest, newest.reason)
-            await pending.wakeup.wait(min(deadline, retry_at, *self._suspect_until.values()))
+            await pending.wakeup.wait(min(deadline, wake_at))
         message = f"no hosts came within the queue_timeout of {self._cluster.queue_timeout:g} s"
         if pending.reason:
             message += f": {pending.reason}"
@@ -240,7 +251,7 @@ class Pool:
         banned = self._banned()
         suspects = self._suspects()
         for avoided in (suspects, suspects & pending.request.suspects):
-            if pending.refused is None or banned | avoided < pending.refused:
+            if pending.refused is None or (banned | avoided) < pending.refused:
                 return banned | avoided
         return banned
 
@@ -335,6 +346,8 @@ class Pool:
             self._suspect(spare.blamed)
 
     async def _warm_spare(self, spare: Booking, preloads: Sequence[_Preload]) -> None:
+        """Start these warm parents on a spare's hosts, and announce it unless more are wanted by then."""
+
         async def warm(host: Host) -> None:
             with suppress(CannotStart):
                 for preload, env in preloads:
@@ -355,6 +368,9 @@ class Pools:
         self._pools: list[tuple[Scheduler, Pool]] = []
 
     def of(self, cluster: Scheduler) -> Pool:
+        """The pool for this allocator. They are searched and not hashed, since a setting may be a list or a
+        dict.
+        """
         for known, pool in self._pools:
             if known == cluster:
                 return pool

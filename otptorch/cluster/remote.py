@@ -72,9 +72,8 @@ class Cluster(Allocator):
         self.check_text("python", "address", "interface")
         for name in ("ship", "shared"):
             paths = getattr(self, name)
-            if not isinstance(paths, list | tuple) or not all(
-                isinstance(p, str | os.PathLike) for p in paths
-            ):
+            is_list = isinstance(paths, list | tuple)
+            if not is_list or not all(isinstance(path, str | os.PathLike) for path in paths):
                 raise SpecError(f"{owner}: {name} is {paths!r}. Use a list of paths, such as ['configs'].")
             object.__setattr__(self, name, tuple(os.path.abspath(path) for path in paths))  # noqa: PTH100
         for path in self.ship:
@@ -82,7 +81,7 @@ class Cluster(Allocator):
                 raise SpecError(f"{owner}: there is no {path} to ship. Check the path.")
 
     def check_text(self, *names: str) -> None:
-        """Each of these fields is None, or one line of text."""
+        """Raise SpecError unless each of the fields with these names is None, or one line of text."""
         for name in names:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value and value.isprintable()):
@@ -139,6 +138,7 @@ class Cluster(Allocator):
         )
 
     def controller_address(self) -> str:
+        """The address on which the controller listens for agents. Raises SpecError if none will do."""
         try:
             if self.interface and not self.address:
                 return network.address_of(self.interface)

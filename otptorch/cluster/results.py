@@ -22,7 +22,7 @@ _PART_SECONDS = 120.0
 
 
 def _new_folder(parent: Path, host: str) -> Path:
-    """A host may serve a run several times, and each of those gets a folder."""
+    """Make a folder for this host's files. A host may serve a run several times, and gets one for each."""
     folder = unused_path(parent, host.replace("/", "-").lstrip("."))
     folder.mkdir(parents=True)
     return folder

@@ -8,11 +8,14 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.runtime import wire
 from otptorch.runtime.host import CannotStart, Host
 
+# A new host is compared with the first of this many earlier ones that answers in this time.
 _PEER_SECONDS = 5.0
 _PEERS_ASKED = 4
 
 
 class SharedFolders:
+    """The folders that all hosts of an allocator must share, and the hosts that have been checked."""
+
     def __init__(self, folders: list[str]) -> None:
         self._folders = folders
         self._hosts: list[Host] = []

@@ -23,7 +23,9 @@ from otptorch.journal.reader import EVENTS_FILE
 from otptorch.runtime import mirror, wire
 from otptorch.runtime.host import Host, sys_path
 
+# The most bytes that are shipped to one host.
 SIZE_LIMIT = 64 << 20
+# Besides Python files, those with these endings are shipped, if they are within the limit below.
 _SETTINGS = {".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".txt", ".sh"}
 _SETTINGS_LIMIT = 1 << 20
 # A folder with more entries than this is taken to hold data, and is not searched for code.
@@ -34,6 +36,7 @@ _ENTRY_LIMIT = 20_000
 _NOT_CODE = {"pyvenv.cfg", "conda-meta", EVENTS_FILE, "fxgraph"}
 # Hosts that join within this time of each other share one scan of the controller's files.
 _FRESH_SECONDS = 1.0
+# How often a host is asked at most, while the controller's own files keep changing.
 _COMPARISONS = 3
 
 
@@ -54,13 +57,10 @@ def _code_under(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
     while queue and seen < _ENTRY_LIMIT:
         folder = queue.popleft()
         with suppress(OSError), os.scandir(folder) as scan:
-            entries = list(
-                itertools.islice(scan, _ENTRY_LIMIT if folder == root else _DATA_FOLDER_ENTRIES + 1)
-            )
+            most = _ENTRY_LIMIT if folder == root else _DATA_FOLDER_ENTRIES + 1
+            entries = list(itertools.islice(scan, most))
             seen += len(entries)
-            if folder != root and (
-                len(entries) > _DATA_FOLDER_ENTRIES or _NOT_CODE & {each.name for each in entries}
-            ):
+            if folder != root and _holds_no_code(entries):
                 continue
             for entry in entries:
                 path = Path(entry.path)
@@ -72,15 +72,25 @@ def _code_under(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
                     # Of a home folder, or of /, only packages count as the job's.
                     if folder not in (Path.home(), Path("/")) or os.path.exists(path / "__init__.py"):  # noqa: PTH110
                         queue.append(path)
-                elif entry.is_file() and (
-                    path.suffix == ".py"
-                    or (path.suffix in _SETTINGS and entry.stat().st_size <= _SETTINGS_LIMIT)
-                ):
+                elif entry.is_file() and _is_code_or_settings(entry):
                     yield path
 
 
+def _holds_no_code(entries: Sequence[os.DirEntry[str]]) -> bool:
+    """Whether a folder with these entries is one of data, an environment, a run folder or a cache."""
+    return len(entries) > _DATA_FOLDER_ENTRIES or any(entry.name in _NOT_CODE for entry in entries)
+
+
+def _is_code_or_settings(file: os.DirEntry[str]) -> bool:
+    suffix = Path(file.name).suffix
+    return suffix == ".py" or (suffix in _SETTINGS and file.stat().st_size <= _SETTINGS_LIMIT)
+
+
 def _all_under(root: Path) -> list[Path]:
-    found = list(itertools.islice(root.rglob("*"), _ENTRY_LIMIT + 1)) if root.is_dir() else [root]
+    """Every file at a path that the user has put in `ship`. Raises AllocationError if that is too much."""
+    found = [root]
+    if root.is_dir():
+        found = list(itertools.islice(root.rglob("*"), _ENTRY_LIMIT + 1))
     files = [path for path in found if path.is_file() and "__pycache__" not in path.parts]
     if len(found) > _ENTRY_LIMIT or sum(path.stat().st_size for path in files) > SIZE_LIMIT:
         raise AllocationError(
@@ -102,30 +112,36 @@ class CodeShipper:
     def __init__(self, ship: Sequence[str], shared: Sequence[str]) -> None:
         self._shared = shared
         self._ship = ship
+        # By root, as of the last scan: the files to ship, and the digests of those that are compared.
         self._files: dict[str, list[Path]] = {}
         self._digests: dict[str, dict[str, bytes]] = {}
         self._scanned_at = -math.inf
         self._lock = trio.Lock()
 
     def _scan(self) -> None:
+        """List the files to ship, and take their digests. It blocks."""
         roots = {Path.cwd(), *(Path(entry).absolute() for entry in sys_path() if not _is_installed(entry))}
         roots |= {Path(named).parent for named in self._ship if named.endswith(".py")}  # It may import these.
-        files = {
-            str(root): list(_code_under(root, self._shared)) if root.is_dir() else [root] for root in roots
-        }
+        files: dict[str, list[Path]] = {}
+        for root in roots:
+            # An entry of sys.path may be a file, such as a zip archive.
+            files[str(root)] = list(_code_under(root, self._shared)) if root.is_dir() else [root]
         # Settings do not count as a difference: a run may be writing some of them.
         compared = {root: [path for path in paths if path.suffix == ".py"] for root, paths in files.items()}
         for named in self._ship:
-            files[named] = compared[named] = list({*files.get(named, ()), *_all_under(Path(named))})
+            files[named] = list({*files.get(named, ()), *_all_under(Path(named))})
+            compared[named] = files[named]
         digests: dict[str, dict[str, bytes]] = {root: {} for root in files}
-        for root, paths in compared.items():
+        for name, paths in compared.items():
             for path in paths:
                 with suppress(OSError):
                     status = path.stat()
-                    digests[root][str(path)] = _digest(path, (status.st_size, status.st_mtime_ns))
-        self._files, self._digests = files, digests
+                    digests[name][str(path)] = _digest(path, (status.st_size, status.st_mtime_ns))
+        self._files = files
+        self._digests = digests
 
     def _pack(self, roots: Sequence[str], host: Host) -> list[wire.File]:
+        """Read the files of these roots. It blocks. Raises AllocationError if they are too large."""
         files = []
         size = 0
         for path in sorted({path for root in roots for path in self._files.get(root, ())}):
@@ -140,6 +156,7 @@ class CodeShipper:
         return files
 
     async def _scan_since(self, moment: float) -> dict[str, dict[str, bytes]]:
+        """The digests from a scan that ended at `moment` or later. One is made if there is none."""
         async with self._lock:
             if self._scanned_at < moment:
                 await trio.to_thread.run_sync(self._scan, abandon_on_cancel=True)
@@ -164,7 +181,11 @@ class CodeShipper:
         return missing
 
     async def deliver(self, host: Host) -> CodeShipped | None:
-        """Sets the host's working folder and sys.path, once it has the files that they need."""
+        """Copy to a host what it lacks, and point its working folder and sys.path at the copies.
+
+        Returns the event to journal, or None if the host lacked nothing. Raises AllocationError or
+        CannotStart.
+        """
         missing = await self._missing(host)
         event = None
         if missing:

@@ -23,6 +23,7 @@ from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Shared
 
+# Where the agents' credentials are mounted on each host.
 _CREDENTIALS = "~/.otptorch/credentials"
 # An upload to a remote API server loses the file's mode.
 _MAKE_PRIVATE = f"chmod 600 {_CREDENTIALS}"
@@ -58,7 +59,7 @@ def _section(task: dict[str, Any], *path: str) -> dict[str, Any]:
 
 
 def _plain(name: str, value: object) -> dict[str, Any]:
-    """A copy that is nothing but JSON."""
+    """A deep copy of the setting `name` that is nothing but JSON. Raises SpecError if it cannot be."""
     if isinstance(value, Mapping):
         with suppress(TypeError, ValueError, RecursionError):
             return dict(json.loads(json.dumps(dict(value), default=os.fspath)))
@@ -147,30 +148,31 @@ class SkyPilot(Cluster):
         accelerators = self.accelerators
         if accelerators and ":" not in accelerators:
             accelerators += f":{self.gpus or self.procs or 1}"
-        resources = {
+        resources: dict[str, object] = {
             "infra": self.infra,
             "accelerators": accelerators,
             "cpus": self.cpus,
             "memory": self.memory,
             "use_spot": self.spot,
             "image_id": self.image,
-            # By default, a user's forgotten ssh session would keep it up.
-            "autostop": self.idle_minutes
-            and {"idle_minutes": self.idle_minutes, "down": True, "wait_for": "jobs"},
         }
+        if self.idle_minutes:
+            # Without `wait_for`, a user's forgotten ssh session would keep the cluster up.
+            resources["autostop"] = {"idle_minutes": self.idle_minutes, "down": True, "wait_for": "jobs"}
         _section(task, "resources").update({key: value for key, value in resources.items() if value})
-        # Elsewhere a host's name is made for its cluster, and means nothing to the next launch.
+        # Only on Slurm can hosts be excluded. Elsewhere a host's name is made for one cluster, and
+        # never recurs.
         if order.exclude and (self.infra or "").lower().partition("/")[0] == "slurm":
             options = _section(task, "config", "slurm", "sbatch_options")
-            options["exclude"] = ",".join(
-                map(str, filter(None, [options.get("exclude"), *sorted(order.exclude)]))
-            )
+            excluded = [options.get("exclude"), *sorted(order.exclude)]
+            options["exclude"] = ",".join(str(nodes) for nodes in excluded if nodes)
         if self.setup:
             task["setup"] = f"{_MAKE_PRIVATE}\n{self.setup}"
         ours = {"num_nodes": self.hosts, "file_mounts": dict(self.file_mounts), "run": self._run(order)}
         return {"name": "otptorch"} | task | ours
 
     def _run(self, order: Order) -> str:
+        """The task's shell script, which starts an agent on each host."""
         python, *arguments = order.agent_argv("-")
         home = "~/" if python.startswith("~/") else ""
         agent = home + shlex.join([python.removeprefix(home), *arguments])
@@ -180,8 +182,7 @@ class SkyPilot(Cluster):
 
     async def hold(self, order: Order) -> str:
         order.id = cluster_name(order)
-        bridges, python = order.shared.service(Bridges), self._find_sky_python()
-        with bridges.using(python) as bridge:
+        with order.shared.service(Bridges).using(self._find_sky_python()) as bridge:
             try:
                 return await self._watch(bridge, order)
             finally:
@@ -194,7 +195,7 @@ class SkyPilot(Cluster):
             await self._remove(order)
 
     async def _remove(self, order: Order) -> None:
-        """If this fails, the reaping at the end of the run tries again, and reports it."""
+        """Take the order's cluster down. If this fails, the reaping at the end of the run tries again."""
         with (
             trio.move_on_after(_CLEAN_UP_SECONDS, shield=True),
             suppress(AllocationError),
@@ -203,6 +204,7 @@ class SkyPilot(Cluster):
             await bridge.remove(cluster_name(order))
 
     async def _watch(self, bridge: Bridge, order: Order) -> str:
+        """Launch the cluster, pass its progress on to the order, and return how it has ended."""
         has_started = False
         secret = {_CREDENTIALS: order.credentials.decode()}
         with bridge.asking(
@@ -226,6 +228,7 @@ class SkyPilot(Cluster):
                         raise AllocationError(message)
 
     def _find_sky_python(self) -> str:
+        """The path of the interpreter that has SkyPilot. Raises SpecError if there is none."""
         if self.sky_python:
             found = shutil.which(Path(self.sky_python).expanduser())
             if found:

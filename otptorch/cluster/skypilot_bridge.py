@@ -39,6 +39,7 @@ _RETRY_SECONDS = 30.0
 _LOG_SECONDS = 120.0
 _REMOVE_TRIES = 3
 _CLEAN_UP_SECONDS = 300.0
+# Once the controller has gone, how long a running job gets to save and end by itself.
 _ORPHAN_SECONDS = 900.0
 _MESSAGE_LIMIT = 1500
 # SkyPilot raises these as shortages, and only their text tells that no wait will end them.
@@ -46,7 +47,7 @@ _HOPELESS = re.compile(r"invalid cloud (config|credentials)|InvalidCloudCredenti
 
 
 class Released(BaseException):
-    """The cluster is wanted no more."""
+    """The cluster is no longer wanted. Like Outcome, it must get past our `except Exception` clauses."""
 
 
 class Outcome(BaseException):
@@ -70,16 +71,21 @@ def in_thread(call: Callable[[], Any]) -> Future[Any]:
 def plain(message: object) -> str:
     """As one short line, without the terminal's escape codes."""
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", str(message))
-    return " ".join(text.split())[:_MESSAGE_LIMIT] or (
-        repr(message) if isinstance(message, Exception) else ""
-    )
+    line = " ".join(text.split())[:_MESSAGE_LIMIT]
+    if not line and isinstance(message, Exception):
+        return repr(message)
+    return line
 
 
 def provisioning_error(log: str) -> str:
     """What the infrastructure itself said, which is only in this log, under the last traceback's frames."""
     _, found, rest = log.rpartition("failed. Stacktrace:")
+    if not found:
+        return ""
+    # Each line begins with a level, a time and a place in brackets.
     text = re.sub(r"(?m)^[A-Z] [\d-]+ .*?\] ?", "", rest.partition("Terminating the failed cluster")[0])
-    return plain(re.split(r'(?m)^  File ".*\n(?:    .*\n)*', text)[-1]) if found else ""
+    *_, after_frames = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', text)
+    return plain(after_frames)
 
 
 class Launch:
@@ -100,6 +106,7 @@ class Launch:
                 self._released.set_result(None)
 
     def run(self, task: dict[str, Any], secret_files: dict[str, str]) -> None:
+        """Launch the cluster, again and again while there is no capacity, and watch its job to the end."""
         try:
             while (job := self._try(task, secret_files)) is None:
                 self._sleep(_RETRY_SECONDS)
@@ -127,10 +134,12 @@ class Launch:
         return future.result()
 
     def _sleep(self, seconds: float) -> None:
+        """Raise Released as soon as the cluster is released. With 0 seconds, it only checks."""
         if wait([self._released], seconds).done:
             raise Released
 
     def _submit(self, task: dict[str, Any], secret_files: dict[str, str]) -> Any:
+        """Ask SkyPilot to launch, with each secret as a mounted file. Returns the request's id."""
         task = json.loads(json.dumps(task))  # SkyPilot's parser consumes it.
         with self._submitting:
             self._sleep(0)
@@ -180,21 +189,23 @@ class Launch:
         return f"{shortages[-1]} {cause}"
 
     def _watch(self, job: int) -> None:
-        phase, pause = "PENDING", _POLL_SECONDS
+        """Poll the job, ever more slowly, and report its progress. It ends by raising Outcome or Released."""
+        phase = "PENDING"
+        pause = _POLL_SECONDS
         while True:
             try:
                 status = self._call(lambda: sky.get(sky.job_status(self.name, [job])))[job]
                 if status.is_terminal():
-                    message = plain(
-                        self._log(partial(sky.tail_logs, job_id=job), tail=8)[-_MESSAGE_LIMIT // 2 :]
-                    )
+                    log = self._log(partial(sky.tail_logs, job_id=job), tail=8)
+                    message = plain(log[-_MESSAGE_LIMIT // 2 :])
                     if status.value in ("FAILED", "FAILED_SETUP"):
                         raise Outcome("refused", f"the job on {self.name} is {status.value}: {message}")
                     raise Outcome("ended", f"has a job that is {status.value}: {message}")
                 if status.value != "RUNNING":
                     self.reply("waiting", f"its job is {status.value}")
                 elif phase != "RUNNING":
-                    phase, pause = "RUNNING", _POLL_SECONDS
+                    phase = "RUNNING"
+                    pause = _POLL_SECONDS
                     self._running_job = job
                     self.reply("started", "")
             except Exception as error:
@@ -215,10 +226,12 @@ class Launch:
                 raise Outcome("lost", f"is {status or 'gone'}: {plain(error)}")
 
     def _status(self, **options: object) -> str | None:
+        """SkyPilot's word for the cluster's state, such as "UP", or None if it knows no such cluster."""
         records = self._call(lambda: sky.get(sky.status([self.name], **options)))
         return records[0].status.value if records else None
 
     def _log(self, read: Callable[..., object], tail: int) -> str:
+        """The last lines of the log that the SDK's function `read` gives, within a bounded time."""
         output = io.StringIO()
         call = partial(read, self.name, follow=False, tail=tail, output_stream=output)
         self._call(lambda: wait([in_thread(call)], _LOG_SECONDS))
@@ -226,11 +239,13 @@ class Launch:
 
 
 def remove_secrets(pattern: str) -> None:
+    """Delete the folders of secret files that `Launch._submit` has made for matching clusters."""
     for folder in Path(tempfile.gettempdir()).glob(f"{pattern}.*"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def take_down(name: str) -> None:
+    """Remove a cluster, with a few tries. One that does not exist counts as removed."""
     for tries_left in reversed(range(_REMOVE_TRIES)):
         try:
             sky.get(sky.down(name))
@@ -244,6 +259,8 @@ def take_down(name: str) -> None:
 
 
 class BridgeServer:
+    """Serves the controller's requests, each on a thread, and owns the launches that they have begun."""
+
     def __init__(self, replies: TextIO) -> None:
         self._replies = replies
         self._replying = threading.Lock()
@@ -263,6 +280,8 @@ class BridgeServer:
         self._remove(launch.name)
 
     def _begin(self, number: int, verb: str, arguments: dict[str, Any]) -> None:
+        """Start the work of one request, without waiting for it."""
+
         def reply(kind: str, message: object) -> None:
             with self._replying, suppress(OSError):
                 print(json.dumps([number, kind, plain(message)]), file=self._replies, flush=True)
@@ -275,12 +294,14 @@ class BridgeServer:
 
         if verb == "launch":
             name = arguments.pop("name")
-            self._launches[name] = launch = Launch(name, reply)
+            launch = Launch(name, reply)
+            self._launches[name] = launch
             in_thread(lambda: answer(partial(launch.run, **arguments)))
         else:
             in_thread(lambda: answer(lambda: reply("removed", self._remove(**arguments))))
 
     def _remove(self, pattern: str) -> int:
+        """Cancel the launches and take down the clusters whose names match. Returns their number."""
         ours = [launch for launch in list(self._launches.values()) if fnmatchcase(launch.name, pattern)]
         for launch in ours:
             launch.release()
@@ -302,7 +323,7 @@ class BridgeServer:
         return len(names)
 
     def _report_waits(self) -> None:
-        """One poll for all the clusters that are being made."""
+        """Tell the controller why clusters are slow to be made, from one poll for all of them."""
         while True:
             time.sleep(_POLL_SECONDS)
             waiting = {each.name: each for each in list(self._launches.values()) if each.is_provisioning}

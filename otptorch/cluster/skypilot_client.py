@@ -32,6 +32,7 @@ class Bridge:
         self._numbers = itertools.count()
         self._requests, self._unsent = trio.open_memory_channel[bytes](_REQUESTS_LIMIT)
         self._reply_channels: dict[int, trio.MemorySendChannel[Reply]] = {}
+        # The last line from the process that was no reply. It explains a bridge that dies as it starts.
         self._last_output = "no reason given"
         self._serve_scope = trio.CancelScope(shield=True)
 
@@ -139,7 +140,8 @@ class Bridges:
         """The bridge for that interpreter. It is started for its first user, and closed after its last."""
         bridge = self._latest.get(python)
         if bridge is None or not bridge.is_open:
-            bridge = self._latest[python] = Bridge(python)
+            bridge = Bridge(python)
+            self._latest[python] = bridge
             self._shared.spawn(bridge.serve)
         self._users[bridge] += 1
         try:

@@ -19,6 +19,8 @@ from otptorch.tree.checks import check_count
 from otptorch.tree.exits import SpecError
 from otptorch.tree.node import Shared
 
+# The states of a job that may yet run, of one that Slurm keeps for a requeue, and of one that lost its nodes
+# through no fault of its own.
 _LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
 _HELD = {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _TAKEN_AWAY = {"PREEMPTED", "TIMEOUT", "CANCELLED", "SUSPENDED"}
@@ -40,6 +42,7 @@ _BARRED = {
 }
 # Given to sbatch, these would put the batch script in the container, where there is no srun.
 _CONTAINER_OPTIONS = ("--container", "--no-container")
+# The most seconds that sbatch's --signal takes.
 _LONGEST_WARNING = 65535
 _RETRY_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 60.0
@@ -55,9 +58,12 @@ def _seconds(time: str) -> int | None:
     days, *parts = match.groups()
     # The first number is hours in "D-H:M" and "H:M:S", but minutes in "M" and "M:S".
     units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
-    return int(days or 0) * 86400 + sum(
-        int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
-    )
+    seconds = sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
+    return int(days or 0) * 86400 + seconds
+
+
+def _is_option(word: object) -> bool:
+    return isinstance(word, str) and word.startswith("-") and word.isprintable()
 
 
 def _job_id(answer: str) -> str:
@@ -133,10 +139,9 @@ class Slurm(Cluster):
             raise SpecError("Slurm: inside a job, the partition, account and time are its. Leave them out.")
 
     def _check_options(self, name: str) -> None:
+        """Raise SpecError unless the field `name` is a list of options that otptorch can work with."""
         options = getattr(self, name)
-        if not isinstance(options, list | tuple) or not all(
-            isinstance(word, str) and word.startswith("-") and word.isprintable() for word in options
-        ):
+        if not isinstance(options, list | tuple) or not all(map(_is_option, options)):
             raise SpecError(f"Slurm: {name} is {options!r}. Use one word for each, such as ['--qos=high'].")
         for word in options:
             flag = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -160,6 +165,7 @@ class Slurm(Cluster):
         return await self._hold_job(order, self.arguments(order, gpus))
 
     async def _hold_job(self, order: Order, arguments: Sequence[str]) -> str:
+        """Submit a job and watch it. However that ends, the job is cancelled."""
         try:
             await self._submit(order, arguments)
             return await self._watch(order)
@@ -193,9 +199,8 @@ class Slurm(Cluster):
 
         def joined(flag: str, ours: Iterable[str]) -> str:
             """The user's values of this flag and ours as one list, since Slurm keeps only a flag's last."""
-            return ",".join(
-                [*(word.removeprefix(flag) for word in self.options if word.startswith(flag)), *ours]
-            )
+            theirs = [word.removeprefix(flag) for word in self.options if word.startswith(flag)]
+            return ",".join([*theirs, *ours])
 
         chosen = UserChoices.of(self.options)
         cpus = self.cpus
@@ -217,13 +222,14 @@ class Slurm(Cluster):
         }
         exclude = joined("--exclude=", sorted(order.exclude))
         gres = joined("--gres=", [f"gpu:{gpus}"] if gpus else [])
-        return [
-            *("--parsable", "--no-requeue"),
-            *(f"--{name}={value}" for name, value in settings.items() if value),
-            *(word for word in self.options if not word.startswith(_CONTAINER_OPTIONS)),
-            *([f"--gres={gres}"] if gres else []),
-            *([f"--exclude={exclude}"] if exclude else []),
-        ]
+        arguments = ["--parsable", "--no-requeue"]
+        arguments += [f"--{name}={value}" for name, value in settings.items() if value]
+        arguments += [word for word in self.options if not word.startswith(_CONTAINER_OPTIONS)]
+        if gres:
+            arguments.append(f"--gres={gres}")
+        if exclude:
+            arguments.append(f"--exclude={exclude}")
+        return arguments
 
     def script(self, order: Order) -> bytes:
         """The batch script. It can hold the credentials, since only its owner can read a batch script.
@@ -295,7 +301,10 @@ class Slurm(Cluster):
         return self.procs if await shared.service(Queue).has_gpus(self._partitions()) else 0
 
     async def _share(self, order: Order, gpus: int) -> list[str] | None:
-        """None if the job has no size to go by. Empty if the user and the site have chosen everything."""
+        """The options that ask for the GPUs' share of a node's CPUs and memory. See slurm_sizes.py.
+
+        It is None if the job has no size to go by, and empty if the user and the site have chosen everything.
+        """
         chosen = UserChoices.of(self.options)
         needs_cpus = not (self.cpus or chosen.cpus)
         needs_memory = not (self.memory or chosen.memory)
@@ -318,12 +327,19 @@ class Slurm(Cluster):
         return list(filter(None, (self.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")))
 
     def _is_hopeless(self, reason: str) -> bool:
-        """Slurm gives the reason of one partition only, so another may yet take the job."""
+        """Whether a job that is pending for this reason can never start.
+
+        Slurm gives the reason of one partition only, so a job that has several may yet be taken by another.
+        """
         return len(self._partitions()) <= 1 and bool(_HOPELESS.fullmatch(reason))
 
     async def _watch(self, order: Order) -> str:
+        """Pass the job's progress on to the order, and return how it has ended."""
         with order.shared.service(Queue).watching(order.tag, order.id) as watch:
-            while (row := await watch.next()).state in (*_LIVE, "COMPLETING"):
+            while True:
+                row = await watch.next()
+                if row.state not in (*_LIVE, "COMPLETING"):
+                    break
                 if row.state == "PENDING" and self._is_hopeless(row.reason):
                     raise AllocationError(f"job {order.id} can never start: {row.reason}")
                 if row.state == "PENDING" and row.reason != "None":

@@ -12,8 +12,9 @@ from otptorch.cluster.allocator import AllocationError
 from otptorch.tree.node import Shared
 
 _COMMAND_SECONDS = 120.0
-# A busy controller must not be asked often, so the poll slows down while nothing changes.
-_FASTEST_POLL, _SLOWEST_POLL = 0.25, 10.0
+# Slurm's own controller serves the whole cluster, so the poll slows down while nothing changes.
+_FASTEST_POLL = 0.25
+_SLOWEST_POLL = 10.0
 # What Slurm says when it is down or overloaded, so that a later try may succeed.
 # "Try again" is not among these, because a site's own refusals often end with it.
 _TRANSIENT = re.compile(
@@ -34,7 +35,11 @@ class SlurmUnavailable(AllocationError):
 
 
 def outside_any_job() -> dict[str, str]:
-    """The environment for Slurm's commands. A new job inherits it."""
+    """The environment for Slurm's commands, which a new job inherits.
+
+    It is ours without what describes the controller's own job, since that would pass for the new job's size
+    and GPUs.
+    """
     is_in_job = "SLURM_JOB_ID" in os.environ
     env = {
         name: value
@@ -139,7 +144,8 @@ class Queue:
         """Whether any of these partitions has GPUs. If none is named, whether the default partition has."""
         async with self._sinfo_lock:
             if self._gpu_partitions is None:
-                rows = (line.split("|") for line in (await run("sinfo", "-ha", "-o", "%P|%G")).splitlines())
+                listing = await run("sinfo", "-ha", "-o", "%P|%G")
+                rows = (line.split("|") for line in listing.splitlines())
                 self._gpu_partitions = {row[0] for row in rows if "gpu" in row[-1]}
         # sinfo marks the default partition with a star.
         if partitions:
@@ -151,7 +157,8 @@ class Queue:
         """Follow one job's status for the length of the block. A new job makes the poll fast again."""
         self._tag = tag
         self._pause = _FASTEST_POLL
-        self._watches[id] = watch = JobWatch()
+        watch = JobWatch()
+        self._watches[id] = watch
         self._pause_scope.deadline = min(self._pause_scope.deadline, trio.current_time() + _FASTEST_POLL)
         try:
             yield watch
@@ -172,6 +179,7 @@ class Queue:
                     continue  # A failed poll ends no job. If a host is lost, its agent's lease tells.
 
     def _update_watches(self, watches: Mapping[str, JobWatch], rows: Mapping[str, JobStatus]) -> None:
+        """Wake the watches whose job has changed. A job that squeue no longer lists is GONE."""
         for id, watch in watches.items():
             row = rows.get(id, JobStatus("GONE"))
             if row != watch.row:

@@ -47,7 +47,7 @@ class UserChoices:
 
 @dataclass(frozen=True)
 class Share:
-    """For each GPU. None leaves the choice to the site."""
+    """The CPUs and memory to ask for with each GPU. None leaves that choice to the site."""
 
     cpus: int | None = None
     megabytes: int | None = None
@@ -60,25 +60,27 @@ def share_of_a_gpu(config: str, partitions: str, nodes: str, wanted: Collection[
     each GPU, that stands. None if there is no such node.
     """
     chosen = [each for each in _records(partitions) if _is_wanted(each, wanted)]
-    shares = [
-        _share_of_node(node, partition)
-        for partition in chosen
-        for node in _records(nodes)
-        if partition.get("PartitionName") in node.get("Partitions", "").split(",") and _gpus(node)
-    ]
+    gpu_nodes = [node for node in _records(nodes) if _gpus(node)]
+    shares = []
+    for partition in chosen:
+        for node in gpu_nodes:
+            if partition.get("PartitionName") in node.get("Partitions", "").split(","):
+                shares.append(_share_of_node(node, partition))
     if not shares:
         return None
     defaults = " ".join([config, *(each.get("JobDefaults", "") for each in chosen)])
-    cpus = megabytes = None
+    cpus = None
+    megabytes = None
     if not re.search(r"DefCpuPerGPU\s*=\s*[1-9]", defaults):
-        cpus = max(min(share[0] for share in shares), 1)
+        cpus = max(min(its_cpus for its_cpus, _ in shares), 1)
     if not re.search(r"DefMemPerGPU\s*=\s*[1-9]", defaults):
         # A node whose memory was never configured has 1 MB, so this comes to none.
-        megabytes = min(share[1] for share in shares) or None
+        megabytes = min(its_megabytes for _, its_megabytes in shares) or None
     return Share(cpus, megabytes)
 
 
 def _records(text: str) -> list[Fields]:
+    """The NAME=VALUE pairs on each line of scontrol's output."""
     return [dict(re.findall(r"(?<!\S)(\w+)=(\S*)", line)) for line in text.splitlines()]
 
 
@@ -89,12 +91,12 @@ def _is_wanted(partition: Fields, wanted: Collection[str]) -> bool:
 
 
 def _gpus(node: Fields) -> int:
-    """From a list such as gpu:h100:4(S:0),gpu:a100:2,shard:16."""
+    """How many GPUs a node has, from a list such as gpu:h100:4(S:0),gpu:a100:2,shard:16."""
     return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)", node.get("Gres", ""))))
 
 
 def _number(record: Fields, name: str, otherwise: float) -> float:
-    """`otherwise` stands for a field that is absent, or UNLIMITED."""
+    """A field's number, or `otherwise` if it is absent or UNLIMITED."""
     if record.get(name, "").isdigit():
         return int(record[name])
     return otherwise
@@ -124,6 +126,7 @@ class Shares:
         self._asking = trio.Lock()
 
     async def of(self, partitions: Sequence[str]) -> Share | None:
+        """The share of a GPU in these partitions, or None if Slurm does not tell. Raises SlurmUnavailable."""
         key = tuple(partitions)
         async with self._asking:
             if key not in self._known:

@@ -14,6 +14,7 @@ from otptorch.cluster.slurm_commands import SlurmUnavailable, expand_nodes, outs
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.node import Shared
 
+# How long the list of the job's nodes is used before Slurm is asked again.
 _FRESH_SECONDS = 5.0
 _OUTPUT_BYTES_KEPT = 600
 
@@ -66,7 +67,8 @@ async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
         names = await nodes.now()
         if names and len(set(names) - order.exclude) < count:
             raise AllocationError(f"job {nodes.job} has {len(names)} nodes, and {count} are needed")
-        free = [name for name in names if name not in nodes.taken | order.exclude]
+        unavailable = nodes.taken | order.exclude
+        free = [name for name in names if name not in unavailable]
         if len(free) >= count:
             nodes.taken.update(free[:count])
             return free[:count]
@@ -79,7 +81,8 @@ async def _take(nodes: _Nodes, count: int, order: Order) -> list[str]:
 async def hold_step(slurm: StepSettings, order: Order) -> str:
     """`Cluster.hold`, for a step in the job that the controller runs in."""
     nodes = order.shared.service(_Nodes)
-    order.hosts = names = await _take(nodes, slurm.hosts, order)
+    names = await _take(nodes, slurm.hosts, order)
+    order.hosts = names
     order.is_inside = True
     order.id = f"{nodes.job} on {','.join(names)}"
     settings = {"cpus-per-task": slurm.cpus, "mem": slurm.memory, "gres": slurm.gpus and f"gpu:{slurm.gpus}"}
@@ -110,6 +113,7 @@ async def resume_step(order: Order) -> str:
 
 
 async def _run_step(argv: list[str], order: Order) -> str:
+    """Run srun, with the credentials on its standard input, and return how it has ended."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     step = await trio.lowlevel.open_process(argv, env=outside_any_job(), start_new_session=True, **pipes)  # type: ignore[call-overload]
     output = b""

@@ -19,7 +19,7 @@ _BACKLOG_EVENTS = 10_000
 _EVENT_BYTES = 1 << 16
 # At the end of a run, the function gets this long to catch up with every event.
 _FLUSH_SECONDS = 10.0
-# Then it gets this long for warnings, errors and the last event alone, which an alert could be about.
+# Then it gets this long for those that an alert could be about: warnings, errors and the run's last event.
 _LATE_SECONDS = 30.0
 
 

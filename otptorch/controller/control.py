@@ -73,6 +73,8 @@ _Request = Stop | InjectFault | Scale | TakeStacks | Debug
 
 
 class _ControlReply(msgspec.Struct):
+    """The controller's answer. If it is not `ok`, `text` says why the request was refused."""
+
     ok: bool
     text: str = ""
     # Each stack with the paths that share it, as thousands of ranks may.
@@ -142,6 +144,7 @@ def is_served(folder: Path) -> bool:
 
 
 def _jobs(handle: Handle) -> Iterator[JobHandle]:
+    """The training jobs at or beneath this child."""
     if isinstance(handle, JobHandle):
         yield handle
     elif isinstance(handle, SupervisorHandle):
@@ -150,6 +153,7 @@ def _jobs(handle: Handle) -> Iterator[JobHandle]:
 
 
 def _job_named(trees: Sequence[Tree], name: str | None) -> JobHandle:
+    """The job with this path, or with None the only one. Raises LookupError."""
     jobs = {job.path: job for tree in trees for job in _jobs(tree._root.handle)}
     chosen = [job for path, job in jobs.items() if name in (None, path)]
     if len(chosen) != 1:
@@ -158,6 +162,7 @@ def _job_named(trees: Sequence[Tree], name: str | None) -> JobHandle:
 
 
 def _inject_into_controller(trees: Sequence[Tree], kind: str) -> str:
+    """Have this controller kill or freeze itself in a moment. Raises LookupError."""
     if not trees:
         raise LookupError("The tree has not started yet.")
     root = trees[0]._root
@@ -181,6 +186,7 @@ def _inject(trees: Sequence[Tree], request: InjectFault) -> str:
 
 
 def _scale(trees: Sequence[Tree], request: Scale) -> str:
+    """Check the request, begin the change in the background, and say so."""
     job = _job_named(trees, request.job)
     job.check_scale(request.replicas)
 
@@ -194,11 +200,13 @@ def _scale(trees: Sequence[Tree], request: Scale) -> str:
 
 
 async def _stacks(trees: Sequence[Tree]) -> dict[str, list[str]]:
-    shared: dict[str, list[str]] = {}
+    """Each stack that a Python process has now, with the paths of all that have it."""
+    paths_of: dict[str, list[str]] = {}
     for tree in trees:
-        for path, stack in (await tree._root.shared.service(Stacks).take()).items():
-            shared.setdefault(stack, []).append(path)
-    return shared
+        taken = await tree._root.shared.service(Stacks).take()
+        for path, stack in taken.items():
+            paths_of.setdefault(stack, []).append(path)
+    return paths_of
 
 
 def serve_control(
@@ -240,6 +248,7 @@ async def _serve(
         except OSError:  # As when file descriptors have run out, which may pass.
             await trio.sleep(1)
             continue
+        # Others wait meanwhile, so a client gets only a second in which to send its request.
         with client, trio.move_on_after(1) as timeout, suppress(OSError, trio.BrokenResourceError):
             packet = await client.recv(_REQUEST_LIMIT)
             timeout.deadline += _ANSWER_SECONDS
@@ -253,7 +262,7 @@ async def _serve(
 async def _perform(
     packet: bytes, trees: Sequence[Tree], stop: Callable[[], None] | None
 ) -> _ControlReply | Debug:
-    """The reply, or the request itself if one reply does not settle it."""
+    """Carry out a request, and return the reply. A `Debug` is returned itself, for the caller to serve."""
     try:
         request = msgspec.json.decode(packet, type=_Request)
         match request:

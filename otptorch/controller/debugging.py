@@ -15,6 +15,7 @@ from otptorch.runtime.debuggers import Debuggers, Pause
 from otptorch.views.display.terminal import Terminal, plain
 
 _LINE_LIMIT = 1 << 16
+# How many of pdb's writes may wait for a client that does not read. Further ones are dropped.
 _BACKLOG_TEXTS = 10_000
 
 
@@ -54,6 +55,8 @@ class Keyboard:
 
 
 async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
+    """Run all these at once, and cancel the others when one returns."""
+
     async def run(wait: Callable[[], Awaitable[object]]) -> None:
         await wait()
         nursery.cancel_scope.cancel()
@@ -65,6 +68,7 @@ async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
 
 @contextmanager
 def _present(debuggers: Debuggers, *, is_person: bool) -> Iterator[None]:
+    """Count a person as present during the block, so that no pause is quit for being unattended."""
     debuggers.people += is_person
     debuggers.changes.notify()
     try:
@@ -77,7 +81,10 @@ def _present(debuggers: Debuggers, *, is_person: bool) -> Iterator[None]:
 async def _converse(
     debuggers: Debuggers, pause: Pause, keyboard: Keyboard, show: Callable[[str], None]
 ) -> bool:
-    """Take a pause, and carry lines to it until it is over or taken by another. False if the input ends."""
+    """Give a pause to the person at `keyboard`, until it is over or another person takes it.
+
+    Returns False if the keyboard's input has ended first.
+    """
     has_input = True
 
     def is_lost() -> bool:
@@ -107,7 +114,10 @@ async def _converse(
 
 
 def _may_read_input() -> bool:
-    """Not if it was closed, nor after `otptorch launch ... &`, where to read would suspend this process."""
+    """Whether standard input can be read.
+
+    It cannot if it was closed, nor after `otptorch launch ... &`, where a read would suspend this process.
+    """
     if sys.__stdin__ is None:
         return False
     with suppress(OSError):
@@ -118,6 +128,7 @@ def _may_read_input() -> bool:
 async def serve_terminal(debuggers: Debuggers, terminal: Terminal, run_dir: Path) -> None:
     """Give the controller's standard input to each paused process in turn. It is read only when pdb asks."""
     keyboard = Keyboard(0)
+    # The pauses at which our input has ended or could not be read. They are left to `otptorch debug`.
     passed_over: set[Pause] = set()
 
     def show(text: str) -> None:
@@ -176,7 +187,7 @@ async def serve_client(
                 has_input = await _converse(debuggers, pause, keyboard, show)
                 if not has_input or debuggers.pauses.get(pause.process) is pause:  # Or another has taken it.
                     break
-        await trio.sleep_forever()  # What is left to send ends this client.
+        await trio.sleep_forever()  # `send_texts` ends the client, once it has sent what is left.
 
     with sock, _present(debuggers, is_person=True):
         stream = trio.SocketStream(sock)

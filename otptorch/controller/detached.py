@@ -28,13 +28,15 @@ from otptorch.runtime.identity import new_certificate
 from otptorch.runtime.takeover.ledger import Ledger
 from otptorch.runtime.takeover.term import RunRecord
 
-# A guardian that has not beaten for so long is taken to be lost. It must be well over the fence's pause.
+# A guardian that has not beaten for so long is taken to be lost. It must be well over the pause after which
+# a controller checks its term (see term.py), or one that wakes up could act beside its successor.
 SILENCE_SECONDS = 10.0
 _LOOK_SECONDS = 0.1
 _LOG_BYTES_SHOWN = 1 << 16
 
 
 def unfinished_run(ledger: Ledger) -> RunRecord | None:
+    """The record of the folder's detached run, or None if it has none or that has ended."""
     with suppress(OSError):
         if ledger.read(RunEnd) is None:
             return ledger.read(RunRecord)
@@ -52,17 +54,23 @@ def live_guardian(ledger: Ledger) -> Heartbeat | None:
     for _ in range(round(SILENCE_SECONDS / _LOOK_SECONDS)):
         time.sleep(_LOOK_SECONDS)
         beat = ledger.read(Heartbeat)
-        if beat != first:
-            return None if beat is None or beat.has_left else beat
+        if beat == first:
+            continue
+        if beat is None or beat.has_left:
+            return None
+        return beat
     return None
 
 
 def _is_known_to_be_gone(beat: Heartbeat) -> bool:
-    if beat.has_left or beat.host != socket.gethostname():
-        return beat.has_left
+    """Whether this guardian has said that it left, or was on this host and runs no more."""
+    if beat.has_left:
+        return True
+    if beat.host != socket.gethostname():
+        return False
     with suppress(psutil.NoSuchProcess):
         guardian = psutil.Process(beat.pid)
-        # The kernel gives the moment relative to its boot, which moves a little when the clock is set.
+        # Another process may have its pid by now. A start time moves a little when the clock is set.
         is_another = abs(guardian.create_time() - beat.created_at) > SILENCE_SECONDS
         return is_another or guardian.status() == psutil.STATUS_ZOMBIE
     return True
@@ -88,13 +96,18 @@ def detach(
         if not why:
             ledger.clear()
             certificate, key = new_certificate()
-            timeouts = controller_timeout, orphan_timeout
-            secret = secrets.token_bytes(32)
-            ledger.write(
-                RunRecord(
-                    Journal().run_id, term, words, bytes(Path.cwd()), certificate, key, secret, *timeouts
-                )
+            run = RunRecord(
+                run_id=Journal().run_id,
+                first_term=term,
+                argv=words,
+                cwd=bytes(Path.cwd()),
+                certificate=certificate,
+                key=key,
+                secret=secrets.token_bytes(32),
+                controller_timeout=controller_timeout,
+                orphan_timeout=orphan_timeout,
             )
+            ledger.write(run)
         return _start_guardian(ledger, entry, term, why)
     except OSError as error:
         raise RunFolderError(
@@ -113,7 +126,7 @@ def _check_takeover(ledger: Ledger, words: list[bytes]) -> str:
     beat = live_guardian(ledger)
     if beat:
         raise _in_use(folder, f" on {beat.host}")
-    if unfinished_run(ledger) is None:
+    if unfinished_run(ledger) is None:  # It has ended while we watched for a beat.
         return ""
     if (run.argv, run.cwd) != (words, bytes(Path.cwd())):
         command = os.fsdecode(b" ".join(run.argv))
@@ -135,6 +148,10 @@ def _in_use(folder: Path, where: str) -> RunFolderError:
 
 
 def _start_guardian(ledger: Ledger, entry: str, term: int, why: str) -> int:
+    """Start a guardian, and return 0 once its controller has started the tree.
+
+    If the guardian ends first, show what they have written, and return the run's exit status.
+    """
     folder = ledger.folder.parent
     reader, writer = os.pipe()
     with open(reader, "rb") as started, (folder / LOG_FILE).open("a+b") as log:  # noqa: PTH123
@@ -187,7 +204,11 @@ def wait_for_end(
     say: Callable[[str], None],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> RunEnd | None:
-    """The run's end, or None at the deadline. A run that stays unguarded ends when its agents give up."""
+    """Wait for the run's end, or return None at the `deadline` of the monotonic clock.
+
+    A run that stays unguarded counts as ended once its agents must have given up. `say` shows the user a
+    line, and `meanwhile` is called before each look at the ledger.
+    """
     last = None
     silence = 0.0
     has_said = False
@@ -199,7 +220,10 @@ def wait_for_end(
             beat = ledger.read(Heartbeat)
             silence = silence + _LOOK_SECONDS if beat == last else 0.0
             last = beat
-        age = max(silence, time.time() - last.at if last and silence > SILENCE_SECONDS else 0.0)
+        age = silence
+        # The guardian's clock may differ from ours, so it is believed only once we have seen a silence.
+        if last and silence > SILENCE_SECONDS:
+            age = max(silence, time.time() - last.at)
         if age > run.orphan_timeout + BEAT_SECONDS:
             return RunEnd(
                 1, f"it has had no controller for {run.orphan_timeout:g} s, so its agents have ended"

@@ -26,7 +26,12 @@ _IN_A_SCHEDULER = ("SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST")
 
 
 class GuardedController:
-    """`why` says what became of the last controller. The other arguments are as the guardian gives them."""
+    """What a controller of a detached run has beyond one in the foreground. session.py calls it at each
+    stage.
+
+    The arguments are as `Guardian.start` gives them. `fd` is the socket to the guardian, and `why` says what
+    became of the last controller.
+    """
 
     def __init__(self, entry: str, folder: Path, term: int, fd: int, why: str, ousts: bool) -> None:
         os.set_inheritable(fd, False)
@@ -62,6 +67,7 @@ class GuardedController:
             raise SystemExit(int(self.past.last_event.status == "gave_up"))
 
     def continue_journal(self, journal: Journal) -> None:
+        """Have a new journal go on with the run's id, after the last event that was written."""
         last = self.past.last_event
         journal.continue_run(self.term.run.run_id, last.seq if last else 0)
 
@@ -79,10 +85,12 @@ class GuardedController:
         )
 
     def prepare(self, shared: Shared) -> None:
+        """Give a tree that is about to boot the run's past, and the hosts and processes to adopt."""
         shared.past = self.past
         shared.provide(Succession, self.succession)
 
     def started(self) -> None:
+        """The tree has started. End what it has not adopted, and tell the guardian."""
         self.mark_in_charge()
         self.succession.settle()
         self.say(Word.STARTED)
@@ -110,8 +118,9 @@ class GuardedController:
         return False
 
     def _replace_guardian(self) -> None:
+        """Start a guardian for this controller. If that fails, the new socket is closed, and we try again."""
         if self._new_guardian:
-            self._new_guardian.poll()
+            self._new_guardian.poll()  # It has died too, and is our child to reap.
         self._guardian.close()
         self._guardian, theirs = socket.socketpair()
         self._guardian.setblocking(False)
@@ -123,7 +132,7 @@ class GuardedController:
             )
 
     def note_stop(self) -> None:
-        """If this controller is lost as the run stops, the next must go on with that."""
+        """Write down that the run is stopping, so that a successor goes on with the stop."""
         with suppress(OSError):
             self.term.ledger.write(StopWanted())
 

@@ -27,7 +27,7 @@ import psutil
 
 from otptorch.journal import lock
 from otptorch.native import linux
-from otptorch.runtime.child import STOP_SIGNALS, python_argv
+from otptorch.runtime.child import STOP_SIGNALS, python_argv, signal_name
 from otptorch.runtime.takeover.ledger import Ledger, replace_file
 from otptorch.runtime.takeover.term import RunRecord
 from otptorch.tree.budget import Budget
@@ -39,6 +39,8 @@ BEAT_SECONDS = 1.0
 _QUIET_SECONDS = 600.0
 # A controller that is stuck in the kernel outlives SIGKILL. Its successor then breaks its locks.
 _KILL_SECONDS = 10.0
+# The guardian gives up after more than this many controllers in a row that do not start the tree, or more
+# than this many that end in one minute.
 _FAILED_STARTS = 4
 _MOST_IN_A_MINUTE = 20
 
@@ -61,8 +63,10 @@ class Heartbeat(msgspec.Struct, frozen=True):
 
     host: str
     pid: int
+    # When its process began, which tells it from a later one with the same pid.
     created_at: float
     at: float
+    # True in its last beat, if it ends and leaves the run to another guardian.
     has_left: bool = False
 
 
@@ -88,7 +92,7 @@ def end_run(ledger: Ledger, end: RunEnd) -> None:
         ledger.settle(ledger.newest_term(), is_last=True)
 
 
-class _Watched:
+class _WatchedController:
     """One controller. `child` is None if another guardian has started it."""
 
     def __init__(self, pid: int, sock: socket.socket, child: "subprocess.Popen[bytes] | None") -> None:
@@ -132,12 +136,15 @@ class _Watched:
             return "died"
         if code >= 0:
             return f"exited with status {code}"
-        names = {member.value: member.name for member in signal.Signals}
-        return f"was killed by {names.get(-code, f'signal {-code}')}"
+        return f"was killed by {signal_name(-code)}"
 
 
 class Guardian:
-    """`entry` names the function that is a controller. `started_fd` gets a byte once a tree has started."""
+    """Starts one controller after another for the run in `folder`, each in a new term.
+
+    `entry` names the function that is a controller. `started_fd` is a pipe to the command that detached the
+    run, which gets a byte once a tree has started.
+    """
 
     def __init__(self, folder: Path, entry: str, term: int, started_fd: int | None) -> None:
         self._folder = folder
@@ -149,10 +156,10 @@ class Guardian:
         if run is None:
             sys.exit(f"The run in {folder} has ended.")
         self._run = run
-        self._controller: _Watched | None = None
+        self._controller: _WatchedController | None = None
         self._warned_by = 0
 
-    def guard(self, controller: _Watched) -> None:
+    def guard(self, controller: _WatchedController) -> None:
         """Return when this host has nothing more to do for the run."""
         for signum in STOP_SIGNALS:
             signal.signal(signum, self._pass_on)
@@ -178,7 +185,7 @@ class Guardian:
                 return
             controller = self.start(why)
 
-    def start(self, why: str) -> _Watched:
+    def start(self, why: str) -> _WatchedController:
         """Start the controller of the current term. `why` says what became of the last."""
         ousts = lock.is_held(self._folder)
         if ousts:
@@ -192,9 +199,9 @@ class Guardian:
             )
         with suppress(OSError):
             replace_file(self._folder / PID_FILE, f"{child.pid}\n".encode(), 0o666)
-        return _Watched(child.pid, ours, child)
+        return _WatchedController(child.pid, ours, child)
 
-    def _watch(self, controller: _Watched) -> str:
+    def _watch(self, controller: _WatchedController) -> str:
         """Returns once the controller has ended or been killed, and says which."""
         self._controller = controller
         silence = 0.0
@@ -207,7 +214,8 @@ class Guardian:
             if Word.STARTED in controller.heard:
                 self._report_start()
             is_beating = Word.BEAT in controller.heard and Word.ENDING not in controller.heard
-            if silence > (self._run.controller_timeout if is_beating else _QUIET_SECONDS):
+            limit = self._run.controller_timeout if is_beating else _QUIET_SECONDS
+            if silence > limit:
                 controller.close()
                 return f"was silent for {silence:g} s"
             if time.monotonic() >= next_beat:
@@ -225,6 +233,7 @@ class Guardian:
         return why
 
     def _report_start(self) -> None:
+        """Let the command that detached the run return. Only the first call does anything."""
         if self._started_fd is not None:
             with suppress(OSError), open(self._started_fd, "wb") as pipe:  # noqa: PTH123
                 self._started_fd = None
@@ -236,13 +245,13 @@ class Guardian:
         return False
 
     def _has_run_ended(self) -> bool:
-        """On a full disk there may be no exit status, but the run's record has been deleted all the same."""
+        """Whether the run is over. On a full disk it may have no RunEnd, but its record is deleted."""
         with suppress(OSError):
             return self._ledger.read(RunEnd) is not None or self._ledger.read(RunRecord) is None
         return False
 
     def _claim_next_term(self) -> bool:
-        """A full disk may keep us from that for as long as the agents would wait."""
+        """Whether the next term is ours. On a full disk, we try for as long as the agents would wait."""
         deadline = time.monotonic() + self._run.orphan_timeout
         while time.monotonic() < deadline:
             with suppress(OSError):
@@ -253,14 +262,15 @@ class Guardian:
         return False
 
     def _beat(self, *, has_left: bool = False) -> None:
+        """Write our sign of life to the ledger, where commands on any host look for it."""
         beat = Heartbeat(
             socket.gethostname(), os.getpid(), psutil.Process().create_time(), time.time(), has_left
         )
         with suppress(OSError):
             self._ledger.write(beat)
 
-    def _reap_agents(self, controller: _Watched) -> None:
-        """The agents that a dead controller started on this machine have become our children."""
+    def _reap_agents(self, controller: _WatchedController) -> None:
+        """Reap agents that have ended. Those that a dead controller started have become our children."""
         with suppress(ChildProcessError):
             while True:
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -269,13 +279,20 @@ class Guardian:
                 os.waitpid(ended.si_pid, 0)
 
     def _pass_on(self, signum: int, _: object) -> None:
-        """A scheduler signals all of a job's processes, and the controller must not count a Ctrl-C twice."""
+        """Pass a stop signal on to the controller, and start no other after it.
+
+        A scheduler signals all of a job's processes, so the controller may get the signal twice. It would
+        take a second SIGINT for an order not to wait, so that one is passed on as SIGTERM.
+        """
         self._warned_by = signum
         if self._controller:
             self._controller.signal(signal.SIGTERM if signum == signal.SIGINT else signum)
 
     def _give_up(self, why: str) -> None:
-        """The fault may be this host's alone, and the ranks may be training well. So the run is not ended."""
+        """Leave the run to a guardian on another host.
+
+        The fault may be this host's alone, and the ranks may be training well. So the run is not ended.
+        """
         seconds = self._run.orphan_timeout
         print(f"{why}. Unless the same command takes over within {seconds:g} s, the run ends.", flush=True)
         self._beat(has_left=True)
@@ -298,6 +315,6 @@ def replace_guardian(folder: str, entry: str, term: int, pid: int, fd: int) -> N
     """The start of a guardian for the live controller `pid`, whose own has died."""
     _become_guardian()
     os.set_inheritable(fd, False)
-    controller = _Watched(pid, socket.socket(fileno=fd), None)
+    controller = _WatchedController(pid, socket.socket(fileno=fd), None)
     controller.heard.add(Word.STARTED)
     Guardian(Path(folder), entry, term, None).guard(controller)

@@ -57,6 +57,8 @@ class Display:
 
 @dataclass
 class _RecordedRun:
+    """A run in progress. `status` is what its last event will say."""
+
     journal: Journal
     terminal: Terminal
     status: Status = "finished"
@@ -87,9 +89,8 @@ def _recorded(
             journal.folder = Path(run_dir).absolute()
         journal.output_subscribers.append(Echo(journal, terminal, prefix=display.prefix))
         if display.fd:
-            journal.subscribers.append(
-                Console(terminal, display.fd, None if run_dir is None else str(run_dir))
-            )
+            shown_folder = None if run_dir is None else str(run_dir)
+            journal.subscribers.append(Console(terminal, display.fd, shown_folder))
         if on_event:
             stack.enter_context(subscribed(journal, on_event))
         if guarded:
@@ -119,8 +120,21 @@ async def open_tree(
 ) -> AsyncIterator[Tree]:
     """Start a tree, enter the block once every child has started, and stop the tree on leaving it.
 
-    Raises StartFailed if it does not start. If its root gives up, the block is cancelled and GaveUp raised.
-    Nothing is written to disk without `run_dir`. `on_event` is as for `run`.
+    Args:
+        spec: The root of the tree.
+        run_dir: The folder for the journal and the processes' output. Without one, nothing is written.
+        console: Whether to print a line for each notable event.
+        on_event: As for `run`.
+
+    Raises:
+        StartFailed: The tree did not start.
+        GaveUp: Its root gave up. The block is cancelled first.
+
+    Example:
+        ```python
+        async with otp.open_tree(otp.Supervisor("root", [feeder])) as tree:
+            await tree["root/feeder"].wait()
+        ```
     """
     with _recorded(spec, run_dir, Display(1 if console else None), on_event) as run:
         await _reap_earlier_runs(spec, run.journal)
@@ -133,11 +147,24 @@ async def open_tree(
 def start_tree(
     spec: Child, *, run_dir: RunDir | None = None, console: bool = False, on_event: OnEvent | None = None
 ) -> BackgroundTree:
-    """`open_tree` for blocking code: run the tree on another thread, and return once it has started."""
+    """`open_tree` for blocking code: run the tree on another thread, and return once it has started.
+
+    It takes the arguments of `open_tree`.
+
+    Raises:
+        StartFailed: The tree did not start.
+
+    Example:
+        ```python
+        with otp.start_tree(otp.Supervisor("root", [feeder])) as tree:
+            print(tree["root/feeder"].pid)
+        ```
+    """
     return BackgroundTree(open_tree(spec, run_dir=run_dir, console=console, on_event=on_event))
 
 
 def default_run_dir(name: str) -> Path:
+    """A new folder's name, which has the pid so that two runs that start together get one each."""
     return Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
@@ -146,9 +173,23 @@ def run(
 ) -> None:
     """Run a tree until its root ends or nothing in it is left running.
 
-    Raises GaveUp if a supervisor gave up and was never restarted. Ctrl-C, SIGTERM and SIGUSR1 stop the
-    tree in order and then raise SystemExit(128 + the signal); a second Ctrl-C does not wait.
-    `on_event` is called with each event, in order, on a thread of its own.
+    Ctrl-C, SIGTERM and SIGUSR1 stop the tree in order. A second Ctrl-C does not wait for that.
+
+    Args:
+        spec: The root of the tree.
+        run_dir: The folder for the journal and the processes' output. The default is a new one in `runs/`.
+        console: Whether to print a line for each notable event.
+        on_event: It is called with each event, in order, on a thread of its own.
+
+    Raises:
+        StartFailed: The tree did not start.
+        GaveUp: A supervisor gave up, and was never restarted.
+        SystemExit: A signal stopped the tree. The status is 128 plus the signal's number.
+
+    Example:
+        ```python
+        otp.run(TrainingJob("job", train, replicas=2), run_dir="runs/first")
+        ```
     """
     run_shown(spec, run_dir, Display(1 if console else None), on_event)
 
@@ -189,9 +230,10 @@ async def _supervise(
     stop_signals: Collection[int],
     guarded: GuardedController | None,
 ) -> int | None:
-    """Returns the signal that stopped the tree, if one did."""
+    """Run the tree, with the control socket and the signals. Returns the signal that stopped it, if any."""
     stopped_by = None
     scope = trio.CancelScope()
+    # It gets the tree once that has started, for the control socket and the signals, which begin sooner.
     trees: list[Tree] = []
     failures: list[GaveUp] = []
 
@@ -274,5 +316,6 @@ async def _run_guarded(
 
 
 async def _unshield_later(scope: trio.CancelScope) -> None:
+    """Let a stop through at last, if the adoption of a tree takes too long."""
     await trio.sleep(_ADOPTION_SECONDS)
     scope.shield = False

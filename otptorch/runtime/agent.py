@@ -35,46 +35,56 @@ from otptorch.runtime.watched import OomKills, WatchedProcess
 # What a remote agent runs beside its connection, to keep its lease through a network cut.
 LeaseKeeper = Callable[[Uplink], Awaitable[None]]
 
+# A remote agent's lease on its controller, until the controller's Welcome gives the real one.
 _WELCOME_SECONDS = 60.0
 
 
 class Agent:
-    """Carries out its controller's orders. Its tasks run in `nursery`."""
+    """Carries out its controller's orders. Its tasks run in `nursery`.
+
+    It owns all that the run has on this host: the processes, the fork servers, the memory kept for
+    snapshots, the tunnels, and the copy of the user's code.
+    """
 
     def __init__(self, stream: Stream, nursery: trio.Nursery) -> None:
-        self._connection = Uplink(stream, disown=lambda: self._serving.cancel())
+        self._uplink = Uplink(stream, disown=lambda: self._serving.cancel())
         self._nursery = nursery
         users_file_limit = limit_files(None)  # The agent holds six descriptors for each process.
         self._servers = ForkServers(nursery, users_file_limit)
         self._processes: dict[int, WatchedProcess] = {}
         self._oom_kills = OomKills()
-        self._keepers = Keepers(nursery, self._connection.send)
+        self._keepers = Keepers(nursery, self._uplink.send)
         self._tunnels = TunnelService()
         self._mirror: mirror.Mirror | None = None
-        # A dismissal cancels both of these.
+        # Cancelling the first orphans the processes, which then get their grace. Cancelling the second cuts
+        # that grace short. A dismissal cancels both.
         self._serving = trio.CancelScope()
         self._orphaned = trio.CancelScope()
         # Where controllers on other hosts can reach this agent, if they can.
         self._address: str | None = None
-        # The connection of a controller that is taking over, which cancels the wait for the one before it.
+        # The connection of a controller that is taking over, and the scope that serves the current one.
         self._successor: Stream | None = None
         self._this_controller = trio.CancelScope()
 
     async def serve(self, address: str, keep_lease: LeaseKeeper | None, *, is_guess: bool) -> None:
-        """Return when the controller has gone, and every orphan grace is over."""
+        """Return when the controller has gone, and every orphan grace is over.
+
+        Only an agent that has dialled its controller has a `keep_lease`. The other arguments are as for
+        `run`.
+        """
         await self._nursery.start(self._watch_signals)
         self._nursery.start_soon(self._oom_kills.follow)
         self._nursery.start_soon(self._tunnels.serve)
         if keep_lease:
             name = network.host_name()
             self._address = address
-            self._connection.connection.set_lease(_WELCOME_SECONDS)
-            self._nursery.start_soon(keep_lease, self._connection)
+            self._uplink.connection.set_lease(_WELCOME_SECONDS)
+            self._nursery.start_soon(keep_lease, self._uplink)
         else:
             name = socket.gethostname()
         env = interfaces.variables(network.interface_of(address), is_guess=is_guess) | self._tunnels.variables
         hello = wire.Hello(wire.PROTOCOL, name, os.getpid(), has_gpu(), address, env, sys.path)
-        self._connection.send(hello)
+        self._uplink.send(hello)
         with self._serving:
             await self._serve_controllers(hello)
         with self._orphaned:
@@ -86,12 +96,12 @@ class Agent:
         """Serve one controller, and in a detached run each that takes over from it."""
         while True:
             with self._this_controller:
-                await self._connection.connection.serve(self._handle)
-                if self._connection.outlives_controller:
+                await self._uplink.connection.serve(self._handle)
+                if self._uplink.outlives_controller:
                     await trio.sleep_forever()
             if self._successor is None:
                 return
-            self._connection.switch(self._successor, hello)
+            self._uplink.switch(self._successor, hello)
             self._successor = None
             self._this_controller = trio.CancelScope()
 
@@ -100,7 +110,7 @@ class Agent:
         try:
             listener = SuccessorListener(order, self._address)
         except OSError as error:
-            self._connection.send(wire.Listening(order.id, error=str(error)))
+            self._uplink.send(wire.Listening(order.id, error=str(error)))
             return
 
         def switch(stream: Stream) -> None:
@@ -108,27 +118,27 @@ class Agent:
                 raise ConnectionAbortedError("the processes are being ended")
             if self._successor:
                 self._successor.close()
-            self._connection.send(wire.Superseded())
+            self._uplink.send(wire.Superseded())
             self._successor = stream
             self._this_controller.cancel()
 
         async def give_up_in_time() -> None:
-            await listener.wait_in_vain(lambda: self._connection.connection.quiet_for)
+            await listener.wait_until_abandoned(lambda: self._uplink.connection.quiet_for)
             self._serving.cancel()
 
-        self._connection.remember()
-        self._connection.connection.set_lease(self._connection.connection.lease, enforce=False)
+        self._uplink.remember()
+        self._uplink.connection.set_lease(self._uplink.connection.lease, enforce=False)
         self._nursery.start_soon(listener.serve, switch)
         self._nursery.start_soon(give_up_in_time)
-        self._connection.send(listener.contact)
+        self._uplink.send(listener.contact)
 
     async def follow_parent(self, pid: int) -> None:
         """End with the controller or launcher that started us, even if a fork of it holds its socket open."""
         with suppress(ProcessLookupError):
             pidfd = linux.pidfd_open(pid)
             await trio.lowlevel.wait_readable(pidfd)
-        # The controller's last message may be a dismissal that is still unread.
-        if not self._connection.outlives_controller:
+        if not self._uplink.outlives_controller:
+            # Not at once, since the controller's last message may be a dismissal that is still unread.
             self._serving.deadline = trio.current_time() + 1
 
     async def end_processes(self) -> None:
@@ -155,16 +165,17 @@ class Agent:
         self._serving.cancel()
 
     def _handle(self, message: wire.ToAgent) -> None:
-        self._connection.heard(message)
+        """Carry out one order. Whatever has to wait gets a task, so that it holds up no later order."""
+        self._uplink.heard(message)
         match message:
             case wire.Welcome(lease, is_mutual, longest_tick):
-                self._connection.connection.longest_tick = longest_tick
-                is_enforced = is_mutual and not self._connection.outlives_controller
-                self._connection.connection.set_lease(lease, enforce=is_enforced)
+                self._uplink.connection.longest_tick = longest_tick
+                is_enforced = is_mutual and not self._uplink.outlives_controller
+                self._uplink.connection.set_lease(lease, enforce=is_enforced)
             case wire.Outlive():
                 self._outlive(message)
             case wire.RenewElsewhere():
-                self._connection.redirect = message
+                self._uplink.redirect = message
             case wire.Disown():
                 self._serving.cancel()
             case wire.Dismiss() if not self._serving.cancel_called:  # Disowned processes keep their grace.
@@ -172,7 +183,7 @@ class Agent:
             case wire.Warm():
                 self._nursery.start_soon(self._warm, message)
             case wire.Spawn(id):
-                self._processes[id] = WatchedProcess(message, self._connection, self._oom_kills)
+                self._processes[id] = WatchedProcess(message, self._uplink, self._oom_kills)
                 self._nursery.start_soon(self._watch, id)
             case wire.Signal(id, signum, whole_group) if id in self._processes:
                 self._processes[id].signal(signum, whole_group=whole_group)
@@ -203,20 +214,21 @@ class Agent:
         try:
             paths = await trio.to_thread.run_sync(work, abandon_on_cancel=True)
         except OSError as error:
-            self._connection.send(wire.FilesDone(id, error=str(error)))
+            self._uplink.send(wire.FilesDone(id, error=str(error)))
         else:
-            self._connection.send(wire.FilesDone(id, paths))
+            self._uplink.send(wire.FilesDone(id, paths))
 
     def _keep_copy(self, order: wire.CopyFiles) -> list[str]:
         self._mirror = mirror.Mirror(order)
         return [self._mirror.path]
 
     async def _send_written(self, id: int) -> None:
+        """Answer with the next part of the files that the job has written into the copy of the code."""
         part = wire.WrittenPart(id)
         if self._mirror:
             part = await trio.to_thread.run_sync(self._mirror.next_written_part, abandon_on_cancel=True)
         part.id = id
-        self._connection.send(part)
+        self._uplink.send(part)
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         """A stop signal is a scheduler's warning that this host is about to be taken away."""
@@ -226,16 +238,17 @@ class Agent:
             async for signum in signals:
                 if signum == DISMISS_SIGNAL:
                     self._dismiss()
-                elif self._connection.outlives_controller and self._connection.outbox.is_closed:
+                elif self._uplink.awaits_successor:
                     # No controller is there to drain the processes, so they save by themselves.
                     self._serving.cancel()
                 else:
-                    self._connection.send(wire.Preempt(int(signum)))
+                    self._uplink.send(wire.Preempt(int(signum)))
 
     async def _watch(self, id: int) -> None:
+        """See one process from its start to its end, and report that end."""
         cause = await self._processes[id].run()
         del self._processes[id]
-        self._connection.send(wire.Ended(id, cause))
+        self._uplink.send(wire.Ended(id, cause))
 
     async def _inspect(self, order: wire.Inspect) -> None:
         answer = wire.Inspected(order.id)
@@ -244,10 +257,10 @@ class Agent:
             answer.frozen = process.frozen
             if order.stack:
                 answer.stack = await process.stack()
-        self._connection.send(answer)
+        self._uplink.send(answer)
 
     async def _warm(self, order: wire.Warm) -> None:
-        self._connection.send(await self._servers.warm(order))
+        self._uplink.send(await self._servers.warm(order))
 
 
 async def run(
@@ -260,6 +273,7 @@ async def run(
 ) -> None:
     """Serve one controller, and leave nothing running when it has gone.
 
+    `address` is where other hosts reach this one, and picks the network interface of its processes.
     `is_guess` says that nobody chose the network of `address`, so the site may know a better one for NCCL.
     `parent_pid` is given if the controller or a launcher on this machine has started the agent.
     """

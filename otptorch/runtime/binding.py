@@ -7,7 +7,7 @@ from otptorch.runtime import wire
 
 
 def bind(binding: wire.Binding) -> None:
-    """Call it before the process has used a GPU or started a thread. Raises ValueError, with the cure."""
+    """Apply a binding, before this process has used a GPU or started a thread. Raises ValueError."""
     if binding.numa_mode:
         _bind_to_cpus(binding.gpu, binding.numa_mode)
     if binding.hides_other_gpus:
@@ -15,6 +15,7 @@ def bind(binding: wire.Binding) -> None:
 
 
 def _hide_all_but(gpu: int) -> None:
+    """Make the `gpu`th of the visible GPUs the only one, so that this process knows it as device 0."""
     # HIP reads either variable, and its own if both are set.
     variables = [name for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if name in os.environ]
     if not variables:
@@ -30,7 +31,10 @@ def _hide_all_but(gpu: int) -> None:
 
 
 def _bind_to_cpus(gpu: int, mode: str) -> None:
-    """torch chooses the CPUs, as it does for torchrun. That starts the GPU runtime, so a fork asks it."""
+    """Confine this process to the CPUs that torchrun would choose for that GPU.
+
+    torch's choosing starts the GPU runtime, after which no GPU could be hidden. So a fork does the choosing.
+    """
     process = os.getpid()
     helper = os.fork()
     if helper == 0:

@@ -1,4 +1,8 @@
-"""The first and last moments of a supervised process."""
+"""The first and last moments of a supervised process.
+
+A fork server calls `become` in each fork. That sets the process up, and then executes a program, executes a
+new interpreter for a cold start, or goes straight on. Both kinds of Python process end up in `main`.
+"""
 
 import faulthandler
 import io
@@ -63,6 +67,14 @@ def ignore_stop_signals() -> None:
         signal.signal(signum, signal.SIG_IGN)
 
 
+def signal_name(signum: int) -> str:
+    """Such as "SIGKILL", or "signal 40" for one that has no name."""
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
 def limit_files(count: int | None) -> int:
     """Set the soft limit on open files, with None to the most allowed. Returns what it was."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -72,12 +84,16 @@ def limit_files(count: int | None) -> int:
 
 
 def become(launch: wire.LaunchSpec, fds: Descriptors, parent: int) -> NoReturn:
-    """Turn a fork of the warm parent into the process that `launch` describes."""
+    """Turn a fork of the warm parent into the process that `launch` describes.
+
+    `parent` is the fork server's pid. The process is killed if that server dies.
+    """
     linux.set_parent_death_signal(signal.SIGKILL)
-    if os.getppid() != parent:
+    if os.getppid() != parent:  # The server died before the line above, so no signal will come.
         os._exit(1)
     linux.become_subreaper()
     os.setsid()
+    # The server ignores and blocks these signals. One that was sent to us meanwhile takes effect now.
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -91,7 +107,8 @@ def become(launch: wire.LaunchSpec, fds: Descriptors, parent: int) -> NoReturn:
         if launch.binding:
             binding.bind(launch.binding)
         if launch.argv is not None:
-            for fd in (fds.link, fds.stacks):  # The link's closing is the news that exec worked.
+            # These close at the exec. The link's closing is how the controller learns that the exec worked.
+            for fd in (fds.link, fds.stacks):
                 os.set_inheritable(fd, False)
             for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
                 signal.signal(signum, signal.SIG_DFL)
@@ -107,6 +124,7 @@ def become(launch: wire.LaunchSpec, fds: Descriptors, parent: int) -> NoReturn:
 
 
 def _exec(argv: list[str]) -> NoReturn:
+    """Like `os.execvp`, whose error would not name the program."""
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
@@ -153,7 +171,7 @@ def main(name: str, link_fd: int, stacks_fd: int) -> NoReturn:
             raise
     except Shutdown:
         channel.send(link.ShuttingDown())
-    except Terminated:
+    except Terminated:  # The function has unwound. Die of the signal, so that the exit status shows it.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.stdout.flush()
         signal.raise_signal(signal.SIGTERM)
@@ -174,7 +192,8 @@ def _without_our_frames(error: BaseException) -> TracebackType | None:
     package = __name__.partition(".")[0]
     entry = error.__traceback__
     for frame, _ in traceback.walk_tb(entry):
-        if entry is None or frame.f_globals.get("__name__", "").partition(".")[0] not in (package, "runpy"):
+        its_package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if entry is None or its_package not in (package, "runpy"):
             return entry
         entry = entry.tb_next
     return error.__traceback__

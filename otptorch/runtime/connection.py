@@ -26,6 +26,7 @@ Out = TypeVar("Out", bound=Message)
 class Outbox:
     """Frames waiting for a stream. Putting never blocks; a peer that falls too far behind is cut off."""
 
+    # In bytes, as `backlog` is.
     LIMIT = 1 << 30
 
     def __init__(self) -> None:
@@ -91,6 +92,7 @@ class LeasedConnection(Generic[In, Out]):
 
     @property
     def tick(self) -> float:
+        """The seconds between two pings."""
         if self.lease:
             return min(self.lease / 8, self.longest_tick)
         return 1.0
@@ -121,6 +123,11 @@ class LeasedConnection(Generic[In, Out]):
         self._excused = min(self.silence, 2 * (self.lease or 0))
 
     def _heard(self) -> None:
+        """Something has arrived, which renews the lease.
+
+        If that ends a cut, the network counts as unstable for as long again: TCP doubles its wait at each
+        try, so the ranks' own connections may stay silent for that long.
+        """
         now = trio.current_time()
         gap = now - self._heard_at
         if gap > _LATE * self.tick:
@@ -134,7 +141,7 @@ class LeasedConnection(Generic[In, Out]):
     def send(self, message: Out | Ping) -> None:
         self.outbox.put(msgspec.msgpack.encode(message))
 
-    def _message(self, payload: bytes) -> In:
+    def _decode_frame(self, payload: bytes) -> In:
         try:
             return self._decode(payload)
         except (RecursionError, UnicodeDecodeError) as error:  # msgspec lets these two through.
@@ -160,6 +167,7 @@ class LeasedConnection(Generic[In, Out]):
             self._stream.close()
 
     async def _serve(self, handle: Callable[[In], None]) -> str:
+        """Receive here, while one task sends and another pings. The first of them to end stops the others."""
         why = "closed the connection"
         async with trio.open_nursery() as nursery:
 
@@ -187,7 +195,7 @@ class LeasedConnection(Generic[In, Out]):
                 while data := await self._stream.receive():
                     self._heard()
                     for payload in unframer.feed(data):
-                        handle(self._message(payload))
+                        handle(self._decode_frame(payload))
             except (FrameError, msgspec.DecodeError) as error:
                 why = f"sent something that is not otptorch's protocol ({error})"
             nursery.cancel_scope.cancel()

@@ -42,7 +42,9 @@ class Pause:
     show: Callable[[str], None] | None = None
     # What pdb has written since it was last given a line. It ends with the prompt.
     unread: str = ""
+    # Whether pdb waits for a line.
     is_asking: bool = False
+    # Whether the process runs for a moment, after `next`, `step` or the like.
     is_stepping: bool = False
 
     def answer(self, line: str) -> None:
@@ -53,7 +55,7 @@ class Pause:
 
 
 class Debuggers:
-    """One for each run: see `debuggers_of`."""
+    """The pauses of one run's processes. Get it from `debuggers_of`."""
 
     def __init__(self) -> None:
         # The oldest comes first.
@@ -67,6 +69,7 @@ class Debuggers:
         return [process for process, pause in self.pauses.items() if not pause.is_stepping]
 
     def hear(self, process: Debuggable, news: PdbNews) -> None:
+        """Update a process's pause with what its pdb has said."""
         pause = self.pauses.get(process)
         match news:
             case PdbEntered(where) if pause is None:
@@ -111,7 +114,11 @@ _by_run: WeakKeyDictionary[Journal, Debuggers] = WeakKeyDictionary()
 
 
 def debuggers_of(journal: Journal) -> Debuggers:
-    """They are no service of the tree, because a process may pause before its tree has started."""
+    """The `Debuggers` of the run that has this journal.
+
+    It is not a service of the tree, because a person must reach a process that pauses before its tree has
+    started.
+    """
     if journal not in _by_run:
         _by_run[journal] = Debuggers()
     return _by_run[journal]

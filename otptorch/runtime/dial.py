@@ -19,6 +19,7 @@ from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, sof
 from otptorch.runtime.takeover.uplink import Uplink
 
 _DIAL_SECONDS = 60.0
+# The limit on one try to renew the lease. Tries overlap, since a new one begins at each tick.
 _RENEW_SECONDS = 4.0
 _AMD_DRIVER = Path("/dev/kfd")
 
@@ -28,7 +29,7 @@ class AgentRefused(Exception):
 
 
 class _Unwanted(AgentRefused):
-    """The controller itself has said no, so it lives."""
+    """The controller itself has refused, which shows that it lives."""
 
 
 class Dialler:
@@ -71,18 +72,19 @@ class Dialler:
                     (await dialler._greet(renews=True)).close()
                     connection.renew()
                 except _Unwanted:
-                    # It has replaced this host, so there is no point in waiting for another controller.
+                    # The controller has replaced this host, so there is no point in waiting for another
+                    # controller.
                     if uplink.outlives_controller and uplink.connection is connection:
                         uplink.disown()
 
         async with trio.open_nursery() as nursery:
             while True:
                 await trio.sleep(uplink.connection.tick)
-                is_awaited = uplink.outlives_controller and uplink.outbox.is_closed
-                if is_awaited or uplink.connection.silence > 2 * uplink.connection.tick:
+                if uplink.awaits_successor or uplink.connection.silence > 2 * uplink.connection.tick:
                     nursery.start_soon(renew)
 
     async def _greet(self, *, renews: bool) -> Stream:
+        """Connect and be admitted, once. Raises AgentRefused, or OSError if another try may succeed."""
         try:
             stream = Stream(await connect((self._credentials.address, self._credentials.port)))
         except ConnectionRefusedError:

@@ -16,7 +16,6 @@ import secrets
 import selectors
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
@@ -29,9 +28,11 @@ import psutil
 
 from otptorch.journal.causes import cause_of
 from otptorch.native import linux
+from otptorch.net.sockets import is_same_user
 from otptorch.runtime import child, wire
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 
+# The most bytes that are read as one packet from a fork server's sockets.
 PACKET_LIMIT = 1 << 20
 # A branch's process name. An agent that has adopted a branch knows by this that it must not kill it.
 BRANCH_NAME = "otp-branch"
@@ -58,10 +59,13 @@ class ProcessStatus(msgspec.Struct):
 
 @dataclass
 class _Fork:
+    """One child of the server, until its status has been sent."""
+
     pid: int
     pidfd: int
     lifeline: socket.socket
     returncode: int = 0
+    # Once it has died: when we stop waiting for its descendants to die too.
     sweep_by: float = 0.0
 
 
@@ -80,7 +84,11 @@ class _ForkLoop:
         self._spared = {process.pid for process in psutil.Process().children()}
 
     def serve(self) -> tuple[ForkRequest, list[int]] | None:
-        """Returns None in the server when it is done, and in each forked child what to become."""
+        """Fork on request. This returns in two kinds of process.
+
+        In each fork it returns the request with its descriptors. In the server it returns None, once the
+        owner and all forks have gone.
+        """
         while self._selector.get_map() or self._ended:
             timeout = None
             # The descendants of ended processes are still dying. No event tells of that, so we poll.
@@ -95,9 +103,9 @@ class _ForkLoop:
                     self._selector.unregister(self._listener)
                     self._listener.close()
                 elif key.fileobj is self._listener:
-                    order = self._fork()
-                    if order:
-                        return order
+                    forked = self._fork()
+                    if forked:
+                        return forked
                 elif key.fd == key.data.pidfd:
                     self._reap(key.data)
                 else:  # A lifeline has closed.
@@ -108,12 +116,12 @@ class _ForkLoop:
         return None
 
     def _fork(self) -> tuple[ForkRequest, list[int]] | None:
+        """Accept a lifeline, and fork for it. Returns the request in the fork, and None in the server."""
         lifeline, _ = self._listener.accept()
-        # The address is abstract, so that nothing is left on disk; no file mode guards it.
-        _, uid, _ = struct.unpack("3i", lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         fds: list[int] = []
         try:
-            if uid != os.geteuid():
+            # Our address is abstract, so that nothing is left on disk. No file mode keeps other users out.
+            if not is_same_user(lifeline):
                 raise PermissionError
             lifeline.settimeout(5)
             packet, fds, _, _ = socket.recv_fds(lifeline, PACKET_LIMIT, len(child.Descriptors._fields))
@@ -136,6 +144,7 @@ class _ForkLoop:
         return None
 
     def _close_all(self, lifeline: socket.socket) -> None:
+        """In a new fork, close the server's descriptors. A copy would keep their other ends open."""
         for process in self._running.values():
             os.close(process.pidfd)
         others = (process.lifeline for process in [*self._running.values(), *self._ended])
@@ -143,6 +152,9 @@ class _ForkLoop:
             sock.close()
 
     def _reap(self, process: _Fork) -> None:
+        """Collect the exit code of a fork that has died. `_report` sends it, once the descendants are dead
+        too.
+        """
         pid, status = os.waitpid(process.pid, os.WNOHANG)
         # The process is dead, but a debugger that traces it has yet to release it.
         if not pid:
@@ -157,6 +169,7 @@ class _ForkLoop:
         self._ended.append(self._running.pop(process.pid))
 
     def _report(self) -> None:
+        """Kill what dead forks have left behind. Once that is gone or overdue, send their statuses."""
         strays = sweep(self._running.keys() | self._spared)
         if strays and time.monotonic() < self._ended[0].sweep_by:
             return
@@ -202,6 +215,7 @@ def _started_gpu() -> str:
 
 
 def _preload(order: wire.Warm) -> None:
+    """Import the order's modules, in a way that leaves this process safe and cheap to fork."""
     sys.path[:] = order.sys_path
     # Keeps torch.cuda.is_available() from starting the driver, which a child could then not use.
     name = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -248,6 +262,7 @@ def _serve(owner: socket.socket, fork_hazard: str, file_limit: int) -> NoReturn:
 
 
 def _become_branch(owner: socket.socket, fork_hazard: str, file_limit: int) -> NoReturn:
+    """Turn a new fork into a fork server for the agent at the other end of `owner`."""
     linux.set_name(BRANCH_NAME.encode())
     linux.become_subreaper()
     os.setsid()  # A signal to the group of the server that forked us must not reach us.

@@ -4,7 +4,6 @@ Other listeners use the proof in `net/proof.py`, which needs a key at both ends 
 agent's connection is how keys and the user's code get to a host, so it needs TLS.
 """
 
-import hashlib
 import secrets
 import socket
 import ssl
@@ -20,19 +19,13 @@ from otptorch.net.frames import FrameError
 from otptorch.net.sockets import listen
 from otptorch.net.streams import Stream
 from otptorch.runtime.child import limit_files
-from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell
+from otptorch.runtime.credentials import Credentials, Greeting, Reply, hear, software, tell, token_digest
 from otptorch.runtime.host import Host
-from otptorch.runtime.identity import new_certificate, presenting
+from otptorch.runtime.identity import new_identity
 from otptorch.tree.node import Shared
 
 # More than other listeners allow, because all the hosts of a large job dial at once.
 STRANGERS_AT_ONCE = 512
-
-
-def new_identity() -> tuple[str, ssl.SSLContext]:
-    """A new certificate, and a context that holds its key. The key never touches a disk."""
-    certificate, key = new_certificate()
-    return certificate, presenting(certificate, key)
 
 
 @dataclass(eq=False)
@@ -65,12 +58,13 @@ class Ticket:
 
 
 class Gateway:
-    """A service of the tree. It listens nowhere until a cluster is used."""
+    """A service of the tree, which owns the listeners for agents. It has none until a cluster is used."""
 
     def __init__(self, shared: Shared) -> None:
         # Where other hosts reach this one.
         self.address: str | None = None
         self._shared = shared
+        # For each address and port that was asked for, the port that we have. They differ if 0 was asked for.
         self._ports: dict[tuple[str, int], int] = {}
         self._identity: tuple[str, ssl.SSLContext] | None = None
         # By the token's hash, so that the time of a look-up tells nothing about a token.
@@ -97,7 +91,7 @@ class Gateway:
                 "gateway", serve, listener, greet, clean_up=partial(stop_listening, listener)
             )
         token = secrets.token_urlsafe(32)
-        key = _hash(token)
+        key = token_digest(token)
         self._tickets[key] = ticket
         try:
             yield Credentials(address, self._ports[address, port], certificate, token, interface)
@@ -105,7 +99,11 @@ class Gateway:
             del self._tickets[key]
 
     async def _greet(self, context: ssl.SSLContext, sock: socket.socket, admit: Admit) -> None:
-        """It never calls `admit`, because it passes an agent's connection on as soon as it is known."""
+        """Do the handshake with one stranger, and close its socket unless it has become a host.
+
+        `admit` would lift the limit on a handshake's time. It is not needed, since a `Host` takes the
+        connection over.
+        """
         with ExitStack() as unless_kept:
             unless_kept.callback(sock.close)
             stream = Stream(sock)
@@ -121,7 +119,7 @@ class Gateway:
             greeting = msgspec.json.decode(await hear(stream), type=Greeting)
         except (RecursionError, UnicodeError):
             return False
-        key = _hash(greeting.token)
+        key = token_digest(greeting.token)
         ticket = self._tickets.get(key)
         refusal = ticket.refusal(greeting) if ticket else "this allocation has ended"
         await tell(stream, Reply(refusal))
@@ -137,7 +135,3 @@ class Gateway:
         ticket.hosts[greeting.agent] = host
         ticket.on_host(host)
         return True
-
-
-def _hash(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()

@@ -97,8 +97,10 @@ class Group:
         # asked after each such message, and a search of all members would cost the square of their number.
         self._not_ready: set[Member] = set()
         self._not_ended: set[Member] = set()
+        # How the members will be stopped. `drain` and `ending` may change both.
         self.grace = context.node.spec.shutdown
         self.stop_signal: int = signal.SIGTERM
+        # Stacks to put in the incident, by path. Whoever finds that the group hangs fills this in.
         self.stacks: dict[str, str] = {}
         self._size = size
         self._only = only
@@ -106,9 +108,10 @@ class Group:
         self._store_member: Member | None = None
         self._store_env: dict[str, str] = {}
         self._hosts: Sequence[Host] = ()
-        # For each rank, the number of its host and its own number there. And how many each host has.
+        # For each rank, the number of its host and its local rank there.
         self._places: list[tuple[int, int]] = []
-        self._counts: list[int] = []
+        # For each host, how many ranks it has.
+        self._ranks_on_host: list[int] = []
         # An ordered set, with the first failure first.
         self._failed: dict[Member, None] = {}
         # Why the attempt ends, if that is no member's fault.
@@ -116,6 +119,7 @@ class Group:
         # Cancelling this ends the attempt, with no drain.
         self._over = trio.CancelScope()
         self._preempted = trio.Event()
+        # Each message from a member sets this, for `_until`.
         self._news = trio.Event()
         # Members that are still handling an exception of their own, and may be the real culprits.
         self._unwinding: dict[Member, Cause] = {}
@@ -153,7 +157,10 @@ class Group:
         return members
 
     def _catch_up(self) -> None:
-        """Of those that have ended meanwhile, the first is heard first, as it would have been."""
+        """Let the inherited members be heard, beginning with what they did while they had no controller.
+
+        Those that have ended meanwhile are heard in the order of their ends, so that the right one is blamed.
+        """
         inherited, self.inherited = self.inherited, {}
         if not inherited:
             return
@@ -167,11 +174,16 @@ class Group:
 
     @property
     def _group_size(self) -> int:
-        """All of its processes, as a later controller would have to find them."""
+        """How many processes a later controller must find to adopt the group, or 0 if it may not."""
         if not self.can_be_inherited:
             return 0
-        members = 1 if self._size is None or self._only is not None else len(self._places)
+        members = 1 if self._has_one_member else len(self._places)
         return members + bool(self._store)
+
+    @property
+    def _has_one_member(self) -> bool:
+        """Whether the child is a single process, and not a set of ranks, which may also be of one."""
+        return self._size is None or self._only is not None
 
     def environment(self, rank: int) -> dict[str, str]:
         """Variables for one rank, set after the fork."""
@@ -183,9 +195,9 @@ class Group:
             "RANK": rank,
             "WORLD_SIZE": size,
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": self._counts[host],
+            "LOCAL_WORLD_SIZE": self._ranks_on_host[host],
             "GROUP_RANK": host,
-            "GROUP_WORLD_SIZE": len(self._counts),
+            "GROUP_WORLD_SIZE": len(self._ranks_on_host),
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": size,
             "TORCHELASTIC_RESTART_COUNT": self.context.attempt - 1,
@@ -298,9 +310,11 @@ class Group:
                         await self.drain()
                 self.ending()
                 culprit = await self._find_culprit()
-                await self._stop_all(max(0.0, min(self.grace, deadline - trio.current_time())))
-                # We keep it in the context, so that a failure is not forgotten if a stop overtakes it.
-                self.context.outcome = outcome = self._conclude(culprit)
+                grace_left = min(self.grace, deadline - trio.current_time())
+                await self._stop_all(max(0.0, grace_left))
+                outcome = self._conclude(culprit)
+                # If we are being cancelled, the `return` is never reached, and a failure would be forgotten.
+                self.context.outcome = outcome
         return outcome
 
     def _place_ranks(self) -> None:
@@ -309,10 +323,12 @@ class Group:
         per_host = math.ceil(size / len(self._hosts))
         launchers = [host.launcher for host in self._hosts if host.launcher]
         if launchers:
-            self._counts = [launcher.procs for launcher in launchers]
+            self._ranks_on_host = [launcher.procs for launcher in launchers]
         else:
-            self._counts = [min(per_host, size - first) for first in range(0, size, per_host)]
-        self._places = [(host, local) for host, count in enumerate(self._counts) for local in range(count)]
+            self._ranks_on_host = [min(per_host, size - first) for first in range(0, size, per_host)]
+        self._places = [
+            (host, local) for host, count in enumerate(self._ranks_on_host) for local in range(count)
+        ]
 
     async def _start(self) -> None:
         """Start the store and the members, and wait until all are ready. Raises CannotStart."""
@@ -333,7 +349,7 @@ class Group:
 
     def _make_members(self) -> None:
         # A lone member has its child's own path. Several have one each, beneath that.
-        if self._size is None or self._only is not None:
+        if self._has_one_member:
             paths = {self._only or 0: self.context.path}
         else:
             paths = {rank: f"{self.context.path}/{rank}" for rank in range(len(self._places))}
@@ -343,6 +359,7 @@ class Group:
             self._add_member(Member(self.context, host, path, rank, self._hear))
 
     def _plan_starts(self) -> list[RankStart]:
+        """What each member is to be started with. Raises CannotStart if the tree's RankHook fails."""
         starts = [
             RankStart(member, self.program, self.environment(member.rank or 0)) for member in self.members
         ]
@@ -406,12 +423,14 @@ class Group:
             await self._news.wait()
 
     async def _relay_preemption(self, host: Host) -> None:
+        """Drain the attempt when this host is about to be taken away."""
         await host.preempted.wait()
         # Without an allocation, the host is the controller's own machine, which cannot be replaced.
         if self.context.allocation is not None:
             self.preempt()
 
     def _hear(self, member: Member, message: object) -> None:
+        """Every message from a member or the store comes here. Those from members go on to `heard`."""
         self._news.set()
         if member.cause:
             self.fail(member, member.cause)
@@ -442,7 +461,11 @@ class Group:
             self.context.started(host=member.host.name, pid=member.pid)
 
     async def _find_culprit(self) -> Member | None:
-        """The first to fail, unless that was only a collective telling it that someone else had."""
+        """The member to blame, or None if none has failed.
+
+        That is the first to fail, unless its error only says that a peer has left a collective. The real
+        culprit may then still be unwinding, so the members are asked, and it gets a moment to show itself.
+        """
 
         def firsthand() -> Member | None:
             # A lost host takes the store with it, but a rank is the better name for what was lost.
@@ -453,20 +476,22 @@ class Group:
             # One that has failed has given its reason. What it handles now is part of its exit.
             return next((member for member in self._unwinding if not member.cause), None)
 
+        def are_all_down() -> bool:
+            return all(member.cause or not member.alive for member in self.members)
+
         if not self._failed or firsthand():
             return firsthand()
         for member in self.members:
             member.tell(link.AskUnwinding(_BLAME_SECONDS))
         with trio.move_on_after(_BLAME_SECONDS):
-            await self._until(
-                lambda: bool(firsthand() or unwinding()) or all(m.cause or not m.alive for m in self.members)
-            )
+            await self._until(lambda: bool(firsthand() or unwinding()) or are_all_down())
         slow = unwinding()
         if slow and not firsthand():
             self.fail(slow, self._unwinding[slow])
         return firsthand() or next(iter(self._failed))
 
     async def _stop_all(self, grace: float) -> None:
+        """Stop all members at once, and then the store, which they may use until they end."""
         async with trio.open_nursery() as nursery:
             for member in self.members:
                 # A hung process would not use a grace to unwind, so it gets none.

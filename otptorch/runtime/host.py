@@ -45,11 +45,13 @@ ProcessNews = wire.Spawned | wire.Wrote | wire.Data | wire.Ended
 # Given `preload` and `env`, it waits for a fork server that has them.
 WarmFunction = Callable[[Sequence[str], Mapping[str, str]], Awaitable[wire.Warmed]]
 
+# How often a branch is asked for again, when the fork server that was to fork it is lost.
 _BRANCH_RETRIES = 2
-# A ping a second for more hosts than this would fill the controller's core. So a long lease makes the pings
-# of further hosts rarer.
+# A ping a second for more hosts than this would fill the controller's core. So further hosts are pinged only
+# as often as their lease needs.
 _HOSTS_PINGED_OFTEN = 1024
 _FEWEST_PINGS_IN_A_LEASE = 32
+# The messages that an agent of a detached run keeps until we acknowledge them.
 _ACKNOWLEDGED = (wire.Data, wire.Wrote)
 # Every host that this run of Trio is connected to.
 _connected = trio.lowlevel.RunVar[set["Host"]]("connected_hosts")
@@ -113,7 +115,7 @@ class Host:
         # The sys.path of its interpreter, and what its processes get in place of the controller's.
         self.installed: list[str] = []
         self.sys_path: list[str] | None = None
-        # The controller's folders and files that it has elsewhere, as copies.
+        # The controller's folders and files that were shipped to it, each with the path of its copy there.
         self.moved: dict[str, str] = {}
         # Set for every process here, after the fork: which GPUs and which network interface to use.
         self.env: dict[str, str] = {}
@@ -124,6 +126,7 @@ class Host:
         self.preempted = trio.Event()
         # The signal that its launcher has got, if that is why it is preempted.
         self.warned_by: int | None = None
+        # This is also set if the host is lost first, so whoever waits for it must then look at `lost`.
         self.greeted = trio.Event()
         self.gone = trio.Event()
         self._connection = LeasedConnection[wire.ToController, wire.ToAgent](
@@ -132,6 +135,7 @@ class Host:
         self.lease = lease
         self._serving = trio.CancelScope()
         self._is_disowned = False
+        # It is set once the agent has been told to outlive this controller.
         self._term: Term | None = None
         # How many of the agent's Wrote and Data have been handled, and of how many it has been told so.
         self._handled = 0
@@ -140,6 +144,7 @@ class Host:
         self._backlogs: dict[int, list[ProcessNews]] = {}
         self.local_agent = local_agent
         self._ids = itertools.count(1)
+        # Who gets the news of each live process, and the answer to each open question. Both are by id.
         self._listeners: dict[int, Callable[[ProcessNews], None]] = {}
         self._questions: dict[int, trio.MemorySendChannel[_Answer]] = {}
 
@@ -166,6 +171,7 @@ class Host:
                 self._handle(wire.Ended(id, self.lost))
 
     def _dismiss(self) -> None:
+        """Have the agent kill its processes and exit, unless it has been disowned and they are saving."""
         if self._is_disowned:
             return
         self._connection.send(wire.Dismiss())
@@ -194,7 +200,10 @@ class Host:
         return contact
 
     def follow(self, term: Term, contact: wire.Listening) -> None:
-        """The agent outlives its controllers, so its ids must not be those that an earlier one gave out."""
+        """Note that the agent outlives its controllers, and that later ones find it at `contact`.
+
+        It may have processes from earlier terms, so each term gives out ids from a range of its own.
+        """
         self.contact = contact
         self._term = term
         self._ids = itertools.count(term.number << 32)
@@ -222,7 +231,11 @@ class Host:
         self._connection.renew()
 
     async def is_cut_off(self, quiet: float) -> bool:
-        """Whether the network may be why nothing moves. An agent that has been `quiet` so long is asked."""
+        """Whether a cut in the network may be why this host's processes seem to make no progress.
+
+        If the agent has been silent for over `quiet` seconds, it is first given a moment to answer a
+        question.
+        """
         if self.lease and self._connection.quiet_for > quiet:
             await self.inspect(0, stack=False)
         return self._connection.is_unstable and not self.lost
@@ -250,7 +263,8 @@ class Host:
         return path
 
     def _handle(self, message: wire.ToController) -> None:
-        self._handled += isinstance(message, _ACKNOWLEDGED)
+        if isinstance(message, _ACKNOWLEDGED):
+            self._handled += 1
         match message:
             # Cases are tried in order, and nearly all of a large job's messages are of the first two.
             case wire.Data() | wire.Wrote() | wire.Spawned():
@@ -263,21 +277,7 @@ class Host:
             case wire.Superseded() if self._term:
                 die()
             case wire.Hello():
-                if message.protocol != wire.PROTOCOL:
-                    raise msgspec.DecodeError(f"version {message.protocol}; install the same otptorch there")
-                self.name = message.host
-                self.agent_pid = message.pid
-                self.has_gpu = message.has_gpu
-                self.address = message.address
-                self.installed = message.sys_path
-                self.env |= message.env
-                self.survivors = message.survivors
-                for survivor in self.survivors:
-                    if survivor.end is None:
-                        self._backlogs[survivor.id] = []
-                        self._listeners[survivor.id] = self._backlogs[survivor.id].append
-                self._grant_lease()
-                self.greeted.set()
+                self._greet(message)
             case wire.Preempt(signum):
                 self.warn(signum)
             case (
@@ -292,12 +292,32 @@ class Host:
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
 
+    def _greet(self, hello: wire.Hello) -> None:
+        """Take in what the agent says of its host, which is then up."""
+        if hello.protocol != wire.PROTOCOL:
+            raise msgspec.DecodeError(f"version {hello.protocol}; install the same otptorch there")
+        self.name = hello.host
+        self.agent_pid = hello.pid
+        self.has_gpu = hello.has_gpu
+        self.address = hello.address
+        self.installed = hello.sys_path
+        self.env |= hello.env
+        self.survivors = hello.survivors
+        for survivor in self.survivors:
+            if survivor.end is None:
+                self._backlogs[survivor.id] = []
+                self._listeners[survivor.id] = self._backlogs[survivor.id].append
+        self._grant_lease()
+        self.greeted.set()
+
     def _grant_lease(self) -> None:
+        """Answer the agent's Hello with the lease, and with how often both sides ping."""
         connection = self._connection
         if self.lease and len(_connected.get(set())) > _HOSTS_PINGED_OFTEN:
             connection.longest_tick = max(connection.longest_tick, self.lease / _FEWEST_PINGS_IN_A_LEASE)
         connection.set_lease(self.lease)
-        self.send(wire.Welcome(self.lease, self.local_agent is None, connection.longest_tick))
+        is_mutual = self.local_agent is None
+        self.send(wire.Welcome(self.lease, is_mutual, connection.longest_tick))
 
     def send(self, message: wire.ToAgent) -> None:
         """Queue a message for the agent. It is dropped if the host is lost."""
@@ -380,4 +400,5 @@ def dismiss_all_agents() -> None:
 
 
 def sys_path() -> list[str]:
+    """This interpreter's path, as text. A user may have put `Path` objects in it, which msgpack refuses."""
     return [str(entry) for entry in sys.path]

@@ -9,6 +9,7 @@ from otptorch.native import linux
 
 def new_certificate() -> tuple[str, bytes]:
     """A new certificate and its private key, both in PEM."""
+    # Every agent and rank imports this module, and only a controller needs these.
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -32,7 +33,14 @@ def presenting(certificate: str, key: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0
+    # `ssl` takes a key only by its path, so it gets the path of a file that is only in memory.
     with os.fdopen(linux.memfd_create(b"otptorch-key"), "wb", buffering=0) as file:
         file.write(certificate.encode() + key)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context
+
+
+def new_identity() -> tuple[str, ssl.SSLContext]:
+    """A new certificate, and a context that holds its key. The key never touches a disk."""
+    certificate, key = new_certificate()
+    return certificate, presenting(certificate, key)

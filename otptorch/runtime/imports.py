@@ -9,9 +9,12 @@ from types import ModuleType
 
 
 class _AfterImport(MetaPathFinder):
+    """An import hook that lets the usual finders find one module, and calls `action` once it has run."""
+
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name = name
         self._action = action
+        # True while we ask the other finders, since that search comes back to this one first.
         self._is_looking = False
 
     def find_spec(
@@ -36,6 +39,7 @@ class _AfterImport(MetaPathFinder):
 
 
 def when_imported(name: str, action: Callable[[], object]) -> None:
+    """Call `action` as soon as the module `name` has been imported, or now if it has been already."""
     if name in sys.modules:
         action()
     else:

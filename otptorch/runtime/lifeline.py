@@ -3,7 +3,6 @@
 import errno
 import os
 import socket
-import struct
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
@@ -11,10 +10,15 @@ import msgspec
 import psutil
 import trio
 
+from otptorch.journal.causes import LostHost
+from otptorch.net.sockets import peer_pid
 from otptorch.runtime import wire
 from otptorch.runtime.forkserver import PACKET_LIMIT, ForkRequest, ProcessStatus
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.exceptions import unwrapped
+
+# The cause for a process that dies with its fork server, or that waited for one which died.
+SERVER_DIED = LostHost("its warm parent, the fork server, died")
 
 _FORK_SECONDS = 60.0
 # A fork server may spend KILL_SECONDS on a process's descendants before it sends the status.
@@ -47,7 +51,10 @@ async def waiting_on_server(pid: int, seconds: float) -> AsyncIterator[None]:
 
 
 async def _is_overdue(pid: int, seconds: float) -> bool:
-    """Wait until the server is overdue, or gone. Ticks are counted, so that our own pause is not."""
+    """Wait until the server is overdue or frozen (True), or has gone (False).
+
+    Time is counted in ticks and not by the clock, so that a pause of our own is not held against the server.
+    """
     waited = 0.0
     stopped_for = 0.0
     while waited < seconds and stopped_for < _STOPPED_SECONDS:
@@ -87,9 +94,8 @@ class Lifeline:
         Raises ConnectionError if the server is dead or frozen, and another OSError if it cannot fork.
         """
         await self._socket.connect(server)
-        credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._server_pid, _, _ = struct.unpack("3i", credentials)
         with socket.socket(fileno=os.dup(self._socket.fileno())) as raw:  # Trio has no send_fds.
+            self._server_pid = peer_pid(raw)
             socket.send_fds(raw, [msgspec.msgpack.encode(ForkRequest(launch))], fds)
             async with waiting_on_server(self._server_pid, _FORK_SECONDS):
                 await trio.lowlevel.wait_readable(raw)

@@ -51,7 +51,7 @@ class Identity:
 class Run:
     """The first message to a Python process: the pickled function that it is to call."""
 
-    # It may be large, and no later controller needs it.
+    # The empty topic keeps it out of the transcript. It may be large, and no later controller needs it.
     topic: ClassVar[str] = ""
     function: bytes
     sys_path: list[str]
@@ -192,6 +192,7 @@ class Link:
             return message
 
     def _listen(self) -> None:
+        """The link's thread: deliver each message until the link ends."""
         unframer = Unframer()
         with suppress(OSError):
             while data := self._socket.recv(1 << 16):
@@ -203,6 +204,7 @@ class Link:
         self._end()
 
     def _end(self) -> None:
+        """Call the `on_lost` handler. A process that has none exits, since nobody supervises it any more."""
         with self._arrived:
             self._has_ended = True
             handler = self._on_lost
@@ -220,6 +222,8 @@ class Link:
                 self._arrived.notify_all()
 
     def _watch_unwinding(self, order: AskUnwinding) -> None:
+        """On a thread, look for an exception that the main thread is still handling. See AskUnwinding."""
+
         def watch() -> None:
             earlier = None
             deadline = time.monotonic() + order.seconds
@@ -242,9 +246,11 @@ class Link:
 
     def _tell_stack(self, _: AskStack) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        self.send(Stack(clip("".join(traceback.format_stack(frame))) if frame else ""))
+        lines = traceback.format_stack(frame) if frame else []
+        self.send(Stack(clip("".join(lines))))
 
     def _disown(self) -> None:
+        """In a fork: close its copy of the socket, and replace a lock that another thread may have held."""
         self._sending = threading.RLock()
         self._socket.close()
 

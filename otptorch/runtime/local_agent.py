@@ -70,7 +70,7 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
 
 
 class AdoptedAgent:
-    """The agent at the other end of a Unix socket. An earlier controller started it, so it is not our child."""
+    """The agent at the other end of a Unix socket. It is an earlier controller's child, and not ours."""
 
     def __init__(self, stream: Stream) -> None:
         self._process = None

@@ -24,6 +24,7 @@ from otptorch.tree.node import Context
 from otptorch.tree.past import Past
 from otptorch.tree.timeouts import move_on_after_awake
 
+# `announce` tells this many groups before it returns, and the rest in turns of the event loop.
 _GROUPS_AT_ONCE = 16
 # Between two turns the controller reads all that has arrived, so small turns would drag the news out.
 _GROUPS_IN_A_TURN = 256
@@ -60,6 +61,7 @@ class Member:
         self.transcript: list[object] = []
         self._context = context
         self._heard = heard
+        # By this its agent knows the process. It is 0 until the process has been asked for.
         self._id = 0
         self._program = Program()
         self._lines_dropped = 0
@@ -148,7 +150,10 @@ class Member:
         self._context.emit(event)
 
     async def spawn(self, program: Program, env: Mapping[str, str], size: int) -> None:
-        """Ask for the process. Its start is announced by `Ready`."""
+        """Ask the host for the process, which is one of `size` ranks. Raises CannotStart.
+
+        This waits only for a warm parent. The process has started once it says `Ready`.
+        """
         self._program = program
         cold = program.cold
         if program.argv is None and not cold:
@@ -200,6 +205,7 @@ class Member:
             self.host.send(wire.Signal(self._id, signum, whole_group=not self.is_python))
 
     async def inspect(self, *, stack: bool) -> wire.Inspected:
+        """Ask the agent whether the process is frozen, and with `stack` where it is."""
         return await self.host.inspect(self._id, stack=stack)
 
     def kill(self) -> None:
@@ -223,17 +229,22 @@ class Member:
                 await self.ended.wait()
         if self.alive:
             self.kill()
-            for is_last_chance in (False, True):
-                with move_on_after_awake(KILL_SECONDS + 1):
-                    await self.ended.wait()
-                # The signal, or the news of its effect, may only have been held up on the way.
-                if is_last_chance or not (self.alive and await self.host.catch_up()):
-                    break
+            await self._wait_for_kill()
+            # If the network was cut, the signal or the news of its effect may only have been held up.
+            if self.alive and await self.host.catch_up():
+                await self._wait_for_kill()
             # If the process has ended after all, this is ignored.
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
 
+    async def _wait_for_kill(self) -> None:
+        with move_on_after_awake(KILL_SECONDS + 1):
+            await self.ended.wait()
+
     def _ask_to_stop(self, signum: int) -> None:
-        """SIGTERM may take the place of another signal, which is decided where the handlers can be seen."""
+        """Have the process get `signum`, or SIGTERM if it would save only on that. See stop_signal.py.
+
+        The choice is made on its host, where its handlers can be seen.
+        """
         if signum == signal.SIGTERM:
             self.signal(signum)
         elif self.is_python and not self._has_link_closed:  # A script that calls exec becomes a program.
@@ -242,6 +253,7 @@ class Member:
             self.host.send(wire.StopProgram(self._id, signum))
 
     def _hear(self, news: ProcessNews) -> None:
+        """Handle what the agent reports of this process."""
         match news:
             case _ if self.ended.is_set():
                 pass
@@ -263,6 +275,7 @@ class Member:
                 self._end(news)
 
     def _receive(self, message: object) -> None:
+        """Handle a message from the process. All but log records and pdb's news go on to its group."""
         match message:
             case link.Ready():
                 self.ready = message
@@ -287,6 +300,7 @@ class Member:
         self._heard(self, message)
 
     def _end(self, news: wire.Ended) -> None:
+        """Record how the process has ended. A host with an unkillable process is banned."""
         if isinstance(news.cause, Unkillable):
             self.cause = news.cause
             self._context.shared.service(Machine).banned[self.host.name] = news.cause
@@ -341,9 +355,10 @@ def _send_all(members: Iterable[Member], payload: bytes) -> None:
 
 
 def announce(groups: Sequence[Sequence[Member]], message: object) -> None:
-    """Tell the first groups now and the rest in turn, so that a large job's news holds up no restart.
+    """Like `tell_all`, but only the first groups are told now, and the rest in the background.
 
-    A later message may overtake it.
+    Telling every rank of a large job at once would hold up a restart. The price is that a later message may
+    overtake this one.
     """
 
     async def tell_the_rest() -> None:

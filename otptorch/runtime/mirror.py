@@ -11,13 +11,29 @@ from pathlib import Path
 
 from otptorch.runtime import wire
 
+# It tells a host's processes which folder has the copy.
 MIRROR_VARIABLE = "OTPTORCH_MIRROR"
 _MARK = ".otptorch-folder"
 _PART_BYTES = 4 << 20
 
 
 def shipped(path: str | os.PathLike[str]) -> Path:
-    """Where this host has a file of the controller's: in the copy if it was shipped, or else at `path`."""
+    """Where this host has a file of the controller's.
+
+    A host that does not share the controller's files gets a copy of those in `ship=`, under another folder.
+    Relative paths work unchanged there, so only absolute ones need this.
+
+    Args:
+        path: The file's or folder's path on the controller's host.
+
+    Returns:
+        The path of the copy if there is one, and otherwise `path`.
+
+    Example:
+        ```python
+        config = shipped("/home/ada/configs/llama.yaml").read_text()
+        ```
+    """
     mirror = os.environ.get(MIRROR_VARIABLE)
     if mirror and Path(path).is_absolute():
         copy = Path(mirror + os.fspath(path))
@@ -32,11 +48,12 @@ def digest(path: Path) -> bytes:
 
 
 def differing(roots: Mapping[str, Mapping[str, bytes]]) -> list[str]:
-    """The roots that are missing here, or whose files are not the controller's."""
+    """The roots that this host lacks or has in another version. Each comes with its files' digests."""
 
     def is_same(root: str) -> bool:
         try:
-            return Path(root).exists() and all(digest(Path(file)) == it for file, it in roots[root].items())
+            files = roots[root].items()
+            return Path(root).exists() and all(digest(Path(file)) == wanted for file, wanted in files)
         except OSError:
             return False
 
@@ -44,6 +61,7 @@ def differing(roots: Mapping[str, Mapping[str, bytes]]) -> list[str]:
 
 
 def _is_here(file: wire.File) -> bool:
+    """Whether this host has the same file at the same path."""
     with suppress(OSError):
         return Path(file.path).read_bytes() == file.data
     return False
@@ -96,14 +114,15 @@ class Mirror:
                         yield str(path), (status.st_size, status.st_mtime_ns)
 
     def _written_parts(self) -> Iterator[wire.WrittenPart]:
+        """Each new or changed file, in parts. The last part has no path, and tells of any error."""
         error = ""
-        for path, version in self._files():
-            if version == self._as_shipped.get(path):
+        for path, (size, modified_at) in self._files():
+            if (size, modified_at) == self._as_shipped.get(path):
                 continue
             original = os.fsencode(path.removeprefix(self.path))
             try:
                 with Path(path).open("rb") as file:
-                    for _ in range(0, max(1, version[0]), _PART_BYTES):
+                    for _ in range(0, max(1, size), _PART_BYTES):  # An empty file is one part.
                         yield wire.WrittenPart(0, original, file.read(_PART_BYTES))
             except OSError as failure:  # The other files are still worth having.
                 error = str(failure)

@@ -20,13 +20,15 @@ def host_name() -> str:
 def _interfaces() -> dict[str, str]:
     """Interfaces that are up, by address, IPv4 first."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    return {
-        entry.address: name
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if name in up and entry.family == family and "%" not in entry.address
-    }
+    entries_of = psutil.net_if_addrs()
+    interfaces = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for name, entries in entries_of.items():
+            for entry in entries:
+                # An address with a "%" is link-local, and is of no use to another host in that form.
+                if name in up and entry.family == family and "%" not in entry.address:
+                    interfaces[entry.address] = name
+    return interfaces
 
 
 def loopback() -> str:
@@ -38,6 +40,7 @@ def loopback() -> str:
 
 
 def interface_of(address: str) -> str:
+    """The interface that has this address, or loopback's if none has."""
     return _interfaces().get(address, "lo")
 
 
@@ -63,7 +66,8 @@ def routable_address() -> str:
         if address:
             return address
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
-    names = [route[0] for route in routes if route[1] == "00000000"] or list(set(known.values()))
+    with_default_route = [route[0] for route in routes if route[1] == "00000000"]
+    names = with_default_route or list(set(known.values()))
     if len(set(names)) == 1 and names[0] in known.values():
         return address_of(names[0])
     choices = ", ".join(f"{address} ({name})" for address, name in known.items()) or "only loopback"

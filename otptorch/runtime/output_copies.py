@@ -9,6 +9,7 @@ import trio
 
 from otptorch.runtime import wire
 
+# An unfinished line is held back until it is this long, and then written as it is.
 _LINE_LIMIT = 1 << 20
 
 
@@ -16,7 +17,7 @@ class CopyWriter:
     """Writes one copy, on a thread. A slow disk or reader holds up the process, as it would with no agent."""
 
     def __init__(self, copy: wire.OutputCopy, owned: ExitStack) -> None:
-        """It may block. `owned` closes the file."""
+        """Open the copy's file, which may block. `owned` closes it."""
         self.source = copy.fd
         if copy.file:
             Path(copy.file).parent.mkdir(parents=True, exist_ok=True)
@@ -28,13 +29,14 @@ class CopyWriter:
         self._unfinished = b""
 
     async def write(self, data: bytes) -> None:
-        """Empty `data` means that the stream has ended."""
+        """Copy what the process has written. Empty `data` means that the stream has ended."""
         if self._prefix or self._needles:
             data = b"".join(self._prefix + line + b"\n" for line in self._wanted_lines(data))
         if data:
             await trio.to_thread.run_sync(self._write_all, data, abandon_on_cancel=True)
 
     def _wanted_lines(self, data: bytes) -> list[bytes]:
+        """The lines that `data` completes and that pass the filter, without their line ends."""
         lines = (self._unfinished + data).splitlines(keepends=True)
         self._unfinished = b""
         # A carriage return at the very end has to wait too, since a newline may follow it.
@@ -55,7 +57,7 @@ class CopyWriter:
 
 
 def open_copies(launch: wire.LaunchSpec, owned: ExitStack) -> list[CopyWriter]:
-    """Make the process's folders, and open its copies. It may block, and raises OSError with the cure."""
+    """Make the process's folders, and open its copies. It may block. Raises OSError."""
     try:
         for folder in launch.folders:
             Path(folder).mkdir(parents=True, exist_ok=True)

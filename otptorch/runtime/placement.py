@@ -17,13 +17,19 @@ _MACHINE_LEASE = 30.0
 
 
 class Allocation:
-    """The hosts that one attempt of a supervisor holds, or is waiting for."""
+    """The hosts that one attempt of a supervisor holds, or is waiting for.
+
+    It joins two sides. The allocator's task calls `queue` and `settle`, keeps the hosts until `scope` is
+    cancelled, and sets `released` once they are given back. The supervisor's children wait in `hosts`, and
+    the supervisor calls `release`.
+    """
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope(shield=True)
         self.released = trio.Event()
         self.granted: Sequence[Host] = ()
-        # The last use that is made of the hosts. It must bound its own waits.
+        # It is awaited while the hosts still count as the job's, just before `scope` is cancelled. It must
+        # bound its own waits.
         self.before_release: Callable[[], Awaitable[None]] | None = None
         self._refusal: Cause | None = None
         self._settled = trio.Event()
@@ -84,13 +90,17 @@ class Machine:
             current = Allocation()
             self._current = current
             self._shared.spawn(self._hold, current)
-        return (await current.hosts(lambda: None))[0]
+        (host,) = await current.hosts(lambda: None)
+        return host
 
     async def warm(self, preload: Sequence[str], env: Mapping[str, str]) -> wire.Warmed:
-        return await (await self.host()).warm(preload, env)
+        """Wait for the machine's shared fork server with these imports. Local hosts branch from it."""
+        host = await self.host()
+        return await host.warm(preload, env)
 
     @asynccontextmanager
     async def _open_host(self, succession: Succession) -> AsyncIterator[Host]:
+        """The agent that an earlier controller has left on this machine, or else a new one."""
         inherited = succession.take_hosts(MACHINE, 0)
         if inherited:
             async with releasing(inherited):
@@ -100,6 +110,7 @@ class Machine:
                 yield host
 
     async def _hold(self, allocation: Allocation) -> None:
+        """Keep this machine's agent until it is lost, or the tree ends."""
         try:
             succession = self._shared.service(Succession)
             async with self._open_host(succession) as host, succession.recorded(MACHINE, 0, [host]):

@@ -23,7 +23,13 @@ from otptorch.tree.worker import check_call, is_async
 
 
 class ProcessHandle(Handle):
-    """A live Process or Command."""
+    """A live `Process` or `Command`, as `tree[path]` gives it.
+
+    Example:
+        ```python
+        os.kill(tree["root/feeder"].pid, signal.SIGUSR1)
+        ```
+    """
 
     @property
     def pid(self) -> int | None:
@@ -45,13 +51,16 @@ class ProcessChild(Child):
 
 @dataclass(frozen=True, eq=False, init=False)
 class _Single(ProcessChild):
+    """What a Process and a Command share: each attempt is a Group of one member."""
+
     program: Program
 
     def make_handle(self, node: Node) -> Handle:
         return ProcessHandle(node)
 
     async def run(self, context: Context) -> Exit:
-        context.server = group = Group(context, self.program)
+        group = Group(context, self.program)
+        context.server = group
         return await group.run()
 
 
@@ -82,6 +91,8 @@ def _call(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
 
 
 async def _call_async(fn: Callable[..., Any], args: tuple[object, ...]) -> None:
+    """Run an async function, and cancel it at SIGTERM. An exception from a handler could land inside Trio."""
+
     async def watch(signals: Any) -> None:
         await anext(signals)
         raise Terminated
@@ -174,4 +185,5 @@ class Command(_Single):
             )
         words = check_words(self.label, argv)
         env = check_env(self.label, env)
-        self._set(program=Program(argv=words, env=env, cwd=str(Path(cwd).absolute()) if cwd else None))
+        folder = str(Path(cwd).absolute()) if cwd else None
+        self._set(program=Program(argv=words, env=env, cwd=folder))

@@ -10,15 +10,17 @@ from otptorch.net.frames import FRAME_LIMIT
 from otptorch.runtime.wire import Binding, OutputCopy
 from otptorch.tree.exits import SpecError
 
+# A pickled function travels in one frame, together with the rest of its `Run`.
 _FUNCTION_LIMIT = FRAME_LIMIT // 2
 
 
 @dataclass(frozen=True)
 class Program:
-    """Either `function`, pickled, or `argv`."""
+    """What a process runs, and how it is started. It has either a pickled `function`, or an `argv`."""
 
     function: bytes | None = None
     argv: Sequence[str] | None = None
+    # The modules that its warm parent imports.
     preload: Sequence[str] = ()
     # Seen by the preloaded modules too, since many read their settings at import.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -57,16 +59,19 @@ def pack(owner: str, function: Callable[[], object]) -> bytes:
 
 
 def check_preload(owner: str, preload: Sequence[str]) -> tuple[str, ...]:
+    """A user's `preload`, as a tuple. Raises SpecError in the name of `owner`."""
     if not isinstance(preload, list | tuple) or not all(isinstance(name, str) and name for name in preload):
         raise SpecError(f"{owner}: preload is {preload!r}. Use a list of module names, such as ['torch'].")
     return tuple(preload)
 
 
 def check_env(owner: str, env: Mapping[str, str] | None) -> dict[str, str]:
+    """A copy of a user's `env`. Raises SpecError in the name of `owner`."""
     if not isinstance(env, Mapping | None):
         raise SpecError(f"{owner}: env is {env!r}. Use a dict, as in {{'SEED': '1'}}.")
     for name, value in (env or {}).items():
-        if not (isinstance(name, str) and isinstance(value, str)) or "=" in name or "\0" in name + value:
+        is_text = isinstance(name, str) and isinstance(value, str)
+        if not is_text or "=" in name or "\0" in name + value:
             raise SpecError(
                 f"{owner}: env has {name!r}: {value!r}. Use text for both, as in {{'SEED': '1'}}."
             )

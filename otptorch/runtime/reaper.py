@@ -23,7 +23,7 @@ def sweep(keep: Container[int], *, spare_named: str | None = None) -> list[int]:
     children = [child for child in psutil.Process().children() if child.pid not in keep]
     strays = [child.pid for child in children if not _is_alive_with_name(child, spare_named)]
     for pid in strays:
-        with suppress(PermissionError):  # It changed its user; the wait below reports it.
+        with suppress(PermissionError):  # It has changed its user. We return it, so the caller waits.
             os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, os.WNOHANG)
     return strays

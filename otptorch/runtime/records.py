@@ -28,6 +28,7 @@ from otptorch.runtime.link import Link
 # A process may copy this many records at once, and then one in this time. Errors get as many again.
 _BURST = 200
 _REFILL_SECONDS = 1.0
+# The journal gets this many characters of a message or traceback, and of each of this many fields.
 _TEXT_LIMIT = 4096
 _FIELD_LIMIT = 256
 _FIELD_COUNT_LIMIT = 32
@@ -131,6 +132,10 @@ class _StampedAttributes(dict[str, Any]):
 def _make_record(
     copier: _RecordCopier, factory: Callable[..., logging.LogRecord], /, *args: Any, **kwargs: Any
 ) -> logging.LogRecord:
+    """The record factory: stamp a record, and see that its logger has our filter as its last.
+
+    The factory is the only hook of `logging` that sees the records of every logger, without being a handler.
+    """
     record = factory(*args, **kwargs)
     record.__dict__ = _StampedAttributes(vars(record))
     copier.stamp(vars(record))
@@ -144,7 +149,7 @@ def _make_record(
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:
-    """A record from `logging.makeLogRecord` begins with no level."""
+    """Whether a record is the user's, and at least INFO. One from `makeLogRecord` has no level."""
     return (record.levelno or 0) >= logging.INFO and not record.pathname.startswith(LIBRARIES)
 
 
@@ -172,6 +177,7 @@ class _LastFilter(logging.Filter):
 
 
 def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:
+    """The handlers that get this logger's records, which include those of the loggers above it."""
     yield from logger.handlers
     if logger.propagate and logger.parent:
         yield from _handlers_of(logger.parent)
@@ -200,6 +206,7 @@ def _as_formatted(record: logging.LogRecord, handlers: list[logging.Handler]) ->
 
 
 def _formats_in_its_own_way(handler: logging.Handler) -> bool:
+    """Whether the user has written this handler's formatting, which may then hide secrets."""
     has_plain_formatter = handler.formatter is None or type(handler.formatter) is logging.Formatter
     return not has_plain_formatter or type(handler).format is not logging.Handler.format
 
@@ -245,7 +252,10 @@ def _is_called_by_library() -> bool:
 
 
 def _join_default_processors() -> None:
-    """`get_config` gives the very list that loggers use, so this needs no call of `configure`."""
+    """Put our processor before the renderer in structlog's defaults, unless the user has configured it.
+
+    `get_config` gives the very list that loggers use, so this needs no call of `configure`.
+    """
     import structlog
 
     if not structlog.is_configured():

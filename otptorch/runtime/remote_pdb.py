@@ -18,6 +18,7 @@ from typing import Any
 from otptorch.runtime.imports import when_imported
 from otptorch.runtime.link import Link
 
+# How long the link's thread waits for pdb to let the process run on.
 _LEAVE_SECONDS = 1.0
 
 
@@ -72,6 +73,7 @@ class RemotePdb(io.TextIOBase):
         self._in_use = threading.RLock()
 
     def install(self) -> None:
+        """Listen for the controller's answers, and take over pdb if the user's code ever imports it."""
         self._link.on(PdbLine, lambda line: self._lines.put(line.text))
         self._link.on(LeavePdb, self._leave)
         # pdb imports `code` and `cmd`, which would hide the user's packages of those names. So we wait.
@@ -108,12 +110,14 @@ class RemotePdb(io.TextIOBase):
         pdb.Pdb.interaction = interact_remotely  # type: ignore[method-assign, assignment]
 
     def _enter(self, where: str) -> None:
+        """Tell the controller of the pause, after any output that the process still holds back."""
         with suppress(AttributeError, OSError, ValueError):  # The user's code may have closed or replaced it.
             sys.stdout.flush()
         if not self._is_leaving:
             self._link.send(PdbEntered(where))
 
     def _leave(self, _: LeavePdb) -> None:
+        """Make pdb continue, now and at every later breakpoint."""
         self._is_leaving = True
         self._lines.put("continue\n")
         # The stop signal comes next. If pdb still ran then, it would swallow a KeyboardInterrupt.

@@ -16,17 +16,18 @@ import msgspec
 import psutil
 import trio
 
-from otptorch.journal.causes import Cause, Exited, LostHost, cause_of
+from otptorch.journal.causes import Cause, Exited, cause_of
 from otptorch.native import linux
 from otptorch.runtime import wire
 from otptorch.runtime.child import python_argv
 from otptorch.runtime.forkserver import BRANCH_NAME, PACKET_LIMIT
-from otptorch.runtime.lifeline import Lifeline, waiting_on_server
+from otptorch.runtime.lifeline import SERVER_DIED, Lifeline, waiting_on_server
 from otptorch.runtime.reaper import KILL_SECONDS, sweep
 
-# Each `env` has a fork server of its own, so children that come and go would leave ever more of them.
+# How many servers without processes are kept. Each `env` has a server of its own, so children that come and
+# go would otherwise leave ever more of them.
 _IDLE_SERVERS = 8
-# An address that was given out so lately may be about to be used.
+# A server is not idle for this long after its address was given out, since a request may be on its way.
 _IDLE_SECONDS = 5.0
 # Importing torch from a busy shared file system can take many minutes.
 _IMPORT_SECONDS = 3600.0
@@ -34,11 +35,14 @@ _IMPORT_SECONDS = 3600.0
 
 @dataclass
 class _ServerHandle:
+    """One fork server, from the first request for it until it is `gone`."""
+
     pid: int = 0
     pidfd: int | None = None
     # What to tell the controller, once `ready` is set: the server's address, or why there is none.
     answer: wire.Warmed = field(default_factory=lambda: wire.Warmed(0))
     ready: trio.Event = field(default_factory=trio.Event)
+    # When its address was last given out, or 0 if it never has been.
     offered_at: float = 0.0
     is_ending: bool = False
     gone: trio.Event = field(default_factory=trio.Event)
@@ -57,11 +61,15 @@ class _ServerHandle:
 
 
 class ForkServers:
-    """`file_limit` is the user's own limit on open files, which each process gets back."""
+    """Owns an agent's fork servers, and kills the orphans that the agent adopts.
+
+    `file_limit` is the user's own limit on open files, which each process gets back.
+    """
 
     def __init__(self, nursery: trio.Nursery, file_limit: int) -> None:
         self._nursery = nursery
         self._file_limit = file_limit
+        # By their imports and environment.
         self._servers: dict[bytes, _ServerHandle] = {}
         nursery.start_soon(self._end_idle_servers)
         nursery.start_soon(self._sweep_after_each_death)
@@ -90,7 +98,7 @@ class ForkServers:
             else:
                 await self._hold_child(server, order)
         except ConnectionError:
-            server.refuse(LostHost("its warm parent, the fork server, died"))
+            server.refuse(SERVER_DIED)
         except OSError as error:
             problem = OSError(
                 f"Cannot start a warm parent ({error.strerror or error}). "
@@ -103,6 +111,7 @@ class ForkServers:
         await self.sweep()  # Its processes died with it, and we have adopted their descendants.
 
     async def _hold_child(self, server: _ServerHandle, order: wire.Warm) -> None:
+        """Start a server in a new interpreter, and return when it is dead."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, ExitStack() as owned:
             with theirs:
@@ -120,6 +129,7 @@ class ForkServers:
         server.refuse(Exited(returncode, f"The warm parent died importing {list(order.preload)}."))
 
     async def _hold_branch(self, server: _ServerHandle, order: wire.Warm) -> None:
+        """Have another agent's server fork a branch for us, and return when the branch is dead."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, ExitStack() as owned:
             with theirs:
@@ -128,7 +138,7 @@ class ForkServers:
                 await lifeline.fork(order.branch_from, None, [theirs.fileno()])
             server.pid = lifeline.pid
             await self._serve(server, lifeline.pidfd, ours, order)
-        server.refuse(LostHost("its warm parent, the fork server, died"))
+        server.refuse(SERVER_DIED)
 
     async def _serve(self, server: _ServerHandle, pidfd: int, sock: socket.socket, order: wire.Warm) -> None:
         """Send the order, publish the answer, and return when the server is dead."""
@@ -151,6 +161,7 @@ class ForkServers:
             server.pidfd = None
 
     async def _end_idle_servers(self) -> None:
+        """Of the servers that have no processes, keep only those that were used last."""
         while True:
             await trio.sleep(_IDLE_SECONDS)
             lately = trio.current_time() - _IDLE_SECONDS

@@ -32,6 +32,7 @@ class Stacks:
         self._answers: dict[Inspectable, str] = {}
 
     def answered(self, member: Inspectable, stack: str) -> None:
+        """A process has sent its stack. It is dropped unless `take` is waiting for it."""
         if member in self._asked:
             self._answers[member] = stack
             self._asked[member].set()
@@ -49,8 +50,10 @@ class Stacks:
             self._answers.clear()
 
     async def _take(self, member: Inspectable) -> None:
+        """Ask the process. If it does not answer, as when its GIL is held, have its agent signal it."""
         # We ask over the link first, because a signal's handler reads other threads' frames as they change.
-        self._asked[member] = answered = trio.Event()
+        answered = trio.Event()
+        self._asked[member] = answered
         member.tell(link.AskStack())
         with trio.move_on_after(_ANSWER_SECONDS):
             await answered.wait()

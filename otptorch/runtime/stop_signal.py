@@ -23,7 +23,7 @@ from otptorch.runtime.records import LIBRARIES
 
 # Python's own handler of SIGINT and those of the event loops only raise KeyboardInterrupt.
 _INTERRUPTING_MODULES = ("_signal", "asyncio.runners", "trio._core._ki")
-# These catch SIGINT whatever their script does, so from outside that shows nothing.
+# These catch SIGINT whatever their script does, so a handler of theirs does not show that it is prepared.
 _INTERPRETERS = re.compile(r"python.*|(ba|da|z)?sh")
 
 
@@ -46,6 +46,7 @@ def for_this_process(signum: int) -> int:
 
 
 def _is_prepared_for(signum: int) -> bool:
+    """Whether this process has a handler of its own for the signal, or would catch a KeyboardInterrupt."""
     handler = signal.getsignal(signum)
     module = getattr(getattr(handler, "func", handler), "__module__", None)
     if signum != signal.SIGINT or module not in _INTERRUPTING_MODULES:

@@ -38,6 +38,7 @@ def serve_store(address: str, port: int, key: bytes) -> None:
     current_link().send(Ready(StoreListens(port, gate)))
     from torch.distributed import TCPStore
 
+    # It serves on threads of its own, for as long as this name keeps it alive.
     _store = TCPStore(
         place.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
@@ -48,6 +49,7 @@ def serve_store(address: str, port: int, key: bytes) -> None:
 
 
 async def _serve_gate(listener: socket.socket, store: IpAndPort, key: bytes) -> None:
+    """Pass connections from the job's other hosts on to the store, which listens only on loopback."""
     relay = Relay()
     with unwrapped():
         async with trio.open_nursery() as nursery:

@@ -39,16 +39,22 @@ _STRANGERS_AT_ONCE = 512
 
 
 class _ServeGate(msgspec.Struct, tag=True):
+    """To the agent: pass connections that prove `key` on to the local `server`."""
+
     server: IpAndPort
     key: bytes
 
 
 class _ServeEntrance(msgspec.Struct, tag=True):
+    """To the agent: pass local connections on to `gate`, and prove `key` there."""
+
     gate: IpAndPort
     key: bytes
 
 
 class _Redirect(msgspec.Struct, tag=True):
+    """To the agent: the entrance is to lead to another gate from now on."""
+
     gate: IpAndPort
 
 
@@ -68,6 +74,7 @@ class TunnelService:
             await serve_in_tasks(self._listener, self._handle)
 
     async def _handle(self, sock: socket.socket, admit: Admit) -> None:
+        """Take a listener from a process of our own user, and serve it until that process hangs up."""
         with sock, ExitStack() as owned:
             if not is_same_user(sock):
                 return
@@ -217,7 +224,8 @@ class Tunnel:
             return
         if self._entrance is None:
             raise ValueError(f"Clients connect straight to {self.remote}, so it cannot move to {remote}.")
-        self._entrance.tell(_Redirect(_split(remote)[1]))
+        _, gate = _split(remote)
+        self._entrance.tell(_Redirect(gate))
         self.remote = remote
 
     def close(self) -> None:
@@ -256,4 +264,5 @@ class Tunnels:
         while self._gates:
             self._gates.pop().close()
         while self._tunnels:
-            self._tunnels.popitem()[1].close()
+            _, tunnel = self._tunnels.popitem()
+            tunnel.close()

@@ -14,7 +14,6 @@ import trio
 from otptorch.journal.causes import (
     Cause,
     Exited,
-    LostHost,
     OutOfMemory,
     Signalled,
     Unkillable,
@@ -25,15 +24,15 @@ from otptorch.native import linux
 from otptorch.net.frames import FrameError, Unframer
 from otptorch.net.streams import Stream
 from otptorch.runtime import stop_signal, wire
-from otptorch.runtime.child import STACK_SIGNAL, Descriptors
+from otptorch.runtime.child import STACK_SIGNAL, Descriptors, signal_name
 from otptorch.runtime.connection import Outbox
 from otptorch.runtime.forkserver import ProcessStatus
-from otptorch.runtime.lifeline import Lifeline
+from otptorch.runtime.lifeline import SERVER_DIED, Lifeline
 from otptorch.runtime.link import HELD
 from otptorch.runtime.output_copies import CopyWriter, open_copies
 from otptorch.runtime.takeover.uplink import Uplink
 
-# Output is dropped beyond this, so that it can delay supervision's messages by no more.
+# Output is dropped while this many bytes wait for the controller, since news of a death would wait behind it.
 OUTPUT_BACKLOG = 4 << 20
 _STDERR_TAIL = 4096
 _STACK_LIMIT = 1 << 20
@@ -45,10 +44,12 @@ class OomKills:
     """Tells the kernel's SIGKILL from any other, by the host's count of them in the last two seconds."""
 
     def __init__(self) -> None:
+        # How many of the host's kills have been claimed, or written off.
         self._explained = self._count()
 
     @staticmethod
     def _count() -> int:
+        """How many processes the kernel has killed for lack of memory since it booted."""
         with suppress(OSError):
             match = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
             if match:
@@ -64,12 +65,14 @@ class OomKills:
 
     def claim(self) -> bool:
         """Whether there is a recent kill to explain a death. Each kill explains only one."""
-        fresh = self._count() > self._explained
-        self._explained += fresh
-        return fresh
+        if self._count() <= self._explained:
+            return False
+        self._explained += 1
+        return True
 
 
 def _open_pipe(closes_reader: ExitStack, closes_writer: ExitStack) -> tuple[int, int]:
+    """A pipe whose two ends are closed by different owners."""
     reader, writer = os.pipe()
     closes_reader.callback(os.close, reader)
     closes_writer.callback(os.close, writer)
@@ -79,20 +82,25 @@ def _open_pipe(closes_reader: ExitStack, closes_writer: ExitStack) -> tuple[int,
 class WatchedProcess:
     """One process. `run` starts it, and sends the controller all that it says and writes."""
 
-    def __init__(self, order: wire.Spawn, connection: Uplink, oom_kills: OomKills) -> None:
+    def __init__(self, order: wire.Spawn, uplink: Uplink, oom_kills: OomKills) -> None:
+        # The controller's messages for the process.
         self.outbox = Outbox()
         self.gone = trio.Event()
         self._order = order
-        self._connection = connection
+        self._uplink = uplink
         self._oom_kills = oom_kills
         self._pid = 0
         self._pidfd: int | None = None
+        # A file in memory, to which the process's faulthandler writes.
         self._stacks = -1
         self._link: socket.socket | None = None
         # The signals that were asked for before the process existed. They are sent once it does.
         self._signals: list[tuple[int, bool]] = []
+        # Whether we have sent SIGKILL, in which case the kernel's OOM killer is not to blame.
         self._killed = False
+        # The end of its stderr, which goes into the cause if it exits with an error.
         self._stderr = b""
+        # The message that the process has last asked us to hold. See `Link.leave_word`.
         self._last_word = b""
         self._copies: list[CopyWriter] = []
 
@@ -161,7 +169,7 @@ class WatchedProcess:
         return clip(text.partition("\nExtension modules:")[0])
 
     async def run(self) -> Cause | None:
-        """Start the process and see it to its end."""
+        """Start the process and see it to its end. Returns why it failed, or None for status 0."""
         try:
             with ExitStack() as owned:
                 return await self._run(owned)
@@ -193,7 +201,7 @@ class WatchedProcess:
             await lifeline.fork(self._order.parent, launch, fds)
         self._pid = lifeline.pid
         self._pidfd = lifeline.pidfd
-        self._connection.send(wire.Spawned(self._order.id, self._pid))
+        self._uplink.send(wire.Spawned(self._order.id, self._pid))
         for signum, whole_group in self._signals:
             self.signal(signum, whole_group=whole_group)
 
@@ -212,10 +220,11 @@ class WatchedProcess:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(self._pid, signal.SIGKILL)
                 # All writers are gone, so the pipes end by themselves, unless one was handed to a stranger.
-                readers.cancel_scope.deadline = trio.current_time() + (_COPY_SECONDS if self._copies else 1)
+                seconds = _COPY_SECONDS if self._copies else 1
+                readers.cancel_scope.deadline = trio.current_time() + seconds
             sender.cancel_scope.cancel()
         if status is None:
-            return LostHost("its warm parent, the fork server, died")
+            return SERVER_DIED
         return self._explain(status)
 
     def _explain(self, status: ProcessStatus) -> Cause | None:
@@ -228,8 +237,7 @@ class WatchedProcess:
             return Exited(status.returncode, self._stderr.decode(errors="replace"))
         if status.returncode == -signal.SIGKILL and not self._killed and self._oom_kills.claim():
             return OutOfMemory()
-        names = {member.value: member.name for member in signal.Signals}
-        return Signalled(names.get(-status.returncode, f"signal {-status.returncode}"), self._take_stacks())
+        return Signalled(signal_name(-status.returncode), self._take_stacks())
 
     async def _carry_link(self, stream: Stream) -> None:
         """Pass the process's messages on to the controller, and last an empty one for the link's end.
@@ -243,15 +251,15 @@ class WatchedProcess:
                     if payload.startswith(HELD):
                         self._last_word = payload.removeprefix(HELD)
                     else:
-                        self._connection.send(wire.Data(self._order.id, payload))
-                while self._connection.outbox.backlog > 4 * OUTPUT_BACKLOG:
+                        self._uplink.send(wire.Data(self._order.id, payload))
+                while self._uplink.outbox.backlog > 4 * OUTPUT_BACKLOG:
                     await trio.sleep(0.01)
         self._pass_last_word_on()
-        self._connection.send(wire.Data(self._order.id, b""))
+        self._uplink.send(wire.Data(self._order.id, b""))
 
     def _pass_last_word_on(self) -> None:
         if self._last_word:
-            self._connection.send(wire.Data(self._order.id, self._last_word))
+            self._uplink.send(wire.Data(self._order.id, self._last_word))
 
     async def _carry_output(self, reader: int, fd: int) -> None:
         """Pass stdout or stderr on to the controller. If the connection is behind, drop it and count."""
@@ -264,10 +272,10 @@ class WatchedProcess:
                     await copy.write(data)
             if fd == 2:
                 self._stderr = (self._stderr + data)[-_STDERR_TAIL:]
-            if data and self._connection.outbox.backlog > OUTPUT_BACKLOG:
+            if data and self._uplink.outbox.backlog > OUTPUT_BACKLOG:
                 dropped += data.count(b"\n")
                 continue
-            self._connection.send(wire.Wrote(self._order.id, fd, data, dropped))
+            self._uplink.send(wire.Wrote(self._order.id, fd, data, dropped))
             dropped = 0
             if not data:
                 return

@@ -6,6 +6,7 @@ import msgspec
 
 from otptorch.journal.causes import Cause
 
+# An agent and its controller must have the same. Raise it when one could misread the other.
 PROTOCOL = 4
 
 
@@ -92,7 +93,9 @@ class Label(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Spawn(Message):
-    """The answer is Spawned, unless it fails at once; Ended always follows."""
+    """Have the fork server at the address `parent` start a process. Spawned follows if it can, and Ended
+    always.
+    """
 
     id: int
     parent: str
@@ -196,6 +199,8 @@ class CompareFiles(Message):
 
 
 class File(msgspec.Struct, array_like=True):
+    """A file of the controller's, under its absolute path there."""
+
     path: str
     data: bytes
     is_executable: bool
@@ -358,6 +363,8 @@ class Superseded(Message):
 
 
 class Inspected(Message):
+    """The answer to Inspect. `frozen` says that the process is stopped, as by SIGSTOP."""
+
     id: int
     frozen: bool = False
     stack: str = ""

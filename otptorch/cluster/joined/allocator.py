@@ -25,6 +25,7 @@ _AGENT_SECONDS = 150.0
 _QUIET_SECONDS = 3.0
 # While other replicas have hosts, one waits this long for its own, as it would in a scheduler's queue.
 _REJOIN_SECONDS = 30 * 86400.0
+# A message lists at most this many missing node ranks.
 _RANKS_NAMED = 16
 
 
@@ -76,6 +77,7 @@ class JoinedHosts(Allocator):
         self.rendezvous.changes.notify()
 
     def _node_ranks(self, request: Request) -> range:
+        """The values of --node-rank that belong to the replica that asks."""
         return range(request.replica * self.hosts, (request.replica + 1) * self.hosts)
 
     def _free(self, request: Request) -> list[JoinedLauncher]:
@@ -85,14 +87,13 @@ class JoinedHosts(Allocator):
             node_ranks = self._node_ranks(request)
             own = [each for each in free if each.offer.node_rank in node_ranks]
             return sorted(own, key=lambda each: each.offer.node_rank or 0)
-        return sorted(
-            free,
-            key=lambda each: (
-                each.offer.name in request.suspects,
-                not each.offer.is_controller,
-                each.offer.name,
-            ),
-        )
+
+        def preference(launcher: JoinedLauncher) -> tuple[object, ...]:
+            """Suspects come last, and the controller's own host first among the others."""
+            offer = launcher.offer
+            return offer.name in request.suspects, not offer.is_controller, offer.name
+
+        return sorted(free, key=preference)
 
     async def _wait_for_launchers(self, request: Request) -> list[JoinedLauncher]:
         """Wait until enough hosts are free, and a little longer if the replica could use more."""
@@ -128,6 +129,7 @@ class JoinedHosts(Allocator):
                 await rendezvous.changes.until(lambda: len(self._free(request)) >= self.most_hosts)
 
     def _why_waiting(self, request: Request, free: Sequence[JoinedLauncher]) -> str:
+        """What to tell the user while too few hosts have joined."""
         address, port = self.rendezvous.address
         reason = f"{len(free)} of {self.most_hosts} hosts have joined at {self.address}, port {port}"
         if self.by_node_rank:
@@ -140,7 +142,10 @@ class JoinedHosts(Allocator):
     async def _start_agents(
         self, request: Request, launchers: Sequence[JoinedLauncher], nursery: trio.Nursery, held: ExitStack
     ) -> list[Host]:
-        """The launchers' hosts, or none if one of them is lost meanwhile. `nursery` serves them."""
+        """Have each launcher start an agent. Returns their hosts, or none if a launcher is lost meanwhile.
+
+        `nursery` serves the hosts, and `held` keeps their tickets at the gateway valid.
+        """
 
         def arrived(launcher: JoinedLauncher, host: Host) -> None:
             offer = launcher.offer
@@ -203,7 +208,10 @@ class JoinedHosts(Allocator):
         return True
 
     async def _end_when_more_join(self, request: Request, hosts: Sequence[Host]) -> None:
-        """A group of ranks cannot grow. So it is drained, at no cost in budget, and the next is larger."""
+        """End this allocation once more hosts could be part of it.
+
+        A group of ranks cannot grow. So it is preempted, which spends no budget, and the next one is larger.
+        """
         room = self.most_hosts - len(hosts)
         while room:
             await self.rendezvous.changes.until(lambda: self._free(request))

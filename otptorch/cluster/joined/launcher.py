@@ -38,7 +38,9 @@ _RETRY_SECONDS = 0.25
 _SECRET_SECONDS = 60.0
 # How long a host that has lost the controller tries to reach it again.
 _RECONNECT_SECONDS = 120.0
+# Hosts that were started together connect within this time, so a wait is told only if it lasts longer.
 _QUIET_SECONDS = 3.0
+_NO_SECRET = f"This host has no secret. {secret.HOW_TO_SHARE}"
 
 
 class _TurnedAway(Exception):
@@ -93,7 +95,7 @@ class JoiningHost:
             answer = await self._serve(stream)
             if isinstance(answer, Farewell):
                 return answer
-            if answer:
+            if answer:  # We had joined, so the wait to join again starts now.
                 deadline = trio.current_time() + min(self._join_timeout, _RECONNECT_SECONDS)
             await trio.sleep(_RETRY_SECONDS)
 
@@ -122,7 +124,7 @@ class JoiningHost:
                 self._say(f"waiting for the controller at {self._where}: {problem}")
             await trio.sleep(_RETRY_SECONDS)
         if self._secret_missed_at is not None and self._secret is None:
-            raise _TurnedAway(2, f"This host has no secret. {secret.HOW_TO_SHARE}")
+            raise _TurnedAway(2, _NO_SECRET)
         raise _TurnedAway(
             1,
             f"No controller answers at {self._where} ({problem}). Run the same command on that host, with an "
@@ -163,7 +165,10 @@ class JoiningHost:
         return await connect((str(last[4][0]), port))
 
     def _find_secret(self) -> bytes:
-        """The file is looked for only once the controller answers, since that is who makes it."""
+        """The user's secret. Raises FileNotFoundError while its file may yet appear, and then _TurnedAway.
+
+        The file is looked for only once the controller answers, since the controller is who makes it.
+        """
         self._secret = self._secret or secret.read_file()
         if self._secret:
             return self._secret
@@ -171,7 +176,7 @@ class JoiningHost:
             self._secret_missed_at = trio.current_time()
             self._say(f"waiting for a secret to show the controller. {secret.HOW_TO_SHARE}")
         if trio.current_time() - self._secret_missed_at > _SECRET_SECONDS:
-            raise _TurnedAway(2, f"This host has no secret. {secret.HOW_TO_SHARE}")
+            raise _TurnedAway(2, _NO_SECRET)
         raise FileNotFoundError("this host has no secret")
 
     async def _serve(self, stream: Stream) -> Farewell | wire.Welcome | None:

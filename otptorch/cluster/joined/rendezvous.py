@@ -30,11 +30,13 @@ from otptorch.runtime import wire
 from otptorch.runtime.child import limit_files
 from otptorch.runtime.connection import LeasedConnection
 from otptorch.runtime.credentials import hear
-from otptorch.runtime.gateway import STRANGERS_AT_ONCE, new_identity
+from otptorch.runtime.gateway import STRANGERS_AT_ONCE
 from otptorch.runtime.host import Host
+from otptorch.runtime.identity import new_identity
 from otptorch.tree.changes import Changes
 from otptorch.tree.node import Shared
 
+# A launcher's lease is this many of its agent's.
 # An agent's connection can outlast three leases of silence, and its launcher's must not end before that.
 _LEASES = 4
 _FAREWELL_SECONDS = 5.0
@@ -86,6 +88,7 @@ class Rendezvous:
         self.changes = Changes()
 
     def start(self, shared: Shared) -> None:
+        """Begin to admit launchers, as a service of the tree."""
         certificate, context = new_identity()
         limit_files(None)  # Each host takes two descriptors.
         greet = partial(self._greet, context, ssl.PEM_cert_to_DER_cert(certificate))
@@ -115,6 +118,7 @@ class Rendezvous:
                 await self._serve(JoinedLauncher(offer, stream))
 
     async def _serve(self, launcher: JoinedLauncher) -> None:
+        """Welcome or refuse a launcher, and keep it listed until its connection ends."""
         refusal = self._refusal(launcher.offer)
         if refusal:
             launcher.send_away(2, refusal)
@@ -144,13 +148,11 @@ class Rendezvous:
         return ""
 
     def _replace_earlier(self, offer: HostOffer) -> None:
-        """Of two with one node rank the newer stays, since the older may have died unnoticed."""
+        """Send away any earlier launcher with this offer's node rank, since it may have died unnoticed."""
+        if offer.node_rank is None:
+            return
         for earlier in self.launchers:
-            if (
-                earlier.is_staying
-                and offer.node_rank is not None
-                and earlier.offer.node_rank == offer.node_rank
-            ):
+            if earlier.is_staying and earlier.offer.node_rank == offer.node_rank:
                 earlier.send_away(
                     2,
                     f"{offer.name} has --node-rank {offer.node_rank} too. Give each host its own.",

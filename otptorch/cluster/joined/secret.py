@@ -53,7 +53,7 @@ def read_file() -> bytes | None:
 
 
 def read_or_make_file() -> bytes:
-    """For the controller. Other hosts never make one, since it would differ from the controller's."""
+    """The file's secret, made if need be. Only the controller calls it, or the hosts' would differ."""
     file = _file()
     while True:
         secret = read_file()
@@ -77,6 +77,7 @@ def read_or_make_file() -> bytes:
 
 
 def _checked(content: bytes, source: str) -> bytes:
+    """The secret without an editor's byte-order mark or newline. Raises SpecError if it is too short."""
     secret = content.removeprefix(b"\xef\xbb\xbf").strip()
     if len(secret) < _LEAST_LENGTH:
         raise SpecError(

@@ -22,13 +22,15 @@ class NoRoom(OSError):
 
 
 class MappedBlock(NamedTuple):
+    """A block of this host's keeper, mapped into this process."""
+
     memory: memoryview
     # It tells this block from an earlier one of the same name, which the keeper has freed.
     inode: int
 
 
 def _dial(address: KeeperAddress) -> socket.socket:
-    """Only a keeper on this host can be reached by its Unix address."""
+    """Connect by the keeper's Unix address, which works only on its own host, or else by TCP."""
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(HANDSHAKE_SECONDS)
     if sock.connect_ex(f"\0{address.local}") == 0:
@@ -40,6 +42,7 @@ def _dial(address: KeeperAddress) -> socket.socket:
 
 
 def _mapped(fd: int, earlier: Sequence[MappedBlock]) -> MappedBlock:
+    """Map a block's file, unless one of the `earlier` mappings is of the same file at the same size."""
     status = os.fstat(fd)
     for block in earlier:
         if (block.inode, len(block.memory)) == (status.st_ino, status.st_size):
@@ -103,11 +106,13 @@ class KeeperClient(BlockingStream):
         return block
 
     def free(self, names: list[str]) -> None:
+        """Have the keeper give these blocks' memory back."""
         self.deadline = requests.deadline_for(0)
         self.tell(requests.FreeBlocks(names))
         self.hear(bool)
 
     def _ask_for_room(self, request: requests.MapBlocks | requests.PutBlock, size: int) -> None:
+        """Send a request that needs `size` bytes of the keeper's memory. Raises NoRoom."""
         self.deadline = requests.deadline_for(size)
         self.tell(request)
         refusal = self.hear(str)
@@ -116,6 +121,9 @@ class KeeperClient(BlockingStream):
 
     @contextmanager
     def _files(self, count: int) -> Iterator[list[int]]:
+        """Receive the descriptors of so many blocks. They are closed after the block, and mappings outlive
+        them.
+        """
         _, fds, _, _ = socket.recv_fds(self.socket, 1, count)
         with ExitStack() as stack:
             for fd in fds:

@@ -10,6 +10,7 @@ from otptorch.runtime import wire
 
 LABEL_BYTES = 64
 NO_LABEL = bytes(LABEL_BYTES)
+# A proof of the job's key covers this, so that a proof made for another service is of no use here.
 PURPOSE = b"keeper"
 _REQUEST_SECONDS = 10.0
 _SLOWEST_BYTES_A_SECOND = 20 << 20
@@ -26,7 +27,7 @@ class MapBlocks(wire.Message):
 
 
 class PutBlock(wire.Message):
-    """The same for one block. After the answer come its contents, and then its label."""
+    """Hold a copy of a block. The answer is a refusal or "", after which its contents and label are sent."""
 
     name: str
     size: _Size
@@ -34,20 +35,20 @@ class PutBlock(wire.Message):
 
 
 class GetBlock(wire.Message):
-    """The answer is whether there is such a block, and then its file, or its contents and its label."""
+    """Read a block. The answer is whether it exists, and then its file, or its contents and its label."""
 
     name: str
     size: _Size
 
 
 class FreeBlocks(wire.Message):
-    """The answer is True, once they can no longer be found."""
+    """Free these blocks. The answer is True, once they can no longer be found."""
 
     names: list[str]
 
 
 def seconds_to_move(size: int) -> float:
-    """On the slowest network that is worth waiting for."""
+    """How long so many bytes take on the slowest network that is worth waiting for."""
     return size / _SLOWEST_BYTES_A_SECOND
 
 
@@ -70,7 +71,7 @@ def move_bytes(stream: BlockingStream, key: bytes, view: memoryview, *, sends: b
 
 
 def send_block(stream: BlockingStream, key: bytes, block: memoryview) -> None:
-    """Its contents, and then its label. That is left empty if a writer has begun meanwhile."""
+    """Send a block's contents and then its label, or an empty label if a writer has begun meanwhile."""
     label = bytes(block[:LABEL_BYTES])
     move_bytes(stream, key, block[LABEL_BYTES:], sends=True)
     stream.send(label if label == block[:LABEL_BYTES] else NO_LABEL)

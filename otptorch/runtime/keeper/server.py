@@ -21,9 +21,10 @@ from otptorch.runtime.keeper.client import connected
 from otptorch.runtime.keeper.free_memory import free_memory
 from otptorch.runtime.keeper.requests import FreeBlocks, GetBlock, MapBlocks, PutBlock
 
-# Of the memory that would be free without them, blocks may grow to the first share. They are taken back at
-# the second, which is when others have used half of what the first left them.
-_GRANTED_SHARE, _TOLERATED_SHARE = 1 / 2, 2 / 3
+# Blocks may grow to this share of the memory that would be free without them.
+_GRANTED_SHARE = 1 / 2
+# Blocks that exist are refused at this share, which they reach when others have used half of the rest.
+_TOLERATED_SHARE = 2 / 3
 _THREAD = "otptorch-keeper"
 
 
@@ -44,12 +45,13 @@ class _Block:
         return os.pread(self.fd, requests.LABEL_BYTES, 0)
 
     def grow(self, size: int) -> None:
-        """Its contents stay. The pages are taken now, so that a lack of them is an error here."""
+        """Make it `size` bytes at least. The pages are taken now, so that a lack of them is an error here."""
         if size > self.size:
             os.posix_fallocate(self.fd, 0, size)
             self.size = size
 
     def view(self, size: int) -> memoryview:
+        """Its first `size` bytes, mapped into the agent."""
         mapping = self._mapping
         if mapping is None or len(mapping) < size:
             mapping = self._mapping = linux.MemoryMap(self.size, self.fd, shared=True)
@@ -95,6 +97,7 @@ class Keeper:
         self._oldest = max(self._oldest, before)
 
     def sweep(self) -> None:
+        """Free the blocks that `forget` has given up. That can take seconds, so call it on a thread."""
         with self._changing:
             self._free_forgotten()
 
@@ -104,7 +107,7 @@ class Keeper:
             self._free(list(self._blocks))
 
     def copy(self, order: wire.CopyBlocks) -> None:
-        """Raises OSError."""
+        """Send the order's blocks to another keeper, leaving out any that are gone. Raises OSError."""
         with connected(order.to, self._key) as other:
             for name, size in order.sizes.items():
                 block = self._find(name, size)
@@ -217,7 +220,7 @@ class Keepers:
         self._by_key: dict[bytes, Keeper] = {}
 
     def handle(self, order: KeeperOrder) -> None:
-        """It never waits, and later orders see what it has done."""
+        """Carry out an order without waiting. Slow work goes to a thread."""
         keeper = self._by_key.get(order.key)
         match order:
             case wire.AskKeeper(id, key, address) if address and not keeper:
@@ -235,7 +238,10 @@ class Keepers:
                 self._nursery.start_soon(self._on_thread, keeper.sweep)
 
     def _answer(self, id: int, keeper: Keeper | None) -> None:
-        self._send(wire.KeeperState(id, keeper.address, keeper.labels()) if keeper else wire.KeeperState(id))
+        if keeper:
+            self._send(wire.KeeperState(id, keeper.address, keeper.labels()))
+        else:
+            self._send(wire.KeeperState(id))
 
     async def _on_thread(self, work: Callable[[], None], question: int | None = None) -> None:
         """Do slow `work`. If the controller asked for it in a `question`, tell it how that went."""

@@ -9,7 +9,6 @@ folder. Its first controller has written its address and its token there. Then:
 4. The controller sends its term. The agent takes it only if that is above every term that it has seen.
 """
 
-import hashlib
 import hmac
 import secrets
 import socket
@@ -25,7 +24,7 @@ from otptorch.net.frames import FrameError
 from otptorch.net.sockets import connect, listen, listen_unix
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
-from otptorch.runtime.credentials import hear, tell, trusting
+from otptorch.runtime.credentials import hear, tell, token_digest, trusting
 from otptorch.runtime.takeover.ledger import settled_term
 
 _LOOK_SECONDS = 1.0
@@ -39,22 +38,19 @@ class _TermNumber(msgspec.Struct):
     term: int
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
-
-
 async def reach(agent: wire.Listening, context: ssl.SSLContext, term: int) -> Stream:
     """The controller's side. Raises OSError if the agent is not there. The caller bounds the wait."""
-    stream = Stream(await connect((agent.address, agent.port) if agent.port else agent.address))
+    address = (agent.address, agent.port) if agent.port else agent.address
+    stream = Stream(await connect(address))
     with ExitStack() as on_failure:
         on_failure.callback(stream.close)
-        await stream.send(_digest(agent.token))
+        await stream.send(token_digest(agent.token))
         await stream.start_tls(context, server_side=True)
         try:
             answer = msgspec.json.decode(await hear(stream), type=_Token)
         except (FrameError, msgspec.DecodeError):
             answer = _Token("")
-        if not hmac.compare_digest(_digest(answer.token), _digest(agent.token)):
+        if not hmac.compare_digest(token_digest(answer.token), token_digest(agent.token)):
             raise ConnectionRefusedError("what listens there is not its agent")
         await tell(stream, _TermNumber(term))
         on_failure.pop_all()
@@ -93,7 +89,8 @@ class SuccessorListener:
         await serve_in_tasks(self._listener, greet)
 
     async def _is_successor(self, stream: Stream, admit: Admit) -> bool:
-        expected = _digest(self.contact.token)
+        """The agent's half of the four steps above. If the controller passes, its term is now the newest."""
+        expected = token_digest(self.contact.token)
         if not hmac.compare_digest(await stream.receive_exactly(len(expected)), expected):
             return False
         await stream.start_tls(self._context, server_side=False)
@@ -104,10 +101,11 @@ class SuccessorListener:
         self._term = term
         return True
 
-    async def wait_in_vain(self, quiet_for: Callable[[], float]) -> None:
+    async def wait_until_abandoned(self, quiet_for: Callable[[], float]) -> None:
         """Returns once no controller has been heard for too long, or one has taken over without this agent.
 
-        Only an agent that sees the run folder can find out the latter.
+        `quiet_for` gives the seconds since the last was heard. Only an agent that sees the run folder can
+        find out that it was left out.
         """
 
         async def watch_ledger() -> None:

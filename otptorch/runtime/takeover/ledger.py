@@ -22,19 +22,22 @@ _TERMS = "terms"
 
 
 class Ledger:
-    """An entry is known by its class and a key. Writing raises OSError."""
+    """The folder of one run's entries. Each is known by its class and a key. Writing raises OSError."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / _FOLDER
 
     def create(self) -> None:
-        """Make the folder, if there is none. One of another user's could name any command and any agent."""
+        """Make the folder, if there is none. Another user's is refused, since it could name any command to
+        run.
+        """
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if self.folder.stat().st_uid != os.geteuid():
             raise PermissionError(errno.EPERM, "it belongs to another user", str(self.folder))
         (self.folder / _TERMS).mkdir(exist_ok=True)
 
     def newest_term(self) -> int:
+        """The highest term that has been claimed, or 0. Raises OSError."""
         # We list the folder, because a network file system may remember that a name did not exist.
         names = (file.name for file in (self.folder / _TERMS).iterdir())
         return max((int(name) for name in names if name.isdecimal()), default=0)
@@ -55,6 +58,7 @@ class Ledger:
         replace_file(self._file(type(entry), key), msgspec.msgpack.encode(entry))
 
     def read(self, kind: type[T], key: str = "") -> T | None:
+        """The entry, or None if there is none that can be read."""
         return _read(self._file(kind, key), kind)
 
     def read_all(self, kind: type[T]) -> list[T]:
@@ -66,6 +70,7 @@ class Ledger:
             self._file(kind, key).unlink()
 
     def clear(self, *, but: type | None = None) -> None:
+        """Delete all entries, except the one of the class `but`. Claimed terms stay."""
         for file in self.folder.glob("*.entry"):
             if not (but and file == self._file(but, "")):
                 file.unlink(missing_ok=True)
@@ -75,11 +80,13 @@ class Ledger:
 
         With `is_last`, the run is over, so its own agents must end too.
         """
-        replace_file(self.folder / _SETTLED, str(term + is_last).encode())
+        if is_last:
+            term += 1
+        replace_file(self.folder / _SETTLED, str(term).encode())
 
 
 def settled_term(folder: str) -> int:
-    """The last term that `Ledger.settle` was given, or 0 if this host cannot tell."""
+    """The lowest term whose agents may live on, as `Ledger.settle` has written it. 0 if unknown."""
     with suppress(OSError, ValueError):
         return int(Path(folder, _SETTLED).read_bytes())
     return 0
@@ -92,7 +99,7 @@ def _read(file: Path, kind: type[T]) -> T | None:
 
 
 def replace_file(file: Path, data: bytes, mode: int = 0o600) -> None:
-    """A reader finds the old content or the new, even if this process or its host dies meanwhile."""
+    """Write a file so that a reader finds the old content or the new, even if this process dies meanwhile."""
     draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
     try:
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, mode)) as stream:

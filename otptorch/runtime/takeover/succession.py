@@ -52,6 +52,8 @@ class _HostRecord(msgspec.Struct):
 
 
 class _AllocationRecord(msgspec.Struct):
+    """The ledger's entry for the hosts that one attempt of a supervisor holds."""
+
     path: str
     attempt: int
     hosts: list[_HostRecord]
@@ -129,7 +131,7 @@ class Succession:
         return self._groups.pop((context.path, context.attempt), [])
 
     def settle(self) -> None:
-        """The tree has started. What it has not taken has no place in it, so that saves and ends."""
+        """The tree has started. Disown the hosts that it has not taken, and kill such processes."""
         unwanted = [hosts for (path, _), hosts in self._allocations.items() if path != MACHINE]
         disowned = {host for hosts in unwanted for host in hosts}
         for host in disowned:
@@ -164,10 +166,13 @@ class Succession:
     def _sort_allocations(
         self, term: Term, records: list[_AllocationRecord], found: dict[str, list[Host]], past: Past
     ) -> None:
+        """Keep the allocations that the tree will resume, and have the agents of the others save and end."""
         # If nothing at all is left, the run has been without a controller for too long, or has lost its only
         # machine. That is no failure of each replica, so they all begin anew, and spend no budget.
-        has_any = any(not host.lost for each in records if each.path != MACHINE for host in found[each.key])
+        allocated = [host for record in records if record.path != MACHINE for host in found[record.key]]
+        has_any = not all(host.lost for host in allocated)
         for record in records:
+            # The hosts were found as their agents answered, but the ranks need them in their old order.
             order = [each.contact for each in record.hosts]
             hosts = sorted(found[record.key], key=lambda host: order.index(host.contact or order[0]))
             if record.path == MACHINE:
@@ -187,13 +192,17 @@ class Succession:
                 past.lives_on(record.path, record.attempt)
 
     async def _sort_processes(self, past: Past) -> None:
-        """A group is adopted whole or not at all. The others' ports and GPUs must be free for a new start."""
+        """Keep the groups that can be adopted, and kill the others' processes.
+
+        A group is adopted whole or not at all. We wait for the others to die, since their ports and GPUs must
+        be free for a new start.
+        """
         groups: dict[tuple[str, int], list[Inherited]] = defaultdict(list)
         for hosts in self._allocations.values():
             for host in hosts:
                 for survivor in host.survivors:
                     groups[survivor.label.child, survivor.label.attempt].append(Inherited(host, survivor))
-        newest = dict(sorted(groups))
+        newest = dict(sorted(groups))  # The highest attempt of each path.
         unwanted: list[Inherited] = []
         for (path, attempt), group in groups.items():
             is_whole = all(_has_started(each.survivor, len(group)) for each in group)
@@ -210,26 +219,34 @@ class Succession:
 
 
 def _has_started(survivor: wire.Survivor, group_size: int) -> bool:
-    """Whether it has been ready, in a group that has so many processes."""
+    """Whether a process has been ready, and its group has exactly the `group_size` that we have found."""
     topics = map(topic_in, survivor.transcript)
     is_ready = survivor.has_link_closed or link.Ready.__name__ in topics
     return is_ready and survivor.label.group_size == group_size
 
 
 def _kill(processes: Sequence[Inherited]) -> list[trio.Event]:
-    """Returns an event for the end of each that was alive."""
+    """Send SIGKILL to each that is alive, and return an event for the end of each."""
 
     def kill(host: Host, id: int) -> trio.Event:
         end = trio.Event()
         host.send(wire.Signal(id, signal.SIGKILL, whole_group=True))
-        host.listen(id, lambda news: end.set() if isinstance(news, wire.Ended) else None)
+
+        def hear(news: object) -> None:
+            if isinstance(news, wire.Ended):
+                end.set()
+
+        host.listen(id, hear)
         return end
 
     return [kill(host, survivor.id) for host, survivor in processes if survivor.end is None]
 
 
 async def _write_record(term: Term, record: _AllocationRecord, hosts: Sequence[Host]) -> None:
-    """If this fails, the job still runs. These hosts are then lost with their controller."""
+    """Tell each agent to outlive this controller, and write down where they listen.
+
+    If this fails, the job still runs. These hosts are then lost with their controller.
+    """
     with suppress(OSError, CannotStart), trio.move_on_after(_WRITE_SECONDS):
         for host in hosts:
             contact = await host.outlive(term)
@@ -250,11 +267,16 @@ async def _write_record(term: Term, record: _AllocationRecord, hosts: Sequence[H
 
 
 async def _adopt_host(term: Term, record: _HostRecord, serving: trio.Nursery, found: list[Host]) -> None:
+    """Reach a recorded agent, serve it in `serving`, and add its host to `found`.
+
+    An agent that cannot be reached gives a host all the same, which is lost from the start.
+    """
     stream, why = await _reach(term, record)
     is_local = not record.contact.port
     agent = None
     address = loopback()
     if stream is None:
+        # A Host needs a stream, so this one gets a stream that has ended.
         ours, theirs = socket.socketpair()
         theirs.close()
         stream = Stream(ours)

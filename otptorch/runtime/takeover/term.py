@@ -48,7 +48,7 @@ class RunRecord(msgspec.Struct, frozen=True):
 
 @dataclass
 class Term:
-    """`ousts` if the last controller may still exist, and hold its locks."""
+    """This controller's term. `ousts` says that the last controller may still exist, and hold its locks."""
 
     ledger: Ledger
     run: RunRecord
@@ -61,19 +61,22 @@ class Term:
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
+        """The context with which this controller proves itself to the run's agents."""
         return presenting(self.run.certificate, self.run.key)
 
     def secret(self, purpose: str) -> bytes:
+        """A key for this purpose, which every controller of the run derives alike."""
         return hmac.digest(self.run.secret, purpose.encode(), "sha256")
 
     def die_if_over(self) -> None:
-        """It does not unwind, since that would stop the tree and give back hosts that are now another's."""
+        """Kill this controller if a later term has been claimed."""
         with suppress(OSError):  # Without the run folder, only the agents can tell.
             if self.ledger.newest_term() > self.number:
                 die()
 
 
 def die() -> None:
+    """End this controller without unwinding, which would stop the tree and give back another's hosts."""
     os.kill(os.getpid(), signal.SIGKILL)
 
 

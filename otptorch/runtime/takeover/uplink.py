@@ -21,6 +21,7 @@ from otptorch.runtime.takeover.transcript import Transcript, topic_in
 
 # Beyond this, the oldest news that no controller has acknowledged is dropped. Transcripts lose nothing.
 _UNHEARD_BYTES = 32 << 20
+# What a kept message costs beside its payload, so that the number of tiny ones is bounded too.
 _BYTES_FOR_EACH = 128
 # An ended process is remembered until another takes its path, or until so many more have ended.
 _ENDED_KEPT = 256
@@ -28,6 +29,8 @@ _ENDED_KEPT = 256
 
 @dataclass
 class _ProcessMemory:
+    """What the agent remembers of one process."""
+
     survivor: wire.Survivor
     transcript: Transcript[bytes] = field(default_factory=Transcript)
     # The name in its receipts. A pid would not do, since another process of a long run may get the same.
@@ -49,16 +52,18 @@ class _AgentMemory:
     """The agent's processes as a new controller will find them, and the news that it may have missed."""
 
     def __init__(self) -> None:
+        # A scheduler warns only once, so each new controller is told again.
         self.preemption: wire.Preempt | None = None
         self._processes: dict[int, _ProcessMemory] = {}
         # The ids of those that have ended, by path, the oldest first.
         self._ended: dict[str, int] = {}
         self._unheard: deque[wire.Wrote | wire.Data] = deque()
         self._unheard_bytes = 0
-        # How much of this connection's news has left `_unheard`.
+        # How many of this connection's Wrote and Data have left `_unheard`, as Acknowledge counts them.
         self._dropped = 0
 
     def told(self, order: wire.ToAgent) -> None:
+        """Note an order from the controller."""
         match order:
             case wire.Spawn(id, label=label) if label:
                 self._forget_ended(label.path)
@@ -74,6 +79,7 @@ class _AgentMemory:
                     self._drop_oldest()
 
     def sent(self, news: wire.ToController) -> None:
+        """Note something that the agent is about to send."""
         match news:
             case wire.Wrote() | wire.Data():
                 self._unheard.append(news)
@@ -143,6 +149,11 @@ class Uplink:
     @property
     def outlives_controller(self) -> bool:
         return self._memory is not None
+
+    @property
+    def awaits_successor(self) -> bool:
+        """Whether the connection has ended, and the agent is waiting for another controller."""
+        return self.outlives_controller and self.outbox.is_closed
 
     def remember(self) -> None:
         """From now on, keep what a new controller would need."""
