@@ -14,7 +14,7 @@ _CHUNK = 500
 
 
 def _collect_seldom():
-    """A world is one cycle, all of it in use until its end. Collecting in the middle of one frees nothing."""
+    """Most of a world is in use until its end, so the usual frequent collections would free little."""
     gc.freeze()
     gc.set_threshold(20_000)
 

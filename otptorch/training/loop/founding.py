@@ -25,11 +25,14 @@ from otptorch.training.state.state import State
 
 
 def _fail(cause: Cause) -> NoReturn:
+    """End this process, and tell the tree why."""
     current_link().send(Failed(cause))
     raise SystemExit(1)
 
 
 class Founder:
+    """Carries out a `Found`. All ranks of the chosen replica do so together."""
+
     def __init__(
         self, settings: RankSettings, state: State, ranks: Ranks, roster: RosterClient, saver: Saver
     ) -> None:
@@ -44,7 +47,10 @@ class Founder:
         self._own_seed = torch.initial_seed()
 
     def found(self, order: messages.Found, initialise: Callable[[], int], asked_at: float) -> Progress:
-        """`initialise` is for a job with no checkpoint. This ends the process if committed steps are lost."""
+        """Load the newest snapshot or checkpoint or, with neither, call `initialise`. Returns the progress.
+
+        It ends the process if the job cannot go on from what there is. `asked_at` is only for the journal.
+        """
         try:
             return self._found(order, initialise, asked_at)
         except Unusable as error:
@@ -78,5 +84,6 @@ class Founder:
     def _report(
         self, kind: type[Restored], step: int, order: messages.Found, asked_at: float, began: float
     ) -> None:
+        """Journal the restore, with the steps that it has lost and the time that it took."""
         phases = {"quorum": began - asked_at, "transfer": time.monotonic() - began}
         self._roster.send(kind(step, max(0, order.committed_step - step), phases))
