@@ -1,7 +1,11 @@
 """Parts of the integrations that need no job."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.optim import lr_scheduler
 
 from otptorch.integrations.common.counting import CountedMean
 from otptorch.training.protocol import history
@@ -52,3 +56,27 @@ def test_a_history_with_a_gap_is_not_handed_out(monkeypatch):
     keeper.keep(0, HistoryNews(10, {"a": b"too long"}, is_whole=True))
     keeper.keep(0, HistoryNews(11))
     assert asked(keeper) == HistoryNews()
+
+
+def decay(step, *, num_training_steps):
+    return 1 - step / num_training_steps
+
+
+@pytest.mark.parametrize(
+    ("make", "follows_optimizer", "expected"),
+    [
+        (partial(lr_scheduler.LambdaLR, lr_lambda=partial(decay, num_training_steps=400)), True, 100),
+        (partial(lr_scheduler.OneCycleLR, max_lr=1, epochs=2, steps_per_epoch=21), True, 11),
+        (partial(lr_scheduler.OneCycleLR, max_lr=1, total_steps=40), False, None),
+        (partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1), True, None),
+        (partial(lr_scheduler.CosineAnnealingLR, T_max=40), True, None),
+    ],
+)
+def test_an_accelerate_scripts_last_step_is_known_only_from_a_schedule_that_ends(
+    make, follows_optimizer, expected
+):
+    from otptorch.integrations.accelerate.schedulers import planned_steps
+
+    scheduler = make(torch.optim.SGD([torch.nn.Parameter(torch.ones(()))], lr=1, momentum=0.9))
+    prepared = SimpleNamespace(scheduler=scheduler, step_with_optimizer=follows_optimizer)
+    assert planned_steps([prepared], ranks=4) == expected

@@ -1,4 +1,8 @@
-"""The Accelerator's methods that act otherwise in a job with replicas."""
+"""The Accelerator's methods that act otherwise in a job with replicas.
+
+Outside a job, `_replica` is None, and each method does what Accelerate's would. In a job, `_loop` is set from
+the first training pass on. Until then the script is *setting up*.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -30,29 +34,55 @@ from otptorch.training.script.integrated import launch
 _ENGINES = {"deepspeed": "DeepSpeed", "megatron_lm": "Megatron-LM"}
 
 
+def _require_no_engine(arguments: dict[str, Any]) -> None:
+    """Refuses an engine before Accelerate starts it, by the variable or the argument that asks for it."""
+    for key, name in _ENGINES.items():
+        is_in_environment = os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
+        if is_in_environment or arguments.get(f"{key}_plugin") or arguments.get(f"{key}_plugins"):
+            raise refuse_engine(name)
+
+
 class Accelerator(accelerate.Accelerator):
-    """Use it in place of `accelerate.Accelerator`. Outside a job with replicas, it is just that."""
+    """Use it in place of `accelerate.Accelerator`. Outside a job with replicas, it is just that.
+
+    It takes the same arguments, and adds `weigh` and `evaluate`.
+
+    Example:
+        ```python
+        from otptorch.integrations.accelerate import Accelerator
+
+        accelerator = Accelerator()
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for inputs, targets in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model(inputs), targets))
+                optimizer.step()
+                optimizer.zero_grad()
+        ```
+    """
 
     trackers: list[Any]
     log_with: list[Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._replica = replica = job_replica()
+        replica = job_replica()
+        self._replica = replica
         self._loop: ScriptLoop | None = None
         # While Accelerate's own code runs, the replica is the whole world to it.
         self._is_inside = False
+        # The first loader that is prepared is taken to be the one that trains.
         self._training_loader: Any = None
+        # If it did not, the script never sets the mode, and the mode cannot tell an evaluation.
         self._began_in_training_mode = False
         self._is_accumulating = False
+        # The step of the checkpoint that `load_state` has read, at which the loop will begin.
         self._loaded_steps = 0
         self._counted = CountedMean()
-        # The trackers that are to start when this replica becomes the first, and what starts them.
+        # The trackers that are to start when this replica becomes the writer, and what starts them.
         self._waiting_trackers: list[Any] = []
         self._start_trackers: Callable[[], None] = lambda: None
-        for key, name in _ENGINES.items() if replica else ():
-            is_in_environment = os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
-            if is_in_environment or kwargs.get(f"{key}_plugin") or kwargs.get(f"{key}_plugins"):
-                raise refuse_engine(name)
+        if replica:
+            _require_no_engine(kwargs)
         with self._inside():
             super().__init__(*args, **kwargs)
         if replica:
@@ -69,6 +99,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
+        """Meanwhile, this replica's ranks are all that there are, and its rank 0 is the main process."""
         was_inside, self._is_inside = self._is_inside, True
         try:
             yield
@@ -83,26 +114,31 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def _writes(self) -> bool:
+        """Whether this replica prints, logs and writes files now. A replay would repeat what was done."""
         if self._replica is None or self._is_inside:
             return True
         return self._replica.is_writer and not self._is_replaying
 
-    def _is_main(self, kind: str) -> bool:
+    def _is_main(self, *, is_local: bool) -> bool:
+        """Whether this replica counts as the main one. A script's two ways to ask are pinned apart."""
         if self._replica is None or self._is_inside:
             return True
         if self._is_replaying:
             return False
-        # If the step that it has come back at was the last, it may have died in saving the final model.
-        is_back = bool(self._loop and self._loop.is_catching_up) and self._replica.index == 0
-        return is_back or bool(getattr(self, kind).answer(is_set_up=not self._replica.has_joined))
+        # Replica 0 may have died in saving the final model. If it has come back at the last step, it must
+        # save again.
+        if self._loop and self._loop.is_catching_up and self._replica.index == 0:
+            return True
+        main_process = self._local_main_process if is_local else self._main_process
+        return main_process.answer(is_set_up=not self._replica.has_joined)
 
     @property
     def is_main_process(self) -> bool:
-        return super().is_main_process and self._is_main("_main_process")
+        return super().is_main_process and self._is_main(is_local=False)
 
     @property
     def is_local_main_process(self) -> bool:
-        return super().is_local_main_process and self._is_main("_local_main_process")
+        return super().is_local_main_process and self._is_main(is_local=True)
 
     @property
     def _is_setting_up(self) -> bool:
@@ -110,9 +146,14 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def num_processes(self) -> int:
-        """Schedules are worked out from the ranks of all replicas. From then on, it goes with `gather`."""
+        """In the set-up, the ranks of all replicas, since scripts work their schedules out from it.
+
+        From the first training pass on, it is those of one replica, which is what `gather` spans.
+        """
         count: int = super().num_processes
-        return count * self._replica.lanes if self._replica and self._is_setting_up else count
+        if self._replica and self._is_setting_up:
+            return count * self._replica.lanes
+        return count
 
     @property
     def process_index(self) -> int:
@@ -128,6 +169,8 @@ class Accelerator(accelerate.Accelerator):
         return self._only_if("is_local_main_process", super().on_local_main_process(function))
 
     def _only_if(self, condition: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Accelerate asks once, as it decorates. We ask at each call, since the main process may move."""
+
         @wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs) if getattr(self, condition) else None
@@ -153,20 +196,24 @@ class Accelerator(accelerate.Accelerator):
             return loader
         if self._training_loader is None:
             self._training_loader = loader
-        return PreparedLoader(self, loader, self._replica.lanes if loader is self._training_loader else 1)
+        lanes = self._replica.lanes if loader is self._training_loader else 1
+        return PreparedLoader(self, loader, lanes)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
         require_first_training(self._loop is None or prepared is optimizer)
         if self._replica:
-            prepared.__class__, prepared.accelerator = PreparedOptimizer, self
+            # Accelerate has listed this very object, so we change its class, and do not wrap it.
+            prepared.__class__ = PreparedOptimizer
+            prepared.accelerator = self
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         if self._replica:
             prepared.__class__ = PreparedScheduler
-            prepared.accelerator, prepared.lanes = self, self._replica.lanes
+            prepared.accelerator = self
+            prepared.lanes = self._replica.lanes
         return prepared
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -177,7 +224,7 @@ class Accelerator(accelerate.Accelerator):
     # The loop.
 
     def _is_training_pass(self, loader: Any) -> bool:
-        """A script may evaluate on its training loader too."""
+        """Whether the pass that begins now will train. A script may evaluate on its training loader too."""
         if loader is not self._training_loader or not (self._optimizers and torch.is_grad_enabled()):
             return False
         is_in_training_mode = any(model.training for model in self._models)
@@ -186,13 +233,16 @@ class Accelerator(accelerate.Accelerator):
         return is_in_training_mode or not self._began_in_training_mode
 
     def _pass_over(self, loader: Any, skipped: int) -> Iterator[Any]:
+        """The batches for a `for` over a prepared loader. The first pass that trains makes the loop."""
         assert self._replica is not None
         if self._is_training_pass(loader):
             if self._loop is None:
                 self._loop = ScriptLoop(self._replica, self, loader, self._loaded_steps, skipped)
                 launch.on_return = self._loop.finish
             return self._loop.training_pass(skipped)
-        batches: Iterable[Any] = super().skip_first_batches(loader, skipped) if skipped else loader
+        batches: Iterable[Any] = loader
+        if skipped:
+            batches = super().skip_first_batches(loader, skipped)
         if self._loop is None:
             return iter(batches)
         number = next((number for number, each in enumerate(self._dataloaders) if each is loader), -1)
@@ -300,6 +350,7 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def _has_gradients(self) -> bool:
+        """False until a step's gradients are the job's mean. Clipping or unscaling before that is skipped."""
         return self._loop is None or self._loop.has_gradients
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -346,21 +397,27 @@ class Accelerator(accelerate.Accelerator):
         if self._replica is None:
             start()
             return
-        self._waiting_trackers, self._start_trackers = list(self.log_with), start
+        self._waiting_trackers = list(self.log_with)
+        self._start_trackers = start
         # While others train, one of them has the trackers.
         if self._loop or not self._replica.has_peers:
             self._follow_writer()
 
     def _follow_writer(self) -> None:
-        """Start the trackers if this replica has become the first, and let go of W&B's if it is no longer."""
+        """Starts the trackers if this replica has become the writer, and leaves W&B's if it is no longer."""
         assert self._replica is not None
         if self._waiting_trackers and self._writes:
             share_wandb_run(self._replica)
-            running, self.trackers = self.trackers, []
-            wanted, self.log_with = self.log_with, self._waiting_trackers
+            # Accelerate starts all that `log_with` names, so for a moment that has only those that wait.
+            running = self.trackers
+            wanted = self.log_with
+            self.trackers = []
+            self.log_with = self._waiting_trackers
             with vitals.slow(None):
                 self._start_trackers()
-            self.trackers, self.log_with, self._waiting_trackers = running + self.trackers, wanted, []
+            self.trackers = running + self.trackers
+            self.log_with = wanted
+            self._waiting_trackers = []
         elif not self._writes and any(tracker.name == "wandb" for tracker in self.trackers):
             with vitals.slow(None):
                 leave_wandb_run()
@@ -374,6 +431,8 @@ class Accelerator(accelerate.Accelerator):
     # Files.
 
     def _write(self, purpose: str, write: Callable[[], object], *, on_all_ranks: bool) -> None:
+        """Has one replica write some files. A replay writes none, since the job has written them before."""
+
         def as_the_whole_world() -> None:
             with self._inside():
                 write()
@@ -394,12 +453,14 @@ class Accelerator(accelerate.Accelerator):
         save = partial(super().save_state, output_dir, *args, **kwargs)
         if self._replica is None:
             return save()
-        project, number = self.project_configuration, self.save_iteration
+        project = self.project_configuration
+        number = self.save_iteration
         note = SaveNote(self._replica.run_name, self._loop.steps if self._loop else self._loaded_steps)
         on_all_ranks = self.is_fsdp2 or project.automatic_checkpoint_naming
         self._write(
             f"state in {output_dir}", partial(save_with_note, self, note, save), on_all_ranks=on_all_ranks
         )
+        # A replica that has not written the checkpoint must count it too.
         project.iteration = max(project.iteration, number + 1)
         if project.automatic_checkpoint_naming:
             return Path(self.project_dir, "checkpoints", f"checkpoint_{project.iteration - 1}")

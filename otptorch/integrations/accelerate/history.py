@@ -8,7 +8,7 @@ from otptorch.runtime.link import current_link
 from otptorch.training.loop.framework import FrameworkReplica
 from otptorch.training.protocol.history import HistoryNews, HistoryWanted
 
-# The job keeps so much of it for each rank.
+# The most that one rank's records may take. They go to the controller, and with each heal and save.
 _MOST_BYTES = 16 << 20
 # The writer tells the controller of its step this often. The others wait while those since then are replayed.
 _TELLING_SECONDS = 0.5
@@ -27,13 +27,19 @@ class LoopHistory:
 
     @property
     def room(self) -> int:
+        """How many more bytes of records may be kept."""
         return _MOST_BYTES - sum(map(len, self.records.values()))
 
     def replace(self, records: dict[Hashable, bytes]) -> None:
-        self.records, self._told = records, None
+        """Takes the records that a heal has brought. As the writer, we would tell all of them anew."""
+        self.records = records
+        self._told = None
 
     def tell(self, step: int) -> None:
-        """The records are complete up to that step, and the script goes on after it."""
+        """If we are the writer, sends the controller the new records, and the step that a replay may reach.
+
+        The records must be complete up to that step, and the script must have gone on after it.
+        """
         if not self._replica.is_writer:
             self._told = None
             return
@@ -42,7 +48,8 @@ class LoopHistory:
             return
         news = dict(list(self.records.items())[self._told :])
         current_link().send(HistoryNews(step, news, is_whole=self._told is None))
-        self._told, self._told_at = len(self.records), now
+        self._told = len(self.records)
+        self._told_at = now
 
     def fetch(self) -> int:
         """Take what the controller has. Returns the step up to which all our ranks can now replay."""

@@ -6,10 +6,18 @@ computes nothing: there are some in a step with too few microbatches for this re
 
 Only a loop with `accelerator.accumulate` is written for more turns than steps. Any other may count its turns,
 so its replicas keep *lockstep*: they wait for one that is away, and each step has one turn.
+
+`steps` is what the script's own variables have counted, and `run.steps_done` is where the job is. A loop is:
+
+    replaying early   It has not joined, and replays up to a step that the controller's history tells of.
+    replaying         It has healed, so `steps` is less than the job's. The others wait for it.
+    training          The two are equal. It is `catching_up` from a heal until its first step is dealt.
+    finished          The script has ended its training, and may take no further step.
+
+A replay can only go forward. If the script's variables are ahead of the job, its process must start again.
 """
 
 import copy
-import gc
 import itertools
 import math
 import pickle
@@ -19,10 +27,10 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from otptorch.integrations.accelerate.history import LoopHistory
 from otptorch.integrations.accelerate.replay import DryModels, ScriptObjects, recorded, recording
+from otptorch.integrations.accelerate.schedulers import planned_steps, schedulers_of
 from otptorch.integrations.common.accelerated import share_evaluation, source_of, to_device
 from otptorch.integrations.common.counting import Count
 from otptorch.integrations.common.run import EpochPlace, FrameworkRun
@@ -40,54 +48,51 @@ _ONE_OF_EACH = (
 )
 
 
-def _schedulers_of(optimizers: list[Any]) -> list[LRScheduler]:
-    """Many scripts do not give theirs to `prepare`. One that is part of another is left to that."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-    owners = {id(each) for optimizer in optimizers for each in (optimizer, optimizer.optimizer)}
-    parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
-    found = [
-        each for each in found if id(getattr(each, "optimizer", None)) in owners and id(each) not in parts
-    ]
-    # The collector's order differs between processes.
-    place = {id(each): number for number, one in enumerate(optimizers) for each in (one, one.optimizer)}
-    return sorted(found, key=lambda each: (place[id(each.optimizer)], type(each).__name__))
-
-
 class _TurnsOfStep:
     """How far the script has come in one step. `step` is None in a replay."""
 
     def __init__(self, rows: int, step: FrameworkStep | None) -> None:
         self.rows = rows
         self.step = step
+        # How many of its turns have had their backward pass.
         self.ended = 0
         # Whether the present turn has had its backward pass, and whether that was the step's last.
         self.has_backward = False
         self.is_complete = False
+        # The ids of the optimizers whose `step` the script has called.
         self.stepped: set[int] = set()
 
     @property
     def is_dry(self) -> bool:
+        """Whether we have no microbatch at hand: in a replay, or after the last of our share."""
         return self.step is None or self.step.dealt is None
 
 
 class ScriptLoop:
-    """`steps` is how many the script has counted already, if it has loaded a checkpoint."""
+    """Feeds the script's loop, and turns its calls of `backward` and `step` into the job's steps.
+
+    `steps` is how many the script has counted already, if it has loaded a checkpoint. `first_row` is how many
+    batches it skips in its first pass.
+    """
 
     def __init__(
         self, replica: FrameworkReplica, accelerator: Any, loader: Any, steps: int, first_row: int
     ) -> None:
         # The steps that the script's own variables have counted. The job may be further.
         self.steps = steps
+        # The step under way, or None between two.
         self.turns: _TurnsOfStep | None = None
+        # A script that reads `sync_gradients` is taken to count its steps by that, and not by its turns.
         self.reads_sync_gradients = False
         self._accelerator = accelerator
         self._loader = loader
-        models, self._optimizers = list(accelerator._models), list(accelerator._optimizers)
+        models = list(accelerator._models)
+        self._optimizers = list(accelerator._optimizers)
         raw_optimizers = [each.optimizer for each in self._optimizers]
-        objects = [*_schedulers_of(self._optimizers), *accelerator._custom_objects]
+        objects = [*schedulers_of(self._optimizers), *accelerator._custom_objects]
         self._objects = ScriptObjects(objects, raw_optimizers)
         self._history = LoopHistory(replica)
-        # How often the script has done such a thing since the last step.
+        # By kind and step, how often the script has evaluated, checked a trigger, or the like.
         self._occasions: Counter[tuple[str, int]] = Counter()
         # Until we join: the step that the job is known to have come to, and how far behind that we were.
         self._early_goal = 0
@@ -96,7 +101,12 @@ class ScriptLoop:
         self._is_in_lockstep = accelerator.gradient_accumulation_steps == 1 and not replica.has_peers
         # From a heal until the script's first turn after it.
         self.is_catching_up = False
-        self._has_had_extra_turns = self._has_triggered = self._has_broken_off = self._has_finished = False
+        # By these three, `_count_again_if_unsure` judges whether the script may have miscounted its steps:
+        # it has had turns for an absent replica, a trigger has fired, and it has left an epoch by `break`.
+        self._has_had_extra_turns = False
+        self._has_triggered = False
+        self._has_broken_off = False
+        self._has_finished = False
         source = source_of(loader)
         source.epoch_shift = loader.iteration
         self.run = FrameworkRun(
@@ -109,12 +119,15 @@ class ScriptLoop:
             step=steps,
             place=EpochPlace(0, first_row),
         )
+        self.run.planned_steps = planned_steps(accelerator._schedulers, replica.lanes * replica.size)
         replica.keep_lockstep(self._is_in_lockstep)  # It is a guess until the first backward pass.
         self._replica = replica
         self._models = models
         self._dry = DryModels(models, replica.state)
+        # The batches for dry turns: under None the training loader's, and a list for each other loader.
         self._spare_batches: dict[int | None, Any] = {}
-        # Outside the training loader's loop, a script evaluates and saves, which shows no progress.
+        # Outside the training loader's loop, a script evaluates and saves, which shows no progress. Meanwhile
+        # this holds a `vitals.slow`, so that the time is not taken for a hang.
         self._patience = ExitStack()
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,20 +152,25 @@ class ScriptLoop:
 
     def _occasion(self, kind: str, step: int) -> Hashable:
         """A key for the history, which a replay comes to at the same place in the script."""
-        self._occasions = Counter(
-            {key: count for key, count in self._occasions.items() if key[1] >= self.steps}
-        )
+        for past in [key for key in self._occasions if key[1] < self.steps]:
+            del self._occasions[past]
         self._occasions[kind, step] += 1
         return kind, step, self._occasions[kind, step]
 
     # Passes over the loaders.
 
     def training_pass(self, first_row: int) -> Iterator[Any]:
+        """The batches of one pass over the training loader, from the row `first_row` on.
+
+        Raises UnfitLoop if a turn lacks its backward pass, or a step its update.
+        """
         self._patience.close()
         self._count_again_if_unsure()
         self._end_broken_step()
+        # It stays true unless the script lets this pass run to its end.
         self._has_broken_off = True
-        iteration, row = self._loader.iteration, first_row
+        iteration = self._loader.iteration
+        row = first_row
         try:
             while self.turns or self._begin_step(iteration, first_row, row):
                 turns = self.turns
@@ -168,7 +186,11 @@ class ScriptLoop:
         self._has_broken_off = False
 
     def _end_broken_step(self) -> None:
-        """The script has left its loop in a step. If that had not begun, it has only looked at a batch."""
+        """Deals with a step in which the script has left its last pass.
+
+        One that was complete gets its update. If none of its turns had ended, the script has only looked at a
+        batch, and the step goes on in the new pass.
+        """
         if self.turns and self.turns.is_complete:
             self._replica.state.drop_gradients()
             self._update(self.turns)
@@ -178,6 +200,11 @@ class ScriptLoop:
             )
 
     def other_pass(self, number: int, loader: Any) -> Iterator[Any]:
+        """The batches of a pass that does not train, over the prepared loader with that number.
+
+        The models' outputs go into the history, and a replay gets those back. If the history had no room for
+        them, a replay gets only one batch.
+        """
         key = self._occasion(f"pass over loader {number}", self.steps)
         with vitals.slow(None):
             if not self.is_replaying:
@@ -216,13 +243,19 @@ class ScriptLoop:
     # Steps.
 
     def _begin_step(self, iteration: int, first_row: int, row: int) -> bool:
-        """False at the end of the epoch."""
-        run, accumulation = self.run, self._accelerator.gradient_accumulation_steps
+        """Sets `turns` for the step that begins at `row`, joining the job if that is due. False if none does.
+
+        `iteration` is the loader's own count of its passes, and `first_row` is where this pass began.
+        """
+        run = self.run
         if self._has_finished:
             raise UnfitLoop(
                 "it trains on after end_training or load_state, which have ended the job's training"
             )
-        most = accumulation = accumulation - row % accumulation
+        # Steps end at multiples of the accumulation, so one that begins between two has fewer rows.
+        accumulation = self._accelerator.gradient_accumulation_steps
+        accumulation -= row % accumulation
+        most = accumulation
         if run.rows_in_epoch is not None:
             most = min(most, run.rows_in_epoch - row)
         elif row > first_row and ("end of epoch", self.steps) in self._history.records:
@@ -237,6 +270,7 @@ class ScriptLoop:
             self._replay_on_or_join()
         while not (self.is_replaying or run.is_over):
             run.source.epoch_shift = iteration - run.place.epoch
+            # The script has begun a new pass, and the run is still in the last one.
             if row == first_row != run.place.row:
                 run.source.epoch_shift -= 1
                 run.next_epoch(first_row)
@@ -254,11 +288,16 @@ class ScriptLoop:
         return True
 
     def _replay_on_or_join(self) -> None:
-        """The others wait for us once we have joined, so we stay away while we gain on the job."""
+        """Replays further before joining, for as long as that gains on the job.
+
+        Once we have joined, the others wait for us, so as little as can be should be left to replay then.
+        """
         self._replica.await_promotion()
         goal = self._history.fetch()
         if 0 < goal - self.steps < self._early_gap:
-            self._early_goal, self._early_gap, self._replays_early = goal, goal - self.steps, True
+            self._early_goal = goal
+            self._early_gap = goal - self.steps
+            self._replays_early = True
             return
         replayed = self.steps if self._replays_early else 0
         self._replays_early = False
@@ -269,11 +308,13 @@ class ScriptLoop:
             )
 
     def _join_step(self) -> None:
+        """Begins the job's next step. That may heal, and so put the job's count ahead of the script's."""
         self._dry.end()
         self.run.begin_step()
         self.steps = min(self.steps, self.run.steps_done)
 
     def _deal(self, accumulation: int) -> bool:
+        """Takes our share of a step that has begun, and sets `turns`. False if the epoch has no row left."""
         run = self.run
         rows = run.rows_ahead(accumulation + 1)
         if not rows:
@@ -294,6 +335,7 @@ class ScriptLoop:
         return True
 
     def _begin_turn(self, turns: _TurnsOfStep) -> Any:
+        """The batch for the script's next turn. A dry turn gets a spare one, and computes nothing."""
         vitals.progress += turns.is_dry
         turns.has_backward = False
         step = turns.step
@@ -317,7 +359,12 @@ class ScriptLoop:
         *,
         accumulates: bool,
     ) -> None:
-        """`count` is what the loss is a mean over, if the script has said so."""
+        """One turn's backward pass, which also decides whether the turn is the step's last.
+
+        `count` is what the loss is a mean over, if the script has said so. `backward` is Accelerate's own,
+        which divides by the accumulation. `accumulates` is whether the script is inside
+        `accelerator.accumulate`.
+        """
         turns = self.turns
         if turns is None:
             raise UnfitLoop(
@@ -361,6 +408,7 @@ class ScriptLoop:
                 self._update(turns)
 
     def _update(self, turns: _TurnsOfStep) -> None:
+        """Ends the step. In a replay, that only counts it."""
         run = self.run
         self.turns = None
         self.steps += 1
@@ -384,7 +432,8 @@ class ScriptLoop:
         if self.turns and not self.turns.is_complete:
             return False
         step = self.steps + bool(self.turns)
-        occasion, records = self._occasion("trigger", step), self._history.records
+        occasion = self._occasion("trigger", step)
+        records = self._history.records
         is_set = check_ranks()
         if self.run.is_over:
             return occasion in records or step > self.run.steps_done
@@ -394,7 +443,7 @@ class ScriptLoop:
         return occasion in records
 
     def finish(self) -> None:
-        """The script has finished training."""
+        """Ends the job's training, because the script has. Raises RuntimeError if that is in a replay."""
         run = self.run
         self._patience.close()
         if run.is_over and not self._replica.has_finished:
@@ -428,7 +477,7 @@ class ScriptLoop:
         )
 
     def _start_again(self, reason: str) -> NoReturn:
-        """The script's own variables are wrong, and only a new process can replay them."""
+        """Saves, and fails this attempt. The script's variables are wrong, and only a replay mends them."""
         self._replica.save_now()
         current_link().send(Failed(NoProgress(reason)))
         raise SystemExit(1)

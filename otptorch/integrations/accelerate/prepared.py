@@ -10,9 +10,14 @@ from otptorch.integrations.common.batches import whole_rows
 
 
 class PreparedLoader:
-    """`lanes` is 1 unless it is the training loader. A pass over it begins after `skipped` batches."""
+    """Stands for a loader that Accelerate has prepared, and gives each pass over it to our Accelerator.
+
+    `lanes` is 1 unless it is the training loader, whose length is in rows. A pass begins after `skipped`
+    batches.
+    """
 
     def __init__(self, accelerator: Any, loader: Any, lanes: int, skipped: int = 0) -> None:
+        # Our `__setattr__` would set these on the wrapped loader.
         vars(self).update(_accelerator=accelerator, _loader=loader, _lanes=lanes, _skipped=skipped)
 
     def __len__(self) -> int:
@@ -24,7 +29,7 @@ class PreparedLoader:
 
     @property
     def wrapped(self) -> Any:
-        """Accelerate's own."""
+        """Accelerate's own prepared loader."""
         return self._loader
 
     def skipping(self, batches: int) -> "PreparedLoader":
@@ -49,6 +54,11 @@ class PreparedLoader:
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
+    """Its `step` only asks for the update, which is made once all optimizers have been asked.
+
+    Until then, `zero_grad` does nothing, or it would clear gradients that have not been used yet.
+    """
+
     accelerator: Any
 
     def step(self, closure: Any = None) -> None:

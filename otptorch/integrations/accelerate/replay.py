@@ -33,7 +33,9 @@ class DryModels:
     def __init__(self, models: Sequence[torch.nn.Module], state: State) -> None:
         self._models = models
         self._state = state
+        # It puts the models back as they were, and is None unless they are dry.
         self._undo: ExitStack | None = None
+        # By the occasion and the number of the call in it.
         self._outputs: dict[Hashable, Any] = {}
         self._occasion: Hashable = None
         self._calls = 0
@@ -52,16 +54,21 @@ class DryModels:
     def end(self) -> None:
         if self._undo:
             self._undo.close()
-        self._undo = self._occasion = None
+        self._undo = None
+        self._occasion = None
 
     def expect(self, occasion: Hashable, recorded: Iterable[Any] = ()) -> None:
         """The calls that follow get the `recorded` outputs, or else what they got at that `occasion` before.
 
         With None, they are computed.
         """
-        self._occasion, self._calls, self._recorded = occasion, 0, iter(recorded)
+        self._occasion = occasion
+        self._calls = 0
+        self._recorded = iter(recorded)
 
     def _forward(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each call of an occasion is computed once, and the same output is given from then on."""
+        # The next recorded output, if one is left.
         for output in self._recorded:
             return output
         key = self._occasion, self._calls
@@ -73,6 +80,7 @@ class DryModels:
 
 
 def _kept(leaf: object) -> object:
+    """What the history keeps of one part of a model's output. A large tensor becomes zeros of its shape."""
     if not isinstance(leaf, torch.Tensor):
         return leaf if isinstance(leaf, int | float | str) else None
     if leaf.nbytes > _LARGEST_TENSOR:
@@ -90,7 +98,7 @@ def recording(
     def keep(_: object, __: object, output: Any) -> None:
         nonlocal room
         if tree_is_leaf(output) and not isinstance(output, torch.Tensor):
-            room = -1  # We could not make another like it.
+            room = -1  # This is an object of a kind that a replay could not rebuild, so nothing is kept.
         if room >= 0:
             outputs.append(tree_map(_kept, output))
             tensors = (each for each in tree_leaves(outputs[-1]) if isinstance(each, torch.Tensor))
@@ -107,6 +115,7 @@ def recording(
 
 
 def recorded(record: bytes, device: torch.device) -> Iterator[Any]:
+    """The outputs that `recording` has kept, in their order."""
     for output in pickle.loads(record):
         yield tree_map_only(torch.Tensor, lambda each: each.contiguous().to(device), output)
 
@@ -140,6 +149,7 @@ class ScriptObjects:
         self.load_state_dict(self.state_dict())
 
     def settle(self) -> None:
+        """Gives the objects the state that is held, if there is one."""
         if self._held is None:
             return
         for each, state in zip(self._objects, self._held["objects"], strict=True):

@@ -10,6 +10,8 @@ _NOTE = "otptorch.json"
 
 
 class SaveNote(NamedTuple):
+    """Which run has made a checkpoint, and at which step. `is_whole` is set once all of it is written."""
+
     run: str = ""
     step: int = 0
     is_whole: bool = False
@@ -28,9 +30,16 @@ def _write_note(folder: str | Path, note: SaveNote) -> None:
 
 
 def _find_number(accelerator: Any, note: SaveNote) -> bool:
-    """With automatic names, go on from what any replica has saved. False if this step is among that."""
+    """Sets the number of the next automatically named checkpoint. False if this step is saved already.
+
+    Other replicas may have saved some of this run's, so the number comes from the folder, and not from our
+    own count.
+    """
     folders = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
-    ours = {int(each.name.rpartition("_")[2]): each for each in folders if read_note(each).run == note.run}
+    ours = {}
+    for folder in folders:
+        if read_note(folder).run == note.run:
+            ours[int(folder.name.rpartition("_")[2])] = folder
     if not ours:
         return True
     number = max(ours)
@@ -44,6 +53,7 @@ def _find_number(accelerator: Any, note: SaveNote) -> bool:
 
 
 def save_with_note(accelerator: Any, note: SaveNote, save: Callable[[], Any]) -> None:
+    """Calls `save`, which is Accelerate's `save_state`, and puts the note in the folder that it makes."""
     if accelerator.project_configuration.automatic_checkpoint_naming and not _find_number(accelerator, note):
         return
     if not accelerator.state.is_main_process:

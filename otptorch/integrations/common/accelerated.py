@@ -20,13 +20,17 @@ _FOREIGN_ENGINES = {
 
 
 def refuse_engine(name: str) -> UnfitLoop:
+    """The error to raise for an engine that replicas cannot work with, such as DeepSpeed."""
     return UnfitLoop(
         f"{name} averages and steps by itself, so replicas cannot. Use DDP or FSDP2 within a replica"
     )
 
 
 def require_fit_accelerator(replica: FrameworkReplica, accelerator: Any, cpu_setting: str) -> None:
-    """`cpu_setting` is how a script says that its ranks are to work together on the CPU."""
+    """Raises UnfitLoop if replicas cannot train with this Accelerator's settings.
+
+    `cpu_setting` is how a script says that its ranks are to work together on the CPU, for the message.
+    """
     if accelerator.distributed_type in _FOREIGN_ENGINES:
         raise refuse_engine(_FOREIGN_ENGINES[accelerator.distributed_type])
     require_no_fsdp1(accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2)
@@ -43,7 +47,8 @@ def require_fit_accelerator(replica: FrameworkReplica, accelerator: Any, cpu_set
 
 
 def source_of(loader: Any, *, keeps_workers: bool = False) -> FrameworkLoader:
-    """For a loader that may have been through `prepare`."""
+    """A `FrameworkLoader` for a loader that may have been through `prepare`."""
+    # Accelerate's wrappers give a false `__class__`, which `isinstance` would go by too.
     if not issubclass(type(loader), DataLoaderShard):
         return FrameworkLoader(loader, keeps_workers=keeps_workers)
 
@@ -57,7 +62,7 @@ def source_of(loader: Any, *, keeps_workers: bool = False) -> FrameworkLoader:
 
 
 def to_device(batch: Any, loader: Any) -> Any:
-    """As that loader would have done."""
+    """Moves the batch as that prepared loader would have. We read its batches without iterating over it."""
     device = getattr(loader, "device", None)
     if device is None:
         return batch

@@ -19,11 +19,13 @@ from otptorch.training.loop.data.parts import DataPart
 from otptorch.training.loop.data.seeds import derive, keeping_random_state
 from otptorch.training.rank.vitals import vitals
 
+# The settings of the script's DataLoader that our own reader of its dataset takes over.
 _LOADER_OPTIONS = (
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers"),
 )
-# An order is told from another by so many of its first batches.
+# An epoch's *mark* is a hash by which replicas check that they have shuffled alike. It covers so many of the
+# first batches.
 _MARKED_BATCHES = 16
 
 
@@ -36,8 +38,9 @@ def rows_of(loader: Any, replicas: int) -> int | None:
 
 
 def whole_rows(batches: int, loader: Any, replicas: int) -> int:
-    holders = (loader, getattr(loader, "batch_sampler", None))
-    if any(getattr(each, "drop_last", False) for each in holders):
+    """How many rows so many batches make. A short last row counts, unless the loader has `drop_last`."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    if getattr(loader, "drop_last", False) or getattr(batch_sampler, "drop_last", False):
         return batches // replicas
     return math.ceil(batches / replicas)
 
@@ -65,11 +68,12 @@ class InRows:
 
 
 def _draw_workers_seed(loader: Any) -> None:
-    """A pass over a DataLoader begins with this, so the next shuffle depends on it."""
+    """Draws the number with which a DataLoader begins each pass, since the next shuffle depends on it."""
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
 def _tell_epoch(loader: object, epoch: int) -> None:
+    """Calls `set_epoch` on each of the loader's parts that has it, such as a DistributedSampler."""
     for part in sources.components(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
@@ -79,29 +83,38 @@ class IndexedEpoch:
     """An epoch of a DataLoader with a batch sampler. A replica loads only the batches that it computes."""
 
     def __init__(self, reader: SampleLoader, order: list[list[int]]) -> None:
-        self.mark = derive(len(order), [[str(index) for index in each] for each in order[:_MARKED_BATCHES]])
+        first_batches = [[str(index) for index in batch] for batch in order[:_MARKED_BATCHES]]
+        self.mark = derive(len(order), first_batches)
         self._reader = reader
         self._order = order
 
     def count(self, first: int, stop: int) -> int:
-        """How many batches come before `stop`. None before `first` will be asked for again."""
+        """How many of the epoch's batches have a number below `stop`.
+
+        The caller promises to ask for no batch before `first` again, which lets a stream forget those.
+        """
         return min(stop, len(self._order))
 
     def samples_in(self, number: int) -> int:
         return len(self._order[number])
 
     def indices(self, number: int) -> tuple[int, ...]:
+        """That batch's samples, by which a `bad_samples` event names them."""
         return tuple(index for index in self._order[number] if isinstance(index, int))
 
     def read(self, number: int, seed: int, forecast: Iterable[int] | None) -> Any:
-        """`forecast` begins with `number`, and has those that will likely follow, for workers to load."""
+        """Loads that batch. Its random numbers depend only on `seed` and the batch, and not on who loads it.
+
+        `forecast` begins with `number`, and has the numbers that will likely follow, for workers to load.
+        """
 
         def order_for(number: int) -> _BatchOrder:
             indices = self._order[number]
             return _BatchOrder(indices, derive(seed, number, str(indices[0])))
 
         def orders() -> Iterator[_BatchOrder]:
-            return map(order_for, itertools.takewhile(lambda each: each < len(self._order), forecast or ()))
+            in_this_epoch = itertools.takewhile(lambda each: each < len(self._order), forecast or ())
+            return map(order_for, in_this_epoch)
 
         with keeping_random_state():
             return self._reader.load(order_for(number), None if forecast is None else orders)
@@ -111,15 +124,21 @@ class IndexedEpoch:
 
 
 class StreamedEpoch:
-    """An epoch of anything else. Each replica reads all of it, and keeps the batches of the present step."""
+    """An epoch of a loader that can be read only in order. It has the methods of `IndexedEpoch`.
+
+    Each replica reads all of it, and keeps the batches of the present step, since it may be dealt any of
+    them.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._iterator = iter(loader)
         self._kept: dict[int, Any] = {}
         self._read = 0
-        # The stream draws from random numbers of its own, which what happens between two reads leaves alone.
+        # The stream has its own random state, since what runs between two reads differs between replicas.
         self._random_state = randomness.capture()
-        self.mark = sources.fingerprint(self._kept[0], reads_gpu=True) if self.count(0, 1) else 0
+        self.mark = 0
+        if self.count(0, 1):
+            self.mark = sources.fingerprint(self._kept[0], reads_gpu=True)
 
     def count(self, first: int, stop: int) -> int:
         self._kept = {number: batch for number, batch in self._kept.items() if number >= first}
@@ -151,6 +170,7 @@ class StreamedEpoch:
 
 
 def _samples_in(batch: object) -> int | None:
+    """The length of the first tensor in the batch, or None if it has none with a length."""
     if isinstance(batch, torch.Tensor):
         return len(batch) if batch.dim() else None
     if isinstance(batch, Mapping):
@@ -164,10 +184,11 @@ EpochBatches = IndexedEpoch | StreamedEpoch
 
 
 class FrameworkLoader:
-    """`indexed` is the torch DataLoader that does the loading, if `loader` is a thin wrapper round one.
+    """A framework's loader, whose epochs can be opened and then read by the numbers of their batches.
 
-    `before_shuffle` is what that wrapper does as an epoch begins. With `keeps_workers`, they last as long as
-    this object does, for a pass that is read in many parts.
+    `indexed` is the torch DataLoader that does the loading, if `loader` is a thin wrapper round one.
+    `before_shuffle` is what that wrapper does as an epoch begins. With `keeps_workers`, the worker processes
+    last as long as this object does, for a pass that is read in many parts.
     """
 
     def __init__(
@@ -195,12 +216,13 @@ class FrameworkLoader:
         return self._reader is None
 
     def open(self, epoch: int) -> EpochBatches:
-        """It draws the same random numbers as a pass over the loader would."""
+        """Begins an epoch. It draws the same random numbers as a pass over the loader would."""
         _tell_epoch(self.loader, epoch + self.epoch_shift)
         if self._reader is None:
             sources.end_workers(sources.components(self.loader))
             return StreamedEpoch(self.loader)
         self._before_shuffle()
+        # Persistent workers are seeded only in the first pass.
         if not (epoch and self._indexed.persistent_workers):
             _draw_workers_seed(self._indexed)
         with vitals.slow(None):

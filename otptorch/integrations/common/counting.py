@@ -27,15 +27,22 @@ class CountedMean:
         self._count = count
 
     def take_count(self) -> Count | None:
-        count, self._count = self._count, None
+        """The count for this backward pass, or None if the script has given none. It is given only once."""
+        count = self._count
+        self._count = None
         return count
 
     def weigh(self, loss: torch.Tensor) -> torch.Tensor:
-        """What to call backward on. It is about as large as `loss`, as float16 needs."""
+        """What to call backward on: the loss times its count, in units of the step's first count.
+
+        The step's total is not known yet, and the count alone could overflow float16. `end_step` does the
+        rest.
+        """
         count = self.take_count()
         if count is None:
             return loss
-        total, ranks = torch.tensor(int(count), device=loss.device), 1
+        total = torch.tensor(int(count), device=loss.device)
+        ranks = 1
         if dist.is_initialized():
             dist.all_reduce(total)
             ranks = dist.get_world_size()
@@ -44,8 +51,13 @@ class CountedMean:
         return loss * (int(count) / (self._unit or 1))
 
     def end_step(self, parameters: Iterable[torch.Tensor], accumulation: int) -> None:
-        """After the step's last backward pass. The framework has divided each loss by `accumulation`."""
-        for parameter in set(parameters) if self._total else ():
-            if parameter.grad is not None:
-                parameter.grad.mul_(accumulation * self._unit / self._total)
-        self._unit = self._total = 0.0
+        """Turns the gradients into the mean over all tokens, after the step's last backward pass.
+
+        The framework has divided each loss by `accumulation`, which this undoes.
+        """
+        if self._total:
+            for parameter in set(parameters):  # Models may share one, which must be scaled only once.
+                if parameter.grad is not None:
+                    parameter.grad.mul_(accumulation * self._unit / self._total)
+        self._unit = 0.0
+        self._total = 0.0

@@ -35,9 +35,14 @@ def share_pass(
             seed_all(derive("evaluate", number))
             results.append(function(number, batch))
             vitals.progress += 1
-        return replica.gather_ranks(tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), results))
+        on_cpu = tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), results)
+        return replica.gather_ranks(on_cpu)
 
     # Replicas that have shuffled the loader differently must not share, or some samples would count twice.
     with evaluating([]):
         done = replica.share(f"{purpose}, in order {derive(marks)}", len(parts), work)
-    return [[result for part in done for result in part[rank]] for rank in range(replica.size)]
+    by_rank: list[list[Any]] = [[] for _ in range(replica.size)]
+    for part in done:
+        for rank, results in enumerate(part):
+            by_rank[rank] += results
+    return by_rank

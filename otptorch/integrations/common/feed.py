@@ -27,13 +27,19 @@ class StepLayout(NamedTuple):
 
 
 class Dealt(NamedTuple):
+    """One microbatch: the loader's batch, with its epoch and its number in that."""
+
     batch: Any
     epoch: int
     number: int
 
 
 class FrameworkFeed:
-    """`open_epoch` gives the batches of an epoch. `block` is about how many samples a microbatch has."""
+    """The `Feed` of a framework's loader. Its `layout` is set before each step.
+
+    `open_epoch` gives the batches of an epoch. `block` is how many samples a microbatch stands for in the
+    job's sequence, which is about how many it has.
+    """
 
     def __init__(self, open_epoch: Callable[[int], EpochBatches], block: int) -> None:
         self.layout = StepLayout(0, 0, 0, 0)
@@ -41,6 +47,7 @@ class FrameworkFeed:
         self._block = block
 
     def plan(self, place: Place, per_step: int | None) -> Plan:
+        """How the step is cut into microbatches."""
         layout = self.layout
         # Replicas whose plans differ in `size` are refused. Within a round, it must not change.
         size = layout.epoch_size or derive(self._open_epoch(layout.epoch).mark, layout.first, layout.stop)
@@ -49,11 +56,14 @@ class FrameworkFeed:
 
     def _offset(self, hand: Hand) -> int:
         """What to add to the number of a block in the job's sequence, for that of its batch."""
-        place, layout = hand.place, self.layout
+        place = hand.place
+        layout = self.layout
+        # The block with which this step begins. Within a round, the place is still that of the last sync.
         due = (place.samples + place.owed) // self._block + (layout.step - place.step) * layout.full_step
         return layout.first - due
 
     def _locate(self, piece: Piece, hand: Hand) -> tuple[int, int]:
+        """The epoch and the number of the batch that a piece of the job's sequence stands for."""
         layout = self.layout
         number = piece.spans[0][0] // self._block + self._offset(hand)
         if not layout.full_step:
@@ -65,10 +75,12 @@ class FrameworkFeed:
         return max(0, layout.epoch + epochs_on), number % layout.epoch_size
 
     def describe(self, piece: Piece, hand: Hand, seed: int) -> tuple[tuple[int, ...], str]:
+        """The samples and the name of a microbatch, for the case that it kills its trainer."""
         epoch, number = self._locate(piece, hand)
         return self._open_epoch(epoch).indices(number), f"batch {number} of epoch {epoch}"
 
     def read(self, piece: Piece, hand: Hand, seed: int, *, reads_ahead: bool) -> list[Any]:
+        """Loads the microbatch. With `reads_ahead`, workers go on to those that we are likely to be dealt."""
         epoch, number = self._locate(piece, hand)
         shift = number - piece.spans[0][0] // self._block
         forecast = (each.spans[0][0] // self._block + shift for each in hand.forecast(piece))
@@ -76,4 +88,5 @@ class FrameworkFeed:
         return [Dealt(batch, epoch, number)]
 
     def positions(self, hand: Hand) -> dict[int, Position]:
+        """None, since the place in a framework's loader is a part of the run's state."""
         return {}

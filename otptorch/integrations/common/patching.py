@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Afterwards, the object has what it had, which may be its own attribute or its class's."""
+    """Gives the object that attribute for a while. Then it has what it had: its own, or its class's."""
     attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
+    before = {}
+    if name in attributes:
+        before[name] = attributes[name]
     attributes[name] = value
     try:
         yield

@@ -9,8 +9,13 @@ from otptorch.training.loop.data.seeds import derive, host_state, seed_host, set
 
 
 def _generators(loader: object) -> dict[int, torch.Generator]:
-    """Each by the place of its owner among the loader's parts. Some samplers make theirs only when used."""
-    owners = enumerate(sources.components(loader)) if loader is not None else ()
+    """The loader's own generators, each by the position of its owner among the loader's parts.
+
+    A list would not do: some samplers make theirs only when used, so replicas may have different ones.
+    """
+    if loader is None:
+        return {}
+    owners = enumerate(sources.components(loader))
     return {place: generator for place, part in owners for generator in sources.generators([part])}
 
 
@@ -21,6 +26,7 @@ def capture(loader: object = None) -> bytes:
 
 
 def restore(captured: bytes, loader: object = None) -> None:
+    """Puts back what `capture` has taken, here or in another replica."""
     *host, own = pickle.loads(captured)
     set_host_state(host)
     for place, generator in _generators(loader).items():

@@ -42,9 +42,23 @@ T = TypeVar("T")
 
 
 class EpochPlace(NamedTuple):
+    """Where a run is in its data."""
+
     epoch: int
     # How many rows of it have been trained on.
     row: int
+
+
+class _Mark(NamedTuple):
+    """The place after `step`, and how many rows the next step has. That is 0 until it has been dealt.
+
+    The state may be copied at any moment after an update, before our own code has run again. From a mark and
+    the job's count of steps, the place can be worked out both before and after the update.
+    """
+
+    step: int
+    place: EpochPlace
+    rows: int = 0
 
 
 class Stateful(Protocol):
@@ -53,7 +67,7 @@ class Stateful(Protocol):
 
 
 def job_replica() -> FrameworkReplica | None:
-    """None under plain Python, where an integration does nothing of its own."""
+    """This rank's replica. It is None under plain Python, where an integration does nothing of its own."""
     replica: FrameworkReplica | None = launch.replica
     if replica is None and launch.has_replicas:
         joining.fail(
@@ -74,6 +88,7 @@ def require_first_training(is_first: bool) -> None:
 
 
 def _require_fit(replica: FrameworkReplica, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
+    """Raises UnfitLoop for a model or an optimizer that replicas cannot train."""
     require_first_training(not replica.is_managing)
     require_no_fsdp1(any(isinstance(module, FullyShardedDataParallel) for module in model.modules()))
     for optimizer in optimizers:
@@ -85,7 +100,11 @@ def _require_fit(replica: FrameworkReplica, model: torch.nn.Module, optimizers: 
 
 
 class FrameworkRun:
-    """`stateful` is what else there is to heal and save. `step` and `place` are where the script begins."""
+    """Owns the place in the epochs and the open epoch, and hands the framework's objects to the Replica.
+
+    `stateful` is what there is to heal and save beside the model, the optimizers, the `scaler` and the run
+    itself. `step` and `place` are where the script begins, which counts only if this replica founds the job.
+    """
 
     def __init__(
         self,
@@ -113,19 +132,24 @@ class FrameworkRun:
         # For the console: the step at which training will likely end, if the framework knows it.
         self.planned_steps: int | None = None
         has_scaler = scaler is not None and scaler.is_enabled()
-        self._unit = CountUnit() if has_scaler else None
-        scaling = {"scaler": scaler, "count_unit": self._unit} if has_scaler else {}
+        self._unit: CountUnit | None = None
+        scaling = {}
+        if has_scaler:
+            self._unit = CountUnit()
+            scaling = {"scaler": scaler, "count_unit": self._unit}
         replica.manage(model, list(optimizers), run=self, **scaling, **stateful)
         replica.begin_at(step)
+        # Until the first `begin_step`, the job's count of steps is not known, and the mark's is used.
         self._has_joined = False
+        # The open epochs, by number. Only a round that reaches into another epoch has more than one.
         self._epochs: dict[int, EpochBatches] = {}
+        # At most one. It is a list, because a batch may be anything, None too.
         self._spare_batches: list[Any] = []
         self.read_from(source)
-        # The place as of that step, and the rows of the step that follows, once it has been dealt. The
-        # state may be copied at any moment after the update, and this holds before and after it.
-        self._mark = step, place, 0
+        self._mark = _Mark(step, place)
         # What this epoch's order is drawn from, and the script's random state as of the last step.
-        self._order_state = self._random_state = b""
+        self._order_state = b""
+        self._random_state = b""
         self._open_epoch(place.epoch)
         block = (getattr(source.loader, "batch_size", None) or 1) * replica.size
         self._feed = FrameworkFeed(self._batches_of, block)
@@ -133,7 +157,7 @@ class FrameworkRun:
         report_warnings()
 
     def read_from(self, source: FrameworkLoader) -> None:
-        """Call it before `next_epoch`, if the framework has made a new loader."""
+        """Reads from another loader. Call it before `next_epoch`, if the framework has made a new one."""
         if source.is_stream and not self.replica.is_every_step:
             raise UnfitLoop(
                 "LocalSGD and DiLoCo need a DataLoader over a dataset with indices, and this loader can be "
@@ -149,6 +173,7 @@ class FrameworkRun:
 
     @property
     def place(self) -> EpochPlace:
+        """Where the next step begins. It moves on at the moment of the update."""
         step, place, rows = self._mark
         if self._has_joined and self.replica.steps_done > step:
             return place._replace(row=place.row + rows)
@@ -156,7 +181,7 @@ class FrameworkRun:
 
     @property
     def steps_done(self) -> int:
-        return self.replica.steps_done if self._has_joined else self._mark[0]
+        return self.replica.steps_done if self._has_joined else self._mark.step
 
     @property
     def is_mid_step(self) -> bool:
@@ -174,18 +199,23 @@ class FrameworkRun:
         return max(0, int(rows) - row)
 
     def find_row(self) -> bool:
-        """A rescue may be of the very end of an epoch. Go on to the next, and tell whether it has any row."""
+        """Whether there is a row to train on, after going on to the next epoch if this one is used up.
+
+        A rescue may have saved the state at the very end of an epoch, before the loop had begun the next.
+        """
         if not self.rows_ahead(1) and self.place.row:
             self.next_epoch()
             self.has_moved = True
         return bool(self.rows_ahead(1))
 
     def next_epoch(self, row: int = 0) -> None:
+        """Begins the next epoch, at that row. Under `EveryStep`, all replicas must call it in one step."""
         epoch = self.place.epoch + 1
-        self._mark = self.steps_done, EpochPlace(epoch, row), 0
+        self._mark = _Mark(self.steps_done, EpochPlace(epoch, row))
         self._open_epoch(epoch)
 
     def _open_epoch(self, epoch: int) -> None:
+        """Under `EveryStep`, it shuffles now, from the script's own random state, as the loader would."""
         self._close_epochs()
         if self.replica.is_every_step:
             self._order_state = self._common_random_state()
@@ -194,13 +224,18 @@ class FrameworkRun:
         self._random_state = randomness.capture()
 
     def _common_random_state(self) -> bytes:
-        """Code that only one replica has run may have drawn random numbers, and all must shuffle alike."""
+        """One replica's random state, for all to shuffle from.
+
+        Theirs may differ, since code that only one of them has run may have drawn random numbers.
+        """
         ours = randomness.capture(self.source.loader)
-        if not self._has_joined or self.is_mid_step or self.is_over:  # A heal makes or has made them equal.
+        # In the first two cases a heal will make, or has just made, the states equal.
+        if not self._has_joined or self.is_mid_step or self.is_over:
             return ours
         return self.once("shuffle", lambda: self.replica.gather_ranks(ours))[self.replica.rank]
 
     def _batches_of(self, epoch: int) -> EpochBatches:
+        """That epoch's batches. One that is not open, as after a heal, is shuffled to the same order."""
         if epoch not in self._epochs:
             with keeping_random_state():
                 if self.replica.is_every_step:
@@ -234,13 +269,13 @@ class FrameworkRun:
             )
         step, epoch, row, rows = state["mark"]
         self._close_epochs()
-        self._mark = step, EpochPlace(epoch, row), rows
+        self._mark = _Mark(step, EpochPlace(epoch, row), rows)
         self._order_state, self._random_state = pickle.loads(state["random"])
         randomness.restore(self._random_state)
         self.has_moved = True
 
     def restore_random_state(self) -> None:
-        """To what the last heal brought, if the script has drawn numbers since that the others have not."""
+        """Goes back to the random state that the last heal brought, since a replay has drawn from it."""
         randomness.restore(self._random_state)
 
     # Steps.
@@ -249,7 +284,7 @@ class FrameworkRun:
         """Sync, heal and save as is due, unless a step has begun. False if the job's training is over."""
         if self.is_mid_step:
             return True
-        self._mark = self.steps_done, self.place, 0
+        self._mark = _Mark(self.steps_done, self.place)
         self._random_state = randomness.capture()
         if not (self._has_joined or self.replica.is_every_step):  # The job's seed was not known yet.
             self._close_epochs()
@@ -258,9 +293,11 @@ class FrameworkRun:
         return goes_on
 
     def deal(self, accumulation: int) -> FrameworkStep:
-        """The step has so many rows, unless the epoch ends first. It must have one left."""
-        (epoch, row), rows, step = self.place, self.rows_ahead(accumulation), self.steps_done
-        self._mark = step, EpochPlace(epoch, row), rows
+        """Deals a step of `accumulation` rows, or fewer if the epoch ends. It must have one left."""
+        epoch, row = self.place
+        rows = self.rows_ahead(accumulation)
+        step = self.steps_done
+        self._mark = _Mark(step, EpochPlace(epoch, row), rows)
         batches = self._batches_of(epoch)
         first = row * self.lanes
         layout = StepLayout(step, epoch, first, batches.count(first, first + rows * self.lanes))
@@ -271,7 +308,8 @@ class FrameworkRun:
             layout = layout._replace(full_step=accumulation * self.lanes, epoch_size=size)
             factor_of = lambda _: rows  # noqa: E731
             # What follows an epoch or the last step evaluates and saves, and should see the synced weights.
-            self.replica.end_round_by(int(min(self.last_step, step + math.ceil(rows_left / accumulation))))
+            end_of_epoch = step + math.ceil(rows_left / accumulation)
+            self.replica.end_round_by(int(min(self.last_step, end_of_epoch)))
         self._feed.layout = layout
         microbatches = self.replica.deal(self._feed)
         size = layout.full_step or layout.stop - first
@@ -282,9 +320,11 @@ class FrameworkRun:
 
         Returns that, and what its loss is multiplied by. If the row has none for us, that factor is 0.
         """
-        (epoch, row), step = self.place, self.steps_done
-        self._mark = step, EpochPlace(epoch, row), 1
-        batches, first = self._batches_of(epoch), row * self.lanes
+        epoch, row = self.place
+        step = self.steps_done
+        self._mark = _Mark(step, EpochPlace(epoch, row), 1)
+        batches = self._batches_of(epoch)
+        first = row * self.lanes
         layout = StepLayout(step, epoch, first, batches.count(first, first + self.lanes))
         number = first + self.replica.index
         # Ranks that are tensor-parallel must load the same, so all go by rank 0's seed.
@@ -295,7 +335,11 @@ class FrameworkRun:
         return Dealt(batch, epoch, number), self._factor(batches, layout, number)
 
     def _factor(self, batches: EpochBatches, layout: StepLayout, number: int) -> float:
-        """The job takes the mean over the microbatches. With this, that is the sum of the rows' means."""
+        """What the loss of the batch with that number is multiplied by.
+
+        The job takes the mean over a step's microbatches, and the framework expects the sum of its rows'
+        means. The factor turns the one into the other.
+        """
         start = number - number % self.lanes
         row = range(start, min(start + self.lanes, layout.stop))
         share = 1 / len(row)

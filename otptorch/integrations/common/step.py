@@ -13,7 +13,11 @@ from otptorch.training.loop.framework import FrameworkReplica
 
 
 def seed_batch(replica: FrameworkReplica, dealt: Dealt) -> None:
-    """By the batch and not by the job's count of them, which a framework's own resume starts anew."""
+    """Seeds the random numbers with which a batch is computed, such as those of dropout.
+
+    It goes by the batch's epoch and number. The job's own count of microbatches would not do, since that
+    starts anew when the framework resumes from a checkpoint of its own.
+    """
     seed_all(derive(replica.state.progress.seed, "compute", dealt.epoch, dealt.number))
 
 
@@ -25,9 +29,11 @@ class CountUnit:
     """
 
     def __init__(self) -> None:
+        # A guess, for the first step.
         self.value = 4096
 
     def follow(self, mean_count: float) -> None:
+        """Takes the next power of two above the last step's mean count, for the next step."""
         self.value = 1 << int(mean_count).bit_length()
 
     def state_dict(self) -> dict[str, int]:
@@ -88,7 +94,9 @@ class FrameworkStep:
         return self._replica.step_means()
 
     def _restore_scale(self) -> None:
-        unit, self._unit = self._unit, None
+        """Multiplies the mean gradient by the unit that the losses were divided by, at most once a step."""
+        unit = self._unit
+        self._unit = None
         # A replica that has computed no microbatch learns only from the others that the losses had counts.
         if unit is None or "count" not in self.means:
             return
@@ -98,6 +106,7 @@ class FrameworkStep:
         unit.follow(self.means["count"])
 
     def seed(self) -> None:
+        """Seeds the present microbatch. Call it again if other code has drawn numbers since `take`."""
         if self.dealt:
             seed_batch(self._replica, self.dealt)
 
@@ -124,7 +133,10 @@ class FrameworkStep:
         return self._replica.weigh(loss / self._unit.value, count)
 
     def hide_gradients(self) -> None:
-        """The script's own code comes next, which may clear or clip them, not knowing that more will come."""
+        """Takes the gradients off the parameters until `show_gradients`.
+
+        The script's own code comes next. It may clear or clip them, not knowing that the step is not over.
+        """
         for parameter in self._replica.state.trained:
             if parameter.grad is not None:
                 self._hidden.setdefault(parameter, parameter.grad)
@@ -136,7 +148,7 @@ class FrameworkStep:
             parameter.grad = gradient
 
     def update(self) -> bool:
-        """Returns whether the optimizers were stepped."""
+        """Steps the optimizers, unless training is over or the step is skipped. Returns whether it did."""
         self.show_gradients()
         is_taken = not self._replica.is_over and self._replica.step()
         randomness.restore(self._random_state)

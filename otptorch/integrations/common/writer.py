@@ -24,6 +24,7 @@ class MainProcess:
         self._is_pinned = False
 
     def answer(self, *, is_set_up: bool) -> bool:
+        """Whether this replica is the main one. `is_set_up` says that the script asks before training."""
         replica = self._replica
         self._is_pinned |= is_set_up
         if not self._is_pinned:
@@ -42,7 +43,7 @@ def share_wandb_run(replica: FrameworkReplica) -> None:
 
 
 def leave_wandb_run() -> None:
-    """A run must have one process at a time."""
+    """Lets go of the Weights & Biases run, which must have one process at a time."""
     wandb = sys.modules.get("wandb")
     if wandb and wandb.run:
         wandb.finish()

@@ -57,6 +57,7 @@ class _SeveralLoaders:
 
 
 def _state_of(callback: Any) -> dict[str, Any]:
+    """What a replica must have of a callback, to carry on in the same way as the others."""
     state = {"own": callback.state_dict()}
     if isinstance(callback, ModelCheckpoint):
         state["fields"] = {name: getattr(callback, name) for name in _CHECKPOINT_FIELDS}
@@ -70,7 +71,11 @@ def _load_state(callback: Any, state: dict[str, Any]) -> None:
 
 
 class Fit:
-    """To Lightning's loop over an epoch, this is the fetcher of batches."""
+    """Joins Lightning's loops to a `FrameworkRun`, and holds Lightning's part of the job's state.
+
+    To Lightning's loop over an epoch, this is the fetcher of batches. A *turn* of that loop calls `__next__`,
+    and the strategy calls `end_step` in place of the optimizer's step.
+    """
 
     def __init__(
         self, replica: FrameworkReplica, trainer: Any, outputs: Outputs, *, shares_validation: bool
@@ -89,6 +94,7 @@ class Fit:
         self._outputs = outputs
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._step: FrameworkStep | None = None
+        # How many turns the present step has had.
         self._turns = 0
         self._combined_loader: Any = None
         # The rows of all epochs before the present one.
@@ -100,6 +106,7 @@ class Fit:
         self._join_loops()
 
     def _join_loops(self) -> None:
+        """Wraps the methods of this Trainer's loops and checkpoint callbacks for which there is no hook."""
         fit_loop, epoch_loop = self._trainer.fit_loop, self._epoch_loop
         run_epoch = partial(type(epoch_loop).run, epoch_loop, self)
         epoch_loop.run = lambda _: self._run_epoch(run_epoch)
@@ -113,7 +120,7 @@ class Fit:
     # Lightning's part of the job's state.
 
     def _callbacks_modules(self) -> dict[str, torch.nn.Module]:
-        """Such as an average of the weights, which a callback keeps out of its state_dict."""
+        """The modules that callbacks hold but keep out of their state_dict, such as averaged weights."""
         return {
             f"{callback.state_key}.{name}": value
             for callback in self._trainer.callbacks
@@ -148,6 +155,7 @@ class Fit:
     # Epochs.
 
     def _run_epoch(self, run_epoch: Callable[[], None]) -> None:
+        """Runs Lightning's loop over an epoch, and enters it again after each step that was lost."""
         if self._step or self.manual_step:
             raise UnfitLoop(
                 "on_train_batch_start has ended an epoch with a step begun. Use limit_train_batches"
@@ -161,6 +169,7 @@ class Fit:
                 raise StopIteration from None  # This is how Lightning's loop over epochs is left.
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
+        """Runs Lightning's validation loop. That may come in the middle of an accumulated step."""
         if self._shares_validation and self.run:
             self.validation = SharedValidation(self._replica, self._trainer)
         try:
@@ -170,30 +179,34 @@ class Fit:
             self.validation = None
 
     def _source(self) -> FrameworkLoader:
-        self._combined_loader = combined = self._trainer.fit_loop._combined_loader
+        """The training loader that Lightning has now. It may make a new one for any epoch."""
+        combined = self._trainer.fit_loop._combined_loader
+        self._combined_loader = combined
         if isinstance(combined.iterables, InRows):
             return FrameworkLoader(combined.iterables.loader)
         return FrameworkLoader(_SeveralLoaders(combined))
 
     def _start(self) -> FrameworkRun:
-        """Only now has Lightning worked out where a checkpoint of its own has left off."""
+        """Makes the run, at the first batch. Only then has Lightning read where its checkpoint left off."""
         trainer = self._trainer
         batches = self._epoch_loop.batch_progress
-        configs = enumerate(trainer.lr_scheduler_configs)
+        stateful: dict[str, Any] = {"lightning": self}
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            stateful[f"scheduler_{number}"] = config.scheduler
         run = FrameworkRun(
             self._replica,
             trainer.lightning_module,
             trainer.optimizers,
             self._source(),
             scaler=getattr(trainer.precision_plugin, "scaler", None),
-            stateful={"lightning": self}
-            | {f"scheduler_{number}": each.scheduler for number, each in configs},
+            stateful=stateful,
             step=batches.total.ready if self._is_manual else trainer.global_step,
             place=EpochPlace(trainer.current_epoch, batches.current.ready),
         )
         self._earlier_rows = batches.total.ready - run.place.row
         self._updates_by_step = {run.steps_done: trainer.global_step}
-        run.last_step = math.inf if trainer.max_steps < 0 else trainer.max_steps
+        if trainer.max_steps >= 0:
+            run.last_step = trainer.max_steps
         counts_updates = self._is_manual and trainer.max_steps >= 0  # That is no number of batches.
         if 0 < trainer.estimated_stepping_batches < math.inf and not counts_updates:
             run.planned_steps = int(trainer.estimated_stepping_batches)
@@ -201,8 +214,11 @@ class Fit:
         return run
 
     def _begin_step(self) -> FrameworkRun:
+        """Begins a step, which may heal. Raises StopIteration after an epoch, and _FitOver after the last."""
         trainer, batches = self._trainer, self._epoch_loop.batch_progress
-        run = self.run = self.run or self._start()
+        if self.run is None:
+            self.run = self._start()
+        run = self.run
         if trainer.current_epoch > run.place.epoch:
             if trainer.fit_loop._combined_loader is not self._combined_loader:
                 run.read_from(self._source())
@@ -220,12 +236,16 @@ class Fit:
         return run
 
     def _move(self, run: FrameworkRun, *, announces: bool) -> bool:
-        """Set Lightning's counts to where a heal has put us. False if that is past its limits."""
+        """Sets Lightning's counts to where a heal has put us. False if that is past its limits.
+
+        If the heal has put us in another epoch and `announces` is set, that epoch's start hooks are called.
+        """
         trainer, epoch_loop = self._trainer, self._epoch_loop
         rows = self._earlier_rows + run.place.row
         run.find_row()
         run.has_moved = False
-        (epoch, row), epoch_before = run.place, trainer.current_epoch
+        epoch, row = run.place
+        epoch_before = trainer.current_epoch
         self._earlier_rows = rows - row
         for counts in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
             counts.load_state_dict({"ready": epoch + 1, "started": epoch + 1})
@@ -249,6 +269,7 @@ class Fit:
         return True
 
     def _finish(self, end_training: Callable[[], None]) -> None:
+        """Ends the job's training before Lightning's `on_train_end` hooks run."""
         if self.run:
             self.run.finish()
             self._outputs.follow()
@@ -260,11 +281,15 @@ class Fit:
         return self
 
     def __next__(self) -> tuple[Any, int, int]:
+        """One turn's batch, in a fetcher's form. The other two numbers are the batch's and the loader's."""
         if self._is_manual:
             return self._next_manual_batch(), 0, 0
         if self._step is None:
-            run, accumulation = self._begin_step(), self._trainer.accumulate_grad_batches
-            self._step, self._turns = run.deal(accumulation - run.place.row % accumulation), 0
+            run = self._begin_step()
+            accumulation = self._trainer.accumulate_grad_batches
+            # Lightning steps at multiples of the accumulation, and a resume may lie between two.
+            self._step = run.deal(accumulation - run.place.row % accumulation)
+            self._turns = 0
         assert self.run is not None
         step = self._step
         self.is_idle = True
@@ -280,7 +305,10 @@ class Fit:
         return step.dealt.batch, 0, 0
 
     def weigh(self, loss: torch.Tensor, count: Count | None) -> torch.Tensor:
-        """Lightning has divided the loss by its accumulation. `count` is what it was a mean over."""
+        """What to call backward on. Lightning has divided the loss by its accumulation.
+
+        `count` is what the loss was a mean over, if the module has said so.
+        """
         assert self._step is not None
         accumulation = self._trainer.accumulate_grad_batches
         if count is None:
@@ -288,7 +316,7 @@ class Fit:
         return self._step.weigh_by_count(loss * accumulation, count)
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Compute what is left, and then do as Lightning's precision plugin would."""
+        """Computes the microbatches that are left, and then updates as Lightning's precision plugin would."""
         run, step = self.run, self._step
         assert run is not None and step is not None
         self.is_idle = False
@@ -311,12 +339,14 @@ class Fit:
         optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a skip.
 
     def _after_step(self, run: FrameworkRun, steps_before: int) -> None:
+        """Raises _StepLost if the job has not counted the step as ours."""
         if run.steps_done == steps_before:
             run.has_moved = True  # Lightning has counted this step's batches.
             raise _StepLost
         self._outputs.follow()
 
     def _compute(self, batch: Any, optimizer: torch.optim.Optimizer) -> None:
+        """A microbatch that Lightning has no turn for: its step and backward pass, with no batch hooks."""
         trainer, epoch_loop = self._trainer, self._epoch_loop
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
@@ -329,6 +359,7 @@ class Fit:
     # Manual optimization.
 
     def _next_manual_batch(self) -> Any:
+        """With manual optimization, each turn is a whole step."""
         run = self._begin_step()
         self._updates_by_step = {run.steps_done: self._trainer.global_step}
         self.done = run.rows_ahead(2) == 1
@@ -336,6 +367,7 @@ class Fit:
         return self.manual_step.dealt.batch
 
     def update_manually(self, optimizer: torch.optim.Optimizer) -> None:
+        """In place of an `optimizer.step()` that the module has called."""
         if self.manual_step is None:
             raise UnfitLoop(
                 "it steps an optimizer outside training_step. Do it there, so that all replicas do"
@@ -346,7 +378,8 @@ class Fit:
 
     def end_manual_step(self) -> None:
         """`training_step` has returned."""
-        run, step, self.manual_step = self.run, self.manual_step, None
+        run, step = self.run, self.manual_step
+        self.manual_step = None
         assert run is not None and step is not None
         self._updates_by_step[step.number] = self._trainer.global_step
         step.close()
@@ -365,8 +398,12 @@ class Fit:
         return self.run.once("decision", lambda: decision)
 
     def _save_once(self, callback: Any, method: str, *args: Any) -> None:
+        """Runs that method of a ModelCheckpoint on one replica, and gives all its resulting state."""
+
         def save() -> Any:
             getattr(type(callback), method)(callback, *args)
             return move_data_to_device(_state_of(callback), "cpu")
 
-        _load_state(callback, self.run.once(f"{callback.state_key} {method}", save) if self.run else save())
+        purpose = f"{callback.state_key} {method}"
+        state = self.run.once(purpose, save) if self.run else save()
+        _load_state(callback, state)

@@ -15,8 +15,10 @@ from otptorch.training.state.optimizers import parameters_of
 
 
 class ManualStep:
+    """One call of `training_step`. The strategy tells it of each backward pass and each update."""
+
     def __init__(self, run: FrameworkRun) -> None:
-        # That of the job's step which this is, counted from 1.
+        # Which of the job's steps this is, counted from 1.
         self.number = run.steps_done + 1
         self.dealt, self._factor = run.take_lane()
         self._replica = run.replica
@@ -40,14 +42,18 @@ class ManualStep:
         return loss * self._factor
 
     def after_backward(self) -> None:
+        """Notes each gradient's version, by which `average` can tell if the module has changed it since."""
         trained = self._replica.state.trained
         self._own = {each: (each.grad, each.grad._version) for each in trained if each.grad is not None}
 
     def average(self, optimizer: torch.optim.Optimizer | None) -> None:
-        """That optimizer's gradients, or with None all of them, unless that has been done."""
+        """Averages that optimizer's gradients, or with None all of them, unless that has been done."""
         if self._is_averaged or self._replica.is_over:
             return
-        for parameter in self._own.keys() & (parameters_of(optimizer) if optimizer else self._own.keys()):
+        parameters = set(self._own)
+        if optimizer:
+            parameters.intersection_update(parameters_of(optimizer))
+        for parameter in parameters:
             gradient, version = self._own.pop(parameter)
             is_same = parameter.grad is gradient and gradient._version == version
             if parameter.grad is not None and not is_same:
@@ -59,13 +65,14 @@ class ManualStep:
         self._is_averaged = True
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Call `average` first."""
+        """Steps that optimizer. Call `average` first."""
         if not self._replica.is_over:
             self._replica.step(optimizer=optimizer)
         self._is_averaged = False
         self._has_updated = True
 
     def close(self) -> None:
+        """Ends the job's step, once `training_step` has returned."""
         if not self._has_updated:
             raise UnfitLoop(
                 "a training_step has stepped no optimizer, and gradients that wait for a later batch would "

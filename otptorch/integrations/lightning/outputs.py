@@ -1,4 +1,4 @@
-"""Lightning's progress bar and loggers, which follow the first replica."""
+"""Lightning's progress bar and loggers, which follow the writer from replica to replica."""
 
 import csv
 import fcntl
@@ -20,6 +20,8 @@ from otptorch.training.script.integrated import launch
 
 
 class Outputs:
+    """Opens and closes a Trainer's loggers and bar. `are_ours` says whether this replica has them now."""
+
     def __init__(self, replica: FrameworkReplica) -> None:
         self._replica = replica
         # While others train, one of them has the loggers, and a replica 0 that sets up must leave them alone.
@@ -27,22 +29,25 @@ class Outputs:
         self._trainer: Any = None
 
     def tell_rank(self) -> None:
-        """Lightning's loggers, and all else that is for rank 0 only, go by this."""
+        """Sets the rank that Lightning's loggers go by, so that it is 0 only in the replica that has them."""
         rank_zero_only.rank = self._replica.rank or int(not self.are_ours)
 
     def attach(self, trainer: Any) -> None:
+        """Readies the Trainer's loggers for being handed on, before any of them has been opened."""
         self._trainer = trainer
-        # It draws only on a terminal, which no rank has, and would leave one last picture beside our own bar.
+        # The rich bar draws only on a terminal, which no rank has. It would just leave one last picture.
         if isinstance(trainer.progress_bar_callback, RichProgressBar):
             trainer.progress_bar_callback.disable()
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger) and logger.version is None:
-                logger._id = logger._wandb_init["id"] = os.environ.get("WANDB_RUN_ID", self._replica.run_name)
+                logger._id = os.environ.get("WANDB_RUN_ID", self._replica.run_name)
+                logger._wandb_init["id"] = logger._id
             elif isinstance(logger, CSVLogger):  # Rows that wait in memory would die with their replica.
                 logger._flush_logs_every_n_steps = 1
 
     @property
     def _bar(self) -> Any:
+        """The progress bar that is to follow the writer, if there is one."""
         bar = self._trainer.progress_bar_callback
         return None if isinstance(bar, RichProgressBar) else bar
 
@@ -51,7 +56,10 @@ class Outputs:
 
     @property
     def versions(self) -> list[int | str]:
-        """Each of these loggers takes the next free number, which a replica that starts later would too."""
+        """The numbers of the loggers' folders, which are a part of the job's state.
+
+        Each logger takes the next free number, so a replica that starts later would otherwise begin another.
+        """
         return [logger.version for logger in self._numbered_loggers()]
 
     @versions.setter
@@ -62,7 +70,7 @@ class Outputs:
             logger._version = version
 
     def follow(self) -> None:
-        """Take the outputs over, or hand them over, if the first replica has changed."""
+        """Takes the outputs over, or hands them over, if the writer has changed."""
         if self._replica.is_writer == self.are_ours:
             return
         with vitals.slow(None):
@@ -72,6 +80,7 @@ class Outputs:
                 self._take_over()
 
     def _take_over(self) -> None:
+        """Does what Lightning did for the main process at the start of `fit`."""
         trainer = self._trainer
         self.are_ours = True
         self.tell_rank()
@@ -89,6 +98,7 @@ class Outputs:
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _hand_over(self) -> None:
+        """Flushes and closes the loggers, so that the next writer can go on in their files."""
         trainer = self._trainer
         for logger in trainer.loggers:
             if isinstance(logger, CSVLogger | TensorBoardLogger | WandbLogger) and not self._replica.rank:
@@ -107,7 +117,7 @@ class Outputs:
 
 
 def _open_keeping_rows(logger: Any) -> None:
-    """As it opens, the logger would delete the file that another replica has written."""
+    """Opens a CSVLogger, which by itself would delete the file that another replica has written."""
     files = logger._fs
     path = f"{logger.log_dir}/metrics.csv"
     if not files.isfile(path):
@@ -121,7 +131,10 @@ def _open_keeping_rows(logger: Any) -> None:
 
 
 def preparing_data_in_turn(connector: Any, rank: int) -> None:
-    """Every replica runs `prepare_data`, and two must not download into one folder at once."""
+    """Runs `prepare_data` under a lock on the working folder.
+
+    Every replica runs it, and two must not download into one folder at once.
+    """
     with ExitStack() as stack, vitals.slow(None):
         if rank == 0:
             folder = os.open(Path.cwd(), os.O_RDONLY)

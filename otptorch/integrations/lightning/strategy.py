@@ -1,4 +1,8 @@
-"""The methods of a Lightning strategy that act otherwise in a job with replicas."""
+"""The methods of a Lightning strategy that act otherwise in a job with replicas.
+
+Outside a job, `_replica` is None, and each method does what Lightning's would. In a job, `_fit` is set from
+`on_train_start` on, and the methods of a step pass their work to it.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -48,11 +52,11 @@ class _Replicated(strategies.ParallelStrategy):
     def is_global_zero(self) -> bool:
         if self._replica is None or self.global_rank or (self._fit and self._fit.is_in_once):
             return bool(self.global_rank == 0)
+        # Lightning's own uses follow the writer. The script's may guard set-up, and pin the answer.
         if _is_asked_by_lightning():
             return self._outputs.are_ours
-        return self._main_process.answer(
-            is_set_up=not (self._replica.has_joined or self._is_in_recurring_hook)
-        )
+        is_set_up = not (self._replica.has_joined or self._is_in_recurring_hook)
+        return self._main_process.answer(is_set_up=is_set_up)
 
     @property
     def _is_in_recurring_hook(self) -> bool:
@@ -68,6 +72,7 @@ class _Replicated(strategies.ParallelStrategy):
             self._outputs.tell_rank()
 
     def _configure_launcher(self) -> None:
+        """In a job, otptorch has started the ranks, and Lightning must start none of its own."""
         if self._replica is None:
             super()._configure_launcher()
 
@@ -81,6 +86,7 @@ class _Replicated(strategies.ParallelStrategy):
         super().setup_environment()
 
     def _require_fit(self, trainer: Any) -> None:
+        """Raises UnfitLoop if replicas cannot train with this Trainer's settings."""
         assert self._replica is not None
         ranks = self.num_nodes * self.num_processes
         if ranks != self._replica.size:
@@ -144,12 +150,15 @@ class _Replicated(strategies.ParallelStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         fit = self._fit
+        # Lightning's loop has a turn here, and we have no microbatch for it.
         if fit and fit.is_idle:
             return torch.zeros((), device=self.root_device)
         if fit is None or fit.manual_step is None:
             return super().training_step(*args, **kwargs)
-        step, clip = fit.manual_step, self.precision_plugin.clip_gradients
+        step = fit.manual_step
+        clip = self.precision_plugin.clip_gradients
 
+        # Clipping each replica's own gradients would give another result than clipping their mean.
         def clip_the_mean(*arguments: Any, **options: Any) -> None:
             step.average(None)
             clip(*arguments, **options)
@@ -236,10 +245,18 @@ class Strategy(_Replicated, strategies.DDPStrategy):
         share_validation: Whether each replica computes only a share of the validation batches in `fit`. For
             that, `validation_step` must act only by `self.log`, by calling or updating the module's
             torchmetrics, and by what it returns.
+
+    Example:
+        ```python
+        from otptorch.integrations.lightning import Strategy
+
+        lightning.Trainer(strategy=Strategy(), max_epochs=3).fit(module, loader)
+        ```
     """
 
     @property
     def _is_single(self) -> bool:
+        """Whether a replica has one device, and so needs neither a process group nor DDP."""
         return bool(self.num_nodes * self.num_processes == 1)
 
     def _configure_launcher(self) -> None:

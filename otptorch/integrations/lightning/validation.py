@@ -36,6 +36,8 @@ class _Submodule:
 
 
 class _LoggedCall(NamedTuple):
+    """A call of `method` on the submodule at `path`, which is empty for the module itself."""
+
     path: str
     method: str
     arguments: tuple[Any, ...]
@@ -80,7 +82,7 @@ class SharedValidation:
         self._batches_seen: Counter[int] = Counter()
 
     def step(self, validation_step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """In place of `validation_step(*arguments)`."""
+        """In place of `validation_step(*arguments)`. A loader's first batch has all of them shared out."""
         loader = self._trainer._results.dataloader_idx or 0
         if loader not in self._outcomes:
             self._outcomes[loader] = self._share(validation_step, loader)
@@ -90,13 +92,14 @@ class SharedValidation:
         module = self._trainer.lightning_module
         calls, output = outcomes[self._batches_seen[loader]]
         self._batches_seen[loader] += 1
-        for path, method, *given in calls:
-            given = move_data_to_device(given, module.device)
-            given = tree_map_only(_Submodule, lambda each: module.get_submodule(each.path), given)
-            getattr(module.get_submodule(path), method)(*given[0], **given[1])
+        for logged in calls:
+            given = move_data_to_device([logged.arguments, logged.options], module.device)
+            args, kwargs = tree_map_only(_Submodule, lambda each: module.get_submodule(each.path), given)
+            getattr(module.get_submodule(logged.path), logged.method)(*args, **kwargs)
         return move_data_to_device(output, module.device)
 
     def _share(self, validation_step: Callable[..., Any], loader: int) -> list[Any] | None:
+        """Each batch's calls and output, for the loader with that number. None if it cannot be shared."""
         trainer, loop = self._trainer, self._loop
         source = FrameworkLoader(loop._combined_loader.flattened[loader], keeps_workers=True)
         if source.is_stream or not loop._is_sequential:
@@ -110,7 +113,8 @@ class SharedValidation:
             batch = trainer.precision_plugin.convert_input(batch)
             batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
             batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=loader)
-            named = loop._build_kwargs(batch, number, loader if loop.num_dataloaders > 1 else None)
+            dataloader_idx = loader if loop.num_dataloaders > 1 else None
+            named = loop._build_kwargs(batch, number, dataloader_idx)
             calls.clear()
             output = validation_step(*loop._build_step_args_from_hook_kwargs(named, "validation_step"))
             return list(calls), output

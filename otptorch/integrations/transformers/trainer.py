@@ -19,11 +19,22 @@ from otptorch.training.rank.vitals import vitals
 class Trainer(transformers.Trainer):
     """Use it in place of `transformers.Trainer`. Outside a job with replicas, it is just that.
 
-    To replicate a subclass of that, put this class after it: `class Mine(Seq2SeqTrainer, Trainer): ...`
+    It takes the same arguments. To replicate a subclass of `transformers.Trainer`, put this class after it:
+    `class Mine(Seq2SeqTrainer, Trainer): ...`
+
+    Example:
+        ```python
+        from otptorch.integrations.transformers import Trainer
+
+        Trainer(model=model, args=arguments, train_dataset=dataset).train()
+        ```
     """
 
+    # These are None outside a job, and the second also until training begins. There is no `__init__` to set
+    # them in, so that the Trainer's own signature stays.
     _replica: FrameworkReplica | None = None
     _training: TrainerLoop | None = None
+    # True in an evaluation that every replica comes to. One that the script calls may be on one alone.
     _evaluates_together = False
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -38,6 +49,7 @@ class Trainer(transformers.Trainer):
 
     @property
     def _writes(self) -> bool:
+        """Whether this replica may write files now: it is the writer, or is doing a `once` for all."""
         if self._training and self._training.run.is_in_once:
             return True
         return self._replica is None or self._replica.is_writer
@@ -55,14 +67,18 @@ class Trainer(transformers.Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         size: int = super().get_total_train_batch_size(args)
-        return size * self._replica.lanes if self._replica else size
+        if self._replica:
+            return size * self._replica.lanes
+        return size
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if self._replica:
+            # The steps in an epoch, and so the schedule, follow from its length in rows.
             dataloader = InRows(dataloader, self._replica.lanes)
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        # Where the Trainer's own checkpoint has left off, for `TrainerLoop` to begin at.
         self._resumed_at = EpochPlace(*super()._init_training_state(*args, **kwargs))
         return self._resumed_at
 
@@ -71,12 +87,14 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         if self._replica:
+            # The Trainer would do this in its own loop, and we need it before we shuffle.
             if resume_from_checkpoint:
                 self._load_rng_state(resume_from_checkpoint)
             self._training = TrainerLoop(self, self._replica, model, loader)
         return model, loader
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """In a job, the first call runs all epochs, and then tells the Trainer to stop."""
         if self._training is None:
             super()._run_epoch(*args, **kwargs)
         else:
@@ -111,7 +129,8 @@ class Trainer(transformers.Trainer):
         evaluate_here = vitals.slow(None)(partial(super().evaluation_loop, dataloader, *args, **kwargs))
         if not (self._training and self._evaluates_together):
             return evaluate_here()
-        run, prefix = self._training.run, kwargs.get("metric_key_prefix", "eval")
+        run = self._training.run
+        prefix = kwargs.get("metric_key_prefix", "eval")
         if kwargs.get("prediction_loss_only"):
             output = self._share_evaluation(run.replica, dataloader, prefix)
             if output is not None:
@@ -146,6 +165,7 @@ class Trainer(transformers.Trainer):
         return super().prediction_step(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """One replica saves for all. The others learn from it which checkpoint is the best."""
         save = partial(super()._save_checkpoint, *args, **kwargs)
         if self._training is None:
             save()
