@@ -158,10 +158,8 @@ def measure(job):
             algorithm.like(),
             None,
             in_place=isinstance(job.sync, EveryStep),
+            room=algorithm.room_for_means,
         )
-        if not means.in_place:  # A round's means are where its last synced weights are.
-            means.results = {place: memory.on_host(like) for place, like in enumerate(algorithm.like())}
-            means.reserve = lambda terms: None
         for bucket in means.buckets(range(len(state.trained))):
             terms = {place: algorithm.offer(place) for place in bucket}
             means.average(terms, 1, job.replicas)
@@ -172,7 +170,7 @@ def measure(job):
     facts["peak"], facts["summed"] = memory.peak, peers.bytes
     facts["on_host"] = 0
     if not isinstance(job.sync, EveryStep):
-        facts["on_host"] = size(algorithm.last_synced()) + facts["summed"]
+        facts["on_host"] = size([algorithm.last_synced(), algorithm.room_for_means])
         # The outer step brings three tensors to the device at a time, which meta tensors do not show.
         facts["peak"] += 3 * max(map(size, state.trained))
     facts["state"] = size(whole)

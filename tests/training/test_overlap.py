@@ -1,6 +1,7 @@
 """Gradients are summed beside the backward pass, and the model is right whatever the loop then does."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import otptorch as otp
 from otptorch.training import DiLoCo, EveryStep, LocalSGD, TrainingJob
+from otptorch.training.loop.averaging.means import BucketMemory, Means
 from otptorch.training.loop.averaging.tripwire import Tripwire
 from otptorch.training.state.algorithms import algorithm_for
 from otptorch.training.state.tensors import local
@@ -126,6 +128,21 @@ def test_a_gradient_of_a_wider_type_than_its_parameter_keeps_it():
     algorithm = algorithm_for(EveryStep(), [parameter])
     algorithm.apply({0: torch.empty_like(algorithm.like()[0]).fill_(1.001)}, [0])
     assert parameter.grad.tolist() == pytest.approx([1.001] * 2)
+
+
+@pytest.mark.parametrize(("sync", "weight"), [(LocalSGD(), 1.5), (DiLoCo(lr=1, momentum=0), 2.0)], ids=str)
+def test_a_rounds_average_goes_into_memory_that_was_made_at_set_up(sync, weight):
+    parameter = torch.nn.Parameter(torch.ones(2))
+    algorithm = algorithm_for(sync, [parameter])
+    (room,) = algorithm.room_for_means
+    parameter.data.fill_(3)
+    stand_in_peers = SimpleNamespace(device=parameter.device, sum=lambda flat: flat)
+    memory = BucketMemory(parameter.device)
+    means = Means(stand_in_peers, memory, algorithm.like(), None, in_place=False, room=[room])
+    means.average({0: algorithm.offer(0)}, factor=1, divisor=2)
+    assert means.results[0] is room and algorithm.last_synced()[0].tolist() == [1, 1]
+    algorithm.apply(means.results, [0])
+    assert parameter.tolist() == [weight] * 2
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

@@ -14,6 +14,11 @@ from otptorch.training.state.tensors import fill, local, widened
 class Algorithm(Protocol):
     """One sync mode's arithmetic, with no I/O. A parameter is known by its *place* among the trained ones."""
 
+    # For each place, memory for its average that is kept from sync to sync, or nothing if each sync finds its
+    # own. A first write to new memory is slow, so a joiner that left that to its first sync would keep all
+    # the other replicas waiting.
+    room_for_means: Sequence[torch.Tensor]
+
     def like(self) -> list[torch.Tensor]:
         """For each place, a tensor with the shape, the type and the device of the average there."""
 
@@ -73,6 +78,7 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
+        self.room_for_means: Sequence[torch.Tensor] = ()
 
     def like(self) -> list[torch.Tensor]:
         return [_like_gradient(each) for each in self._parameters]
@@ -107,6 +113,7 @@ class Weights:
         self._parameters = parameters
         self._offers_changes = sync.wire_dtype is not None
         self._synced = [_host_copy(each, each.dtype) for each in parameters]
+        self.room_for_means: Sequence[torch.Tensor] = [_host_copy(each, each.dtype) for each in parameters]
 
     def like(self) -> list[torch.Tensor]:
         return self._synced
@@ -145,6 +152,9 @@ class OuterOptimizer:
         self._sync = sync
         self._synced = [_host_copy(each, widened(each.dtype)) for each in parameters]
         self._momentum = [_host_copy(each, widened(each.dtype)).zero_() for each in parameters]
+        self.room_for_means: Sequence[torch.Tensor] = [
+            _host_copy(each, widened(each.dtype)) for each in parameters
+        ]
 
     def like(self) -> list[torch.Tensor]:
         return self._synced

@@ -56,6 +56,8 @@ class BucketMemory:
 class Means:
     """The results of one try at a sync. Each has the shape and type of the tensor at its place in `like`.
 
+    They are written over the terms if they are `in_place`, or else into `room`, or else into new memory.
+
     `average` does a bucket. Its parts are methods too, so that two threads can take turns on the wire.
     """
 
@@ -67,6 +69,7 @@ class Means:
         wire_dtype: object,
         *,
         in_place: bool,
+        room: Sequence[torch.Tensor] = (),
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self.in_place = in_place
@@ -74,6 +77,7 @@ class Means:
         self.has_overwritten = False
         self._peers = peers
         self._like = like
+        self._room = room
         self._wire_dtype: torch.dtype | None = getattr(torch, str(wire_dtype)) if wire_dtype else None
         self._memory = memory
 
@@ -121,6 +125,8 @@ class Means:
             like = self._like[place]
             if self.in_place and term is not None and term.dtype == like.dtype:
                 self.results[place] = term
+            elif self._room:
+                self.results[place] = self._room[place]
             else:
                 self.results[place] = torch.empty_like(like)
 

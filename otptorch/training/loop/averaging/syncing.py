@@ -137,7 +137,10 @@ class Syncer:
             self._means = ExactTotals(self._peers, self._memory, exact or ExactSum(like, 1), measures.scales)
         else:  # Microbatches can be computed again, so their gradients need no copy.
             in_place = self.accumulation is not None and self.can_recompute
-            self._means = Means(self._peers, self._memory, like, self._sync.wire_dtype, in_place=in_place)
+            room = self._state.algorithm.room_for_means
+            self._means = Means(
+                self._peers, self._memory, like, self._sync.wire_dtype, in_place=in_place, room=room
+            )
         return self._means
 
     # While a step is computed.
