@@ -23,12 +23,23 @@ _BAR_SECONDS = 0.1
 # After these the bar is taken away, or it would stand below the summary or over a prompt.
 _ENDS_BAR = events.JobFinished | events.RunFinished | events.DebuggerEntered
 
+# More replicas than this are counted, and not listed.
+_MOST_LISTED = 12
+
 
 def _replicas(numbers: list[int]) -> str:
     """Their numbers, or just how many they are if that would be too long a list."""
-    if len(numbers) > 12:
+    if len(numbers) > _MOST_LISTED:
         return count(len(numbers), "replica")
     return ", ".join(map(str, numbers))
+
+
+def _have_left(gone: list[int]) -> str:
+    if len(gone) == 1:
+        return f"replica-{gone[0]} has left"
+    if len(gone) > _MOST_LISTED:
+        return f"{_replicas(gone)} have left"
+    return f"replicas {_replicas(gone)} have left"
 
 
 def _who(event: events.Event) -> str:
@@ -203,7 +214,7 @@ class Console:
         match event:
             case events.QuorumChanged(participants=staying) if staying and set(staying) < set(before):
                 gone = sorted(set(before) - set(staying))
-                self._say(f"replica-{gone[0]} has left the quorum; participants {_replicas(staying)}")
+                self._say(f"{_have_left(gone)} the quorum; participants {_replicas(staying)}")
             case events.RunStarted() if self._run_dir:
                 self._say(
                     f"running {event.path}; the journal and each process's output are in {self._run_dir}"

@@ -118,3 +118,23 @@ def test_c10ds_chatter_stays_off_the_console_and_its_errors_do_not(capsys):
     )
     terminal.close()
     assert capsys.readouterr().out.splitlines() == kept
+
+
+@pytest.mark.parametrize(
+    ("staying", "line"),
+    [
+        (range(1, 20), "replica-0 has left the quorum; participants 19 replicas"),
+        (range(2, 20), "replicas 0, 1 have left the quorum; participants 18 replicas"),
+        ([19], "19 replicas have left the quorum; participants 19"),
+    ],
+)
+def test_the_console_accounts_for_every_replica_that_leaves_a_quorum(tmp_path, capsys, staying, line):
+    job = MadeUp(tmp_path, replicas=20)
+    job.emit(events.QuorumChanged(job.seq, list(staying), path=job.name))
+    job.finish()
+    terminal = Terminal()
+    console = Console(terminal, 1, "runs/job")
+    for event in read_events(tmp_path):
+        console(event)
+    terminal.close()
+    assert line in capsys.readouterr().out
