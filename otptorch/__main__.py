@@ -1,3 +1,5 @@
+"""`python -m otptorch`, which is the same as the `otptorch` command."""
+
 import sys
 
 from otptorch.cli import main

@@ -89,7 +89,7 @@ async def keep_results(context: Context, hosts: Sequence[Host]) -> None:
                 f"files that it wrote on {host.name} could not be fetched, and are lost ({fetched.error}). "
                 "Write results to an absolute path on a shared file system"
             )
-            context.shared.losses.append(replace(context.exit("gave_up"), why=why))
+            context.shared.unmended.add(replace(context.exit("gave_up"), why=why), is_final=True)
 
     async with trio.open_nursery() as nursery:
         for host in hosts:

@@ -1,10 +1,14 @@
 """Waiting before a restart."""
 
 import math
+import random
 from dataclasses import dataclass
 
 from otptorch.tree.checks import check_seconds
 from otptorch.tree.exits import SpecError
+
+# Not the shared generator: a user's random.seed() must neither align the waits nor be disturbed by them.
+_jitter = random.Random()
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ class Backoff:
         if not (isinstance(self.jitter, int | float) and 0 <= self.jitter <= 1):
             raise SpecError(f"Backoff: jitter is {self.jitter!r}. Use a fraction from 0 to 1.")
 
-    def delay(self, earlier: int, chance: float) -> float:
-        """The wait after `earlier` recent restarts. `chance` is a random number from 0 to 1."""
+    def delay(self, earlier: int, chance: float | None = None) -> float:
+        """The wait after `earlier` recent restarts. `chance`, from 0 to 1, is by default drawn at random."""
+        if chance is None:
+            chance = _jitter.random()
+        # In logarithms, because `factor ** earlier` would overflow after enough restarts.
         growth = min(earlier * math.log(self.factor), math.log(self.maximum / self.initial))
         return self.initial * math.exp(growth) * (1 - self.jitter * chance)

@@ -8,7 +8,7 @@ from otptorch.tree.policy import recent
 
 @dataclass
 class Budget:
-    """It bears `allowed` failures in `within` seconds, as a supervisor's `max_restarts` does.
+    """Bears `allowed` failures in `within` seconds, as a supervisor's `max_restarts` does.
 
     Without `within`, it counts failures in a row: call `refill` at each success.
 
@@ -24,6 +24,7 @@ class Budget:
     def spend(self, now: float = 0.0) -> bool:
         """Count a failure. Returns False if it is one too many."""
         self._times.append(now)
+        # Older failures cannot change the answer, so the list stays bounded.
         del self._times[: -self.allowed - 1]
         return recent(self._times, self.within, now) <= self.allowed
 

@@ -1,4 +1,4 @@
-"""Waiting under Trio until something holds, when whoever may have made it hold says so."""
+"""Waiting under Trio for a condition, which is checked again each time that someone reports a change."""
 
 from collections.abc import Callable
 

@@ -10,10 +10,13 @@ from otptorch.tree.exits import Exit, SpecError
 from otptorch.tree.node import Context, Handle, Node
 
 Restart = Literal["permanent", "transient", "temporary"]
+# In bytes. Files are named after children, and a file name may have 255 with its suffixes.
 _NAME_LIMIT = 200
 
 
 class ChildOptions(TypedDict, total=False):
+    """The keywords of `Child`, for the specs that take them as `**options`."""
+
     restart: Restart
     significant: bool
     shutdown: float
@@ -78,6 +81,7 @@ class Child(ABC):
 
     @property
     def label(self) -> str:
+        """How errors name this spec, as in `Worker 'poller'`."""
         return f"{type(self).__name__} {self.name!r}"
 
     @property
@@ -91,7 +95,7 @@ class Child(ABC):
         return self.shutdown
 
     def _set(self, **fields: object) -> None:
-        """For subclasses whose constructor takes *args, which a dataclass cannot express."""
+        """Set fields of this frozen spec: for a constructor that takes *args, or converts an argument."""
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 

@@ -27,6 +27,7 @@ class Exit:
     reason: Reason
     # A Worker's exception is described only when someone asks, which keeps a restart cheap.
     error: Cause | BaseException | None = None
+    # Which process of the child is to blame, where the child has several.
     culprit: Party | None = None
     # Set by a supervisor that gave up: why, and the failures that began and ended it.
     why: str = ""
@@ -69,16 +70,17 @@ class Exit:
     def __str__(self) -> str:
         if self.why:
             return f"{self.path} gave up: {self.why}"
-        return f"{self.culprit or self.path} {self.cause or f'ended ({self.reason})'}"
+        what_happened = self.cause or f"ended ({self.reason})"
+        return f"{self.culprit or self.path} {what_happened}"
 
     def explain(self) -> str:
         """The chain, a line each, then the traceback or stack. What ended the run comes last."""
         chain = self.chain
         paragraphs = ["\n".join(f"{'  ' * depth}{link}" for depth, link in enumerate(chain))]
-        shown = [chain[-1]]
+        shown = {"The first failure": chain[-1]}
         if str(self.origin.cause) != str(chain[-1].cause):
-            shown.append(self.origin)
-        for label, failure in zip(("The first failure", "The last failure"), shown, strict=False):
+            shown["The last failure"] = self.origin
+        for label, failure in shown.items():
             detail = failure.cause.detail.rstrip() if failure.cause else ""
             if detail or failure is not chain[-1]:
                 paragraphs.append(f"{label}: {failure}\n{detail}".rstrip())
@@ -90,10 +92,20 @@ class SpecError(ValueError, TypeError):
 
 
 class Shutdown(Exception):
-    """Raise this in a child to end it with the reason `shutdown`."""
+    """Raise this in a child to end it with the reason `shutdown`, which is no failure.
+
+    Example:
+        ```python
+        async def poll():
+            if await is_finished():
+                raise otp.Shutdown
+        ```
+    """
 
 
 class _ExitError(Exception):
+    """An error that reports an `Exit`. A worker's own exception, if one began it, is the `__cause__`."""
+
     def __init__(self, exit: Exit) -> None:
         super().__init__(exit)
         self.exit = exit

@@ -30,6 +30,11 @@ class Resume:
 
 @dataclass(slots=True)
 class HandleRequest:
+    """A call on a supervisor's handle, such as `start_child`, which the supervisor performs in its turn.
+
+    The request is `withdrawn` once its caller has stopped waiting, and is then skipped unless it has begun.
+    """
+
     perform: Callable[[Any], Awaitable[Any]]
     argument: object
     answered: trio.Event = field(default_factory=trio.Event)
@@ -38,6 +43,7 @@ class HandleRequest:
     error: Exception | None = None
 
     async def answer(self) -> None:
+        """Perform the request. A refusal is the caller's error, and must not end the supervisor."""
         try:
             self.result = await self.perform(self.argument)
         except (ChildError, StartFailed) as error:
@@ -49,7 +55,10 @@ Message = AttemptEnded | Resume | HandleRequest
 
 
 class Mailbox:
-    """Bounded by the number of children plus the number of callers, each of whom waits for an answer."""
+    """The messages for one attempt of a supervisor, which is their only reader.
+
+    It is bounded by the number of children plus the number of callers, each of whom waits for an answer.
+    """
 
     def __init__(self, owner: Context) -> None:
         self._owner = owner
@@ -58,6 +67,7 @@ class Mailbox:
         self._closed = False
 
     def post(self, message: Message) -> None:
+        """Queue a message. The supervisor counts as busy from now, so the tree cannot be taken for done."""
         if not self._closed:
             self._owner.shared.busy.add(self._owner)
             self._messages.append(message)
@@ -70,7 +80,7 @@ class Mailbox:
     async def peek(self, *, idle: bool) -> Message:
         """Wait for the oldest message. `idle` says that the owner has nothing else to wait for.
 
-        It stays until `pop`, so that `close` still finds a request that the owner's stop cut short.
+        The message stays until `pop`, so that `close` still finds a request that the owner's stop cut short.
         """
         if not self._messages:
             if idle:
@@ -83,6 +93,7 @@ class Mailbox:
         self._messages.popleft()
 
     def close(self) -> None:
+        """Take no more messages, and fail the requests that are still waiting."""
         self._closed = True
         while self._messages:
             message = self._messages.popleft()

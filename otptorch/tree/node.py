@@ -1,4 +1,16 @@
-"""The live side of a tree: a child's place in it, one attempt of that child, and its handle."""
+"""The live side of a tree: a child's place in it (`Node`), one attempt of it (`Context`), and its `Handle`.
+
+An attempt goes through these states:
+
+    starting   its task runs, and its supervisor waits in `Context.start`
+    running    it has called `started`
+    stopping   `stop` has cancelled it, and waits for its grace
+    overdue    it has outlasted that grace. Python cannot kill a task, so its supervisor goes on without it.
+    ended      its `run` is over, and `outcome` is set. Any state can lead here.
+
+Its supervisor hears of each end once: as the result of `start` if the attempt never came up, and otherwise
+through the `ended` callback. An overdue attempt calls that too, to say that its name is free again.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -25,7 +37,8 @@ from otptorch.tree.exits import Exit, GaveUp, Shutdown
 from otptorch.tree.past import NodePast, Past
 from otptorch.tree.policy import ChildRules
 from otptorch.tree.services import run_service
-from otptorch.tree.timeouts import move_on_after_awake
+from otptorch.tree.timeouts import wait_awake
+from otptorch.tree.unmended import UnmendedFailures
 
 T = TypeVar("T")
 
@@ -34,16 +47,14 @@ _LEAST_GRACE = 0.1
 
 
 class Shared:
-    """What all of a tree's nodes have in common."""
+    """What all of a tree's nodes have in common: the journal, the services, and what is still running."""
 
     def __init__(self, journal: Journal, nursery: trio.Nursery, root: str = ".") -> None:
         self.journal = journal
-        # Supervisors that gave up and have not started since.
-        self.abandoned: dict[str, Exit] = {}
-        # Losses that no restart can mend. The tree runs on, but raises the first of them at its end.
-        self.losses: list[Exit] = []
+        self.unmended = UnmendedFailures()
         # Every live attempt, but for supervisors that have nothing to do until a child ends or someone asks.
         self.busy: set[Context] = set()
+        # Called when `busy` becomes empty, which is how `otp.run` knows that nothing is left to do.
         self.on_quiet: Callable[[], None] = lambda: None
         # Stops the tree in order, and has it raise this error.
         self.give_up: Callable[[GaveUp], None] = lambda error: None
@@ -124,9 +135,13 @@ class Node:
         self.spec = spec
         self.parent = parent
         self.shared = shared
-        self.path: str = f"{parent.path}/{spec.name}" if parent else spec.name
-        self.labels: dict[str, int] = {**(parent.labels if parent else {}), **spec.labels}
+        self.path: str = spec.name
+        self.labels: dict[str, int] = dict(spec.labels)
+        if parent:
+            self.path = f"{parent.path}/{spec.name}"
+            self.labels = parent.labels | self.labels
         self.attempts = 0
+        # The present attempt, from its beginning until its end.
         self.context: Context | None = None
         self.last_exit: Exit | None = None
         # The children listed now, and those of the spec, which come back when this node starts afresh.
@@ -140,6 +155,7 @@ class Node:
 
     @property
     def running(self) -> bool:
+        """Whether an attempt has started and has not yet ended."""
         return self.context is not None and self.context.has_started
 
     def begin(self, allocation: object) -> "Context":
@@ -152,20 +168,27 @@ class Node:
         return self.context
 
     def _continued_past(self) -> NodePast | None:
-        """The attempt under an earlier controller, if this start is to go on from it. See past.py."""
+        """The attempt under an earlier controller, if this start is to go on from it. See past.py.
+
+        Either way, the count of attempts goes on from that controller's.
+        """
         past = self.shared.past.take(self.path)
         if past is None:
             return None
         self.attempts = past.attempt
+        # The past of the child's supervisor. The root has none, and gets a blank one.
         above: NodePast | None = NodePast()
         if self.parent:
             supervisor = self.parent.context
             # A child that is started after the boot has been asked for anew, even if it has an old name.
-            above = supervisor.past if supervisor and not supervisor.has_started else None
+            if supervisor is None or supervisor.has_started:
+                return None
+            above = supervisor.past
         if not above:
             return None
         if past.is_running:
             return past if past.can_resume else None
+        # An exit from before its supervisor's last exit belongs to an earlier attempt of that supervisor.
         if past.exit is None or past.exited_at < above.exited_at:
             return None
         # A permanent child that was told to stop has not ended by itself, so it is no failure.
@@ -189,20 +212,25 @@ class Context:
         # Shielded, because cancelling a nursery would stop its children in no order.
         self.scope = trio.CancelScope(shield=True)
         self.has_started = False
-        self.settled = trio.Event()  # It has started, or never will.
+        # Set once the attempt has started, or it is certain that it never will.
+        self.settled = trio.Event()
         self.ended = trio.Event()
         self.outcome: Exit | None = None
-        # Whatever serves this attempt, for its handle to find.
+        # Whatever serves this attempt, for its handle to find: a supervisor's Server, or a process's Group.
         self.server: Any = None
         self.grace = max(node.spec.stop_bound, _LEAST_GRACE)
+        # When the grace runs out. It counts from the first `stop`, however many follow.
         self._deadline = math.inf
         self._stop_wait: trio.CancelScope | None = None
         self._overdue = False
+        # The exit that was reported when the attempt missed its start_timeout.
         self._timed_out: Exit | None = None
+        # The host and pid of its `child_started` event, which `child_exited` repeats.
         self._where: dict[str, Any] = {}
 
     @property
     def is_resumed(self) -> bool:
+        """Whether this attempt began under an earlier controller."""
         return self.past is not None
 
     def started(self, *, host: str | None = None, pid: int | None = None, **budget: Any) -> None:
@@ -211,7 +239,7 @@ class Context:
             return
         self.has_started = True
         self._where = {"host": host, "pid": pid}
-        self.shared.abandoned.pop(self.path, None)
+        self.shared.unmended.mend(self.path)
         self.settled.set()
         if self.shared.journal.subscribers and not (self.past and self.past.is_announced):
             self.emit(ChildStarted(**self._where, **budget))
@@ -234,12 +262,11 @@ class Context:
     async def start(self, nursery: trio.Nursery, ended: Callable[["Context"], None]) -> Exit | None:
         """Run this attempt in `nursery` and wait until it is up. Returns its exit if it did not get there.
 
-        `ended` is called at an end that this has not already reported.
+        `ended` is called when the attempt ends, unless the result of this call has reported that end.
         """
         nursery.start_soon(self._run_and_tell, ended, name=self.path)
         limit = self.node.spec.start_timeout
-        with move_on_after_awake(limit):
-            await self.settled.wait()
+        await wait_awake(self.settled, limit)
         if self.has_started:
             return None
         if self.outcome is None:
@@ -270,14 +297,16 @@ class Context:
                 raise
             outcome = self.exit_by(error)
         finally:
+            # An outcome that was set beforehand stands. A child that was cancelled has given none.
             outcome = self.outcome or outcome or self.exit("shutdown")
-            if self._timed_out and not outcome.failed:  # It only saw that it was told to stop.
+            # A child that was stopped for being late has failed, however cleanly it stopped.
+            if self._timed_out and not outcome.failed:
                 outcome = self._timed_out
             self._record(outcome)
         return outcome
 
     def _repeat(self, event: ChildExited, gave_up: SupervisorGaveUp | None) -> Exit:
-        """End as this attempt has under an earlier controller, whose journal has that already."""
+        """End with the exit that an earlier controller journalled, and do not journal it again."""
         outcome = self.exit(event.reason, event.cause)
         if gave_up and outcome.failed:
             outcome = replace(outcome, why=gave_up.reason)
@@ -295,12 +324,14 @@ class Context:
         return self.exit("shutdown" if others else "normal")
 
     def _record(self, outcome: Exit, *, is_news: bool = True) -> None:
+        """Make `outcome` the end of this attempt, and tell all who wait for it."""
         self.outcome = self.node.last_exit = outcome
         if self.node.context is self:
             self.node.context = None
         self.shared.busy.discard(self)
+        # Only an exit by giving up has a `why`. A failed start is reported to whoever asked for the start.
         if outcome.why and self.has_started:
-            self.shared.abandoned[self.path] = outcome
+            self.shared.unmended.add(outcome)
         # Before any subscriber runs: if one raises, nobody may be left waiting.
         self.settled.set()
         self.ended.set()
@@ -324,7 +355,7 @@ class Context:
         return self.ended.is_set()
 
     def mark_overdue(self, grace: float) -> None:
-        """All that is left of this supervisor has outlasted `grace`, so its own stop need wait no longer."""
+        """For a supervisor whose last children have outlasted `grace`: stop its parent's wait at once."""
         self.grace = min(self.grace, grace)
         self._overdue = True
         if self._stop_wait:
@@ -375,7 +406,21 @@ class Handle:
 
     @contextmanager
     def monitor(self, buffer: int = 1024) -> Iterator[trio.MemoryReceiveChannel[Exit]]:
-        """Subscribe to this child's exits. A reader that falls `buffer` behind loses the oldest."""
+        """Subscribe to this child's exits, for the length of a `with` block.
+
+        Args:
+            buffer: How many exits may wait to be read. A reader that falls further behind loses the oldest.
+
+        Raises:
+            ValueError: `buffer` is not a whole number, 1 or more.
+
+        Example:
+            ```python
+            with tree["root/poller"].monitor() as exits:
+                async for exit in exits:
+                    print(exit.reason)
+            ```
+        """
         if not isinstance(buffer, int) or buffer < 1:
             raise ValueError(f"buffer is {buffer!r}. Use a whole number, 1 or more.")
         send, receive = trio.open_memory_channel[Exit](buffer)

@@ -26,6 +26,7 @@ class NodePast:
     is_running: bool = False
     # Whether the journal has that attempt's start.
     is_announced: bool = False
+    # Whether a new controller can go on with it: it is a supervisor, or has something to adopt.
     can_resume: bool = False
     # The exit that no restart has followed, and the number of the last exit's event.
     exit: events.ChildExited | None = None
@@ -35,6 +36,7 @@ class NodePast:
     restarts: deque[tuple[events.RestartDecided, events.ChildExited | None]] = field(default_factory=deque)
 
     def begin(self, attempt: int) -> None:
+        """Go on to the running attempt with this number, unless that is the present one."""
         if not (self.is_running and attempt == self.attempt):
             self.attempt = attempt
             self.is_running = True
@@ -46,7 +48,7 @@ class NodePast:
 
 
 class Past:
-    """It is empty for a run's first controller."""
+    """What the journal says of each child, and its latest events. It is empty for a first controller."""
 
     def __init__(self) -> None:
         self.counts: Counter[type[events.Event]] = Counter()
@@ -71,6 +73,7 @@ class Past:
                 node = self._node(event.path)
                 node.begin(event.attempt or 1)
                 node.is_announced = True
+                # Only a supervisor's start has a budget.
                 node.can_resume |= event.max_restarts is not None
             case events.ChildExited():
                 node = self._node(event.path)
@@ -121,19 +124,27 @@ class Past:
         return number <= self._receipts.get(process, 0)
 
     def has_ended(self, path: str, attempt: int) -> bool:
+        """Whether that attempt of the child is over, as far as the journal knows."""
         node = self._node(path)
         return attempt < node.attempt or (attempt == node.attempt and not node.is_running)
 
     def lives_on(self, path: str, attempt: int) -> None:
-        """That attempt has processes or hosts to adopt. They may be newer than the journal's last line."""
+        """Note that an attempt has processes or hosts to adopt, so that it and its supervisors are resumed.
+
+        The attempt may be newer than the journal's last line.
+        """
         node = self._node(path)
         node.begin(attempt)
         node.can_resume = True
         above = path.rpartition("/")[0]
         if above:
             supervisor = self._node(above)
-            self.lives_on(above, supervisor.attempt + (not supervisor.is_running))
+            its_attempt = supervisor.attempt
+            if not supervisor.is_running:
+                # A supervisor's start is journalled after its children's, so its attempt has no event yet.
+                its_attempt += 1
+            self.lives_on(above, its_attempt)
 
     def take(self, path: str) -> NodePast | None:
-        """Only a child's first start under this controller has a past."""
+        """Remove and return a child's past, since only its first start under this controller has one."""
         return self._nodes.pop(path, None)

@@ -26,7 +26,7 @@ class ChildRules(Protocol):
 
 
 class Rules(Protocol):
-    """What they need to know about its supervisor."""
+    """What the rules need to know about a child's supervisor."""
 
     @property
     def strategy(self) -> Strategy: ...
@@ -50,7 +50,7 @@ class ShutDown:
 
 @dataclass(frozen=True, slots=True)
 class Restart:
-    """Stop `group` in reverse, then start it in order."""
+    """Stop `group` in reverse, then start it in order. If it `counts`, it spends the budget."""
 
     group: Sequence[str]
     counts: bool
@@ -58,7 +58,7 @@ class Restart:
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
-    """Also an answer of `decide`: "escalate", with the reason in its own words."""
+    """The supervisor fails. `decide` may return one too, to "escalate" with a reason of its own."""
 
     why: str
 
@@ -91,7 +91,12 @@ def react(
     history: Sequence[float],
     now: float,
 ) -> Action:
-    """What a supervisor does about a child's own exit. `listed` names its children in order."""
+    """What a supervisor does about an exit that it has not asked for.
+
+    `listed` names its children in order, and `other_significant` counts the significant ones besides `child`
+    that run or are about to. `history` has the times of the restarts that have spent its budget, oldest
+    first.
+    """
     if isinstance(decision, GiveUp):
         return decision
     if decision == "stop":
@@ -104,9 +109,8 @@ def react(
     if exit.spoils_allocation:
         return GiveUp(f"{child.name} needs new hosts")
     if decision == "escalate" or rules.strategy == "escalate":
-        return GiveUp(
-            f"the {'failure' if exit.failed else 'exit'} of {child.name} is not one to restart here"
-        )
+        ending = "failure" if exit.failed else "exit"
+        return GiveUp(f"the {ending} of {child.name} is not one to restart here")
     counts = decision == "restart"
     spent = recent(history, rules.within, now)
     if counts and spent >= rules.max_restarts:
@@ -118,6 +122,7 @@ def react(
 
 
 def _group(strategy: Strategy, listed: Collection[str], name: str) -> Sequence[str]:
+    """The children that restart when the child `name` does, in start order."""
     if strategy == "one_for_one":
         return (name,)
     names = tuple(listed)

@@ -41,9 +41,14 @@ class RestartBudget(Budget):
             if exited:
                 failure = Exit(path, exited.attempt or 0, exited.reason, exited.cause)
             moment = parse_time(restart.timestamp)
-            # Another host's clock may be ahead of ours, or have been set back. The history must stay sorted.
-            age = max(0.0, time.time() - moment.timestamp()) if moment else 0.0
-            self.charge(failure, max([now - age, *self._times[-1:]]))
+            when = now
+            if moment:
+                # The earlier controller's clock may have been ahead of ours.
+                when -= max(0.0, time.time() - moment.timestamp())
+            if self._times:
+                # It may also have been set back between two restarts, and the history must stay sorted.
+                when = max(when, self._times[-1])
+            self.charge(failure, when)
 
     def refund(self, failure: Exit) -> None:
         """Stop counting the restart that followed this failure, if it still counts."""

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import Any
 
 import trio
@@ -12,9 +13,21 @@ from otptorch.tree.exceptions import leaves, unwrapped
 from otptorch.tree.exits import Exit, GaveUp, SpecError, StartFailed
 from otptorch.tree.node import Context, Handle, Node, Shared
 
+# How many children the error for a wrong path names.
+_MOST_LISTED = 20
+
 
 class Tree:
-    """A live tree. `tree["root/child"]` gives a child's handle."""
+    """A live tree, as `otp.open_tree` gives it. `tree["root/child"]` is a child's handle.
+
+    A path that is not in the tree raises KeyError. `path in tree` asks first.
+
+    Example:
+        ```python
+        async with otp.open_tree(spec) as tree:
+            exit = await tree["root/poller"].wait()
+        ```
+    """
 
     def __init__(self, root: Node) -> None:
         self._root = root
@@ -24,7 +37,7 @@ class Tree:
         level = {self._root.spec.name: self._root}
         for name in str(path).split("/"):
             if name not in level:
-                listed = ", ".join(node.path for node, _ in zip(level.values(), range(20), strict=False))
+                listed = ", ".join(node.path for node in islice(level.values(), _MOST_LISTED))
                 raise KeyError(f"{path!r} is not in the tree. At that level it has: {listed or 'nothing'}")
             node = level[name]
             level = node.children
@@ -45,15 +58,17 @@ class Tree:
 
 
 async def wait_until_done(tree: Tree) -> None:
-    """Wait until the root has ended or nothing is left running. Raises if a part gave up for good."""
+    """Wait until the root has ended or nothing is left running.
+
+    A child that has given up can then never start again, so `open_root` will raise GaveUp for it.
+    """
     shared = tree._root.shared
     if shared.busy:
         with trio.CancelScope() as scope:
             shared.on_quiet = scope.cancel
             await tree.wait()
-    await trio.lowlevel.checkpoint()  # If the root itself gave up, `open_root` raises that instead.
-    for outcome in shared.abandoned.values():
-        raise GaveUp(outcome)
+    await trio.lowlevel.checkpoint()
+    shared.unmended.make_final()
 
 
 def check_root(spec: object) -> None:
@@ -66,8 +81,16 @@ def check_root(spec: object) -> None:
 async def open_root(
     spec: Child, journal: Journal, prepare: Callable[[Shared], None] = lambda shared: None
 ) -> AsyncIterator[Tree]:
-    """`prepare` is called before the root starts."""
+    """Start `spec` as the root of a tree, and stop that tree in order when the block ends, however it does.
+
+    `prepare` is called before the root starts. The tree's services outlast its last child.
+
+    Raises:
+        StartFailed: The root did not start, and the block was not entered.
+        GaveUp: The root or a service gave up, which cancels the block. Or a failure was left unmended.
+    """
     failure: Exception | None = None
+    # The scope round the caller's block, and the sign that the caller has left that block.
     block = trio.CancelScope()
     left = trio.Event()
     context: Context | None = None
@@ -86,15 +109,15 @@ async def open_root(
             context.scope.cancel()
 
     async def stop(context: Context) -> None:
-        """A part can fail at stopping, as a training job does that cannot save. That fails the tree."""
+        """Stop the root. A child that gives up meanwhile, as a job that cannot save does, fails the tree."""
         nonlocal failure
-        abandoned = context.shared.abandoned
-        earlier = set(abandoned.values())
+        context.shared.unmended.excuse_mendable()
         context.scope.cancel()
         with trio.CancelScope(shield=True):
             await context.ended.wait()
-        for outcome in [*(set(abandoned.values()) - earlier), *context.shared.losses]:
-            failure = failure or GaveUp(outcome)
+        unmended = context.shared.unmended.first()
+        if unmended and not failure:
+            failure = GaveUp(unmended)
 
     # This task stops the tree, because Ctrl-C reaches the caller's task even through a shield.
     @trio.lowlevel.enable_ki_protection

@@ -1,10 +1,17 @@
 """One attempt of a supervisor: it carries out what policy.py decides, one message at a time.
 
-It starts its children in order, serves its mailbox until it gives up, shuts down or is told to stop, and then
-stops them in reverse. No child ever has two attempts running at once.
+    booting    it starts its children in order. If one does not start, the supervisor's own start has failed.
+    serving    it reads its mailbox, until it gives up, shuts down or is told to stop
+    stopping   it drains, and then stops its children in reverse
+
+Each listed child is *active* (it runs, or its exit is still in the mailbox), *waiting* (for a back-off, or
+behind a sibling that did not start), or *stopped*. Two invariants hold:
+
+- No child ever has two attempts running at once.
+- A message counts only if it is the one that `_active` holds for its child. So an exit that the supervisor
+  has itself asked for restarts nothing, and a back-off that has been called off starts nothing.
 """
 
-import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, cast, get_args
@@ -22,9 +29,6 @@ from otptorch.tree.exits import ChildError, Exit, StartFailed
 from otptorch.tree.mailbox import AttemptEnded, HandleRequest, Mailbox, Resume
 from otptorch.tree.node import Context, Node
 from otptorch.tree.restart_budget import RestartBudget
-
-# Not the shared generator: a user's random.seed() must neither align the waits nor be disturbed by them.
-_jitter = random.Random()
 
 
 class SupervisorSpec(policy.Rules, Protocol):
@@ -66,12 +70,13 @@ class Server:
         self._context = context
         self._allocation = allocation
         node = context.node
-        node.declared = {
-            child.name: node.declared.get(child.name) or Node(child, node, node.shared)
-            for child in spec.children
-        }
-        for child in spec.children:  # A spec that builds its subtree for each attempt brings new ones.
-            node.declared[child.name].spec = child
+        # The nodes of earlier attempts are kept, so that their handles and their counts of attempts go on.
+        earlier = node.declared
+        node.declared = {}
+        for child in spec.children:
+            below = earlier.get(child.name) or Node(child, node, node.shared)
+            below.spec = child  # A spec that builds its subtree for each attempt brings new child specs.
+            node.declared[child.name] = below
         node.children = self._listed = dict(node.declared)
         self.mailbox = Mailbox(context)
         # Children that run or are about to: the attempt whose end matters, or the message to wait for.
@@ -84,6 +89,7 @@ class Server:
         self._nursery: trio.Nursery
 
     async def run(self, drain: Callable[[], Awaitable[None]] | None) -> Exit:
+        """Run the supervisor to its end, and return its exit. `drain` runs before any child is stopped."""
         self._context.server = self
         with unwrapped():
             async with trio.open_nursery() as self._nursery:
@@ -100,11 +106,12 @@ class Server:
                                 await drain()
                         finally:
                             await self._stop_all()
-                    self._nursery.cancel_scope.cancel()  # For the back-off timers.
+                    # This ends the back-off timers. The children are shielded from it.
+                    self._nursery.cancel_scope.cancel()
         return outcome
 
     async def _each(self, act: Callable[[Node], Awaitable[Exit | None]], nodes: list[Node]) -> Exit | None:
-        """Act on each node until the first failure, and return that."""
+        """Act on each node, in order or all together, until the first failure. Returns that failure."""
         if not self._together:
             for node in nodes:
                 failure = await act(node)
@@ -125,6 +132,7 @@ class Server:
         return next(iter(failures), None)
 
     async def _boot(self) -> Exit | None:
+        """Start all the children. Returns this supervisor's exit if one of them does not start."""
         # A supervisor that had started under an earlier controller cannot fail to start now.
         has_started = self._context.past is not None and self._context.past.is_announced
         start = self._start_or_report if has_started else self._start
@@ -135,11 +143,12 @@ class Server:
         return None
 
     async def _start_or_report(self, node: Node) -> None:
+        """Start a child, and leave a failure to the restart rules, as if the child had crashed."""
         if await self._start(node):
             self.mailbox.post(AttemptEnded(cast(Context, self._active[node])))
 
     def _given_up_before(self) -> Exit | None:
-        """An earlier controller may have been lost while this supervisor, having given up, was stopping."""
+        """This supervisor's exit, if it had given up and was stopping when an earlier controller was lost."""
         event = self._context.past.gave_up if self._context.past else None
         if event is None:
             return None
@@ -148,6 +157,7 @@ class Server:
         return replace(self._context.exit(reason, event.cause), why=event.reason)
 
     async def _stop_all(self) -> None:
+        """Stop the children in reverse. Any that outlasts its grace is left running, and reported upward."""
         await self._each(self._stop, list(reversed(self._listed.values())))
         nodes = (*self._listed.values(), *self._unlisted.values())
         graces = [node.context.grace for node in nodes if node.context]
@@ -155,6 +165,7 @@ class Server:
             self._context.mark_overdue(max(graces))
 
     async def _serve(self) -> Exit:
+        """Handle messages until one ends this supervisor, and return its exit. Stale ones match no case."""
         while True:
             message = await self.mailbox.peek(idle=not self._waiting)
             match message:
@@ -207,6 +218,7 @@ class Server:
     def _decide(
         self, child: policy.ChildRules, exit: Exit, *, started: bool
     ) -> policy.Decision | policy.GiveUp:
+        """Ask the spec's `decide` about a failure. Without an answer, the child's `restart` applies."""
         if self.spec.decide and exit.failed:
             decision = self.spec.decide(exit)
             if isinstance(decision, policy.GiveUp):
@@ -219,14 +231,16 @@ class Server:
         return policy.default_decision(child, exit)
 
     def _give_up(self, why: str, exit: Exit, last: Exit | None = None) -> Exit:
+        """Journal that the child's `exit` ends this supervisor, and return the supervisor's own exit."""
         # Lost hosts are a crash: even a transient supervisor should then come back, on new ones.
         outcome = self._failed_by(exit, why, "crash" if exit.spoils_allocation else "gave_up", last)
         self._context.emit(SupervisorGaveUp(why, outcome.cause))
         # If a supervisor below gave up first, this exit now answers for it.
-        self._context.shared.abandoned.pop(exit.path, None)
+        self._context.shared.unmended.mend(exit.path)
         return outcome
 
     def _failed_by(self, exit: Exit, why: str, reason: Reason, last: Exit | None = None) -> Exit:
+        """This supervisor's exit, chained to the oldest failure still in its budget, and to the latest."""
         return Exit(
             self._context.path,
             self._context.attempt,
@@ -238,10 +252,11 @@ class Server:
         )
 
     async def _restart(self, action: policy.Restart, failed: Node, exit: Exit, now: float) -> None:
+        """Stop the rest of the group, and start it again. A back-off does not hold up the mailbox."""
         backoff = self.spec.backoff
         delay = 0.0
         if isinstance(backoff, Backoff):
-            delay = backoff.delay(len(self.budget.history), _jitter.random())
+            delay = backoff.delay(len(self.budget.history))
         if action.counts:
             self.budget.charge(exit, now)
         if self._context.shared.journal.subscribers:
@@ -262,6 +277,7 @@ class Server:
             await self._start_group(group)
 
     async def _start_group(self, group: Sequence[Node]) -> None:
+        """Start these children in order, as far as the first that fails. Its failure becomes a message."""
         for position, node in enumerate(group):
             if await self._start(node):
                 self.mailbox.post(AttemptEnded(cast(Context, self._active[node])))
@@ -298,11 +314,13 @@ class Server:
         self.mailbox.post(AttemptEnded(context))
 
     async def _stop(self, node: Node) -> None:
+        """Stop a child. It is no longer active, so its exit will cause no restart."""
         self._deactivate(node)
         if node.context:
             await node.context.stop()
 
     def _activate(self, node: Node, token: Context | Resume) -> None:
+        """Make `token` the one attempt or Resume that counts for this child."""
         self._deactivate(node)
         self._active[node] = token
         self._significant += node.spec.significant
@@ -319,6 +337,7 @@ class Server:
             self._drop(node)
 
     def _drop(self, node: Node) -> None:
+        """Take a child off the list. If it is overdue, its name stays taken until it ends."""
         self._deactivate(node)
         del self._listed[node.spec.name]
         if node.context:
@@ -329,6 +348,7 @@ class Server:
         return node.context is not None or isinstance(self._active.get(node), Context)
 
     async def start_child(self, spec: Child) -> Node:
+        """This and the next three are the requests of `SupervisorHandle`, which describes them."""
         known = self._listed.get(spec.name) or self._unlisted.get(spec.name)
         if known and self._is_running(known):
             raise ChildError("already_started", f"{known.path} is running. Give the new child another name.")

@@ -4,7 +4,6 @@ A service is a transient child under a one-for-one supervisor of its own. It has
 users never see it there, and it does not keep a finished tree running.
 """
 
-import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -65,6 +64,6 @@ async def run_service(journal: Journal, root: str, name: str, task: Callable[[],
         if isinstance(action, policy.GiveUp):
             why = f"the controller's {name} had {action.why}"
             raise GaveUp(Exit(root, 1, "gave_up", why=why, first=failure, last=failure))
-        delay = _BACKOFF.delay(len(budget.history), random.random())
+        delay = _BACKOFF.delay(len(budget.history))
         budget.charge(failure, now)
         await trio.sleep(delay)

@@ -33,6 +33,7 @@ class Placement(Protocol):
 
 
 def _can_decide(decide: object) -> bool:
+    """Whether `decide` is a plain function that takes one argument."""
     if not callable(decide) or is_async(decide):
         return False
     try:
@@ -40,6 +41,13 @@ def _can_decide(decide: object) -> bool:
     except SpecError:
         return False
     return True
+
+
+def _backoff_from(seconds: float) -> Backoff | None:
+    """What a bare number means as `backoff=`. A first wait above the default maximum raises that maximum."""
+    if not seconds:
+        return None
+    return Backoff(seconds, maximum=max(seconds, Backoff.maximum))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +108,7 @@ class Supervisor(Child):
                 raise SpecError(f"{self.label}: {count} children are named {name!r}. Give each its own name.")
         if self.backoff is not None and not isinstance(self.backoff, Backoff):
             check_seconds(self.label, "backoff", self.backoff, zero=True)
-            self._set(backoff=Backoff(self.backoff, max(self.backoff, 30.0)) if self.backoff else None)
+            self._set(backoff=_backoff_from(self.backoff))
         if self.decide is not None and not _can_decide(self.decide):
             raise SpecError(
                 f"{self.label}: decide must be a plain function from an Exit to a decision, "
@@ -110,6 +118,7 @@ class Supervisor(Child):
             raise SpecError(f"{self.label}: on is {self.on!r}. Use an allocator, such as cluster.Local().")
 
     def check_child(self, child: Child) -> None:
+        """Raise SpecError unless this supervisor can have `child`, at its start or added later."""
         if not isinstance(child, Child):
             raise SpecError(
                 f"{self.label}: {child!r} is not a child spec. Wrap a function in otp.Worker or otp.Process."
@@ -147,13 +156,19 @@ class SupervisorHandle(Handle):
         return [node.handle for node in self._node.children.values()]
 
     async def start_child(self, spec: Child) -> Handle:
-        """Add a child at the end, start it and return its handle. It is forgotten if this supervisor
-        restarts.
+        """Add a child at the end, start it and return its handle.
+
+        The child is forgotten if this supervisor restarts.
 
         Raises:
             ChildError: The name is taken. The code is `already_started`, or `already_present` if that child
                 is stopped.
             StartFailed: The child did not start, and so is not listed.
+
+        Example:
+            ```python
+            poller = await tree["root"].start_child(otp.Worker("poller", poll))
+            ```
         """
         server = self._server()
         server.spec.check_child(spec)

@@ -1,4 +1,4 @@
-"""A timeout for waiting on other processes, which does not count this process's own pauses against them."""
+"""Timeouts for waiting on other processes, which do not count this process's own pauses against them."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-# A pause, however long, uses up one slice of the time at most.
+# The time is counted in this many slices. A pause, however long, uses up one of them at most.
 _SLICES = 8
 
 
@@ -34,3 +34,15 @@ def move_on_after_awake(seconds: float) -> Iterator[trio.CancelScope]:
             yield scope
     finally:
         counting.cancel()
+
+
+async def wait_awake(event: trio.Event, seconds: float) -> None:
+    """Wait for `event` as if inside `move_on_after_awake(seconds)`.
+
+    This needs no task to count the time. Every start of a child waits here, and such a task would cost it
+    more than the child's own.
+    """
+    for _ in range(_SLICES):
+        with trio.move_on_after(seconds / _SLICES):
+            await event.wait()
+            return

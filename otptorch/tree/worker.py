@@ -17,6 +17,7 @@ from otptorch.tree.node import Context
 
 
 def is_async(fn: Callable[..., object]) -> bool:
+    """Whether `fn` is an async function, even behind a partial, a decorator or an object's `__call__`."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     return any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
@@ -38,6 +39,8 @@ def check_call(owner: str, fn: Callable[..., object], args: tuple[object, ...], 
 
 
 class _TaskStatus:
+    """What a worker gets as `task_status`. As under `nursery.start`, it reports that the task is up."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -83,7 +86,8 @@ class Worker(Child):
                 "whole tree. Define it with `async def`, or run it in its own process with otp.Process."
             )
         reports_start = "task_status" in inspect.signature(fn).parameters
-        check_call(self.label, fn, args, **({"task_status": None} if reports_start else {}))
+        keywords = {"task_status": None} if reports_start else {}
+        check_call(self.label, fn, args, **keywords)
         self._set(fn=fn, args=args, _reports_start=reports_start)
 
     async def run(self, context: Context) -> Exit:

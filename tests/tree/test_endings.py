@@ -54,6 +54,23 @@ async def test_giving_up_is_not_forgotten_if_the_block_is_left_meanwhile(puppets
             assert await puppets.crash("a") == ["stop b"]
 
 
+async def test_leaving_the_block_excuses_a_supervisor_that_stayed_down(puppets, autojump_clock):
+    inner = otp.Supervisor("inner", puppets.workers("a"), max_restarts=0, restart="transient")
+    async with otp.open_tree(otp.Supervisor("root", [inner])) as tree:
+        await puppets.crash("a")
+        assert (await tree["root/inner"].wait()).reason == "gave_up"
+
+
+async def test_neither_a_restart_nor_leaving_the_block_mends_a_final_failure(puppets, autojump_clock):
+    with pytest.raises(otp.GaveUp, match="root/a gave up: its files are lost"):
+        async with otp.open_tree(otp.Supervisor("root", puppets.workers("a"))) as tree:
+            loss = otp.Exit("root/a", 1, "gave_up", why="its files are lost")
+            tree._root.shared.unmended.add(loss, is_final=True)
+            await puppets.crash("a")
+            attempt = tree["root/a"].attempt
+    assert attempt == 2
+
+
 async def test_a_root_that_shuts_down_cleanly_lets_the_block_go_on(puppets, autojump_clock):
     children = [puppets.worker("a"), puppets.worker("job", restart="transient", significant=True)]
     async with otp.open_tree(otp.Supervisor("root", children, auto_shutdown="any_significant")) as tree:

@@ -1,11 +1,13 @@
 """The controller's own services, and the timeout that does not count its pauses."""
 
+import random
+
 import pytest
 import trio
 
 import otptorch as otp
 from otptorch.controller import control
-from otptorch.tree.timeouts import move_on_after_awake
+from otptorch.tree.timeouts import move_on_after_awake, wait_awake
 from tests.support import events
 
 
@@ -25,6 +27,18 @@ async def test_a_service_that_fails_is_journalled_and_restarted_unseen(puppets, 
         assert [child.name for child in tree["root"].children()] == ["a"] and tree["root/a"].attempt == 1
     failures = events(tmp_path, "service_failed", service="poller", restarts=True, level="error")
     assert len(failures) == 9 and "in flaky" in failures[0].cause.traceback
+
+
+async def test_a_services_restarts_leave_the_random_module_alone(puppets, autojump_clock):
+    async def broken():
+        raise ZeroDivisionError
+
+    before = random.getstate()
+    with pytest.raises(otp.GaveUp):
+        async with otp.open_tree(otp.Supervisor("root", puppets.workers("a"))) as tree:
+            tree._root.shared.supervise("poller", broken)
+            await trio.sleep_forever()
+    assert random.getstate() == before
 
 
 async def test_a_service_past_its_budget_stops_the_tree_in_order(puppets, autojump_clock, tmp_path):
@@ -66,3 +80,15 @@ async def test_a_pause_uses_up_only_a_slice_of_a_timeout(autojump_clock):
         woke = trio.current_time()
         await trio.sleep_forever()
     assert scope.cancelled_caught and trio.current_time() - woke == 70
+
+
+async def test_a_pause_uses_up_only_a_slice_of_the_wait_for_an_event(autojump_clock):
+    async def pause():
+        await trio.sleep(1)
+        autojump_clock.jump(1000)
+
+    began = trio.current_time()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(pause)
+        await wait_awake(trio.Event(), 80)
+    assert trio.current_time() - began == 1001 + 70

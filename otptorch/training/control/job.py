@@ -149,7 +149,7 @@ class TrainingJob(JobSpec):
             del running[context.path]
             _fail_if_unfinished(context, coordinator)
             for replica in context.node.children.values():  # The job's own exit answers for them.
-                context.shared.abandoned.pop(replica.path, None)
+                context.shared.unmended.mend(replica.path)
             status = _status(context, coordinator)
             # Replicas that all exit in their loops have finished too, but may have exported nothing.
             coordinator.close(has_finished=status == coordinator.roster.machine.ending == "finished")
