@@ -17,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Local = TypeVar("Local", covariant=True)
 
+# The attribute that `endpoint` sets on a function.
 _MARK = "__otptorch_endpoint__"
 
 
@@ -122,7 +123,10 @@ def endpoints_of(owner: str, cls: type[Actor]) -> dict[str, inspect.Signature]:
 
 
 def _signature(owner: str, name: str, method: Callable[..., object]) -> inspect.Signature:
-    """Leaves out self, and the annotations and defaults, which a caller might be unable to unpickle."""
+    """An endpoint's signature, against which callers check their arguments.
+
+    It leaves out self, and the annotations and defaults, which a caller might be unable to unpickle.
+    """
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
         raise SpecError(
             f"{owner}: the endpoint {name} is a generator. Return a list, or one item for each call."

@@ -31,6 +31,7 @@ class BackgroundTree:
     """
 
     def __init__(self, opener: AbstractAsyncContextManager[Tree]) -> None:
+        # The tree's thread sets these two: when its Trio run begins, and when the tree has started.
         self._token: Future[trio.lowlevel.TrioToken] = Future()
         self._started: Future[Tree] = Future()
         self._scope = trio.CancelScope()
@@ -79,7 +80,16 @@ class BackgroundTree:
         return self._tree[path]
 
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Wait for any async function of the library, as in `tree.run(root.restart_child, "name")`."""
+        """Wait for any async function of the library, which runs on the tree's thread.
+
+        Raises:
+            RuntimeError: The tree has been closed, or this is called on the tree's own thread.
+
+        Example:
+            ```python
+            tree.run(tree["root"].restart_child, "counters")
+            ```
+        """
         if self._closed:
             raise RuntimeError("This tree has been closed. Start another with otp.start_tree.")
         token = self._token.result()

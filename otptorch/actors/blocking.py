@@ -22,13 +22,17 @@ _lock = threading.Lock()
 _token: trio.lowlevel.TrioToken | None = None
 
 
-class _Errand(Generic[T]):
-    """An action that another thread's Trio run does for us. One run's errands begin in the order given."""
+class _Submission(Generic[T]):
+    """An action that has been handed to another thread's Trio run. Its result comes in `outcome`.
+
+    One run's submissions begin in the order given, so that a thread's messages to an actor keep their order.
+    """
 
     def __init__(self, token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -> None:
         self.outcome: Future[T] = Future()
         self._token = token
         self._action = action
+        # An endpoint that waits for this action holds its actor up, which deadlock detection must know.
         self._handling = handling.get()
         self._scope = trio.CancelScope()
         token.run_sync_soon(self._enqueue)
@@ -39,15 +43,16 @@ class _Errand(Generic[T]):
                 self._token.run_sync_soon(self._scope.cancel)
 
     def _enqueue(self) -> None:
-        errands = _errands.get(None) or deque()
-        _errands.set(errands)
+        """Runs on the Trio run's own thread, as `do` does."""
+        submissions = _submissions.get(None) or deque()
+        _submissions.set(submissions)
         try:
-            # Trio starts new tasks in a random order. So each takes the oldest errand, and not its own.
-            trio.lowlevel.spawn_system_task(_do_oldest, errands)
+            # Trio starts new tasks in a random order. So each takes the oldest submission, and not its own.
+            trio.lowlevel.spawn_system_task(_do_oldest, submissions)
         except RuntimeError:
             self.outcome.set_exception(trio.RunFinishedError())
         else:
-            errands.append(self)
+            submissions.append(self)
 
     async def do(self) -> None:
         handling.set(self._handling)
@@ -63,12 +68,12 @@ class _Errand(Generic[T]):
             self.outcome.cancel()
 
 
-# The errands of a Trio run that have not begun.
-_errands = trio.lowlevel.RunVar[deque[_Errand[Any]] | None]("errands")
+# The submissions of a Trio run that have not begun.
+_submissions = trio.lowlevel.RunVar[deque[_Submission[Any]] | None]("submissions")
 
 
-async def _do_oldest(errands: deque[_Errand[Any]]) -> None:
-    await errands.popleft().do()
+async def _do_oldest(submissions: deque[_Submission[Any]]) -> None:
+    await submissions.popleft().do()
 
 
 def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -> T:
@@ -76,11 +81,11 @@ def run_in(token: trio.lowlevel.TrioToken, action: Callable[[], Awaitable[T]]) -
 
     Unlike trio.from_thread.run, this cancels `action` if the waiting thread is interrupted.
     """
-    errand = _Errand(token, action)
+    submission = _Submission(token, action)
     try:
-        return errand.outcome.result()
+        return submission.outcome.result()
     finally:
-        errand.cancel()
+        submission.cancel()
 
 
 def block_on(action: Callable[[], Awaitable[T]]) -> T:
@@ -102,16 +107,16 @@ async def under_trio(action: Callable[[], Awaitable[T]]) -> T:
         with suppress(RuntimeError):  # The loop has been closed.
             loop.call_soon_threadsafe(ended.set)
 
-    errand = _Errand(_helper_token(), action)
-    errand.outcome.add_done_callback(wake)
+    submission = _Submission(_helper_token(), action)
+    submission.outcome.add_done_callback(wake)
     try:
         await ended.wait()
     except asyncio.CancelledError:
         # As under Trio, a cancelled action has let go of the caller's memory by the time that this raises.
-        errand.cancel()
+        submission.cancel()
         await ended.wait()
         raise
-    return errand.outcome.result()
+    return submission.outcome.result()
 
 
 def _is_trio_task() -> bool:
@@ -134,6 +139,7 @@ def _helper_token() -> trio.lowlevel.TrioToken:
 
 
 async def _idle(tokens: "queue.SimpleQueue[trio.lowlevel.TrioToken]") -> None:
+    """The helper thread's main task, which only keeps its Trio run open."""
     tokens.put(trio.lowlevel.current_trio_token())
     await trio.sleep_forever()
 

@@ -11,6 +11,7 @@ from otptorch.actors.buffers import owner, wire
 from otptorch.actors.buffers.user import OwnerConnection, connected_to
 from otptorch.net.memory import Memory, memory_of
 
+# The default timeout of a transfer, and the longest that may be given.
 _SECONDS = 300.0
 _LONGEST = 7 * 24 * 3600.0
 
@@ -29,6 +30,16 @@ class RdmaBuffer:
     Args:
         data: A contiguous tensor on the CPU or a GPU, an array, or any other buffer.
         readonly: Whether to refuse writes.
+
+    Raises:
+        TypeError: `data` is none of those.
+        ValueError: Its elements do not lie in order in memory.
+
+    Example:
+        ```python
+        buffer = otp.RdmaBuffer(weights)  # In the actor that has them, which returns the buffer.
+        await buffer.read_into(copy)  # In any process that has been sent it.
+        ```
     """
 
     def __init__(self, data: object, *, readonly: bool = False) -> None:
@@ -90,6 +101,7 @@ class RdmaBuffer:
 
     @asynccontextmanager
     async def _connected(self, nic: str, gpu: int | None, timeout: float) -> AsyncIterator[OwnerConnection]:
+        """A connection to the owner for `timeout` seconds. Its failures become the public errors."""
         if not 0 < timeout <= _LONGEST:
             raise ValueError(f"timeout is {timeout!r}. Give a number of seconds above 0, and at most a week.")
         try:
@@ -123,6 +135,5 @@ class BlockingBuffer:
         block_on(partial(self._buffer.drop, timeout=self._timeout))
 
     def _move(self, data: object, offset: int, *, write: bool) -> str:
-        # `memory_of` runs on the caller's thread, because a GPU tensor's work is queued on that thread's
-        # stream.
+        # `memory_of` must run on the caller's thread, whose stream has a GPU tensor's pending work.
         return block_on(partial(self._buffer._move, memory_of(data), offset, self._timeout, write=write))

@@ -7,7 +7,7 @@ A message goes to all of its actors or to none, and is never sent again. So it r
 """
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
@@ -33,14 +33,17 @@ _CALL_FORMS_KEPT = 64
 
 
 def own_rank(route: Route) -> int | None:
-    """Our rank, if we are an actor of that mesh and it takes no message until this code is done."""
+    """Our rank, if we are an actor of that mesh and it takes no message until this code is done.
+
+    Such code would wait for ever for an answer from that rank.
+    """
     if current_actor.mesh_id == route.id and current_handling():
         return current_actor.rank
     return None
 
 
 def pack_call(route: Route, name: str, target: object, args: object, kwargs: object) -> PackedValue:
-    """`target` is an endpoint's name, or one of this package's functions for the actor to run."""
+    """The message for a call of `name`. `target` is that name, or a function of ours for the actor to run."""
     what = f"the arguments of {name}()"
     return pack((target, args, kwargs), what, limit=route.message_limit, key=route.directory.key)
 
@@ -48,7 +51,10 @@ def pack_call(route: Route, name: str, target: object, args: object, kwargs: obj
 async def exchange(
     name: str, clients: Sequence[ActorClient], kind: Kind, messages: Sequence[PackedValue]
 ) -> list[Any]:
-    """Each actor's value. A failure is raised at once: the others may be waiting for that actor."""
+    """Send each actor its message, and return their values in the same order.
+
+    A failure is raised at once, since the other actors may be waiting for the one that failed.
+    """
     answers = await post(clients, kind, messages)
     answers.collect()
     try:
@@ -57,8 +63,11 @@ async def exchange(
         answers.withdraw()
         raise
     values: list[Any] = [None] * len(clients)
-    # We look at deaths first, since a death is the likely cause of any error beside it.
-    for answer in sorted(answers.arrived, key=lambda answer: answer.kind is not None):
+    arrived: Iterable[Answer] = answers.arrived
+    if answers.has_failure:
+        # We look at deaths first, since a death is the likely cause of any error beside it.
+        arrived = sorted(arrived, key=lambda answer: answer.kind is not None)
+    for answer in arrived:
         values[answer.position] = _value_of(name, clients[answer.position], answer)
     return values
 
@@ -113,6 +122,7 @@ class _Dispatcher:
         self._accepted: set[tuple[object, ...]] = set()
 
     def _pack(self, args: tuple[object, ...], kwargs: dict[str, object]) -> PackedValue:
+        """Check the arguments here, where the error points at the mistaken call, and pack them."""
         form = (len(args), *kwargs)
         if form not in self._accepted:
             signature = self.route.endpoints[self.name]

@@ -4,7 +4,19 @@ from otptorch.journal.causes import Raised
 
 
 class ActorDied(Exception):
-    """The actor at `.path` died before it answered, or has stopped for good. The call is not repeated."""
+    """The actor died before it answered, or has stopped for good. The call is not repeated.
+
+    Attributes:
+        path: The actor's path.
+
+    Example:
+        ```python
+        try:
+            total = await counter.add.call_one(1)
+        except otp.ActorDied:
+            total = await counter.add.call_one(1)  # This waits for the replacement.
+        ```
+    """
 
     def __init__(self, path: str, what: str) -> None:
         super().__init__(path, what)
@@ -52,7 +64,8 @@ class ActorError(Exception):
 class Deadlock(RuntimeError):
     """Actors wait for each other in a cycle. One of their calls raises this, so that the others can go on.
 
-    `actors` has their paths, each of which waits for the next, and the last for the first.
+    Attributes:
+        actors: Their paths. Each waits for the next, and the last for the first.
     """
 
     def __init__(self, message: str, actors: tuple[str, ...] = ()) -> None:

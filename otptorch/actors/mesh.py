@@ -27,6 +27,7 @@ Strategy = Literal["one_for_one", "one_for_all"]
 Device = Literal["cpu", "cuda"]
 Transport = Literal["unix", "tcp"]
 
+# The most actors in one mesh.
 _SIZE_LIMIT = 1 << 16
 
 
@@ -156,8 +157,10 @@ class Mesh(ProcessChild):
 
 
 def _check_options(owner: str, options: Mapping[str, object]) -> None:
+    """Refuse a misspelt option, or a keyword that was meant for the actor's constructor."""
     keywords = inspect.signature(Mesh).parameters.values()
-    known = [*(one.name for one in keywords if one.kind == one.KEYWORD_ONLY), *ChildOptions.__annotations__]
+    known = [keyword.name for keyword in keywords if keyword.kind == keyword.KEYWORD_ONLY]
+    known += ChildOptions.__annotations__
     for option in options:
         try:
             check_choice(owner, "option", option, known)

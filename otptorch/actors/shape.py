@@ -1,11 +1,15 @@
-"""Named dimensions: the part of a mesh that a handle covers, and results by coordinate."""
+"""Named dimensions: the part of a mesh that a handle covers, results by coordinate, and tensors' layouts."""
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+if TYPE_CHECKING:
+    import torch
 
 R = TypeVar("R", covariant=True)
 
@@ -42,7 +46,7 @@ class Region:
     def ranks(self) -> tuple[int, ...]:
         """Each actor's rank in the whole mesh, in ascending order."""
         strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
-        return tuple(sum(map(int.__mul__, point, strides)) for point in self.points)
+        return tuple(sum(map(operator.mul, point, strides)) for point in self.points)
 
     def axis(self, name: str) -> int:
         """The number of the dimension `name`. Raises ValueError if there is none."""
@@ -51,11 +55,20 @@ class Region:
         return self.names.index(name)
 
     def slice(self, where: Mapping[str, int | slice]) -> "Region":
+        """The part of this region that `where` selects. Its indices count within this region."""
         ranges = list(self.ranges)
         for name, index in where.items():
             axis = self.axis(name)
             ranges[axis] = _narrow(name, ranges[axis], index)
         return Region(self.names, self.sizes, tuple(ranges))
+
+
+class TensorLayout(NamedTuple):
+    """What a caller learns of a DTensor. `placements` are by the name of each dimension of the mesh."""
+
+    shape: tuple[int, ...]
+    dtype: "torch.dtype"
+    placements: dict[str, Any]
 
 
 def _narrow(name: str, current: range, index: int | slice) -> range:

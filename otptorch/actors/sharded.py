@@ -12,14 +12,12 @@ from otptorch.actors.caller.route import Route
 from otptorch.actors.calls import exchange, own_rank, pack_call
 from otptorch.actors.current import current_actor
 from otptorch.actors.handle import Actors
-from otptorch.actors.shape import Region
+from otptorch.actors.shape import Region, TensorLayout
 from otptorch.actors.transport.channel import Kind
 from otptorch.actors.transport.packing import PackedValue
 
 if TYPE_CHECKING:
     import torch
-
-    from otptorch.actors.serving.spmd import Summary
 
 # For each mesh, the tensors that nobody here refers to any more. They go when it next makes one.
 _garbage: defaultdict[str, list[str]] = defaultdict(list)
@@ -36,11 +34,11 @@ def _reduced(tensor: object, names: Sequence[str]) -> object:
     return _run("reduced", tensor, names)
 
 
-def _arrive(route: Route, region: Region, key: str, summary: "Summary") -> object:
+def _arrive(route: Route, region: Region, key: str, layout: TensorLayout) -> object:
     """Unpickles a Sharded: as the DTensor itself in its own mesh, and as a reference anywhere else."""
     if current_actor.mesh_id == route.id:
         return _run("held", key)
-    return Sharded(route, region, key, summary)
+    return Sharded(route, region, key, layout)
 
 
 async def _send(route: Route, name: str, ranks: Sequence[int], messages: Sequence[PackedValue]) -> Any:
@@ -60,12 +58,12 @@ async def _make(
     key = secrets.token_hex(12)
     garbage = _garbage.pop(route.id, [])
     try:
-        summary = await _send(route, name, region.ranks, pack_for_ranks(key, garbage))
+        layout = await _send(route, name, region.ranks, pack_for_ranks(key, garbage))
     except BaseException:
         # The call failed, but some ranks may have stored the tensor, so it must be freed too.
         _garbage[route.id] += [*garbage, key]
         raise
-    sharded = Sharded(route, region, key, summary)
+    sharded = Sharded(route, region, key, layout)
     weakref.finalize(sharded, lambda: _garbage[route.id].append(key))
     return sharded
 
@@ -88,20 +86,24 @@ class Sharded:
         ```
     """
 
-    def __init__(self, route: Route, region: Region, key: str, summary: "Summary") -> None:
+    def __init__(self, route: Route, region: Region, key: str, layout: TensorLayout) -> None:
         self._route = route
         self._region = region
         self._key = key
-        self.shape, self.dtype, self.placements = summary
+        self.shape = layout.shape
+        self.dtype = layout.dtype
+        self.placements = layout.placements
 
     def __repr__(self) -> str:
         return f"<Sharded {self.dtype} {self.shape} on {self._route.path} {self.placements}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._route, self._region, self._key, (self.shape, self.dtype, self.placements))
+        layout = TensorLayout(self.shape, self.dtype, self.placements)
+        return _arrive, (self._route, self._region, self._key, layout)
 
-    def _pack_for_all(self, name: str, *args: object) -> list[PackedValue]:
-        return [pack_call(self._route, name, _run, args, {})] * len(self._region.ranks)
+    def _pack_for_all(self, name: str, function: str, *args: object) -> list[PackedValue]:
+        """The same call of a `function` of spmd.py for each rank. Errors speak of it as `name`."""
+        return [pack_call(self._route, name, _run, (function, *args), {})] * len(self._region.ranks)
 
     async def apply(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Sharded":
         """Run `fn(dtensor, *args, **kwargs)` on every actor. The DTensor that it returns stays there."""
@@ -110,19 +112,16 @@ class Sharded:
         for other in (*args, *kwargs.values()):
             if isinstance(other, Sharded) and other._route.id != self._route.id:
                 raise ValueError(f"{other!r} is not on {self._route.path}. Fetch it, and shard it there.")
-        return await _make(
-            self._route,
-            self._region,
-            "apply",
-            lambda key, garbage: self._pack_for_all(
-                "apply", "apply", key, garbage, fn, (self, *args), kwargs
-            ),
-        )
+
+        def pack_for_ranks(key: str, garbage: list[str]) -> list[PackedValue]:
+            return self._pack_for_all("apply", "apply", key, garbage, fn, (self, *args), kwargs)
+
+        return await _make(self._route, self._region, "apply", pack_for_ranks)
 
     async def reduce(self, *dimensions: str) -> "Sharded":
         """Combine the partial results that actors hold along these mesh dimensions, by default all."""
         for name in dimensions:
-            self._region.axis(name)
+            self._region.axis(name)  # It raises for a dimension that the mesh lacks.
         return await self.apply(_reduced, dimensions or self._region.names)
 
     async def fetch(self, /, **coordinates: int) -> "torch.Tensor":
@@ -141,9 +140,8 @@ class Sharded:
 
     async def free(self) -> None:
         """Give its memory back now."""
-        await _send(
-            self._route, "free", self._region.ranks, self._pack_for_all("free", "forget", [self._key])
-        )
+        messages = self._pack_for_all("free", "forget", [self._key])
+        await _send(self._route, "free", self._region.ranks, messages)
 
 
 async def shard(mesh: Actors[Any], tensor: "torch.Tensor", /, **axes: int) -> Sharded:

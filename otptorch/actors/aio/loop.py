@@ -30,7 +30,7 @@ def sniffed_as(library: str) -> Iterator[None]:
 
 
 class _PollingSelector(selectors.EpollSelector):
-    """Never waits. It passes on how long the loop wanted to."""
+    """A selector that never waits. It tells `polled` how long the loop wanted to wait."""
 
     def __init__(self, polled: Callable[[float], None]) -> None:
         super().__init__()
@@ -45,12 +45,13 @@ class _PollingSelector(selectors.EpollSelector):
 
 
 class GuestLoop(asyncio.SelectorEventLoop):
-    """Its tasks and callbacks run for as long as a Trio task is in `keep_turning`."""
+    """An asyncio loop whose tasks and callbacks run for as long as a Trio task is in `keep_turning`."""
 
     def __init__(self) -> None:
         self._polling = _PollingSelector(self._polled)
         self._idle_seconds = 0.0
         self._turn_ends = 0.0
+        # The scope of the wait in `keep_turning`, while there is one.
         self._idling: trio.CancelScope | None = None
         super().__init__(self._polling)
 
@@ -73,6 +74,7 @@ class GuestLoop(asyncio.SelectorEventLoop):
             self.run_forever()
 
     async def keep_turning(self) -> NoReturn:
+        """Run the loop whenever it has work, and wait under Trio for its sockets and timers in between."""
         while True:
             self.turn()
             if not self._idle_seconds:
@@ -84,12 +86,13 @@ class GuestLoop(asyncio.SelectorEventLoop):
             self._idling = None
 
     def _polled(self, idle_seconds: float) -> None:
+        """End this turn if the loop has nothing to do now, or has had its share of time."""
         self._idle_seconds = idle_seconds
         if idle_seconds or self.time() > self._turn_ends:
             self.stop()
 
     def _wake(self) -> None:
-        """There is new work, which the last poll did not count on."""
+        """End the wait in `keep_turning`: code outside the loop has given it work since its last poll."""
         self._idle_seconds = 0.0
         if self._idling:
             self._idling.cancel()

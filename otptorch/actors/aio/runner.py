@@ -111,6 +111,7 @@ class CoroutineRunner:
         return isinstance(self._awaited, asyncio.Future) and self._proxy.cancel()
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Drive `coroutine` to its end by hand, passing each of its waits to the library that it is from."""
         # Whatever has cancelled an earlier coroutine is not meant for this one.
         while self._proxy.uncancel():
             pass
@@ -134,6 +135,7 @@ class CoroutineRunner:
 
     @contextmanager
     def _as_asyncio_task(self) -> Iterator[None]:
+        """Make the proxy asyncio's current task, so that `asyncio.timeout` and its like work."""
         hooks = sys.get_asyncgen_hooks()
         with self.loop.as_running(), sniffed_as(self._library):
             asyncio.tasks._enter_task(self.loop, self._proxy)
@@ -158,6 +160,7 @@ class CoroutineRunner:
             self._awaited.cancel()
 
     def _take_cancellation(self) -> asyncio.CancelledError | None:
+        """The cancellation by asyncio that the coroutine should now see, if any. It is given only once."""
         cancellation = self._cancellation
         self._cancellation = None
         # A timeout takes its request back if its block has ended meanwhile.
@@ -172,7 +175,7 @@ class CoroutineRunner:
             self._cancel(next(iter(cancellation.args), None))
 
     async def _wait_in_asyncio(self, future: asyncio.Future[Any] | None) -> Any:
-        """A bare `yield`, as in `asyncio.sleep(0)`, waits for one round of the loop."""
+        """Wait for the future that the coroutine has yielded. None is a bare `yield`, as in `sleep(0)`."""
         if future is None:
             future = self.loop.create_future()
             future.set_result(None)
@@ -192,6 +195,7 @@ class CoroutineRunner:
             raise cancellation
 
     async def _wait_in_trio(self, request: object) -> Any:
+        """Pass the coroutine's wait up to Trio. If asyncio cancels it, raise asyncio's cancellation."""
         with trio.CancelScope() as scope:
             self._awaited = scope
             self._repeat_cancellation()

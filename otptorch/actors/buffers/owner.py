@@ -1,4 +1,9 @@
-"""The owner's side of RDMA buffers. Threads of its own serve them, so its actor never sees a transfer."""
+"""The owner's side of RDMA buffers. Threads of its own serve them, so its actor never sees a transfer.
+
+Each user that connects gets a thread, which answers the requests of wire.py one at a time. A transfer by RDMA
+needs that thread only to connect. The invariant: once a drop has been answered, neither a NIC nor a socket
+can touch the buffer's memory.
+"""
 
 import itertools
 import os
@@ -27,10 +32,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Entry:
+    """One buffer. It has a `region` if a NIC has registered its memory."""
+
     memory: Memory
     writable: bool
     region: "Region | None" = None
-    # The sockets that are moving its bytes now.
+    # The sockets that are moving its bytes now. A drop cuts them.
     movers: set[socket.socket] = field(default_factory=set)
 
 
@@ -40,7 +47,9 @@ class _BufferServer:
     def __init__(self) -> None:
         self._ids = itertools.count()
         self._entries: dict[int, _Entry] = {}
+        # The RDMA ports that buffers are registered at, by the names that their users are given.
         self._ports: dict[str, rdma.Port] = {}
+        # Guards `_entries` and `_servers`, and is notified when a transfer over a socket ends.
         self._changed = threading.Condition()
         self._servers: dict[str, ThreadedServer] = {}
         actor = identity()
@@ -57,12 +66,14 @@ class _BufferServer:
         )
 
     def _listen(self, host: str) -> int:
+        """The port at which we listen on this address of ours. The first call opens it."""
         with self._changed:
             if host not in self._servers:
                 self._servers[host] = ThreadedServer(listen(host), self._serve, name="otptorch-buffers")
             return self._servers[host].port
 
     def add(self, memory: Memory, writable: bool) -> wire.BufferInfo:
+        """Serve `memory` from now on. If no NIC can register it, the result says why, and TCP is used."""
         entry = _Entry(memory, writable)
         info = wire.BufferInfo(self._address, next(self._ids), memory.size, writable)
         if not memory.size or not rdma.is_wanted():
@@ -82,12 +93,13 @@ class _BufferServer:
         return info
 
     def _serve(self, sock: socket.socket, admit: Admit) -> None:
+        """Answer one user's requests until it hangs up."""
         tune(sock)  # A user that only uses RDMA is silent here, so the kernel must tell its end.
         stream = BlockingStream(sock)
         with ExitStack() as held:
             stream.prove(self._address.key, wire.PURPOSE, dialled=False)
             admit()
-            stream.tell(True)  # From here on, it is not dropped to make room.
+            stream.tell(True)  # So the user knows that it will no longer be dropped to make room.
             while True:
                 stream.wait_for_peer()
                 stream.deadline = time.monotonic() + wire.REQUEST_SECONDS
@@ -108,6 +120,7 @@ class _BufferServer:
                         stream.tell(True)
 
     def _connect(self, request: wire.Connect, held: ExitStack) -> QueuePairAddress | str:
+        """Make our end of a user's RDMA connection, which `held` keeps open. A text says why we cannot."""
         held.close()  # A user connects again only after its last connection has failed.
         try:
             connection = held.enter_context(closing(Connection(self._ports[request.nic])))
@@ -117,14 +130,14 @@ class _BufferServer:
         return connection.address
 
     def _move(self, move: wire.Move, stream: BlockingStream) -> None:
+        """Send or receive a buffer's bytes over the user's socket."""
         stream.deadline = time.monotonic() + move.seconds
         with self._changed:
             entry = self._entries.get(move.id)
             if entry:
                 is_inside = 0 <= move.offset <= move.offset + move.size <= entry.memory.size
                 if not is_inside or (move.write and not entry.writable):
-                    # The user of a buffer checks this before it asks, so its BufferInfo must have been
-                    # altered.
+                    # A user checks this before it asks, so its BufferInfo must have been altered.
                     raise PermissionError
                 entry.movers.add(stream.socket)
         if entry is None:

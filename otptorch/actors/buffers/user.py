@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import trio
 
@@ -30,12 +30,21 @@ from otptorch.tree.budget import Budget
 
 T = TypeVar("T")
 
+# How many connections, to all owners together, are kept for reuse.
 _IDLE_LIMIT = 64
+# How often an owner may hang up during the proofs before it counts as gone. See `_HungUp`.
 _HANDSHAKE_RETRIES = 7
 # After each RDMA failure in a row, transfers keep to TCP for this many seconds. The last value repeats.
 _RDMA_PAUSES = (0.0, 10.0, 60.0, 600.0)
-# The owner, its port, and the GPU that our own port is nearest to.
-_PoolKey = tuple[wire.OwnerAddress, str, int | None]
+
+
+class _PoolKey(NamedTuple):
+    """What a connection must match to be reused."""
+
+    owner: wire.OwnerAddress
+    # The owner's RDMA port, and the GPU that our own port is nearest to.
+    nic: str
+    gpu: int | None
 
 
 class _HungUp(ConnectionError):
@@ -49,9 +58,11 @@ class OwnerConnection:
         self.pool_key = pool_key
         self.stream = BlockingStream(sock, 0)
         self._rdma: Connection | None = None
+        # Why RDMA was last not used, for the journal.
         self._why_not = ""
         self._rdma_failures = 0
         self._try_rdma_at = 0.0
+        # Held by the thread that uses the socket. See `in_thread`.
         self._working = threading.Lock()
 
     @property
@@ -67,7 +78,10 @@ class OwnerConnection:
             self._rdma.close()
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        """Cancellation cuts the socket and waits for `work`, which must not touch memory after we return."""
+        """Run `work`, which blocks on this connection, in a thread.
+
+        Cancellation cuts the socket and then waits for `work`, which must not touch memory after we return.
+        """
 
         def locked() -> T:
             with self._working:
@@ -90,9 +104,8 @@ class OwnerConnection:
 
     def authenticate(self) -> None:
         """Exchange proofs of the owner's key. It blocks."""
-        owner, _, _ = self.pool_key
         try:
-            self.stream.prove(owner.key, wire.PURPOSE, dialled=True)
+            self.stream.prove(self.pool_key.owner.key, wire.PURPOSE, dialled=True)
             # The owner confirms that it has admitted us.
             self.stream.hear(bool)
         except ConnectionRefusedError:
@@ -101,11 +114,12 @@ class OwnerConnection:
             raise _HungUp("it hung up") from None
 
     def _connect_rdma(self) -> None:
-        _, nic, gpu = self.pool_key
+        """Exchange addresses with the owner. It blocks, and raises RdmaError if either end cannot."""
         if not rdma.is_wanted():
             raise rdma.RdmaUnavailable("the user has no RDMA device, or RDMA is turned off there")
-        rdma_connection = Connection(port_for(gpu))
-        answer = self.ask(wire.Connect(nic, rdma_connection.address), QueuePairAddress | str)
+        rdma_connection = Connection(port_for(self.pool_key.gpu))
+        request = wire.Connect(self.pool_key.nic, rdma_connection.address)
+        answer = self.ask(request, QueuePairAddress | str)
         if isinstance(answer, str):
             raise rdma.RdmaUnavailable(answer)
         rdma_connection.connect(answer)
@@ -117,11 +131,12 @@ class OwnerConnection:
             self._rdma.close()
         self._rdma = None
         self._why_not = str(error)
-        self._try_rdma_at = time.monotonic() + _RDMA_PAUSES[min(self._rdma_failures, len(_RDMA_PAUSES) - 1)]
+        pause = _RDMA_PAUSES[min(self._rdma_failures, len(_RDMA_PAUSES) - 1)]
+        self._try_rdma_at = time.monotonic() + pause
         self._rdma_failures += 1
 
     async def _move_by_rdma(self, remote: Remote, memory: Memory, write: bool) -> str | None:
-        """Returns our port, or None if the bytes have not all crossed."""
+        """Try RDMA. Returns the name of our port, or None if the bytes have not all crossed."""
         if self._rdma is None and time.monotonic() >= self._try_rdma_at:
             try:
                 await self.in_thread(self._connect_rdma)
@@ -146,7 +161,7 @@ class OwnerConnection:
         return str(rdma_connection.port)
 
     async def move(self, info: wire.BufferInfo, memory: Memory, offset: int, *, write: bool) -> str:
-        """Returns the transport. After any RDMA failure TCP does it all again, or learns what is wrong."""
+        """Read or write the buffer, and return the transport. If RDMA fails, TCP does it all again."""
         nic = None
         if info.remote and memory.size:
             remote = Remote(info.remote.address + offset, info.remote.key)
@@ -177,6 +192,7 @@ class OwnerConnection:
 
 
 _idle: list[OwnerConnection] = []  # The most recently used comes last.
+# The journal hears once of each way by which this process has reached an owner.
 _recorded: set[tuple[wire.OwnerAddress, str]] = set()
 _lock = threading.Lock()
 
@@ -194,6 +210,7 @@ def _take(pool_key: _PoolKey) -> OwnerConnection | None:
 
 
 def _keep(connection: OwnerConnection) -> None:
+    """Put a connection back for reuse, and close the oldest if there are too many."""
     with _lock:
         _idle.append(connection)
         if len(_idle) > _IDLE_LIMIT:
@@ -224,7 +241,7 @@ async def expose_owner(question: ExposeOwner, via: str | None) -> tuple[str, int
 
 
 async def _dial(owner: wire.OwnerAddress) -> socket.socket:
-    """Tries for as long as the network is cut. The caller bounds that."""
+    """Connect to the owner, trying for as long as the network is cut. The caller's deadline bounds that."""
     while True:
         with suppress(Unreachable), trio.move_on_after(2 * DIAL_SECONDS):
             sock = await connect(await _reachable_address(owner))
@@ -234,9 +251,10 @@ async def _dial(owner: wire.OwnerAddress) -> socket.socket:
 
 
 async def _connect(pool_key: _PoolKey, deadline: float) -> OwnerConnection:
+    """A new connection to the owner, on which both ends have proved themselves."""
     retries = Budget(allowed=_HANDSHAKE_RETRIES)
     while True:
-        connection = OwnerConnection(pool_key, await _dial(pool_key[0]))
+        connection = OwnerConnection(pool_key, await _dial(pool_key.owner))
         connection.stream.deadline = deadline
         try:
             await connection.in_thread(connection.authenticate)
@@ -257,7 +275,7 @@ async def connected_to(
     `nic` is the owner's RDMA port and `gpu` is where our side of the transfer lies. Raises ConnectionError
     if the owner has ended or its host is lost.
     """
-    pool_key = (owner, nic, gpu)
+    pool_key = _PoolKey(owner, nic, gpu)
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         if owner.watch:
@@ -275,6 +293,7 @@ async def connected_to(
 
 
 def _forget() -> None:
+    """A fork must not use its parent's connections, or the two would take each other's answers."""
     global _lock
     _lock = threading.Lock()
     while _idle:

@@ -11,8 +11,9 @@ from otptorch.journal.events import BufferConnected
 from otptorch.native.rdma_connection import QueuePairAddress, Remote
 from otptorch.runtime.link import current_link
 
+# What the proofs of a connection to an owner cover. See `net/proof.py`.
 PURPOSE = b"buffers"
-# For a request or an answer that moves none of a buffer's bytes.
+# The time allowed for a request or an answer that moves none of a buffer's bytes.
 REQUEST_SECONDS = 10.0
 
 
@@ -24,8 +25,8 @@ class OwnerAddress:
     host: str
     port: int
     key: bytes = field(repr=False)
-    # For an owner on another host than the controller's: the directory that tells if it is lost, and its
-    # name.
+    # If the owner is on another host than the controller: the directory that will say when the owner is lost,
+    # and the owner's name there.
     watch: tuple[Contact, str] | None = None
 
 

@@ -27,6 +27,7 @@ from otptorch.actors.transport.packing import EMPTY, PackedValue, Payload, unpac
 from otptorch.net import segments
 from otptorch.net.sockets import Unreachable
 
+# `choose` waits this long for one actor to tell its load, and asks at most this many that are up.
 _PROBE_SECONDS = 0.25
 _PROBE_LIMIT = 16
 # The load of an actor that does not answer a probe: it is frozen, or holds the GIL.
@@ -46,21 +47,23 @@ class Answers:
 
     def __init__(self) -> None:
         self.arrived: deque[Answer] = deque()
+        # The connection and the id of each copy of the message.
         self.sent: list[tuple[_AttemptConnection, int]] = []
         self._wanted = 1
-        self._failed = False
+        self.has_failure = False
         self._waiter = trio.lowlevel.ParkingLot()
 
     def deliver(self, answer: Answer) -> None:
+        """Add an answer, and wake the caller if it now has enough, or a failure to raise."""
         self.arrived.append(answer)
-        self._failed |= answer.kind != Kind.VALUE
-        if self._failed or len(self.arrived) >= self._wanted:
+        self.has_failure |= answer.kind != Kind.VALUE
+        if self.has_failure or len(self.arrived) >= self._wanted:
             self._waiter.unpark()
 
     async def wait(self, count: int) -> None:
         """Wait until `count` answers are there, or one that is not a value."""
         self._wanted = count
-        if len(self.arrived) < count and not self._failed:
+        if len(self.arrived) < count and not self.has_failure:
             with waiting_for(self._awaited, needs_all=count > 1):
                 await self._waiter.park()
         else:
@@ -97,9 +100,11 @@ class _AttemptConnection:
     """
 
     def __init__(self, client: "ActorClient", channel: CallChannel, name: str) -> None:
+        # The unanswered messages by id: who collects each answer, and this actor's position among them.
         self.pending: dict[int, tuple[Answers, int]] = {}
         # The ids of the pending messages whose endpoints have returned a future.
         self.deferred: set[int] = set()
+        # Whether a probe has gone unanswered, and nothing has come from the actor since.
         self.silent = False
         self.blocker = client.blocker._replace(name=name)
         self._client = client
@@ -109,12 +114,13 @@ class _AttemptConnection:
         self._closed = False
         self._flushing = False
         self._ids = itertools.count()
-        # The ids of the pending messages that hold no place in the client's window.
+        # The ids of the probes that `catch_up` has sent, which hold no place in the client's window.
         self._placeless: set[int] = set()
         trio.lowlevel.spawn_system_task(self._read, name, name=f"client to {client.path}")
 
     @property
     def usable(self) -> bool:
+        """Whether a message sent now can still reach the actor, as far as this host knows."""
         return self._open and not self._channel.hung_up
 
     def ask(self, kind: Kind, packed: PackedValue, answers: Answers, position: int) -> None:
@@ -133,6 +139,7 @@ class _AttemptConnection:
             await answers.wait(1)
 
     def write(self, kind: Kind, id: int, packed: PackedValue) -> None:
+        """Send a frame without waiting. What the socket cannot take now, a task sends later."""
         self._channel.send(kind, id, packed)
         if self._channel.backlog and not self._flushing:
             self._flushing = True
@@ -146,6 +153,7 @@ class _AttemptConnection:
         self._flushing = False
 
     async def _read(self, name: str) -> None:
+        """Read answers until the actor hangs up, or the directory says that no more can come."""
         try:
             with (
                 suppress(trio.ClosedResourceError),
@@ -158,6 +166,7 @@ class _AttemptConnection:
             self._close()
 
     def read(self) -> None:
+        """Hand out the answers that have arrived, without waiting for any."""
         try:
             frames = self._channel.receive()
         except (OSError, MemoryError):
@@ -176,6 +185,7 @@ class _AttemptConnection:
         self._open = False
 
     def _close(self) -> None:
+        """Close the socket, and answer each pending message with the actor's death."""
         if not self._closed:
             self._open = False
             self._closed = True
@@ -186,6 +196,7 @@ class _AttemptConnection:
                 self._settle(id, None, b"")
 
     def _settle(self, id: int, kind: int | None, payload: Payload) -> None:
+        """Deliver a message's answer, and free its place in the window."""
         answers, position = self.pending.pop(id)
         self.deferred.discard(id)
         if id in self._placeless:
@@ -207,11 +218,14 @@ class ActorClient:
         self.route = route
         self.rank = rank
         self.blocker = Blocker(self.path, route.id, rank)
-        # The messages that cannot be sent yet, oldest first, by their ranks, of which this one is the lowest.
+        # The messages that cannot be sent yet, oldest first, by the ranks that they are for. A queue is kept
+        # by the client of its lowest rank.
         self.queues: dict[tuple[int, ...], deque[trio.Event]] = {}
         # How many messages for this actor are behind another in some client's queue.
         self.queued = 0
+        # The address that we last dialled. If we ask again, the directory knows that it is of no use.
         self._tried: Address | None = None
+        # What last kept us from connecting, as advice for the error.
         self._obstacle = ""
         self._connecting = trio.Lock()
 
@@ -252,6 +266,7 @@ class ActorClient:
         )
 
     async def _try_to_connect(self, *, hold: bool) -> bool:
+        """Ask the directory once, and dial. With `hold`, the directory may wait a moment for news."""
         async with self._connecting:
             if not self.usable:
                 found = await self._look_up(hold=hold)
@@ -260,9 +275,8 @@ class ActorClient:
                 address = found.address
                 if address:
                     try:
-                        self.connection = _AttemptConnection(
-                            self, await dial(address, self.directory.key), address.name
-                        )
+                        channel = await dial(address, self.directory.key)
+                        self.connection = _AttemptConnection(self, channel, address.name)
                     except (Unreachable, PermissionError) as error:
                         # It may just have died, and a stranger may even have its port. Nothing was sent.
                         self._obstacle = f"Check that this host can connect to it ({error})."
@@ -270,6 +284,7 @@ class ActorClient:
             return self.usable
 
     async def _look_up(self, *, hold: bool) -> Location:
+        """Ask the directory where the actor is. One that cannot be reached counts as having no news."""
         try:
             question = Find(self.route.id, self.rank, self._tried, hold)
             found: Location = await ask(self.directory, question, Location)
@@ -309,6 +324,7 @@ class ActorClient:
 
 # A client is kept alive by its connection's reader, and by the calls that use it.
 _clients = trio.lowlevel.RunVar[weakref.WeakValueDictionary[tuple[str, int], ActorClient]]("clients")
+# Counts the calls of `choose`, so that idle actors are chosen in rotation.
 _turns = itertools.count()
 
 
@@ -319,10 +335,13 @@ def clients_for(route: Route, ranks: Sequence[int]) -> list[ActorClient]:
     except LookupError:
         known = weakref.WeakValueDictionary()
         _clients.set(known)
-    return [
-        known.get((route.id, rank)) or known.setdefault((route.id, rank), ActorClient(route, rank))
-        for rank in ranks
-    ]
+    clients = []
+    for rank in ranks:
+        client = known.get((route.id, rank))
+        if client is None:
+            client = known[route.id, rank] = ActorClient(route, rank)
+        clients.append(client)
+    return clients
 
 
 async def _connect_all(clients: Sequence[ActorClient]) -> None:
@@ -410,13 +429,19 @@ async def least_loaded(clients: list[ActorClient]) -> ActorClient:
     loads: dict[ActorClient, float] = {}
     for client in sorted(clients[turn:] + clients[:turn], key=lambda client: client.claims):
         loads[client] = await client.probe()
-        if not loads[client] + client.claims or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
+        is_idle = loads[client] + client.claims == 0
+        if is_idle or sum(map(math.isfinite, loads.values())) == _PROBE_LIMIT:
             break
     # The claims are read after the probes, because other tasks may have chosen actors while we waited.
     best = min(loads, key=lambda client: loads[client] + client.claims)
     if math.isfinite(loads[best]):
         return best
-    deadline = trio.current_time() + best.route.patience
+    return await _first_to_return(clients)
+
+
+async def _first_to_return(clients: list[ActorClient]) -> ActorClient:
+    """When no actor is up: wait for the first in rank order that has not stopped for good."""
+    deadline = trio.current_time() + clients[0].route.patience
     for client in clients[:-1]:
         try:
             with waiting_for(client.awaited):

@@ -61,6 +61,7 @@ class Contact(HoldsKey):
 
 
 def _with_known_key(address: Address) -> Contact:
+    """Unpickles a Contact that was sent without its key."""
     return Contact(address, _keys[address.name])
 
 
@@ -76,6 +77,7 @@ def given_contacts() -> list[Contact]:
 class Route:
     """All that a process needs in order to call a mesh."""
 
+    # Names the mesh in its tree's directory. It lasts across the mesh's restarts.
     id: str
     path: str
     directory: Contact

@@ -29,6 +29,7 @@ class _Watcher:
 
     @contextmanager
     def watching(self, name: str, listener: Listener) -> Iterator[None]:
+        """Have `listener` called if the actor `name` ends during the block."""
         if name not in self._names:
             self._untold.append(name)
             self._has_untold.set()
@@ -50,6 +51,8 @@ class _Watcher:
         self._notify(dict.fromkeys(self._names, LINGER_SECONDS))
 
     async def _subscribe(self, channel: CallChannel) -> None:
+        """Name actors to the directory and pass its news on, until the connection breaks."""
+
         async def tell() -> None:
             while True:
                 names = self._untold
@@ -77,7 +80,10 @@ _watchers = trio.lowlevel.RunVar[dict[Contact, _Watcher]]("watchers")
 
 @contextmanager
 def while_it_lives(directory: Contact, name: str, ended: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Calls `ended` when the actor has. The block is cancelled once nothing more can come from it."""
+    """Cancels the block once the actor `name` has ended, and no answer can still be on its way.
+
+    `ended` is called sooner, as soon as the directory has reported the end.
+    """
     try:
         known = _watchers.get()
     except LookupError:

@@ -78,6 +78,7 @@ class ActorGroup(Group):
                 await member.ended.wait()
 
     def ending(self) -> None:
+        """Take the actors off the list, so that new callers wait for their replacements."""
         for member in self.members:
             self._listing.withdraw(member)
 

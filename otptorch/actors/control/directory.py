@@ -41,6 +41,7 @@ from otptorch.runtime.placement import Machine
 from otptorch.tree.exceptions import unwrapped
 from otptorch.tree.node import Node, Shared
 
+# How long a connection may last, unless it subscribes.
 _QUESTION_SECONDS = 30.0
 # A client may subscribe to an actor that has just ended, so we remember this many ends.
 _ENDS_KEPT = 1 << 16
@@ -78,6 +79,7 @@ class Directory:
         self._key = secrets.token_bytes(32)
         self._listings: weakref.WeakValueDictionary[str, Listing] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
+        # How we are reached, by the address of ours that listens. The empty one is the Unix socket.
         self._contacts: dict[str, Contact] = {}
         self._subscribers: set[_Subscriber] = set()
         self._ended: Ended = {}
@@ -126,6 +128,7 @@ class Directory:
         segments.release_spares()
 
     async def _answer(self, address: Address, sock: socket.socket, admit: Admit) -> None:
+        """Serve one connection to the listener at `address`."""
         with (
             sock,
             closing(CallChannel(sock, address, self._key, dialled=False)) as channel,
@@ -146,6 +149,7 @@ class Directory:
                     await self._subscribe(channel, question)
 
     async def _find(self, question: Find, via: str | None) -> Location:
+        """Answer a Find. If we know no better than the asker, and it will hold, wait briefly for news."""
         listing = self.listing(question.mesh)
         if listing is None:
             return Location(gone="has been removed from its tree. Get a new handle from the tree.")
@@ -157,6 +161,7 @@ class Directory:
         return found
 
     async def _subscribe(self, channel: CallChannel, request: Subscribe) -> None:
+        """Serve a subscription until its connection ends. An actor that has ended already is news at once."""
         subscriber = _Subscriber()
         self._subscribers.add(subscriber)
         try:

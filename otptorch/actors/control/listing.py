@@ -34,6 +34,7 @@ class Listing:
 
     def __init__(self, id: str, node: Node) -> None:
         self.id = id
+        # Set and replaced whenever an actor gets an address.
         self.changed = trio.Event()
         self._entries: dict[int, _ListedActor] = {}
         self._node = node

@@ -24,6 +24,8 @@ Stalls = Mapping[Member, Stall[Member]]
 
 @dataclass
 class _WaitingActor:
+    """An actor that has reported waits: its attempt, the name under which it listens, and those waits."""
+
     context: Context
     name: str
     waits: dict[int, WaitReport] = field(default_factory=dict)
@@ -37,6 +39,7 @@ class DeadlockDetector:
         self._waiting: dict[Member, _WaitingActor] = {}
         self._has_reports = trio.Event()
         self._serials = itertools.count()
+        # The ConfirmWaits that have yet to be answered, by their serial numbers.
         self._questions: dict[int, trio.Event] = {}
         shared.supervise("deadlock detector", self._search)
 
@@ -64,6 +67,7 @@ class DeadlockDetector:
                 self.forget(member)
 
     async def _search(self) -> None:
+        """Look for cycles, for as long as any wait is reported."""
         while True:
             if not self._waiting:
                 self._has_reports = trio.Event()
@@ -75,6 +79,7 @@ class DeadlockDetector:
                     nursery.start_soon(self._break_if_real, cycle, involved_in(cycle, stalls))
 
     def _find_stalls(self) -> Stalls:
+        """The actors that are stuck, if the reports and the supervisors' present states are all true."""
         by_name = {actor.name: member for member, actor in self._waiting.items()}
         constructing = {member: actor.context for member, actor in self._waiting.items() if not member.ready}
 
@@ -91,6 +96,7 @@ class DeadlockDetector:
         return find_stalls(waits, holders_of)
 
     async def _break_if_real(self, cycle: list[Member], stalls: Stalls) -> None:
+        """Have the actors confirm a cycle's waits, and then order one of them to raise Deadlock."""
         if not await self._confirm(stalls):
             return
         # The actors have vouched for their waits. Whether a supervisor is still held up is ours to check.
@@ -127,7 +133,7 @@ class DeadlockDetector:
 
 
 def _explain(cycle: list[Member], stalls: Stalls) -> BreakWait:
-    """The order for the cycle's first actor."""
+    """The order that breaks the wait of the cycle's first actor, with a message that goes round the cycle."""
     actors = []
     clauses = []
     for member in cycle:

@@ -11,7 +11,7 @@ A = TypeVar("A", bound=Hashable)
 
 @dataclass(frozen=True)
 class Stall(Generic[A]):
-    """Why an actor is stuck: a wait, and for each blocker that it takes to show it, a stuck actor."""
+    """Why an actor is stuck: its wait, and the blockers that prove it, each with a stuck actor."""
 
     wait: WaitReport
     holders: Mapping[Blocker, A]
@@ -46,6 +46,7 @@ def find_stalls(
 def _stall_in(
     wait: WaitReport, holders_of: Callable[[Blocker], Iterable[A]], stuck: set[A]
 ) -> Stall[A] | None:
+    """A wait for all its blockers is stalled if any is stuck, and a wait for the first only if all are."""
     holders = {}
     for blocker in wait.blockers:
         holder = next((actor for actor in holders_of(blocker) if actor in stuck), None)

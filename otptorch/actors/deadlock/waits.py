@@ -30,7 +30,7 @@ class Awaited(Protocol):
 
 
 class _Wait:
-    """It belongs to the Trio run that made it."""
+    """One block of `waiting_for`. It belongs to the Trio run that made it, which `token` reaches."""
 
     def __init__(self, handling: Handling, awaited: Callable[[], Sequence[Awaited]], needs_all: bool) -> None:
         self.id = next(_ids)
@@ -51,6 +51,7 @@ class _Wait:
         return tuple(each.blocker for each in self._awaited())
 
     def look(self) -> None:
+        """Called at intervals. The first look reports nothing, so a quick call costs no message."""
         if self._was_seen:
             self._report(self._blockers())
         self._was_seen = True
@@ -60,6 +61,7 @@ class _Wait:
         self._report(())
 
     def _report(self, blockers: tuple[Blocker, ...]) -> None:
+        """Tell the controller who holds this wait up, if that has changed. Nobody means that it is over."""
         if blockers == self._reported:
             return
         self._reported = blockers
@@ -83,6 +85,7 @@ class _Wait:
                 self.scope.cancel()
 
     async def _confirm(self, order: ConfirmWait) -> None:
+        """Send the order back if its blockers still hold us up, once we have read all that they have sent."""
         with trio.move_on_after(CONFIRM_SECONDS):
             for each in self._awaited():
                 if each.blocker in order.blockers:
@@ -132,6 +135,7 @@ def _watched(wait: _Wait) -> Iterator[None]:
 
 
 async def _look_at(waits: set[_Wait]) -> None:
+    """Look at a Trio run's waits until none is left. The next wait then starts this task again."""
     while True:
         await trio.sleep(_LOOK_SECONDS)
         if not waits:

@@ -29,8 +29,8 @@ from otptorch.actors.caller.route import Route
 from otptorch.actors.transport.address import Address, listen
 from otptorch.actors.transport.channel import CallChannel, Frame, Kind
 from otptorch.actors.transport.packing import EMPTY, PackedValue, Payload, pack
-from otptorch.net.accept import RETRY_SECONDS, Strangers
-from otptorch.net.sockets import cut, is_loopback
+from otptorch.net.accept import RETRY_SECONDS, Strangers, stop_listening
+from otptorch.net.sockets import is_loopback
 
 # How long a closing actor waits for its last answers to be sent.
 _FLUSH_SECONDS = 2.0
@@ -59,7 +59,10 @@ class ReceivedMessage:
 
 
 class Inbox:
-    """Make it on the main thread, which then holds its lock except between `take` and `finish`."""
+    """An actor's sockets and its mailbox.
+
+    Make it on the main thread, which then holds its lock except between `take` and `finish`.
+    """
 
     def __init__(self, route: Route, name: str, host: str) -> None:
         self.closing = False
@@ -125,8 +128,7 @@ class Inbox:
         while self._listeners:
             _, listener = self._listeners.popitem()
             self._sockets.unregister(listener)
-            cut(listener)
-            listener.close()
+            stop_listening(listener)
 
     @property
     def drained(self) -> bool:
@@ -134,7 +136,11 @@ class Inbox:
         return self.closing and not (self._messages or self._deferred) and self._failure is None
 
     def take(self, *, wait: bool) -> ReceivedMessage | None:
-        """The next message, which must then be given to `finish` or `defer`. Raises what `fail` was given."""
+        """The next message, which must then be given to `finish` or `defer`. Raises what `fail` was given.
+
+        With `wait`, it blocks until a socket has news. That may be no message, so the result can still be
+        None.
+        """
         if wait and not self._messages and self._failure is None:
             self._poll(_NO_TIMEOUT)
         else:
@@ -164,7 +170,7 @@ class Inbox:
             self._send(message.caller, Kind.DEFERRED, message.id, EMPTY)
 
     def finish_deferred(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
-        """From any thread."""
+        """From any thread: answer a message that was given to `defer`."""
 
         def task() -> None:
             self._deferred.remove(message)
@@ -182,6 +188,7 @@ class Inbox:
         self._run_soon(task)
 
     def _take_back(self) -> None:
+        """Return the inbox to the main thread, once the helper thread has finished what it is doing."""
         self._lock.acquire()
         self._helper_poll.modify(self._sockets, 0)
         self._running = None
@@ -211,6 +218,7 @@ class Inbox:
                 self._poll(0)
 
     def _poll(self, timeout: float) -> None:
+        """Deal with whichever sockets are ready. The caller holds the lock."""
         for fd, events in self._sockets.poll(timeout, 64):
             if fd in self._callers:
                 self._serve(self._callers[fd], events)
@@ -242,6 +250,7 @@ class Inbox:
         self._strangers.add(caller)
 
     def _serve(self, caller: _Caller, events: int) -> None:
+        """Send what a caller now has room for, and read what it has sent."""
         if events & select.EPOLLOUT:
             caller.channel.flush()
             self._update_interest(caller)
@@ -256,6 +265,7 @@ class Inbox:
             self._hear(caller, frame)
 
     def _hear(self, caller: _Caller, frame: Frame) -> None:
+        """Act on one frame. While we drain, a new message is ignored, and its sender hears of our end."""
         kind, id, payload = frame
         if kind == Kind.WITHDRAW:
             if id in caller.unanswered:
@@ -277,6 +287,7 @@ class Inbox:
                 self._answer(message, Kind.VALUE, EMPTY)
 
     def _withdraw(self, message: ReceivedMessage) -> None:
+        """The message's sender has stopped waiting. Drop the message, unless it has begun."""
         if message is self._running:
             message.is_abandoned = True
             return
@@ -293,6 +304,7 @@ class Inbox:
             self._answer(self._messages[size - 1], Kind.VALUE, EMPTY)
 
     def _answer(self, message: ReceivedMessage, kind: Kind, packed: PackedValue) -> None:
+        """Answer a message, unless it has been answered or its caller has gone."""
         if message.caller.unanswered.pop(message.id, None):
             self._send(message.caller, kind, message.id, packed)
 
@@ -318,6 +330,7 @@ class Inbox:
         caller.channel.close()
 
     def _begin_drain(self) -> None:
+        """Stop listening, and tell the callers to send no more."""
         self._stop_listening()
         for caller in list(self._callers.values()):
             if caller.channel.trusted:

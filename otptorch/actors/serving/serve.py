@@ -88,6 +88,7 @@ class _ActorLoop:
         self._inbox: Inbox
 
     def run(self, construct: "partial[Actor]") -> None:
+        """Construct the actor, and serve it until it ends."""
         signal.signal(signal.SIGTERM, self._terminate)
         os.register_at_fork(after_in_child=self._restore_sigterm)
         cls: Any = construct.func
@@ -103,6 +104,7 @@ class _ActorLoop:
             self._run_plain()
 
     def _construct(self, construct: Callable[[], Actor]) -> None:
+        """Make the actor and then its inbox, so that nobody can call an actor that is half made."""
         with Handling("its constructor"):
             self._actor = construct()
         self._inbox = Inbox(self._route, current_actor.name, current_link().identity.address)
@@ -110,13 +112,15 @@ class _ActorLoop:
         current_link().on(DrainMailbox, self._drain)
 
     def _terminate(self, signum: int, frame: object) -> None:
-        if not self._cleaning:  # SIGKILL bounds the clean-up.
+        """The handler of SIGTERM: interrupt whatever runs, unless that is the clean-up."""
+        if not self._cleaning:  # The clean-up may finish, since SIGKILL follows at the end of the grace.
             current_actor.stopping = True
             if self._cancel is None:
                 raise Terminated
             self._cancel()
 
     def _restore_sigterm(self) -> None:
+        """A fork, such as a DataLoader's worker, is no actor, and should simply die of SIGTERM."""
         if signal.getsignal(signal.SIGTERM) == self._terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -144,6 +148,7 @@ class _ActorLoop:
         self._inbox.close(flush=not isinstance(error, Terminated))
 
     def _run_plain(self) -> None:
+        """Serve messages with no event loop, and then clean up."""
         try:
             current_link().send(Ready(self._inbox.address))
             while not self._inbox.drained:
@@ -168,6 +173,7 @@ class _ActorLoop:
                 self._inbox.finish(message, *self._error_answer(message, error))
 
     async def _run_async(self, runner: CoroutineRunner) -> None:
+        """Serve messages under Trio and asyncio, and then clean up."""
         scope = trio.CancelScope()
 
         def interrupt() -> None:
@@ -243,6 +249,7 @@ class _ActorLoop:
         return _OneShotCall(doing, partial(target, *args, **kwargs))
 
     def _reply(self, message: ReceivedMessage, value: object) -> None:
+        """Answer with the endpoint's value or, if that is a future, with its result once it is done."""
         if isinstance(value, asyncio.Future | concurrent.futures.Future):
             self._inbox.defer(message)
             value.add_done_callback(partial(self._reply_deferred, message))
@@ -269,6 +276,7 @@ class _ActorLoop:
         return Kind.VALUE, packed
 
     def _error_answer(self, message: ReceivedMessage, error: BaseException) -> tuple[Kind, PackedValue]:
+        """The answer for an endpoint's exception. One that must end the actor is raised again instead."""
         # Nobody waits for a broadcast, so its failure is the supervisor's business.
         if isinstance(error, Shutdown) or not message.is_call:
             raise error

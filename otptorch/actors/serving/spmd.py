@@ -12,15 +12,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from otptorch.actors.current import current_actor
-from otptorch.actors.shape import Region
+from otptorch.actors.shape import Region, TensorLayout
 
 # How long the others may stay in a function that has raised here, before they count as stuck.
 _AGREEMENT_SECONDS = 10.0
 
+# The DTensors that callers refer to, by the keys that their `Sharded` objects have.
 _held: dict[str, DTensor] = {}
-
-# What a caller learns of a DTensor: its shape, its dtype, and its placement in each dimension of the mesh.
-Summary = tuple[tuple[int, ...], torch.dtype, dict[str, Any]]
 
 
 class OutOfStep(BaseException):
@@ -46,12 +44,14 @@ def join(device: str, region: Region) -> None:
 
 
 def leave() -> None:
+    """Frees the DTensors and ends the process group."""
     _held.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def held(key: str) -> DTensor:
+    """The DTensor that a `Sharded` with this key stands for."""
     if key not in _held:
         raise LookupError("This sharded tensor was freed, or lost when its mesh restarted. Shard it again.")
     return _held[key]
@@ -62,18 +62,15 @@ def forget(keys: Sequence[str]) -> None:
         _held.pop(key, None)
 
 
-def _keep(key: str, tensor: DTensor) -> Summary:
+def _keep(key: str, tensor: DTensor) -> TensorLayout:
     _held[key] = tensor
-    return (
-        tuple(tensor.shape),
-        tensor.dtype,
-        dict(zip(current_actor.coordinates, tensor.placements, strict=True)),
-    )
+    placements = dict(zip(current_actor.coordinates, tensor.placements, strict=True))
+    return TensorLayout(tuple(tensor.shape), tensor.dtype, placements)
 
 
 def place(
     key: str, garbage: Sequence[str], piece: torch.Tensor, shape: tuple[int, ...], axes: Mapping[str, int]
-) -> Summary:
+) -> TensorLayout:
     """Makes this actor's `piece` its part of a new DTensor, held under `key`."""
     forget(garbage)
     placements: list[Placement] = []
@@ -90,7 +87,9 @@ def place(
     return _keep(key, tensor)
 
 
-def apply(key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any, kwargs: Any) -> Summary:
+def apply(
+    key: str, garbage: Sequence[str], fn: Callable[..., object], args: Any, kwargs: Any
+) -> TensorLayout:
     """Holds the DTensor that `fn` returns under `key`."""
     # We free the garbage first, or a function that needs its memory would fail on every try.
     forget(garbage)
@@ -116,6 +115,7 @@ def _in_step() -> Iterator[None]:
         try:
             yield
         finally:
+            # Each rank counts the blocks that it has left, so that a rank that raises can wait for all.
             count = store.add(f"otptorch/applied/{current_actor.rank}", 1)
     except Exception as error:
         deadline = time.monotonic() + _AGREEMENT_SECONDS
@@ -147,11 +147,12 @@ def whole(tensor: DTensor) -> torch.Tensor | None:
 
 @torch.no_grad()
 def piece_of(tensor: DTensor) -> torch.Tensor:
+    """This actor's own part of the tensor."""
     return _plain(tensor.to_local())
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The result of a collective may be a wrapper that is still waiting for it."""
+    """An ordinary tensor to send. The result of a collective may be a wrapper that still waits for it."""
     if hasattr(tensor, "wait"):
         tensor = tensor.wait()
     return tensor.detach()

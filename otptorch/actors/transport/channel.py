@@ -25,12 +25,15 @@ from otptorch.net.sockets import Unreachable, connect, cut, is_same_user, tune
 
 _HEADER = struct.Struct("!B?QQ")  # Kind, whether the payload is in shared memory, id, size.
 _READ_BYTES = 64 << 10
+# Room for 16 descriptors of shared memory in one read.
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 16)
 # As plain numbers: arithmetic on the socket module's enums costs a microsecond each time.
 _CLOEXEC, _TRUNCATED, _NO_SIGNAL = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_NOSIGNAL))
 
 
 class Kind(IntEnum):
+    """What a frame is. The first five go to an actor, and the rest come from it."""
+
     CALL = 1  # Answered once the endpoint has run.
     TELL = 2  # Answered once the message is in the mailbox.
     TELL_SELF = 3  # The same, from an actor to itself: waiting for room would be waiting for ever.
@@ -49,6 +52,14 @@ class Frame(NamedTuple):
     payload: Payload
 
 
+class _LargeFrame(NamedTuple):
+    """A frame that takes several reads. `view` is the memory that its payload is read into."""
+
+    kind: int
+    id: int
+    view: memoryview
+
+
 class CallChannel:
     """One connection that carries frames.
 
@@ -58,13 +69,18 @@ class CallChannel:
 
     def __init__(self, sock: socket.socket, address: Address, key: bytes, *, dialled: bool) -> None:
         self.socket = sock
+        # Whether the other end has proved that it has the key.
         self.trusted = False
+        # What the socket has had no room for, each piece with the shared memory that it needs.
         self.backlog: deque[tuple[Payload, segments.SharedCopy | None]] = deque()
         self._handshake = Handshake(key, address.name.encode(), dialled=dialled)
+        # The bytes of a frame that is not whole yet, and the descriptors of shared frames yet to be parsed.
         self._unread = b""
         self._fds: deque[int] = deque()
-        self._large: tuple[int, int, memoryview] | None = None
+        self._large: _LargeFrame | None = None
+        # How many bytes of the large frame's payload have come.
         self._filled = 0
+        # The frames that `hear` has read ahead.
         self._unheard: deque[Frame] = deque()
         self._is_unix = sock.family == socket.AF_UNIX
         self._hangup = select.poll()
@@ -93,11 +109,16 @@ class CallChannel:
             self._write(shared.contents if shared else data, shared)
 
     def _write(self, data: Payload, shared: segments.SharedCopy | None = None) -> None:
-        """A Unix socket carries the descriptor of `shared`. TCP holds it until its contents have gone."""
+        """Queue `data`, and send what the socket takes now.
+
+        A Unix socket carries the descriptor of `shared` with it. Over TCP, `data` is the contents of
+        `shared`, and holding that keeps its segment from being reused until they have gone.
+        """
         self.backlog.append((data, shared))
         self.flush()
 
     def flush(self) -> None:
+        """Send as much of the backlog as the socket takes now."""
         while self.backlog:
             data, shared = self.backlog[0]
             try:
@@ -136,6 +157,7 @@ class CallChannel:
         return self._parse(self._unread + data)
 
     def _parse(self, data: bytes) -> list[Frame]:
+        """The whole frames in `data`. The rest is kept for the next read."""
         frames = []
         offset = 0
         while offset + _HEADER.size <= len(data):
@@ -150,7 +172,7 @@ class CallChannel:
             else:
                 if size >= _READ_BYTES:  # The rest is read straight into the memory that its tensors use.
                     view = memoryview(bytearray(size))
-                    self._large = (kind, id, view)
+                    self._large = _LargeFrame(kind, id, view)
                     self._filled = len(data) - start
                     view[: self._filled] = data[start:]
                     offset = len(data)
@@ -159,6 +181,7 @@ class CallChannel:
         return frames
 
     def _fill(self, kind: int, id: int, view: memoryview) -> list[Frame]:
+        """Read more of the large frame, and return it once it is whole."""
         count = self.socket.recv_into(view[self._filled :])
         if not count:
             raise ConnectionResetError
@@ -169,7 +192,7 @@ class CallChannel:
         return [Frame(kind, id, view)]
 
     def _shake_hands(self) -> None:
-        """Raises BlockingIOError while the rest has yet to come."""
+        """Go on with the proofs. Raises BlockingIOError while the rest of them has yet to come."""
         while not self._handshake.is_proven:
             reply = self._handshake.feed(self.socket.recv(self._handshake.missing))
             if reply:
@@ -177,11 +200,13 @@ class CallChannel:
         self.trusted = True
 
     async def prove(self) -> None:
+        """Wait for the exchange of proofs. Raises PermissionError if the other end has another key."""
         while not self.trusted:
             await trio.lowlevel.wait_readable(self.socket)
             self.receive()
 
     async def say(self, message: object) -> None:
+        """Send anything that msgspec can encode, and wait until the socket has taken it."""
         data = msgspec.msgpack.encode(message)
         self.send(Kind.VALUE, 0, PackedValue(len(data), data))
         while self.backlog:
@@ -189,12 +214,14 @@ class CallChannel:
             self.flush()
 
     async def hear(self, kind: Any) -> Any:
+        """Wait for the next message from `say`, which is of the type `kind`."""
         while not self._unheard:
             await trio.lowlevel.wait_readable(self.socket)
             self._unheard += self.receive()
         return msgspec.msgpack.decode(self._unheard.popleft().payload, type=kind)
 
     def _shut(self) -> None:
+        """End the connection but keep the socket, so that its owner hears of the end by reading."""
         self.backlog.clear()
         cut(self.socket)
 

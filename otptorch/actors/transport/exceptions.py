@@ -52,7 +52,7 @@ class _WithOwnClass(ActorError):
 
 
 def pack_exception(error: BaseException, key: bytes) -> PackedValue:
-    """The actor's half. It works for any exception. `key` is as for `pack`."""
+    """The actor's half, which works for any exception. `key` is as for `pack`."""
     return _packed(_carry(error, key))
 
 
@@ -67,6 +67,7 @@ def _packed(carried: CarriedException) -> PackedValue:
 
 
 def _carry(error: BaseException, key: bytes) -> CarriedException:
+    """Take an exception apart, leaving out each class or attribute that cannot be packed."""
     cause = raised(error)
     if isinstance(error, _WithOwnClass):
         # It has come from a further actor. Our caller may have classes of it that we lack.
@@ -156,6 +157,7 @@ def _instance_of(
     members: Sequence[Exception],
 ) -> ActorError:
     """Makes it without the constructors of the endpoint's class, whose arguments we do not know."""
+    # Only the `__new__` of the nearest built-in base is known to take these arguments, and to be safe.
     native: Any = cls
     while not isinstance(vars(native).get("__new__"), BuiltinFunctionType):
         native = native.__base__

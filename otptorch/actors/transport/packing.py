@@ -18,11 +18,13 @@ Payload = bytes | memoryview
 
 # From this size on, a value goes into shared memory.
 _SHARE_FROM = 128 << 10
+# Each buffer begins at a multiple of this, as the memory that torch allocates does.
 _ALIGNMENT = 64
 # A buffer stays in its message only if it is at least this share of it, since it keeps all of that alive.
 _IN_PLACE_SHARE = 1 / 3
 # A table begins with a zero byte, which no pickle does, and then the number of parts.
 _TABLE = struct.Struct("!xI")
+# What `_is_plain` allows: these types, in tuples and dicts of at most so many items.
 _ATOMS = frozenset([type(None), bool, int, float, str])
 _MOST_PLAIN_ITEMS = 16
 
@@ -78,16 +80,19 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:
-    """A few numbers and words, as in most messages, need no cloudpickler, which is slow to make."""
+    """Whether `value` is a few numbers and words, which need no cloudpickler. One is slow to make."""
     kind = type(value)
     if kind in _ATOMS:
         return kind is not str or len(value) < _SHARE_FROM
     if not depth or kind not in (tuple, dict) or len(value) > _MOST_PLAIN_ITEMS:
         return False
-    items = value
-    if kind is dict:
-        items = (*value, *value.values())
-    return not items or all(_is_plain(item, depth - 1) for item in items)
+    if kind is dict and value:
+        value = (*value, *value.values())
+    # Every message passes here, and `all` with a generator is slower.
+    for item in value:  # noqa: SIM110
+        if not _is_plain(item, depth - 1):
+            return False
+    return True
 
 
 def pack(value: object, what: str, *, limit: int, key: bytes = b"") -> PackedValue:
