@@ -69,6 +69,7 @@ cdef class Library:
         bind(library, &api.ncclRecv, b"ncclRecv")
 
     cdef int check(self, ncclResult_t code, str call) except -1:
+        """Raise the error that `code` means. It is PeerLost if another rank may be the cause."""
         if code == ncclSuccess or code == ncclInProgress:
             return 0
         detail = text_of(self.api.ncclGetLastError(NULL)).strip() or "Set NCCL_DEBUG=WARN for the reason."
@@ -169,6 +170,7 @@ cdef int _op(name) except -1:
 
 @contextmanager
 def _holding(lock, timeout):
+    """Hold `lock`, but do not wait for ever for a thread that is stuck inside the library."""
     if not lock.acquire(timeout=timeout):
         raise errors.TimedOut(f"Another thread has been inside NCCL for {timeout:g} s. Restart the process.")
     try:
@@ -191,6 +193,7 @@ cdef class Communicator:
     cdef int pid
     cdef object inside  # Held round each call into the library, since abort frees what that call uses.
     cdef object turn  # Held from an operation's start until it is in its stream.
+    # The operations of the open `group` block, or None outside one.
     cdef list grouped
     cdef readonly bint is_aborted
     cdef readonly int rank
@@ -217,6 +220,7 @@ cdef class Communicator:
         self.handle = self.shrunk = NULL
 
     cdef ncclComm_t live(self) except NULL:
+        """The handle. Raises Aborted if it may no longer be used."""
         if self.is_aborted or self.handle == NULL or self.pid != getpid():
             raise errors.Aborted("The communicator was aborted, or is not this process's. Connect a new one.")
         return self.handle
@@ -270,11 +274,13 @@ cdef class Communicator:
             self.launch(calls)
 
     cdef int submit(self, _Call call) except -1:
+        """Add an operation to the open group, or else launch it alone."""
         with self.group():
             self.grouped.append(call)
         return 0
 
     cdef int launch(self, list calls) except -1:
+        """Give the library these operations as one group, and wait until they are in their streams."""
         cdef Api *api = &self.library.api
         cdef _Call call
         cdef ncclResult_t code = ncclSuccess
@@ -301,6 +307,7 @@ cdef class Communicator:
         return 0
 
     cdef size_t share(self, whole, part) except? 0:
+        """The bytes of one rank's part, if `whole` is made of one such part for each rank."""
         if whole.nbytes != part.nbytes * self.size or _dtype_of(whole) != _dtype_of(part):
             raise ValueError(f"Use one dtype, and make the whole {self.size} times the size of the part.")
         return part.nbytes

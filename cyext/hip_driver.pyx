@@ -67,6 +67,7 @@ cdef class Driver:
         bind_if_present(library, &api.hipMemGetHandleForAddressRange, b"hipMemGetHandleForAddressRange")
 
     cdef int check(self, hipError_t code, str call) except -1:
+        """Raise the error that `code` means, unless it is success. `call` is named in the message."""
         cdef const char *name = NULL
         cdef const char *meaning = NULL
         if code == hipSuccess:
@@ -156,7 +157,10 @@ cdef class Context:
         return self.pid == getpid()
 
     cdef hipCtx_t enter(self) noexcept nogil:
-        """If this fails, so does the call that follows it, and that one is checked."""
+        """Make this the thread's context, and return the one to put back with `leave`.
+
+        If this fails, so does the call that follows it, and that one is checked.
+        """
         cdef hipCtx_t previous = NULL
         self.api.hipCtxGetCurrent(&previous)
         if previous != self.handle:
@@ -168,6 +172,7 @@ cdef class Context:
             self.api.hipCtxSetCurrent(previous)
 
     cdef int finish(self, hipCtx_t previous, hipError_t code, str call) except -1:
+        """End a call that began with `enter`: give the thread its context back, and check `code`."""
         self.leave(previous)
         return self.device.driver.check(code, call)
 
@@ -185,6 +190,7 @@ cdef class Context:
         return Stream(self)
 
     def record(self, stream=0, keeps=None):
+        """An Event at the end of the work now in `stream`. It keeps the object `keeps` alive."""
         return Event(self, stream, keeps)
 
     def memory_info(self):
@@ -197,6 +203,7 @@ cdef class Context:
         return free, total
 
     cdef tuple allocation_at(self, hipDeviceptr_t address):
+        """The start and the size of the allocation that `address` lies in."""
         cdef hipDeviceptr_t start = 0
         cdef size_t size = 0
         with nogil:
@@ -275,6 +282,7 @@ cdef class Memory:
                 self.context.leave(previous)
 
     cdef hipDeviceptr_t at(self, size_t offset, size_t size) except? 0:
+        """The address of a range of this memory. Raises ValueError if the range does not fit."""
         if offset > self.nbytes or size > self.nbytes - offset:
             raise ValueError(f"{size} bytes at offset {offset} do not fit in {self.nbytes} bytes.")
         return self.address + offset
@@ -303,6 +311,7 @@ cdef class Memory:
         return data
 
     def ipc_handle(self):
+        """Bytes with which another process on this host opens this memory, through `Context.open_ipc`."""
         cdef hipIpcMemHandle_t handle
         with nogil:
             previous = self.context.enter()

@@ -48,6 +48,7 @@ cdef extern from *:
 
 
 cdef long checked(long result) except -1:
+    """A system call's result, or OSError from errno if that is negative."""
     if result < 0:
         cpython.exc.PyErr_SetFromErrno(OSError)
     return result
@@ -74,18 +75,22 @@ def set_name(bytes name not None):
 
 
 def pidfd_open(long pid):
+    """A descriptor for the process. Unlike its pid, it can never come to mean another."""
     return checked(syscall(SYS_pidfd_open, pid, <long>0))
 
 
 def pidfd_send_signal(long pidfd, long signum):
+    """Signal the process of a descriptor from `pidfd_open`."""
     checked(syscall(SYS_pidfd_send_signal, pidfd, signum, NULL, <long>0))
 
 
 def signal_main_thread(long pid, long signum):
+    """Signal a process's main thread. With kill, the kernel may choose any of its threads."""
     checked(syscall(SYS_tgkill, pid, pid, signum))
 
 
 def memfd_create(bytes name not None):
+    """A file in memory, which no folder lists. `name` shows only in /proc."""
     return checked(syscall(SYS_memfd_create, <const char *>name, <long>CLOSE_ON_EXEC))
 
 

@@ -34,10 +34,12 @@ cdef int check(int code, str call) except -1:
 
 
 cdef int made(void *result, str call) except -1:
+    """For calls that return a pointer, which is NULL if they fail."""
     return check(-1 if result == NULL else 0, call)
 
 
 def device_names():
+    """The names of this host's RDMA devices, such as mlx5_0."""
     cdef int count = 0
     cdef ibv_device **found
     with nogil:
@@ -159,6 +161,7 @@ cdef class Device:
 
     cdef int pin(self, Region region, uintptr_t pointer, size_t size, int dmabuf, uint64_t offset,
                  bint remote_read, bint remote_write) except -1:
+        """Register `region`'s memory: by its pointer, or if `dmabuf` is a descriptor, through that."""
         cdef int access = IBV_ACCESS_LOCAL_WRITE if region.writable else 0
         self.check_process()
         if size == 0:
@@ -192,6 +195,7 @@ cdef class Region:
     cdef Py_buffer view
     cdef Device device
     cdef object owner
+    # How many posted requests use this region. It cannot be closed meanwhile.
     cdef Py_ssize_t in_flight
     cdef bint writable
     cdef readonly uint64_t address
@@ -200,6 +204,7 @@ cdef class Region:
     cdef readonly bint is_on_gpu
 
     cdef int release(self) noexcept:
+        """Deregister the memory and let go of it. Returns an errno, or 0."""
         cdef ibv_mr *mr = self.mr
         cdef int code = 0
         self.mr = NULL
@@ -282,6 +287,7 @@ cdef class QueuePair:
                     ibv_destroy_comp_channel(self.channel)
 
     cdef int destroy(self) noexcept:
+        """Destroy the queue pair, which ends all that is in flight. Returns an errno, or 0."""
         cdef int code = 0
         if self.qp:
             with nogil:
@@ -301,6 +307,7 @@ cdef class QueuePair:
         return self.lock
 
     cdef int move(self, ibv_qp_attr *attr, ibv_qp_state state, int mask) except -1:
+        """Take the queue pair to `state`, setting the fields of `attr` that `mask` names."""
         cdef int code
         attr.qp_state = state
         with nogil:
@@ -316,6 +323,7 @@ cdef class QueuePair:
         if len(gid) != 16 or mtu not in (256, 512, 1024, 2048, 4096):
             raise ValueError("A GID has 16 bytes, and an MTU is a power of two from 256 to 4096.")
         memset(&attr, 0, sizeof(attr))
+        # The enum counts from 1 for 256 bytes.
         attr.path_mtu = <ibv_mtu><int>(int(mtu).bit_length() - 8)
         attr.dest_qp_num, attr.rq_psn, attr.sq_psn = number, receive_psn, send_psn
         attr.max_rd_atomic = attr.max_dest_rd_atomic = reads_at_once

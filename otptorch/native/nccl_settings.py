@@ -32,6 +32,7 @@ def lookup(name: str) -> str | None:
 
 
 def _files() -> list[Path]:
+    """The files that NCCL or RCCL would read settings from, the user's before the site's."""
     name = "nccl.conf"
     if discovery.torch_platform() == "hip":
         name = "rccl.conf"

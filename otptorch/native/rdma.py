@@ -96,6 +96,7 @@ class Port:
 
 
 def _load() -> None:
+    """Import the compiled module. Raises RdmaUnavailable, with the cure, if it cannot be."""
     try:
         import_module(_MODULE)
     except ModuleNotFoundError:
@@ -113,7 +114,7 @@ def _load() -> None:
 
 @cache
 def open_device(name: str) -> "Device":
-    """Shared by the whole process, because a region only works with queue pairs of the same Device."""
+    """Open a device once for the whole process: a region only works with queue pairs of the same Device."""
     _load()
     from otptorch.native.verbs import Device
 
@@ -163,6 +164,7 @@ def is_wanted() -> bool:
 
 
 def _usable(found: list[Port], failures: list[str]) -> list[Port]:
+    """The ports that have no problem. Raises RdmaUnavailable, with every problem, if there is none."""
     usable = [port for port in found if not port.problem]
     if usable:
         return usable
@@ -208,7 +210,7 @@ def nearest(pci_id: str | None = None, *, turn: int = 0) -> Port:
 
 
 def _library_version() -> str:
-    """libibverbs has no call for it, but its file is named libibverbs.so.1.ABI.RELEASE."""
+    """The release of libibverbs. It has no call for that, but its file is libibverbs.so.1.ABI.RELEASE."""
     name = re.search(r"libibverbs\.so\.1\.\d+\.([\d.]+)", Path("/proc/self/maps").read_text(errors="replace"))
     return f"libibverbs of rdma-core {name[1]}" if name else "libibverbs"
 
@@ -229,10 +231,12 @@ def describe() -> str:
         _usable(found, failures)
     except RdmaUnavailable as error:
         raise RdmaUnavailable(f"Found {_library_version()}. {error}") from None
-    lines = [
-        f"{port} {port.problem or f'is active: {port.link}, MTU {port.mtu}, {port.gid}'}" for port in found
-    ]
+    lines = []
+    for port in found:
+        state = port.problem or f"is active: {port.link}, MTU {port.mtu}, {port.gid}"
+        lines.append(f"{port} {state}")
     return "; ".join([_library_version(), *lines, *failures])
 
 
+# A fork may not use its parent's devices, so it opens its own.
 os.register_at_fork(after_in_child=open_device.cache_clear)

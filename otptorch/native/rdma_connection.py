@@ -49,8 +49,20 @@ class Remote(NamedTuple):
     key: int
 
 
+class _TransferLimits(NamedTuple):
+    """The size of a piece, how many may be in flight, and how long none need complete."""
+
+    piece_bytes: int
+    depth: int
+    stall_seconds: float
+
+
 class Connection:
-    """A transfer that fails, is cancelled or runs out of time closes it: nothing is left in flight."""
+    """One end of an RDMA connection. It owns a queue pair, and does one transfer at a time.
+
+    Send the peer `address`, and `connect` to the peer's. A transfer that fails, is cancelled or runs out of
+    time closes the connection, so that nothing is left in flight.
+    """
 
     def __init__(self, port: rdma.Port) -> None:
         self.port = port
@@ -149,6 +161,7 @@ class Connection:
                     await trio.lowlevel.wait_readable(poller.fileno())
 
     def _steps(self, region: "Region", remote: Remote, write: bool, flush: bool) -> _Waits:
+        """A whole transfer, which yields its waits so that threads and Trio can both drive it."""
         if not self._busy.acquire(blocking=False):
             raise RdmaError("This connection is in the middle of a transfer. Give each task its own.")
         try:
@@ -167,6 +180,7 @@ class Connection:
             self._busy.release()
 
     def _read_byte(self, remote: Remote) -> _Waits:
+        """Read one byte and discard it. The read cannot overtake earlier writes, so it is a flush."""
         # After a failure the queue pair holds this region until it is closed, and then frees it.
         scratch = self.device.register(bytearray(1))
         yield from self._move(scratch, remote, write=False)
@@ -178,9 +192,9 @@ class Connection:
         in_flight = 0
         progress_at = time.monotonic()
         while offset < region.size or in_flight:
-            piece, depth, stall_seconds = self._pace()
-            while offset < region.size and in_flight < depth:
-                size = min(piece, region.size - offset)
+            limits = self._limits()
+            while offset < region.size and in_flight < limits.depth:
+                size = min(limits.piece_bytes, region.size - offset)
                 self._pair.post(region, offset, size, remote.address + offset, remote.key, write=write)
                 offset += size
                 in_flight += 1
@@ -190,17 +204,18 @@ class Connection:
                 progress_at = time.monotonic()
                 self._has_made_contact = True
                 continue
-            patience = progress_at + stall_seconds - time.monotonic()
+            patience = progress_at + limits.stall_seconds - time.monotonic()
             if patience <= 0:
-                raise Stalled(f"{self.port} moved nothing for {stall_seconds:.3g} s. Check the fabric.")
+                raise Stalled(
+                    f"{self.port} moved nothing for {limits.stall_seconds:.3g} s. Check the fabric."
+                )
             yield self._pair.fileno(), patience
 
-    def _pace(self) -> tuple[int, int, float]:
-        """The size of a piece, how many may be in flight, and how long none need complete."""
+    def _limits(self) -> _TransferLimits:
         if not self._has_made_contact:
-            return _FIRST_PIECE_BYTES, 1, FIRST_CONTACT_SECONDS
+            return _TransferLimits(_FIRST_PIECE_BYTES, 1, FIRST_CONTACT_SECONDS)
         stall_seconds = max(STALL_SECONDS, 1.25 * self._path.retry_seconds)
-        return min(_PIECE_BYTES, self.port.largest_message), self._depth, stall_seconds
+        return _TransferLimits(min(_PIECE_BYTES, self.port.largest_message), self._depth, stall_seconds)
 
 
 @contextmanager

@@ -37,10 +37,14 @@ class TransferFailed(RdmaError):
 
 
 class AccessDenied(TransferFailed):
+    """The peer's NIC has refused the access."""
+
     advice = "The key is wrong, or the peer's region is closed, too small or not open to this operation."
 
 
 class PeerUnreachable(TransferFailed):
+    """The peer's NIC has acknowledged nothing, through all the retries."""
+
     advice = "The peer has died or cannot be reached. If it lives, compare `otptorch doctor` on both hosts."
 
 
@@ -60,4 +64,5 @@ _OTHERWISE = "Check the port and its GID with `otptorch doctor`."
 
 
 def refusal(call: str, code: int) -> VerbsCallFailed:
+    """The error for a libibverbs `call` that has failed with the errno `code`, with the likely cure."""
     return VerbsCallFailed(f"{call} failed: {os.strerror(code)}. {_CURES.get(code, _OTHERWISE)}", code)

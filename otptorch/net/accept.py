@@ -28,12 +28,14 @@ from otptorch.net.sockets import cut
 
 T = TypeVar("T")
 
+# How many connections to one listener may be waiting to prove themselves.
 STRANGERS_AT_ONCE = 128
 # The time that a stranger has to prove itself.
 HANDSHAKE_SECONDS = 10.0
 # When `accept` fails for lack of descriptors, the listener stays readable. A loop must pause, or spin.
 RETRY_SECONDS = 0.01
 
+# A ThreadedServer has a thread for each peer, and so it limits those too.
 _PEERS_AT_ONCE = 4096
 _CLOSE_SECONDS = 10.0
 
@@ -194,6 +196,7 @@ class ThreadedServer:
             self._start(sock)
 
     def _start(self, sock: socket.socket) -> None:
+        """Give a new connection its thread, or close it if no room comes free in time."""
         with self._changed:
             has_room = self._changed.wait_for(
                 lambda: self._is_closed or len(self._connections) < self._most_threads, HANDSHAKE_SECONDS
@@ -231,7 +234,7 @@ class ThreadedServer:
             self._changed.notify_all()
 
     def _leave_to_parent(self) -> None:
-        """A fork that kept the sockets, such as a DataLoader's worker, would hide its parent's death."""
+        """In a fork, close our copies of the sockets. Kept open, they would hide the parent's death."""
         self._changed = threading.Condition()  # One of the parent's threads may have held it.
         self._is_closed = True
         for sock in (self._listener, *self._connections):

@@ -94,6 +94,7 @@ class BlockingStream:
         return self.socket.recv_into(view, 0, socket.MSG_WAITALL)
 
     def _move(self, view: memoryview, timeout_option: int, move_some: Callable[[memoryview], int]) -> None:
+        """Call `move_some` until all of `view` has crossed, with the time left as the kernel's timeout."""
         while len(view):
             left = self.deadline - time.monotonic()
             if left <= 0:

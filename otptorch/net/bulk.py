@@ -36,6 +36,7 @@ class Bulk:
     def __init__(self, stream: BlockingStream, key: bytes) -> None:
         self._stream = stream
         self._key = key
+        # The ways by which large pieces have crossed, for `transport`.
         self._ways: set[str] = set()
         self._rdma = RdmaPath(stream)
         self._stripes: stripes.Stripes | None = None
@@ -67,7 +68,7 @@ class Bulk:
             yield
 
     def send(self, memory: Memory) -> None:
-        """Returns once `memory` may be changed again."""
+        """Send the next piece. It returns once `memory` may be changed again."""
         if self._suits_rdma(memory) and self._rdma.give(memory):
             self._ways.add("rdma")
             return
@@ -99,6 +100,7 @@ class Bulk:
         return self._rdma.suits(memory.size) and not (self._stripes and memory.gpu is None)
 
     def _note_socket(self, memory: Memory) -> None:
+        """Account for a piece that has crossed by the stripes or by the stream."""
         way = "tcp"
         if self._stripes:
             way = "local"
@@ -108,6 +110,7 @@ class Bulk:
 
     @contextmanager
     def _series(self) -> Iterator[None]:
+        """Release the ways when a series ends. If it fails, cut the stream, whose ends are out of step."""
         self._rdma = RdmaPath(self._stream)
         with ExitStack() as stack:
             stack.enter_context(closing(self._rdma))

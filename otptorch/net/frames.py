@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import msgspec
 
 HEADER = struct.Struct("!I")
+# Without a limit, four bytes of garbage could make a reader set 4 GiB aside.
 FRAME_LIMIT = 256 << 20
 
 

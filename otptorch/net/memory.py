@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 @cache
 def _context(gpu_index: int) -> "Context":
-    """Kept, because finding the driver takes milliseconds and a heal registers thousands of tensors."""
+    """That GPU's context. It is kept, since finding the driver takes milliseconds for each tensor."""
     return gpu.driver().device(gpu_index).open()
 
 
 @cache
 def _registrations(gpu_index: int, nic: str) -> list[gpu_direct.Registration]:
+    """The ways in which that NIC may register that GPU's memory, best first."""
     return gpu_direct.registrations(gpu.platform() or "cuda", _context(gpu_index).device.pci_id, nic)
 
 
@@ -33,7 +34,10 @@ def port_for(gpu_index: int | None) -> rdma.Port:
         with suppress(GpuError):  # Any port is better than none.
             pci_id = gpu.driver().device(gpu_index).pci_id
     rank = os.environ.get("LOCAL_RANK", "")
-    return rdma.nearest(pci_id, turn=int(rank) if rank.isdecimal() else gpu_index or 0)
+    turn = gpu_index or 0
+    if rank.isdecimal():
+        turn = int(rank)
+    return rdma.nearest(pci_id, turn=turn)
 
 
 def memory_of(data: Any, *, lend: bool = False) -> "Memory":
@@ -53,7 +57,9 @@ def memory_of(data: Any, *, lend: bool = False) -> "Memory":
         raise TypeError(f"Expected a tensor, an array or a buffer, not {type(data).__name__}.") from None
     if not view.c_contiguous:
         raise ValueError("This buffer is not contiguous. Pass a contiguous copy.")
-    return Memory(view.cast("B") if view.nbytes else memoryview(bytearray()))
+    if not view.nbytes:  # Python refuses to cast a view that has a 0 in its shape.
+        return Memory(memoryview(bytearray()))
+    return Memory(view.cast("B"))
 
 
 def _of_tensor(torch: Any, tensor: Any, lend: bool) -> "Memory":
@@ -98,7 +104,7 @@ class Memory:
     def pinned(
         self, device: "Device", *, incoming: bool = False, remote_read: bool = False
     ) -> Iterator["Region"]:
-        """The same, as a region for one transfer."""
+        """As `on_host`, but registered with a NIC for the one transfer in the block."""
         with (
             self.on_host(incoming=incoming) as view,
             device.register(view, remote_read=remote_read) as region,
@@ -123,6 +129,7 @@ class GpuMemory(Memory):
         return GpuMemory(self._flat[offset : offset + size])
 
     def register(self, device: "Device", *, remote_read: bool, remote_write: bool = False) -> "Region":
+        """Try each way that this GPU and NIC allow. Raises RdmaUnavailable if none works."""
         if self.gpu is None:
             raise rdma.RdmaUnavailable(f"A NIC cannot reach memory on {self._flat.device}. Use a CPU tensor.")
         pointer = self._flat.data_ptr()
@@ -156,16 +163,19 @@ class GpuMemory(Memory):
 
     @contextmanager
     def on_host(self, *, incoming: bool = False) -> Iterator[memoryview]:
-        staged = self._flat.new_empty(self.size, device="cpu") if incoming else self._flat.cpu()
+        if not incoming:
+            yield self._flat.cpu().numpy().data
+            return
+        staged = self._flat.new_empty(self.size, device="cpu")
         yield staged.numpy().data
-        if incoming:
-            self._flat.copy_(staged)
-            self.settle()
+        self._flat.copy_(staged)
+        self.settle()
 
     @contextmanager
     def pinned(
         self, device: "Device", *, incoming: bool = False, remote_read: bool = False
     ) -> Iterator["Region"]:
+        """The GPU's own memory if the NIC can register it, and else a copy on the host."""
         direct = None
         with suppress(rdma.RdmaError):
             # A flush reads incoming bytes back, as a peer would.

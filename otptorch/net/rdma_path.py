@@ -22,6 +22,7 @@ from otptorch.net.memory import Memory, port_for
 # Below this, two registrations and a round trip cost more than the socket's copies.
 SMALLEST = 256 << 10
 
+# A piece's place and size, or None if the sender cannot register it.
 _Offer = tuple[Remote, int] | None
 _Answer = Literal["taken", "declined", "closed"]
 _log = logging.getLogger("otptorch.rdma")
@@ -33,6 +34,7 @@ class RdmaPath:
     def __init__(self, stream: BlockingStream) -> None:
         self._stream = stream
         self._connection: Connection | None = None
+        # Whether both ends will try RDMA for the next large piece. They always agree on this.
         self._is_open = False
         self._has_failed = False
 
@@ -50,7 +52,7 @@ class RdmaPath:
         self._connect(sender)
 
     def answer(self, gpu: int | None) -> None:
-        """The sender's half."""
+        """The sender's half of the set-up."""
         receiver = self._stream.hear(QueuePairAddress | None)
         if receiver is None:
             return
@@ -64,7 +66,7 @@ class RdmaPath:
         return self._is_open and size >= SMALLEST
 
     def give(self, memory: Memory) -> bool:
-        """Whether the receiver has read it."""
+        """Offer a piece, and return whether the receiver has read it."""
         assert self._connection is not None
         with ExitStack() as stack:
             offer: _Offer = None
@@ -79,7 +81,7 @@ class RdmaPath:
             return self._settle(self._stream.hear(_Answer), memory)
 
     def take(self, memory: Memory) -> bool:
-        """Whether it has been filled."""
+        """Read the piece that the sender offers into `memory`, and return whether that has worked."""
         offer = self._stream.hear(_Offer)
         if offer is None:
             self._note("the sender cannot register its memory; its own output says why")
@@ -119,6 +121,7 @@ class RdmaPath:
         return "taken"
 
     def _settle(self, answer: _Answer, memory: Memory) -> bool:
+        """Apply the receiver's answer, as both ends do. Returns whether the piece has crossed."""
         self._is_open = answer != "closed"
         if answer != "taken":
             self._has_failed = True
@@ -142,6 +145,7 @@ class RdmaPath:
                 self.close()
 
     def _note(self, reason: object) -> None:
+        """Warn of the first failure in a series. The rest would only repeat it, once for each tensor."""
         if not self._has_failed:
             _log.warning("%s falls back to TCP: %s", self._stream.purpose.capitalize(), reason)
         self._has_failed = True

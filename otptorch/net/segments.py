@@ -21,6 +21,7 @@ from contextlib import suppress
 
 from otptorch.native import linux
 
+# The most that a sender keeps for reuse.
 _POOL_SEGMENTS = 8
 _POOL_BYTES = 1 << 30
 # Each copy that is on its way holds a descriptor.
@@ -42,6 +43,8 @@ class SharedCopy:
 
 
 class _Segment:
+    """A memfd of `size` bytes, mapped for writing, with all its pages in place."""
+
     def __init__(self, size: int) -> None:
         self.fd = linux.memfd_create(b"otptorch-message")
         weakref.finalize(self, os.close, self.fd).atexit = False
@@ -57,6 +60,7 @@ class _Segment:
             self.memory.advise(_MADV_POPULATE_WRITE)
 
     def is_free(self) -> bool:
+        """Whether no SharedCopy, socket or receiver holds its lock."""
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -65,6 +69,7 @@ class _Segment:
         return True
 
     def reserve(self, size: int) -> SharedCopy:
+        """Take the shared lock, through a new open file that can be sent to receivers."""
         # Not dup: a lock belongs to the open file, which duplicates share.
         fd = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC)
         shared = SharedCopy(fd, memoryview(self.memory)[:size])
@@ -73,10 +78,13 @@ class _Segment:
 
 
 class _SegmentPool:
+    """This process's segments, for all its threads."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Begin with none. A fork does so too, or it and its parent could both take one free segment."""
         self._lock = threading.Lock()
         self._segments: list[_Segment] = []  # The most recently used comes last.
         self._copies: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
@@ -86,11 +94,11 @@ class _SegmentPool:
             self._segments.clear()
 
     def take(self, size: int) -> SharedCopy | None:
+        """Room for `size` bytes, or None if too many copies are on their way already."""
         with self._lock:
             if len(self._copies) >= _DESCRIPTOR_LIMIT:
                 return None
-            fitting = (s for s in reversed(self._segments) if size <= len(s.memory) <= 2 * size)
-            segment = next(filter(_Segment.is_free, fitting), None) or _Segment(size)
+            segment = self._reusable(size) or _Segment(size)
             shared = segment.reserve(size)
             self._copies.add(shared)
             kept = [other for other in self._segments if other is not segment] + [segment]
@@ -98,6 +106,13 @@ class _SegmentPool:
                 del kept[0]
             self._segments = kept
             return shared
+
+    def _reusable(self, size: int) -> _Segment | None:
+        """A free segment that fits. A far larger one would stay tied up for as long as a receiver likes."""
+        for segment in reversed(self._segments):
+            if size <= len(segment.memory) <= 2 * size and segment.is_free():
+                return segment
+        return None
 
 
 _pool = _SegmentPool()
@@ -120,7 +135,7 @@ def share(chunks: Iterable[bytes | memoryview], size: int) -> SharedCopy | None:
 
 
 def attach(fd: int, size: int) -> memoryview:
-    """A received segment's contents, which takes over `fd`. What the receiver writes there stays its own."""
+    """Map a received segment, and close `fd`. What the receiver writes there stays its own."""
     try:
         mapping = linux.MemoryMap(size, fd)
     finally:

@@ -36,6 +36,7 @@ class Stream:
         await self._when_ready(self.socket.do_handshake)
 
     async def _when_ready(self, operation: Callable[[], T]) -> T:
+        """Try `operation` until it does not block. TLS may need to write in order to read."""
         while True:
             try:
                 return operation()
@@ -73,7 +74,7 @@ class Stream:
         return data
 
     def send_now(self, data: bytes | memoryview) -> int:
-        """How much of it has gone. TLS wants the rest offered again before anything else."""
+        """Send what fits, and return how many bytes that is. TLS needs the rest to be offered next."""
         try:
             return self.socket.send(data)
         except _WOULD_BLOCK:

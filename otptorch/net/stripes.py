@@ -14,11 +14,12 @@ from otptorch.net.blocking import BlockingStream
 from otptorch.net.sockets import cut, listen_unix
 
 _MOST_STRIPES = 8
+# A piece of up to this many bytes goes over one socket, on the calling thread.
 _SMALLEST_STRIPE = 1 << 20
 
 
 class Stripes:
-    """Made by `offer` at one end and `accept` at the other. It takes its deadline from `beside`."""
+    """The sockets and threads at one end. It takes its deadline from the stream `beside` it."""
 
     def __init__(self, sockets: Sequence[socket.socket], beside: BlockingStream) -> None:
         self._streams = [BlockingStream(sock, beside.deadline) for sock in sockets]
@@ -47,6 +48,7 @@ class Stripes:
             stream.socket.close()
 
     def _spread(self, move: Callable[[BlockingStream, memoryview], None], view: memoryview) -> None:
+        """Cut `view` into stripes, as the other end does, and move them all at once."""
         size = max(len(view) // len(self._streams) + 1, _SMALLEST_STRIPE)
         # The first stripe is moved on this thread, so that a small piece crosses no threads.
         others = [

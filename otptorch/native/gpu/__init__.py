@@ -26,6 +26,7 @@ NAMES: dict[tuple[Platform, Part], str] = {
     ("hip", "driver"): "HIP",
     ("hip", "collectives"): "RCCL",
 }
+# What the error advises when a library cannot be loaded.
 _CURES: dict[tuple[Platform, Part], str] = {
     ("cuda", "driver"): "Install NVIDIA's driver (in a container, start it with the GPUs)",
     ("cuda", "collectives"): "Install a CUDA build of torch, which brings it",

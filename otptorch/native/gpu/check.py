@@ -15,6 +15,7 @@ from otptorch.native.gpu.errors import GpuError, GpuOutOfMemory, Unavailable
 if TYPE_CHECKING:
     from otptorch.native.gpu.cuda_driver import Context, Device, Driver
 
+# The size of the copy that each GPU must get right.
 _COPY_BYTES = 4 << 20
 
 
@@ -45,7 +46,10 @@ class Finding:
 
 
 def check_gpus(demands: Demands) -> list[Finding]:
-    """Raises Unavailable if there is nothing to check with, which says nothing against the devices."""
+    """One finding for each GPU, or a single one about the driver if that is at fault.
+
+    Raises Unavailable if there is nothing to check with, which says nothing against the devices.
+    """
     hidden_by = discovery.hiding_variable()
     if hidden_by:
         raise Unavailable(f"{hidden_by} hides every GPU.")
@@ -63,6 +67,7 @@ def check_gpus(demands: Demands) -> list[Finding]:
 
 
 def _examine(driver: "Driver", demands: Demands, index: int) -> Finding:
+    """Check one GPU: that it opens, that enough of its memory is free, and that a copy reads back right."""
     device: Device | None = None
     try:
         device = driver.device(index)
@@ -88,7 +93,7 @@ def _examine(driver: "Driver", demands: Demands, index: int) -> Finding:
 
 
 def _open(device: "Device", patience: float) -> "Context":
-    """Just after a process has run out of memory and died, there may be no room even for a context."""
+    """Open a device, waiting for room: a process that has just died may still hold all of its memory."""
     opened: list[Context] = []
 
     def attempt() -> bool:

@@ -30,6 +30,7 @@ _WHEEL_FOLDERS = ("torch/lib", "nvidia/nccl/lib", "_rocm_sdk_*/lib")
 
 
 def _torch_folder() -> Path | None:
+    """Where torch is installed, found without importing it."""
     spec = find_spec("torch")
     return Path(spec.origin).parent if spec and spec.origin else None
 
@@ -45,6 +46,7 @@ def torch_platform() -> Platform | None:
 
 
 def has_device_file(platform: Platform) -> bool:
+    """Whether this host, or this container, has that platform's device file."""
     return any(Path(name).exists() for name in _DEVICE_FILES[platform])
 
 
@@ -68,7 +70,10 @@ def platform() -> Platform | None:
 
 
 def has_gpu() -> bool:
-    """A wrong OTPTORCH_GPU counts as yes, so that whatever tries to use the GPU gets to say what is wrong."""
+    """Whether there is a GPU to use.
+
+    A wrong OTPTORCH_GPU counts as yes, so that whatever tries to use the GPU gets to say what is wrong.
+    """
     try:
         return platform() is not None
     except Unavailable:

@@ -7,10 +7,14 @@ _LONGEST_PAUSE = 0.002
 
 
 def until(condition: Callable[[], object], timeout: float) -> bool:
-    """False if `timeout` passed first. Pauses grow with the wait, so they add about a tenth to it at most."""
+    """Wait for `condition`, and return False if `timeout` passed first.
+
+    The pauses grow with the wait, so they add about a tenth to it at most.
+    """
     start = time.monotonic()
     while not condition():
         waited = time.monotonic() - start
+        # Written so that a timeout of NaN ends the wait too.
         if not waited < timeout:
             return False
         time.sleep(min(waited / 10, _LONGEST_PAUSE))

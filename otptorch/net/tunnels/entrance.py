@@ -11,7 +11,7 @@ from otptorch.net.tunnels.dialling import GateRequest, dial_gate
 from otptorch.net.tunnels.owners import is_own_users
 from otptorch.net.tunnels.relay import Relay
 
-# An entrance serves one rank, which needs a few.
+# How many clients may be waiting for the gate. An entrance serves one rank, which needs only a few.
 _DIALS_AT_ONCE = 256
 
 
@@ -25,6 +25,7 @@ class Entrance:
         self._gate = gate
         self._key = key
         self._relay = relay
+        # The connections to the gate that are being made, which `redirect` calls off.
         self._dials: set[trio.CancelScope] = set()
 
     async def serve(self, listener: socket.socket) -> None:

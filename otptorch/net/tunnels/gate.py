@@ -15,7 +15,7 @@ _REQUESTS = {request.value: request for request in GateRequest}
 
 
 class Gate:
-    """Has `relay` join the job's connections to `server`."""
+    """Lets the job's connections through to `server`, by way of `relay`, and no others."""
 
     def __init__(self, server: IpAndPort, key: bytes, relay: Relay) -> None:
         self._server = server
@@ -28,6 +28,7 @@ class Gate:
         await serve_in_tasks(listener, self._handle, strangers=strangers)
 
     async def _handle(self, sock: socket.socket, admit: Admit) -> None:
+        """Admit an entrance or a host by its proof, and a bare client once its host has claimed it."""
         with sock:
             client = Stream(sock)
             own_address = sock.getsockname()[:2]

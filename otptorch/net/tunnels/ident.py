@@ -26,7 +26,7 @@ class AddressTranslated(RuntimeError):
 
 
 class IdentClient:
-    """A gate's side: it asks."""
+    """A gate's side, which asks the hosts about the clients that come from them."""
 
     def __init__(self) -> None:
         # The connections that wait to be claimed, by where they come from.
@@ -35,7 +35,10 @@ class IdentClient:
         self._wakers: defaultdict[str, set[trio.MemorySendChannel[None]]] = defaultdict(set)
 
     async def wait_until_claimed(self, client: IpAndPort, gate: IpAndPort) -> None:
-        """For a stranger this never returns, so the caller's cancel scope must bound it."""
+        """Wait until a host claims `client` for the job's user.
+
+        For a stranger this never returns, so the caller's cancel scope must bound it.
+        """
         if client[0] == gate[0] and is_own_users(client, gate):
             return
         claimed = trio.Event()

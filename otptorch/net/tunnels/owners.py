@@ -36,7 +36,10 @@ def is_own_users(client: IpAndPort, server: IpAndPort) -> bool:
 
 @cache
 def _has_sock_diag() -> bool:
-    """A kernel without it gives the same answer as for a connection that does not exist, so we try one."""
+    """Whether the kernel has sock_diag.
+
+    One without it gives the same answer as for a connection that does not exist, so we ask about our own.
+    """
     with (
         suppress(OSError),
         socket.create_server(("127.0.0.1", 0)) as server,
@@ -47,6 +50,7 @@ def _has_sock_diag() -> bool:
 
 
 def _user_by_sock_diag(client: IpAndPort, server: IpAndPort) -> int | None:
+    """The user who holds that connection, or None unless it is established."""
     source = ip_address(client[0])
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
     size = _REQUEST.size + _SOCKET_ID.size
@@ -66,7 +70,7 @@ def _user_by_sock_diag(client: IpAndPort, server: IpAndPort) -> int | None:
 
 
 def _user_by_table(client: IpAndPort, server: IpAndPort) -> int | None:
-    """This takes a hundred times as long, since the kernel walks its whole table of connections."""
+    """The same from /proc/net, which takes a hundred times as long: it lists every connection."""
     wanted = {(_as_printed(*client), _as_printed(*server))}
     if ip_address(client[0]).version == 4:  # torch connects to such an address from an IPv6 socket.
         local, remote = (_as_printed(f"::ffff:{host}", port) for host, port in (client, server))
@@ -81,5 +85,6 @@ def _user_by_table(client: IpAndPort, server: IpAndPort) -> int | None:
 
 
 def _as_printed(host: str, port: int) -> str:
+    """An address as /proc/net/tcp spells it: hexadecimal words in the byte order of this host."""
     words = struct.iter_unpack("=I", ip_address(host).packed)
     return "".join(f"{word:08X}" for (word,) in words) + f":{port:04X}"

@@ -16,6 +16,8 @@ _READ_BYTES = 1 << 16
 
 
 class _RelayedSocket:
+    """One socket of a pair. What is read from it is sent on `other`."""
+
     other: "_RelayedSocket"
 
     def __init__(self, sock: socket.socket, owner: object) -> None:
@@ -30,10 +32,11 @@ class _RelayedSocket:
 
 
 class Relay:
-    """A pair lasts until either of its peers hangs up, and all that this peer had sent has been passed on.
+    """Joins sockets in pairs, and carries bytes both ways in each.
 
-    So it outlives the listener that made it, and a server's last answer is not lost when its process ends.
-    A slow reader holds the writer up, so at most one read is queued each way.
+    A pair lasts until either of its peers hangs up, and all that this peer had sent has been passed on. So it
+    outlives the listener that made it, and a server's last answer is not lost when its process ends. A slow
+    reader holds the writer up, so at most one read is queued each way.
     """
 
     def __init__(self) -> None:
@@ -86,6 +89,7 @@ class Relay:
         self._watch_pair(end)
 
     def _watch_pair(self, one: _RelayedSocket) -> None:
+        """Watch each end for room if it has bytes to send, and for input if the other end has none."""
         for end in (one, one.other):
             events = 0
             if end.unsent:
