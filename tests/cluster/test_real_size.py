@@ -16,7 +16,7 @@ import yaml
 
 from otptorch.cli.run import load_spec
 from otptorch.cluster import Kubernetes, Slurm
-from otptorch.training.protocol.roster import _JOINERS_AT_ONCE
+from otptorch.training.protocol.donors import _JOINERS_AT_ONCE
 from tests.cluster.test_kubernetes_pod import order
 from tests.support import ROOT
 
