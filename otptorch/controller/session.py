@@ -297,7 +297,7 @@ async def _run_guarded(
     """Run the tree of a detached run, until it is done or `scope` is cancelled."""
     if not guarded.is_successor:
         await _reap_earlier_runs(spec, journal)
-    async with guarded.succession.adopting(guarded.term, guarded.past):
+    async with guarded.succession.adopting(guarded.term, guarded.past, journal):
         if guarded.is_successor:
             journal.emit(guarded.replacement(spec.name))
         # A stop must find the adopted ranks in the tree, to drain them. So it waits a while for the start.

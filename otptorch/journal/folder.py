@@ -129,6 +129,7 @@ class _FolderWriter:
         )
         self._events = Spool("events", _BACKLOG_BYTES)
         self._output = Spool("output", _BACKLOG_BYTES)
+        journal.spools = [self._events, self._output]
         # Lines that the disk has refused, each with the number of events that it stands for.
         self._held: deque[tuple[dict[str, Any], int]] = deque()
         self._lock = threading.Lock()

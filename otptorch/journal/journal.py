@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from otptorch.journal.events import FORMAT_VERSION, Event, level_of
+from otptorch.journal.spool import Spool
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class Journal:
         self.folder: Path | None = None
         self.subscribers: list[Callable[[Event], None]] = []
         self.output_subscribers: list[Callable[[Output], None]] = []
+        # Where events and output wait on their way to the run folder.
+        self.spools: list[Spool] = []
         self._seq = 0
         self._undelivered: deque[Event] = deque()
         self._delivering = False
@@ -68,3 +71,11 @@ class Journal:
         """Passes on what a process wrote."""
         for subscriber in self.output_subscribers:
             subscriber(output)
+
+    def mark(self) -> Callable[[], bool]:
+        """A function that tells whether the run folder has all the events and output so far.
+
+        What a full disk has refused counts as written, since to offer it again would not help.
+        """
+        marks = [spool.mark() for spool in self.spools]
+        return lambda: all(is_done() for is_done in marks)

@@ -1,6 +1,6 @@
 """Telling which events a controller has journalled a second time, after it has taken a run over.
 
-An agent learns only once a second what its controller has heard, so it gives the next controller a rank's
+An agent learns a second or two late what its controller has written, so it gives the next controller a rank's
 last messages again. That controller knows them by their receipts, and leaves them out. A journal from before
 there were receipts has them as new events, with numbers and times of their own, and the fold must not count
 those twice. Commits and logged numbers are left to jobs.py, which knows them by their steps.

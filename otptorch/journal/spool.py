@@ -30,6 +30,11 @@ class Spool:
         self._writes.put((size + self._OVERHEAD, write))
         return True
 
+    def mark(self) -> Callable[[], bool]:
+        """A function that tells, without waiting, whether the writes accepted so far have been done."""
+        accepted = self._accepted
+        return lambda: self._done >= accepted
+
     def flush(self, timeout: float) -> None:
         """Wait for the writes that have been accepted so far."""
         reached = threading.Event()

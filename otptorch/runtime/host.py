@@ -18,11 +18,13 @@ import msgspec
 import trio
 
 from otptorch.journal.causes import Cause, LostHost
+from otptorch.journal.journal import Journal
 from otptorch.net.streams import Stream
 from otptorch.runtime import wire
 from otptorch.runtime.child import DISMISS_SIGNAL
 from otptorch.runtime.collector import room_for_a_host
 from otptorch.runtime.connection import LeasedConnection
+from otptorch.runtime.takeover.acknowledgements import Acknowledgements
 from otptorch.runtime.takeover.term import Term, die
 from otptorch.tree.budget import Budget
 
@@ -135,11 +137,11 @@ class Host:
         self.lease = lease
         self._serving = trio.CancelScope()
         self._is_disowned = False
-        # It is set once the agent has been told to outlive this controller.
+        # These two are set once the agent has been told to outlive this controller.
         self._term: Term | None = None
-        # How many of the agent's Wrote and Data have been handled, and of how many it has been told so.
-        self._handled = 0
-        self._acknowledged = 0
+        self._acknowledgements: Acknowledgements | None = None
+        # How many of the agent's Wrote and Data have arrived, beginning with those in its Hello.
+        self._arrived = 0
         # The news of each survivor that nobody listens to yet.
         self._backlogs: dict[int, list[ProcessNews]] = {}
         self.local_agent = local_agent
@@ -189,23 +191,25 @@ class Host:
         self.send(wire.Disown())
         self._is_disowned = True
 
-    async def outlive(self, term: Term) -> wire.Listening:
+    async def outlive(self, term: Term, journal: Journal) -> wire.Listening:
         """Have the agent wait for another controller if this one is lost. Raises CannotStart or OSError."""
         run = term.run
         order = wire.Outlive(0, term.number, run.certificate, run.orphan_timeout, str(term.ledger.folder))
         contact = await self.ask(order, wire.Listening)
         if contact.error:
             raise OSError(contact.error)
-        self.follow(term, contact)
+        self.follow(term, contact, journal)
         return contact
 
-    def follow(self, term: Term, contact: wire.Listening) -> None:
+    def follow(self, term: Term, contact: wire.Listening, journal: Journal) -> None:
         """Note that the agent outlives its controllers, and that later ones find it at `contact`.
 
-        It may have processes from earlier terms, so each term gives out ids from a range of its own.
+        It may have processes from earlier terms, so each term gives out ids from a range of its own. It
+        keeps its news for the next controller until `journal` has written it.
         """
         self.contact = contact
         self._term = term
+        self._acknowledgements = Acknowledgements(journal)
         self._ids = itertools.count(term.number << 32)
 
     def listen(self, id: int, listener: Callable[[ProcessNews], None]) -> None:
@@ -264,16 +268,14 @@ class Host:
 
     def _handle(self, message: wire.ToController) -> None:
         if isinstance(message, _ACKNOWLEDGED):
-            self._handled += 1
+            self._arrived += 1
         match message:
             # Cases are tried in order, and nearly all of a large job's messages are of the first two.
             case wire.Data() | wire.Wrote() | wire.Spawned():
                 if message.id in self._listeners:
                     self._listeners[message.id](message)
             case wire.Ping():
-                if self._term and self._handled > self._acknowledged:
-                    self._acknowledged = self._handled
-                    self.send(wire.Acknowledge(self._handled))
+                self._acknowledge()
             case wire.Superseded() if self._term:
                 die()
             case wire.Hello():
@@ -292,6 +294,15 @@ class Host:
             case wire.Ended(id) if id in self._listeners:
                 self._listeners.pop(id)(message)
 
+    def _acknowledge(self) -> None:
+        """Let the agent forget the news that is in the run folder. It is called at each of its pings."""
+        # While a survivor has no listener yet, its news has reached nobody who would journal it.
+        if self._acknowledgements is None or self._backlogs:
+            return
+        written = self._acknowledgements.at_ping(self._arrived)
+        if written is not None:
+            self.send(wire.Acknowledge(written))
+
     def _greet(self, hello: wire.Hello) -> None:
         """Take in what the agent says of its host, which is then up."""
         if hello.protocol != wire.PROTOCOL:
@@ -304,8 +315,9 @@ class Host:
         self.env |= hello.env
         self.survivors = hello.survivors
         for survivor in self.survivors:
+            self._arrived += len(survivor.unheard)
+            self._backlogs[survivor.id] = []
             if survivor.end is None:
-                self._backlogs[survivor.id] = []
                 self._listeners[survivor.id] = self._backlogs[survivor.id].append
         self._grant_lease()
         self.greeted.set()

@@ -124,7 +124,7 @@ class Outlive(Message):
 
 
 class Acknowledge(Message):
-    """The controller has dealt with so many of this connection's Wrote and Data."""
+    """The run folder has so many of this connection's Wrote and Data, counting those in its Hello first."""
 
     count: int
 

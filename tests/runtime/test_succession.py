@@ -1,6 +1,7 @@
 """Whom an agent takes for its next controller, and what it keeps for that one."""
 
 import socket
+import threading
 
 import msgspec
 import pytest
@@ -11,14 +12,17 @@ from otptorch.journal.events import Event, Logged
 from otptorch.journal.folder import record
 from otptorch.journal.journal import Journal
 from otptorch.journal.reader import Reader
+from otptorch.journal.spool import Spool
 from otptorch.net.streams import Stream
 from otptorch.runtime import link, wire
 from otptorch.runtime.host import Host
 from otptorch.runtime.identity import new_certificate, presenting
 from otptorch.runtime.member import Member, unheard_messages
 from otptorch.runtime.program import Program
+from otptorch.runtime.takeover.acknowledgements import Acknowledgements
 from otptorch.runtime.takeover.handshake import SuccessorListener, reach
 from otptorch.runtime.takeover.ledger import Ledger
+from otptorch.runtime.takeover.term import Term
 from otptorch.runtime.takeover.transcript import Transcript, encode
 from otptorch.runtime.takeover.uplink import Uplink
 from otptorch.tree.node import Node, Shared
@@ -107,3 +111,59 @@ async def test_a_new_controller_journals_exactly_the_events_that_the_last_did_no
             members[survivor.id].catch_up(survivor)
 
     assert [event.path for event in Reader(tmp_path).read()] == ["p/1"] * 5 + ["p/2"] * 5
+
+
+def test_news_is_acknowledged_only_once_a_slow_disk_has_it():
+    journal = Journal()
+    spool = Spool("events", 1 << 20)
+    journal.spools = [spool]
+    acknowledgements = Acknowledgements(journal)
+    disk_wakes = threading.Event()
+    try:
+        assert acknowledgements.at_ping(3) is None, "a task may have yet to make events of these"
+        assert acknowledgements.at_ping(5) == 3
+        spool.offer(lambda: disk_wakes.wait(60), 0)
+        assert [acknowledgements.at_ping(arrived) for arrived in range(6, 50)] == [None] * 44
+        disk_wakes.set()
+        spool.flush(60)
+        assert [acknowledgements.at_ping(49) for _ in range(3)] == [12, 49, None]
+    finally:
+        disk_wakes.set()
+        spool.close(60)
+
+
+async def test_news_outlives_a_new_controller_that_dies_before_it_has_written_any():
+    with socket.socket() as unused:
+        uplink = Uplink(Stream(unused), disown=lambda: None)
+        uplink.remember()
+        launch = wire.LaunchSpec("p", "/", {}, None, cold=False)
+        uplink.heard(wire.Spawn(1, "", launch, wire.Label("p", 1, "p", None, 1)))
+        uplink.send(wire.Wrote(2, 1, b"of a process that no controller adopts", 0))
+        uplink.send(wire.Wrote(1, 1, b"one", 0))
+
+        def take_over():
+            """A new controller's host, whose orders reach the agent at once, and the output it is given."""
+            host = Host(Stream(unused), controller_address="127.0.0.1", lease=None)
+            host.send = uplink.heard
+            host.follow(Term(None, None, 1), None, Journal())
+            survivors = uplink._memory.hand_over()
+            host._handle(wire.Hello(wire.PROTOCOL, "n1", 1, False, "127.0.0.1", {}, [], survivors=survivors))
+            return host, [news.data for news in survivors[0].unheard]
+
+        def ping(host, times):
+            for _ in range(times):
+                host._handle(wire.Ping())
+
+        host, given = take_over()
+        assert given == [b"one"]
+        ping(host, 5)  # Its tree never gets so far as to listen to the process.
+
+        host, given = take_over()
+        assert given == [b"one"]
+        host.listen(1, lambda news: None)
+        ping(host, 1)
+        uplink.send(two := wire.Wrote(1, 1, b"two", 0))
+        host._handle(two)
+        ping(host, 1)
+
+        assert take_over()[1] == [b"two"]

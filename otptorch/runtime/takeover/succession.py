@@ -17,6 +17,7 @@ from typing import NamedTuple
 import msgspec
 import trio
 
+from otptorch.journal.journal import Journal
 from otptorch.net.sockets import Unreachable
 from otptorch.net.streams import Stream
 from otptorch.runtime import link, wire
@@ -75,6 +76,7 @@ class Succession:
 
     def __init__(self, _: object = None) -> None:
         self.term: Term | None = None
+        self._journal: Journal | None = None
         # The hosts and the live processes that were adopted, and the hosts whose agents did not answer.
         self.adopted_hosts: list[str] = []
         self.adopted_processes = 0
@@ -104,13 +106,13 @@ class Succession:
     async def recorded(self, path: str, attempt: int, hosts: Sequence[Host]) -> AsyncIterator[None]:
         """Within the block, these hosts outlive this controller, and the next one finds them."""
         term = self.term
-        if term is None:
+        if term is None or self._journal is None:
             yield
             return
         record = _AllocationRecord(path, attempt, [])
         try:
             if not all(host.contact for host in hosts):
-                await _write_record(term, record, hosts)
+                await _write_record(term, self._journal, record, hosts)
             if path != MACHINE:
                 self._recorded.update(hosts)
             yield
@@ -141,9 +143,10 @@ class Succession:
         self._groups.clear()
 
     @asynccontextmanager
-    async def adopting(self, term: Term, past: Past) -> AsyncIterator[None]:
+    async def adopting(self, term: Term, past: Past, journal: Journal) -> AsyncIterator[None]:
         """Reach the agents that earlier controllers have left, and tell `past` what lives on there."""
         self.term = term
+        self._journal = journal
         records = term.ledger.read_all(_AllocationRecord)
         with unwrapped():
             async with trio.open_nursery() as serving:
@@ -151,7 +154,7 @@ class Succession:
                 async with trio.open_nursery() as reaching:
                     for record in records:
                         for each in record.hosts:
-                            reaching.start_soon(_adopt_host, term, each, serving, found[record.key])
+                            reaching.start_soon(_adopt_host, term, journal, each, serving, found[record.key])
                 self._sort_allocations(term, records, found, past)
                 with suppress(OSError):
                     term.ledger.settle(term.number)
@@ -239,17 +242,26 @@ def _kill(processes: Sequence[Inherited]) -> list[trio.Event]:
         host.listen(id, hear)
         return end
 
-    return [kill(host, survivor.id) for host, survivor in processes if survivor.end is None]
+    ends = []
+    for host, survivor in processes:
+        if survivor.end is None:
+            ends.append(kill(host, survivor.id))
+        else:
+            # The host acknowledges nothing until each of its survivors has a listener.
+            host.listen(survivor.id, lambda news: None)
+    return ends
 
 
-async def _write_record(term: Term, record: _AllocationRecord, hosts: Sequence[Host]) -> None:
+async def _write_record(
+    term: Term, journal: Journal, record: _AllocationRecord, hosts: Sequence[Host]
+) -> None:
     """Tell each agent to outlive this controller, and write down where they listen.
 
     If this fails, the job still runs. These hosts are then lost with their controller.
     """
     with suppress(OSError, CannotStart), trio.move_on_after(_WRITE_SECONDS):
         for host in hosts:
-            contact = await host.outlive(term)
+            contact = await host.outlive(term, journal)
             record.hosts.append(
                 _HostRecord(
                     contact,
@@ -266,7 +278,9 @@ async def _write_record(term: Term, record: _AllocationRecord, hosts: Sequence[H
         await trio.to_thread.run_sync(term.ledger.write, record, record.key, abandon_on_cancel=True)
 
 
-async def _adopt_host(term: Term, record: _HostRecord, serving: trio.Nursery, found: list[Host]) -> None:
+async def _adopt_host(
+    term: Term, journal: Journal, record: _HostRecord, serving: trio.Nursery, found: list[Host]
+) -> None:
     """Reach a recorded agent, serve it in `serving`, and add its host to `found`.
 
     An agent that cannot be reached gives a host all the same, which is lost from the start.
@@ -291,7 +305,7 @@ async def _adopt_host(term: Term, record: _HostRecord, serving: trio.Nursery, fo
     host.is_independent = record.is_independent
     host.moved = record.moved
     host.sys_path = record.sys_path
-    host.follow(term, record.contact)
+    host.follow(term, record.contact, journal)
     if why:
         host.give_up(f"the agent on {record.name} {why} when a new controller took over")
     serving.start_soon(host.serve)

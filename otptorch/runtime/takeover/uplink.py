@@ -1,9 +1,9 @@
 """An agent's side of its connection to whichever controller it has, and what it remembers for the next.
 
 In a detached run, the agent keeps each message and piece of output until a controller has acknowledged it,
-which happens about once a second. A new controller is given all that is kept, and the last one may have
-journalled the first of it. So each message gets a *receipt*, by which the new controller tells the events
-that the journal has from those that it lacks. See `Member.inherit`.
+which that does a second or two after it is written (acknowledgements.py). A new controller is given all that
+is kept, and the last one may have journalled the first of it. So each message gets a *receipt*, by which the
+new controller tells the events that the journal has from those that it lacks. See `Member.inherit`.
 """
 
 import secrets
@@ -110,16 +110,19 @@ class _AgentMemory:
         self._dropped += 1
 
     def hand_over(self) -> list[wire.Survivor]:
-        """What to tell a new controller. News is counted from 0 again."""
+        """What to tell a new controller.
+
+        The news in it is kept, since that controller may die too before it has written any. It counts as the
+        first news of the new connection.
+        """
         survivors = {
             id: msgspec.structs.replace(each.survivor, transcript=each.transcript.messages(), unheard=[])
             for id, each in self._processes.items()
         }
+        self._unheard = deque(news for news in self._unheard if news.id in survivors)
         for news in self._unheard:
-            if news.id in survivors:
-                survivors[news.id].unheard.append(news)
-        self._unheard.clear()
-        self._unheard_bytes = 0
+            survivors[news.id].unheard.append(news)
+        self._unheard_bytes = sum(map(_size, self._unheard))
         self._dropped = 0
         return list(survivors.values())
 

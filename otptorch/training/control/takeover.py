@@ -99,7 +99,7 @@ class JobTakeover:
     def missed_events(self, replica: Context, unheard: list[object]) -> list[events.Event]:
         """What a rank has said while no controller listened, as the events that the journal lacks.
 
-        An agent learns only once a second what has been heard, so the first of these may be there already.
+        An agent learns a second or two late what has been written, so the first of these may be there too.
         """
         past = self._context.shared.past
         known = past.latest(events.StepCommitted, replica.path)
