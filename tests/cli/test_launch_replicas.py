@@ -45,6 +45,23 @@ def test_the_ddp_wrappers_survivors_live_through_a_death_a_hang_and_a_new_lighth
     assert max(round for _, round, _ in commits(run)) >= last.step - 1 and "Traceback" not in run.console
 
 
+@pytest.mark.parametrize(
+    ("when", "repeated"),
+    [
+        ("", 0),
+        pytest.param(" after a question", 1, marks=pytest.mark.thorough),
+        pytest.param(" after a collective", 1, marks=pytest.mark.thorough),
+    ],
+)
+def test_survivors_keep_the_step_in_flight_unless_it_has_used_its_quorum(otptorch, when, repeated):
+    run = otptorch("launch", "--replicas", 3, SCRIPT, "ddp", f"die in a step{when}")
+    run.wait_for("step_committed", replica=1, after=run.wait_for("step_committed", replica=1, attempt=2))
+    stop(run)
+    steps = {(replica, round): steps for replica, round, steps in commits(run)}
+    assert [steps[replica, 4] - steps[replica, 3] for replica in (0, 2)] == [1 + repeated] * 2
+    assert [event.culprit.replica for event in run.events("incident")] == [1]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["diloco", "localsgd"])
 def test_a_death_in_a_sync_does_not_cost_the_survivors_their_round(otptorch, mode):

@@ -49,12 +49,34 @@ class _LazyManagerClient:
 def make_abortable(group: Any, current_quorum: Callable[[], Quorum]) -> None:
     """Tie each configuration of `group` to its quorum, so that dissolving the one aborts the other."""
     torchft.manager.ManagerClient = partial(_LazyManagerClient, current_quorum)
-    while isinstance(getattr(group, "_pg", None), ProcessGroup):  # Such as the one that swallows errors.
-        group = group._pg
+    group = _innermost(group)
     if isinstance(group, ProcessGroupGloo):
         _make_gloo_abortable(group, current_quorum)
     elif isinstance(group, ProcessGroupNCCL):
         _make_nccl_abortable(group, current_quorum)
+
+
+def watch_use(group: Any, note_use: Callable[[], None]) -> bool:
+    """Call `note_use` before each collective of `group`, and when its size is read. False if we cannot."""
+    group = _innermost(group)
+    if not isinstance(group, ProcessGroupGloo | ProcessGroupNCCL):
+        return False
+
+    def note_and_call(method: Callable[[], Any]) -> Any:
+        note_use()
+        return method()
+
+    # TorchFT runs every collective, send and receive inside this context.
+    group._run_context = partial(note_and_call, group._run_context)
+    group.size = partial(note_and_call, group.size)
+    return True
+
+
+def _innermost(group: Any) -> Any:
+    """The group that does the work, beneath any wrappers such as the one that swallows errors."""
+    while isinstance(getattr(group, "_pg", None), ProcessGroup):
+        group = group._pg
+    return group
 
 
 def _set_identity(group: Any, replica_id: str, rank: int, identity: tuple[Any, ...]) -> None:

@@ -1,7 +1,8 @@
 """TorchFT's Manager, tied to the supervision tree. An unchanged script trains through it.
 
 It differs from TorchFT's in that its quorums are ratified by the roster, its waits end when a quorum is
-dissolved, and a large state is received straight into the live tensors. So the state is one of these:
+dissolved, and a step that has not used its quorum yet goes on in the next. A large state is received straight
+into the live tensors, so the state is one of these:
 
 - *new*: the script's own initial one, which a heal may overwrite in place, since nothing is lost.
 - *invalid*: partly a donor's, after a heal in place has failed, or known to be out of date.
@@ -104,6 +105,10 @@ class Manager(_Upstream):  # type: ignore[misc]
         joining = messages.Joining(self._store.get(REPLICA_ID_KEY).decode(), self._min_replica_size)
         self._client: RatifyingClient = RatifyingClient(self._client, self.link, joining, self._tunnels)
         torchft_abort.make_abortable(group, lambda: self.quorum)
+        # Whether anything in this step depends on who is in its quorum. See `_renew_dissolved_quorum`.
+        self._is_quorum_used = True
+        self._sees_all_uses = torchft_abort.watch_use(group, self._note_use_of_quorum)
+        self._allows_heal = True
         self._aborts_next = False
         sabotage.ACTIONS["abort"] = lambda: setattr(self, "_aborts_next", True)
         self.has_committed = False
@@ -150,6 +155,8 @@ class Manager(_Upstream):  # type: ignore[misc]
     ) -> None:
         """As TorchFT's, but where a heal could change live tensors, it returns only once that is over."""
         self._asked_at = self._asked_at or time.monotonic()
+        self._is_quorum_used = False
+        self._allows_heal = allow_heal
         with vitals.waiting():
             if self._quorum_future:
                 self._quorum_future.result()
@@ -277,8 +284,48 @@ class Manager(_Upstream):  # type: ignore[misc]
             self.invalidate()
             self.report_error(PeerError("the state changed before it was loaded, so it will come as a copy"))
 
+    def _note_use_of_quorum(self) -> None:
+        self._is_quorum_used = True
+
+    # A script may choose its samples or scale its loss by the answers of these three.
+
+    def participating_rank(self) -> Any:
+        self._note_use_of_quorum()
+        return super().participating_rank()
+
+    def num_participants(self) -> Any:
+        self._note_use_of_quorum()
+        return super().num_participants()
+
+    def is_participating(self) -> Any:
+        self._note_use_of_quorum()
+        return super().is_participating()
+
+    def _renew_dissolved_quorum(self) -> None:
+        """If a peer was lost while this step computed, get the next quorum now, and keep the step's work.
+
+        TorchFT would fail the allreduce and compute the step again. But a step that has not used its quorum
+        cannot tell this from a peer that was lost just before the step, and a quorum that was slow to come.
+        """
+        # The ranks of a larger replica may hear the news on either side of their first allreduce. They cannot
+        # stop to agree, since one may be waiting for another in a collective of their own.
+        if self._group_world_size > 1 or not self._sees_all_uses:
+            return
+        # In these cases a heal is loaded as it arrives, which would change the weights under the gradients.
+        if self.is_new or self._overwrites or not self._use_async_quorum:
+            return
+        if self._is_quorum_used or self.errored():
+            return
+        self.wait_quorum()
+        if not self.quorum.is_dissolved or self._healing or self.errored():
+            return
+        self._checkpoint_transport.disallow_checkpoint()  # TorchFT does so between any two quorums.
+        super().start_quorum(self._allows_heal)
+
     def allreduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """As TorchFT's, and the pulses say that this rank is waiting for as long as the collective runs."""
+        self._renew_dissolved_quorum()
+        self._note_use_of_quorum()
         if self._aborts_next and not self.errored():
             self._aborts_next = False
             self.wait_quorum()

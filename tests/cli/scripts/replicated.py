@@ -25,8 +25,9 @@ class Group(torchft.ProcessGroupGloo):
         return super().allreduce(*args)
 
 
+group = Group(timeout=timedelta(seconds=60))
 manager = torchft.Manager(
-    Group(timeout=timedelta(seconds=60)),
+    group,
     model.load_state_dict,
     model.state_dict,
     min_replica_size=1,
@@ -41,7 +42,24 @@ elif mode == "diloco":
 else:
     rounds = LocalSGD(manager, model, inner, sync_every=4)
 
-steps = 0
+
+def meet_the_death():
+    """Replica 1 dies once the others are inside this step's quorum. They go on when they have been told."""
+    manager.wait_quorum()
+    if mishap.endswith("after a question"):
+        manager.num_participants()
+    if mishap.endswith("after a collective"):
+        group.allreduce([torch.ones(1)], torch.distributed.AllreduceOptions()).wait()
+    Path(f"inside-{replica}").touch()
+    if replica == 1:
+        while len(list(Path().glob("inside-*"))) < int(os.environ["NUM_REPLICA_GROUPS"]):
+            time.sleep(0.01)
+        os._exit(1)
+    while not manager.quorum.is_dissolved:
+        time.sleep(0.01)
+
+
+steps, has_met_the_death = 0, False
 with rounds:
     while not Path("enough").exists() and not (
         mishap in ("endgame", "bad save") and manager.current_step() >= 10
@@ -55,6 +73,9 @@ with rounds:
                 continue  # As after running out of memory on one batch.
         if mishap == "early" and (replica, before) == (1, 3):
             sys.exit(0)
+        if mishap.startswith("die in a step") and attempt == 0 and before == 3 and not has_met_the_death:
+            has_met_the_death = True
+            meet_the_death()
         time.sleep(0.01)
         is_bad = mishap == "nan" and (replica, attempt) == (1, 0) and before >= 3
         (network(torch.randn(4)).square() * (float("nan") if is_bad else 1)).backward()
