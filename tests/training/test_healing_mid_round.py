@@ -83,12 +83,13 @@ def test_a_copy_that_outlasts_a_round_is_cut_once_and_then_waited_for(otptorch):
     run.wait_for("step_committed", replica=1)
     os.kill(run.pid(1), signal.SIGKILL)
     heal = run.wait_for("heal_finished")
-    run.wait_for("step_committed", replica=1, step=heal.step + 100)
+    assert heal.step % 100 == 99, "its donor waits in the round's last turn, so the joiner runs that turn too"
+    run.wait_for("step_committed", replica=1, step=heal.step + 101)
     finish(run)
     assert sorted(path.name for path in run.folder.glob("copy *")) == ["copy 1", "copy 2"]
     assert heal.transport == "local" and reads(run, 1)[0] == heal.step + 1
     probes.assert_joiner_resumes_the_round(run.folder, heal)
-    assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[heal.step] == 2
+    assert probes.assert_synced_is_bit_equal(run.folder, inner=False)[heal.step + 1] == 2
 
 
 @pytest.mark.thorough
@@ -123,7 +124,8 @@ def test_a_joiner_that_the_others_wait_for_in_a_sync_heals_there(otptorch):
     run.wait_for("quorum_waiting")
     (run.folder / "come back").touch()
     heal = run.wait_for("heal_finished")
-    run.wait_for("step_committed", replica=1, step=heal.step + 5)
+    assert heal.step % 5 == 4, "its donor waits in the round's last turn, so the joiner runs that turn too"
+    run.wait_for("step_committed", replica=1, step=heal.step + 6)
     finish(run)
     probes.assert_joiner_resumes_the_round(run.folder, heal)
     probes.assert_synced_is_bit_equal(run.folder, inner=False)
