@@ -107,6 +107,8 @@ def test_a_joiner_whose_only_donor_dies_in_the_copy_does_not_train_on_half_a_sta
     os.kill(run.pid(1), signal.SIGKILL)
     restored = run.wait_for("checkpoint_restored")
     assert restored.step == run.events("checkpoint_saved")[0].step
+    restarts = run.events("restart_decided", path="job/replica-1")
+    assert [event.counts for event in restarts] == [True, False], "its donor's death is not its own fault"
     assert not [event for event in run.events("heal_finished") if last.seq < event.seq < restored.seq]
     finish(run)
     probes.assert_synced_is_bit_equal(run.folder, inner=False)

@@ -8,7 +8,7 @@ give up. Wherever the answer is None, the supervisor goes by its budget of resta
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import trio
@@ -26,7 +26,7 @@ from otptorch.journal.causes import (
 )
 from otptorch.training.control.spec import JobSpec
 from otptorch.training.protocol.dealing import PieceName
-from otptorch.training.protocol.membership import Membership
+from otptorch.training.protocol.membership import NO_DONOR_LEFT, Membership
 from otptorch.training.protocol.suspects import DEATHS, MOST_SKIPPED, Blame, began_in_worker
 from otptorch.tree import policy
 from otptorch.tree.budget import Budget
@@ -38,6 +38,9 @@ _MISTAKES = {
     *("KeyError", "ModuleNotFoundError", "NameError", "NotImplementedError", "SyntaxError", "TypeError"),
     *("UnboundLocalError", "ValueError", "ZeroDivisionError"),
 }
+
+# So many times in a row, a replica's restart is free if it has only lost its last donor in a heal.
+_FREE_LOST_DONORS = 8
 
 EPILOGUE_FAILED = "the code after the training loop failed"
 
@@ -85,6 +88,8 @@ class ReplicaHistory:
     died_on: DiedOn | None = None
     # Whether a majority has found its state wrong before, on the hosts that it has.
     has_drifted: bool = False
+    # This has a limit, since replicas that all wait for a state could otherwise restart each other for ever.
+    lost_donors: Budget = field(default_factory=lambda: Budget(allowed=_FREE_LOST_DONORS))
 
     def begin_attempt(self) -> None:
         self.new_commits = 0
@@ -95,6 +100,7 @@ class ReplicaHistory:
     def committed(self, step: int) -> None:
         self.last_step = step
         self.error = None
+        self.lost_donors.refill()
         self.new_commits += step > self.best_step
         self.best_step = max(self.best_step, step)
 
@@ -146,6 +152,8 @@ class Escalation:
             self._fatal = policy.GiveUp("its request for hosts cannot be granted")
         elif isinstance(exit.cause, Drifted) and not exit.cause.is_guess and record.has_drifted:
             return policy.GiveUp("its state has gone wrong twice on these hosts")
+        elif exit.cause == NO_DONOR_LEFT and record.lost_donors.spend():
+            return self._fatal or "restart_free"  # The failure is its donor's, who pays for it.
         elif record.died_on and self._blames_data(replica, exit, *record.died_on):
             return self._fatal or "restart_free"
         elif not (self._plain or exit.spoils_allocation):

@@ -28,6 +28,9 @@ from otptorch.training.protocol.progress import Ending
 from otptorch.training.protocol.takeover import Milestones, TookOver
 from otptorch.tree.budget import Budget
 
+# Why a replica is ended that has half of a state, when nobody has the rest. It has done no wrong itself.
+NO_DONOR_LEFT = NoProgress("no donor is left to complete its state")
+
 # What happens to the roster.
 
 

@@ -619,7 +619,7 @@ class Roster(Membership[ReplicaEntry]):
             self._reply(whole[0], messages.Found(Version(self._next_number(), 0), self.step, self.ending))
             return
         for entry in waiting:
-            self._fail(entry, 0, NoProgress("no donor is left to complete its state"))
+            self._fail(entry, 0, membership.NO_DONOR_LEFT)
 
     def _train(self, holders: list[ReplicaEntry]) -> None:
         """Make these holders a quorum, or first have them ask the Lighthouse to propose one."""

@@ -6,7 +6,7 @@ admitted replicas. A script without TorchFT never joins, and its roster only kno
 
 from dataclasses import dataclass, field
 
-from otptorch.journal.causes import LostState, NoProgress
+from otptorch.journal.causes import LostState
 from otptorch.journal.events import CheckpointRestored, StepCommitted
 from otptorch.training.protocol import membership, messages, takeover
 from otptorch.training.protocol.membership import DismissAttempt, Membership, Note, RosterEntry, Standing
@@ -225,7 +225,7 @@ class ScriptRoster(Membership[ScriptEntry]):
             pass  # That replica is saving or finishing, and how it ends decides what is lost.
         elif is_half_healed:  # A new attempt may find a checkpoint.
             for entry in entries:
-                self._fail(entry, 0, NoProgress("no donor is left to complete its state"))
+                self._fail(entry, 0, membership.NO_DONOR_LEFT)
         elif too_few:
             self._note_too_few(entries)
         elif is_stateless:
