@@ -232,7 +232,8 @@ def test_steps_need_no_lighthouse_and_a_frozen_one_is_replaced_for_the_next_quor
         if (place, replica.steps_done, replica.index) == ("forward", 8, 1) and once("died"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    run = otptorch(TrainingJob("job", deterministic(trouble=trouble), replicas=2))
+    # Survivors need no Lighthouse either, so the job must be made to wait for the replacement.
+    run = otptorch(TrainingJob("job", deterministic(trouble=trouble), replicas=2, min_replicas=2))
     run.wait_for("step_committed")
     os.kill(run.wait_for("child_started", path="job/lighthouse").pid, signal.SIGSTOP)
     (run.folder / "frozen").touch()
