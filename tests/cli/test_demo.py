@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -58,6 +59,16 @@ START, KILL, RESTORE = RunStarted([]), FaultInjected("kill"), CheckpointRestored
 )
 def test_the_demo_slows_down_until_this_run_has_got_over_its_fault(events, has_recovered):
     assert pacing.has_recovered(events) == has_recovered
+
+
+def test_the_demo_pauses_once_in_a_step_however_many_microbatches_it_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(pacing, "PATIENCE_SECONDS", 0.02)
+    pauses = []
+    monkeypatch.setattr(pacing, "slow_section", lambda: nullcontext(pauses.append("pause")))
+    demo = pacing.Pacing(tmp_path, first_step=2, last_step=4)
+    for steps_done in (1, 2, 2, 2, 3, 3, 4):
+        demo.before_step(steps_done)
+    assert len(pauses) == 2
 
 
 TEXT = "".join(f"Line {number} of a café's menu.\n" for number in range(400))

@@ -53,10 +53,15 @@ class Pacing:
     first_step: int
     last_step: int
     _is_over: bool = False
+    _paused_at: int | None = None
 
     def before_step(self, steps_done: int) -> None:
         if self._is_over or not self.first_step <= steps_done < self.last_step:
             return
+        # A replica may come here several times for one step, and the pauses must still add up to the limit.
+        if steps_done == self._paused_at:
+            return
+        self._paused_at = steps_done
         deadline = time.monotonic() + PATIENCE_SECONDS / (self.last_step - self.first_step)
         with slow_section():  # The pause is not a hang.
             while time.monotonic() < deadline:
