@@ -8,7 +8,7 @@ import pytest
 from otptorch.cluster import Local, Slurm
 from otptorch.training import Checkpoints
 from tests.training import probes
-from tests.training.loops import loop_job
+from tests.training.loops import finish, loop_job
 
 
 @pytest.mark.thorough
@@ -26,7 +26,8 @@ def test_a_replacement_compiles_nothing_again(otptorch):
     run = otptorch(loop_job({"before": before}, replicas=1, compile_cache=cache))
     run.wait_for("step_committed")
     os.kill(run.pid(0), signal.SIGKILL)
-    run.wait(1)
+    run.wait_for("step_committed", attempt=2)
+    finish(run)
     assert [entry["hits"] for entry in probes.notes(run.folder, "cache")] == [0, 1]
     assert list((cache / "replica-0/fxgraph").iterdir())
     [triton] = {entry["triton"] for entry in probes.notes(run.folder, "cache")}
