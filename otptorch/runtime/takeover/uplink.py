@@ -1,7 +1,7 @@
 """An agent's side of its connection to whichever controller it has, and what it remembers for the next.
 
 In a detached run, the agent keeps each message and piece of output until a controller has acknowledged it,
-which that does a second or two after it is written (acknowledgements.py). A new controller is given all that
+a second or two after the run folder has it (see acknowledgements.py). A new controller is given all that
 is kept, and the last one may have journalled the first of it. So each message gets a *receipt*, by which the
 new controller tells the events that the journal has from those that it lacks. See `Member.inherit`.
 """
