@@ -18,7 +18,7 @@ STEPS, SAMPLES, BATCH, PER_STEP = 12, 200, 2, 4
 class Alone:
     """A stand-in for a Replica, which does what plain PyTorch would with all microbatches in one process."""
 
-    index, attempt, size = 0, 2, 1
+    index, attempt, size, device = 0, 2, 1, "cpu"
 
     def __init__(self):
         self._read = self.steps_done = 0
@@ -60,23 +60,23 @@ def die(replica, name, *, where=True):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def inputs():
+def inputs(replica):
     import torch
 
     torch.manual_seed(0)
-    return torch.randn(SAMPLES, 4)
+    return torch.randn(SAMPLES, 4).to(replica.device)
 
 
 def together(replica):
     """Muon and AdamW step together, behind a GradScaler that one microbatch overflows."""
     import torch
 
-    data = inputs()
+    data = inputs(replica)
     data[5 * BATCH * PER_STEP + 2, 0] = 1e18
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)).to(replica.device)
     rest = [each for each in model.parameters() if each is not model[0].weight]
     optimizers = [torch.optim.Muon([model[0].weight], lr=0.01), torch.optim.AdamW(rest, lr=0.01)]
-    scaler = torch.amp.GradScaler("cpu", growth_interval=4)
+    scaler = torch.amp.GradScaler(data.device.type, growth_interval=4)
     replica.manage(model, optimizers, scaler=scaler)
     loader = replica.loader(data, BATCH, shuffle=False)
     for step in replica.steps(STEPS):
@@ -95,10 +95,10 @@ def in_turn(replica):
     """A GAN. A replica dies between the two updates, and its replacement joins there."""
     import torch
 
-    data = inputs()
+    data = inputs(replica)
     critic, maker = torch.nn.Linear(4, 1), torch.nn.Linear(4, 4)
     target = torch.nn.Linear(4, 1).requires_grad_(False)
-    model = torch.nn.ModuleDict({"critic": critic, "maker": maker, "target": target})
+    model = torch.nn.ModuleDict({"critic": critic, "maker": maker, "target": target}).to(replica.device)
     first, second = optimizers = [torch.optim.Adam(each.parameters(), lr=0.01) for each in (critic, maker)]
     schedule = torch.optim.lr_scheduler.ExponentialLR(first, 0.9)
     replica.manage(model, optimizers, schedule=schedule)
@@ -117,7 +117,7 @@ def in_turn(replica):
                 (-critic(maker(x))).tanh().mean().backward()
         else:
             second.zero_grad()
-            critic(maker(torch.ones(4))).square().sum().backward()
+            critic(maker(torch.ones(4, device=replica.device))).square().sum().backward()
         replica.step(optimizer=second)
     return model.state_dict() | {"epoch": torch.tensor(schedule.last_epoch)}
 
@@ -127,8 +127,9 @@ def teacher(replica):
     import numpy
     import torch
 
-    data = inputs()
+    data = inputs(replica)
     model = torch.nn.ModuleDict({"student": torch.nn.Linear(4, 1), "teacher": torch.nn.Linear(4, 1)})
+    model.to(replica.device)
     model.teacher.requires_grad_(False)
     average = torch.optim.swa_utils.AveragedModel(model.student)
     optimizer = torch.optim.SGD(model.student.parameters(), lr=0.1)
@@ -148,8 +149,8 @@ def teacher(replica):
 def sparse(replica):
     import torch
 
-    data = (inputs() * 9).abs().long()
-    model = torch.nn.Embedding(50, 3, sparse=True)
+    data = (inputs(replica) * 9).abs().long()
+    model = torch.nn.Embedding(50, 3, sparse=True).to(replica.device)
     optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.01)
     replica.manage(model, optimizer)
     loader = replica.loader(data, BATCH, shuffle=False)
@@ -166,14 +167,14 @@ def plateau(replica):
     import torch
 
     torch.manual_seed(replica.index)
-    model = torch.nn.Linear(4, 1)
+    model = torch.nn.Linear(4, 1).to(replica.device)
     average = torch.optim.swa_utils.AveragedModel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.7)
     replica.manage(model, optimizer, scheduler=scheduler, average=average)
     for _ in replica.steps(STEPS):
         optimizer.zero_grad()
-        loss = (model(torch.randn(2, 4)) - 1).square().mean()
+        loss = (model(torch.randn(2, 4, device=replica.device)) - 1).square().mean()
         loss.backward()
         replica.step(loss)
         scheduler.step(loss.item())
@@ -188,8 +189,8 @@ def meetings(replica):
     """It evaluates, exports and stops early, and a replica dies in each of the first two."""
     import torch
 
-    data = inputs()
-    model = network = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Dropout())
+    data = inputs(replica)
+    model = network = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Dropout()).to(replica.device)
     if replica.size > 1:
         torch.distributed.init_process_group("gloo")
         network = torch.nn.parallel.DistributedDataParallel(model)
@@ -208,7 +209,7 @@ def meetings(replica):
 
     for step in replica.steps(10**9):
         optimizer.zero_grad()
-        network(torch.randn(2, 4)).square().mean().backward()
+        network(torch.randn(2, 4, device=replica.device)).square().mean().backward()
         replica.step()
         if step == 2:
             scores = replica.evaluate(held_out, score)
@@ -231,7 +232,7 @@ def meetings(replica):
 def _run(loop, name, replica):
     import torch
 
-    result = loop(replica)
+    result = {key: tensor.cpu() for key, tensor in loop(replica).items()}
     torch.save(result, f"{name} {replica.index}.pt")
 
 

@@ -39,6 +39,7 @@ def train(
     model.register_buffer("ballast", torch.zeros(ballast))
     if frozen:
         model.frozen = torch.nn.Parameter(torch.randn(frozen), requires_grad=False)
+    model.to(replica.device)
     if replica.size > 1:
         dist.init_process_group("gloo")
         network = torch.nn.parallel.DistributedDataParallel(model)
@@ -57,6 +58,7 @@ def train(
             "read", replica=replica.index, rank=replica.rank, step=replica.steps_done + 1, ids=ids.tolist()
         )
         time.sleep(pause)
+        batch = batch.to(replica.device)
         loss = (network(batch + torch.randn_like(batch) / 100) - batch[:, :1].sin()).square().mean()
         if during and (scale := during(replica)) is not None:
             loss = loss * scale

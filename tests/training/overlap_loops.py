@@ -30,13 +30,14 @@ class Habit:
         return f"{self.name}-{'dealt' if self.has_microbatches else 'plain'}{'-exact' * self.sync.exact}"
 
 
-def build():
+def build(device="cpu"):
     import torch
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(4)))
     model[1].requires_grad_(False)
     model.twins = torch.nn.ParameterList(torch.zeros(WIDTH) for _ in range(2))
+    model.to(device)
     return model, torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.01)
 
 
@@ -49,7 +50,7 @@ def compute(habit, model, sample, before_first_layer=None):
     model[1].requires_grad_(habit.name == "unfreeze" and is_surprise)
 
     def backward(shift):
-        hidden = model[0](torch.arange(WIDTH).add(sample + shift).sin())
+        hidden = model[0](torch.arange(WIDTH).add(sample + shift).sin().to(model[0].weight.device))
         if before_first_layer:
             hidden.register_hook(before_first_layer)
         if habit.name == "twins" and is_surprise:  # Autograd gives both the same memory.
@@ -108,10 +109,10 @@ def train(habit, replica):
     from otptorch.training.loop.averaging import means
     from tests.training import stand_in_nccl
 
-    means._CPU_BUCKET = 1  # Each parameter has one.
+    means._CPU_BUCKET = means._GPU_BUCKET = 1  # Each parameter has one.
     if habit.name == "stale":
         stand_in_nccl.install()
-    model, optimizer = build()
+    model, optimizer = build(replica.device)
     replica.manage(model, optimizer)
     sent, has_kept = [], threading.Event()
     send = means.Means.sum
@@ -152,7 +153,7 @@ def train(habit, replica):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9, error_if_nonfinite=True)
         replica.step()
         probes.note(f"{habit.label} bytes", step=step, sent=sum(sent))
-    torch.save((model.state_dict(), computed), f"{habit.label} {replica.index}.pt")
+    torch.save((model.cpu().state_dict(), computed), f"{habit.label} {replica.index}.pt")
 
 
 def job(habit):
