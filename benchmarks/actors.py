@@ -2,7 +2,7 @@
 
 call_us     median round trip of an empty call to an actor in another process
 mesh8_us    median call to 8 processes, all answers gathered
-tensor_gbs  a 64 MiB tensor passed as an argument and read once
+tensor_gbs  a 64 MiB tensor passed as an argument and read once; otptorch's is on a GPU if torch sees one
 restart_ms  SIGKILL of a trainer process -> its replacement has taken one optimizer step
 """
 
@@ -54,7 +54,8 @@ def otptorch(restarts):
             for name, count in [("one", 1), ("eight", 8)]
         ]
         async with otp.open_tree(otp.Supervisor("root", meshes, max_restarts=100)) as tree:
-            one, eight, tensor = tree["root/one"], tree["root/eight"], torch.ones(TENSOR_BYTES // 4)
+            one, eight = tree["root/one"], tree["root/eight"]
+            tensor = torch.ones(TENSOR_BYTES // 4, device="cuda" if torch.cuda.is_available() else "cpu")
             result = {
                 "call_us": 1e6 * await median_seconds_async(one.ping.call_one, *CALLS),
                 "mesh8_us": 1e6 * await median_seconds_async(eight.ping.call, *MESH_CALLS),

@@ -41,7 +41,7 @@ def set_up(replica, ballast_mib=0):
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
     optimizer = torch.optim.AdamW(model.parameters())
     model.ballast = torch.nn.Parameter(torch.ones(ballast_mib << 18), requires_grad=False)
-    replica.manage(model, optimizer)
+    replica.manage(model.to(replica.device), optimizer)
     loader = replica.loader(torch.randn(4096, 64, generator=torch.Generator().manual_seed(0)), batch_size=16)
     return model, optimizer, loader
 
@@ -53,6 +53,7 @@ def train(folder, steps, ballast_mib, replica):
     for step in replica.steps(steps):
         optimizer.zero_grad()
         for x in replica.microbatches(loader, per_step=PER_STEP):
+            x = x.to(replica.device)
             time.sleep(MICROBATCH_SECONDS / 3)
             output = model(x)
             output.register_hook(lambda _: time.sleep(MICROBATCH_SECONDS * 2 / 3))

@@ -41,8 +41,8 @@ def train(log, mib, replica):
 
     timeline.record(log.parent, replica)
     size = (mib << 20) // (4 * COPIES * LAYERS)
-    model = torch.nn.ParameterList(torch.zeros(size) for _ in range(LAYERS))
-    gradient = torch.full((size,), replica.index + 1.0)
+    model = torch.nn.ParameterList(torch.zeros(size, device=replica.device) for _ in range(LAYERS))
+    gradient = torch.full((size,), replica.index + 1.0, device=replica.device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     replica.manage(model, optimizer)
     for step in replica.steps(10**9):

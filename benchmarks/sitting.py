@@ -26,6 +26,8 @@ NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "disabled",
 }
+# The peers' torch is a build for the CPU, so ours must not use a GPU either. The GPU kit has the GPU's rows.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
 class Sitting:
@@ -77,7 +79,7 @@ class Sitting:
 def _run_isolated(argv, stem):
     """Says what went wrong, if anything."""
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-    env |= NO_TELEMETRY | {"PYTHONPATH": str(ROOT), IS_ISOLATED: "1"}
+    env |= NO_TELEMETRY | NO_GPU | {"PYTHONPATH": str(ROOT), IS_ISOLATED: "1"}
     with stem.with_suffix(".out").open("w") as out, stem.with_suffix(".log").open("w") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": log}
         try:

@@ -2,6 +2,7 @@
 
 With TORCHFT_LIGHTHOUSE set it is a TorchFT replica. Without, it is DDP with a checkpoint.
 A sleep stands for the accelerator's time, so that several replicas fit on two cores.
+If torch sees a GPU, the model is there, and the replicas sync with NCCL.
 Each committed step appends a line to LOG: time, replica, step, pid, checksum of the weights.
 BALLAST_MIB adds that much state to heal, every page of which changes at every step.
 """
@@ -23,8 +24,10 @@ def main(log_path):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.GELU(), torch.nn.Linear(256, 1))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    ballast = torch.zeros(int(os.environ.get("BALLAST_MIB", 0)) << 18)
+    ballast = torch.zeros(int(os.environ.get("BALLAST_MIB", 0)) << 18, device=device)
 
     def state():
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "ballast": ballast}
@@ -36,6 +39,7 @@ def main(log_path):
 
     def backward(network, replica, step):
         batch = torch.randn(32, 128, generator=torch.Generator().manual_seed(step * 1000 + replica))
+        batch = batch.to(device)
         time.sleep(STEP_SECONDS)
         (network(batch) - batch[:, :1].sin()).square().mean().backward()
 
@@ -52,7 +56,8 @@ def main(log_path):
         if not dist.is_initialized():  # Ray Train has done it already.
             dist.init_process_group("gloo")
         replica = int(os.environ["REPLICA_GROUP_ID"])
-        group = torchft.ProcessGroupGloo(timeout=timedelta(seconds=5))  # As in TorchFT's own example.
+        backend = torchft.ProcessGroupNCCL if device == "cuda" else torchft.ProcessGroupGloo
+        group = backend(timeout=timedelta(seconds=5))  # As in TorchFT's own example.
         manager = torchft.Manager(group, load, state, min_replica_size=1, replica_id=f"replica_{replica}")
         while True:
             manager.start_quorum()

@@ -1,4 +1,4 @@
-"""The kit's one command: its parts in order, each with a share of the time."""
+"""The kit's command: its parts in order, each with a share of the time."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,6 @@ from gpu_kit.report import Result, failure, notes_in, render, summary
 TOTAL_SECONDS = 460.0
 # A GPU gets a model whose state is large enough to be healed in place, as real ones are.
 GPU_MODEL = ["--width=384", "--layers=4", "--context=256", "--lr=1e-3"]
-NATIVE_NEEDS_A_GPU = "the native group needs a GPU"
 LOG_SUFFIXES = {".log", ".txt", ".jsonl"}
 
 
@@ -66,34 +65,51 @@ class Acceptance:
         self.has_gpu = False
         self.is_installed = False
 
-    def results(self, end: float) -> Iterator[Result]:
+    def results(self, end: float, *, is_bench: bool) -> Iterator[Result]:
         # Which parts can run is known only after these two, which may take up to half of the time.
         halfway = (time.monotonic() + end) / 2
         yield from run_parts([Part("Versions", 1, self.versions), Part("Install", 2, self.install)], halfway)
 
-        skip = ""
-        skip_native = ""
+        parts = self._bench_parts() if is_bench else self._test_parts()
         if not self.is_installed:
-            skip = skip_native = "otptorch could not be installed"
-        elif not self.has_gpu:
-            skip_native = NATIVE_NEEDS_A_GPU
-        faults = partial(self.script, "faults")
-        step_time = partial(self.script, "step_time")
-        parts = [
-            Part("otptorch doctor", 1.5, self.doctor, skip),
-            Part("GPU tests", 5, self.tests, skip),
-            Part("gpt.py through faults, TorchFT's group", 3, partial(faults, "torchft"), skip),
-            Part("gpt.py through faults, native group", 3, partial(faults, "native"), skip_native),
-            Part("A step under DDP", 1.2, partial(step_time, "ddp"), skip),
-            Part("A step on TorchFT's group", 1.2, partial(step_time, "torchft"), skip),
-            Part("A step on the native group", 1.2, partial(step_time, "native"), skip_native),
-            Part("A step of microbatches", 1.2, partial(step_time, "dealt"), skip),
-            Part("A step with exact sums", 1.2, partial(step_time, "exact"), skip),
-            Part("A step with bfloat16 on the wire", 1.2, partial(step_time, "bf16"), skip),
-            Part("A step under DiLoCo", 1.2, partial(step_time, "diloco"), skip),
-            Part("A step under Streaming DiLoCo", 1.2, partial(step_time, "streaming"), skip),
-        ]
+            parts = [replace(part, skip="otptorch could not be installed") for part in parts]
         yield from run_parts(parts, end)
+
+    def _test_parts(self) -> list[Part]:
+        faults = partial(self.with_model, "faults")
+        return [
+            Part("otptorch doctor", 1, self.doctor),
+            Part("GPU tests", 8, self.tests),
+            Part("gpt.py through faults, TorchFT's group", 3, partial(faults, "torchft")),
+            Part("gpt.py through faults, native group", 3, partial(faults, "native"), self._skip_native()),
+        ]
+
+    def _bench_parts(self) -> list[Part]:
+        """Each system's step is timed after its baseline's, so that the two can be compared."""
+        step = partial(self.with_model, "step_time")
+        row = partial(self.script, "rows", [])
+        return [
+            Part("A step of one process alone", 1, partial(step, "alone")),
+            Part("A step under DDP", 1, partial(step, "ddp")),
+            Part("A step on TorchFT's group", 1, partial(step, "torchft")),
+            Part("A step on the native group", 1, partial(step, "native"), self._skip_native()),
+            Part("A step of microbatches", 1, partial(step, "dealt")),
+            Part("A step with exact sums", 1, partial(step, "exact")),
+            Part("A step with bfloat16 on the wire", 1, partial(step, "bf16")),
+            Part("A step under DiLoCo", 1, partial(step, "diloco")),
+            Part("A step under Streaming DiLoCo", 1, partial(step, "streaming")),
+            Part("A step of a frozen model under DDP", 1, partial(step, "ddp-frozen")),
+            Part("A step of a frozen model", 1, partial(step, "frozen")),
+            Part("A 64 MiB argument of an actor", 1, partial(row, "argument")),
+            Part("A kill every 5 s", 2, partial(row, "kill-5s")),
+            Part("A kill every second", 1.5, partial(row, "kill-1s")),
+            Part("Microbatches with a kill every 5 s", 3, partial(row, "dealt-kills")),
+            Part("A heal of 128 MiB", 2, partial(row, "heal")),
+            Part("A heal of 1 GiB under DiLoCo", 3, partial(row, "diloco-heal")),
+        ]
+
+    def _skip_native(self) -> str:
+        return "" if self.has_gpu else "the native group needs a GPU"
 
     def versions(self, name: str, deadline: float) -> Iterator[Result]:
         output = self.shell.run("versions", [self.python, "-m", "gpu_kit.versions"], deadline)
@@ -129,11 +145,15 @@ class Acceptance:
         else:
             yield Result(name, "skipped", [f"all {len(tests)} need a GPU"])
 
-    def script(self, module: str, group: str, name: str, deadline: float) -> Iterator[Result]:
-        argv = [self.python, "-m", f"gpu_kit.{module}", group, self.logs]
-        if self.has_gpu:
-            argv += GPU_MODEL
-        output = self.shell.run(f"{module}-{group}", argv, deadline)
+    def with_model(self, module: str, case: str, name: str, deadline: float) -> Iterator[Result]:
+        """Runs a script that takes the options of examples/gpt.py."""
+        return self.script(module, GPU_MODEL if self.has_gpu else [], case, name, deadline)
+
+    def script(
+        self, module: str, options: list[str], case: str, name: str, deadline: float
+    ) -> Iterator[Result]:
+        argv = [self.python, "-m", f"gpu_kit.{module}", case, self.logs, *options]
+        output = self.shell.run(f"{module}-{case}", argv, deadline)
         yield Result(name, "passed", notes_in(output))
 
     def headline(self, results: Sequence[Result], seconds: float) -> str:
@@ -167,7 +187,9 @@ def main(kit: Path) -> int:
     began = time.monotonic()
     parser = argparse.ArgumentParser(description="Tests otptorch on this host, in under 8 minutes.")
     parser.add_argument("--out", type=Path, default=Path("gpu-kit-report"), help="the folder for the report")
-    out = parser.parse_args().out
+    parser.add_argument("--bench", action="store_true", help="measure steps and kills, in place of the tests")
+    options = parser.parse_args()
+    out = options.out
     manifest = json.loads((kit / "kit.json").read_text())
     check_host(manifest)
     report = out / "report.md"
@@ -181,7 +203,7 @@ def main(kit: Path) -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-kit-", ignore_cleanup_errors=True) as work:
         acceptance = Acceptance(kit, manifest, Path(work))
         try:
-            for result in acceptance.results(began + TOTAL_SECONDS):
+            for result in acceptance.results(began + TOTAL_SECONDS, is_bench=options.bench):
                 results.append(result)
                 seconds = time.monotonic() - began
                 print(f"[{seconds:4.0f} s] {result}", flush=True)

@@ -17,7 +17,7 @@ MEBIBYTE = 1 << 20
 SIZE_LIMIT = 40 * MEBIBYTE
 DOWNLOAD_SECONDS = 900
 
-FOLDERS = ["otptorch", "cyext", "examples", "tests", "gpu_kit"]
+FOLDERS = ["otptorch", "cyext", "examples", "tests", "benchmarks", "gpu_kit"]
 FILES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md"]
 # The kit must test the host's own copies of these, so it never brings them.
 ON_THE_HOST = {"torch", "numpy", "cython"}

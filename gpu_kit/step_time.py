@@ -2,9 +2,8 @@
 
     python -m gpu_kit.step_time SYSTEM FOLDER [OPTIONS OF gpt.py]
 
-SYSTEM is ddp, torchft, native, dealt, exact, bf16, diloco or streaming.
-Both sides do the same work on a fixed batch, and wait for the device at the end of each step. The
-last five loop over `replica.microbatches`, on TorchFT's group.
+SYSTEM is one of `SYSTEMS`. All do the same work on a fixed batch, and wait for the device at the end of each
+step. A system is compared with its baseline, if that has been timed into the same FOLDER before.
 """
 
 import json
@@ -12,6 +11,7 @@ import os
 import statistics
 import sys
 import time
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -28,17 +28,39 @@ PROCESSES = 2
 WARM_UP_STEPS = 10
 TIMED_STEPS = 40
 STEPS = WARM_UP_STEPS + TIMED_STEPS
-DEALT = {
-    "dealt": EveryStep(),
-    "exact": EveryStep(exact=True),
-    "bf16": EveryStep(wire_dtype=torch.bfloat16),
-    "diloco": DiLoCo(10),
-    "streaming": DiLoCo(10, fragments=2, delay=1),
+
+
+@dataclass(frozen=True)
+class System:
+    """One way to train. Without a `sync` it is plain PyTorch: DDP, or one process alone."""
+
+    sync: EveryStep | DiLoCo | None = None
+    baseline: str | None = "ddp"
+    processes: int = PROCESSES
+    collectives: str = "torchft"
+    has_microbatches: bool = False
+    # Whether only the embeddings and the head are trained, as when a model is fine-tuned.
+    is_frozen: bool = False
+
+
+SYSTEMS = {
+    "alone": System(baseline=None, processes=1),
+    "ddp": System(baseline=None),
+    "torchft": System(EveryStep()),
+    "native": System(EveryStep(), collectives="native"),
+    "dealt": System(EveryStep(), has_microbatches=True),
+    "exact": System(EveryStep(exact=True), has_microbatches=True),
+    "bf16": System(EveryStep(wire_dtype=torch.bfloat16), has_microbatches=True),
+    "diloco": System(DiLoCo(10), has_microbatches=True),
+    "streaming": System(DiLoCo(10, fragments=2, delay=1), baseline="alone", has_microbatches=True),
+    "ddp-frozen": System(baseline=None, is_frozen=True),
+    "frozen": System(EveryStep(), baseline="ddp-frozen", is_frozen=True),
 }
 
 
-def prepare(options, device):
+def prepare(system, options, device):
     model = gpt.GPT(options.width, options.layers, options.context).to(device)
+    model.blocks.requires_grad_(not system.is_frozen)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
     samples = torch.randint(gpt.VOCABULARY, (options.batch_size, options.context + 1), device=device)
     return model, optimizer, samples
@@ -61,7 +83,7 @@ def save_timing(path, moments, model, device):
     path.write_text(json.dumps(timing))
 
 
-def ddp_rank(rank, options, path):
+def plain_rank(rank, system, options, path):
     # These are the settings that a TrainingJob gives to replicas that share a host.
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or 1))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -74,11 +96,12 @@ def ddp_rank(rank, options, path):
         torch.cuda.set_device(device)
         if torch.cuda.device_count() < PROCESSES:
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks of one host on one GPU.
-    store = dist.FileStore(str(path.with_suffix(".store")), PROCESSES)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=PROCESSES)
 
-    model, optimizer, samples = prepare(options, device)
-    model = torch.nn.parallel.DistributedDataParallel(model)
+    model, optimizer, samples = prepare(system, options, device)
+    if system.processes > 1:
+        store = dist.FileStore(str(path.with_suffix(".store")), PROCESSES)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=PROCESSES)
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     moments = []
     for _ in range(STEPS):
         optimizer.zero_grad()
@@ -88,18 +111,19 @@ def ddp_rank(rank, options, path):
         moments.append(now(device))
     if rank == 0:
         save_timing(path, moments, model, device)
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
-def replica_rank(options, path, is_dealt, replica):
+def replica_rank(system, options, path, replica):
     device = replica.device
-    model, optimizer, samples = prepare(options, device)
+    model, optimizer, samples = prepare(system, options, device)
     replica.manage(model, optimizer)
     loader = replica.loader(range(PROCESSES), batch_size=1)
     moments = []
     for _ in replica.steps(STEPS):
         optimizer.zero_grad()
-        for _ in replica.microbatches(loader) if is_dealt else range(1):
+        for _ in replica.microbatches(loader) if system.has_microbatches else range(1):
             loss = gpt.loss_of(model, samples, device)
             loss.backward()
         replica.average_gradients(loss)
@@ -110,46 +134,56 @@ def replica_rank(options, path, is_dealt, replica):
         save_timing(path, moments, model, device)
 
 
-def time_replicas(group, options, path):
+def time_replicas(system, options, path):
     # A step of one replica alone is not the one to time, and a restart would spoil the figure.
     job = TrainingJob(
         "step-time",
-        partial(replica_rank, options, path, group in DEALT),
+        partial(replica_rank, system, options, path),
         replicas=PROCESSES,
         min_replicas=PROCESSES,
-        sync=DEALT.get(group, EveryStep()),
-        collectives="native" if group == "native" else "torchft",
+        sync=system.sync,
+        collectives=system.collectives,
         max_restarts=0,
         max_reallocations=0,
     )
     otp.run(job, run_dir=path.with_suffix(""))
 
 
-def describe_hardware(device_type):
+def describe_hardware(processes, device_type):
     if device_type != "cuda":
         return "on the CPU"
-    if torch.cuda.device_count() < PROCESSES:
-        return "that take turns on one GPU and sync over loopback"
-    return "with a GPU each"
+    if torch.cuda.device_count() < processes:
+        return "taking turns on one GPU, and syncing over loopback"
+    return "with a GPU to each process"
 
 
-def main(group, logs, *model):
+def timing_path(logs, name):
+    return Path(logs) / f"step-time-{name}.json"
+
+
+def note_ratios(timing, baseline, name):
+    note(f"{timing['mean'] / baseline['mean']:.2f} times the step of `{name}`")
+    if "peak_mib" in timing:
+        note(f"{timing['peak_mib'] / baseline['peak_mib']:.2f} times its memory")
+
+
+def main(name, logs, *model):
+    system = SYSTEMS[name]
     options = gpt.parse_options(model)
-    path = Path(logs) / f"step-time-{group}.json"
-    if group == "ddp":
-        torch.multiprocessing.spawn(ddp_rank, (options, path), nprocs=PROCESSES)
+    path = timing_path(logs, name)
+    if system.sync is None:
+        torch.multiprocessing.spawn(plain_rank, (system, options, path), nprocs=system.processes)
     else:
-        time_replicas(group, options, path)
+        time_replicas(system, options, path)
 
     timing = json.loads(path.read_text())
     note(f"{timing['mean'] * 1000:.1f} ms, the mean of {TIMED_STEPS}")
     if "peak_mib" in timing:
         note(f"{timing['peak_mib']} MiB of GPU memory at most")
-    baseline = Path(logs) / "step-time-ddp.json"
-    if group != "ddp" and baseline.exists():
-        note(f"{timing['mean'] / json.loads(baseline.read_text())['mean']:.2f} times DDP's")
-    hardware = describe_hardware(timing["device"])
-    note(f"{timing['parameters'] / 1e6:.1f} M parameters, {PROCESSES} processes {hardware}")
+    if system.baseline and timing_path(logs, system.baseline).exists():
+        note_ratios(timing, json.loads(timing_path(logs, system.baseline).read_text()), system.baseline)
+    hardware = describe_hardware(system.processes, timing["device"])
+    note(f"{timing['parameters'] / 1e6:.1f} M parameters, {hardware}")
 
 
 if __name__ == "__main__":
