@@ -5,7 +5,7 @@ writing       journal.py hands each event to its subscribers. folder.py is the o
               with output.py, thinning.py, spool.py and lock.py.
 reading       reader.py, and query.py to choose among the events
 the fold      state.py adds a run's events up, with nodes.py, incidents.py, repeats.py and jobs.py. A job
-              has replicas.py and loss.py.
+              has replicas.py, rounds.py and loss.py.
 """
 
 from otptorch.journal import causes, events

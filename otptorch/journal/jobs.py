@@ -5,52 +5,26 @@ have been wasted, and is then moved: to `stalled` if a round took far too long, 
 went back to a checkpoint. Moving never changes the total.
 
 Commits do not come in the order of their steps. Replicas report over separate links, and a controller that
-takes a run over journals what it has missed replica by replica, all with the time of the takeover. So:
-
-- `step` goes back only if the job has: to a checkpoint, or to its start. Any other commit of an earlier step
-  is *late*. It changes nothing, so that step's loss is the mean over the replicas that were in time.
-- From a takeover until the first commit that was journalled as it happened, the job is *catching up*. The
-  times of the commits in between mean nothing, so that whole stretch is judged as one round.
+takes a run over journals what it has missed replica by replica. So `step` goes back only if the job has: to a
+checkpoint, or to its start. Any other commit of an earlier step is *late*. It changes nothing, so that step's
+loss is the mean over the replicas that were in time.
 """
 
 import math
-import statistics
 from collections import defaultdict, deque
-from typing import NamedTuple
 
 from otptorch.journal import events
 from otptorch.journal.causes import Hung
 from otptorch.journal.incidents import IncidentState
 from otptorch.journal.loss import LoggedSeries, LossHistory, Point
 from otptorch.journal.replicas import Activity, Departure, ReplicaTimeline, Span
+from otptorch.journal.rounds import FirstCommit, LateRound, Rounds
 
-# The usual time of a step is the median of so many rounds, so that a few slow ones do not move it.
-_PACES_KEPT = 15
 # These two bound the memory of a long run: its latest bad batches, and the names that it logs.
 _BAD_SAMPLES_KEPT = 100
 _MOST_NAMES = 256
-# A round with a failure or a new quorum in it is a stall once it takes this many times the usual.
-_STALL_FACTOR = 1.25
-# Any other round must be far longer, both in proportion and in seconds, since steps do vary.
-_QUIET_STALL_FACTOR = 3.0
-_QUIET_STALL_SECONDS = 5.0
 # A replica counts in the job's headcount during these activities.
 _PRESENT = ("training", "stalled", "healing")
-# After a takeover, a commit is a missed one if it follows the last in under this share of the usual time.
-_MISSED_FACTOR = 0.5
-# That usual time for a step, in a job that has no pace yet.
-_ASSUMED_PACE = 0.01
-# Missed commits are journalled at once. Without this limit, a job that had sped up would never catch up.
-_CATCH_UP_SECONDS = 60.0
-
-
-class _CatchUp(NamedTuple):
-    """A takeover whose missed commits may still be coming."""
-
-    taken_over_at: float
-    # The job's last commit under the earlier controller.
-    committed_at: float
-    step: int
 
 
 class JobState:
@@ -99,19 +73,14 @@ class JobState:
         self.trained_from: float | None = None
         # The replicas' time by activity, without the activities that they are in now.
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        # The seconds that a step took, in each of the latest rounds that nothing disturbed.
-        self._paces: deque[float] = deque(maxlen=_PACES_KEPT)
-        # How many steps the last round had, which is what the next is expected to have.
-        self._round_steps = 0
-        # Whether the round under way has seen a failure or a new quorum, and which incident pays for it.
-        self._is_disturbed = False
+        self._rounds = Rounds()
+        # The incident that pays for a stall in the round under way.
         self._disturbed_by: IncidentState | None = None
         # The latest failure of a replica, which pays for a return to a checkpoint.
         self._last_incident: IncidentState | None = None
         # The last step that each replica has committed, and the replicas that have started since `step` did.
         self._replica_steps: dict[int, int] = {}
         self._started_since: set[int] = set()
-        self._catch_up: _CatchUp | None = None
 
     @property
     def loss(self) -> float | None:
@@ -121,9 +90,7 @@ class JobState:
     @property
     def pace(self) -> float | None:
         """The seconds that a step takes when nothing is wrong."""
-        if not self._paces:
-            return None
-        return statistics.median(self._paces)
+        return self._rounds.pace
 
     def curve(self) -> list[Point]:
         """The moment, the step and the loss, from the first step to the latest."""
@@ -154,7 +121,7 @@ class JobState:
         began = self.committed_at
         if began is None or not self._survivors(began):
             return 0.0
-        return self._stall(now - began, self._round_steps, is_disturbed=False)
+        return self._rounds.overdue(now - began)
 
     def on_rank_started(self, replica: int, now: float, *, needs_quorum: bool) -> None:
         """A rank has started. Its replica is now setting up, unless it is a plain script's, which trains."""
@@ -197,7 +164,7 @@ class JobState:
         after = set(event.participants)
         self.participants = event.participants
         self.quorum_id = event.quorum_id
-        self._is_disturbed = True
+        self._rounds.is_disturbed = True
         for replica in before - after:
             timeline = self._timeline(replica, now)
             if timeline.activity == "training":
@@ -209,7 +176,7 @@ class JobState:
 
     def on_failure(self, incident: IncidentState, *, needs_quorum: bool) -> None:
         """Takes a new incident of one of the job's replicas, or of its Lighthouse."""
-        self._is_disturbed = True
+        self._rounds.is_disturbed = True
         self._disturbed_by = incident
         incident.step = self.step
         replica = incident.culprit.replica
@@ -283,10 +250,8 @@ class JobState:
 
     def on_takeover(self, now: float) -> None:
         """A new controller has the run, and will now journal the commits that it has missed."""
-        if self._catch_up:
-            self._catch_up = self._catch_up._replace(taken_over_at=now)
-        elif self.committed_at is not None:
-            self._catch_up = _CatchUp(now, self.committed_at, self.step)
+        if self.committed_at is not None:
+            self._rounds.on_takeover(now, FirstCommit(self.committed_at, self.step))
 
     def on_step_committed(self, event: events.StepCommitted, now: float) -> None:
         """Takes one replica's commit. Nearly all events are these, so the usual case does little."""
@@ -299,7 +264,7 @@ class JobState:
                 return
             self._forget_steps()
             self._advance(step, now)
-        elif self._catch_up and self._replica_steps.get(replica) == step:
+        elif self._rounds.is_catching_up and self._replica_steps.get(replica) == step:
             return  # The earlier controller has journalled this commit too.
         self._replica_steps[replica] = step
         self.commits += 1
@@ -319,7 +284,7 @@ class JobState:
             series = self.numbers.get(name)
             if series is None or event.step < series.step:
                 continue
-            if self._catch_up and event.step == series.step:
+            if self._rounds.is_catching_up and event.step == series.step:
                 continue  # The earlier controller has journalled it too.
             series.add(now, event.step, math.nan if value is None else value)
 
@@ -348,7 +313,7 @@ class JobState:
         """Whether a commit of a step before the job's shows that training has begun anew, or is just late."""
         if replica in self._started_since:
             return True  # It would have healed to the job's step, had any replica still had that.
-        if self._catch_up:
+        if self._rounds.is_catching_up:
             return False
         # A live replica repeats a step of its own only if its script has begun to train again.
         return step <= self._replica_steps.get(replica, -1)
@@ -356,78 +321,44 @@ class JobState:
     def _forget_steps(self) -> None:
         """The job has gone back, so the steps that it now repeats must not be taken for late ones."""
         self._replica_steps.clear()
-        self._catch_up = None
+        self._rounds.stop_catching_up()
         for series in self.numbers.values():
             series.step = -1
 
     def _advance(self, step: int, now: float) -> None:
         """Moves the job to another step, at that step's first commit."""
         if self.committed_at is not None and step > self.step:
-            self._round_steps = step - self.step
-            self._judge_round(self.committed_at, step, now)
+            stall = self._rounds.judge(FirstCommit(self.committed_at, self.step), FirstCommit(now, step))
+            if stall:
+                self._charge_stall(stall, now)
         self.losses.close_step(self.committed_at or 0.0, self.step)
         self.step = step
         self.commits = 0
         self.committed_at = now
         self.stuck_for = 0.0
         self._started_since.clear()
-        if not self._catch_up:
-            self._is_disturbed = False
+        if not self._rounds.is_catching_up:
+            self._rounds.is_disturbed = False
             self._disturbed_by = None
-
-    def _judge_round(self, began: float, step: int, now: float) -> None:
-        """Charges any stall in the round that has ended at `step`, and learns the pace from it."""
-        steps = self._round_steps
-        catch_up = self._catch_up
-        if catch_up:
-            if self._is_missed(catch_up, now - began, now):
-                return
-            self._catch_up = None
-            began = catch_up.committed_at
-            steps = step - catch_up.step
-        self._charge_stall(began, now, self._stall(now - began, steps, is_disturbed=self._is_disturbed))
-        if not self._is_disturbed:
-            self._paces.append((now - began) / steps)
-
-    def _is_missed(self, catch_up: _CatchUp, took: float, now: float) -> bool:
-        """Whether a new step's commit, `took` seconds after the last, may be from before the takeover."""
-        if self.step == catch_up.step:
-            return True  # The first one comes after the controllers' silence, so its time cannot tell.
-        usual = (self.pace or _ASSUMED_PACE) * self._round_steps
-        return took < _MISSED_FACTOR * usual and now - catch_up.taken_over_at < _CATCH_UP_SECONDS
-
-    def _stall(self, took: float, steps: int, *, is_disturbed: bool) -> float:
-        """What `steps` steps in `took` seconds have taken beyond the usual, or 0 if that is no stall."""
-        factor = _STALL_FACTOR
-        if not is_disturbed:
-            if took <= _QUIET_STALL_SECONDS:
-                return 0.0
-            factor = _QUIET_STALL_FACTOR
-        usual = (self.pace or math.inf) * steps
-        if took > factor * usual:
-            return took - usual
-        return 0.0
 
     def _survivors(self, began: float) -> int:
         """How many replicas have been training ever since the moment `began`."""
         return sum(each.activity == "training" and each.since <= began for each in self.replicas.values())
 
-    def _charge_stall(self, began: float, now: float, stall: float) -> None:
+    def _charge_stall(self, stall: LateRound, now: float) -> None:
         """Counts the survivors' wait against the failure that caused it, whether or not that is told yet."""
-        if not stall:
-            return
-        survivors = self._survivors(began)
+        survivors = self._survivors(stall.began)
         if not survivors:
             return
-        cost = stall * survivors
-        self.stalls.append((now - stall, now))
+        cost = stall.seconds * survivors
+        self.stalls.append((now - stall.seconds, now))
         self._move_from_training("stalled", cost)
         departures = [each.departure for each in self.replicas.values() if each.departure]
         if departures:
-            departures[0].stall += stall
+            departures[0].stall += stall.seconds
             departures[0].stall_cost += cost
         elif self._disturbed_by:
-            self._disturbed_by.stall += stall
+            self._disturbed_by.stall += stall.seconds
             self._disturbed_by.add_cost(cost)
 
     def _move_from_training(self, activity: str, seconds: float) -> None:
