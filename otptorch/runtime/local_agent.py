@@ -22,7 +22,7 @@ from otptorch.runtime.host import CannotStart, Host
 from otptorch.runtime.network import loopback
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.tree.exceptions import unwrapped
-from otptorch.tree.timeouts import move_on_after_awake
+from otptorch.tree.timeouts import wait_awake
 
 # A new interpreter can take this long to start from a busy shared file system.
 _HELLO_SECONDS = 120.0
@@ -56,8 +56,7 @@ async def open_local_host(*, lease: float | None) -> AsyncIterator[Host]:
             with unwrapped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(host.serve)
-                    with move_on_after_awake(_HELLO_SECONDS):
-                        await host.greeted.wait()
+                    await wait_awake(host.greeted, _HELLO_SECONDS)
                     if host.lost or not host.name:
                         raise CannotStart(host.lost or LostHost("its agent did not start"))
                     yield host

@@ -22,7 +22,7 @@ from otptorch.runtime.stacks import Stacks
 from otptorch.runtime.takeover.transcript import encode
 from otptorch.tree.node import Context
 from otptorch.tree.past import Past
-from otptorch.tree.timeouts import move_on_after_awake
+from otptorch.tree.timeouts import wait_awake
 
 # `announce` tells this many groups before it returns, and the rest in turns of the event loop.
 _GROUPS_AT_ONCE = 16
@@ -225,8 +225,7 @@ class Member:
                 self.told_to_stop = True
                 self._ask_to_stop(signum)
                 self.signal(signal.SIGCONT)
-            with move_on_after_awake(grace):
-                await self.ended.wait()
+            await wait_awake(self.ended, grace)
         if self.alive:
             self.kill()
             await self._wait_for_kill()
@@ -237,8 +236,7 @@ class Member:
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
 
     async def _wait_for_kill(self) -> None:
-        with move_on_after_awake(KILL_SECONDS + 1):
-            await self.ended.wait()
+        await wait_awake(self.ended, KILL_SECONDS + 1)
 
     def _ask_to_stop(self, signum: int) -> None:
         """Have the process get `signum`, or SIGTERM if it would save only on that. See stop_signal.py.

@@ -7,7 +7,7 @@ import msgspec
 from otptorch.journal.causes import Cause
 
 # An agent and its controller must have the same. Raise it when one could misread the other.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):

@@ -12,6 +12,7 @@ import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -231,24 +232,18 @@ def _has_started(survivor: wire.Survivor, group_size: int) -> bool:
 def _kill(processes: Sequence[Inherited]) -> list[trio.Event]:
     """Send SIGKILL to each that is alive, and return an event for the end of each."""
 
-    def kill(host: Host, id: int) -> trio.Event:
-        end = trio.Event()
-        host.send(wire.Signal(id, signal.SIGKILL, whole_group=True))
-
-        def hear(news: object) -> None:
-            if isinstance(news, wire.Ended):
-                end.set()
-
-        host.listen(id, hear)
-        return end
+    def hear(end: trio.Event, news: object) -> None:
+        if isinstance(news, wire.Ended):
+            end.set()
 
     ends = []
     for host, survivor in processes:
+        end = trio.Event()
+        # Even one that has ended needs a listener, or its host would never acknowledge anything.
+        host.listen(survivor.id, partial(hear, end))
         if survivor.end is None:
-            ends.append(kill(host, survivor.id))
-        else:
-            # The host acknowledges nothing until each of its survivors has a listener.
-            host.listen(survivor.id, lambda news: None)
+            host.send(wire.Signal(survivor.id, signal.SIGKILL, whole_group=True))
+            ends.append(end)
     return ends
 
 

@@ -19,7 +19,7 @@ from otptorch.training.protocol.membership import Membership, RosterEntry
 from otptorch.training.protocol.script_roster import ScriptRoster
 from otptorch.training.protocol.takeover import TookOver
 from otptorch.tree.node import Context
-from otptorch.tree.timeouts import move_on_after_awake
+from otptorch.tree.timeouts import wait_awake
 
 # Ranks that can be rescued at all find a whole step well within this time. See state/checkpoint/rescue.py.
 _RESCUE_BEGINS_SECONDS = 10.0
@@ -161,11 +161,9 @@ class LiveRoster:
 
     async def _time_rescue(self, attempt: ReplicaAttempt, news: _RescueNews) -> None:
         """Give up on a rescue that does not begin or end in time. Its replica cannot be ended until then."""
-        with move_on_after_awake(_RESCUE_BEGINS_SECONDS):
-            await news.begun.wait()
+        await wait_awake(news.begun, _RESCUE_BEGINS_SECONDS)
         if news.begun.is_set():
-            with move_on_after_awake(self._save_seconds):
-                await news.ended.wait()
+            await wait_awake(news.ended, self._save_seconds)
         if not news.ended.is_set():
             self.abandon_rescue(attempt)
 
