@@ -8,16 +8,21 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import otptorch as otp
+from otptorch.journal.causes import Hung
 from otptorch.native import gpu
 from otptorch.native.gpu.check import Demands, check_gpus
 from otptorch.native.gpu.errors import Aborted, GpuError, GpuOutOfMemory, TimedOut
-from otptorch.training import Checkpoints, DiLoCo, TrainingJob
+from otptorch.training import Checkpoints, DiLoCo, Timeouts, TrainingJob
+from tests.support import PATIENCE
 from tests.training import probes
 
 pytestmark = [
@@ -26,6 +31,7 @@ pytestmark = [
 ]
 
 CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124
+A_MINUTE_OF_CYCLES = 60 * 2 * 10**9
 NOT_SUPPORTED = 801  # The same code on both platforms.
 
 
@@ -36,9 +42,12 @@ def context(monkeypatch):
     return gpu.driver().device(0).open()
 
 
+def argv(code, *words):
+    return [sys.executable, "-c", f"import sys; from otptorch.native import gpu\n{code}", *map(str, words)]
+
+
 def python(code, *words):
-    command = [sys.executable, "-c", f"import sys; from otptorch.native import gpu\n{code}", *words]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return subprocess.run(argv(code, *words), capture_output=True, text=True, timeout=300)
 
 
 def test_the_check_passes_and_sees_torchs_device(context):
@@ -124,6 +133,44 @@ def test_a_peer_that_never_comes_is_timed_out_and_aborted(context):
         lonely.poll()
 
 
+SHRINKS = """
+import os, torch
+library, rank = gpu.collectives(), int(sys.argv[2])
+context, number = gpu.driver().device(0).open(), torch.tensor([10.0**rank], device="cuda")
+everyone = library.connect(bytes.fromhex(sys.argv[1]), rank, 3, 120)
+everyone.all_reduce(number)
+context.record().wait(120)
+print(number.item(), flush=True)
+if rank == 1:
+    sys.stdin.read()
+    os._exit(0)
+rest = everyone.shrink([1])
+rest.all_reduce(number)
+context.record().wait(120)
+rest.poll()
+print(number.item(), rest.rank)
+rest.abort()
+"""
+
+
+def test_two_ranks_go_on_without_a_third_that_no_longer_answers(context):
+    library = gpu.collectives()
+    if not library.can_shrink:
+        pytest.skip("this library cannot shrink")
+    unique_id = library.unique_id().hex()
+    with ExitStack() as stack:
+        ranks = []
+        for rank in range(3):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            env = os.environ | {"NCCL_HOSTID": f"host-{rank}"}
+            ranks.append(
+                stack.enter_context(subprocess.Popen(argv(SHRINKS, unique_id, rank), env=env, **pipes))
+            )
+            stack.callback(ranks[-1].kill)
+        outputs = [ranks[rank].communicate(timeout=PATIENCE)[0].splitlines() for rank in (0, 2)]
+    assert [lines[-1] for lines in outputs] == ["222.0 0", "222.0 1"]
+
+
 class Doubler(otp.Actor):
     @otp.endpoint
     def double(self, tensor):
@@ -146,10 +193,14 @@ def train(replica, steps=10**9, has_default_group=False):
     if has_default_group:
         torch.distributed.init_process_group("nccl")
     model = torch.nn.Linear(2048, 1024).to(replica.device)
+    if replica.size > 1:
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cuda", (replica.size,)))
     optimizer = torch.optim.AdamW(model.parameters())
     replica.manage(model, optimizer)
     for _ in replica.steps(steps):
         optimizer.zero_grad()
+        if replica.attempt == 1 and Path(f"stuck-{replica.index}-{replica.rank}").exists():
+            torch.cuda._sleep(A_MINUTE_OF_CYCLES)  # The host runs on, into its next collective.
         loss = model(torch.randn(4, 2048, device=replica.device)).square().mean()
         loss.backward()
         replica.step(loss)
@@ -174,6 +225,28 @@ def test_a_replica_is_killed_and_heals(otptorch, collectives):
     heal = kill_and_wait_for_the_heal(run, replicas=3, steps_after=5)
     assert [bool(each.free) for each in run.events("gpu_checked", replica=1)] == [True, True]
     assert probes.assert_synced_is_bit_equal(run.folder, inner=True)[heal.step + 2] == 3
+
+
+def test_a_replica_with_fsdp_on_nccl_is_killed_and_heals(otptorch):
+    """Each rank is a host of its own, since NCCL refuses two ranks of one host on one GPU."""
+    run = otptorch(
+        TrainingJob("job", partial(train, has_default_group=True), replicas=2, hosts_per_replica=2)
+    )
+    heal = kill_and_wait_for_the_heal(run, replicas=2, steps_after=5)
+    assert probes.assert_synced_is_bit_equal(run.folder, inner=True)[heal.step + 2] == 2
+
+
+@pytest.mark.parametrize(("collectives", "hosts"), [("torchft", 1), ("native", 1), ("torchft", 2)])
+def test_a_gpu_that_hangs_is_blamed_and_not_those_that_wait_for_it(otptorch, collectives, hosts):
+    workload = partial(train, has_default_group=hosts > 1)
+    shape = {"replicas": 2, "hosts_per_replica": hosts}
+    run = otptorch(TrainingJob("job", workload, collectives=collectives, timeouts=Timeouts(hang=8), **shape))
+    run.wait_for("step_committed", replica=1, step=5)
+    (run.folder / f"stuck-1-{hosts - 1}").touch()
+    run.wait_for("step_committed", replica=1, attempt=2)
+    assert run.command("stop").returncode == 0
+    [incident] = run.events("incident")
+    assert (incident.culprit.replica, incident.culprit.rank, type(incident.cause)) == (1, hosts - 1, Hung)
 
 
 def test_a_replica_heals_under_diloco(otptorch):

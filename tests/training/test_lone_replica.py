@@ -42,9 +42,10 @@ def training(troubles=None, **extra):
             torch.nn.Linear(7, 1),
         ]
         model, average = torch.nn.Sequential(*layers), torch.nn.Embedding(1, 1).requires_grad_(False)
+        model.to(replica.device)
         if replica.size > 1:
             dist.init_process_group("gloo")
-            fully_shard(model, mesh=dist.init_device_mesh("cpu", (replica.size,)))
+            fully_shard(model, mesh=dist.init_device_mesh(replica.device.type, (replica.size,)))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         replica.manage(model, optimizer, scheduler=scheduler, average=average, **extra)
@@ -53,7 +54,7 @@ def training(troubles=None, **extra):
             average.weight.mul_(0.9)
             optimizer.zero_grad()
             for (batch,) in replica.microbatches(loader, per_step=2):
-                model(batch).square().mean().backward()
+                model(batch.to(replica.device)).square().mean().backward()
             replica.step()
             trouble = (troubles or {}).get((step + 1, replica.rank))
             if trouble and Path("trouble").exists() and once(f"step {step}"):

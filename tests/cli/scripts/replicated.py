@@ -14,11 +14,12 @@ from torchft.local_sgd import DiLoCo, LocalSGD
 
 mode, mishap = [*sys.argv[1:], ""][:2]
 replica, attempt = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-network = model = torch.nn.Linear(4, 1)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+network = model = torch.nn.Linear(4, 1).to(device)
 optimizer = inner = torch.optim.SGD(model.parameters(), lr=0.01)
 
 
-class Group(torchft.ProcessGroupGloo):
+class Group(torchft.ProcessGroupNCCL if device == "cuda" else torchft.ProcessGroupGloo):
     def allreduce(self, *args):
         if mishap == "die in a sync" and (replica, attempt, manager.current_step()) == (1, 0, 3):
             os._exit(1)
@@ -49,7 +50,7 @@ def meet_the_death():
     if mishap.endswith("after a question"):
         manager.num_participants()
     if mishap.endswith("after a collective"):
-        group.allreduce([torch.ones(1)], torch.distributed.AllreduceOptions()).wait()
+        group.allreduce([torch.ones(1, device=device)], torch.distributed.AllreduceOptions()).wait()
     Path(f"inside-{replica}").touch()
     if replica == 1:
         while len(list(Path().glob("inside-*"))) < int(os.environ["NUM_REPLICA_GROUPS"]):
@@ -78,7 +79,7 @@ with rounds:
             meet_the_death()
         time.sleep(0.01)
         is_bad = mishap == "nan" and (replica, attempt) == (1, 0) and before >= 3
-        (network(torch.randn(4)).square() * (float("nan") if is_bad else 1)).backward()
+        (network(torch.randn(4, device=device)).square() * (float("nan") if is_bad else 1)).backward()
         optimizer.step()
         if manager.current_step() != before and not manager.errored():
             with Path("commits").open("a") as log:

@@ -17,6 +17,8 @@ RANK = int(os.environ.get("RANK", 0))
 IS_REPLICATED = "REPLICA_GROUP_ID" in os.environ
 # Pairs of a replica and the step in which it is killed.
 KILLS = OPTIONS.get("kills", ()) if IS_REPLICATED else ()
+# The frameworks give each of a host's ranks a GPU of its own, so only a lone rank is sure to have one.
+DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
 _latest_step = 0
 
 
@@ -77,7 +79,7 @@ def save_weights(model):
         for name, each in model.named_parameters()
     }
     if not RANK:
-        torch.save({name: each.detach() for name, each in state.items()}, f"weights-{REPLICA}.pt")
+        torch.save({name: each.detach().cpu() for name, each in state.items()}, f"weights-{REPLICA}.pt")
 
 
 def regression(samples, seed):

@@ -25,4 +25,4 @@ def fp16_as_on_a_gpu(accelerator):
     """Call it before `prepare`. The scale is so high that the first steps overflow."""
     accelerator.state._mixed_precision = "fp16"
     accelerator.native_amp = True
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=2.0**22)

@@ -48,7 +48,7 @@ def set_up():
         stand_ins.fsdp_as_on_gpus()
         arguments["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=OPTIONS["fsdp"])
     accelerator = Accelerator(
-        cpu=True,
+        cpu=common.DEVICE == "cpu",
         gradient_accumulation_steps=OPTIONS.get("accumulates", 1 if OPTIONS.get("steps_each_turn") else 2),
         log_with=Notes(),
         project_config=project,

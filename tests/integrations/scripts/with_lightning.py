@@ -74,7 +74,12 @@ if OPTIONS.get("averages"):
     others.append(callbacks.WeightAveraging())
 if OPTIONS.get("tqdm"):
     others.append(callbacks.TQDMProgressBar())
-usual = {"accelerator": "cpu", "max_epochs": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+usual = {
+    "accelerator": common.DEVICE,
+    "max_epochs": 6,
+    "accumulate_grad_batches": 2,
+    "gradient_clip_val": 0.5,
+}
 sharing = {"share_validation": OPTIONS.get("shares", False)}
 if OPTIONS.get("fsdp"):
     usual["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, **sharing)
@@ -82,8 +87,8 @@ elif not OPTIONS.get("is_stock"):
     usual["strategy"] = Strategy(**sharing)
 if OPTIONS.get("scales"):
     # The first steps overflow, and so does one after each doubling of the scale.
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=1000)
-    usual["plugins"] = [plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+    scaler = torch.amp.GradScaler(common.DEVICE, init_scale=2.0**22, growth_interval=1000)
+    usual["plugins"] = [plugins.MixedPrecision("16-mixed", common.DEVICE, scaler)]
 trainer = lightning.Trainer(
     callbacks=[best, *others],
     logger=loggers.CSVLogger("out"),

@@ -49,7 +49,7 @@ lightning.seed_everything(0)
 model = Adversaries()
 several = {"find_unused_parameters": True} if "devices" in OPTIONS.get("arguments", {}) else {}
 trainer = lightning.Trainer(
-    accelerator="cpu",
+    accelerator=common.DEVICE,
     strategy="auto" if OPTIONS.get("is_stock") else Strategy(**several),
     logger=False,
     enable_model_summary=False,

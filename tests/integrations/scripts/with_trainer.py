@@ -68,7 +68,7 @@ def accuracy(evaluation):
 transformers.set_seed(0)
 usual = {
     "output_dir": "out",
-    "use_cpu": True,
+    "use_cpu": common.DEVICE == "cpu",
     "per_device_train_batch_size": OPTIONS["batch"],
     "gradient_accumulation_steps": 2,
     "num_train_epochs": 6,

@@ -80,6 +80,7 @@ def wrapped(model, loop, ranks):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+    device_type = model.marks.device.type
     if ranks > 1:
         dist.init_process_group("gloo")
     match loop.wrap:
@@ -87,17 +88,17 @@ def wrapped(model, loop, ranks):
             ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
             return ddp, ddp if loop.wrap == "ddp" else model
         case "fsdp":
-            fully_shard(model, mesh=dist.init_device_mesh("cpu", (ranks,)))
+            fully_shard(model, mesh=dist.init_device_mesh(device_type, (ranks,)))
         case "tp":
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-            parallelize_module(model, dist.init_device_mesh("cpu", (ranks,)), plan)
+            parallelize_module(model, dist.init_device_mesh(device_type, (ranks,)), plan)
         case "compiled":
             return model, torch.compile(model)
     return model, model
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().to("cpu", copy=True)
 
 
 def weight_of(ids):
@@ -107,7 +108,7 @@ def weight_of(ids):
 def train(name, loop, replica):
     import torch
 
-    model = build(loop)
+    model = build(loop).to(replica.device)
     network, managed = wrapped(model, loop, replica.size)
     weights = [each for each in model.parameters() if each is not model.marks]
     optimizer = torch.optim.AdamW(
@@ -125,6 +126,7 @@ def train(name, loop, replica):
     def backward(ids, x):
         if loop.during:
             loop.during(replica, ids.tolist())
+        x = x.to(replica.device)
         loss, marks = network(ids, x, is_rare=replica.steps_done % 3 == 0 and loop.is_wild)
         if loop.per_step:
             replica.log(loss=loss, size=len(ids))
