@@ -18,8 +18,10 @@ from gpu_kit import environment, gpu_tests
 from gpu_kit.processes import CommandFailed, Shell
 from gpu_kit.report import Result, failure, notes_in, render, summary
 
-# The rest of the 8 minutes is for ending the last part's processes, and for packing the logs.
-TOTAL_SECONDS = 460.0
+TEST_MINUTES = 8
+BENCH_MINUTES = 15
+# The last of that time is for ending the last part's processes, and for packing the logs.
+CLOSING_SECONDS = 20.0
 # A GPU gets a model whose state is large enough to be healed in place, as real ones are.
 GPU_MODEL = ["--width=384", "--layers=4", "--context=256", "--lr=1e-3"]
 LOG_SUFFIXES = {".log", ".txt", ".jsonl"}
@@ -185,11 +187,13 @@ def check_host(manifest: dict) -> None:
 def main(kit: Path) -> int:
     """Returns the exit status: 0 if nothing failed."""
     began = time.monotonic()
-    parser = argparse.ArgumentParser(description="Tests otptorch on this host, in under 8 minutes.")
+    parser = argparse.ArgumentParser(description=f"Tests otptorch on this host, in {TEST_MINUTES} minutes.")
     parser.add_argument("--out", type=Path, default=Path("gpu-kit-report"), help="the folder for the report")
-    parser.add_argument("--bench", action="store_true", help="measure steps and kills, in place of the tests")
+    parser.add_argument("--bench", action="store_true", help=f"measure instead, in {BENCH_MINUTES} minutes")
     options = parser.parse_args()
     out = options.out
+    minutes = BENCH_MINUTES if options.bench else TEST_MINUTES
+    end = began + 60 * minutes - CLOSING_SECONDS
     manifest = json.loads((kit / "kit.json").read_text())
     check_host(manifest)
     report = out / "report.md"
@@ -203,7 +207,7 @@ def main(kit: Path) -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-kit-", ignore_cleanup_errors=True) as work:
         acceptance = Acceptance(kit, manifest, Path(work))
         try:
-            for result in acceptance.results(began + TOTAL_SECONDS, is_bench=options.bench):
+            for result in acceptance.results(end, is_bench=options.bench):
                 results.append(result)
                 seconds = time.monotonic() - began
                 print(f"[{seconds:4.0f} s] {result}", flush=True)
