@@ -177,10 +177,8 @@ class Checks:
             return
         world = self._world
         step = min(attempt.synced_step, world.announced_step)
-        others = [
-            each for each in world.attempts.values() if each is not attempt and each.version is not None
-        ]
-        # A sync that one rank has committed is bound to commit on the others of its replica.
+        others = [each for each in world.attempts.values() if each is not attempt]
+        # A rank commits a sync, or adopts a heal, only after a vote that binds the others of its replica.
         steps = [rank.machine.progress.synced_step for each in others for rank in each.ranks]
         is_safe = step <= max([*steps, *world.disk, world.step_of_last_try_at_saving])
         require(is_safe, f"replica {attempt.replica} was ended as the last holder of step {step}, unsaved")
