@@ -14,6 +14,8 @@ import pytest
 import trio
 
 import otptorch as otp
+from otptorch.actors.buffers import user as users_side
+from otptorch.actors.buffers import wire
 from otptorch.native.rdma_connection import Remote
 from tests.actors.support import Gate, freeze, kill, puppets
 from tests.rdma.support import HAS_DEVICE, MIB, noise
@@ -189,3 +191,12 @@ async def test_rdma_is_tried_again_after_a_failure_but_not_at_once_after_two(mon
     idle[0]._try_rdma_at -= 1000
     assert await read(buffer) == noise(64)
     idle.pop().close()
+
+
+def test_a_user_forgets_the_oldest_addresses_of_an_owner_that_keeps_restarting(monkeypatch):
+    monkeypatch.setattr(users_side, "_known_ways", {})
+    monkeypatch.setattr(users_side, "_KNOWN_WAYS_LIMIT", 3)
+    attempts = [wire.OwnerAddress("owner", "127.0.0.1", port, b"key") for port in range(5)]
+    assert all(users_side._is_new_way(attempt, "tcp") for attempt in attempts)
+    assert not any(users_side._is_new_way(attempt, "tcp") for attempt in attempts[2:])
+    assert len(users_side._known_ways) == 3

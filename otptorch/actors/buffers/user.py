@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 # How many connections, to all owners together, are kept for reuse.
 _IDLE_LIMIT = 64
+# For how many pairs of an owner and a transport we remember that the journal has been told.
+_KNOWN_WAYS_LIMIT = 16_384
 # How often an owner may hang up during the proofs before it counts as gone. See `_HungUp`.
 _HANDSHAKE_RETRIES = 7
 # After each RDMA failure in a row, transfers keep to TCP for this many seconds. The last value repeats.
@@ -172,8 +174,7 @@ class OwnerConnection:
             transport = "tcp"
             why_not = info.why_not or self._why_not
             await self.in_thread(partial(self._move_by_tcp, info.id, memory, offset, write))
-        if memory.size and (info.owner, transport) not in _recorded:
-            _recorded.add((info.owner, transport))
+        if memory.size and _is_new_way(info.owner, transport):
             event = BufferConnected(info.owner.name, wire.own_name(), transport, nic, why_not)
             if not wire.record(event):
                 await self.in_thread(partial(self.ask, wire.RecordEvent(event)))
@@ -192,9 +193,19 @@ class OwnerConnection:
 
 
 _idle: list[OwnerConnection] = []  # The most recently used comes last.
-# The journal hears once of each way by which this process has reached an owner.
-_recorded: set[tuple[wire.OwnerAddress, str]] = set()
+# The ways by which this process has reached owners, oldest first. The journal hears of each once.
+_known_ways: dict[tuple[wire.OwnerAddress, str], None] = {}
 _lock = threading.Lock()
+
+
+def _is_new_way(owner: wire.OwnerAddress, transport: str) -> bool:
+    """Each restart of an owner gives it a new address, so the oldest ways are forgotten."""
+    with _lock:
+        is_new = (owner, transport) not in _known_ways
+        _known_ways[owner, transport] = None
+        if len(_known_ways) > _KNOWN_WAYS_LIMIT:
+            del _known_ways[next(iter(_known_ways))]
+    return is_new
 
 
 def _take(pool_key: _PoolKey) -> OwnerConnection | None:
