@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from otptorch.journal import causes
-from otptorch.training import Checkpoints, DiLoCo, EveryStep, TrainingJob
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, TrainingJob
 from otptorch.training.protocol.drift import SLICES, TensorMark, judge
 from otptorch.training.protocol.sync import Agreement, Header
 from otptorch.training.state.algorithms import algorithm_for
@@ -73,6 +73,17 @@ def test_any_flipped_bit_shows_in_one_turn_of_the_slices(dtype):
             assert one_turn() != before, (name, place)
             memory[place] ^= 1
     assert one_turn() == before
+
+
+def test_under_local_sgd_a_flipped_bit_shows_before_the_next_sync_overwrites_it():
+    parameters = [torch.nn.Parameter(torch.ones(700, 1000)) for _ in range(3)]
+    algorithm = algorithm_for(LocalSGD(5), parameters)
+    names = {each: f"p{place}" for place, each in enumerate(parameters)}
+    stand_in = SimpleNamespace(algorithm=algorithm, trained=parameters, optimizers=[], name_of=names)
+    checksums = StateChecksums(stand_in, has_all_weights=False)
+    before = [checksums.of_slice(syncs) for syncs in range(SLICES)]
+    algorithm.last_synced()[1][300, 0].neg_()
+    assert all(checksums.of_slice(syncs) != before[syncs] for syncs in range(SLICES))
 
 
 def drifting(name, damage, replica):
