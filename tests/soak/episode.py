@@ -206,7 +206,7 @@ class Episode:
 
     def _lose_the_controller(self, replica):
         """A rank may die shortly before it, so that it dies in that recovery, or while there is none."""
-        since, victim = len(self.events), self.run.pid(replica)
+        victim, since = self._trainers(replica)[-1], len(self.events)
         kind = self.chance.choices(list(CONTROLLER_KINDS), CONTROLLER_KINDS.values())[0]
         self._inject(kind, None)
         if self.chance.random() < 0.7:
@@ -229,12 +229,14 @@ class Episode:
         self._wait(lambda: len(self._named("allocation_released", since)) >= leaving)
         self.settle()
 
-    def _kill_the_next(self, replica, since):
-        def started():
-            ranks = [each for each in self._named("child_started", since) if "/trainers/" in each["path"]]
-            return [each["pid"] for each in ranks if each["replica"] == replica]
+    def _trainers(self, replica, since=0):
+        """The pids of the ranks that this replica has had, oldest first. A standby is not among them."""
+        self._read()
+        ranks = [each for each in self._named("child_started", since) if "/trainers/" in each["path"]]
+        return [each["pid"] for each in ranks if each["replica"] == replica]
 
-        self._killed.add(pid := self._wait(started)[0])
+    def _kill_the_next(self, replica, since):
+        self._killed.add(pid := self._wait(partial(self._trainers, replica, since))[0])
         os.kill(pid, signal.SIGKILL)
         self.faults["restart"] += 1
 
@@ -277,7 +279,7 @@ class Episode:
             self.faults["last step"] += 1
         else:
             replica = self.chance.randrange(self.replicas)
-            self._killed.add(pid := self.run.pid(replica))
+            self._killed.add(pid := self._trainers(replica)[-1])
             control.ask(self.run.run_dir, control.Stop())
             time.sleep(self.chance.random() / 20)
             with suppress(ProcessLookupError):
