@@ -32,9 +32,13 @@ def gpu() -> list[Extension]:
     return [Extension(f"otptorch.native.gpu.{name}", [f"cyext/{name}.pyx"], **options) for name in names]
 
 
+def system() -> list[Extension]:
+    return [Extension(f"otptorch.native.{name}", [f"cyext/{name}.pyx"]) for name in ("linux", "main_thread")]
+
+
 setup(
     ext_modules=cythonize(
-        [Extension("otptorch.native.linux", ["cyext/linux.pyx"]), *verbs(), *gpu()],
+        [*system(), *verbs(), *gpu()],
         build_dir="build/cython",
         include_path=["cyext"],
         language_level=3,

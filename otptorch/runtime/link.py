@@ -7,7 +7,6 @@ own reads them, so they are answered while the main thread runs the user's code.
 import os
 import pickle
 import socket
-import sys
 import threading
 import time
 import traceback
@@ -18,6 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from otptorch.journal.causes import Cause, cause_of, clip
+from otptorch.native import main_thread
 from otptorch.net.frames import HEADER, Unframer
 from otptorch.runtime.takeover.transcript import encode
 
@@ -228,10 +228,7 @@ class Link:
             earlier = None
             deadline = time.monotonic() + order.seconds
             while time.monotonic() < deadline:
-                handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-                error = handled
-                if handled and sys.version_info < (3, 12):  # It was a triple, like sys.exc_info().
-                    error = handled[1]
+                error = main_thread.exception()
                 if error is earlier and isinstance(error, Exception):
                     self.send(Unwinding(cause_of(error)))
                     return
@@ -245,8 +242,8 @@ class Link:
         self.identity = replace(self.identity, path=moved.path, attempt=moved.attempt)
 
     def _tell_stack(self, _: AskStack) -> None:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        lines = traceback.format_stack(frame) if frame else []
+        frames = [(code.co_filename, line, code.co_name, None) for code, line, _ in main_thread.stack()]
+        lines = traceback.format_list(frames[::-1])
         self.send(Stack(clip("".join(lines))))
 
     def _disown(self) -> None:

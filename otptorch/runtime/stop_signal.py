@@ -10,15 +10,12 @@ import linecache
 import os
 import re
 import signal
-import sys
-import threading
-import traceback
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
+from otptorch.native import main_thread
 from otptorch.runtime.records import LIBRARIES
 
 # Python's own handler of SIGINT and those of the event loops only raise KeyboardInterrupt.
@@ -51,17 +48,15 @@ def _is_prepared_for(signum: int) -> bool:
     module = getattr(getattr(handler, "func", handler), "__module__", None)
     if signum != signal.SIGINT or module not in _INTERRUPTING_MODULES:
         return _catches(os.getpid(), signum)
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    return any(_would_catch_interrupt(frame, line) for frame, line in traceback.walk_stack(innermost))
+    return any(_would_catch_interrupt(code.co_filename, line) for code, line, _ in main_thread.stack())
 
 
-def _would_catch_interrupt(frame: FrameType, line: int | None) -> bool:
+def _would_catch_interrupt(file: str, line: int) -> bool:
     """Whether the user's code is inside a `try` there that has an `except KeyboardInterrupt`.
 
     A library's does not count: it cleans up after itself, and saves nothing of the user's.
     """
-    file = frame.f_code.co_filename
-    if line is None or file.startswith(LIBRARIES):
+    if file.startswith(LIBRARIES):
         return False
     with suppress(SyntaxError, ValueError, RecursionError):  # The file may have been edited meanwhile.
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from otptorch.native import main_thread
 from otptorch.runtime.link import Link
 from otptorch.training.protocol.messages import Pulse
 from otptorch.training.protocol.progress import Version
@@ -164,12 +165,11 @@ class Vitals:
 
     def _pulse(self, beat: int) -> Pulse:
         """What to tell the controller now. Any thread may call this, and it looks at the main one."""
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if self._place is not None and frame:
-            place = [(entry.f_code, entry.f_lasti) for entry, _ in traceback.walk_stack(frame)]
-            self.progress += place != self._place
-            self._place = place
-        files = _files(frame)
+        stack = main_thread.stack()
+        if self._place is not None:
+            self.progress += stack != self._place
+            self._place = stack
+        files = [code.co_filename for code, _, _ in stack]
         groups = {name: each for name, each in _groups().items() if name not in self.background_groups}
         enqueued = {name: count for name, (count, _) in groups.items()}
         begun = self._started.correct(enqueued)
@@ -193,7 +193,7 @@ class Vitals:
 
 
 def _files(frame: FrameType | None) -> list[str]:
-    """The file of each frame, innermost first."""
+    """The file of each frame, innermost first. The frames must be those of the calling thread."""
     return [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
 
 
