@@ -51,6 +51,11 @@ def test_schedules_in_which_a_controller_and_all_that_it_has_told_die_together()
     assert failures == [] and seen["lost between controllers"] > 0
 
 
+def test_a_takeover_does_not_repeat_a_meeting_that_only_joiners_have_held():
+    seen, failures = run([310960])
+    assert failures == [] and seen["takeover"] > 0 and seen["DoPart"] > 0
+
+
 def test_a_seed_fixes_the_whole_schedule():
     first, second = World(7).run(), World(7).run()
     assert (first.seen, first.disk, first.epilogues) == (second.seen, second.disk, second.epilogues)

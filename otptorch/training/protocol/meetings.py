@@ -132,7 +132,8 @@ class Meetings:
         ]
         attendances.sort(key=lambda pair: pair[1].attend.name.turn)
         for _, each in attendances:
-            if each.outcome and not each.attend.is_behind:
+            # One that was behind may have been told another meeting's outcome, unless it had worked at it.
+            if each.outcome and (each.results or not each.attend.is_behind):
                 self._recall(each.attend, each.outcome)
         # All work that was dealt is put back before any more is, so that no part is dealt twice.
         idlers = []
