@@ -56,6 +56,12 @@ def test_a_takeover_does_not_repeat_a_meeting_that_only_joiners_have_held():
     assert failures == [] and seen["takeover"] > 0 and seen["DoPart"] > 0
 
 
+@pytest.mark.parametrize("seed", [392772, 406441])
+def test_copies_of_a_flaw_have_one_vote_although_a_replica_between_them_has_died(seed):
+    seen, failures = run([seed])
+    assert failures == [] and seen["drift"] > 0 and seen["guess"] > 0
+
+
 def test_a_seed_fixes_the_whole_schedule():
     first, second = World(7).run(), World(7).run()
     assert (first.seen, first.disk, first.epilogues) == (second.seen, second.disk, second.epilogues)

@@ -32,8 +32,8 @@ def test_the_majority_is_kept_although_its_numbers_are_larger():
 
 
 def test_a_donor_and_its_new_copies_are_no_majority():
-    donors = {0: 3, 1: None, 2: None, 3: 1}
-    agreement = Agreement({each: Header(5, 1, False, donor=donor) for each, donor in donors.items()}, True)
+    headers = {0: Header(5, origin=1), 1: Header(5), 2: Header(5), 3: Header(5, origin=1)}
+    agreement = Agreement(headers, True)
     found = judge(1, 0, [[0, 1, 3], [2]], {0: marks(a=(1, 1e38)), 2: marks(a=(2, 1))}, agreement.origin)
     assert (found.kept, found.is_guess) == ((2,), True)
 

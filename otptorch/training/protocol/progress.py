@@ -51,3 +51,6 @@ class Progress:
     updates: tuple[Optimizers, ...] = ()
     # The number of the last call to the trainer that every replica makes before its next step.
     calls: int = 0
+    # If the state has been copied since its last sync: the replica that held it then. A copy of a copy keeps
+    # this, so that they are known to share any flaw even when the replicas between them have died.
+    origin: int | None = None

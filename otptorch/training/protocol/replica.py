@@ -114,7 +114,7 @@ class ReplicaMachine:
         self._receives_in_place = True
         # What the last try at a sync has found, until the roster has been told.
         self._drift: Drift | None = None
-        # The replica whose state we have copied, until a sync has compared ours with the others'.
+        # The replica that our last heal was from.
         self._donor: int | None = None
 
     @property
@@ -506,7 +506,7 @@ class ReplicaMachine:
             calls=requests.calls[-1].number if requests.calls else 0,
             has_stepped=self._has_stepped,
             pace=self.pace.microseconds,
-            donor=self._donor,
+            origin=self.progress.origin,
         )
 
     def _keep_work(self) -> Acting[bool]:
@@ -538,7 +538,6 @@ class ReplicaMachine:
         self._is_aligned = agreement.is_aligned(self._replica)
         self._is_writer |= writer == self._replica
         self._answerer = agreement.writer
-        self._donor = None
         self._carries_work = self._streams and not agreement.is_whole
 
         leaves = agreement.headers[self._replica].leaves
@@ -646,8 +645,7 @@ class ReplicaMachine:
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
                 self._has_fetched = yield from heals.fetch(reply, in_place=in_place)
-                if self._has_fetched:
-                    self._donor = reply.donor
+                self._donor = reply.donor
                 # A donor may die before it has sent a byte, and we can then still found the state anew.
                 is_damaged = question.is_damaged
                 if in_place and not is_damaged:
@@ -655,7 +653,8 @@ class ReplicaMachine:
                 self._question = replace(question, is_damaged=is_damaged, has_failed=not self._has_fetched)
             case messages.Found():
                 restored = yield actions.Restore(reply)
-                yield from self._adopt(replace(restored, version=reply.version, ending=reply.ending))
+                founded = replace(restored, version=reply.version, ending=reply.ending, origin=None)
+                yield from self._adopt(founded)
                 # A rescue may have caught its writer in the middle of a round, whose work is now ours.
                 self._round.work = restored.step - restored.synced_step
             case messages.SaveLast(checkpoint):
@@ -684,7 +683,8 @@ class ReplicaMachine:
             self._receives_in_place = False
             self._question = replace(self._question, has_failed=True)
             return
-        yield from self._adopt(loaded.progress)
+        origin = self._donor if loaded.progress.origin is None else loaded.progress.origin
+        yield from self._adopt(replace(loaded.progress, origin=origin))
         if loaded.donor_trains_on and not self._question.leaves:
             yield actions.Send(messages.Holds(loaded.progress.version, loaded.progress.synced_step))
             self._question = None

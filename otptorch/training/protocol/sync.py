@@ -63,7 +63,7 @@ class Header(Struct, frozen=True, array_like=True):
     has_stepped: bool = False
     # Its microseconds for a microbatch, or 0 if that is not known. See pacing.py.
     pace: int = 0
-    # The machine leaves the rest, apart from `donor`, to the rank.
+    # The machine leaves the rest, apart from `origin`, to the rank.
     # What the replica has logged, and the scales of an exact sum.
     logged: tuple[LoggedSum, ...] = ()
     scales: bytes = b""
@@ -77,8 +77,8 @@ class Header(Struct, frozen=True, array_like=True):
     has_own_schedule: bool = False
     # A checksum of a slice of its state, if that must equal the others'. See drift.py.
     checksum: int | None = None
-    # The replica that it has healed from, if that was since its last sync.
-    donor: int | None = None
+    # Whose state it has a copy of, if it has healed since its last sync. See `Progress.origin`.
+    origin: int | None = None
     # Under EveryStep: a checksum of the settings that its last update was made with, if it made that one.
     last_settings: int | None = None
     # Whether a gradient that it sent during the backward pass has changed since, so that the sum is wrong.
@@ -144,7 +144,7 @@ class Agreement:
         # A flaw in a copy would outlast its discovery. And once it is forgotten that a joiner's state is a
         # copy, the joiner and its donor could outvote a replica that is right.
         is_copied = self.ends_quorum or self._is_save_due(self.step, saved_step, save_every)
-        has_new_copy = any(header.donor is not None for header in self.headers.values())
+        has_new_copy = any(header.origin is not None for header in self.headers.values())
         has_difference = any(
             self.headers[each].checksum != self.headers[peers[0]].checksum
             for peers in self.comparable
@@ -154,15 +154,8 @@ class Agreement:
 
     def origin(self, replica: int) -> int:
         """The replica that this one's state comes from: itself, unless it has just healed."""
-        chain = [replica]
-        while chain[-1] in self.headers:
-            donor = self.headers[chain[-1]].donor
-            if donor is None:
-                break
-            if donor in chain:  # Each has healed from the other in turn.
-                return min(chain[chain.index(donor) :])
-            chain.append(donor)
-        return chain[-1]
+        origin = self.headers[replica].origin
+        return replica if origin is None else origin
 
     @property
     def _has_unequal_updates(self) -> bool:
@@ -402,6 +395,7 @@ class Agreement:
             place=self._place_after(before.place, absent),
             updates=(),
             calls=calls,
+            origin=None,
         )
 
     def _is_save_due(self, step: int, saved_step: int, every: int | None) -> bool:
