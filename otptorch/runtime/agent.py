@@ -25,6 +25,7 @@ from otptorch.net.tunnels.ident import answer_ident
 from otptorch.runtime import interfaces, mirror, network, wire
 from otptorch.runtime.child import DISMISS_SIGNAL, STOP_SIGNALS, ignore_stop_signals, limit_files
 from otptorch.runtime.keeper.server import Keepers
+from otptorch.runtime.lifeline import SERVER_DIED, SERVER_DIED_BEFORE_FORK
 from otptorch.runtime.reaper import KILL_SECONDS
 from otptorch.runtime.servers import ForkServers
 from otptorch.runtime.takeover.handshake import SuccessorListener
@@ -184,7 +185,7 @@ class Agent:
                 self._nursery.start_soon(self._warm, message)
             case wire.Spawn(id):
                 self._processes[id] = WatchedProcess(message, self._uplink, self._oom_kills)
-                self._nursery.start_soon(self._watch, id)
+                self._nursery.start_soon(self._watch, id, message.parent)
             case wire.Signal(id, signum, whole_group) if id in self._processes:
                 self._processes[id].signal(signum, whole_group=whole_group)
             case wire.StopProgram(id, signum) if id in self._processes:
@@ -244,9 +245,12 @@ class Agent:
                 else:
                     self._uplink.send(wire.Preempt(int(signum)))
 
-    async def _watch(self, id: int) -> None:
-        """See one process from its start to its end, and report that end."""
+    async def _watch(self, id: int, parent: str) -> None:
+        """See one process from its start to its end, and report that end. `parent` is its fork server."""
         cause = await self._processes[id].run()
+        if cause in (SERVER_DIED, SERVER_DIED_BEFORE_FORK):
+            # A dying server's sockets close before it is gone. A restart in between would be sent to it too.
+            await self._servers.wait_until_gone(parent)
         del self._processes[id]
         self._uplink.send(wire.Ended(id, cause))
 

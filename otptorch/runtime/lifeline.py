@@ -10,7 +10,7 @@ import msgspec
 import psutil
 import trio
 
-from otptorch.journal.causes import LostHost
+from otptorch.journal.causes import Exited, LostHost
 from otptorch.net.sockets import peer_pid
 from otptorch.runtime import wire
 from otptorch.runtime.forkserver import PACKET_LIMIT, ForkRequest, ProcessStatus
@@ -19,6 +19,7 @@ from otptorch.tree.exceptions import unwrapped
 
 # The cause for a process that dies with its fork server, or that waited for one which died.
 SERVER_DIED = LostHost("its warm parent, the fork server, died")
+SERVER_DIED_BEFORE_FORK = Exited(1, "Its warm parent died before it could fork.")
 
 _FORK_SECONDS = 60.0
 # A fork server may spend KILL_SECONDS on a process's descendants before it sends the status.

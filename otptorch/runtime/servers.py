@@ -31,6 +31,8 @@ _IDLE_SERVERS = 8
 _IDLE_SECONDS = 5.0
 # Importing torch from a busy shared file system can take many minutes.
 _IMPORT_SECONDS = 3600.0
+# From when a server's sockets close until the kernel reports its death, on a very busy host.
+_DYING_SECONDS = 5.0
 
 
 @dataclass
@@ -88,6 +90,13 @@ class ForkServers:
         await server.ready.wait()
         server.offered_at = trio.current_time()
         return msgspec.structs.replace(server.answer, id=order.id)
+
+    async def wait_until_gone(self, address: str) -> None:
+        """Give the server at this address, which seems to be dying, a moment to finish."""
+        dying = [server for server in self._servers.values() if server.answer.address == address]
+        with trio.move_on_after(_DYING_SECONDS):
+            for server in dying:
+                await server.gone.wait()
 
     async def _hold(self, key: bytes, order: wire.Warm) -> None:
         """See one server from its start to its end. Cancellation kills it."""

@@ -27,7 +27,7 @@ from otptorch.runtime import stop_signal, wire
 from otptorch.runtime.child import STACK_SIGNAL, Descriptors, signal_name
 from otptorch.runtime.connection import Outbox
 from otptorch.runtime.forkserver import ProcessStatus
-from otptorch.runtime.lifeline import SERVER_DIED, Lifeline
+from otptorch.runtime.lifeline import SERVER_DIED, SERVER_DIED_BEFORE_FORK, Lifeline
 from otptorch.runtime.link import HELD
 from otptorch.runtime.output_copies import CopyWriter, open_copies
 from otptorch.runtime.takeover.uplink import Uplink
@@ -174,7 +174,7 @@ class WatchedProcess:
             with ExitStack() as owned:
                 return await self._run(owned)
         except ConnectionError:
-            return Exited(1, "Its warm parent died before it could fork.")
+            return SERVER_DIED_BEFORE_FORK
         except OSError as error:
             if error.errno == errno.EMFILE:
                 error = OSError("This host's agent has too many open files. Raise the limit, `ulimit -Hn`.")

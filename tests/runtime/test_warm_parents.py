@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -160,6 +161,37 @@ async def test_a_frozen_fork_server_is_replaced_when_a_fork_is_asked_of_it():
         with pytest.raises(otp.StartFailed, match="warm parent"):
             await tree["root"].start_child(sleeper("d"))
         assert warm_parent(await tree["root"].start_child(sleeper("d"))) != frozen
+
+
+SLOW_DEATH = """
+import os, signal, time
+
+def die(*_):
+    os.closerange(3, 1024)
+    os.mkdir(os.path.dirname(__file__) + "/closed")
+    time.sleep(1)
+    os._exit(1)
+
+signal.signal(signal.SIGWINCH, die)
+"""
+
+
+async def test_a_dying_fork_server_fails_only_one_start(tmp_path, monkeypatch):
+    """The kernel closes a process's sockets before it reports its death. This one lingers between the two."""
+    (tmp_path / "slow_death.py").write_text(SLOW_DEATH)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def child(name):
+        return otp.Process(name, park, preload=["slow_death"], restart="temporary")
+
+    async with otp.open_tree(otp.Supervisor("root", [child("c")])) as tree:
+        dying = warm_parent(tree["root/c"])
+        await tree["root"].terminate_child("c")
+        dying.send_signal(signal.SIGWINCH)
+        await until((tmp_path / "closed").exists)
+        with suppress(otp.StartFailed):
+            await tree["root"].start_child(child("d"))
+        assert warm_parent(await tree["root"].start_child(child("e"))) != dying
 
 
 @pytest.mark.thorough
