@@ -94,8 +94,8 @@ class ReplicaMachine:
         self._question: messages.Ask | None = messages.Ask(None)
         # Whether our loop has taken one turn for each step, as of the last sync. See `Agreement.is_aligned`.
         self._is_aligned = True
-        # Work that waits for the end of the step: a state that has been fetched, and a checkpoint.
-        self._has_fetched = False
+        # Work that waits for the end of the step: a state fetched from this replica, and a checkpoint.
+        self._fetched_from: int | None = None
         self._is_writer = False
         # The replica that sends the results of calls to the trainer, which all of them make.
         self._answerer = replica
@@ -114,8 +114,6 @@ class ReplicaMachine:
         self._receives_in_place = True
         # What the last try at a sync has found, until the roster has been told.
         self._drift: Drift | None = None
-        # The replica that our last heal was from.
-        self._donor: int | None = None
 
     @property
     def is_over(self) -> bool:
@@ -160,6 +158,10 @@ class ReplicaMachine:
     def skips_update(self) -> bool:
         """Whether the state has the loop's next update already, or training has ended before it."""
         return self._turn.asked < len(self._turn.updates) or self.progress.ending == "finished"
+
+    @property
+    def _has_fetched(self) -> bool:
+        return self._fetched_from is not None
 
     @property
     def _lacks_awaited(self) -> bool:
@@ -644,13 +646,13 @@ class ReplicaMachine:
             case messages.Heal():
                 # A replica that has a state receives a copy, so that it keeps its own should the donor die.
                 in_place = self.progress.version is None and self._receives_in_place
-                self._has_fetched = yield from heals.fetch(reply, in_place=in_place)
-                self._donor = reply.donor
+                has_fetched = yield from heals.fetch(reply, in_place=in_place)
+                self._fetched_from = reply.donor if has_fetched else None
                 # A donor may die before it has sent a byte, and we can then still found the state anew.
                 is_damaged = question.is_damaged
                 if in_place and not is_damaged:
                     is_damaged = yield from heals.has_received()
-                self._question = replace(question, is_damaged=is_damaged, has_failed=not self._has_fetched)
+                self._question = replace(question, is_damaged=is_damaged, has_failed=not has_fetched)
             case messages.Found():
                 restored = yield actions.Restore(reply)
                 founded = replace(restored, version=reply.version, ending=reply.ending, origin=None)
@@ -677,13 +679,13 @@ class ReplicaMachine:
     def _load(self) -> Acting[None]:
         """Load the state that a heal has fetched. If its donor trains on, we join in without asking."""
         assert self._question is not None
-        self._has_fetched = False
+        donor, self._fetched_from = self._fetched_from, None
         loaded = yield actions.Load()
         if not (yield from all_ranks(loaded is not None)):
             self._receives_in_place = False
             self._question = replace(self._question, has_failed=True)
             return
-        origin = self._donor if loaded.progress.origin is None else loaded.progress.origin
+        origin = donor if loaded.progress.origin is None else loaded.progress.origin
         yield from self._adopt(replace(loaded.progress, origin=origin))
         if loaded.donor_trains_on and not self._question.leaves:
             yield actions.Send(messages.Holds(loaded.progress.version, loaded.progress.synced_step))
