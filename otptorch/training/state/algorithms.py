@@ -18,6 +18,8 @@ class Algorithm(Protocol):
     # own. A first write to new memory is slow, so a joiner that left that to its first sync would keep all
     # the other replicas waiting.
     room_for_means: Sequence[torch.Tensor]
+    # Whether a sync overwrites what `last_synced` holds, so that no trace stays of a flaw in it.
+    overwrites_synced: bool
 
     def like(self) -> list[torch.Tensor]:
         """For each place, a tensor with the shape, the type and the device of the average there."""
@@ -76,6 +78,8 @@ def change_of(parameter: torch.Tensor, synced: torch.Tensor) -> torch.Tensor:
 class Gradients:
     """EveryStep: the gradients are averaged. The weights then stay alike, so nothing else is kept."""
 
+    overwrites_synced = False
+
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
         self.room_for_means: Sequence[torch.Tensor] = ()
@@ -108,6 +112,8 @@ class Weights:
 
     With a `wire_dtype`, rounding the weights would lose a round's small steps, so their changes go instead.
     """
+
+    overwrites_synced = True
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: LocalSGD) -> None:
         self._parameters = parameters
@@ -146,6 +152,8 @@ class Weights:
 
 class OuterOptimizer:
     """DiLoCo: the mean change since the last sync is the gradient of SGD with Nesterov momentum."""
+
+    overwrites_synced = False
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter], sync: DiLoCo) -> None:
         self._parameters = parameters

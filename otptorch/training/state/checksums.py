@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from otptorch.training.protocol.drift import SLICES, Marks, TensorMark
-from otptorch.training.state.algorithms import Gradients, Weights
+from otptorch.training.state.algorithms import Gradients
 from otptorch.training.state.optimizers import torch_optimizers
 from otptorch.training.state.state import State
 from otptorch.training.state.tensors import is_plain, local, named_tensors, sum_of_bits
@@ -126,9 +126,9 @@ class StateChecksums:
 
     def of_slice(self, syncs: int) -> int:
         """The checksum of the slice whose turn it is after so many syncs."""
-        if isinstance(self._state.algorithm, Weights):
-            # Each sync of LocalSGD replaces the synced weights. Before a slice's turn came, a replica would
-            # have trained from its wrong ones, and mixed the result into everyone's.
+        if self._state.algorithm.overwrites_synced:
+            # Before a slice's turn came, a replica would have trained from its wrong weights, and a sync
+            # would have mixed the result into everyone's.
             return self.of_all()
         parts = self._slices[syncs % len(self._slices)]
         tensors = [part.of(tensor) for part in parts for _, tensor in self._tensors_at(part.place)]
