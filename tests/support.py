@@ -134,9 +134,13 @@ class Controller:
         return wait_for(look, PATIENCE, lambda: f": no {name} {fields}, after\n{self.console[-3000:]}")
 
     def pid(self, replica=None, rank=0):
-        """The newest process of that rank."""
-        self.wait_for("child_started", replica=replica, rank=rank)
-        return self.events("child_started", replica=replica, rank=rank)[-1].pid
+        """The newest process of that rank. A standby does not count until it has taken over."""
+
+        def is_at_work(event):
+            return "/standby/" not in event.path
+
+        self.wait_for("child_started", is_at_work, replica=replica, rank=rank)
+        return [*filter(is_at_work, self.events("child_started", replica=replica, rank=rank))][-1].pid
 
     def command(self, name, *words):
         """Runs `otptorch NAME RUN_DIR ...` beside it."""
