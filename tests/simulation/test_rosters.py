@@ -144,6 +144,17 @@ def test_survivors_get_their_next_quorum_without_the_lighthouse():
     assert told(roster.handle(Heard(2, 0, messages.Ask(version))), messages.Train).keys() == {0, 2}
 
 
+@pytest.mark.parametrize("report", [messages.Ask, messages.Holds])
+def test_a_step_whose_commit_was_never_heard_is_known_to_be_lost_with_its_last_holder(report):
+    roster, version, _ = training(2)
+    roster.handle(AttemptOver(1))
+    roster.handle(Heard(0, 0, report(Version(version.quorum + 1, 1), 4)))
+    roster.handle(AttemptOver(0))
+    roster.handle(AttemptStarted(0))
+    roster.handle(Heard(0, 0, messages.Join("again")))
+    assert told(roster.handle(Heard(0, 0, messages.Ask(None))), messages.Found)[0].committed_step == 4
+
+
 def test_work_that_has_killed_one_replica_goes_to_the_next_who_saves_first_if_it_is_the_last_holder():
     roster, version, _ = training(2)
     once = messages.Attend(messages.MeetingName(1, "once", 0), version, parts=1)

@@ -302,6 +302,8 @@ class Roster(Membership[ReplicaEntry]):
     def _holds(self, entry: ReplicaEntry, version: Version, step: int) -> None:
         entry.version = version
         entry.step = step
+        # The report of that commit may have been lost, with a host that died while no controller listened.
+        self.step = max(self.step, step)
         self._newest = max(version, self._newest or version)
 
     def _hear_commit(self, entry: ReplicaEntry, commit: messages.Committed) -> None:
