@@ -10,9 +10,7 @@ live_mib   with --live: the same for the bytes that are in use, so without the h
 """
 
 import argparse
-import os
 import resource
-import subprocess
 import tempfile
 import time
 from functools import partial
@@ -23,7 +21,7 @@ import torch
 import otptorch as otp
 from benchmarks.live_bytes import LiveBytes
 from benchmarks.measuring import show
-from benchmarks.sitting import IS_ISOLATED
+from benchmarks.sitting import limit_link
 from otptorch.training import DiLoCo, EveryStep, TrainingJob
 
 PROCESSES, LAYERS, WIDTH, ROUND = 2, 16, 1024, 8
@@ -122,10 +120,7 @@ def main():
     parser.add_argument("--live", action="store_true", help="also measure live_mib")
     options = parser.parse_args()
     if options.mbit:
-        if os.environ.get(IS_ISOLATED) != "1":
-            parser.error("--mbit would limit this machine's own loopback. Run `make bench BENCH=overhead`.")
-        limit = f"tc qdisc replace dev lo root tbf rate {options.mbit}mbit burst 2mb latency 200ms"
-        subprocess.run(limit.split(), check=True)
+        limit_link(options.mbit)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options.folder = Path(folder)
         if options.system == "alone":

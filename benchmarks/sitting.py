@@ -76,6 +76,18 @@ class Sitting:
         return lines
 
 
+def link_limit(mbit):
+    """The command that limits the loopback link, for both directions together."""
+    return f"tc qdisc replace dev lo root tbf rate {mbit}mbit burst 2mb latency 200ms".split()
+
+
+def limit_link(mbit):
+    """Limit the loopback link of this run. Exits if that link is the whole machine's."""
+    if os.environ.get(IS_ISOLATED) != "1":
+        sys.exit("This would limit the machine's own loopback. Run it through `make bench` or the GPU kit.")
+    subprocess.run(link_limit(mbit), check=True, timeout=LIMIT_SECONDS)
+
+
 def _run_isolated(argv, stem):
     """Says what went wrong, if anything."""
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}

@@ -12,19 +12,39 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-from gpu_kit import environment, gpu_tests
+from gpu_kit import environment, gpu_tests, isolation
 from gpu_kit.processes import CommandFailed, Shell
 from gpu_kit.report import Result, failure, notes_in, render, summary
 
 TEST_MINUTES = 8
-BENCH_MINUTES = 15
+BENCH_MINUTES = 25
 # The last of that time is for ending the last part's processes, and for packing the logs.
 CLOSING_SECONDS = 20.0
 # A GPU gets a model whose state is large enough to be healed in place, as real ones are.
 GPU_MODEL = ["--width=384", "--layers=4", "--context=256", "--lr=1e-3"]
 LOG_SUFFIXES = {".log", ".txt", ".jsonl"}
+# The systems of step_time.py. Each comes after its baseline, so that the two can be compared.
+STEPS = {
+    "alone": "A step of one process alone",
+    "ddp": "A step under DDP",
+    "torchft": "A step on TorchFT's group",
+    "native": "A step on the native group",
+    "dealt": "A step of microbatches",
+    "exact": "A step with exact sums",
+    "bf16": "A step with bfloat16 on the wire",
+    "diloco": "A step under DiLoCo",
+    "streaming": "A step under Streaming DiLoCo",
+    "ddp-frozen": "A step of a frozen model under DDP",
+    "frozen": "A step of a frozen model",
+}
+# For each limit on the link, in Gbit/s, the systems that are timed again under it.
+LIMITED_STEPS = {
+    3: ["ddp", "torchft", "dealt", "exact", "diloco", "streaming", "ddp-frozen", "frozen"],
+    1: ["ddp", "bf16"],
+}
 
 
 @dataclass(frozen=True)
@@ -87,28 +107,40 @@ class Acceptance:
         ]
 
     def _bench_parts(self) -> list[Part]:
-        """Each system's step is timed after its baseline's, so that the two can be compared."""
-        step = partial(self.with_model, "step_time")
         row = partial(self.script, "rows", [])
         return [
-            Part("A step of one process alone", 1, partial(step, "alone")),
-            Part("A step under DDP", 1, partial(step, "ddp")),
-            Part("A step on TorchFT's group", 1, partial(step, "torchft")),
-            Part("A step on the native group", 1, partial(step, "native"), self._skip_native()),
-            Part("A step of microbatches", 1, partial(step, "dealt")),
-            Part("A step with exact sums", 1, partial(step, "exact")),
-            Part("A step with bfloat16 on the wire", 1, partial(step, "bf16")),
-            Part("A step under DiLoCo", 1, partial(step, "diloco")),
-            Part("A step under Streaming DiLoCo", 1, partial(step, "streaming")),
-            Part("A step of a frozen model under DDP", 1, partial(step, "ddp-frozen")),
-            Part("A step of a frozen model", 1, partial(step, "frozen")),
+            *self._step_parts(),
             Part("A 64 MiB argument of an actor", 1, partial(row, "argument")),
+            *self._peer_parts(),
             Part("A kill every 5 s", 2, partial(row, "kill-5s")),
             Part("A kill every second", 1.5, partial(row, "kill-1s")),
             Part("Microbatches with a kill every 5 s", 3, partial(row, "dealt-kills")),
             Part("A heal of 128 MiB", 2, partial(row, "heal")),
             Part("A heal of 1 GiB under DiLoCo", 3, partial(row, "diloco-heal")),
+            Part("1,024 simulated hosts, 1 to a replica", 2, partial(row, "hosts-by-1")),
+            Part("1,024 simulated hosts, 4 to a replica", 2, partial(row, "hosts-by-4")),
+            *self._limited_step_parts(),
         ]
+
+    def _step_parts(self) -> Iterator[Part]:
+        for system, name in STEPS.items():
+            skip = self._skip_native() if system == "native" else ""
+            yield Part(name, 1, partial(self.with_model, "step_time", system), skip)
+
+    def _limited_step_parts(self) -> Iterator[Part]:
+        skip = isolation.why_no_link_limit()
+        for gbit, systems in LIMITED_STEPS.items():
+            for system in systems:
+                check = partial(self.with_model, "step_time", f"{system}@{gbit * 1000}", is_isolated=True)
+                yield Part(f"{STEPS[system]}, at {gbit} Gbit/s", 2, check, skip)
+
+    def _peer_parts(self) -> Iterator[Part]:
+        """The peers would not fit in the kit, so it measures the ones that the host has."""
+        for peer in ("Monarch", "Ray"):
+            module = peer.lower()
+            skip = isolation.why_no_namespaces() if find_spec(module) else f"this Python has no {peer}"
+            check = partial(self.script, "rows", [], f"argument-{module}", is_isolated=True)
+            yield Part(f"A 64 MiB argument under {peer}", 3, check, skip)
 
     def _skip_native(self) -> str:
         return "" if self.has_gpu else "the native group needs a GPU"
@@ -147,14 +179,26 @@ class Acceptance:
         else:
             yield Result(name, "skipped", [f"all {len(tests)} need a GPU"])
 
-    def with_model(self, module: str, case: str, name: str, deadline: float) -> Iterator[Result]:
+    def with_model(
+        self, module: str, case: str, name: str, deadline: float, *, is_isolated: bool = False
+    ) -> Iterator[Result]:
         """Runs a script that takes the options of examples/gpt.py."""
-        return self.script(module, GPU_MODEL if self.has_gpu else [], case, name, deadline)
+        options = GPU_MODEL if self.has_gpu else []
+        return self.script(module, options, case, name, deadline, is_isolated=is_isolated)
 
     def script(
-        self, module: str, options: list[str], case: str, name: str, deadline: float
+        self,
+        module: str,
+        options: list[str],
+        case: str,
+        name: str,
+        deadline: float,
+        *,
+        is_isolated: bool = False,
     ) -> Iterator[Result]:
         argv = [self.python, "-m", f"gpu_kit.{module}", case, self.logs, *options]
+        if is_isolated:
+            argv = isolation.closed_off(argv)
         output = self.shell.run(f"{module}-{case}", argv, deadline)
         yield Result(name, "passed", notes_in(output))
 

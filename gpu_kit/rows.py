@@ -1,35 +1,61 @@
-"""The rows of `make bench` that kill replicas or call an actor, with their tensors on this host's GPU.
+"""The rows of `make bench` other than the steps, with otptorch's tensors on this host's GPU.
 
     python -m gpu_kit.rows ROW FOLDER
 
-The scripts are those in benchmarks/, whose headers define the figures. They run for a shorter time here, and
-without the peers. Whatever a script printed is kept in FOLDER.
+The scripts are those in benchmarks/, whose headers define the figures. They run for a shorter time here. Only
+the 64 MiB argument is measured under the peers too. Whatever a script printed is kept in FOLDER.
 """
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks.figures import text
+from benchmarks.sitting import IS_ISOLATED
 from gpu_kit.faults import PATIENCE, require
 from gpu_kit.report import note
 
 STEPS = 50
+HOSTS = 1024
+
+
+def results_path(logs, row):
+    return logs / f"row-{row}.jsonl"
+
+
+def first_figures(results):
+    """The first line of JSON. Ray prints its warnings among them."""
+    return json.loads(next(line for line in results.read_text().splitlines() if line.startswith("{")))
 
 
 def measure(results, script, *words):
-    """Runs benchmarks/SCRIPT.py, and returns the figures in its first line."""
+    """Runs benchmarks/SCRIPT.py, and returns its first figures."""
     argv = [sys.executable, f"benchmarks/{script}.py", *map(str, words)]
     output = subprocess.check_output(argv, text=True, timeout=PATIENCE)
     results.write_text(output)
-    return json.loads(output.splitlines()[0])
+    return first_figures(results)
 
 
 def argument(results):
     figures = measure(results, "actors", "otptorch", "--restarts", 1)
     note(text(figures["tensor_gbs"], "GB/s"))
+
+
+def peer_argument(peer, results):
+    """The peers listen on every interface that they find, so the kit gives them a network of their own."""
+    require(os.environ.get(IS_ISOLATED) == "1", "run the peers through the kit, which closes them off")
+    # Ray leaves a token in the home folder, and its logs in the temporary one.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ.update(HOME=folder, TMPDIR=folder)
+        theirs = measure(results, "actors", peer, "--restarts", 1)["tensor_gbs"]
+    note(f"{text(theirs, 'GB/s')}, with a tensor in host memory")
+    our_results = results_path(results.parent, "argument")
+    if our_results.exists():
+        note(f"otptorch is {text(first_figures(our_results)['tensor_gbs'] / theirs, 'x')} as fast")
 
 
 def goodput(every, kills, results):
@@ -63,15 +89,26 @@ def diloco_heal(results):
     require(not figures["diverged"], f"the replicas differed after {figures['diverged']} syncs")
 
 
+def many_hosts(hosts_per_replica, results):
+    figures = measure(results, "scale", "--only", HOSTS // hosts_per_replica, hosts_per_replica)
+    note(f"{text(figures['quorum_ms'], 'ms')} from a death to the next quorum")
+    note(f"the controller takes {text(figures['cores'], 'cores')} and {text(figures['mib'], 'MiB')}")
+    note("simulated, with no GPU")
+
+
 ROWS = {
     "argument": argument,
+    "argument-monarch": partial(peer_argument, "monarch"),
+    "argument-ray": partial(peer_argument, "ray"),
     "kill-5s": partial(goodput, 5, 4),
     "kill-1s": partial(goodput, 1, 12),
     "dealt-kills": dealt_kills,
     "heal": heal,
     "diloco-heal": diloco_heal,
+    "hosts-by-1": partial(many_hosts, 1),
+    "hosts-by-4": partial(many_hosts, 4),
 }
 
 if __name__ == "__main__":
     row, logs = sys.argv[1:]
-    ROWS[row](Path(logs) / f"row-{row}.jsonl")
+    ROWS[row](results_path(Path(logs), row))

@@ -1,9 +1,10 @@
 """Times a step of examples/gpt.py's model on two processes: as DDP ranks, or as replicas.
 
-    python -m gpu_kit.step_time SYSTEM FOLDER [OPTIONS OF gpt.py]
+    python -m gpu_kit.step_time SYSTEM[@MBIT] FOLDER [OPTIONS OF gpt.py]
 
 SYSTEM is one of `SYSTEMS`. All do the same work on a fixed batch, and wait for the device at the end of each
 step. A system is compared with its baseline, if that has been timed into the same FOLDER before.
+With MBIT, the processes share a link of so many Mbit/s. That needs the namespaces that the kit makes for it.
 """
 
 import json
@@ -16,11 +17,14 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
 import otptorch as otp
+from benchmarks.sitting import limit_link
 from examples import gpt
+from gpu_kit.faults import require
 from gpu_kit.report import note
 from otptorch.training import DiLoCo, EveryStep, TrainingJob
 
@@ -28,6 +32,13 @@ PROCESSES = 2
 WARM_UP_STEPS = 10
 TIMED_STEPS = 40
 STEPS = WARM_UP_STEPS + TIMED_STEPS
+# NCCL prefers each of these ways to a socket, and a limit on the link would slow none of them.
+SOCKETS_ONLY = {
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_NET": "Socket",
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,7 @@ def save_timing(path, moments, model, device):
     seconds = [after - before for before, after in pairwise(timed)]
     timing = {"mean": statistics.mean(seconds), "device": device.type}
     timing["parameters"] = sum(parameter.numel() for parameter in model.parameters())
+    timing["trained_bytes"] = sum(each.nbytes for each in model.parameters() if each.requires_grad)
     if device.type == "cuda":
         timing["peak_mib"] = torch.cuda.max_memory_allocated(device) >> 20
     path.write_text(json.dumps(timing))
@@ -112,6 +124,8 @@ def plain_rank(rank, system, options, path):
     if rank == 0:
         save_timing(path, moments, model, device)
     if dist.is_initialized():
+        # If DDP outlived the group, it would hold the GIL while it waits for Gloo's threads, which need it.
+        del model
         dist.destroy_process_group()
 
 
@@ -161,6 +175,13 @@ def timing_path(logs, name):
     return Path(logs) / f"step-time-{name}.json"
 
 
+def baseline_of(system, mbit):
+    """The name under which its baseline is timed. One process alone uses no link."""
+    if mbit and SYSTEMS[system.baseline].processes > 1:
+        return f"{system.baseline}@{mbit}"
+    return system.baseline
+
+
 def note_ratios(timing, baseline, name):
     note(f"{timing['mean'] / baseline['mean']:.2f} times the step of `{name}`")
     if "peak_mib" in timing:
@@ -168,9 +189,13 @@ def note_ratios(timing, baseline, name):
 
 
 def main(name, logs, *model):
-    system = SYSTEMS[name]
+    system_name, _, mbit = name.partition("@")
+    system = SYSTEMS[system_name]
     options = gpt.parse_options(model)
     path = timing_path(logs, name)
+    if mbit:
+        limit_link(int(mbit))
+        os.environ.update(SOCKETS_ONLY)
     if system.sync is None:
         torch.multiprocessing.spawn(plain_rank, (system, options, path), nprocs=system.processes)
     else:
@@ -180,8 +205,14 @@ def main(name, logs, *model):
     note(f"{timing['mean'] * 1000:.1f} ms, the mean of {TIMED_STEPS}")
     if "peak_mib" in timing:
         note(f"{timing['peak_mib']} MiB of GPU memory at most")
-    if system.baseline and timing_path(logs, system.baseline).exists():
-        note_ratios(timing, json.loads(timing_path(logs, system.baseline).read_text()), system.baseline)
+    baseline = system.baseline and baseline_of(system, mbit)
+    if baseline and timing_path(logs, baseline).exists():
+        note_ratios(timing, json.loads(timing_path(logs, baseline).read_text()), baseline)
+    if mbit:
+        # The link is this run's own, so all that it has carried is ours.
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        note(f"{sent / STEPS / (1 << 20):.1f} MiB over the link for each step")
+        require(sent > timing["trained_bytes"], "the syncs went round the link, so its limit did not count")
     hardware = describe_hardware(system.processes, timing["device"])
     note(f"{timing['parameters'] / 1e6:.1f} M parameters, {hardware}")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpu_kit import build, environment, gpu_tests
+from benchmarks import sitting
+from gpu_kit import build, environment, gpu_tests, isolation
 from gpu_kit.acceptance import Part, check_host, run_parts
 from gpu_kit.processes import CommandFailed, Shell
 from gpu_kit.report import Result, render
@@ -88,6 +89,19 @@ def test_a_part_gets_its_share_of_the_time_that_is_left():
     parts = [Part("first", 1, check), Part("skipped", 50, check, "no GPU"), Part("last", 3, check)]
     list(run_parts(parts, time.monotonic() + 4000))
     assert seconds == pytest.approx({"first": 1000, "last": 4000}, abs=PATIENCE)
+
+
+def test_a_host_without_the_tools_for_a_limited_link_is_told_what_it_lacks(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "`tc` and user namespaces ([Errno 2] No such file" in isolation.why_no_link_limit()
+    assert "`ip` and user namespaces ([Errno 2] No such file" in isolation.why_no_namespaces()
+
+
+def test_the_hosts_own_link_is_never_limited(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))  # Should the guard fail, there is no `tc` to run.
+    monkeypatch.delenv(sitting.IS_ISOLATED, raising=False)
+    with pytest.raises(SystemExit, match="would limit the machine's own loopback"):
+        sitting.limit_link(1000)
 
 
 def test_a_gpu_test_that_ends_its_process_does_not_stop_the_others(shell):
