@@ -4,6 +4,7 @@ import pytest
 
 from otptorch.journal.causes import LostState, NoProgress
 from otptorch.journal.events import CheckpointRestored, QuorumWaiting, StepCommitted
+from otptorch.training import Checkpoints
 from otptorch.training.protocol import messages
 from otptorch.training.protocol.membership import (
     AttemptOver,
@@ -16,6 +17,7 @@ from otptorch.training.protocol.membership import (
     TellRanks,
 )
 from otptorch.training.protocol.progress import Version
+from otptorch.training.protocol.resumable_roster import ResumableRoster
 from otptorch.training.protocol.roster import Roster
 from otptorch.training.protocol.script_roster import ScriptRoster
 from otptorch.training.protocol.takeover import TookOver
@@ -114,12 +116,12 @@ def told(orders, kind):
     return {replica: order.message for order in tells for replica in order.replicas}
 
 
-def training(replicas):
+def training(replicas, checkpoints=None):
     """A roster whose replicas have all got the founder's state, and the heals that ran side by side."""
     roster = Roster(replicas, 1, has_rounds=False, has_epilogue=False, can_rescue=True)
     for replica in range(replicas):
         roster.handle(AttemptStarted(replica))
-        roster.handle(Heard(replica, 0, messages.Join(f"id{replica}")))
+        roster.handle(Heard(replica, 0, messages.Join(f"id{replica}", checkpoints=checkpoints)))
         orders = roster.handle(Heard(replica, 0, messages.Ask(None)))
     has_state = messages.Ask(told(orders, messages.Found)[0].version)
     waves, arriving = [], [0]
@@ -153,6 +155,21 @@ def test_a_step_whose_commit_was_never_heard_is_known_to_be_lost_with_its_last_h
     roster.handle(AttemptStarted(0))
     roster.handle(Heard(0, 0, messages.Join("again")))
     assert told(roster.handle(Heard(0, 0, messages.Ask(None))), messages.Found)[0].committed_step == 4
+
+
+def test_a_job_may_finish_before_a_step_that_only_a_dead_replica_had_committed():
+    roster, version, _ = training(2, Checkpoints("saves", every=10))
+    roster.handle(Heard(1, 0, messages.Committed(Version(version.quorum + 1, 1), 3, 1)))
+    roster.handle(AttemptOver(1))
+    finished = messages.Ask(Version(version.quorum + 2, 1), 2, "finished")
+    assert told(roster.handle(Heard(0, 0, finished)), messages.SaveLast)
+    roster.handle(Heard(0, 0, messages.Saved(2, "saves", 0, is_rescue=False)))
+    assert told(roster.handle(Heard(0, 0, finished)), messages.Release) == {0: messages.Release(done=True)}
+    assert (roster.step, roster.unfinished()) == (2, None)
+
+    successor = ResumableRoster(2, 1, has_rounds=False, has_epilogue=False, can_rescue=True)
+    successor.handle(TookOver(1, {}, roster.milestones, step=3))
+    assert (successor.step, successor.unfinished()) == (2, None)
 
 
 def test_work_that_has_killed_one_replica_goes_to_the_next_who_saves_first_if_it_is_the_last_holder():

@@ -61,7 +61,7 @@ class ResumableRoster(Roster):
         self._returned = set(milestones.returned)
         self._is_epilogue_owed = milestones.is_epilogue_owed
         self._save_every = milestones.save_every
-        self.step = max(event.step, milestones.step)
+        self.step = milestones.step if self.ending else event.step
         self.saved_step = max(event.saved_step, milestones.saved_step)
         if self.ending:
             is_made = not milestones.has_last_save_failed

@@ -674,6 +674,8 @@ class Roster(Membership[ReplicaEntry]):
 
     def _finish(self, holders: list[ReplicaEntry], version: Version) -> None:
         """Training is complete, and all hold the final state. Save it, and then release them."""
+        # A round that only a dead replica had committed is done again, and may end at an earlier step.
+        self.step = holders[0].step or 0
         # Even a job without checkpoints saves here, in case replica 0 has to run its epilogue again.
         checkpoint = self._save_every is not None or self._is_epilogue_owed
         if not self._save_last(holders, version, checkpoint=checkpoint):
