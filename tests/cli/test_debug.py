@@ -16,7 +16,7 @@ from otptorch.runtime.remote_pdb import PdbAsks, PdbEntered, PdbLine
 from tests.support import OTPTORCH, PATIENCE, wait_for
 
 EVERY_WAY_IN = """
-import os, pdb, signal, torch
+import os, pdb, time, torch
 rank = int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo")
 width = 6001 + rank
@@ -30,7 +30,8 @@ except ZeroDivisionError:
     pdb.post_mortem()
 try:
     pdb.set_trace()
-    signal.pause()
+    while True:  # The stop comes as pdb lets go, and `signal.pause` would miss a signal just before it.
+        time.sleep(0.05)
 except KeyboardInterrupt:
     open(f"saved {rank}", "w").close()
 """
