@@ -194,7 +194,9 @@ class Checks:
         world = self._world
         newest = max(world.disk, default=0)
         if world.shape.save_every:
-            require(newest >= world.roster.step, f"status 0, but step {world.roster.step} is not saved")
+            # The ranks' own word counts too, so that a roster cannot pass by lowering its step.
+            step = max(world.roster.step, world.step_at_ending)
+            require(newest >= step, f"status 0, but step {step} is not saved")
         if world.roster.is_stopping and world.roster.ending != "finished":
             return
         require(0 in world.epilogues, "status 0, but replica 0 did not run the code after the loop")

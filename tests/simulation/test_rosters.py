@@ -157,14 +157,15 @@ def test_a_step_whose_commit_was_never_heard_is_known_to_be_lost_with_its_last_h
     assert told(roster.handle(Heard(0, 0, messages.Ask(None))), messages.Found)[0].committed_step == 4
 
 
-def test_a_job_may_finish_before_a_step_that_only_a_dead_replica_had_committed():
+@pytest.mark.parametrize("ending", ["finished", "stopped"])
+def test_a_job_may_end_before_a_step_that_only_a_dead_replica_had_committed(ending):
     roster, version, _ = training(2, Checkpoints("saves", every=10))
     roster.handle(Heard(1, 0, messages.Committed(Version(version.quorum + 1, 1), 3, 1)))
     roster.handle(AttemptOver(1))
-    finished = messages.Ask(Version(version.quorum + 2, 1), 2, "finished")
-    assert told(roster.handle(Heard(0, 0, finished)), messages.SaveLast)
+    has_ended = messages.Ask(Version(version.quorum + 2, 1), 2, ending)
+    assert told(roster.handle(Heard(0, 0, has_ended)), messages.SaveLast)
     roster.handle(Heard(0, 0, messages.Saved(2, "saves", 0, is_rescue=False)))
-    assert told(roster.handle(Heard(0, 0, finished)), messages.Release) == {0: messages.Release(done=True)}
+    assert told(roster.handle(Heard(0, 0, has_ended)), messages.Release)
     assert (roster.step, roster.unfinished()) == (2, None)
 
     successor = ResumableRoster(2, 1, has_rounds=False, has_epilogue=False, can_rescue=True)

@@ -125,6 +125,8 @@ class World:
         self.has_excuse = False
         self.step_of_last_try_at_saving = 0
         self.announced_step = 0
+        # The step of the replicas that were released because the job has ended.
+        self.step_at_ending = 0
         self._ready = []
         self._attempts_started = 0
         self._failing_saves = 0
@@ -265,6 +267,8 @@ class World:
         if isinstance(message, messages.Release):
             self.checks.is_ended(attempt)
             attempt.is_released = True
+            if self.roster.ending:
+                self.step_at_ending = max(self.step_at_ending, attempt.synced_step)
         if isinstance(message, messages.Rescue | messages.SaveLast):
             attempt.has_tried_to_save = True
             self.step_of_last_try_at_saving = max(self.step_of_last_try_at_saving, attempt.synced_step)

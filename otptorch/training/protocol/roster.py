@@ -664,6 +664,9 @@ class Roster(Membership[ReplicaEntry]):
 
     def _save_last(self, holders: list[ReplicaEntry], version: Version, *, checkpoint: bool) -> bool:
         """Have one holder save this version. Returns True once that is done, or has been given up."""
+        if self._ending_of(holders[0]):
+            # The job ends with this state, even if a replica that has since died had committed a later step.
+            self.step = holders[0].step or 0
         if self._last_save is None or self._last_save.version != version:
             self._last_save = LastSave(version, self._ending_of(holders[0]) == "finished")
         writer = self._last_save.next_writer(holders)
@@ -674,8 +677,6 @@ class Roster(Membership[ReplicaEntry]):
 
     def _finish(self, holders: list[ReplicaEntry], version: Version) -> None:
         """Training is complete, and all hold the final state. Save it, and then release them."""
-        # A round that only a dead replica had committed is done again, and may end at an earlier step.
-        self.step = holders[0].step or 0
         # Even a job without checkpoints saves here, in case replica 0 has to run its epilogue again.
         checkpoint = self._save_every is not None or self._is_epilogue_owed
         if not self._save_last(holders, version, checkpoint=checkpoint):
