@@ -67,7 +67,7 @@ class Sitting:
         stem = self.folder / "logs" / f"{number:02}-{script}-{system or 'all'}"
         began = time.monotonic()
         failure = _run_isolated([python, ROOT / "benchmarks" / f"{script}.py", *words], stem)
-        lines, seconds = list(_json_lines(stem.with_suffix(".out"))), time.monotonic() - began
+        lines, seconds = list(json_lines(stem.with_suffix(".out"))), time.monotonic() - began
         if failure or not lines:
             self.failures.append(f"`{name}` {failure or 'printed no figures'}: see logs/{stem.name}.log.")
         with (self.folder / "results.jsonl").open("a") as results:
@@ -76,7 +76,7 @@ class Sitting:
         return lines
 
 
-def link_limit(mbit):
+def tc_command(mbit):
     """The command that limits the loopback link, for both directions together."""
     return f"tc qdisc replace dev lo root tbf rate {mbit}mbit burst 2mb latency 200ms".split()
 
@@ -85,7 +85,7 @@ def limit_link(mbit):
     """Limit the loopback link of this run. Exits if that link is the whole machine's."""
     if os.environ.get(IS_ISOLATED) != "1":
         sys.exit("This would limit the machine's own loopback. Run it through `make bench` or the GPU kit.")
-    subprocess.run(link_limit(mbit), check=True, timeout=LIMIT_SECONDS)
+    subprocess.run(tc_command(mbit), check=True, timeout=LIMIT_SECONDS)
 
 
 def _run_isolated(argv, stem):
@@ -101,7 +101,8 @@ def _run_isolated(argv, stem):
     return f"exited with status {status}" if status else None
 
 
-def _json_lines(path):
+def json_lines(path):
+    """The figures that a script printed. Ray prints its warnings among them."""
     for line in path.read_text(errors="replace").splitlines():
         if line.startswith("{"):
             with suppress(ValueError):

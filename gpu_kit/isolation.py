@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Sequence
 
-from benchmarks.sitting import IS_ISOLATED, ISOLATED, NO_TELEMETRY, link_limit
+from benchmarks.sitting import IS_ISOLATED, ISOLATED, NO_TELEMETRY, tc_command
 
 PROBE_SECONDS = 20
 
@@ -31,5 +31,5 @@ def why_no_namespaces() -> str:
 
 def why_no_link_limit() -> str:
     """The reason to skip the parts that limit their link, or "" if they can run."""
-    complaint = _complaint(link_limit(1000))
+    complaint = _complaint(tc_command(1000))
     return complaint and f"it needs `unshare`, `ip`, `tc` and user namespaces ({complaint})"

@@ -6,7 +6,6 @@ The scripts are those in benchmarks/, whose headers define the figures. They run
 the 64 MiB argument is measured under the peers too. Whatever a script printed is kept in FOLDER.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.figures import text
-from benchmarks.sitting import IS_ISOLATED
+from benchmarks.sitting import IS_ISOLATED, json_lines
 from gpu_kit.faults import PATIENCE, require
 from gpu_kit.report import note
 
@@ -27,17 +26,12 @@ def results_path(logs, row):
     return logs / f"row-{row}.jsonl"
 
 
-def first_figures(results):
-    """The first line of JSON. Ray prints its warnings among them."""
-    return json.loads(next(line for line in results.read_text().splitlines() if line.startswith("{")))
-
-
 def measure(results, script, *words):
     """Runs benchmarks/SCRIPT.py, and returns its first figures."""
     argv = [sys.executable, f"benchmarks/{script}.py", *map(str, words)]
     output = subprocess.check_output(argv, text=True, timeout=PATIENCE)
     results.write_text(output)
-    return first_figures(results)
+    return next(json_lines(results))
 
 
 def argument(results):
@@ -55,7 +49,8 @@ def peer_argument(peer, results):
     note(f"{text(theirs, 'GB/s')}, with a tensor in host memory")
     our_results = results_path(results.parent, "argument")
     if our_results.exists():
-        note(f"otptorch is {text(first_figures(our_results)['tensor_gbs'] / theirs, 'x')} as fast")
+        ours = next(json_lines(our_results))["tensor_gbs"]
+        note(f"otptorch is {text(ours / theirs, 'x')} as fast")
 
 
 def goodput(every, kills, results):
