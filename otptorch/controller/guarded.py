@@ -20,6 +20,7 @@ from otptorch.runtime.takeover.succession import Succession
 from otptorch.runtime.takeover.term import RunRecord, Term
 from otptorch.tree.node import Shared
 from otptorch.tree.past import Past
+from otptorch.tree.write_ahead import WriteAhead
 
 # One of these is set where the controller is a scheduler's job, which that scheduler can start again.
 _IN_A_SCHEDULER = ("SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST")
@@ -87,6 +88,7 @@ class GuardedController:
     def prepare(self, shared: Shared) -> None:
         """Give a tree that is about to boot the run's past, and the hosts and processes to adopt."""
         shared.past = self.past
+        shared.write_ahead = WriteAhead(shared.journal)
         shared.provide(Succession, self.succession)
 
     def started(self) -> None:

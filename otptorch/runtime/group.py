@@ -23,7 +23,7 @@ from functools import partial
 import trio
 
 from otptorch.journal.causes import Cause, Hung, Party, Preempted, Unkillable, cause_of
-from otptorch.journal.events import ChildExited, ChildStarted, Incident
+from otptorch.journal.events import ChildExited, ChildStarted, Event, Incident
 from otptorch.runtime import link, wire
 from otptorch.runtime.blame import is_secondhand
 from otptorch.runtime.host import CannotStart, Host
@@ -160,6 +160,7 @@ class Group:
         """Let the inherited members be heard, beginning with what they did while they had no controller.
 
         Those that have ended meanwhile are heard in the order of their ends, so that the right one is blamed.
+        Those that were stopped through no fault of theirs come last, as the victims of any that has failed.
         """
         inherited, self.inherited = self.inherited, {}
         if not inherited:
@@ -169,8 +170,15 @@ class Group:
             if start is None or start.pid != member.pid:
                 self._announce(member)
         self.context.started(host=self.members[0].host.name, pid=self.members[0].pid)
-        for member in sorted(inherited, key=lambda member: inherited[member].ended_at or math.inf):
+
+        def turn(member: Member) -> tuple[bool, float]:
+            return inherited[member].is_innocent, inherited[member].ended_at or math.inf
+
+        for member in sorted(inherited, key=turn):
+            member.told_to_stop = inherited[member].is_innocent and self.has_failed
             member.catch_up(inherited[member])
+            if member.cause:  # It may live still, and have nothing to say.
+                self.fail(member, member.cause)
 
     @property
     def _group_size(self) -> int:
@@ -507,13 +515,13 @@ class Group:
         # A process that cannot be killed spoils its host, which matters more than who failed first.
         culprit = next((member for member in self._failed if isinstance(member.cause, Unkillable)), culprit)
         for member in self.members:
-            if member.path != self.context.path and member.pid:
+            if member.path != self.context.path and member.pid and self._is_news(ChildExited, member.path):
                 member.emit(ChildExited(member.exit_reason, member.cause))
         # Whatever befalls a process on a host that is being taken away is part of the preemption.
         taken = isinstance(self._refusal, Preempted) or any(host.preempted.is_set() for host in self._hosts)
         if culprit and culprit.cause and not taken:
             victims = [member.party for member in self.members if member is not culprit and member.pid]
-            self.report(Incident(culprit.party, victims, culprit.cause, 0, self.stacks))
+            self._report_once(Incident(culprit.party, victims, culprit.cause, 0, self.stacks))
             return self.context.exit("crash", culprit.cause, culprit.party)
         if self.context.scope.cancel_called:
             return self.context.exit("shutdown")
@@ -522,8 +530,17 @@ class Group:
         if self._refusal:
             lost = next((host.name for host in self._hosts if host.lost), None)
             party = Party(self.context.path, self.context.node.labels.get("replica"), host=lost)
-            self.report(Incident(party, [], self._refusal, 0))
+            self._report_once(Incident(party, [], self._refusal, 0))
             return self.context.exit("crash", self._refusal, party if lost else None)
         if any(member.shut_down for member in self.members):
             return self.context.exit("shutdown")
         return self.context.exit("normal")
+
+    def _report_once(self, incident: Incident) -> None:
+        if self._is_news(Incident, self.context.path):
+            self.report(incident)
+
+    def _is_news(self, kind: type[Event], path: str) -> bool:
+        """False if an earlier controller has journalled this much of the attempt's end before it was lost."""
+        context = self.context
+        return not (context.is_resumed and context.shared.past.has_event(kind, path, context.attempt))

@@ -128,6 +128,8 @@ class Member:
 
     def catch_up(self, survivor: wire.Survivor) -> None:
         """Record the output that no controller has had, learn how the process has fared, and listen to it."""
+        if survivor.verdict and survivor.verdict.cause:
+            self.cause = self.cause or pickle.loads(survivor.verdict.cause)
         for news in survivor.unheard:
             if isinstance(news, wire.Wrote):
                 self._hear(news)
@@ -210,8 +212,8 @@ class Member:
 
     def kill(self) -> None:
         """Send SIGKILL, without waiting. The fork server reaps the process in any case."""
-        if self.alive and self.cause is None:
-            self.told_to_stop = True
+        if self.alive:
+            self._begin_to_stop()
         self.signal(signal.SIGKILL)
 
     async def stop(self, grace: float, signum: int) -> None:
@@ -221,8 +223,8 @@ class Member:
         SIGKILL is reported as Unkillable.
         """
         if self.alive and grace > 0:
+            self._begin_to_stop()
             if self.cause is None:
-                self.told_to_stop = True
                 self._ask_to_stop(signum)
                 self.signal(signal.SIGCONT)
             await wait_awake(self.ended, grace)
@@ -234,6 +236,13 @@ class Member:
                 await self._wait_for_kill()
             # If the process has ended after all, this is ignored.
             self._hear(wire.Ended(self._id, Unkillable(self.pid or 0, self.host.name)))
+
+    def _begin_to_stop(self) -> None:
+        """From now on the process's end is our doing. An agent that outlives us is told why."""
+        if self.cause is None:
+            self.told_to_stop = True
+        if self.host.contact:
+            self.host.send(wire.Verdict(self._id, pickle.dumps(self.cause) if self.cause else None))
 
     async def _wait_for_kill(self) -> None:
         await wait_awake(self.ended, KILL_SECONDS + 1)

@@ -7,7 +7,7 @@ import msgspec
 from otptorch.journal.causes import Cause
 
 # An agent and its controller must have the same. Raise it when one could misread the other.
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -108,6 +108,15 @@ class Relabel(Message):
 
     id: int
     label: Label
+
+
+class Verdict(Message):
+    """Why the process is about to be stopped. A later controller could not tell that from how it ends."""
+
+    id: int
+    # How it has failed, as by a hang, or None if it has not. The Cause is pickled, since it may quote a
+    # file name that is not UTF-8.
+    cause: bytes | None
 
 
 class Outlive(Message):
@@ -332,6 +341,13 @@ class Survivor(msgspec.Struct, array_like=True):
     end: Ended | None = None
     # By its host's clock.
     ended_at: float = 0.0
+    # Set if a controller had begun to stop it before it ended.
+    verdict: Verdict | None = None
+
+    @property
+    def is_innocent(self) -> bool:
+        """Whether a controller has stopped it although it had not failed."""
+        return self.verdict is not None and self.verdict.cause is None
 
 
 class Hello(Message):
@@ -396,6 +412,7 @@ ToAgent = (
     | CopyBlocks
     | ForgetBlocks
     | Relabel
+    | Verdict
     | Outlive
     | Acknowledge
     | RenewElsewhere

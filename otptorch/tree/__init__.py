@@ -10,5 +10,5 @@ each start of it is an *attempt*, which ends with an `Exit`. Read the files in t
     server.py, mailbox.py                 a running supervisor, which carries the rules out
     root.py, unmended.py                  opening and closing a whole tree, and whether it has failed
     services.py                           restarting the controller's own tasks by the same rules
-    past.py                               going on from an earlier controller of the same run
+    past.py, write_ahead.py               going on from an earlier controller of the same run
 """

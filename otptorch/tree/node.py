@@ -39,6 +39,7 @@ from otptorch.tree.policy import ChildRules
 from otptorch.tree.services import run_service
 from otptorch.tree.timeouts import wait_awake
 from otptorch.tree.unmended import UnmendedFailures
+from otptorch.tree.write_ahead import WriteAhead
 
 T = TypeVar("T")
 
@@ -60,6 +61,8 @@ class Shared:
         self.give_up: Callable[[GaveUp], None] = lambda error: None
         # What earlier controllers of this run have done.
         self.past = Past()
+        # Set if a later controller may go on from this one's journal.
+        self.write_ahead: WriteAhead | None = None
         self._root = root
         self._nursery = nursery
         self._services: dict[object, object] = {}

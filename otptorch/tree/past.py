@@ -114,6 +114,15 @@ class Past:
         by_path = self._latest.get(kind, {})
         return [cast(E, event) for each, event in by_path.items() if each.startswith(f"{path}/")]
 
+    def has_event(self, kind: type[events.Event], path: str, attempt: int) -> bool:
+        """Whether the child's last such event is of that attempt."""
+        event = self.latest(kind, path)
+        if event is None or event.attempt != attempt:
+            return False
+        # A child that was removed and added again counts its attempts from 1 again.
+        start = self.latest(events.ChildStarted, path)
+        return start is None or start.attempt != attempt or start.seq < event.seq
+
     def has_handled(self, receipt: tuple[str, int]) -> bool:
         """Whether the journal has the event with this receipt, or a later one from the same process.
 

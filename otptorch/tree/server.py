@@ -97,6 +97,8 @@ class Server:
                     outcome = await self._boot() or self._given_up_before() or await self._serve()
                     # Kept now, in case we are cancelled while the children stop.
                     self._context.outcome = outcome
+                    if outcome.failed:
+                        await self._wait_for_journal()
                 finally:
                     self.mailbox.close()
                     with trio.CancelScope(shield=True):
@@ -265,6 +267,7 @@ class Server:
             self._context.emit(
                 RestartDecided(failed.spec.name, names, spent, self.budget.allowed, delay, action.counts)
             )
+        await self._wait_for_journal()
         group = [self._listed[name] for name in action.group]
         for node in reversed(group):
             if node is not failed:
@@ -275,6 +278,11 @@ class Server:
             self._nursery.start_soon(self.mailbox.post_later, delay, self._postpone(group))
         else:
             await self._start_group(group)
+
+    async def _wait_for_journal(self) -> None:
+        """Let a failure and the decision on it reach the run folder, before acting on them."""
+        if self._context.shared.write_ahead:
+            await self._context.shared.write_ahead.wait()
 
     async def _start_group(self, group: Sequence[Node]) -> None:
         """Start these children in order, as far as the first that fails. Its failure becomes a message."""

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from functools import partial
 
 import msgspec
 import pytest
@@ -26,6 +27,7 @@ from otptorch.runtime.takeover.term import Term
 from otptorch.runtime.takeover.transcript import Transcript, encode
 from otptorch.runtime.takeover.uplink import Uplink
 from otptorch.tree.node import Node, Shared
+from otptorch.tree.write_ahead import WriteAhead
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.1"])
@@ -127,6 +129,29 @@ def test_news_is_acknowledged_only_once_a_slow_disk_has_it():
         disk_wakes.set()
         spool.flush(60)
         assert [acknowledgements.at_ping(49) for _ in range(3)] == [12, 49, None]
+    finally:
+        disk_wakes.set()
+        spool.close(60)
+
+
+async def test_a_disk_that_stands_still_holds_up_one_restart_and_no_more(autojump_clock):
+    journal = Journal()
+    journal.spools = [spool := Spool("events", 1 << 20)]
+    write_ahead = WriteAhead(journal)
+
+    async def seconds_waited():
+        began = trio.current_time()
+        await write_ahead.wait()
+        return trio.current_time() - began
+
+    try:
+        for _ in range(2):
+            assert await seconds_waited() == 0
+            disk_wakes = threading.Event()
+            spool.offer(partial(disk_wakes.wait, 60), 0)
+            assert [await seconds_waited() for _ in range(3)] == [pytest.approx(1), 0, 0]
+            disk_wakes.set()
+            spool.flush(60)
     finally:
         disk_wakes.set()
         spool.close(60)

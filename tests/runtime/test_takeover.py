@@ -19,6 +19,7 @@ from otptorch.controller.guardian import Heartbeat
 from otptorch.runtime.takeover.ledger import Ledger
 from tests.actors.support import puppets
 from tests.cluster.standin import StandIn
+from tests.runtime.cuts import cut_before, with_cuts
 from tests.runtime.test_lost_controller import LONG_GRACE, child, save_and_exit
 from tests.support import OTPTORCH, ROOT, THEN_WAIT, controllers, is_gone, marked_processes, wait_for
 
@@ -147,6 +148,25 @@ def test_a_new_controller_adopts_what_lives_and_deals_with_what_failed_within_th
     assert numbers == sorted(set(numbers)) and len({event.run_id for event in run.events()}) == 1
     assert len(list(run.run_dir.glob("takeover/*.entry"))) <= 2, "keys are left in the run folder"
     assert not (run.run_dir / "controller.pid").exists()
+
+
+def test_a_failure_is_journalled_and_counted_once_wherever_the_controller_dies_in_it(start):
+    victim = "root/local/victim"
+    local = otp.Supervisor("local", [otp.Process("victim", idle)], on=Local(), max_restarts=9, within=3600)
+    run = start(with_cuts(local), "--detach", prefix=THEN_WAIT)
+    run.wait_for("child_started", path="root")
+    killed = []
+    for cut in [("incident", victim), ("child_exited", victim), ("restart_decided", "root/local")]:
+        killed.append(pid_of(run, victim, attempt=len(killed) + 1))
+        cut_before(run, *cut)
+        os.kill(killed[-1], signal.SIGKILL)
+        wait_for(lambda: len(run.events("controller_replaced")) == len(killed))
+        pid_of(run, victim, attempt=len(killed) + 1)
+    assert [event.culprit.pid for event in run.events("incident")] == killed
+    assert [event.pid for event in run.events("child_exited", path=victim)] == killed
+    assert [event.restarts for event in run.events("restart_decided")] == [1, 2, 3]
+    assert run.command("stop").returncode == 0
+    run.wait()
 
 
 @pytest.mark.thorough

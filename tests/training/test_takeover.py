@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from otptorch.controller.guardian import StopWanted
+from otptorch.journal.causes import Hung, Raised
 from otptorch.runtime.takeover.ledger import Ledger
-from otptorch.training import Checkpoints, DiLoCo, EveryStep
+from otptorch.training import Checkpoints, DiLoCo, EveryStep, Script, Timeouts, TrainingJob
 from tests.cli.test_launch_replicas import SCRIPT, commits
+from tests.runtime.cuts import cut_before, with_cuts
 from tests.runtime.test_takeover import guardian_of, lose_both, same_command
 from tests.support import THEN_WAIT, is_gone, marked_processes, wait_for
 from tests.training import probes
@@ -156,6 +158,46 @@ def test_an_unchanged_torchft_script_trains_on_without_a_controller(otptorch):
     assert run.command("stop").returncode == 0
     run.wait()
     assert [event.culprit.pid for event in run.events("incident")] == [pids[1]] and run.pid(0) == pids[0]
+
+
+@pytest.mark.thorough
+def test_the_rank_that_failed_is_blamed_and_not_the_one_that_a_lost_controller_had_stopped(otptorch):
+    job = loop_job(replicas=2, procs_per_host=2, max_restarts=9, timeouts=Timeouts(hang=5))
+    run = otptorch(with_cuts(job), "--detach", prefix=THEN_WAIT)
+    trainers = "root/job/replica-1/trainers"
+    culprits = []
+    for kind, cut in [("exception", ("child_exited", f"{trainers}/0")), ("hang", ("incident", trainers))]:
+        run.wait_for("step_committed", replica=1, attempt=len(culprits) + 1)
+        cut_before(run, *cut)
+        culprits.append(run.inject(kind, replica=1, rank=1).pid)
+        wait_for(lambda: len(run.events("controller_replaced")) == len(culprits))
+    run.wait_for("step_committed", replica=1, attempt=3)
+    assert [event.culprit.pid for event in run.events("incident")] == culprits
+    assert [event.pid for event in run.events("child_exited", path=f"{trainers}/1")] == culprits
+    assert [type(event.cause) for event in run.events("incident")] == [Raised, Hung]
+    assert run.command("stop").returncode == 0
+    run.wait()
+
+
+@pytest.mark.thorough
+def test_a_scripts_incident_that_was_held_back_for_the_survivors_outlives_the_controller(otptorch):
+    job = TrainingJob("job", Script(SCRIPT, "ddp"), replicas=2)
+    run = otptorch(with_cuts(job), "--detach", prefix=THEN_WAIT)
+    run.wait_for("step_committed", after=run.wait_for("quorum_changed", participants=[0, 1]))
+    trainers, survivor, victim = "root/job/replica-1/trainers", run.pid(0), run.pid(1)
+    os.kill(survivor, signal.SIGSTOP)  # The incident waits for its news, and so comes after the restart.
+    cut_before(run, "incident", trainers)
+    kill(victim)
+    takeover = run.wait_for("controller_replaced")
+    os.kill(survivor, signal.SIGCONT)
+    assert run.events("restart_decided")[0].seq < takeover.seq
+    run.wait_for("step_committed", replica=1, after=takeover, where=lambda event: event.attempt > 1)
+    without_a_controller(run, lambda: None)
+    assert run.command("stop").returncode == 0
+    run.wait()
+    (incident,) = run.events("incident")
+    assert (incident.path, incident.attempt, incident.replica) == (trainers, 1, 1)
+    assert (incident.culprit.pid, incident.culprit.rank, incident.cause.signal) == (victim, 0, "SIGKILL")
 
 
 @pytest.mark.thorough

@@ -125,6 +125,8 @@ class Coordinator:
         if record.milestones:
             self.roster.machine.replicas = record.milestones.replicas
         self.hangs.allow(record.deadline)
+        if self.scripted and self._context.is_resumed:
+            self.incidents.report_missed(self._context.path)
         # On loopback, Managers connect straight to the Lighthouse, so a new one must take the old port. On a
         # cluster, the ranks' tunnels follow it to any port.
         if self.allocator.controller_address() is None:

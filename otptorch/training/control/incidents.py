@@ -1,12 +1,13 @@
 """One incident for each failure, with what it cost the other replicas."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
 
-from otptorch.journal.causes import Party
-from otptorch.journal.events import Incident
+from otptorch.journal.causes import Party, Preempted
+from otptorch.journal.events import ChildExited, Incident
 from otptorch.training.control.attempt import ReplicaAttempt
 from otptorch.tree.node import Shared
 
@@ -21,6 +22,10 @@ class _OpenIncident:
     incident: Incident
     emit: Callable[[Incident], None]
     awaited: set[ReplicaAttempt]
+
+
+def _party(exit: ChildExited) -> Party:
+    return Party(exit.path, exit.replica, exit.rank, exit.host, exit.pid)
 
 
 class Incidents:
@@ -47,6 +52,28 @@ class Incidents:
             self.synced(attempt, discarded=self._early.pop(attempt))
         if not survivors:
             self._close(entry)
+
+    def report_missed(self, job: str) -> None:
+        """Journal the incidents that an earlier controller was holding back when it was lost.
+
+        They are rebuilt from the ranks' exits, which do not say what steps were discarded.
+        """
+        past = self._shared.past
+        exits_by_parent: defaultdict[str, list[ChildExited]] = defaultdict(list)
+        for exit in past.latest_beneath(ChildExited, job):
+            if exit.rank is not None:
+                exits_by_parent[exit.path.rpartition("/")[0]].append(exit)
+        for path, exits in exits_by_parent.items():
+            end = past.latest(ChildExited, path)
+            if not (end and end.cause and end.attempt) or isinstance(end.cause, Preempted):
+                continue
+            ranks = [exit for exit in exits if exit.attempt == end.attempt]
+            culprit = next((exit for exit in ranks if exit.cause == end.cause), None)
+            if culprit and not past.has_event(Incident, path, end.attempt):
+                victims = [_party(exit) for exit in ranks if exit is not culprit]
+                incident = Incident(_party(culprit), victims, end.cause, 0)
+                incident.path, incident.attempt, incident.replica = path, end.attempt, end.replica
+                self._shared.journal.emit(incident)
 
     def synced(self, attempt: ReplicaAttempt, *, discarded: int) -> None:
         """A replica's sync has ended, and has cost it `discarded` steps. Those count in the oldest open
