@@ -137,7 +137,7 @@ def test_gpu_memory_is_registered_by_those_rules(gpu_host, monkeypatch, platform
         raise refusal("the stand-in", 14)
 
     context = SimpleNamespace(
-        device=SimpleNamespace(pci_id=GPU), export_dmabuf=lambda *_: (os.memfd_create("stand-in"), 0)
+        device=SimpleNamespace(pci_id=GPU), export_dmabuf=lambda *_: (os.open(os.devnull, os.O_RDONLY), 0)
     )
     monkeypatch.setenv("OTPTORCH_GPU", platform)
     monkeypatch.setattr(memory, "_context", lambda index: context)
