@@ -60,7 +60,7 @@ MESSAGES = [
     wire.CopyBlocks(10, b"key", {"block": 64}, wire.KeeperAddress("keeper", "127.0.0.1", 4001)),
     wire.ForgetBlocks(b"key", 3),
     wire.Relabel(2, wire.Label("job/a", 1, "job/a/0", 0, 2)),
-    wire.Verdict(2, None),
+    wire.StopReason(2, None),
     wire.Outlive(11, 1, "a certificate", 600.0, "/run/takeover"),
     wire.Listening(11, "127.0.0.1", 4002, "a token"),
     wire.Acknowledge(5),

@@ -128,8 +128,8 @@ class Member:
 
     def catch_up(self, survivor: wire.Survivor) -> None:
         """Record the output that no controller has had, learn how the process has fared, and listen to it."""
-        if survivor.verdict and survivor.verdict.cause:
-            self.cause = self.cause or pickle.loads(survivor.verdict.cause)
+        if survivor.stop_reason and survivor.stop_reason.cause:
+            self.cause = self.cause or pickle.loads(survivor.stop_reason.cause)
         for news in survivor.unheard:
             if isinstance(news, wire.Wrote):
                 self._hear(news)
@@ -242,7 +242,7 @@ class Member:
         if self.cause is None:
             self.told_to_stop = True
         if self.host.contact:
-            self.host.send(wire.Verdict(self._id, pickle.dumps(self.cause) if self.cause else None))
+            self.host.send(wire.StopReason(self._id, pickle.dumps(self.cause) if self.cause else None))
 
     async def _wait_for_kill(self) -> None:
         await wait_awake(self.ended, KILL_SECONDS + 1)

@@ -110,7 +110,7 @@ class Relabel(Message):
     label: Label
 
 
-class Verdict(Message):
+class StopReason(Message):
     """Why the process is about to be stopped. A later controller could not tell that from how it ends."""
 
     id: int
@@ -342,12 +342,12 @@ class Survivor(msgspec.Struct, array_like=True):
     # By its host's clock.
     ended_at: float = 0.0
     # Set if a controller had begun to stop it before it ended.
-    verdict: Verdict | None = None
+    stop_reason: StopReason | None = None
 
     @property
     def is_innocent(self) -> bool:
         """Whether a controller has stopped it although it had not failed."""
-        return self.verdict is not None and self.verdict.cause is None
+        return self.stop_reason is not None and self.stop_reason.cause is None
 
 
 class Hello(Message):
@@ -412,7 +412,7 @@ ToAgent = (
     | CopyBlocks
     | ForgetBlocks
     | Relabel
-    | Verdict
+    | StopReason
     | Outlive
     | Acknowledge
     | RenewElsewhere

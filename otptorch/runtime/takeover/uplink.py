@@ -71,10 +71,10 @@ class _AgentMemory:
             case wire.Relabel(id, label) if id in self._processes:
                 self._forget_ended(label.path)
                 self._processes[id].survivor.label = label
-            case wire.Verdict(id) if id in self._processes:
+            case wire.StopReason(id) if id in self._processes:
                 survivor = self._processes[id].survivor
-                if survivor.end is None and survivor.verdict is None:
-                    survivor.verdict = order
+                if survivor.end is None and survivor.stop_reason is None:
+                    survivor.stop_reason = order
             case wire.Tell(ids, payload):
                 for id in self._processes.keys() & ids:
                     self._processes[id].note(payload)
