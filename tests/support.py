@@ -155,8 +155,8 @@ class Controller:
         assert result.returncode == 0, result.stderr
         return wait_for(lambda: self.events("fault_injected")[before:])[0]
 
-    def wait(self, expected=0):
-        assert self.process.wait(PATIENCE) == expected, self.console
+    def wait(self, expected=0, timeout=PATIENCE):
+        assert self.process.wait(timeout) == expected, self.console
         return self.console
 
 

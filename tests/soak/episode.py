@@ -18,7 +18,7 @@ from otptorch.controller import control
 from otptorch.training import Checkpoints, DiLoCo, EveryStep, LocalSGD, Timeouts
 from otptorch.training.state.checkpoint.folder import complete
 from tests.soak import moments
-from tests.support import THEN_WAIT, controllers, marked_processes, wait_for
+from tests.support import PATIENCE, THEN_WAIT, controllers, marked_processes, wait_for
 from tests.training import probes
 from tests.training.loops import loop_job
 
@@ -60,7 +60,8 @@ def assert_equals_a_clean_run(job_folder, loop, ranks):
     saves = Checkpoints(folder / "saves", every=10**9)
     loop = loop | {"steps": step, "pause": 0}
     with controllers(folder) as start:
-        start(loop_job(loop, replicas=1, procs_per_host=ranks, sync=EXACT, checkpoints=saves)).wait()
+        clean = start(loop_job(loop, replicas=1, procs_per_host=ranks, sync=EXACT, checkpoints=saves))
+        clean.wait(timeout=PATIENCE + step / 2)  # A long soak has thousands of steps to repeat.
     assert tensors_in(ours) == tensors_in(complete(folder / "saves")[step]), f"step {step} differs"
 
 
