@@ -95,6 +95,7 @@ class Episode:
         else:
             self.run = start(job, prefix=_OWN_SHM, env=env)
         self.events, self._offset, self._unread, self._killed = [], 0, b"", set()
+        self._lone_restores = []
         wait_for((self.run.run_dir / "events.jsonl").exists)
 
     def _read(self):
@@ -200,10 +201,15 @@ class Episode:
         for kind in ("mid-snapshot", self.chance.choice(["kill", "exception", "hang", "freeze"])):
             since = len(self.events)
             self._blamed(self._inject(kind, 0)["pid"], since)
-            (restored,) = self._wait(partial(self._named, "snapshot_restored", since))
+            (restored,) = self._wait(partial(self._restores, since))
             assert restored["steps_discarded"] <= 2
+            self._lone_restores.append(restored)
             self.settle()
         self._resize(usual)
+
+    def _restores(self, since):
+        """A lone replica takes a checkpoint in place of its snapshot if one happens to be as new."""
+        return self._named("snapshot_restored", since) + self._named("checkpoint_restored", since)
 
     def _lose_the_controller(self, replica):
         """A rank may die shortly before it, so that it dies in that recovery, or while there is none."""
@@ -301,7 +307,9 @@ class Episode:
             assert is_host or incident["culprit"]["pid"] in guilty, f"an innocent is blamed: {incident}"
         steps = {}
         for event in self.events:
-            if event["event"] == "checkpoint_restored":
+            if event in self._lone_restores:
+                steps.clear()
+            elif event["event"] == "checkpoint_restored":
                 # Only replica 0 may read one, to run the code after the loop once training is over.
                 final = self._named("job_finished")[0]["step"]
                 assert (event["replica"], event["step"]) == (0, final), f"the whole job restarted: {event}"
