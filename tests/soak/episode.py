@@ -208,7 +208,7 @@ class Episode:
         self._resize(usual)
 
     def _restores(self, since):
-        """A lone replica takes a checkpoint in place of its snapshot if one happens to be as new."""
+        """A lone replica takes a checkpoint in place of its snapshot if the checkpoint is newer."""
         return self._named("snapshot_restored", since) + self._named("checkpoint_restored", since)
 
     def _lose_the_controller(self, replica):
