@@ -202,7 +202,10 @@ class Episode:
             since = len(self.events)
             self._blamed(self._inject(kind, 0)["pid"], since)
             (restored,) = self._wait(partial(self._restores, since))
-            assert restored["steps_discarded"] <= 2
+            # A snapshot follows each checkpoint before the next step. So a checkpoint can be the newer of
+            # the two only if no step has been committed since.
+            most_lost = 2 if restored["event"] == "snapshot_restored" else 0
+            assert restored["steps_discarded"] <= most_lost, restored
             self._lone_restores.append(restored)
             self.settle()
         self._resize(usual)
