@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,16 @@ from tests.support import controllers, leaving_nothing
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Markers whose tests have a make target of their own.
 TARGETS = ("thorough", "long", "slurm", "kubernetes", "skypilot")
+
+
+def pytest_configure():
+    """Give the tests' processes the usual signals, even if pytest was started by `nohup` or a shell's `&`.
+
+    A new program inherits an ignored signal, but starts with the default in place of a handler.
+    """
+    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(signum) == signal.SIG_IGN:
+            signal.signal(signum, lambda *_: None)
 
 
 def pytest_addoption(parser):

@@ -58,8 +58,8 @@ def test_a_script_runs_and_ends_as_it_does_under_python(tmp_path):
     (tmp_path / "code/neighbour.py").touch()
     (tmp_path / "code/script.py").write_text(AS_UNDER_PYTHON, encoding="utf-8-sig", newline="\r\n")
     words = ["code/script.py", "--replicas", "--", "a b", "-m"]
-    python = ["env", "--default-signal=INT", sys.executable]  # A shell's `&` has us ignore it.
-    expected = subprocess.check_output([*python, *words], cwd=tmp_path, text=True, stdin=subprocess.DEVNULL)
+    python = [sys.executable, *words]
+    expected = subprocess.check_output(python, cwd=tmp_path, text=True, stdin=subprocess.DEVNULL)
     result = launch(tmp_path, *words)
     assert result.returncode == 0 and sorted(result.stdout.splitlines()) == sorted(expected.splitlines())
     assert result.stdout.endswith("atexit\n")
@@ -235,6 +235,15 @@ def test_a_signal_is_passed_on_with_the_whole_grace(otptorch):
     assert sorted(path.name for path in run.folder.glob("saved *")) == [
         f"saved {n} SIGUSR1" for n in range(3)
     ]
+
+
+@pytest.mark.parametrize(("prefix", "stopped_by"), [((), signal.SIGHUP), (("nohup",), signal.SIGTERM)])
+def test_a_hang_up_stops_the_job_except_under_nohup(otptorch, prefix, stopped_by):
+    run = otptorch("launch", "--no-python", "sleep", 600, prefix=prefix)
+    run.wait_for("child_started", rank=0)
+    for signum in sorted({signal.SIGHUP, stopped_by}):
+        run.process.send_signal(signum)
+    run.wait(128 + stopped_by)
 
 
 @pytest.mark.parametrize(
