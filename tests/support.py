@@ -47,7 +47,8 @@ def is_gone(pid):
         return True
 
 
-def wait_for(condition, timeout=PATIENCE, detail=str):
+def wait_for(condition, timeout=None, detail=str):
+    timeout = timeout or PATIENCE  # It is read at the call, since the tests of a slow scheduler raise it.
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true after {timeout} s{detail()}"
@@ -155,8 +156,8 @@ class Controller:
         assert result.returncode == 0, result.stderr
         return wait_for(lambda: self.events("fault_injected")[before:])[0]
 
-    def wait(self, expected=0, timeout=PATIENCE):
-        assert self.process.wait(timeout) == expected, self.console
+    def wait(self, expected=0, timeout=None):
+        assert self.process.wait(timeout or PATIENCE) == expected, self.console
         return self.console
 
 
