@@ -167,10 +167,13 @@ def test_a_cluster_that_is_lost_before_it_has_agents_is_noticed(bed, otptorch):
 
 
 def test_no_capacity_is_a_wait(bed, full, otptorch):
-    (otptorch.folder / ".sky.yaml").write_text("slurm: {provision_timeout: 1}")
+    # SkyPilot looks every 2 s, and Slurm takes up to 1 s to grant a free node. So one look is too few.
+    (otptorch.folder / ".sky.yaml").write_text("slurm: {provision_timeout: 5}")
     run = otptorch(loop_job({"steps": 5}, replicas=1, on=on()), prefix=bed.prefix)
-    shortage = run.wait_for("allocation_waiting", where=lambda event: "Failed to acquire" in event.reason)
-    assert "did not get nodes allocated within 1 s" in shortage.reason and "File" not in shortage.reason
+    # SkyPilot's own status says "Failed to acquire" for a moment too, but without the cause.
+    cause = "did not get nodes allocated within 5 s"
+    shortage = run.wait_for("allocation_waiting", where=lambda event: cause in event.reason)
+    assert "Failed to acquire" in shortage.reason and "File" not in shortage.reason
     bed.run("scancel", "--name=other")
     run.wait()
 
